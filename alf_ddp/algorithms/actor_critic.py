@@ -1,0 +1,153 @@
+"""Advantage actor-critic (Mnih et al., 2016) with generalized advantage estimation."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from gymnasium import Space, spaces
+from torch import Tensor, nn
+
+from alf_ddp.algorithms.on_policy import OnPolicyAlgorithm
+from alf_ddp.algorithms.optimizers import Optimizer
+from alf_ddp.algorithms.records import AlgStep, Experience, LossInfo
+from alf_ddp.algorithms.returns import generalized_advantages
+from alf_ddp.distributed import standardize
+from alf_ddp.environments import TimeStep
+from alf_ddp.errors import InputError, check_constructor, check_flag, check_number
+from alf_ddp.networks import ActorDistributionNetwork, ValueNetwork
+
+_GAMMA = 0.99
+
+
+class ActorCriticInfo(NamedTuple):
+    log_prob: Tensor
+    entropy: Tensor
+    value: Tensor
+    advantage: Tensor | None = None
+    value_target: Tensor | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ActorCriticLoss:
+    """`-A log pi(a|s) + td_loss_weight (R - V(s))² - entropy_regularization H(pi(.|s))`.
+
+    Args:
+        gamma: where ALF has the discount; the same setting as `ActorCriticAlgorithm.gamma`.
+        td_lambda: lambda, for both of the following.
+        use_gae: A is the generalized advantage, else the discounted return less V(s).
+        use_td_lambda_return: R is the TD(lambda) return, else the discounted return.
+        normalize_advantages: scale A to mean 0 and deviation 1 over the global batch.
+    """
+
+    gamma: float | None = None
+    td_lambda: float = 0.95
+    use_gae: bool = True
+    use_td_lambda_return: bool = True
+    normalize_advantages: bool = False
+    td_loss_weight: float = 0.5
+    entropy_regularization: float = 0.0
+
+    def __post_init__(self) -> None:
+        if self.gamma is not None:
+            check_number("ActorCriticLoss.gamma", self.gamma, 0, 1)
+        check_number("ActorCriticLoss.td_lambda", self.td_lambda, 0, 1)
+        for name in ("td_loss_weight", "entropy_regularization"):
+            check_number(f"ActorCriticLoss.{name}", getattr(self, name))
+        for name in ("use_gae", "use_td_lambda_return", "normalize_advantages"):
+            check_flag(f"ActorCriticLoss.{name}", getattr(self, name))
+
+    def add_targets(self, experience: Experience, gamma: float) -> ActorCriticInfo:
+        """`experience.info` with A and R, each `[T, B]` and without gradients."""
+        value = experience.info.value.detach()
+        inputs = experience.reward, value, experience.done, experience.bootstrap_value, gamma
+        lambdas = [
+            self.td_lambda if on else 1.0 for on in (self.use_gae, self.use_td_lambda_return)
+        ]
+        estimates = {each: generalized_advantages(*inputs, each) for each in set(lambdas)}
+        advantage, value_target = estimates[lambdas[0]], estimates[lambdas[1]] + value
+        if self.normalize_advantages:
+            advantage = standardize(advantage)
+        return experience.info._replace(advantage=advantage, value_target=value_target)
+
+    def __call__(self, info: ActorCriticInfo) -> LossInfo:
+        assert info.advantage is not None
+        assert info.value_target is not None
+        policy = -info.advantage * info.log_prob
+        value = (info.value_target - info.value).square()
+        loss = policy + self.td_loss_weight * value - self.entropy_regularization * info.entropy
+        return LossInfo(loss, {"policy": policy, "value": value, "entropy": info.entropy})
+
+
+class ActorCriticAlgorithm(OnPolicyAlgorithm):
+    """Actor-critic for discrete and continuous actions.
+
+    Args:
+        actor_network_ctor: makes the policy from an observation space and an action space.
+        value_network_ctor: makes the value function from an observation space.
+        encoder_ctor: makes an encoder that both share, and whose `output_space` they observe.
+        gamma: the discount.
+        loss: `ActorCriticLoss()` if None.
+    """
+
+    action_spaces = (spaces.Discrete, spaces.Box)
+
+    def __init__(
+        self,
+        observation_space: Space[Any],
+        action_space: Space[Any],
+        actor_network_ctor: Callable[..., nn.Module] = ActorDistributionNetwork,
+        value_network_ctor: Callable[..., nn.Module] = ValueNetwork,
+        encoder_ctor: Callable[..., Any] | None = None,
+        gamma: float = _GAMMA,
+        loss: ActorCriticLoss | None = None,
+        optimizer: Optimizer | None = None,
+    ) -> None:
+        super().__init__(optimizer)
+        check_constructor("ActorCriticAlgorithm.actor_network_ctor", actor_network_ctor)
+        check_constructor("ActorCriticAlgorithm.value_network_ctor", value_network_ctor)
+        check_number("ActorCriticAlgorithm.gamma", gamma, 0, 1)
+        self.loss = loss or ActorCriticLoss()
+        if not isinstance(self.loss, ActorCriticLoss):
+            raise InputError("ActorCriticAlgorithm.loss must be @ActorCriticLoss(), or None.")
+        self.gamma = gamma if self.loss.gamma is None else self.loss.gamma
+        if gamma not in (_GAMMA, self.gamma):
+            raise InputError(
+                f"ActorCriticAlgorithm.gamma is {gamma} but ActorCriticLoss.gamma is "
+                f"{self.gamma}. They are one setting; keep one of them."
+            )
+        self.encoder = None
+        if encoder_ctor is not None:
+            check_constructor("ActorCriticAlgorithm.encoder_ctor", encoder_ctor)
+            self.encoder = encoder_ctor(observation_space)
+            observation_space = self.encoder.output_space
+        self.actor = actor_network_ctor(observation_space, action_space)
+        self.critic = value_network_ctor(observation_space)
+
+    def rollout_step(self, time_step: TimeStep, state: Any) -> AlgStep:
+        features = self._encode(time_step)
+        policy, _ = self.actor(features, ())
+        value, _ = self.critic(features, ())
+        action = self.sample(policy).detach()
+        return AlgStep(
+            action, (), ActorCriticInfo(policy.log_prob(action), policy.entropy(), value)
+        )
+
+    def predict_step(self, time_step: TimeStep, state: Any) -> AlgStep:
+        policy, _ = self.actor(self._encode(time_step), ())
+        return AlgStep(policy.mode)
+
+    def estimate_value(self, time_step: TimeStep, state: Any) -> Tensor:
+        value, _ = self.critic(self._encode(time_step), ())
+        return value
+
+    def preprocess_experience(self, experience: Experience) -> Experience:
+        return experience._replace(info=self.loss.add_targets(experience, self.gamma))
+
+    def calc_loss(self, experience: Experience) -> LossInfo:
+        return self.loss(experience.info)
+
+    def _encode(self, time_step: TimeStep) -> Any:
+        if self.encoder is None:
+            return time_step.observation
+        features, _ = self.encoder(time_step.observation, ())
+        return features

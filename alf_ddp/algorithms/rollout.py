@@ -1,0 +1,39 @@
+"""Where a worker's slots stand between two steps."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map, tree_map_only
+
+from alf_ddp.environments import TimeStep
+from alf_ddp.environments.environment import Environment
+from alf_ddp.randomness import SlotNoise
+
+
+class Rollout:
+    """The latest `TimeStep` and the algorithm's recurrent state. Both belong to slots."""
+
+    def __init__(self, environment: Environment, seed: int, initial_state: Any) -> None:
+        self.environment = environment
+        self.noise = SlotNoise(seed, "rollout", environment.slots)
+        self.time_step: TimeStep = environment.reset()
+        self.state = self._initial_state = initial_state
+
+    def advance(self, action: Tensor, state: Any) -> None:
+        """Takes `action`, and keeps `state` for the slots whose episodes go on."""
+        self.time_step = self.environment.step(action)
+        self.noise.seek(self.environment.steps)
+        if isinstance(state, tuple) and not state:
+            return
+        is_first = self.time_step.is_first
+
+        def restart(initial: Tensor | None, current: Tensor) -> Tensor | None:
+            if initial is None:
+                return None
+            return torch.where(is_first.view(-1, *[1] * (current.dim() - 1)), initial, current)
+
+        self.state = tree_map(restart, self._initial_state, state)
+
+    def detach_state(self) -> None:
+        self.state = tree_map_only(Tensor, Tensor.detach, self.state)

@@ -1,0 +1,57 @@
+"""What the commands share: flags, help, and the way that errors become exit statuses."""
+
+import re
+import signal
+import sys
+import textwrap
+from collections.abc import Callable, Sequence
+
+from absl import flags
+
+from alf_ddp.errors import InputError, Interrupted, TrainingError, describe, suggest
+
+
+def run_command(
+    action: Callable[[list[str]], None], values: flags.FlagValues, usage: str, argv: Sequence[str]
+) -> int:
+    """Parses `argv` into `values`, calls `action` with the other arguments, gives the status."""
+    try:
+        if {"-h", "-help", "--help"}.intersection(argv):
+            print(_help(values, usage))
+        else:
+            action(_parse(values, argv))
+        return 0
+    except KeyboardInterrupt as error:
+        return 128 + (error.signal_number if isinstance(error, Interrupted) else signal.SIGINT)
+    except (InputError, TrainingError) as error:
+        sys.stderr.write(f"error: {describe(error)}\n")
+        return 2 if isinstance(error, InputError) else 1
+
+
+def _parse(values: flags.FlagValues, argv: Sequence[str]) -> list[str]:
+    values.unparse_flags()
+    try:
+        return list(values(["", *argv])[1:])
+    except flags.UnrecognizedFlagError as error:
+        name = f"--{error.flagname}"
+        remedy = suggest(name, [f"--{known}" for known in values]) or " See --help."
+        raise InputError(f"There is no flag {name}.{remedy}") from None
+    except flags.Error as error:
+        message = re.sub(
+            r"(invalid literal for int|could not convert).*", "not a number", str(error)
+        )
+        raise InputError(f"{message}. See --help.") from None
+
+
+def _help(values: flags.FlagValues, usage: str) -> str:
+    lines = [usage.strip(), ""]
+    for name in values:
+        flag = values[name]
+        text = flag.help.split(";\n")[0]  # absl appends a sentence to flags that repeat
+        if flag.default not in (None, []):
+            text += f" Default: {flag.default}."
+        lines += [
+            f"  --{name}",
+            *textwrap.wrap(text, 88, initial_indent=" " * 6, subsequent_indent=" " * 6),
+        ]
+    return "\n".join(lines)

@@ -1,0 +1,20 @@
+"""Data parallelism for any `nn.Module`. Nothing here knows about reinforcement learning."""
+
+from alf_ddp.distributed.consistency import check_parameters_agree
+from alf_ddp.distributed.decorator import (
+    activate_ddp,
+    data_distributed,
+    data_distributed_when,
+    no_sync,
+)
+from alf_ddp.distributed.statistics import global_mean_loss, standardize
+
+__all__ = [
+    "activate_ddp",
+    "check_parameters_agree",
+    "data_distributed",
+    "data_distributed_when",
+    "global_mean_loss",
+    "no_sync",
+    "standardize",
+]

@@ -1,0 +1,133 @@
+"""Collectives that say what they waited for when they fail, and do nothing for a lone process."""
+
+import re
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from alf_ddp.errors import TrainingError
+
+T = TypeVar("T")
+
+_HEARTBEAT_SECONDS = 0.2
+
+
+class WorkerTimeout(TrainingError):
+    """Another worker did not arrive in time."""
+
+
+class WorkerLost(TrainingError):
+    """Another worker went away. Its own error is the one worth reading."""
+
+
+def in_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def rank() -> int:
+    return dist.get_rank() if in_group() else 0
+
+
+def world_size() -> int:
+    return dist.get_world_size() if in_group() else 1
+
+
+def share(total: int, worker: int, num_workers: int) -> range:
+    """The contiguous part of `range(total)` that a worker owns: 8 over 3 are 3, 3 and 2."""
+    size, extra = divmod(total, num_workers)
+    start = worker * size + min(worker, extra)
+    return range(start, start + size + (worker < extra))
+
+
+@contextmanager
+def waiting_for(what: str) -> Iterator[None]:
+    """Turns the transport's errors into ones that name `what` was awaited."""
+    try:
+        yield
+    except RuntimeError as error:
+        # gloo raises plain RuntimeErrors, which only their text tells from the model's own.
+        text = str(error)
+        if not isinstance(error, dist.DistError) and "gloo/transport" not in text:
+            raise
+        if re.search(r"timed out|timeout", text, re.IGNORECASE):
+            raise WorkerTimeout(
+                f"worker {rank()} timed out waiting for {what}: another worker is frozen. "
+                "If it is only slow, raise --collective_timeout."
+            ) from error
+        raise WorkerLost(f"worker {rank()} lost the others while waiting for {what}.") from error
+
+
+def all_sum(tensor: torch.Tensor, what: str) -> torch.Tensor:
+    """Replaces `tensor` by its sum over the workers, and returns it."""
+    return _all_reduce(tensor, dist.ReduceOp.SUM, what)
+
+
+def all_max(tensor: torch.Tensor, what: str) -> torch.Tensor:
+    """Replaces `tensor` by its elementwise maximum over the workers, and returns it."""
+    return _all_reduce(tensor, dist.ReduceOp.MAX, what)
+
+
+def _all_reduce(tensor: torch.Tensor, op: Any, what: str) -> torch.Tensor:
+    if world_size() > 1:
+        with waiting_for(what):
+            dist.all_reduce(tensor, op)
+    return tensor
+
+
+def all_gather(value: T, what: str) -> list[T]:
+    """Every worker's `value`, by rank."""
+    values = [value] * world_size()
+    if len(values) > 1:
+        with waiting_for(what):
+            dist.all_gather_object(values, value)
+    return values
+
+
+def copy_from_first_worker(tensors: Iterable[torch.Tensor], what: str) -> None:
+    with waiting_for(what):
+        for tensor in tensors:
+            # Through .data, so that a graph that already holds the tensor stays usable.
+            received = tensor.data.contiguous()
+            dist.broadcast(received, src=0)
+            tensor.data.copy_(received)
+
+
+@contextmanager
+def patiently(what: str) -> Iterator[None]:
+    """A block that all workers leave together, however long it takes any of them.
+
+    Workers exchange heartbeats meanwhile, so the timeout still catches a stopped process.
+    The block itself must not communicate.
+    """
+    if world_size() == 1:
+        yield
+        return
+    done = threading.Event()
+    errors: list[Exception] = []
+    abandoned = False
+
+    def beat() -> None:
+        try:
+            while True:
+                busy = not done.wait(_HEARTBEAT_SECONDS)
+                if abandoned or not all_max(torch.tensor(int(busy)), what):
+                    return
+        except Exception as error:
+            errors.append(error)
+
+    heart = threading.Thread(target=beat, name="heartbeat", daemon=True)
+    heart.start()
+    try:
+        yield
+    except BaseException:
+        abandoned = True
+        raise
+    finally:
+        done.set()
+    heart.join()
+    if errors:
+        raise errors[0]

@@ -1,0 +1,147 @@
+"""`@data_distributed`, and the functions that switch it on and off."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from alf_ddp.distributed import collectives
+from alf_ddp.distributed.proxy import Proxy
+from alf_ddp.errors import InputError
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+# Kept outside the modules, so that no state_dict, copy or pickle holds a proxy.
+_proxies = WeakIdKeyDictionary()
+# The modules whose proxies are running a call now.
+_running: ContextVar[tuple[nn.Module, ...]] = ContextVar("running", default=())
+
+_RESERVED_OPTIONS = {
+    "broadcast_buffers",
+    "device_ids",
+    "find_unused_parameters",
+    "init_sync",
+    "process_group",
+    "static_graph",
+}
+
+
+def data_distributed(method: Method) -> Method:
+    """Makes a method of any `nn.Module` data-parallel once DDP is activated on the module.
+
+    Until then the method runs untouched. After that it runs inside `DistributedDataParallel`, and
+    each `backward()` through its results leaves the gradients averaged over the workers, all of
+    which must make that `backward()` call. `torch.autograd.grad` stays local.
+    """
+    return data_distributed_when(lambda module: True)(method)
+
+
+def data_distributed_when(cond: Callable[[Any], bool]) -> Callable[[Method], Method]:
+    """Like `data_distributed`, for the calls at which `cond(module)` holds."""
+
+    def decorate(method: Method) -> Method:
+        @functools.wraps(method)
+        def wrapper(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if (
+                getattr(module, "_ddp_activated_rank", -1) < 0
+                or not torch.is_grad_enabled()
+                or not cond(module)
+                or _inside_outer_call(module)
+            ):
+                return method(module, *args, **kwargs)
+            _require_process_group()
+            token = _running.set((*_running.get(), module))
+            try:
+                return _proxy(module).call(lambda: method(module, *args, **kwargs))
+            finally:
+                _running.reset(token)
+
+        return cast(Method, wrapper)
+
+    return decorate
+
+
+def activate_ddp(
+    module: nn.Module,
+    rank: int,
+    *,
+    comm_hook: tuple[object, Callable[..., Any]] | None = None,
+    **ddp_options: Any,
+) -> None:
+    """Switches on a module's decorated methods, and gives it rank 0's parameters and buffers.
+
+    Every worker calls this, with the module already on its device.
+
+    Args:
+        rank: this worker's global rank.
+        comm_hook: the `(state, hook)` of `DistributedDataParallel.register_comm_hook`.
+        ddp_options: arguments of `DistributedDataParallel`, such as `bucket_cap_mb`.
+    """
+    _require_process_group()
+    if rank != collectives.rank():
+        raise InputError(
+            f"activate_ddp was given rank {rank} in the process of rank {collectives.rank()}. "
+            "Pass torch.distributed.get_rank(), not a device index."
+        )
+    if reserved := sorted(_RESERVED_OPTIONS.intersection(ddp_options)):
+        raise InputError(f"@data_distributed sets {', '.join(reserved)} itself; leave it out.")
+    tensors = {
+        name: tensor
+        for name, tensor in itertools.chain(module.named_parameters(), module.named_buffers())
+        if not nn.parameter.is_lazy(tensor)
+    }
+    _require_same_layout(tensors)
+    collectives.copy_from_first_worker(tensors.values(), "rank 0's parameters")
+    _proxy(module).activate(comm_hook, ddp_options)
+    cast(Any, module)._ddp_activated_rank = rank
+
+
+@contextmanager
+def no_sync(module: nn.Module) -> Iterator[None]:
+    """Gradients from calls in this block accumulate locally, and the next exchange averages them.
+
+    As with DDP's `no_sync`, it is the call that must be inside the block.
+    """
+    proxy = _proxy(module)
+    before, proxy.synchronize = proxy.synchronize, False
+    try:
+        yield
+    finally:
+        proxy.synchronize = before
+
+
+def _proxy(module: nn.Module) -> Proxy:
+    if module not in _proxies:
+        _proxies[module] = Proxy(module)
+    return cast(Proxy, _proxies[module])
+
+
+def _inside_outer_call(module: nn.Module) -> bool:
+    return any(module is member for outer in _running.get() for member in outer.modules())
+
+
+def _require_process_group() -> None:
+    if not collectives.in_group():
+        raise RuntimeError(
+            "DDP needs a process group, and this process has none. Call "
+            "torch.distributed.init_process_group first, or train with --num_workers."
+        )
+
+
+def _require_same_layout(tensors: dict[str, torch.Tensor]) -> None:
+    # A broadcast between tensors of different sizes aborts the process or corrupts it.
+    layout = [f"{name} {list(tensor.shape)} {tensor.dtype}" for name, tensor in tensors.items()]
+    first, *others = collectives.all_gather(layout, "the other workers' modules")
+    for worker, other in enumerate(others, start=1):
+        for ours, theirs in itertools.zip_longest(first, other, fillvalue="nothing"):
+            if ours != theirs:
+                raise InputError(
+                    f"Worker 0's module has {ours} where worker {worker}'s has {theirs}. "
+                    "Build the same module on every worker."
+                )

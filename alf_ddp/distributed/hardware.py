@@ -1,0 +1,89 @@
+"""Deals out the machine's devices and cores among its workers."""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from alf_ddp.distributed.group import under_torchrun
+from alf_ddp.errors import InputError, suggest
+
+
+def choose_devices(request: str, num_workers: int) -> list[str]:
+    """A device for each of this machine's workers, from `auto`, `cpu`, `cuda` or `cuda:0,2`."""
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+(,\d+)*)?", request):
+        raise InputError(
+            f"The device {request!r} is not one of auto, cpu, cuda or a list such as cuda:0,2."
+            + suggest(request, ["auto", "cpu", "cuda"])
+        )
+    visible = 0 if request == "cpu" else torch.cuda.device_count()
+    if request in ("auto", "cpu") and not visible:
+        return ["cpu"] * num_workers
+    listed = request.partition(":")[2]
+    cards = [int(index) for index in listed.split(",")] if listed else list(range(visible))
+    if listed and max(cards) >= visible:
+        raise InputError(
+            f"The device cuda:{max(cards)} does not exist: torch sees {visible} GPUs. "
+            "Name GPUs that it sees, counting from 0, or use --device cpu."
+        )
+    if num_workers > len(cards):
+        raise InputError(
+            f"{num_workers} workers need a GPU each, but --device {request} has {len(cards)} GPUs. "
+            "Use fewer workers, or --device cpu."
+        )
+    return [f"cuda:{card}" for card in cards[:num_workers]]
+
+
+def workers_for_mode(mode: str | None, num_workers: int | None, device: str) -> int | None:
+    """The number of workers, given ALF's `--distributed` flag as well as our own."""
+    if mode is None or (mode == "multi-gpu" and under_torchrun()):
+        return num_workers
+    wanted = 1
+    if mode == "multi-gpu":
+        wanted = device.count(",") + 1 if ":" in device else torch.cuda.device_count()
+        if device == "cpu" or not wanted:
+            raise InputError(
+                "--distributed multi-gpu starts a worker for each GPU, and there are 0 GPUs to "
+                "use. For workers on the CPU, use --num_workers."
+            )
+    if num_workers not in (None, wanted):
+        raise InputError(
+            f"--distributed {mode} makes the number of workers {wanted}, but --num_workers is "
+            f"{num_workers}. Give only one of them."
+        )
+    return wanted
+
+
+def choose_backend(devices: list[str]) -> str:
+    """NCCL for gradients where each worker has a GPU to itself; gloo for everything else."""
+    own_cards = devices[0] != "cpu" and len(set(devices)) == len(devices)
+    return "cpu:gloo,cuda:nccl" if own_cards else "gloo"
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """The cores that this process's affinity and cgroup quotas allow it."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(1, int(min([cores or 1, *_quotas(root)])))
+
+
+def _quotas(root: Path) -> Iterator[float]:
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        group = Path(path.lstrip("/"))
+        for level in (group, *group.parents):
+            folder = root / "sys/fs/cgroup" / ("cpu" if controllers else "") / level
+            files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
+            words = " ".join(_read(folder / name) for name in files).split()
+            if len(words) == 2 and words[0].isdigit():  # no limit is "max" or -1
+                yield int(words[0]) / int(words[1])
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""

@@ -1,0 +1,76 @@
+"""How a process ends: when a signal asks it to, and when its parent dies."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import FrameType
+from typing import NoReturn
+
+import torch.multiprocessing
+
+from alf_ddp.errors import Interrupted
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+# One Ctrl-C reaches a worker twice: from the terminal, and from the launcher.
+_ECHO_SECONDS = 1.0
+
+
+@dataclass
+class StopRequest:
+    signal_number: int = 0  # 0 until a signal comes
+    time: float = 0.0
+
+
+@contextmanager
+def deferred_signals() -> Iterator[StopRequest]:
+    """Notes the first stop signal for the block to act on. A second one raises `Interrupted`."""
+    request = StopRequest()
+    if threading.current_thread() is not threading.main_thread():
+        yield request
+        return
+
+    def note(number: int, _: FrameType | None) -> None:
+        if not request.signal_number:
+            request.signal_number, request.time = number, time.monotonic()
+        elif time.monotonic() - request.time > _ECHO_SECONDS:
+            raise Interrupted(number)
+
+    handlers = {number: signal.signal(number, note) for number in STOP_SIGNALS}
+    mask = signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    try:
+        yield request
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        for number, handler in handlers.items():
+            signal.signal(number, handler or signal.SIG_DFL)
+
+
+def die_with_parent() -> None:
+    """Has Linux kill this process, even a frozen one, when the one that started it dies."""
+    torch.multiprocessing._prctl_pr_set_pdeathsig(signal.SIGKILL)  # type: ignore[attr-defined]
+    parent = multiprocessing.parent_process()
+    if parent is not None and os.getppid() != parent.pid:  # it died before we asked
+        os._exit(1)
+
+
+def exit_now(status: int) -> NoReturn:
+    """Exits without the interpreter's clean-up, in which a broken process group can hang."""
+    try:
+        sys.stdout.flush()
+        sys.stderr.flush()
+    finally:
+        os._exit(status)
+
+
+def describe_exit(code: int | None) -> str:
+    if code is None or code >= 0:
+        return f"exited with status {code}"
+    hint = ", as happens when memory runs out" if code == -signal.SIGKILL else ""
+    return f"was killed by {signal.Signals(-code).name}{hint}"

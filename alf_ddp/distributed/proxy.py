@@ -1,0 +1,238 @@
+"""The DistributedDataParallel behind one module's decorated methods.
+
+DDP arms its reducer in `forward`, for one `backward` that must reach every parameter once. Here
+it is armed by `backward` itself. Each result is tied to an anchor that depends on all trainable
+parameters and passes them no gradient. A backward pass that reaches an anchor therefore runs
+each parameter's hook exactly once, after the anchor, however many calls it spans and whichever
+parameters they used. The first of those hooks arms the reducer; when the pass ends, the hooks
+that it left out (`backward(inputs=...)`) are run too.
+"""
+
+import itertools
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.weak import WeakIdKeyDictionary
+
+from alf_ddp.distributed.collectives import copy_from_first_worker
+from alf_ddp.distributed.results import map_tensors
+
+# Proxies that have a reducer, in the order of getting one, which is the same on every worker.
+_live: "weakref.WeakValueDictionary[int, Proxy]" = weakref.WeakValueDictionary()
+_serial_numbers = itertools.count()
+
+
+class _Anchor(torch.autograd.Function):
+    """A scalar that depends on the parameters, and calls `on_backward` when a pass reaches it."""
+
+    @staticmethod
+    def forward(ctx: Any, on_backward: Callable[[], None] | None, *parameters: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.on_backward = on_backward
+        return parameters[0].new_zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> tuple[None, ...]:
+        if ctx.on_backward:
+            ctx.on_backward()
+        return (None,) * len(ctx.needs_input_grad)
+
+
+class _Tie(torch.autograd.Function):
+    """The identity on one result. One node for all results would join their graphs."""
+
+    @staticmethod
+    def forward(ctx: Any, result: Tensor, anchor: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return result.detach()  # returning the input itself would forbid in-place changes
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        return gradients[0], None
+
+
+class _Holder(nn.Module):
+    """What DDP wraps. It has the parameters only, so buffers are never broadcast."""
+
+    def __init__(self, parameters: list[nn.Parameter]) -> None:
+        super().__init__()
+        self.held = nn.ParameterList(parameters)
+
+    def forward(self, function: Callable[[], Any]) -> Any:
+        return function()
+
+
+class Proxy:
+    """Runs calls inside DDP and averages the gradients of the backward passes through them."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.synchronize = True
+        self._module = weakref.ref(module)
+        self._options: dict[str, Any] = {}
+        self._comm_hook: tuple[object, Callable[..., Any]] | None = None
+        self._shared = WeakIdKeyDictionary()  # parameters that have had rank 0's values
+        self._signature: list[object] = []
+        self._parameters: list[nn.Parameter] = []
+        self._ddp: DistributedDataParallel | None = None
+        self._hooks: list[tuple[object, Any]] = []
+        self._serial_number = -1
+        self._untied = False  # gradients may arrive that pass no anchor
+        self._forget_pass()
+
+    def _forget_pass(self) -> None:
+        self._pass: int | None = None  # autograd's id of the pass to be averaged
+        self._overlap = False  # whether to exchange buckets while it still runs
+        self._accumulated = False  # it writes .grad, which torch.autograd.grad does not
+        self._reported: set[int] | None = None  # parameters that the armed reducer has seen
+
+    def activate(self, comm_hook: Any, options: dict[str, Any]) -> None:
+        """Takes new options for a module whose parameters are already equal on all workers."""
+        module = self._module()
+        assert module is not None
+        self._shared = WeakIdKeyDictionary(dict.fromkeys(_materialized(module.parameters())))
+        self._comm_hook, self._options, self._signature = comm_hook, options, []
+        self._refresh()
+
+    def call(self, function: Callable[[], Any]) -> Any:
+        self._refresh()
+        results: list[Any] = []
+        untied, self._untied = self._untied, self.synchronize  # it may call backward() itself
+        try:
+            if self._ddp is None:
+                results.append(function())
+                self._refresh()  # a lazy module has its parameters now
+            else:
+                # The result goes around DDP, which would clone it and arm the reducer.
+                with self._ddp.no_sync():
+                    self._ddp(lambda: results.append(function()))
+        finally:
+            self._untied = untied and self.synchronize
+        return self._tie(results[0]) if self._parameters else results[0]
+
+    def _tie(self, result: Any) -> Any:
+        on_backward = self._begin_pass if self.synchronize else None
+        anchor = _Anchor.apply(on_backward, *self._parameters)
+        tied = map_tensors(lambda x: _Tie.apply(x, anchor) if x.requires_grad else x, result)
+        if tied is not result:
+            return tied
+        # This worker used no parameter, or the result hides its tensors (a closure, say).
+        self._untied = self.synchronize
+        return map_tensors(lambda x: _Tie.apply(x, anchor) if x.is_floating_point() else x, result)
+
+    def _survey(self) -> tuple[list[nn.Parameter], list[object]]:
+        """The module's parameters, and everything about them that a reducer is built for."""
+        module = self._module()
+        if module is None:
+            return self._parameters, self._signature
+        parameters = _materialized(module.parameters())
+        details = [(id(p), p.requires_grad, p.dtype, p.device, p.shape) for p in parameters]
+        return parameters, [id(dist.group.WORLD), *details]
+
+    def _refresh(self) -> None:
+        """Builds the reducer again if parameters were added, frozen, unfrozen or moved."""
+        parameters, signature = self._survey()
+        if signature == self._signature:
+            return
+        new = [parameter for parameter in parameters if parameter not in self._shared]
+        copy_from_first_worker(new, "rank 0's parameters")
+        self._shared.update(dict.fromkeys(new))
+
+        for _, handle in self._hooks:
+            handle.remove()
+        self._hooks, self._ddp = [], None
+        self._parameters = [parameter for parameter in parameters if parameter.requires_grad]
+        if self._parameters:
+            with torch.enable_grad():
+                self._build()
+        self._signature = signature
+
+    def _build(self) -> None:
+        # find_unused_parameters finds none here; it keeps a gradient that no worker has None.
+        self._ddp = DistributedDataParallel(
+            _Holder(self._parameters), init_sync=False, find_unused_parameters=True, **self._options
+        )
+        if self._comm_hook:
+            self._ddp.register_comm_hook(*self._comm_hook)
+        for index, parameter in enumerate(self._parameters):
+            node = torch.autograd.graph.get_gradient_edge(parameter).node
+            hook = partial(_before_accumulation, weakref.ref(self), index)
+            self._hooks.append((node, node.register_prehook(hook)))
+        if self._serial_number < 0:
+            self._serial_number = next(_serial_numbers)
+            _live[self._serial_number] = self
+
+    def _begin_pass(self) -> None:
+        current = torch._C._current_graph_task_id()
+        if self._pass == current:
+            return
+        self._forget_pass()
+        self._pass = current
+        # Two reducers exchanging as they go could do so in another order on another worker.
+        self._overlap = len(_live) == 1 and self._survey()[1] == self._signature
+        torch.autograd.Variable._execution_engine.queue_callback(partial(_end_pass, current))
+
+    def _before_accumulation(self, index: int) -> None:
+        if self._untied and self._pass is None:
+            self._begin_pass()
+        if self._pass != torch._C._current_graph_task_id():
+            if self._reported is not None:
+                self._forget_pass()
+                raise RuntimeError(
+                    "A backward pass ran inside one whose gradients are being averaged. With "
+                    "torch.utils.checkpoint, pass use_reentrant=False."
+                )
+            return
+        self._accumulated = True
+        if self._overlap:
+            self._arm().add(index)
+
+    def _arm(self) -> set[int]:
+        if self._reported is None:
+            assert self._ddp is not None
+            # Local passes since the last exchange have marked parameters as used.
+            self._ddp.reducer._reset_state()
+            with torch.enable_grad():
+                self._ddp(lambda: _Anchor.apply(None, *self._parameters))
+            self._reported = set()
+        return self._reported
+
+    def _report_the_rest(self) -> None:
+        """Completes the exchange, with an empty backward pass to the parameters it still awaits."""
+        if self._reported is None:
+            self._refresh()
+        if self._ddp is None:
+            return
+        reported = self._arm()
+        rest = [p for index, p in enumerate(self._parameters) if index not in reported]
+        self._forget_pass()
+        if rest:
+            with torch.enable_grad():
+                _Anchor.apply(None, *rest).backward()
+
+
+def _materialized(parameters: Any) -> list[nn.Parameter]:
+    return [parameter for parameter in parameters if not nn.parameter.is_lazy(parameter)]
+
+
+def _before_accumulation(reference: "weakref.ref[Proxy]", index: int, _: object) -> None:
+    if proxy := reference():
+        proxy._before_accumulation(index)
+
+
+def _end_pass(finished: int) -> None:
+    proxies = [proxy for proxy in _live.values() if proxy._pass == finished]
+    due = [proxy for proxy in proxies if proxy._accumulated]
+    for proxy in due:
+        proxy._untied = False
+    try:
+        for proxy in due:
+            proxy._report_the_rest()
+    finally:
+        for proxy in proxies:
+            proxy._forget_pass()

@@ -1,0 +1,48 @@
+"""Means over the global batch, whatever share of it each worker holds."""
+
+import torch
+from torch import Tensor
+
+from alf_ddp.distributed.collectives import all_sum, world_size
+
+
+def global_mean_loss(loss: Tensor, mask: Tensor | None = None, count: int | None = None) -> Tensor:
+    """The scalar whose gradient, once DDP has averaged it, is that of the global mean.
+
+    That is `sum * workers / global count`. Every worker calls this, also with an empty share.
+
+    Args:
+        loss: this worker's unreduced losses, of any shape.
+        mask: which of them count (nonzero: yes); broadcast to the shape of `loss`.
+        count: how many count over all workers. Giving it saves a collective.
+    """
+    loss, local_count = _select(loss, mask)
+    if count is not None:
+        return loss.sum() * (world_size() / max(count, 1))
+    global_count = all_sum(local_count, "the size of the batch").clamp(min=1)
+    return loss.sum() * (world_size() / global_count.double()).to(loss.dtype)
+
+
+def standardize(values: Tensor, mask: Tensor | None = None, epsilon: float = 1e-8) -> Tensor:
+    """`(values - mean) / (std + epsilon)` with the mean and population deviation over all workers.
+
+    Every worker calls this. The statistics carry no gradient.
+
+    Args:
+        values: of any shape.
+        mask: which values enter the statistics; broadcast to the shape of `values`.
+    """
+    chosen, count = _select(values.detach().double(), mask)
+    sums = torch.stack([count.double(), chosen.sum(), chosen.square().sum()])
+    count, total, squares = all_sum(sums, "the statistics of the batch")
+    mean = total / count.clamp(min=1)
+    deviation = (squares / count.clamp(min=1) - mean.square()).clamp(min=0).sqrt()
+    return ((values - mean) / (deviation + epsilon)).to(values.dtype)
+
+
+def _select(values: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+    """`values` with zeros where they do not count, and the number that do."""
+    if mask is None:
+        return values, torch.full((), values.numel(), device=values.device)
+    mask = mask.bool().expand_as(values)
+    return torch.where(mask, values, 0), mask.sum()

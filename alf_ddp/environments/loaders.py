@@ -1,0 +1,72 @@
+"""Makes one environment from its name."""
+
+import importlib
+import sys
+import warnings
+from typing import Any, cast
+
+import ale_py
+import gymnasium
+from gymnasium.envs.registration import EnvSpec
+
+from alf_ddp.errors import InputError, suggest
+
+gymnasium.register_envs(ale_py)
+
+Env = gymnasium.Env[Any, Any]
+
+
+def find_spec(env_name: str) -> EnvSpec:
+    """Gymnasium's entry for `Id` or `module:Id`; without a version, the latest."""
+    module, _, env_id = env_name.rpartition(":")
+    if module:
+        try:
+            importlib.import_module(module)
+        except ImportError as error:
+            raise InputError(
+                f"create_environment.env_name is {env_name!r}, but importing {module!r} failed: "
+                f"{error}. Install it, or run from the folder that holds it."
+            ) from error
+    if env_id in gymnasium.registry:
+        return gymnasium.registry[env_id]
+    versions = [s for s in gymnasium.registry.values() if s.id == f"{env_id}-v{s.version}"]
+    if not versions:
+        raise InputError(
+            f"create_environment.env_name is {env_name!r}, which Gymnasium does not know."
+            + (suggest(env_id, gymnasium.registry) or " For your own, write 'module:Id'.")
+        )
+    return max(versions, key=lambda spec: spec.version or 0)
+
+
+def load_gymnasium(env_name: str, **env_kwargs: Any) -> Env:
+    """`gymnasium.make`. As `env_load_fn`, it gives Atari without our preprocessing."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message=".*is out of date")  # it would come once a slot
+        return gymnasium.make(find_spec(env_name).id, **env_kwargs)
+
+
+def load_gym(env_name: str, **env_kwargs: Any) -> Env:
+    """The `env_load_fn` for an environment that is registered with the old `gym` package."""
+    # gym's checker uses names that NumPy 2 has removed.
+    return as_gymnasium(_from_extra("gym").make(env_name, disable_env_checker=True, **env_kwargs))
+
+
+def as_gymnasium(env: object) -> Env:
+    if isinstance(env, gymnasium.Env):
+        return env
+    if "gym" in sys.modules and isinstance(env, sys.modules["gym"].Env):
+        adapter = _from_extra("shimmy.openai_gym_compatibility").GymV26CompatibilityV0
+        return cast(Env, adapter(env=env))
+    raise InputError(
+        f"create_environment.env_load_fn returned a {type(env).__name__}; "
+        "it must return one gymnasium.Env."
+    )
+
+
+def _from_extra(module: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise InputError(
+            "Old gym environments need the 'gym' extra: pip install 'gym>=0.26' shimmy"
+        ) from error

@@ -1,0 +1,105 @@
+"""Describes a run's environments, so that each worker can open its own slots."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from alf_ddp.environments.atari_slots import AtariSlots, is_atari
+from alf_ddp.environments.gymnasium_slots import GymnasiumSlots
+from alf_ddp.environments.loaders import Env, as_gymnasium, find_spec, load_gymnasium
+from alf_ddp.environments.slots import Slots
+from alf_ddp.environments.subprocess_slots import SubprocessSlots
+from alf_ddp.errors import InputError, check_constructor, check_integer, check_positive
+
+
+@dataclass(frozen=True)
+class EnvironmentRecipe:
+    """What `create_environment` returns: its arguments, checked. No environment exists yet."""
+
+    env_name: str | None
+    num_parallel_environments: int
+    env_load_fn: Callable[..., Any] | None
+    env_kwargs: Mapping[str, Any]
+    wrappers: Sequence[Callable[[Env], Env]]
+    reward_clip: float | None
+    reward_scale: float
+    info_keys: Sequence[str]
+    slots_per_process: int
+
+
+def create_environment(
+    env_name: str | None = None,
+    num_parallel_environments: int = 16,
+    env_load_fn: Callable[..., Any] | None = None,
+    env_kwargs: Mapping[str, Any] | None = None,
+    wrappers: Sequence[Callable[[Env], Env]] = (),
+    reward_clip: float | None = None,
+    reward_scale: float = 1.0,
+    info_keys: Sequence[str] = (),
+    slots_per_process: int = 0,
+) -> EnvironmentRecipe:
+    """Describes the environments of a run.
+
+    Args:
+        env_name: a Gymnasium id, or `module:Id` to import the module that registers it.
+        num_parallel_environments: the number of slots, over all workers.
+        env_load_fn: makes one environment: `env_load_fn(env_name, **env_kwargs)`, or
+            `env_load_fn(**env_kwargs)` when `env_name` is None.
+        env_kwargs: arguments of the environment.
+        wrappers: applied to each environment, the first one innermost.
+        reward_clip: learn from rewards clipped to `[-reward_clip, reward_clip]`.
+        reward_scale: learn from rewards multiplied by this, after clipping.
+        info_keys: keys of each episode's last `info` whose means are reported.
+        slots_per_process: step the slots in child processes, this many in each; 0 for none.
+    """
+    if env_name is None and env_load_fn is None:
+        raise InputError("No environment is chosen. Set create_environment.env_name.")
+    if not isinstance(env_name, str | None):
+        raise InputError(f"create_environment.env_name is {env_name!r}; it must be a quoted id.")
+    check_integer("create_environment.num_parallel_environments", num_parallel_environments, 1)
+    check_integer("create_environment.slots_per_process", slots_per_process, 0)
+    check_positive("create_environment.reward_scale", reward_scale)
+    if reward_clip is not None:
+        check_positive("create_environment.reward_clip", reward_clip)
+    if env_load_fn is not None:
+        check_constructor("create_environment.env_load_fn", env_load_fn)
+    if not isinstance(env_kwargs, Mapping | None):
+        raise InputError(f"create_environment.env_kwargs is {env_kwargs!r}; it must be a dict.")
+    for name, values in (("wrappers", wrappers), ("info_keys", info_keys)):
+        if not isinstance(values, list | tuple):
+            raise InputError(f"create_environment.{name} is {values!r}; it must be a list.")
+    for wrapper in wrappers:
+        check_constructor("An entry of create_environment.wrappers", wrapper)
+    return EnvironmentRecipe(
+        env_name,
+        num_parallel_environments,
+        env_load_fn,
+        dict(env_kwargs or {}),
+        tuple(wrappers),
+        reward_clip,
+        reward_scale,
+        tuple(info_keys),
+        slots_per_process,
+    )
+
+
+def open_slots(recipe: EnvironmentRecipe, seed: int, slots: range) -> Slots:
+    if recipe.env_load_fn is None and is_atari(spec := find_spec(recipe.env_name or "")):
+        for name in ("wrappers", "info_keys", "slots_per_process"):
+            if getattr(recipe, name):
+                raise InputError(
+                    f"create_environment.{name} does not apply to Atari's native environment. "
+                    "Leave it out, or set create_environment.env_load_fn = @load_gymnasium "
+                    "and preprocess the frames with wrappers."
+                )
+        return AtariSlots(spec, recipe.env_kwargs, seed, slots)
+
+    def make_env() -> Env:
+        name = () if recipe.env_name is None else (recipe.env_name,)
+        return as_gymnasium((recipe.env_load_fn or load_gymnasium)(*name, **recipe.env_kwargs))
+
+    open_here = partial(GymnasiumSlots, make_env, recipe.wrappers, recipe.info_keys, seed)
+    if recipe.slots_per_process:
+        return SubprocessSlots(open_here, slots, recipe.slots_per_process)
+    return open_here(slots)

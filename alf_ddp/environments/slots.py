@@ -1,0 +1,40 @@
+"""The interface of whatever steps a range of slots, in NumPy."""
+
+from typing import Any, NamedTuple, Protocol
+
+import gymnasium
+import numpy as np
+from numpy.typing import NDArray
+
+
+class Episode(NamedTuple):
+    """A finished episode: its raw return, and the chosen keys of its last `info`."""
+
+    slot: int
+    episode_return: float
+    length: int
+    info: dict[str, float]
+
+
+class Transition(NamedTuple):
+    """Fresh arrays `[B, ...]`, as in `TimeStep`. `next_observation` is None if no episode ended."""
+
+    observation: Any
+    reward: NDArray[np.float64]
+    terminated: NDArray[np.bool_]
+    truncated: NDArray[np.bool_]
+    next_observation: Any
+    episodes: list[Episode]
+
+
+class Slots(Protocol):
+    """Environments that reset within the step that ends an episode. Spaces are those of one."""
+
+    observation_space: gymnasium.Space[Any]
+    action_space: gymnasium.Space[Any]
+
+    def reset(self) -> Any: ...
+
+    def step(self, actions: NDArray[Any]) -> Transition: ...
+
+    def close(self) -> None: ...

@@ -1,0 +1,118 @@
+"""Slots stepped side by side in child processes, for environments that are slow."""
+
+import contextlib
+import multiprocessing
+import signal
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from multiprocessing.connection import Connection
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.utils._pytree import tree_map
+
+from alf_ddp.distributed.processes import STOP_SIGNALS, describe_exit, die_with_parent, exit_now
+from alf_ddp.environments.slots import Slots, Transition
+from alf_ddp.errors import TrainingError, describe
+
+_CLOSE_SECONDS = 2.0
+
+
+class _Child:
+    def __init__(self, open_slots: Callable[[range], Slots], slots: range) -> None:
+        # Forked, as DataLoader's workers are: they start at once, share the memory of torch,
+        # and have every registered environment and gin binding.
+        context = multiprocessing.get_context("fork")
+        self.slots = slots
+        self.pipe, theirs = context.Pipe()
+        self.process = context.Process(target=_serve, args=(open_slots, slots, theirs))
+        self.process.start()
+        theirs.close()
+
+    def send(self, method: str, *arguments: Any) -> None:
+        with contextlib.suppress(OSError):  # receive() reports a dead child
+            self.pipe.send((method, arguments))
+
+    def receive(self) -> Any:
+        name = f"The environment process of slots {self.slots[0]} to {self.slots[-1]}"
+        try:
+            value, failure = self.pipe.recv()
+        except (EOFError, OSError):
+            self.process.join(_CLOSE_SECONDS)
+            raise TrainingError(f"{name} {describe_exit(self.process.exitcode)}.") from None
+        if failure:
+            error = TrainingError(f"{name} failed: {failure[0]}")
+            error.add_note(failure[1])
+            raise error
+        return value
+
+
+def _serve(open_slots: Callable[[range], Slots], slots: range, pipe: Connection) -> None:
+    die_with_parent()
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)  # the worker finishes its iteration first
+    torch.set_num_threads(1)
+    try:
+        opened = open_slots(slots)
+        pipe.send(((opened.observation_space, opened.action_space), None))
+        method = ""
+        while method != "close":
+            method, arguments = pipe.recv()
+            pipe.send((getattr(opened, method)(*arguments), None))
+    except Exception as error:
+        pipe.send((None, (describe(error), traceback.format_exc())))
+    exit_now(0)
+
+
+class SubprocessSlots:
+    """Gives the same results as `open_slots(slots)` would in this process."""
+
+    def __init__(self, open_slots: Callable[[range], Slots], slots: range, per_process: int):
+        self._first = slots.start
+        self._children: list[_Child] = []
+        try:
+            for start in range(0, len(slots), per_process):
+                self._children.append(_Child(open_slots, slots[start : start + per_process]))
+            self.observation_space, self.action_space = self._receive()[0]
+        except BaseException:
+            self.close()
+            raise
+
+    def reset(self) -> Any:
+        for child in self._children:
+            child.send("reset")
+        return _join(self._receive())
+
+    def step(self, actions: NDArray[Any]) -> Transition:
+        for child in self._children:
+            start = child.slots.start - self._first
+            child.send("step", actions[start : start + len(child.slots)])
+        parts: list[Transition] = self._receive()
+        following = None
+        if any(part.next_observation is not None for part in parts):
+            following = _join(
+                [p.observation if p.next_observation is None else p.next_observation for p in parts]
+            )
+        observation, reward, terminated, truncated = _join([part[:4] for part in parts])
+        episodes = [episode for part in parts for episode in part.episodes]
+        return Transition(observation, reward, terminated, truncated, following, episodes)
+
+    def close(self) -> None:
+        for child in self._children:
+            child.send("close")
+        deadline = time.monotonic() + _CLOSE_SECONDS
+        for child in self._children:
+            child.process.join(max(0, deadline - time.monotonic()))
+            child.process.kill()
+            child.process.join()
+            child.pipe.close()
+
+    def _receive(self) -> list[Any]:
+        return [child.receive() for child in self._children]
+
+
+def _join(parts: Sequence[Any]) -> Any:
+    return tree_map(lambda *arrays: np.concatenate(arrays), *parts)

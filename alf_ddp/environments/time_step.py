@@ -1,0 +1,27 @@
+"""What an algorithm sees of its environments at one step."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+
+class TimeStep(NamedTuple):
+    """One row for each slot. A slot whose episode has ended already shows the next one's start.
+
+    Attributes:
+        observation: `[B, ...]`, or a dict or tuple of such. Floats have the run's dtype;
+            integers, pixels among them, keep their own.
+        reward: `[B]`, for the previous action, clipped and scaled for learning.
+        terminated: `[B]`, the previous action ended its episode for good.
+        truncated: `[B]`, the previous action's episode was cut short and not terminated.
+        is_first: `[B]`, `observation` is the first of an episode.
+        next_observation: what the previous action led to. It differs from `observation` only in
+            rows that are terminated or truncated, where it is the old episode's last.
+    """
+
+    observation: Any
+    reward: Tensor
+    terminated: Tensor
+    truncated: Tensor
+    is_first: Tensor
+    next_observation: Any

@@ -1,0 +1,87 @@
+"""The errors that users see, and the checks and wording that they share."""
+
+import difflib
+import math
+import numbers
+import signal
+import sysconfig
+import traceback
+from collections.abc import Iterable
+from pathlib import Path
+
+
+class InputError(ValueError):
+    """A flag, file or setting cannot be used. Commands exit with 2."""
+
+
+class TrainingError(RuntimeError):
+    """Training started and could not go on. Commands exit with 1."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal ended the run. Commands exit with 128 + `signal_number`."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__(signal_number)
+        self.signal_number = signal_number
+
+    def __str__(self) -> str:
+        return f"stopped by {signal.Signals(self.signal_number).name}"
+
+
+def describe(error: BaseException) -> str:
+    """An error in a line: ours as it is, any other with its type and where it arose."""
+    # gin appends its own call stack to whatever passes through a configurable.
+    message = str(error).split("\n  In call to configurable")[0].strip()
+    if isinstance(error, InputError | TrainingError):
+        return message
+    text = f"{type(error).__name__}: {message}" if message else type(error).__name__
+    libraries = ("<", str(Path(__file__).parent), *map(sysconfig.get_path, ("stdlib", "purelib")))
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        if not frame.filename.startswith(libraries) and frame.filename.endswith(".py"):
+            return f"{text} ({frame.filename}, line {frame.lineno})"
+    return text
+
+
+def suggest(name: str, valid: Iterable[str]) -> str:
+    """A sentence, after a space, with the valid names nearest to a misspelt one; or nothing."""
+    by_lower_case = {candidate.lower(): candidate for candidate in valid}
+    nearest = difflib.get_close_matches(name.lower(), by_lower_case, n=3)
+    if not nearest:
+        return ""
+    return f" Did you mean {' or '.join(by_lower_case[match] for match in nearest)}?"
+
+
+def check_integer(name: str, value: object, minimum: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
+        raise InputError(f"{name} is {value!r}; it must be a whole number, at least {minimum}.")
+
+
+def check_number(name: str, value: object, low: float = 0, high: float = math.inf) -> None:
+    """Refuses anything but a finite number in `[low, high]`."""
+    if not (_is_finite(value) and low <= value <= high):  # type: ignore[operator]
+        allowed = f"from {low} to {high}" if high < math.inf else f"at least {low}"
+        bounds = f", {allowed}" if low > -math.inf else ""
+        raise InputError(f"{name} is {value!r}; it must be a number{bounds}.")
+
+
+def check_positive(name: str, value: object) -> None:
+    if not (_is_finite(value) and value > 0):  # type: ignore[operator]
+        raise InputError(f"{name} is {value!r}; it must be a number above 0.")
+
+
+def check_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise InputError(f"{name} is {value!r}; it must be True or False, without quotes.")
+
+
+def check_constructor(name: str, value: object) -> None:
+    if not callable(value):
+        raise InputError(
+            f"{name} is {value!r}; it must be a class or a function "
+            "(in gin: @Name, without quotes or parentheses)."
+        )
+
+
+def _is_finite(value: object) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)

@@ -1,0 +1,7 @@
+"""Networks built from Gymnasium spaces. Each maps `(input, state)` to `(output, state)`."""
+
+from alf_ddp.networks.actor import ActorDistributionNetwork
+from alf_ddp.networks.encoding import EncodingNetwork
+from alf_ddp.networks.value import ValueNetwork
+
+__all__ = ["ActorDistributionNetwork", "EncodingNetwork", "ValueNetwork"]

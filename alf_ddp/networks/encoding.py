@@ -1,0 +1,160 @@
+"""Turns observations of any ordinary space into feature vectors."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space, spaces
+from torch import Tensor, nn
+
+from alf_ddp.errors import InputError
+from alf_ddp.networks.layers import ConvParams, conv_stack, dense_stack
+
+
+class _Flatten(nn.Module):
+    def __init__(self, space: Space[Any]) -> None:
+        super().__init__()
+        self.size = math.prod(space.shape or ())
+        self._pixels = _has_pixels(space)
+
+    def forward(self, values: Tensor, dtype: torch.dtype) -> Tensor:
+        values = values.reshape(len(values), self.size).to(dtype)
+        return values / 255 if self._pixels else values
+
+
+class _OneHot(nn.Module):
+    def __init__(self, space: spaces.Discrete[Any] | spaces.MultiDiscrete) -> None:
+        super().__init__()
+        sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
+        self.size = int(sizes.sum())
+        offsets = np.cumsum(sizes, dtype=np.int64) - sizes - np.ravel(space.start)
+        self.offsets: Tensor
+        self.register_buffer("offsets", torch.as_tensor(offsets).long(), persistent=False)
+
+    def forward(self, values: Tensor, dtype: torch.dtype) -> Tensor:
+        columns = values.reshape(len(values), len(self.offsets)).long() + self.offsets
+        return columns.new_zeros((len(values), self.size), dtype=dtype).scatter_(1, columns, 1)
+
+
+class _Convolutions(nn.Module):
+    def __init__(self, space: Space[Any], params: ConvParams, activation: str) -> None:
+        super().__init__()
+        shape = space.shape or ()
+        self._shape = shape if len(shape) == 3 else (1, *shape)
+        self._channels_first = self._shape[0] <= self._shape[2]
+        self._pixels = _has_pixels(space)
+        order = self._shape if self._channels_first else (shape[2], shape[0], shape[1])
+        self.layers, self.size = conv_stack(order, params, activation)
+
+    def forward(self, images: Tensor, dtype: torch.dtype) -> Tensor:
+        images = images.reshape(len(images), *self._shape)
+        # Convolutions run faster on channels-last memory. The weights stay contiguous: fused
+        # Adam goes wrong, in silence, when a gradient's layout is not its parameter's.
+        if self._channels_first:
+            images = torch.stack(images.unbind(1), dim=-1)
+        images = images.to(dtype)
+        if self._pixels:
+            images = images.mul_(1 / 255)  # on the copy that the cast from uint8 made
+        return self.layers(images.permute(0, 3, 1, 2)).permute(0, 2, 3, 1).flatten(1)
+
+
+class EncodingNetwork(nn.Module):
+    """Convolutions on each image in the observation, then dense layers on everything.
+
+    Discrete values become one-hot, and `uint8` images are scaled to [0, 1]. An image's channels
+    are the shorter of its first and last dimension.
+
+    Args:
+        conv_layer_params: `(filters, kernel size, stride)` of each convolution.
+        fc_layer_params: the size of each dense layer.
+        activation: 'relu', 'tanh', 'elu' or 'silu', after every layer.
+
+    Attributes:
+        output_space: that of the features, from which further networks can be built.
+    """
+
+    def __init__(
+        self,
+        observation_space: Space[Any],
+        conv_layer_params: ConvParams | None = None,
+        fc_layer_params: Sequence[int] | None = (64, 64),
+        activation: str = "relu",
+    ) -> None:
+        super().__init__()
+        self.body = Encoder(observation_space, conv_layer_params, fc_layer_params, activation)
+        self.output_space = spaces.Box(-np.inf, np.inf, (self.body.size,))
+
+    def forward(self, observation: Any, state: Any = ()) -> tuple[Tensor, Any]:
+        """Observations `[B, ...]` to features `[B, F]`."""
+        return self.body(observation), state
+
+
+class Encoder(nn.Module):
+    """The layers of `EncodingNetwork`, for use inside networks that gin configures otherwise."""
+
+    def __init__(
+        self,
+        space: Space[Any],
+        conv_layer_params: ConvParams | None,
+        fc_layer_params: Sequence[int] | None,
+        activation: str,
+    ) -> None:
+        super().__init__()
+        self._paths, leaves = zip(*_leaves(space), strict=True)
+        inputs = [_input_layer(leaf, conv_layer_params, activation) for leaf in leaves]
+        if conv_layer_params and not any(isinstance(layer, _Convolutions) for layer in inputs):
+            raise InputError(
+                f"conv_layer_params needs images, but the network's input is {_brief(space)}. "
+                "Set it to None."
+            )
+        self.inputs = nn.ModuleList(inputs)
+        widths = () if fc_layer_params is None else fc_layer_params
+        self.dense, self.size = dense_stack(sum(x.size for x in inputs), widths, activation)
+        # Follows .to(dtype), also where there are no layers to ask.
+        self.like: Tensor
+        self.register_buffer("like", torch.empty(0), persistent=False)
+
+    def forward(self, observation: Any) -> Tensor:
+        features = []
+        for path, layer in zip(self._paths, self.inputs, strict=True):
+            leaf = observation
+            for key in path:
+                leaf = leaf[key]
+            features.append(layer(leaf, self.like.dtype))
+        return self.dense(features[0] if len(features) == 1 else torch.cat(features, dim=1))
+
+
+def _leaves(space: Space[Any], path: tuple[Any, ...] = ()) -> Iterator[tuple[Any, Space[Any]]]:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        members = space.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
+        for key, member in members:
+            yield from _leaves(member, (*path, key))
+    else:
+        yield path, space
+
+
+def _input_layer(
+    space: Space[Any], conv_layer_params: ConvParams | None, activation: str
+) -> _Flatten | _OneHot | _Convolutions:
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        return _OneHot(space)
+    if not isinstance(space, spaces.Box | spaces.MultiBinary):
+        raise InputError(
+            f"The networks cannot read observations of {_brief(space)}. Add a wrapper that turns "
+            "them into Box, Discrete, MultiDiscrete or MultiBinary, or a Dict or Tuple of those."
+        )
+    if conv_layer_params and (
+        len(space.shape) == 3 or (len(space.shape) == 2 and _has_pixels(space))
+    ):
+        return _Convolutions(space, conv_layer_params, activation)
+    return _Flatten(space)
+
+
+def _has_pixels(space: Space[Any]) -> bool:
+    return isinstance(space, spaces.Box) and space.dtype == np.uint8 and space.high.max() == 255
+
+
+def _brief(space: Space[Any]) -> str:
+    return f"a {type(space).__name__}" + (f" of shape {space.shape}" if space.shape else " space")

@@ -1,0 +1,54 @@
+"""Random numbers that depend on the seed, a purpose, the step and the slot, and on nothing else."""
+
+import hashlib
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+_WORDS_PER_COUNT = 4  # what Philox yields each time its counter advances
+
+
+def derive_seed(seed: int, purpose: str, *indices: int, bits: int = 63) -> int:
+    """A seed for one use. It is a hash, so nearby arguments give unrelated streams."""
+    text = repr((int(seed), purpose, *map(int, indices)))
+    digest = hashlib.blake2b(text.encode(), digest_size=16).digest()
+    return int.from_bytes(digest, "little") >> (128 - bits)
+
+
+class SlotNoise:
+    """Noise for a range of slots, one row each. A slot's row is the same in any range.
+
+    Philox is counter-based, so the cost follows the slots drawn and not the slots that exist.
+    Draws within one step differ by their order, which is the same on every worker.
+    """
+
+    def __init__(self, seed: int, purpose: str, slots: range) -> None:
+        self._slots = slots
+        self._philox = np.random.Philox(key=derive_seed(seed, purpose, bits=128))
+        self._state = self._philox.state
+        self.seek(0)
+
+    def seek(self, step: int) -> None:
+        self._step, self._draw = step, 0
+
+    def uniform(self, shape: tuple[int, ...]) -> NDArray[np.float64]:
+        """Values strictly between 0 and 1, of the given shape `[B, ...]`."""
+        rows = len(self._slots)
+        if not shape or shape[0] != rows:
+            raise ValueError(f"Noise has a row for each of {rows} slots; got the shape {shape}.")
+        size = math.prod(shape[1:])
+        counts = -(-size // _WORDS_PER_COUNT)
+        self._state["state"]["counter"][:] = self._slots.start * counts, 0, self._draw, self._step
+        self._philox.state = self._state
+        self._draw += 1
+        words = self._philox.random_raw((rows, counts * _WORDS_PER_COUNT))[:, :size]
+        return (((words >> np.uint64(12)) + 0.5) * 2.0**-52).reshape(shape)
+
+    def gumbel(self, shape: tuple[int, ...]) -> NDArray[np.float64]:
+        return -np.log(-np.log(self.uniform(shape)))
+
+    def normal(self, shape: tuple[int, ...]) -> NDArray[np.float64]:
+        # Box-Muller: NumPy's own normal consumes a varying number of words for each value.
+        radius = np.sqrt(-2 * np.log(self.uniform(shape)))
+        return radius * np.cos(2 * np.pi * self.uniform(shape))

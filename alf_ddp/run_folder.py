@@ -1,0 +1,16 @@
+"""The names and the version of the run folder's format, for its writers and its readers."""
+
+FORMAT_VERSION = 1
+
+CONFIG = "config.gin"
+DESCRIPTION = "run.json"
+EPISODES = "episodes.csv"
+METRICS = "metrics.jsonl"
+MODEL = "model.safetensors"
+TENSORBOARD = "tensorboard"
+LOGS = "logs"
+
+EPISODES_HEADER = "env_steps,env_index,return,length"
+
+# How many of the latest episodes an average return is taken over.
+RECENT_EPISODES = 100

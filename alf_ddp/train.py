@@ -1,0 +1,80 @@
+"""Train what a gin file describes, on one worker or several.
+
+usage: python -m alf_ddp.train --gin_file ac_cartpole.gin [--num_workers 2] [--root_dir DIR]
+"""
+
+import os
+import sys
+from collections.abc import Sequence
+
+from absl import flags
+
+from alf_ddp.command import run_command
+from alf_ddp.errors import InputError
+
+_FLAGS = flags.FlagValues()
+flags.DEFINE_multi_string(
+    "gin_file",
+    [],
+    "A gin file of yours, or a bundled one: ac_breakout.gin, ac_cartpole.gin, ac_pendulum.gin. "
+    "May be repeated; later files win.",
+    _FLAGS,
+)
+flags.DEFINE_multi_string(
+    "gin_param", [], "A setting on top of the files: 'Adam.lr=3e-4'. May be repeated.", _FLAGS
+)
+flags.DEFINE_string("root_dir", None, "The run's folder. Default: a new one under runs/.", _FLAGS)
+flags.DEFINE_integer(
+    "num_workers",
+    None,
+    "How many processes share the work. Default: 1, which is no DDP; under torchrun, its number.",
+    flag_values=_FLAGS,
+)
+flags.DEFINE_integer(
+    "threads_per_worker",
+    None,
+    "Default: the usable cores, divided among this machine's workers.",
+    flag_values=_FLAGS,
+)
+flags.DEFINE_string("device", "auto", "auto, cpu, cuda, or one GPU a worker: cuda:0,2.", _FLAGS)
+flags.DEFINE_enum(
+    "distributed", None, ["none", "multi-gpu"], "multi-gpu starts a worker for each GPU.", _FLAGS
+)
+flags.DEFINE_float(
+    "collective_timeout", 300, "The seconds to wait for a frozen worker.", flag_values=_FLAGS
+)
+
+
+def _train(arguments: list[str]) -> None:
+    if arguments:
+        raise InputError(
+            f"{arguments[0]!r} follows no flag. Write --gin_file before a file, and put each "
+            "--gin_param in quotes."
+        )
+    if not _FLAGS.gin_file:
+        raise InputError("No --gin_file was given. Try --gin_file ac_cartpole.gin.")
+    if "" not in sys.path and os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # as `python -m` has it, for the user's own modules
+
+    # Imported late, so that --help and a wrong flag do not wait for torch.
+    from alf_ddp.distributed.hardware import workers_for_mode
+    from alf_ddp.training.gin_run import train_from_gin
+    from alf_ddp.training.run import Placement
+
+    workers = workers_for_mode(_FLAGS.distributed, _FLAGS.num_workers, _FLAGS.device)
+    placement = Placement(
+        _FLAGS.root_dir,
+        workers,
+        _FLAGS.threads_per_worker,
+        _FLAGS.device,
+        _FLAGS.collective_timeout,
+    )
+    train_from_gin(_FLAGS.gin_file, _FLAGS.gin_param, placement)
+
+
+def main(argv: Sequence[str]) -> int:
+    return run_command(_train, _FLAGS, __doc__, argv)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

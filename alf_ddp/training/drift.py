@@ -1,0 +1,40 @@
+"""Watches a run for what would make it depend on the number of workers."""
+
+import logging
+
+from torch import nn
+
+from alf_ddp.distributed import check_parameters_agree
+from alf_ddp.distributed.collectives import all_gather, rank, world_size
+from alf_ddp.distributed.consistency import batch_dependent_layers, global_generator_states
+
+_log = logging.getLogger(__name__)
+
+_INTERVAL = 50  # iterations
+
+
+class DriftWatch:
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+        self._device = next(module.parameters()).device
+        self._untouched = global_generator_states(self._device)
+        if layers := batch_dependent_layers(module):
+            _warn(f"The algorithm has dropout or batch normalization in {', '.join(layers)}")
+
+    def check(self, iteration: int, last: bool) -> None:
+        if world_size() == 1 or not (last or iteration == 1 or iteration % _INTERVAL == 0):
+            return
+        check_parameters_agree(self._module)
+        now = global_generator_states(self._device)
+        mine = [name for name, state in self._untouched.items() if now[name] != state]
+        for name in sorted({n for part in all_gather(mine, "the generators' check") for n in part}):
+            del self._untouched[name]
+            _warn(
+                f"Training draws from the global generator of {name}, where algorithms should "
+                "use self.sample and environments self.np_random"
+            )
+
+
+def _warn(finding: str) -> None:
+    if world_size() > 1 and rank() == 0:
+        _log.warning("%s. This run will differ from one on another number of workers.", finding)

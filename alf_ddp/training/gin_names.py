@@ -1,0 +1,40 @@
+"""Gives the library's classes and functions their gin names. Importing this is what does it."""
+
+import gin
+import gymnasium
+
+from alf_ddp import algorithms, environments, networks
+from alf_ddp.training.config import TrainerConfig
+
+MODULE = "alf_ddp"
+OUR_PREFIXES = (f"{MODULE}.", "gymnasium.wrappers.")
+
+# gin changes these classes in place, so that bindings also reach the ones made by default.
+for _class in (
+    TrainerConfig,
+    algorithms.ActorCriticAlgorithm,
+    algorithms.ActorCriticLoss,
+    algorithms.Adam,
+    algorithms.RMSprop,
+    algorithms.SGD,
+    algorithms.CosineSchedule,
+    algorithms.LinearSchedule,
+    networks.ActorDistributionNetwork,
+    networks.EncodingNetwork,
+    networks.ValueNetwork,
+):
+    gin.configurable(_class, module=MODULE)
+
+create_environment = gin.external_configurable(environments.create_environment, module=MODULE)
+gin.external_configurable(environments.load_gym, module=MODULE)
+gin.external_configurable(environments.load_gymnasium, module=MODULE)
+
+for _name in (
+    "AtariPreprocessing",
+    "FlattenObservation",
+    "FrameStackObservation",
+    "GrayscaleObservation",
+    "ResizeObservation",
+    "TimeLimit",
+):
+    gin.external_configurable(getattr(gymnasium.wrappers, _name), module="gymnasium.wrappers")

@@ -1,0 +1,63 @@
+"""Writes settings that were made in Python as the gin file that means the same."""
+
+import ast
+import dataclasses
+import inspect
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from alf_ddp.environments import EnvironmentRecipe
+from alf_ddp.training.config import TrainerConfig
+
+
+def settings_as_gin(config: TrainerConfig, recipe: EnvironmentRecipe, seed: int) -> str:
+    """What gin has no name for, such as a user's own class, is written as a macro left open."""
+    lines = ["# Written from settings made in Python."]
+    _bind(lines, "", "TrainerConfig", _fields(config) | {"random_seed": seed})
+    _bind(lines, "", "create_environment", _fields(recipe))
+    return "\n".join(lines) + "\n"
+
+
+def _bind(lines: list[str], scope: str, name: str, arguments: Mapping[str, Any]) -> None:
+    for argument, value in arguments.items():
+        lines.append(f"{scope}{name}.{argument} = {_text(lines, argument, value)}")
+
+
+def _text(lines: list[str], argument: str, value: Any) -> str:
+    if _is_literal(value):
+        return repr(value)
+    if isinstance(value, list | tuple):
+        members = [_text(lines, f"{argument}{i}", member) for i, member in enumerate(value)]
+        return f"[{', '.join(members)}]"
+    target, arguments, call = value, {}, ""
+    if isinstance(value, partial) and not value.args:
+        target, arguments = value.func, value.keywords
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        target, arguments, call = type(value), _fields(value), "()"
+    name = getattr(target, "__name__", type(target).__name__)
+    if not getattr(target, "__module__", "").startswith("alf_ddp."):
+        shown = {key: each for key, each in arguments.items() if _is_literal(each)}
+        lines.append(f"# To train from this file, define {argument}. It was {name} {shown or ''}")
+        return f"%{argument}"
+    # One class may serve twice with different arguments, which takes a scope.
+    taken = any(line.startswith(f"{name}.") for line in lines)
+    scope = f"{argument}/" if taken else ""
+    defaults = {
+        key: parameter.default
+        for key, parameter in inspect.signature(target).parameters.items()
+        if _is_literal(parameter.default)
+    }
+    _bind(lines, scope, name, defaults | dict(arguments))
+    return f"@{scope}{name}{call}"
+
+
+def _fields(record: Any) -> dict[str, Any]:
+    return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
+
+
+def _is_literal(value: Any) -> bool:
+    try:
+        return bool(ast.literal_eval(repr(value)) == value)
+    except (ValueError, SyntaxError):
+        return False

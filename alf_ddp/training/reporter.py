@@ -1,0 +1,110 @@
+"""Merges what all workers saw into one account of the run."""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Sequence
+
+from alf_ddp.algorithms import Algorithm
+from alf_ddp.algorithms.summaries import merged_means
+from alf_ddp.distributed.collectives import all_gather, patiently, rank
+from alf_ddp.environments.environment import Environment
+from alf_ddp.environments.slots import Episode
+from alf_ddp.run_folder import RECENT_EPISODES
+from alf_ddp.training.progress import Progress
+from alf_ddp.training.writer import RunWriter
+
+_log = logging.getLogger(__name__)
+
+_SAVE_SECONDS = 60
+
+
+class Reporter:
+    """Every worker has one, and calls it at the same points. Only rank 0 has the outputs."""
+
+    def __init__(
+        self,
+        algorithm: Algorithm,
+        environment: Environment,
+        info_keys: Sequence[str],
+        writer: RunWriter | None,
+        progress: Progress | None,
+    ) -> None:
+        self.iteration = 0
+        self.seconds = 0.0
+        self._algorithm = algorithm
+        self._environment = environment
+        self._unseen_keys = set(info_keys)
+        self._writer, self._progress = writer, progress
+        self._recent: deque[Episode] = deque(maxlen=RECENT_EPISODES)
+        self._num_episodes = 0
+        self._start = time.monotonic()
+        self._last_summary = (0, 0.0)  # env_steps and seconds
+        self._last_save = -float("inf")
+
+    @property
+    def average_return(self) -> float | None:
+        return _mean([episode.episode_return for episode in self._recent])
+
+    def report(self, iteration: int, summarize: bool) -> None:
+        """Records the episodes that have ended, and if `summarize`, the metrics."""
+        mine = (
+            self._environment.take_episodes(),
+            self._algorithm._summaries.take() if summarize else {},
+            time.monotonic() - self._start,
+        )
+        episodes, totals, seconds = zip(
+            *all_gather(mine, "the other workers' metrics"), strict=True
+        )
+        # One clock for all, so that they agree on when to save.
+        self.iteration, self.seconds = iteration, seconds[0]
+        ended = sorted((row for part in episodes for row in part), key=lambda r: (r[0], r[1].slot))
+        self._recent.extend(episode for _, episode in ended)
+        self._num_episodes += len(ended)
+        self._check_info_keys(ended)
+        if self._writer:
+            self._writer.add_episodes(ended)
+            if summarize:
+                metrics = self._metrics()
+                extra = merged_means(totals)
+                self._writer.add_summary(metrics | {k: extra[k] for k in extra if k not in metrics})
+        if self._progress:
+            self._progress.update(self._environment.env_steps, self.seconds, self.average_return)
+
+    def save_model(self, force: bool) -> None:
+        if force or self.seconds - self._last_save > _SAVE_SECONDS:
+            self._last_save = self.seconds
+            with patiently("the model to be saved"):
+                if self._writer:
+                    self._writer.save_model()
+
+    def _metrics(self) -> dict[str, float | None]:
+        steps = self._environment.env_steps
+        old_steps, old_seconds = self._last_summary
+        self._last_summary = steps, self.seconds
+        metrics = {
+            "iteration": self.iteration,
+            "env_steps": steps,
+            "seconds": self.seconds,
+            "steps_per_second": (steps - old_steps) / (self.seconds - old_seconds),
+            "episodes": self._num_episodes,
+            "average_return": self.average_return,
+            "average_episode_length": _mean([episode.length for episode in self._recent]),
+        }
+        for key in sorted({key for episode in self._recent for key in episode.info}):
+            metrics[f"info/{key}"] = _mean([e.info[key] for e in self._recent if key in e.info])
+        return metrics
+
+    def _check_info_keys(self, ended: list[tuple[int, Episode]]) -> None:
+        self._unseen_keys.difference_update(*(episode.info for _, episode in ended))
+        if self._unseen_keys and self._num_episodes >= RECENT_EPISODES:
+            if rank() == 0:
+                _log.warning(
+                    "create_environment.info_keys has %s, which no episode has ended with so far.",
+                    ", ".join(map(repr, sorted(self._unseen_keys))),
+                )
+            self._unseen_keys.clear()
+
+
+def _mean(values: Sequence[float]) -> float | None:
+    return sum(values) / len(values) if values else None

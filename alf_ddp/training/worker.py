@@ -1,0 +1,130 @@
+"""One worker's part of a run. Training without DDP is the case of one worker."""
+
+import logging
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from alf_ddp import run_folder
+from alf_ddp.algorithms.rollout import Rollout
+from alf_ddp.distributed import collectives
+from alf_ddp.distributed.collectives import patiently
+from alf_ddp.distributed.processes import StopRequest, deferred_signals
+from alf_ddp.environments import EnvironmentRecipe
+from alf_ddp.environments.environment import Environment
+from alf_ddp.errors import InputError, Interrupted, TrainingError, describe
+from alf_ddp.training.assembly import build_algorithm, seed_global_generators
+from alf_ddp.training.config import TrainerConfig, total_iterations
+from alf_ddp.training.inheritance import Inheritance
+from alf_ddp.training.progress import Progress
+from alf_ddp.training.reporter import Reporter
+from alf_ddp.training.trainer import RunResult, run_loop
+from alf_ddp.training.worker_log import worker_log
+from alf_ddp.training.writer import RunWriter
+
+_log = logging.getLogger(__name__)
+
+Settings = tuple[TrainerConfig, EnvironmentRecipe]
+
+
+@dataclass(frozen=True)
+class Job:
+    """A run that has been checked and given its folder."""
+
+    settings: Callable[[], Settings]
+    seed: int
+    folder: Path
+    devices: list[str]  # by global rank
+    threads: int
+    inheritance: Inheritance | None = None
+
+
+def work(job: Job) -> RunResult:
+    rank = collectives.rank()
+    log = job.folder / run_folder.LOGS / f"worker-{rank}.log"
+    log.parent.mkdir(parents=True, exist_ok=True)  # another host may not share rank 0's disk
+    with deferred_signals() as stop, worker_log(log, rank):
+        try:
+            with ExitStack() as stack:
+                result = _train(job, stop, stack)
+        except Interrupted as interruption:
+            _log.info("The run was %s; its results so far are in %s", interruption, job.folder)
+            raise
+        except Exception as error:
+            _log.exception("This worker failed.", extra={"console": False})
+            if isinstance(error, InputError | TrainingError):
+                raise
+            raise TrainingError(
+                f"worker {rank} failed: {describe(error)}. The traceback is in {log}"
+            ) from error
+        _log.info("%s", _closing_line(result))
+        return result
+
+
+def _train(job: Job, stop: StopRequest, stack: ExitStack) -> RunResult:
+    rank, workers = collectives.rank(), collectives.world_size()
+    device = torch.device(job.devices[rank])
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    stack.callback(torch.set_num_threads, torch.get_num_threads())
+    torch.set_num_threads(job.threads)
+
+    with patiently("the other workers to set up"):
+        if job.inheritance:
+            job.inheritance.restore()
+        config, recipe = job.settings()
+        slots = collectives.share(recipe.num_parallel_environments, rank, workers)
+        _log.info("Training into %s with %s", job.folder, _layout(job))
+        _log.info("Worker %d has slots %s on %s", rank, slots, device, extra={"console": False})
+        seed_global_generators(job.seed, "environments", slots.start)
+        environment = Environment(recipe, job.seed, slots, device, getattr(torch, config.dtype))
+        stack.enter_context(closing(environment))
+        algorithm = build_algorithm(config, environment, job.seed).to(device)
+        seed_global_generators(job.seed, "training", slots.start)
+        state = tree_map_only(
+            torch.Tensor,
+            lambda x: x.to(device, getattr(torch, config.dtype) if x.is_floating_point() else None),
+            algorithm.initial_state(len(slots)),
+        )
+        algorithm._attach(Rollout(environment, job.seed, state))
+    if collectives.in_group():
+        algorithm.activate_ddp(rank)
+
+    horizon = total_iterations(config, environment.total_slots)
+    writer = progress = None
+    with patiently("the run folder to be opened"):
+        if rank == 0:
+            writer = RunWriter(job.folder, algorithm, config.summarize_grads_and_vars)
+            stack.enter_context(closing(writer))
+            progress = Progress(
+                horizon and horizon * config.unroll_length * environment.total_slots
+            )
+            stack.enter_context(closing(progress))
+    reporter = Reporter(algorithm, environment, recipe.info_keys, writer, progress)
+    run_loop(config, horizon, algorithm, reporter, stop)
+    return RunResult(
+        job.folder,
+        reporter.iteration,
+        environment.env_steps,
+        reporter.seconds,
+        reporter.average_return,
+    )
+
+
+def _layout(job: Job) -> str:
+    workers = f"{len(job.devices)} workers (DDP)" if len(job.devices) > 1 else "1 worker"
+    threads = f"{job.threads} thread{'s' if job.threads > 1 else ''}"
+    return f"{workers} on {', '.join(dict.fromkeys(job.devices))}, {threads} each, seed {job.seed}"
+
+
+def _closing_line(result: RunResult) -> str:
+    average = result.average_return
+    score = "no episode ended" if average is None else f"average return {average:,.2f}"
+    return (
+        f"Finished {result.env_steps:,} steps in {result.seconds:,.1f} s "
+        f"({result.env_steps / result.seconds:,.0f} steps/s), {score}. Results: {result.root_dir}"
+    )
