@@ -1,5 +1,6 @@
 """Deals out the machine's devices and cores among its workers."""
 
+import ctypes
 import os
 import re
 from collections.abc import Iterator
@@ -66,6 +67,14 @@ def usable_cores(root: Path = Path("/")) -> int:
     """The cores that this process's affinity and cgroup quotas allow it."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return max(1, int(min([cores or 1, *_quotas(root)])))
+
+
+def keep_freed_memory() -> None:
+    """Stops glibc from returning each iteration's tensors to the system, to fault them in again."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        trim_threshold, mmap_threshold = -1, -3
+        mallopt(trim_threshold, 2**30)
+        mallopt(mmap_threshold, 2**25)
 
 
 def _quotas(root: Path) -> Iterator[float]:

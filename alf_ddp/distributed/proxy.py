@@ -9,6 +9,7 @@ that it left out (`backward(inputs=...)`) are run too.
 """
 
 import itertools
+import warnings
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -154,6 +155,7 @@ class Proxy:
 
     def _build(self) -> None:
         # find_unused_parameters finds none here; it keeps a gradient that no worker has None.
+        warnings.filterwarnings("ignore", message="find_unused_parameters=True was specified")
         self._ddp = DistributedDataParallel(
             _Holder(self._parameters), init_sync=False, find_unused_parameters=True, **self._options
         )

@@ -54,9 +54,7 @@ class _Convolutions(nn.Module):
         # Adam goes wrong, in silence, when a gradient's layout is not its parameter's.
         if self._channels_first:
             images = torch.stack(images.unbind(1), dim=-1)
-        images = images.to(dtype)
-        if self._pixels:
-            images = images.mul_(1 / 255)  # on the copy that the cast from uint8 made
+        images = images.to(dtype, copy=True).mul_(1 / 255) if self._pixels else images.to(dtype)
         return self.layers(images.permute(0, 3, 1, 2)).permute(0, 2, 3, 1).flatten(1)
 
 

@@ -6,9 +6,12 @@ from typing import TypeVar
 from torch import nn
 
 from alf_ddp.errors import InputError, suggest
+from alf_ddp.networks.wide_linear import WideLinear
 
 ConvParams = Sequence[Sequence[int]]
 Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
+
+_WIDE = 500_000  # weights, from which on their gradient no longer fits in the cache
 
 # Each activation, with the gain that keeps the scale of the signal through a layer.
 _ACTIVATIONS = {
@@ -41,7 +44,8 @@ def dense_stack(size: int, widths: Sequence[int], activation: str) -> tuple[nn.S
     make_activation, gain = _ACTIVATIONS[check_activation(activation)]
     stack = nn.Sequential()
     for width in widths:
-        stack.extend([initialized(nn.Linear(size, width), gain), make_activation()])
+        linear = WideLinear if size * width >= _WIDE else nn.Linear
+        stack.extend([initialized(linear(size, width), gain), make_activation()])
         size = width
     return stack, size
 

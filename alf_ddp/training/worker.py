@@ -13,6 +13,7 @@ from alf_ddp import run_folder
 from alf_ddp.algorithms.rollout import Rollout
 from alf_ddp.distributed import collectives
 from alf_ddp.distributed.collectives import patiently
+from alf_ddp.distributed.hardware import keep_freed_memory
 from alf_ddp.distributed.processes import StopRequest, deferred_signals
 from alf_ddp.environments import EnvironmentRecipe
 from alf_ddp.environments.environment import Environment
@@ -72,6 +73,7 @@ def _train(job: Job, stop: StopRequest, stack: ExitStack) -> RunResult:
         torch.cuda.set_device(device)
     stack.callback(torch.set_num_threads, torch.get_num_threads())
     torch.set_num_threads(job.threads)
+    keep_freed_memory()
 
     with patiently("the other workers to set up"):
         if job.inheritance:
@@ -92,7 +94,7 @@ def _train(job: Job, stop: StopRequest, stack: ExitStack) -> RunResult:
         )
         algorithm._attach(Rollout(environment, job.seed, state))
     if collectives.in_group():
-        algorithm.activate_ddp(rank)
+        algorithm.activate_ddp(rank, gradient_as_bucket_view=True)
 
     horizon = total_iterations(config, environment.total_slots)
     writer = progress = None

@@ -1,0 +1,89 @@
+"""A linear layer whose weight gradient is one product for all the steps of an unroll.
+
+Autograd would make a full-sized gradient for each step and add them up. With the small batch of
+one step, that costs more than the arithmetic.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.utils.weak import WeakIdKeyDictionary
+
+# For each layer: the state of its weight, and the link and factors of the calls made in that state.
+_collectors = WeakIdKeyDictionary()
+
+
+class _Factors:
+    """The inputs and output gradients that one backward pass has met."""
+
+    def __init__(self) -> None:
+        self._pass = -1
+        self._pairs: list[tuple[Tensor, Tensor]] = []
+
+    def current(self) -> list[tuple[Tensor, Tensor]]:
+        # A pass that did not ask for the weight's gradient has left its factors behind.
+        if self._pass != (now := torch._C._current_graph_task_id()):
+            self._pass, self._pairs = now, []
+        return self._pairs
+
+
+class _Collect(torch.autograd.Function):
+    """Stands between the weight and every step, so its backward runs once, after theirs."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, factors: _Factors) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.factors = factors
+        return weight.new_zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> tuple[Tensor | None, None]:
+        pairs = ctx.factors.current()
+        if not pairs:
+            return None, None
+        inputs, gradients = (torch.cat(side) for side in zip(*pairs, strict=True))
+        pairs.clear()
+        return gradients.T @ inputs, None
+
+
+class _Step(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor, link: Tensor, factors: _Factors
+    ) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(inputs, weight)
+        ctx.factors = factors
+        return F.linear(inputs, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        if (gradient := gradients[0]) is None:
+            return (None,) * 5
+        inputs, weight = ctx.saved_tensors
+        ctx.factors.current().append((inputs, gradient))
+        to_inputs = gradient @ weight if ctx.needs_input_grad[0] else None
+        return to_inputs, None, gradient.sum(0), None, None
+
+
+class WideLinear(nn.Linear):
+    """`nn.Linear`, faster on the CPU when it is called many times before one backward pass."""
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        weight = self.weight
+        if not (
+            torch.is_grad_enabled()
+            and type(weight) is nn.Parameter
+            and weight.requires_grad
+            and weight.is_cpu
+            and inputs.dim() == 2
+            and not torch.is_autocast_enabled("cpu")
+        ):
+            return super().forward(inputs)
+        state = weight._version, weight.data_ptr(), weight.dtype
+        if _collectors.get(self, (None,))[0] != state:
+            factors = _Factors()
+            _collectors[self] = state, _Collect.apply(weight, factors), factors
+        return _Step.apply(inputs, weight, self.bias, *_collectors[self][1:])
