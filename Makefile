@@ -1,0 +1,33 @@
+# Every target sets up what it needs in .venv first.
+
+PYTHON ?= python3
+VENV ?= .venv
+GIN ?= ac_cartpole.gin
+WORKERS ?= 2
+# More flags for both runs of the demo: FLAGS="--gin_param TrainerConfig.num_env_steps=1e6"
+FLAGS ?=
+DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
+# Both runs use GPUs if there is one for each worker, and otherwise the CPU.
+DEVICE ?= $(shell $(VENV)/bin/python -c \
+	"import torch; print('cuda' if torch.cuda.device_count() >= $(WORKERS) else 'cpu')")
+TRAIN = $(VENV)/bin/python -m alf_ddp.train --gin_file "$(GIN)" --device $(DEVICE) $(FLAGS)
+
+.PHONY: demo test lint
+
+demo: $(VENV)/.installed
+	$(TRAIN) --root_dir $(DEMO)/single
+	$(TRAIN) --root_dir $(DEMO)/ddp --num_workers $(WORKERS)
+	$(VENV)/bin/python -m alf_ddp.compare $(DEMO)/single $(DEMO)/ddp --output $(DEMO)/comparison.png
+
+test: $(VENV)/.installed
+	$(VENV)/bin/python -m pytest
+
+lint: $(VENV)/.installed
+	$(VENV)/bin/python -m ruff check .
+	$(VENV)/bin/python -m ruff format --check .
+	$(VENV)/bin/python -m mypy
+
+$(VENV)/.installed: pyproject.toml requirements-dev.txt
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/python -m pip install --quiet -r requirements-dev.txt -e .
+	touch $@

@@ -1,0 +1,1 @@
+"""Reads run folders and compares them. It loads neither torch nor Gymnasium."""

@@ -1,0 +1,112 @@
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+from alf_ddp import InputError
+from alf_ddp.algorithms import SGD, AlgStep, LinearSchedule, LossInfo, OnPolicyAlgorithm
+from alf_ddp.algorithms.learner import NotFinite
+from alf_ddp.algorithms.rollout import Rollout
+from alf_ddp.environments import create_environment
+from alf_ddp.environments.environment import Environment
+from tests.envs import Counter
+
+
+class Probe(OnPolicyAlgorithm):
+    """Its state counts the steps of an episode, and its values show what they were given."""
+
+    def __init__(self, loss=None, optimizer=None, ending="truncated"):
+        super().__init__(optimizer)
+        self.weight = nn.Parameter(torch.zeros(2))
+        self._loss = loss
+        recipe = create_environment(None, 2, Counter, {"ending": ending})
+        self._attach(Rollout(Environment(recipe, 0, range(2)), 0, torch.zeros(2)))
+
+    def rollout_step(self, time_step, state):
+        return AlgStep(torch.zeros(2, dtype=torch.long), state + 1, state)
+
+    def estimate_value(self, time_step, state):
+        return 10 * time_step.observation[:, 0] + state
+
+    def calc_loss(self, experience):
+        return self._loss(self.weight, experience)
+
+
+def test_time_limit_bootstraps_from_final_observation():
+    experience = Probe(ending="truncated").unroll(5)
+    assert experience.bootstrap_value[:, 0].tolist() == [0, 0, 33, 0, 22]
+
+
+@pytest.mark.parametrize("ending", ["terminated", "both"])
+def test_termination_bootstraps_nothing(ending):
+    algorithm = Probe(ending=ending)
+    assert algorithm.unroll(4).bootstrap_value[:, 0].tolist() == [0, 0, 0, 11]
+    assert algorithm.unroll(2).bootstrap_value[:, 0].tolist() == [0, 0]
+
+
+def test_no_step_leads_from_one_episode_to_the_next_and_observations_stay_as_they_were():
+    experience = Probe().unroll(7)
+    assert experience.observation[:, 0, 0].tolist() == [0, 1, 2, 0, 1, 2, 0]
+    assert experience.done[:, 0].tolist() == [0, 0, 1, 0, 0, 1, 0]
+    assert experience.reward[:, 0].tolist() == [5] * 7
+
+
+def test_state_crosses_unrolls_and_restarts_with_episodes():
+    algorithm = Probe()
+    assert [algorithm.unroll(2).info[:, 0].tolist() for _ in range(3)] == [[0, 1], [2, 0], [1, 2]]
+
+
+def linear_loss(weight, experience):
+    return LossInfo((weight @ torch.tensor([3.0, 4.0])).expand_as(experience.reward))
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "expected"),
+    [
+        (SGD(lr=1), [-3, -4]),
+        (SGD(lr=1, gradient_clipping=1), [-0.6, -0.8]),
+        (SGD(lr=LinearSchedule(4)), [-9, -12]),
+    ],
+)
+def test_update_descends_the_mean_loss(optimizer, expected):
+    algorithm = Probe(linear_loss, optimizer)
+    algorithm.progress = 0.25
+    algorithm.train_iter(3)
+    assert algorithm.weight.tolist() == pytest.approx(expected)
+
+
+def test_mask_takes_the_mean_of_the_chosen_steps():
+    algorithm = Probe(lambda w, e: LossInfo(w[0] * e.info, mask=e.info > 0), SGD(lr=1))
+    algorithm.train_iter(3)
+    assert algorithm.weight.tolist() == [-1.5, 0]
+
+
+@pytest.mark.parametrize(
+    ("loss", "words"),
+    [
+        (
+            lambda w, e: LossInfo(w[0] + e.reward / 0, {"ok": e.reward, "bad": e.reward / 0}),
+            "loss/bad",
+        ),
+        (lambda w, e: LossInfo(w[0].sqrt() * e.reward), "the gradient of weight"),
+    ],
+)
+def test_what_is_not_finite_is_named_and_not_applied(loss, words):
+    algorithm = Probe(loss)
+    with pytest.raises(NotFinite, match=f"^{words} is not finite"):
+        algorithm.train_iter(3)
+    assert algorithm.weight.tolist() == [0, 0]
+
+
+def test_a_reduced_loss_is_refused():
+    with pytest.raises(InputError, match="Do not take its mean"):
+        Probe(lambda weight, _: LossInfo(weight.mean())).train_iter(3)
+
+
+def test_a_training_algorithm_can_be_copied_and_pickled():
+    algorithm = Probe(linear_loss)
+    algorithm.train_iter(3)
+    for duplicate in (copy.deepcopy(algorithm), pickle.loads(pickle.dumps(algorithm))):
+        assert torch.equal(duplicate.weight, algorithm.weight)

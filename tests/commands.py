@@ -1,0 +1,122 @@
+"""Runs the commands as users do, and reads what they wrote."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+import uuid
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import psutil
+import torch
+from safetensors.torch import load_file
+
+ROOT = Path(__file__).parent.parent
+TRAIN = ("-m", "alf_ddp.train")
+
+
+def torchrun(workers):
+    return (
+        *("-m", "torch.distributed.run", f"--nproc_per_node={workers}", "--local_addr=127.0.0.1"),
+        *("--rdzv_backend=c10d", "--rdzv_endpoint=127.0.0.1:0"),
+    )
+
+
+def gin_flags(file, *params):
+    return ["--gin_file", str(file), *(word for p in params for word in ("--gin_param", p))]
+
+
+class Command:
+    """Python in a session of its own. Its descendants can be found even after it has died."""
+
+    def __init__(self, *arguments):
+        self._mark = uuid.uuid4().hex
+        self._output = Path(f"output-{self._mark}.txt").resolve()
+        env = os.environ | {"PYTHONPATH": str(ROOT), "TEST_COMMAND": self._mark}
+        env |= {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
+        if "torch.distributed.run" not in arguments:
+            del env["GLOO_SOCKET_IFNAME"]  # our launcher must choose loopback itself
+        with self._output.open("w") as output:
+            self.process = subprocess.Popen(
+                [sys.executable, *map(str, arguments)],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                env=env,
+                start_new_session=True,
+            )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in self.processes():
+            with suppress(psutil.Error):
+                process.kill()
+        self.process.wait()
+
+    @property
+    def output(self):
+        return self._output.read_text()
+
+    def processes(self):
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error, OSError):
+                if process.environ().get("TEST_COMMAND") == self._mark:
+                    found.append(process)
+        return found
+
+    def workers(self):
+        children = psutil.Process(self.process.pid).children()
+        spawned = [child for child in children if "spawn_main" in " ".join(child.cmdline())]
+        return sorted(spawned, key=lambda child: (child.create_time(), child.pid))
+
+    def wait_until(self, condition, seconds=120):
+        deadline = time.monotonic() + seconds
+        while not condition():
+            assert time.monotonic() < deadline, self.output
+            time.sleep(0.05)
+
+    def wait_for_training(self):
+        self.wait_until(lambda: "steps/s" in self.output or self.process.poll() is not None)
+        assert self.process.poll() is None, self.output
+
+    def finish(self, seconds=200):
+        """The exit status, once nothing that the command started is left."""
+        self.wait_until(lambda: self.process.poll() is not None, seconds)
+        self.wait_until(lambda: not self.processes(), 10)
+        return self.process.returncode
+
+
+def run(*arguments):
+    with Command(*arguments) as command:
+        assert command.finish() == 0, command.output
+        return command.output
+
+
+def episodes(folder):
+    return np.loadtxt(Path(folder, "episodes.csv"), delimiter=",", skiprows=1, ndmin=2)
+
+
+def metrics(folder):
+    return [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
+
+
+def weights(folder):
+    return load_file(Path(folder, "model.safetensors"))
+
+
+def assert_same_run(actual, expected, tolerance=1e-9):
+    assert len(episodes(expected)) > 0
+    np.testing.assert_allclose(episodes(actual), episodes(expected), rtol=0, atol=tolerance)
+    torch.testing.assert_close(weights(actual), weights(expected), rtol=0, atol=tolerance)
+    untimed = [
+        [{k: v for k, v in row.items() if "second" not in k} for row in metrics(folder)]
+        for folder in (actual, expected)
+    ]
+    for ours, theirs in zip(*untimed, strict=True):
+        torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance)

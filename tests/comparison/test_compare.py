@@ -1,0 +1,154 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from alf_ddp import train
+from alf_ddp.compare import main
+from alf_ddp.comparison.analysis import difference
+from alf_ddp.comparison.runs import read_groups
+from tests.commands import gin_flags
+
+
+def write_run(path, returns, seed=0, seconds=10, config="Adam.lr = 0.001"):
+    """A run whose episodes end every 10 steps."""
+    folder = Path(path)
+    folder.mkdir(parents=True)
+    description = {"format_version": 1, "seed": seed, "starts": [{"workers": 1}]}
+    rows = "".join(f"{10 * n},0,{value},10\n" for n, value in enumerate(returns, start=1))
+    summary = {"env_steps": 10 * max(len(returns), 1), "seconds": seconds}
+    (folder / "run.json").write_text(json.dumps(description))
+    (folder / "config.gin").write_text(f"{config}\nTrainerConfig.random_seed = {seed}\n")
+    (folder / "episodes.csv").write_text(f"env_steps,env_index,return,length\n{rows}")
+    (folder / "metrics.jsonl").write_text(json.dumps(summary) + "\n")
+
+
+def write_group(path, finals):
+    for seed, value in enumerate(finals):
+        write_run(f"{path}/{seed}", [value] * 5, seed)
+
+
+@pytest.fixture
+def compare(capsys):
+    def compare(*arguments, status=0):
+        assert main(arguments) == status
+        output = capsys.readouterr()
+        return " ".join((output.err if status else output.out).split())
+
+    return compare
+
+
+def test_table_has_the_final_return_the_speed_and_the_speed_up(compare):
+    write_run("slow", [0] * 50 + [3] * 100, seconds=10)
+    write_run("fast", [1, 2] * 75, seconds=4)
+    assert "slow 1 1 1,500 3.00 150 1.00 fast 1 1 1,500 1.50 375 2.50" in compare("slow", "fast")
+    assert Path("comparison.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("returns", "words"),
+    [
+        ([1, 2, 3, 4], "identical up to step 40 (4 episodes), which is as far as both go"),
+        ([1, 2, 3, 4, 9], "identical up to step 40 (4 episodes), which is as far as both go"),
+        ([1, 2, 9, 4], "identical up to step 20 (2 episodes), and part at step 30"),
+        ([9, 2, 3, 4], "differ from the first episode on"),
+        ([], "differ from the first episode on"),
+    ],
+)
+def test_says_how_far_two_runs_are_identical(compare, returns, words):
+    write_run("a", [1, 2, 3, 4])
+    write_run("b", returns)
+    assert words in compare("a", "b")
+
+
+def test_shows_settings_that_differ_and_not_those_spelt_differently(compare):
+    write_run("a", [1], config="Adam.lr = 0.001\nAdam.betas = (0.5, 1)\nX.y = @Z()")
+    write_run("b", [1], config="B = [0.5, 1.0]\nAdam.lr = 3e-4\nAdam.betas = %B")
+    output = compare("a", "b")
+    assert "Adam.lr 0.001 0.0003 X.y @Z() -" in output
+    assert "betas" not in output
+
+
+@pytest.mark.parametrize(
+    ("finals", "words"),
+    [
+        # A standard error of sqrt(2/3) at 4 degrees of freedom, where t is 2.776.
+        ([11, 12, 13], "+10.00 (95% confidence interval +7.73 to +12.27): more than the seeds"),
+        ([2, 3, 4], "+1.00 (95% confidence interval -1.27 to +3.27): within what the seeds"),
+        ([11, 12], "Too few seeds (2 against 3)"),
+    ],
+)
+def test_groups_are_judged_against_their_seeds(compare, finals, words):
+    write_group("a", [1, 2, 3])
+    write_group("b", finals)
+    assert words in compare("a", "b")
+
+
+def test_interval_is_welchs():
+    first, second = np.array([1.0, 2, 4]), np.array([3.0, 9, 27, 4, 8])
+    expected = stats.ttest_ind(second, first, equal_var=False).confidence_interval()
+    assert difference(first, second)[1:] == pytest.approx(tuple(expected))
+
+
+def test_repeats_of_one_seed_are_no_evidence(compare):
+    write_group("a", [1, 2, 3])
+    for name in "xyz":
+        write_run(f"b/{name}", [50] * 5)
+    assert "Too few seeds (1 against 3)" in compare("a", "b")
+
+
+def test_names_stay_text_in_the_picture_and_the_table(compare):
+    name = "_é $\\frac$ <b>\x1b"
+    write_run(name, [1, 2])
+    assert "_é $\\frac$ <b>\\x1b 1 1" in compare(name, "--output", "new folder/curves.svg")
+    assert "_é $\\frac$ &lt;b&gt;" in Path("new folder/curves.svg").read_text()
+
+
+def test_reads_a_run_saved_by_a_spreadsheet_or_still_being_written():
+    write_run("a", [1, 2])
+    path = Path("a/episodes.csv")
+    path.write_bytes(path.read_text().replace("\n", "\r\n").encode("utf-8-sig") + b"30,0")
+    assert read_groups(["a"])[0].runs[0].episodes[:, 2].tolist() == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "words"),
+    [
+        ("run.json", "{", "run.json is damaged"),
+        ("run.json", '{"format_version": 99}', "Upgrade alf_ddp"),
+        ("episodes.csv", "env_steps,env_index,return,length\n1,2\n", "line 2 cannot be read"),
+        ("metrics.jsonl", "[]\n", "metrics.jsonl is damaged"),
+        ("config.gin", "x = (", "config.gin is damaged"),
+    ],
+)
+def test_a_damaged_run_is_refused(compare, file, content, words):
+    write_run("a", [1])
+    Path("a", file).write_text(content)
+    assert words in compare("a", status=2)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ([], "No run was given"),
+        (["baselin"], "Did you mean baseline"),
+        (["empty"], "holds no run"),
+        (["baseline", "--output", "x.jpg"], ".png or .svg"),
+        (["baseline", "--output", "baseline/run.json/x.png"], "cannot be written"),
+    ],
+)
+def test_bad_arguments_are_refused(compare, arguments, words):
+    write_run("baseline", [1])
+    Path("empty").mkdir()
+    assert words in compare(*arguments, status=2)
+
+
+def test_reads_what_training_writes(compare):
+    flags = gin_flags("ac_cartpole.gin", "TrainerConfig.num_iterations=3")
+    for name in "ab":
+        assert train.main([*flags, "--root_dir", name]) == 0
+    output = compare("a", "b")
+    assert "The configurations are the same." in output
+    assert "identical up to step 768" in output

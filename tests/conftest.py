@@ -1,0 +1,14 @@
+import gin
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, max_examples=50, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _isolated(tmp_path, monkeypatch):
+    """Each test has a folder of its own, and leaves no gin bindings behind."""
+    monkeypatch.chdir(tmp_path)
+    yield
+    gin.clear_config()

@@ -1,0 +1,101 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from torch import nn
+
+from alf_ddp import InputError
+from alf_ddp.networks import ActorDistributionNetwork, EncodingNetwork, ValueNetwork
+from alf_ddp.networks.wide_linear import WideLinear
+
+FRAMES = spaces.Box(0, 255, (4, 84, 84), np.uint8)
+ATARI = {"conv_layer_params": ((32, 8, 4), (64, 4, 2), (64, 3, 1)), "fc_layer_params": (512,)}
+
+
+def test_atari_networks_have_the_published_size_and_start_uniform():
+    torch.manual_seed(0)
+    actor = ActorDistributionNetwork(FRAMES, spaces.Discrete(4), **ATARI)
+    body = 8_224 + 32_832 + 36_928 + 1_606_144
+    assert sum(p.numel() for p in actor.parameters()) == body + 513 * 4
+    assert sum(p.numel() for p in ValueNetwork(FRAMES, **ATARI).parameters()) == body + 513
+    policy, _ = actor(torch.randint(256, (2, 4, 84, 84), dtype=torch.uint8))
+    torch.testing.assert_close(policy.probs, torch.full((2, 4), 0.25), rtol=0, atol=0.01)
+
+
+@pytest.mark.parametrize("channels_first", [True, False])
+def test_images_are_scaled_and_convolved_in_either_layout(channels_first):
+    images = torch.randint(256, (2, 3, 9, 7), dtype=torch.uint8)
+    given = images if channels_first else images.permute(0, 2, 3, 1).contiguous()
+    network = EncodingNetwork(spaces.Box(0, 255, given.shape[1:], np.uint8), [(5, 3, 2)], None)
+    expected = network.body.inputs[0].layers[0](images / 255).relu().permute(0, 2, 3, 1)
+    torch.testing.assert_close(network(given)[0], expected.flatten(1))
+
+
+def test_nested_observations_are_flattened_with_discrete_ones_one_hot():
+    space = spaces.Dict(
+        a=spaces.Discrete(3, start=-1),
+        b=spaces.Tuple((spaces.Box(0, 9, ()), spaces.MultiDiscrete([2, 2]))),
+    )
+    observation = {"a": torch.tensor([1]), "b": (torch.tensor([7.0]), torch.tensor([[1, 0]]))}
+    features, _ = EncodingNetwork(space, fc_layer_params=None)(observation)
+    assert features.tolist() == [[0, 0, 1, 7, 0, 1, 1, 0]]
+
+
+def test_normal_policy_starts_in_the_middle_of_a_lopsided_box():
+    box = spaces.Box(np.float32([0, -7, -np.inf]), np.float32([1, -3, np.inf]))
+    policy, _ = ActorDistributionNetwork(spaces.Box(-1, 1, (2,)), box)(torch.zeros(1, 2))
+    assert policy.mean.tolist() == [[0.5, -5, 0]]
+    assert policy.stddev[0].tolist() == pytest.approx([0.25, 1, 0.5])
+    peak = -math.log(0.25 * 1 * 0.5) - 1.5 * math.log(2 * math.pi)
+    assert policy.log_prob(policy.mean).item() == pytest.approx(peak)
+
+
+@pytest.mark.parametrize(
+    ("space", "settings", "words"),
+    [
+        (spaces.Text(5), {}, "cannot read observations of a Text"),
+        (spaces.Box(0, 1, (4,)), ATARI, "needs images"),
+        (FRAMES, {"conv_layer_params": [(8, 8, 20), (8, 5, 1)]}, "down to 4x4"),
+        (FRAMES, {"conv_layer_params": (32, 8, 4)}, "filters, kernel size, stride"),
+        (FRAMES, {"fc_layer_params": 512}, r"\(512,\)"),
+    ],
+)
+def test_unusable_settings_are_refused(space, settings, words):
+    with pytest.raises(InputError, match=words):
+        EncodingNetwork(space, **settings)
+
+
+def many_steps(layer, x):
+    layer(layer(layer(x).tanh()).tanh()).sum().backward()
+
+
+def unused_call_and_two_passes(layer, x):
+    first, _, second = layer(x), layer(2 * x), layer(3 * x)
+    first.square().sum().backward()
+    second.sum().backward()
+
+
+def gradient_penalty(layer, x):
+    (slope,) = torch.autograd.grad(layer(x).tanh().sum(), x, create_graph=True)
+    slope.square().sum().backward()
+
+
+def update_between_passes(layer, x):
+    for _ in range(2):
+        layer(x).square().sum().backward()
+        torch.optim.SGD(layer.parameters(), lr=0.1).step()
+
+
+@pytest.mark.parametrize(
+    "use", [many_steps, unused_call_and_two_passes, gradient_penalty, update_between_passes]
+)
+def test_wide_linear_has_the_gradients_of_linear(use):
+    results = []
+    for kind in (WideLinear, nn.Linear):
+        torch.manual_seed(0)
+        layer, x = kind(4, 4).double(), torch.randn(3, 4).double().requires_grad_()
+        use(layer, x)
+        results.append([layer.weight.grad, layer.bias.grad, x.grad])
+    torch.testing.assert_close(*results, rtol=0, atol=1e-12)

@@ -1,0 +1,58 @@
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from alf_ddp import activate_ddp
+from alf_ddp.algorithms import ActorCriticAlgorithm
+from alf_ddp.distributed.launch import launch
+from alf_ddp.environments import create_environment
+from alf_ddp.training import TrainerConfig, train
+from tests.commands import assert_same_run
+from tests.distributed.uses import USES, gradients, make_input, make_net, mean_of_separate_runs
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+
+NCCL = "cpu:gloo,cuda:nccl"
+
+
+def train_cartpole(folder, **placement):
+    config = TrainerConfig(algorithm_ctor=ActorCriticAlgorithm, num_iterations=20, dtype="float64")
+    train(config, create_environment("CartPole-v1", 5), folder, **placement)
+
+
+def use_the_decorator():
+    rank, seen = dist.get_rank(), {}
+    for name, function in USES.items():
+        net = make_net(seed=rank).cuda()
+        activate_ddp(net, rank)
+        function(net, make_input(rank).cuda(), rank)
+        seen[name] = gradients(net)
+    return seen
+
+
+@pytest.mark.parametrize(("workers", "backend"), [(1, NCCL), (2, "gloo")])
+def test_decorator_on_one_card_gives_the_gradients_of_one_process(workers, backend):
+    expected = {name: mean_of_separate_runs(function, workers) for name, function in USES.items()}
+    for seen in launch(use_the_decorator, workers, backend):
+        torch.testing.assert_close(seen, expected, rtol=0, atol=1e-9)
+
+
+def test_ddp_on_nccl_with_one_worker_equals_no_ddp():
+    train_cartpole("plain", device="cuda:0")
+    launch(partial(train_cartpole, "nccl", device="cuda:0"), 1, NCCL)
+    assert_same_run("nccl", "plain")
+
+
+def test_two_gloo_workers_on_one_card_equal_one():
+    train_cartpole("one", device="cuda:0")
+    train_cartpole("two", device="cuda:0,0", num_workers=2)
+    assert_same_run("two", "one")
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA GPUs")
+def test_two_cards_on_nccl_equal_one():
+    train_cartpole("one", device="cuda")
+    train_cartpole("two", device="cuda", num_workers=2)
+    assert_same_run("two", "one")

@@ -1,0 +1,28 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.commands import ROOT, TRAIN, episodes, metrics, run, torchrun
+
+EXAMPLES = ROOT / "examples"
+
+
+def test_plain_module_reaches_the_same_loss_with_and_without_ddp():
+    script = EXAMPLES / "plain_module.py"
+    outputs = run(script), run(*torchrun(2), script)
+    alone, together = (float(re.search(r"^loss (.*)", text, re.M)[1]) for text in outputs)
+    assert together == pytest.approx(alone, abs=1e-9)
+    assert alone < 0.5
+
+
+def test_own_algorithm_learns_on_two_workers():
+    run(EXAMPLES / "own_algorithm.py", "--num_workers", 2, "--root_dir", "run")
+    assert episodes("run")[-30:, 2].mean() > 80  # a random policy gets 22
+
+
+def test_own_environment_is_solved_on_two_workers():
+    file = EXAMPLES / "own_environment.gin"
+    run(*TRAIN, "--gin_file", file, "--num_workers", 2, "--root_dir", "run")
+    assert metrics("run")[-1]["info/success"] > 0.95
+    assert "import own_environment" in Path("run/config.gin").read_text()

@@ -1,0 +1,63 @@
+"""The package as a whole: its layers, its weight, and its wheel."""
+
+import ast
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from tests.commands import ROOT, run
+
+PACKAGE = ROOT / "alf_ddp"
+LAYERS = [
+    *("__main__", "train", "compare", "command", "comparison", "training", "algorithms"),
+    *("networks", "environments", "distributed", "run_folder", "randomness", "errors"),
+]
+
+
+def imported_names(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_imports_go_one_way():
+    for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"}:
+        layer = LAYERS.index(path.relative_to(PACKAGE).parts[0].removesuffix(".py"))
+        for name in imported_names(path):
+            if name.startswith("alf_ddp."):
+                assert LAYERS.index(name.split(".")[1]) >= layer, f"{path} imports {name}"
+
+
+@pytest.mark.parametrize(
+    ("statement", "heavy"),
+    [
+        ("import alf_ddp, alf_ddp.train, alf_ddp.comparison.report", {"torch", "gymnasium"}),
+        ("from alf_ddp import data_distributed", {"gymnasium", "tensorboard", "gin"}),
+    ],
+)
+def test_imports_stay_light(statement, heavy):
+    assert not heavy & set(run("-c", f"import sys; {statement}; print(*sys.modules)").split())
+
+
+@pytest.mark.parametrize(("command", "flag"), [("train", "--num_workers"), ("compare", "--output")])
+def test_each_subcommand_has_its_help(command, flag):
+    assert f"\n  {flag}\n" in run("-m", "alf_ddp", command, "--help")
+
+
+def test_wheel_holds_every_file_of_the_package_and_the_console_script():
+    shutil.copytree(PACKAGE, "source/alf_ddp", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "setup.py", "README.md"):
+        shutil.copy(ROOT / name, "source")
+    files = {str(p.relative_to("source")) for p in Path("source/alf_ddp").rglob("*") if p.is_file()}
+    build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "source"]
+    subprocess.run(build, check=True, capture_output=True)
+    with zipfile.ZipFile(next(Path("source/dist").glob("*.whl"))) as wheel:
+        assert files <= set(wheel.namelist())
+        (scripts,) = (name for name in wheel.namelist() if name.endswith("entry_points.txt"))
+        assert b"alf-ddp = alf_ddp.__main__:main" in wheel.read(scripts)
