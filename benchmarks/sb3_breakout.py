@@ -51,7 +51,7 @@ def main() -> None:
     steps = flags.iterations * SLOTS * UNROLL
     start = time.perf_counter()
     model.learn(steps, reset_num_timesteps=False)
-    print(steps / (time.perf_counter() - start))
+    print(f"steps/s: {steps / (time.perf_counter() - start)}")
     envs.close()
 
 
