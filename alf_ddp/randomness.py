@@ -2,8 +2,10 @@
 
 import hashlib
 import math
+import random
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 _WORDS_PER_COUNT = 4  # what Philox yields each time its counter advances
@@ -14,6 +16,13 @@ def derive_seed(seed: int, purpose: str, *indices: int, bits: int = 63) -> int:
     text = repr((int(seed), purpose, *map(int, indices)))
     digest = hashlib.blake2b(text.encode(), digest_size=16).digest()
     return int.from_bytes(digest, "little") >> (128 - bits)
+
+
+def seed_global_generators(seed: int, purpose: str, *indices: int) -> None:
+    """Makes code that uses the global generators repeatable, on a given number of workers."""
+    random.seed(derive_seed(seed, purpose, *indices))
+    np.random.seed(derive_seed(seed, purpose, *indices, bits=32))
+    torch.manual_seed(derive_seed(seed, purpose, *indices))
 
 
 class SlotNoise:

@@ -1,9 +1,8 @@
 import re
-from pathlib import Path
 
 import pytest
 
-from tests.commands import ROOT, TRAIN, episodes, metrics, run, torchrun
+from tests.commands import ROOT, TRAIN, episodes, gin_flags, metrics, run, torchrun
 
 EXAMPLES = ROOT / "examples"
 
@@ -25,4 +24,5 @@ def test_own_environment_is_solved_on_two_workers():
     file = EXAMPLES / "own_environment.gin"
     run(*TRAIN, "--gin_file", file, "--num_workers", 2, "--root_dir", "run")
     assert metrics("run")[-1]["info/success"] > 0.95
-    assert "import own_environment" in Path("run/config.gin").read_text()
+    run(*TRAIN, *gin_flags("run/config.gin", "TrainerConfig.num_iterations=2"), "--root_dir=again")
+    assert (episodes("again") == episodes("run")[: len(episodes("again"))]).all()

@@ -13,6 +13,7 @@ from alf_ddp.algorithms.records import AlgStep, Experience, LossInfo
 from alf_ddp.algorithms.rollout import Rollout
 from alf_ddp.algorithms.summaries import Summaries
 from alf_ddp.distributed import activate_ddp
+from alf_ddp.distributed.collectives import in_group
 from alf_ddp.environments import TimeStep
 from alf_ddp.errors import InputError
 
@@ -121,3 +122,6 @@ class Algorithm(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         # A copy is the model alone: environments cannot be shared, and often not pickled.
         return super().__getstate__() | {"_rollout": None, "_learner": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state if in_group() else state | {"_ddp_activated_rank": -1})

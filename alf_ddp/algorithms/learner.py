@@ -62,7 +62,8 @@ class Learner:
         mine = [name for name, values in terms.items() if not is_finite(values)]
         names = {name for part in all_gather(mine, "the other workers' losses") for name in part}
         if names:
-            return " and ".join(sorted(names - {"loss"})) or "the loss"
+            parts = ", ".join(sorted(names - {"loss"}))
+            return f"the loss ({parts})" if parts else "the loss"
         for name, parameter in self._module.named_parameters():
             if parameter.grad is not None and not is_finite(parameter.grad.flatten()):
                 return f"the gradient of {name}"

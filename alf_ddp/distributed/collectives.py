@@ -1,5 +1,6 @@
 """Collectives that say what they waited for when they fail, and do nothing for a lone process."""
 
+import math
 import re
 import threading
 from collections.abc import Iterable, Iterator
@@ -54,11 +55,15 @@ def waiting_for(what: str) -> Iterator[None]:
         if not isinstance(error, dist.DistError) and "gloo/transport" not in text:
             raise
         if re.search(r"timed out|timeout", text, re.IGNORECASE):
-            raise WorkerTimeout(
-                f"worker {rank()} timed out waiting for {what}: another worker is frozen. "
-                "If it is only slow, raise --collective_timeout."
-            ) from error
+            raise _timeout(what) from error
         raise WorkerLost(f"worker {rank()} lost the others while waiting for {what}.") from error
+
+
+def _timeout(what: str) -> WorkerTimeout:
+    return WorkerTimeout(
+        f"worker {rank()} timed out waiting for {what}: another worker is frozen. "
+        "If it is only slow, raise --collective_timeout."
+    )
 
 
 def all_sum(tensor: torch.Tensor, what: str) -> torch.Tensor:
@@ -97,8 +102,8 @@ def copy_from_first_worker(tensors: Iterable[torch.Tensor], what: str) -> None:
 
 
 @contextmanager
-def patiently(what: str) -> Iterator[None]:
-    """A block that all workers leave together, however long it takes any of them.
+def patiently(what: str, limit: float = math.inf) -> Iterator[None]:
+    """A block that all workers leave together, the first waiting up to `limit` seconds.
 
     Workers exchange heartbeats meanwhile, so the timeout still catches a stopped process.
     The block itself must not communicate.
@@ -128,6 +133,9 @@ def patiently(what: str) -> Iterator[None]:
         raise
     finally:
         done.set()
-    heart.join()
+    heart.join(None if limit == math.inf else limit)
+    if heart.is_alive():
+        abandoned = True
+        raise _timeout(what)
     if errors:
         raise errors[0]

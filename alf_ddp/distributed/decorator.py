@@ -51,11 +51,13 @@ def data_distributed_when(cond: Callable[[Any], bool]) -> Callable[[Method], Met
             if (
                 getattr(module, "_ddp_activated_rank", -1) < 0
                 or not torch.is_grad_enabled()
-                or not cond(module)
                 or _inside_outer_call(module)
             ):
                 return method(module, *args, **kwargs)
-            _require_process_group()
+            if not cond(module):
+                _proxy(module).expect_nothing()
+                return method(module, *args, **kwargs)
+            _require_process_group(" To use a saved module alone, set _ddp_activated_rank = -1.")
             token = _running.set((*_running.get(), module))
             try:
                 return _proxy(module).call(lambda: method(module, *args, **kwargs))
@@ -126,11 +128,11 @@ def _inside_outer_call(module: nn.Module) -> bool:
     return any(module is member for outer in _running.get() for member in outer.modules())
 
 
-def _require_process_group() -> None:
+def _require_process_group(hint: str = "") -> None:
     if not collectives.in_group():
         raise RuntimeError(
             "DDP needs a process group, and this process has none. Call "
-            "torch.distributed.init_process_group first, or train with --num_workers."
+            "torch.distributed.init_process_group first, or train with --num_workers." + hint
         )
 
 

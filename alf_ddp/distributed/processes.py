@@ -18,7 +18,7 @@ from alf_ddp.errors import Interrupted
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
-# One Ctrl-C reaches a worker twice: from the terminal, and from the launcher.
+# Programs such as make and timeout pass on a signal that the terminal has already sent.
 _ECHO_SECONDS = 1.0
 
 
@@ -36,10 +36,13 @@ def deferred_signals() -> Iterator[StopRequest]:
         yield request
         return
 
+    # A launcher's worker gets each Ctrl-C twice. The second Ctrl-C is for the launcher to act on.
+    launched = multiprocessing.parent_process() is not None
+
     def note(number: int, _: FrameType | None) -> None:
         if not request.signal_number:
             request.signal_number, request.time = number, time.monotonic()
-        elif time.monotonic() - request.time > _ECHO_SECONDS:
+        elif not launched and time.monotonic() - request.time > _ECHO_SECONDS:
             raise Interrupted(number)
 
     handlers = {number: signal.signal(number, note) for number in STOP_SIGNALS}

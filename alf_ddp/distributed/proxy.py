@@ -8,7 +8,6 @@ parameters they used. The first of those hooks arms the reducer; when the pass e
 that it left out (`backward(inputs=...)`) are run too.
 """
 
-import itertools
 import warnings
 import weakref
 from collections.abc import Callable
@@ -21,12 +20,41 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
-from alf_ddp.distributed.collectives import copy_from_first_worker
+from alf_ddp.distributed.collectives import all_max, copy_from_first_worker
 from alf_ddp.distributed.results import map_tensors
 
-# Proxies that have a reducer, in the order of getting one, which is the same on every worker.
-_live: "weakref.WeakValueDictionary[int, Proxy]" = weakref.WeakValueDictionary()
-_serial_numbers = itertools.count()
+
+class _Roster:
+    """The proxies that have a reducer. It is the same list on every worker.
+
+    Garbage collection is not the same on every worker, so one leaves only when they agree.
+    """
+
+    def __init__(self) -> None:
+        self.members: list[weakref.ref[Proxy]] = []
+        self._group: object = None
+
+    def alive(self) -> list["Proxy"]:
+        return [proxy for member in self.members if (proxy := member())]
+
+    def add(self, proxy: "Proxy", device: torch.device) -> None:
+        if self._group != id(dist.group.WORLD):
+            self._group, self.members = id(dist.group.WORLD), []
+        if proxy not in self.alive():
+            if self.members:
+                self.union([], device)
+            self.members.append(weakref.ref(proxy))
+
+    def union(self, mine: list["Proxy"], device: torch.device) -> list["Proxy"]:
+        """The proxies that any worker names, in order."""
+        proxies = [member() for member in self.members]
+        flags = torch.tensor([[p in mine, p is None] for p in proxies], device=device).int()
+        named, gone = all_max(flags, "the modules to be averaged").T.tolist()
+        self.members = [each for each, dead in zip(self.members, gone, strict=True) if not dead]
+        return [proxy for proxy, due in zip(proxies, named, strict=True) if proxy and due]
+
+
+_roster = _Roster()
 
 
 class _Anchor(torch.autograd.Function):
@@ -82,7 +110,6 @@ class Proxy:
         self._parameters: list[nn.Parameter] = []
         self._ddp: DistributedDataParallel | None = None
         self._hooks: list[tuple[object, Any]] = []
-        self._serial_number = -1
         self._untied = False  # gradients may arrive that pass no anchor
         self._forget_pass()
 
@@ -101,6 +128,9 @@ class Proxy:
         self._refresh()
 
     def call(self, function: Callable[[], Any]) -> Any:
+        if torch._C._current_graph_task_id() >= 0:
+            # Checkpointing repeats the call, which was tied when it was first made.
+            return self._tie(function(), _refuse_reentrant, repeated=True)
         self._refresh()
         results: list[Any] = []
         untied, self._untied = self._untied, self.synchronize  # it may call backward() itself
@@ -114,15 +144,35 @@ class Proxy:
                     self._ddp(lambda: results.append(function()))
         finally:
             self._untied = untied and self.synchronize
-        return self._tie(results[0]) if self._parameters else results[0]
+        return self._tie(results[0], self._begin_pass if self.synchronize else None)
 
-    def _tie(self, result: Any) -> Any:
-        on_backward = self._begin_pass if self.synchronize else None
+    def expect_nothing(self) -> None:
+        self._untied = False
+
+    def _tie(
+        self, result: Any, on_backward: Callable[[], None] | None, repeated: bool = False
+    ) -> Any:
+        if not self._parameters:
+            return result
         anchor = _Anchor.apply(on_backward, *self._parameters)
-        tied = map_tensors(lambda x: _Tie.apply(x, anchor) if x.requires_grad else x, result)
-        if tied is not result:
+        originals: list[Tensor] = []
+
+        def tie(tensor: Tensor) -> Tensor:
+            if not tensor.requires_grad:
+                return tensor
+            originals.append(tensor)
+            return _Tie.apply(tensor, anchor)
+
+        tied = map_tensors(tie, result)
+        if repeated:
             return tied
-        # This worker used no parameter, or the result hides its tensors (a closure, say).
+        for original in originals:
+            # It may stay within reach: in a closure, or as an attribute of the module.
+            if on_backward and original.grad_fn is not None:
+                original.grad_fn.register_prehook(lambda _: on_backward())
+        if originals:
+            return tied
+        # This worker used no parameter and must still join the others, or it returns no loss.
         self._untied = self.synchronize
         return map_tensors(lambda x: _Tie.apply(x, anchor) if x.is_floating_point() else x, result)
 
@@ -165,9 +215,8 @@ class Proxy:
             node = torch.autograd.graph.get_gradient_edge(parameter).node
             hook = partial(_before_accumulation, weakref.ref(self), index)
             self._hooks.append((node, node.register_prehook(hook)))
-        if self._serial_number < 0:
-            self._serial_number = next(_serial_numbers)
-            _live[self._serial_number] = self
+        self._device = self._parameters[0].device
+        _roster.add(self, self._device)
 
     def _begin_pass(self) -> None:
         current = torch._C._current_graph_task_id()
@@ -176,7 +225,7 @@ class Proxy:
         self._forget_pass()
         self._pass = current
         # Two reducers exchanging as they go could do so in another order on another worker.
-        self._overlap = len(_live) == 1 and self._survey()[1] == self._signature
+        self._overlap = len(_roster.members) == 1 and self._survey()[1] == self._signature
         torch.autograd.Variable._execution_engine.queue_callback(partial(_end_pass, current))
 
     def _before_accumulation(self, index: int) -> None:
@@ -185,10 +234,7 @@ class Proxy:
         if self._pass != torch._C._current_graph_task_id():
             if self._reported is not None:
                 self._forget_pass()
-                raise RuntimeError(
-                    "A backward pass ran inside one whose gradients are being averaged. With "
-                    "torch.utils.checkpoint, pass use_reentrant=False."
-                )
+                _refuse_reentrant()
             return
         self._accumulated = True
         if self._overlap:
@@ -199,6 +245,7 @@ class Proxy:
             assert self._ddp is not None
             # Local passes since the last exchange have marked parameters as used.
             self._ddp.reducer._reset_state()
+            self._ddp.require_backward_grad_sync = True  # it is off inside a call
             with torch.enable_grad():
                 self._ddp(lambda: _Anchor.apply(None, *self._parameters))
             self._reported = set()
@@ -227,14 +274,24 @@ def _before_accumulation(reference: "weakref.ref[Proxy]", index: int, _: object)
         proxy._before_accumulation(index)
 
 
+def _refuse_reentrant() -> None:
+    raise RuntimeError(
+        "A backward pass ran inside another, so their gradients cannot be averaged. With "
+        "torch.utils.checkpoint, pass use_reentrant=False."
+    )
+
+
 def _end_pass(finished: int) -> None:
-    proxies = [proxy for proxy in _live.values() if proxy._pass == finished]
-    due = [proxy for proxy in proxies if proxy._accumulated]
-    for proxy in due:
-        proxy._untied = False
+    reached = [proxy for proxy in _roster.alive() if proxy._pass == finished]
+    due = [proxy for proxy in reached if proxy._accumulated]
     try:
+        if due and len(_roster.members) > 1:
+            # Another worker's pass may have reached a module that ours did not.
+            due = _roster.union(due, due[0]._device)
+        for proxy in due:
+            proxy.expect_nothing()
         for proxy in due:
             proxy._report_the_rest()
     finally:
-        for proxy in proxies:
+        for proxy in reached:
             proxy._forget_pass()

@@ -5,6 +5,8 @@ tensor missed there would leave its gradient local.
 """
 
 import copy
+import functools
+import gc
 import types
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -13,31 +15,47 @@ from typing import Any
 from torch import Tensor, nn
 
 # A module's tensors are its own state, not results.
-_OPAQUE = (nn.Module, type, types.ModuleType, types.FunctionType, types.MethodType)
+_OPAQUE = (nn.Module, type, types.ModuleType)
+_SEALED = (types.FunctionType, types.MethodType, types.MappingProxyType, functools.partial)
 _SCALARS = (str, bytes, int, float, bool, type(None))
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     """`value` with `function` applied once to each tensor in it.
 
-    Only the containers on the way to a changed tensor are copied; none is modified.
+    Only the containers on the way to a changed tensor are copied; none is modified. In what
+    cannot be copied, such as a closure, `function` sees the tensors but does not replace them.
     """
-    # Holds each original too, so that its id is not reused.
-    seen: dict[int, tuple[Any, Any]] = {}
+    return _Visitor(function)(value)
 
-    def visit(item: Any) -> Any:
+
+class _Visitor:
+    """Not a closure: one that calls itself is a cycle, and would keep the tensors alive."""
+
+    def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
+        self._function = function
+        # Holds each original too, so that its id is not reused.
+        self._seen: dict[int, tuple[Any, Any]] = {}
+
+    def __call__(self, item: Any) -> Any:
         if type(item) in _SCALARS or isinstance(item, _OPAQUE):
             return item
-        if id(item) not in seen:
-            seen[id(item)] = item, item  # ends cycles
-            new = function(item) if isinstance(item, Tensor) else _rebuild(item, visit)
-            seen[id(item)] = item, new
-        return seen[id(item)][1]
-
-    return visit(value)
+        if id(item) not in self._seen:
+            self._seen[id(item)] = item, item  # ends cycles
+            new = self._function(item) if isinstance(item, Tensor) else _rebuild(item, self)
+            self._seen[id(item)] = item, new
+        return self._seen[id(item)][1]
 
 
 def _rebuild(holder: Any, visit: Callable[[Any], Any]) -> Any:
+    if isinstance(holder, types.GeneratorType):
+        raise TypeError(
+            "A @data_distributed method cannot return a generator, which runs after the call has "
+            "ended. Return a list."
+        )
+    if isinstance(holder, _SEALED):
+        visit(_sealed_contents(holder))
+        return holder
     if isinstance(holder, tuple | set | frozenset):
         members = [visit(member) for member in holder]
         if all(new is old for new, old in zip(members, holder, strict=True)):
@@ -55,6 +73,12 @@ def _rebuild(holder: Any, visit: Callable[[Any], Any]) -> Any:
     for name, new in fields.items():
         object.__setattr__(rebuilt, name, new)  # also works on frozen dataclasses
     return rebuilt
+
+
+def _sealed_contents(holder: Any) -> list[Any]:
+    if isinstance(holder, types.FunctionType):
+        return [holder.__defaults__, *gc.get_referents(*holder.__closure__ or ())]
+    return gc.get_referents(holder)
 
 
 def _items(holder: Any) -> Iterator[tuple[Any, Any]]:

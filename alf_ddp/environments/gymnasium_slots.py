@@ -103,8 +103,8 @@ class GymnasiumSlots:
             slot.env.close()
 
     def _batch(self, observations: list[Any]) -> Any:
-        space = self.observation_space
-        return concatenate(space, observations, create_empty_array(space, len(observations)))
+        batch: Any = create_empty_array(self.observation_space, len(observations))
+        return concatenate(self.observation_space, observations, batch)
 
 
 def _snapshot(observation: Any) -> Any:

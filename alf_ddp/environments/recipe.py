@@ -11,6 +11,7 @@ from alf_ddp.environments.loaders import Env, as_gymnasium, find_spec, load_gymn
 from alf_ddp.environments.slots import Slots
 from alf_ddp.environments.subprocess_slots import SubprocessSlots
 from alf_ddp.errors import InputError, check_constructor, check_integer, check_positive
+from alf_ddp.randomness import seed_global_generators
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,11 @@ def open_slots(recipe: EnvironmentRecipe, seed: int, slots: range) -> Slots:
         return as_gymnasium((recipe.env_load_fn or load_gymnasium)(*name, **recipe.env_kwargs))
 
     open_here = partial(GymnasiumSlots, make_env, recipe.wrappers, recipe.info_keys, seed)
+
+    def open_in_child(part: range) -> Slots:
+        seed_global_generators(seed, "environments", part.start)  # forks would share one stream
+        return open_here(part)
+
     if recipe.slots_per_process:
-        return SubprocessSlots(open_here, slots, recipe.slots_per_process)
+        return SubprocessSlots(open_in_child, slots, recipe.slots_per_process)
     return open_here(slots)

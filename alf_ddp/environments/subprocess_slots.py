@@ -53,7 +53,8 @@ class _Child:
 def _serve(open_slots: Callable[[range], Slots], slots: range, pipe: Connection) -> None:
     die_with_parent()
     for number in STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)  # the worker finishes its iteration first
+        # The worker finishes its iteration first. SIG_IGN would pass on to a simulator's process.
+        signal.signal(number, lambda *_: None)
     torch.set_num_threads(1)
     try:
         opened = open_slots(slots)

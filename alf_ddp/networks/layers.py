@@ -1,6 +1,6 @@
 """Stacks of layers, built from the `*_layer_params` that describe them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from torch import nn
@@ -14,7 +14,7 @@ Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
 _WIDE = 500_000  # weights, from which on their gradient no longer fits in the cache
 
 # Each activation, with the gain that keeps the scale of the signal through a layer.
-_ACTIVATIONS = {
+_ACTIVATIONS: dict[str, tuple[Callable[[], nn.Module], float]] = {
     "relu": (lambda: nn.ReLU(inplace=True), 2**0.5),
     "tanh": (nn.Tanh, 1.0),
     "elu": (nn.ELU, 2**0.5),

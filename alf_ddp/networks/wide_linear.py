@@ -16,17 +16,18 @@ _collectors = WeakIdKeyDictionary()
 
 
 class _Factors:
-    """The inputs and output gradients that one backward pass has met."""
+    """The inputs and output gradients that each running backward pass has met."""
 
     def __init__(self) -> None:
-        self._pass = -1
-        self._pairs: list[tuple[Tensor, Tensor]] = []
+        self._pairs: dict[int, list[tuple[Tensor, Tensor]]] = {}
 
     def current(self) -> list[tuple[Tensor, Tensor]]:
-        # A pass that did not ask for the weight's gradient has left its factors behind.
-        if self._pass != (now := torch._C._current_graph_task_id()):
-            self._pass, self._pairs = now, []
-        return self._pairs
+        now = torch._C._current_graph_task_id()
+        if now not in self._pairs:
+            self._pairs[now] = []
+            # A pass that does not ask for the weight's gradient would leave its factors behind.
+            torch.autograd.Variable._execution_engine.queue_callback(lambda: self._pairs.pop(now))
+        return self._pairs[now]
 
 
 class _Collect(torch.autograd.Function):
@@ -82,7 +83,7 @@ class WideLinear(nn.Linear):
             and not torch.is_autocast_enabled("cpu")
         ):
             return super().forward(inputs)
-        state = weight._version, weight.data_ptr(), weight.dtype
+        state = id(weight), weight._version, weight.data_ptr(), weight.dtype
         if _collectors.get(self, (None,))[0] != state:
             factors = _Factors()
             _collectors[self] = state, _Collect.apply(weight, factors), factors

@@ -1,11 +1,9 @@
 """Builds a run's algorithm from its settings, and checks that the parts fit."""
 
-import random
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from functools import partial
 
-import numpy as np
 import torch
 
 from alf_ddp import algorithms
@@ -13,15 +11,8 @@ from alf_ddp.algorithms import Algorithm
 from alf_ddp.environments import EnvironmentRecipe
 from alf_ddp.environments.environment import Environment
 from alf_ddp.errors import InputError, describe
-from alf_ddp.randomness import derive_seed
+from alf_ddp.randomness import seed_global_generators
 from alf_ddp.training.config import TrainerConfig, total_iterations
-
-
-def seed_global_generators(seed: int, purpose: str, *indices: int) -> None:
-    """Makes code that uses the global generators repeatable, on a given number of workers."""
-    random.seed(derive_seed(seed, purpose, *indices))
-    np.random.seed(derive_seed(seed, purpose, *indices, bits=32))
-    torch.manual_seed(derive_seed(seed, purpose, *indices))
 
 
 def build_algorithm(config: TrainerConfig, environment: Environment, seed: int) -> Algorithm:

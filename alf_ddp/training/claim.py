@@ -59,8 +59,8 @@ def _new_folder(name: str) -> Path:
 
 
 def _require_unused(folder: Path) -> None:
-    """A run that failed before its first step has no results, and may be started again."""
-    if any((folder / name).exists() for name in _RESULTS):
+    """A run that failed in its first iteration has no results, and may be started again."""
+    if any(_has_results(folder / name) for name in _RESULTS):
         raise InputError(
             f"{folder} already holds a run, which this version cannot resume. "
             "Choose another --root_dir."
@@ -73,6 +73,13 @@ def _require_unused(folder: Path) -> None:
             raise InputError(
                 f"The run would overwrite {folder / name}. Move it, or choose another --root_dir."
             )
+
+
+def _has_results(path: Path) -> bool:
+    if not path.exists():
+        return False
+    with path.open("rb") as file:
+        return file.read(100).strip() not in (b"", run_folder.EPISODES_HEADER.encode())
 
 
 def _description(seed: int, devices: list[str]) -> str:

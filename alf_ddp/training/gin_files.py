@@ -1,7 +1,9 @@
 """Reads gin files and parameters, and says where and why when one is wrong."""
 
 import codecs
+import contextlib
 import inspect
+import json
 import re
 import sys
 import tokenize
@@ -17,6 +19,7 @@ from alf_ddp.errors import InputError, describe, suggest
 from alf_ddp.training import gin_names
 
 BUNDLED = Path(__file__).parent.parent / "configs"
+_IMPORT_FOLDER = "# Imports are also looked for in "
 
 Key = tuple[str, str, str]  # scope, full name of the configurable, argument
 
@@ -58,6 +61,7 @@ class GinReader:
     """Binds what it reads, and remembers where the user wrote each binding."""
 
     _written: dict[Key, str] = field(default_factory=dict)
+    _folders: set[Path] = field(default_factory=set)
     _macro_uses: dict[Key, tuple[list[str], str]] = field(default_factory=dict)
 
     def read(self, files: Sequence[str], params: Sequence[str]) -> None:
@@ -70,12 +74,46 @@ class GinReader:
             for macro in set(macros) - set(defined):
                 remedy = suggest(macro, defined) or f" Add a line '{macro} = ...'."
                 raise InputError(f"{place}: the macro %{macro} is not defined.{remedy}")
+        self._refuse_unused_macros()
+
+    def _refuse_unused_macros(self) -> None:
+        """To gin, a setting without its class's name is a macro that nobody uses."""
+        used = {macro for macros, _ in self._macro_uses.values() for macro in macros}
+        settings = [
+            f"{name.rpartition('.')[2]}.{argument}"
+            for name, _ in gin.config._REGISTRY.items()
+            if name.startswith(f"{gin_names.MODULE}.")
+            for argument in _parameters(name)
+        ]
+        for (macro, name, _), place in self._written.items():
+            if name != "gin.macro" or macro in used:
+                continue
+            meant = [setting for setting in settings if setting.endswith(f".{macro}")]
+            if meant or place.startswith("--gin_param"):  # a shared file may have spare macros
+                remedy = f" Did you mean {' or '.join(meant)}?" if meant else suggest(macro, used)
+                raise InputError(
+                    f"{place}: nothing uses the macro {macro}."
+                    + (remedy or " A setting reads Name.argument = value.")
+                )
+
+    def import_folder_lines(self) -> str:
+        """Comments that let a file elsewhere find the modules that were imported."""
+        files = [
+            getattr(sys.modules.get(each.module), "__file__", None) for each in gin.config._IMPORTS
+        ]
+        folders = {
+            str(folder)
+            for folder in self._folders
+            for file in files
+            if file and Path(file).is_relative_to(folder)
+        }
+        return "".join(f"{_IMPORT_FOLDER}{json.dumps(folder)}\n" for folder in sorted(folders))
 
     def refuse_unread(self) -> None:
         """Refuses the user's settings of our classes that building the run did not read."""
         for (scope, name, argument), place in self._written.items():
-            if not name.startswith(gin_names.OUR_PREFIXES):
-                continue  # a user's own configurable may be called later
+            if not name.startswith(f"{gin_names.MODULE}."):
+                continue  # others may be called later, or in another process
             prefix = f"{scope}/" if scope else ""
             if any(
                 used_name == name and argument in read and f"{used_scope}/".startswith(prefix)
@@ -93,10 +131,15 @@ class GinReader:
     def _read_file(self, path: Path, including: tuple[Path, ...]) -> None:
         if path.resolve() in including:
             raise InputError(f"{path} includes itself. Remove the include that leads back to it.")
-        # So that `import` finds a module beside the file.
-        if path.parent != BUNDLED and (folder := str(path.resolve().parent)) not in sys.path:
-            sys.path.append(folder)
-        self._read_source(_Source(_read_text(path), path), (*including, path.resolve()))
+        text = _read_text(path)
+        # So that `import` finds a module beside the file, or where it was for an earlier run.
+        folders = [path.resolve().parent] if path.parent != BUNDLED else []
+        for quoted in re.findall(f'^{_IMPORT_FOLDER}(".*")$', text, re.MULTILINE):
+            with contextlib.suppress(ValueError):
+                folders.append(Path(json.loads(quoted)))
+        self._folders.update(folders)
+        sys.path += [str(folder) for folder in folders if str(folder) not in sys.path]
+        self._read_source(_Source(text, path), (*including, path.resolve()))
 
     def _read_source(self, source: _Source, including: tuple[Path, ...]) -> None:
         names = _Names()

@@ -7,7 +7,6 @@ from alf_ddp import algorithms, environments, networks
 from alf_ddp.training.config import TrainerConfig
 
 MODULE = "alf_ddp"
-OUR_PREFIXES = (f"{MODULE}.", "gymnasium.wrappers.")
 
 # gin changes these classes in place, so that bindings also reach the ones made by default.
 for _class in (

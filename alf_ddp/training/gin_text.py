@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from alf_ddp.environments import EnvironmentRecipe
 from alf_ddp.training.config import TrainerConfig
 
@@ -25,6 +27,7 @@ def _bind(lines: list[str], scope: str, name: str, arguments: Mapping[str, Any])
 
 
 def _text(lines: list[str], argument: str, value: Any) -> str:
+    value = _without_numpy(value)
     if _is_literal(value):
         return repr(value)
     if isinstance(value, list | tuple):
@@ -50,6 +53,16 @@ def _text(lines: list[str], argument: str, value: Any) -> str:
     }
     _bind(lines, scope, name, defaults | dict(arguments))
     return f"@{scope}{name}{call}"
+
+
+def _without_numpy(value: Any) -> Any:
+    if isinstance(value, np.generic):
+        return value.item()
+    if type(value) in (list, tuple):
+        return type(value)(map(_without_numpy, value))
+    if type(value) is dict:
+        return {key: _without_numpy(member) for key, member in value.items()}
+    return value
 
 
 def _fields(record: Any) -> dict[str, Any]:

@@ -105,13 +105,13 @@ def start(
     claim = partial(claim_folder, root_dir, name, as_gin(seed), seed)
 
     if not joining:
+        inheritance = None
         if workers > 1:
             serialize(settings)  # refuse what cannot be sent before there is a folder
+            inheritance = Inheritance.capture()
         with claim(devices) as folder:
-            if workers == 1:
-                return work(Job(settings, seed, folder, devices, threads))
-            job = Job(settings, seed, folder, devices, threads, Inheritance.capture())
-            return launch(partial(work, job), workers, backend, timeout)[0]
+            job = partial(work, Job(settings, seed, folder, devices, threads, timeout, inheritance))
+            return job() if workers == 1 else launch(job, workers, backend, timeout)[0]
 
     if devices[local_rank] != "cpu":
         torch.cuda.set_device(devices[local_rank])
@@ -130,7 +130,7 @@ def start(
         if isinstance(first, InputError):
             raise first
         assert first is not None
-        return work(Job(settings, first[1], first[0], devices, threads))
+        return work(Job(settings, first[1], first[0], devices, threads, timeout))
 
 
 def _count_workers(requested: int | None, joining: bool) -> tuple[int, int, int]:

@@ -1,8 +1,9 @@
 """One worker's part of a run. Training without DDP is the case of one worker."""
 
 import logging
-from collections.abc import Callable
-from contextlib import ExitStack, closing
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,7 +19,8 @@ from alf_ddp.distributed.processes import StopRequest, deferred_signals
 from alf_ddp.environments import EnvironmentRecipe
 from alf_ddp.environments.environment import Environment
 from alf_ddp.errors import InputError, Interrupted, TrainingError, describe
-from alf_ddp.training.assembly import build_algorithm, seed_global_generators
+from alf_ddp.randomness import seed_global_generators
+from alf_ddp.training.assembly import build_algorithm
 from alf_ddp.training.config import TrainerConfig, total_iterations
 from alf_ddp.training.inheritance import Inheritance
 from alf_ddp.training.progress import Progress
@@ -28,6 +30,9 @@ from alf_ddp.training.worker_log import worker_log
 from alf_ddp.training.writer import RunWriter
 
 _log = logging.getLogger(__name__)
+
+_CLOSE_SECONDS = 3
+_SET_UP_SECONDS = 15  # how uneven set-up may be, even with a shorter collective timeout
 
 Settings = tuple[TrainerConfig, EnvironmentRecipe]
 
@@ -41,6 +46,7 @@ class Job:
     folder: Path
     devices: list[str]  # by global rank
     threads: int
+    timeout: float
     inheritance: Inheritance | None = None
 
 
@@ -75,7 +81,7 @@ def _train(job: Job, stop: StopRequest, stack: ExitStack) -> RunResult:
     torch.set_num_threads(job.threads)
     keep_freed_memory()
 
-    with patiently("the other workers to set up"):
+    with patiently("the other workers to set up", limit=max(job.timeout, _SET_UP_SECONDS)):
         if job.inheritance:
             job.inheritance.restore()
         config, recipe = job.settings()
@@ -84,7 +90,7 @@ def _train(job: Job, stop: StopRequest, stack: ExitStack) -> RunResult:
         _log.info("Worker %d has slots %s on %s", rank, slots, device, extra={"console": False})
         seed_global_generators(job.seed, "environments", slots.start)
         environment = Environment(recipe, job.seed, slots, device, getattr(torch, config.dtype))
-        stack.enter_context(closing(environment))
+        stack.enter_context(_closing_environment(environment))
         algorithm = build_algorithm(config, environment, job.seed).to(device)
         seed_global_generators(job.seed, "training", slots.start)
         state = tree_map_only(
@@ -115,6 +121,24 @@ def _train(job: Job, stop: StopRequest, stack: ExitStack) -> RunResult:
         reporter.seconds,
         reporter.average_return,
     )
+
+
+@contextmanager
+def _closing_environment(environment: Environment) -> Iterator[None]:
+    """After a failure, a simulator that will not close must not hide or delay the error."""
+
+    def try_to_close() -> None:
+        with suppress(Exception):
+            environment.close()
+
+    try:
+        yield
+    except BaseException:
+        closer = threading.Thread(target=try_to_close, daemon=True)
+        closer.start()
+        closer.join(_CLOSE_SECONDS)
+        raise
+    environment.close()
 
 
 def _layout(job: Job) -> str:

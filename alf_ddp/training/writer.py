@@ -31,8 +31,8 @@ class RunWriter:
         self._module = module
         self._histograms = histograms
         self._board = SummaryWriter(str(folder / run_folder.TENSORBOARD), flush_secs=10)
-        self._append(run_folder.EPISODES, [run_folder.EPISODES_HEADER])
-        self._append(run_folder.METRICS, [])
+        (folder / run_folder.EPISODES).write_text(f"{run_folder.EPISODES_HEADER}\n")
+        (folder / run_folder.METRICS).write_text("")
 
     def add_episodes(self, episodes: Iterable[tuple[int, Episode]]) -> None:
         rows = [f"{steps},{e.slot},{e.episode_return!r},{e.length}" for steps, e in episodes]

@@ -88,7 +88,7 @@ def test_mask_takes_the_mean_of_the_chosen_steps():
     [
         (
             lambda w, e: LossInfo(w[0] + e.reward / 0, {"ok": e.reward, "bad": e.reward / 0}),
-            "loss/bad",
+            r"the loss \(loss/bad\)",
         ),
         (lambda w, e: LossInfo(w[0].sqrt() * e.reward), "the gradient of weight"),
     ],

@@ -126,7 +126,11 @@ def observe_proxy(rank, x):
     added, reference = net.added.item(), weakref.ref(net)
     net = None
     gc.collect()
-    return {"inside": inside, "added": added, "freed": reference() is None and not proxy._live}
+    return {
+        "inside": inside,
+        "added": added,
+        "freed": reference() is None and not proxy._roster.alive(),
+    }
 
 
 def observe_errors(rank, x):
@@ -137,8 +141,11 @@ def observe_errors(rank, x):
         "layout": error_of(lambda: activate_ddp(nn.Linear(3, 1 + rank), rank)),
     }
     activate_ddp(net, rank)
-    loss = net.do(lambda: checkpoint(net.b, net.a(x), use_reentrant=True)).sum()
-    return errors | {"reentrant": error_of(loss.backward)}
+    errors["generator"] = error_of(lambda: net.do(lambda: (net.a(x) for _ in range(2))))
+    around = checkpoint(net.first, net.c(x), use_reentrant=True).sum()
+    errors["reentrant around"] = error_of(around.backward)
+    inside = net.do(lambda: checkpoint(net.b, net.a(x), use_reentrant=True)).sum()
+    return errors | {"reentrant inside": error_of(inside.backward)}
 
 
 def in_each_worker():
@@ -151,7 +158,7 @@ def in_each_worker():
             function(net, x, rank)
             seen[label, name] = gradients(net)
             del net
-            if proxy._live:
+            if proxy._roster.alive():
                 gc.collect()  # a proxy that is left over would switch off overlapping
     for observe in (
         observe_activation,
@@ -195,6 +202,7 @@ def test_proxy_is_in_no_state_dict_copy_or_pickle(workers):
     seen = workers[0]["observe_activation"]
     assert seen["keys"] == [list(Critic().state_dict())] * 3
     assert b"DistributedDataParallel" not in seen["pickle"]
+    assert pickle.loads(seen["pickle"]).train_step(make_input(0)).requires_grad  # with no group
 
 
 def test_setting_the_rank_by_hand_is_enough_even_with_different_seeds(workers):
@@ -241,7 +249,9 @@ def test_proxy_does_not_keep_its_module_alive(workers):
         ("rank", "not a device index"),
         ("option", "static_graph"),
         ("layout", "weight [1, 3] torch.float32 where worker 1's has weight [2, 3]"),
-        ("reentrant", "use_reentrant=False"),
+        ("generator", "Return a list"),
+        ("reentrant around", "use_reentrant=False"),
+        ("reentrant inside", "use_reentrant=False"),
     ],
 )
 def test_misuse_says_what_to_do(workers, mistake, words):

@@ -41,6 +41,16 @@ def in_each_worker():
     return seen
 
 
+def wait_too_long():
+    with patiently("a job that hangs", limit=1):
+        time.sleep(600 * dist.get_rank())
+
+
+def test_patience_can_have_a_limit():
+    with pytest.raises(TrainingError, match=r"No answer from worker 1.* a job that hangs"):
+        launch(wait_too_long, 2)
+
+
 @pytest.fixture(scope="module")
 def workers():
     return launch(in_each_worker, len(SHARES), timeout=TIMEOUT)

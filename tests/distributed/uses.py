@@ -3,6 +3,7 @@
 import collections
 import copy
 import dataclasses
+import functools
 import types
 from contextlib import nullcontext
 
@@ -295,14 +296,22 @@ class Cyclic:
 
 Pair = collections.namedtuple("Pair", "value label")
 
+
+def _closure(value):
+    return lambda: value
+
+
 _CONTAINERS = {
+    "closure": (_closure, lambda r: r()),
+    "partial": (lambda y: functools.partial(torch.sin, y), lambda r: r()),
+    "read_only_dict": (lambda y: types.MappingProxyType({"k": y}), lambda r: r["k"]),
     "nest": (lambda y: {"k": [(y, None)], "n": 3}, lambda r: r["k"][0][0]),
     "named_tuple": (lambda y: Pair(y, "text"), lambda r: r.value),
     "frozen_dataclass": (Slotted, lambda r: r.value),
     "namespace": (lambda y: types.SimpleNamespace(value=y), lambda r: r.value),
     "deque": (lambda y: collections.deque([y]), lambda r: r[0]),
     "torch_max": (lambda y: y.max(1), lambda r: r.values),
-    "cyclic_object": (Cyclic, lambda r: r.value),
+    "cyclic_object": (Cyclic, lambda r: r.itself.value),
     "categorical": (lambda y: distributions.Categorical(logits=y), lambda r: r.entropy()),
     "squashed_normal": (
         lambda y: distributions.TransformedDistribution(
@@ -327,12 +336,29 @@ USES.update({f"result_in_{name}": _in_container(*ways) for name, ways in _CONTAI
 
 
 @use
-def result_hidden_in_a_closure(net, x, rank):
-    def method():
-        y = net.a(x)
-        return lambda: y
+def result_kept_on_the_module(net, x, rank):
+    net.do(lambda: setattr(net, "loss", net.a(x).sum()))
+    net.loss.backward()
 
-    net.do(method)().sum().backward()
+
+@use
+def two_backward_passes_through_a_closure(net, x, rank):
+    result = net.do(lambda: _closure(net.a(x)))
+    result().sum().backward(retain_graph=True)
+    result().square().sum().backward()
+
+
+@use
+def workers_use_different_modules(net, x, rank):
+    twin = copy.deepcopy(net)
+    twin.first(x)
+    (twin if rank else net).first(x).sum().backward()
+    net.c = twin.a
+
+
+@use
+def checkpoint_around_a_call(net, x, rank):
+    checkpoint(net.first, net.c(x), use_reentrant=False).sum().backward()
 
 
 def gradients(net):

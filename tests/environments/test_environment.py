@@ -109,6 +109,14 @@ def test_subprocesses_give_the_same_steps_and_are_gone_after_closing():
     assert psutil.Process().children() == before
 
 
+def test_subprocesses_have_their_own_repeatable_global_generators():
+    noisy = partial(gymnasium.wrappers.TransformReward, func=lambda _: np.random.rand())
+    recipe = create_environment(None, 2, Counter, wrappers=[noisy], slots_per_process=1)
+    first, again = (play(recipe, 1)[0].reward[1].tolist() for _ in range(2))
+    assert first == again
+    assert first[0] != first[1]
+
+
 @pytest.mark.parametrize(
     ("fault", "words"), [("raise", "ValueError: the simulator broke"), ("crash", "SIGKILL")]
 )

@@ -5,6 +5,7 @@ import pytest
 import torch
 from gymnasium import spaces
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from alf_ddp import InputError
 from alf_ddp.networks import ActorDistributionNetwork, EncodingNetwork, ValueNetwork
@@ -88,8 +89,26 @@ def update_between_passes(layer, x):
         torch.optim.SGD(layer.parameters(), lr=0.1).step()
 
 
+def nested_pass(layer, x):
+    layer(checkpoint(layer, layer(x), use_reentrant=True)).square().sum().backward()
+
+
+def weight_replaced(layer, x):
+    layer(x)
+    layer.weight = nn.Parameter(layer.weight.detach())
+    layer(x).sum().backward()
+
+
 @pytest.mark.parametrize(
-    "use", [many_steps, unused_call_and_two_passes, gradient_penalty, update_between_passes]
+    "use",
+    [
+        many_steps,
+        unused_call_and_two_passes,
+        gradient_penalty,
+        update_between_passes,
+        nested_pass,
+        weight_replaced,
+    ],
 )
 def test_wide_linear_has_the_gradients_of_linear(use):
     results = []

@@ -88,6 +88,8 @@ def test_no_gin_file(refusal):
         ("RMSprop.lr=0.1", "RMSprop.lr is set, but this run never reads it"),
         ("critic/Adam.lr=0.1", "critic/Adam.lr is set, but this run never reads it"),
         ("EncodingNetwork.fc_layer_params=(8,)", "never reads it"),
+        ("num_env_steps=5", "Did you mean TrainerConfig.num_env_steps"),
+        ("SPARE=5", "nothing uses the macro SPARE"),
         ("import nowhere", "importing nowhere failed"),
     ],
 )

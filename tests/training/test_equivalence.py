@@ -118,14 +118,14 @@ def test_another_seed_gives_another_run(runs):
 
 
 @gin.configurable
-def make_counter(length=3):
-    return Counter(length)
+def make_counter(length=lambda: 3):
+    return Counter(length())
 
 
 def test_workers_inherit_gin_bindings_and_environments_registered_by_the_caller(monkeypatch):
-    spec = gymnasium.envs.registration.EnvSpec("Late-v0", lambda: make_counter())
-    monkeypatch.setitem(gymnasium.registry, "Late-v0", spec)
-    gin.bind_parameter("make_counter.length", 6)
+    spec = gymnasium.envs.registration.EnvSpec("CartPole-v1", lambda: make_counter())
+    monkeypatch.setitem(gymnasium.registry, spec.id, spec)
+    gin.bind_parameter("make_counter.length", lambda: 6)
     config = TrainerConfig(algorithm_ctor=ActorCriticAlgorithm, num_iterations=1)
-    result = train(config, create_environment("Late-v0", 2), num_workers=2, device="cpu")
+    result = train(config, create_environment(spec.id, 2), num_workers=2, device="cpu")
     assert result.average_return == 30

@@ -165,7 +165,7 @@ def in_step(tmp_path_factory):
 def test_a_nan_on_one_worker_stops_all_with_the_iteration_and_the_term(in_step):
     root, errors = in_step
     for seen in errors:
-        assert "In iteration 3, loss/policy and loss/value is not finite" in seen["nan"]
+        assert "In iteration 3, the loss (loss/policy, loss/value) is not finite" in seen["nan"]
     assert all(torch.isfinite(tensor).all() for tensor in weights(root / "nan").values())
 
 

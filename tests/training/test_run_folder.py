@@ -6,9 +6,11 @@ from functools import partial
 from pathlib import Path
 
 import gin
+import numpy as np
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from alf_ddp import TrainingError
 from alf_ddp.algorithms import ActorCriticAlgorithm, Adam, CosineSchedule
 from alf_ddp.environments import create_environment
 from alf_ddp.networks import ValueNetwork
@@ -77,9 +79,9 @@ def test_config_gin_repeats_a_run_made_in_python():
     algorithm = partial(
         ActorCriticAlgorithm,
         value_network_ctor=partial(ValueNetwork, fc_layer_params=(5,)),
-        optimizer=Adam(lr=CosineSchedule(0.01)),
+        optimizer=Adam(lr=CosineSchedule(np.float64(0.01))),
     )
-    config = TrainerConfig(algorithm_ctor=algorithm, num_iterations=4, random_seed=3)
+    config = TrainerConfig(algorithm_ctor=algorithm, num_iterations=4, random_seed=np.int64(3))
     train(config, create_environment("CartPole-v1", 5), "first", device="cpu")
     train_gin("again", "first/config.gin")
     assert_same_run("again", "first", tolerance=0)
@@ -117,6 +119,33 @@ def test_a_file_may_include_the_bundled_one_of_its_own_name():
 def test_an_unread_setting_is_fine_at_its_default():
     train_gin("run", "ac_cartpole.gin", SHORT, "RMSprop.alpha=0.99")
     assert "RMSprop" not in Path("run/config.gin").read_text()
+
+
+def test_wrappers_take_their_settings_in_subprocesses():
+    params = "create_environment.wrappers=[@TimeLimit]", "TimeLimit.max_episode_steps=4"
+    train_gin("run", "ac_cartpole.gin", SHORT, *params, "create_environment.slots_per_process=8")
+    assert set(episodes("run")[:, 3]) == {4}
+    assert "TimeLimit.max_episode_steps = 4" in Path("run/config.gin").read_text()
+
+
+class Broken(Counter):
+    stepped = False
+
+    def step(self, action):
+        self.stepped = True
+        raise ValueError("the cause")
+
+    def close(self):
+        if self.stepped:
+            raise ValueError("a consequence")
+
+
+def test_a_run_that_fails_at_once_shows_the_cause_and_frees_its_folder():
+    config = TrainerConfig(algorithm_ctor=ActorCriticAlgorithm)
+    with pytest.raises(TrainingError, match="the cause"):
+        train(config, create_environment(None, 2, Broken), "run")
+    train_counter(num_iterations=3)
+    assert len(episodes("run")) == 4
 
 
 def test_runs_without_root_dir_get_folders_of_their_own():
