@@ -2,9 +2,9 @@
 
 import functools
 import itertools
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from typing import Any, TypeVar, cast
 
 import torch
@@ -19,8 +19,15 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 
 # Kept outside the modules, so that no state_dict, copy or pickle holds a proxy.
 _proxies = WeakIdKeyDictionary()
-# The modules whose proxies are running a call now.
-_running: ContextVar[tuple[nn.Module, ...]] = ContextVar("running", default=())
+
+
+class _Running(threading.local):
+    """The modules whose proxies are running a call in this thread."""
+
+    modules: tuple[nn.Module, ...] = ()
+
+
+_running = _Running()
 
 _RESERVED_OPTIONS = {
     "broadcast_buffers",
@@ -58,11 +65,11 @@ def data_distributed_when(cond: Callable[[Any], bool]) -> Callable[[Method], Met
                 _proxy(module).expect_nothing()
                 return method(module, *args, **kwargs)
             _require_process_group(" To use a saved module alone, set _ddp_activated_rank = -1.")
-            token = _running.set((*_running.get(), module))
+            _running.modules += (module,)
             try:
                 return _proxy(module).call(lambda: method(module, *args, **kwargs))
             finally:
-                _running.reset(token)
+                _running.modules = _running.modules[:-1]
 
         return cast(Method, wrapper)
 
@@ -125,7 +132,7 @@ def _proxy(module: nn.Module) -> Proxy:
 
 
 def _inside_outer_call(module: nn.Module) -> bool:
-    return any(module is member for outer in _running.get() for member in outer.modules())
+    return any(module is member for outer in _running.modules for member in outer.modules())
 
 
 def _require_process_group(hint: str = "") -> None:

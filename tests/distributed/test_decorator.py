@@ -159,7 +159,8 @@ def in_each_worker():
             seen[label, name] = gradients(net)
             del net
             if proxy._roster.alive():
-                gc.collect()  # a proxy that is left over would switch off overlapping
+                gc.collect()
+            assert not proxy._roster.alive(), f"{name} would switch off overlapping for the rest"
     for observe in (
         observe_activation,
         observe_bare_rank,
