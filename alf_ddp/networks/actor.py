@@ -36,13 +36,17 @@ class _NormalHead(nn.Module):
         bounded = (np.abs(space.low) < 1e30) & (np.abs(space.high) < 1e30)
         bounded &= space.low < space.high
         low, high = np.where(bounded, space.low, -1), np.where(bounded, space.high, 1)
+        self.bounded: Tensor
         self.centre: Tensor
         self.radius: Tensor
+        self.register_buffer("bounded", torch.tensor(bounded))
         self.register_buffer("centre", torch.tensor((high + low) / 2, dtype=torch.float32))
         self.register_buffer("radius", torch.tensor((high - low) / 2, dtype=torch.float32))
 
     def forward(self, features: Tensor) -> Distribution:
         offset = self.mean(features).view(len(features), *self.log_std.shape)
+        # Beyond the box all samples are clipped alike, and nothing would bring the mean back.
+        offset = torch.where(self.bounded, offset.tanh(), offset)
         normal = Normal(
             self.centre + self.radius * offset,
             self.radius * self.log_std.exp(),
@@ -54,8 +58,8 @@ class _NormalHead(nn.Module):
 class ActorDistributionNetwork(nn.Module):
     """A categorical policy for `Discrete` actions, and a diagonal normal one for `Box` actions.
 
-    A normal sample may lie outside the box. The environment gets it clipped, while learning uses
-    the sample itself, whose probability is known.
+    The mean stays inside the box, but a sample may not. The environment gets it clipped, while
+    learning uses the sample itself, whose probability is known.
 
     Args:
         conv_layer_params, fc_layer_params, activation: as in `EncodingNetwork`.

@@ -53,6 +53,13 @@ def test_normal_policy_starts_in_the_middle_of_a_lopsided_box():
     assert policy.log_prob(policy.mean).item() == pytest.approx(peak)
 
 
+def test_normal_policys_mean_stays_within_the_bounds_that_exist():
+    box = spaces.Box(np.float32([-7, -np.inf]), np.float32([-3, np.inf]))
+    actor = ActorDistributionNetwork(spaces.Box(-1, 1, (2,)), box)
+    actor.head.mean.bias.data.fill_(50)
+    assert actor(torch.zeros(1, 2))[0].mean.tolist() == [[-3, 50]]
+
+
 @pytest.mark.parametrize(
     ("space", "settings", "words"),
     [
