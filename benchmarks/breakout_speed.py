@@ -104,10 +104,18 @@ def main() -> None:
     for name, values in sorted(speeds.items()):
         spread = f"{min(values):.0f} to {max(values):.0f}"
         print(f"| {name} | {medians[name]:.0f} | {spread} | {memory[name]:.2f} GB |")
-    single, ddp, *_ = medians.values()
-    best_peer = max(speed for name, speed in medians.items() if name.startswith("SB3"))
-    print(f"\n2 workers: {ddp / best_peer:.2f} times SB3's best (target 2.2),")
-    print(f"and {ddp / single:.2f} times 1 worker with 1 thread (target 1.8).")
+    # A machine's speed drifts, so ratios are taken within each round.
+    single, ddp, *_ = speeds.values()
+    best_peer = speeds[max((name for name in speeds if name.startswith("SB3")), key=medians.get)]
+    for name, other, target in (
+        ("SB3's best", best_peer, 2.2),
+        ("1 worker, 1 thread", single, 1.8),
+    ):
+        ratios = [a / b for a, b in zip(ddp, other, strict=True)]
+        print(
+            f"\n2 workers against {name}: {statistics.median(ratios):.2f} times "
+            f"({min(ratios):.2f} to {max(ratios):.2f}); the target is {target}."
+        )
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from alf_ddp.training.config import TrainerConfig
 from alf_ddp.training.drift import DriftWatch
 from alf_ddp.training.reporter import Reporter
 
-_REPORT_SECONDS = 0.5
+_REPORT_SECONDS = 1
 
 
 @dataclass(frozen=True)
