@@ -26,8 +26,11 @@ class _Factors:
         if now not in self._pairs:
             self._pairs[now] = []
             # A pass that does not ask for the weight's gradient would leave its factors behind.
-            torch.autograd.Variable._execution_engine.queue_callback(lambda: self._pairs.pop(now))
+            torch.autograd.Variable._execution_engine.queue_callback(lambda: self._drop(now))
         return self._pairs[now]
+
+    def _drop(self, finished: int) -> None:
+        del self._pairs[finished]
 
 
 class _Collect(torch.autograd.Function):
