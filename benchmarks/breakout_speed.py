@@ -77,7 +77,7 @@ def peer(python: Path, flags: list[str], iterations: int) -> tuple[float, float]
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--iterations", type=int, default=16, help="timed, of 512 steps each")
     parser.add_argument("--peer_venv", type=Path, default=HERE.parent / ".venv-peers")
     flags = parser.parse_args()

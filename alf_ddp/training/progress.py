@@ -20,6 +20,7 @@ class Progress:
             layout = "{percentage:3.0f}%|{bar}| {desc}" if total_steps else "{desc}"
             # tqdm draws nothing on a terminal that reports a size of 0.
             columns, rows = shutil.get_terminal_size()
+            columns -= 3  # room for the echo of Ctrl-C, which would wrap the line
             self._bar = tqdm(
                 total=total_steps, desc="starting", bar_format=layout, ncols=columns, nrows=rows
             )
