@@ -27,7 +27,6 @@ class Run:
         clock: `[M, 2]`, environment steps and seconds at the start and at each summary.
     """
 
-    path: Path
     seed: int
     workers: int
     settings: dict[str, str]
@@ -114,7 +113,6 @@ def _read_run(folder: Path) -> Run:
             f"{folder} has no {run_folder.EPISODES}: it has not trained. Leave it out."
         )
     return Run(
-        folder,
         seed,
         workers,
         _parse(folder / run_folder.CONFIG, read_settings),

@@ -82,7 +82,7 @@ class GinReader:
         settings = [
             f"{name.rpartition('.')[2]}.{argument}"
             for name, _ in gin.config._REGISTRY.items()
-            if name.startswith(f"{gin_names.MODULE}.")
+            if gin_names.is_ours(name)
             for argument in _parameters(name)
         ]
         for (macro, name, _), place in self._written.items():
@@ -112,7 +112,7 @@ class GinReader:
     def refuse_unread(self) -> None:
         """Refuses the user's settings of our classes that building the run did not read."""
         for (scope, name, argument), place in self._written.items():
-            if not name.startswith(f"{gin_names.MODULE}."):
+            if not gin_names.is_ours(name):
                 continue  # others may be called later, or in another process
             prefix = f"{scope}/" if scope else ""
             if any(

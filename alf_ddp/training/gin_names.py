@@ -37,3 +37,7 @@ for _name in (
     "TimeLimit",
 ):
     gin.external_configurable(getattr(gymnasium.wrappers, _name), module="gymnasium.wrappers")
+
+
+def is_ours(full_name: str) -> bool:
+    return full_name.startswith(f"{MODULE}.")

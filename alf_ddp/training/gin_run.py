@@ -23,7 +23,7 @@ def train_from_gin(files: Sequence[str], params: Sequence[str], placement: Place
         operative["", f"{gin_names.MODULE}.TrainerConfig"]["random_seed"] = seed
         # The user's own configurables may be first called in training, after this is written.
         for (scope, name), arguments in gin.config._CONFIG.items():
-            if not name.startswith(f"{gin_names.MODULE}."):
+            if not gin_names.is_ours(name):
                 operative[scope, name] = arguments | operative.get((scope, name), {})
         return reader.import_folder_lines() + str(gin.operative_config_str(max_line_length=100))
 
