@@ -15,6 +15,8 @@ from alf_ddp.errors import TrainingError
 T = TypeVar("T")
 
 _HEARTBEAT_SECONDS = 0.2
+# When one collective times out, others in flight get the second text, which names no source file.
+_FROM_GLOO = re.compile("gloo/transport|Application timeout caused pair closure")
 
 
 class WorkerTimeout(TrainingError):
@@ -52,7 +54,7 @@ def waiting_for(what: str) -> Iterator[None]:
     except RuntimeError as error:
         # gloo raises plain RuntimeErrors, which only their text tells from the model's own.
         text = str(error)
-        if not isinstance(error, dist.DistError) and "gloo/transport" not in text:
+        if not isinstance(error, dist.DistError) and not _FROM_GLOO.search(text):
             raise
         if re.search(r"timed out|timeout", text, re.IGNORECASE):
             raise _timeout(what) from error
