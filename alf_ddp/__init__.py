@@ -14,6 +14,7 @@ if TYPE_CHECKING:
         global_mean_loss,
         no_sync,
     )
+    from alf_ddp.policies import load_policy
 
 __version__ = "0.1.0"
 
@@ -26,6 +27,7 @@ __all__ = [
     "data_distributed",
     "data_distributed_when",
     "global_mean_loss",
+    "load_policy",
     "no_sync",
 ]
 
@@ -34,5 +36,5 @@ def __getattr__(name: str) -> Any:
     # Importing torch takes seconds, which `--help` and `compare` should not pay.
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    home = "algorithms" if name == "Algorithm" else "distributed"
+    home = {"Algorithm": "algorithms", "load_policy": "policies"}.get(name, "distributed")
     return getattr(import_module(f"{__name__}.{home}"), name)

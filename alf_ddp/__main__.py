@@ -2,6 +2,8 @@
 
   train     train what a gin file describes, on one worker or several
   compare   draw the curves of runs, and say how they differ
+  evaluate  play episodes with a run's policy, and film one
+  export    write a run's policy as an ONNX model
 
 `alf-ddp COMMAND --help` lists a command's flags.
 """
@@ -12,7 +14,7 @@ from importlib import import_module
 import alf_ddp
 from alf_ddp.errors import suggest
 
-_COMMANDS = ("train", "compare")
+_COMMANDS = ("train", "compare", "evaluate", "export")
 
 
 def main() -> int:
@@ -22,7 +24,7 @@ def main() -> int:
     if command in ("-h", "--help", "--version"):
         print(alf_ddp.__version__ if command == "--version" else __doc__.strip())
         return 0
-    remedy = suggest(command, _COMMANDS) or f" The commands are {' and '.join(_COMMANDS)}."
+    remedy = suggest(command, _COMMANDS) or f" The commands are {', '.join(_COMMANDS)}."
     print(f"error: There is no command {command!r}.{remedy}", file=sys.stderr)
     return 2
 

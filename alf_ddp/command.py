@@ -1,5 +1,6 @@
 """What the commands share: flags, help, and the way that errors become exit statuses."""
 
+import os
 import re
 import signal
 import sys
@@ -28,6 +29,21 @@ def run_command(
         return 2 if isinstance(error, InputError) else 1
 
 
+def require_root_dir(arguments: list[str], root_dir: str | None) -> None:
+    if arguments:
+        raise InputError(
+            f"{arguments[0]!r} follows no flag. Write --root_dir before a run's folder."
+        )
+    if not root_dir:
+        raise InputError("No --root_dir was given. Name the folder of a run.")
+
+
+def find_users_modules() -> None:
+    """Lets the console script import from the current folder, as `python -m` can."""
+    if "" not in sys.path and os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+
+
 def _parse(values: flags.FlagValues, argv: Sequence[str]) -> list[str]:
     values.unparse_flags()
     try:
@@ -48,7 +64,7 @@ def _help(values: flags.FlagValues, usage: str) -> str:
     for name in values:
         flag = values[name]
         text = flag.help.split(";\n")[0]  # absl appends a sentence to flags that repeat
-        if flag.default not in (None, []):
+        if flag.default not in (None, [], False):
             text += f" Default: {flag.default}."
         lines += [
             f"  --{name}",

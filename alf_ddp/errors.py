@@ -1,6 +1,7 @@
 """The errors that users see, and the checks and wording that they share."""
 
 import difflib
+import importlib
 import math
 import numbers
 import signal
@@ -8,6 +9,15 @@ import sysconfig
 import traceback
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
+
+# The packages are named, since the extra's own name works only beside our source.
+_EXTRAS = {
+    "gym": "'gym>=0.26' shimmy",
+    "mujoco": "'gymnasium[mujoco]'",
+    "onnx": "onnx onnxscript onnxruntime",
+    "video": "av pygame-ce",
+}
 
 
 class InputError(ValueError):
@@ -16,6 +26,10 @@ class InputError(ValueError):
 
 class TrainingError(RuntimeError):
     """Training started and could not go on. Commands exit with 1."""
+
+
+class NotFinite(TrainingError):
+    """Raised on all workers at once, before the update is applied."""
 
 
 class Interrupted(KeyboardInterrupt):
@@ -43,6 +57,11 @@ def describe(error: BaseException) -> str:
     return text
 
 
+def printable(text: str) -> str:
+    """Escapes what would break a line or steer the terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
 def suggest(name: str, valid: Iterable[str]) -> str:
     """A sentence, after a space, with the valid names nearest to a misspelt one; or nothing."""
     by_lower_case = {candidate.lower(): candidate for candidate in valid}
@@ -50,6 +69,17 @@ def suggest(name: str, valid: Iterable[str]) -> str:
     if not nearest:
         return ""
     return f" Did you mean {' or '.join(by_lower_case[match] for match in nearest)}?"
+
+
+def missing_extra(purpose: str, extra: str) -> InputError:
+    return InputError(f"{purpose} needs the '{extra}' extra: pip install {_EXTRAS[extra]}")
+
+
+def import_extra(module: str, purpose: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise missing_extra(purpose, extra) from error
 
 
 def check_integer(name: str, value: object, minimum: int) -> None:
@@ -61,7 +91,9 @@ def check_number(name: str, value: object, low: float = 0, high: float = math.in
     """Refuses anything but a finite number in `[low, high]`."""
     if not (_is_finite(value) and low <= value <= high):  # type: ignore[operator]
         allowed = f"from {low} to {high}" if high < math.inf else f"at least {low}"
-        bounds = f", {allowed}" if low > -math.inf else ""
+        if low == -math.inf:
+            allowed = f"at most {high}"
+        bounds = f", {allowed}" if low > -math.inf or high < math.inf else ""
         raise InputError(f"{name} is {value!r}; it must be a number{bounds}.")
 
 

@@ -3,6 +3,9 @@
 import hashlib
 import math
 import random
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -18,41 +21,31 @@ def derive_seed(seed: int, purpose: str, *indices: int, bits: int = 63) -> int:
     return int.from_bytes(digest, "little") >> (128 - bits)
 
 
-def seed_global_generators(seed: int, purpose: str, *indices: int) -> None:
+def seed_global_generators(seed: int, purpose: str, *indices: int, gpus: bool = True) -> None:
     """Makes code that uses the global generators repeatable, on a given number of workers."""
     random.seed(derive_seed(seed, purpose, *indices))
     np.random.seed(derive_seed(seed, purpose, *indices, bits=32))
-    torch.manual_seed(derive_seed(seed, purpose, *indices))
+    (torch if gpus else torch.default_generator).manual_seed(derive_seed(seed, purpose, *indices))
 
 
-class SlotNoise:
-    """Noise for a range of slots, one row each. A slot's row is the same in any range.
+@contextmanager
+def global_generators_kept() -> Iterator[None]:
+    """Whatever the block draws from the CPU's global generators, they go on as before it."""
+    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        torch.set_rng_state(states[2])
 
-    Philox is counter-based, so the cost follows the slots drawn and not the slots that exist.
-    Draws within one step differ by their order, which is the same on every worker.
-    """
 
-    def __init__(self, seed: int, purpose: str, slots: range) -> None:
-        self._slots = slots
-        self._philox = np.random.Philox(key=derive_seed(seed, purpose, bits=128))
-        self._state = self._philox.state
-        self.seek(0)
+class Noise(ABC):
+    """Random arrays `[B, ...]` whose rows do not depend on which other rows are drawn."""
 
-    def seek(self, step: int) -> None:
-        self._step, self._draw = step, 0
-
+    @abstractmethod
     def uniform(self, shape: tuple[int, ...]) -> NDArray[np.float64]:
-        """Values strictly between 0 and 1, of the given shape `[B, ...]`."""
-        rows = len(self._slots)
-        if not shape or shape[0] != rows:
-            raise ValueError(f"Noise has a row for each of {rows} slots; got the shape {shape}.")
-        size = math.prod(shape[1:])
-        counts = -(-size // _WORDS_PER_COUNT)
-        self._state["state"]["counter"][:] = self._slots.start * counts, 0, self._draw, self._step
-        self._philox.state = self._state
-        self._draw += 1
-        words = self._philox.random_raw((rows, counts * _WORDS_PER_COUNT))[:, :size]
-        return (((words >> np.uint64(12)) + 0.5) * 2.0**-52).reshape(shape)
+        """Values strictly between 0 and 1."""
 
     def gumbel(self, shape: tuple[int, ...]) -> NDArray[np.float64]:
         return -np.log(-np.log(self.uniform(shape)))
@@ -61,3 +54,32 @@ class SlotNoise:
         # Box-Muller: NumPy's own normal consumes a varying number of words for each value.
         radius = np.sqrt(-2 * np.log(self.uniform(shape)))
         return radius * np.cos(2 * np.pi * self.uniform(shape))
+
+
+class SlotNoise(Noise):
+    """Noise for a range of slots, one row each. A slot's row is the same in any range.
+
+    Philox is counter-based, so the cost follows the slots drawn and not the slots that exist.
+    Draws within one step differ by their order, which is the same on every worker.
+    """
+
+    def __init__(self, seed: int, purpose: str, slots: range) -> None:
+        self.slots = slots
+        self._philox = np.random.Philox(key=derive_seed(seed, purpose, bits=128))
+        self._state = self._philox.state
+        self.seek(0)
+
+    def seek(self, step: int) -> None:
+        self._step, self._draw = step, 0
+
+    def uniform(self, shape: tuple[int, ...]) -> NDArray[np.float64]:
+        rows = len(self.slots)
+        if not shape or shape[0] != rows:
+            raise ValueError(f"Noise has a row for each of {rows} slots; got the shape {shape}.")
+        size = math.prod(shape[1:])
+        counts = -(-size // _WORDS_PER_COUNT)
+        self._state["state"]["counter"][:] = self.slots.start * counts, 0, self._draw, self._step
+        self._philox.state = self._state
+        self._draw += 1
+        words = self._philox.random_raw((rows, counts * _WORDS_PER_COUNT))[:, :size]
+        return (((words >> np.uint64(12)) + 0.5) * 2.0**-52).reshape(shape)

@@ -1,5 +1,7 @@
 """The names and the version of the run folder's format, for its writers and its readers."""
 
+from alf_ddp.errors import InputError
+
 FORMAT_VERSION = 1
 
 CONFIG = "config.gin"
@@ -14,3 +16,11 @@ EPISODES_HEADER = "env_steps,env_index,return,length"
 
 # How many of the latest episodes an average return is taken over.
 RECENT_EPISODES = 100
+
+
+def check_version(version: int) -> None:
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"The run's format is version {version}, and this alf_ddp reads up to "
+            f"{FORMAT_VERSION}. Upgrade alf_ddp."
+        )

@@ -3,20 +3,22 @@
 usage: python -m alf_ddp.train --gin_file ac_cartpole.gin [--num_workers 2] [--root_dir DIR]
 """
 
-import os
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from absl import flags
 
-from alf_ddp.command import run_command
+from alf_ddp.command import find_users_modules, run_command
 from alf_ddp.errors import InputError
+
+_BUNDLED = sorted(path.name for path in Path(__file__).parent.glob("configs/*_*.gin"))
 
 _FLAGS = flags.FlagValues()
 flags.DEFINE_multi_string(
     "gin_file",
     [],
-    "A gin file of yours, or a bundled one: ac_breakout.gin, ac_cartpole.gin, ac_pendulum.gin. "
+    f"A gin file of yours, or a bundled one: {', '.join(_BUNDLED)}. "
     "May be repeated; later files win.",
     _FLAGS,
 )
@@ -53,8 +55,7 @@ def _train(arguments: list[str]) -> None:
         )
     if not _FLAGS.gin_file:
         raise InputError("No --gin_file was given. Try --gin_file ac_cartpole.gin.")
-    if "" not in sys.path and os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())  # as `python -m` has it, for the user's own modules
+    find_users_modules()
 
     # Imported late, so that --help and a wrong flag do not wait for torch.
     from alf_ddp.distributed.hardware import workers_for_mode

@@ -4,16 +4,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from gymnasium import Space, spaces
+from gymnasium import Space
 from torch import Tensor, nn
 
-from alf_ddp.algorithms.on_policy import OnPolicyAlgorithm
+from alf_ddp.algorithms.actor_and_value import ActorAndValue
 from alf_ddp.algorithms.optimizers import Optimizer
 from alf_ddp.algorithms.records import AlgStep, Experience, LossInfo
 from alf_ddp.algorithms.returns import generalized_advantages
 from alf_ddp.distributed import standardize
 from alf_ddp.environments import TimeStep
-from alf_ddp.errors import InputError, check_constructor, check_flag, check_number
+from alf_ddp.errors import InputError, check_flag, check_number
 from alf_ddp.networks import ActorDistributionNetwork, ValueNetwork
 
 _GAMMA = 0.99
@@ -78,7 +78,7 @@ class ActorCriticLoss:
         return LossInfo(loss, {"policy": policy, "value": value, "entropy": info.entropy})
 
 
-class ActorCriticAlgorithm(OnPolicyAlgorithm):
+class ActorCriticAlgorithm(ActorAndValue):
     """Actor-critic for discrete and continuous actions.
 
     Args:
@@ -88,8 +88,6 @@ class ActorCriticAlgorithm(OnPolicyAlgorithm):
         gamma: the discount.
         loss: `ActorCriticLoss()` if None.
     """
-
-    action_spaces = (spaces.Discrete, spaces.Box)
 
     def __init__(
         self,
@@ -102,10 +100,8 @@ class ActorCriticAlgorithm(OnPolicyAlgorithm):
         loss: ActorCriticLoss | None = None,
         optimizer: Optimizer | None = None,
     ) -> None:
-        super().__init__(optimizer)
-        check_constructor("ActorCriticAlgorithm.actor_network_ctor", actor_network_ctor)
-        check_constructor("ActorCriticAlgorithm.value_network_ctor", value_network_ctor)
-        check_number("ActorCriticAlgorithm.gamma", gamma, 0, 1)
+        networks = actor_network_ctor, value_network_ctor, encoder_ctor
+        super().__init__(observation_space, action_space, *networks, gamma, optimizer)
         self.loss = loss or ActorCriticLoss()
         if not isinstance(self.loss, ActorCriticLoss):
             raise InputError("ActorCriticAlgorithm.loss must be @ActorCriticLoss(), or None.")
@@ -115,39 +111,15 @@ class ActorCriticAlgorithm(OnPolicyAlgorithm):
                 f"ActorCriticAlgorithm.gamma is {gamma} but ActorCriticLoss.gamma is "
                 f"{self.gamma}. They are one setting; keep one of them."
             )
-        self.encoder = None
-        if encoder_ctor is not None:
-            check_constructor("ActorCriticAlgorithm.encoder_ctor", encoder_ctor)
-            self.encoder = encoder_ctor(observation_space)
-            observation_space = self.encoder.output_space
-        self.actor = actor_network_ctor(observation_space, action_space)
-        self.critic = value_network_ctor(observation_space)
 
     def rollout_step(self, time_step: TimeStep, state: Any) -> AlgStep:
-        features = self._encode(time_step)
-        policy, _ = self.actor(features, ())
-        value, _ = self.critic(features, ())
+        policy, value, state = self._policy_and_value(time_step.observation, state)
         action = self.sample(policy).detach()
-        return AlgStep(
-            action, (), ActorCriticInfo(policy.log_prob(action), policy.entropy(), value)
-        )
-
-    def predict_step(self, time_step: TimeStep, state: Any) -> AlgStep:
-        policy, _ = self.actor(self._encode(time_step), ())
-        return AlgStep(policy.mode)
-
-    def estimate_value(self, time_step: TimeStep, state: Any) -> Tensor:
-        value, _ = self.critic(self._encode(time_step), ())
-        return value
+        info = ActorCriticInfo(policy.log_prob(action), policy.entropy(), value)
+        return AlgStep(action, state, info)
 
     def preprocess_experience(self, experience: Experience) -> Experience:
         return experience._replace(info=self.loss.add_targets(experience, self.gamma))
 
     def calc_loss(self, experience: Experience) -> LossInfo:
         return self.loss(experience.info)
-
-    def _encode(self, time_step: TimeStep) -> Any:
-        if self.encoder is None:
-            return time_step.observation
-        features, _ = self.encoder(time_step.observation, ())
-        return features

@@ -1,21 +1,29 @@
 """The base class of all algorithms."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, ClassVar
 
+import torch
 from gymnasium import Space
 from torch import Tensor, nn
 from torch.distributions import Distribution
+from torch.utils._pytree import tree_map_only
 
 from alf_ddp.algorithms import sampling
-from alf_ddp.algorithms.learner import Learner
+from alf_ddp.algorithms.learner import Group, Learner
+from alf_ddp.algorithms.minibatches import Batching, Share
 from alf_ddp.algorithms.optimizers import Adam, Optimizer
-from alf_ddp.algorithms.records import AlgStep, Experience, LossInfo
-from alf_ddp.algorithms.rollout import Rollout
+from alf_ddp.algorithms.records import AlgStep, LossInfo, stack_steps
+from alf_ddp.algorithms.rollout import Rollout, is_empty, restarted
 from alf_ddp.algorithms.summaries import Summaries
-from alf_ddp.distributed import activate_ddp
+from alf_ddp.distributed import activate_ddp, data_distributed
 from alf_ddp.distributed.collectives import in_group
 from alf_ddp.environments import TimeStep
+from alf_ddp.environments.environment import Environment
 from alf_ddp.errors import InputError
+from alf_ddp.networks.normalizers import Normalizers
+from alf_ddp.randomness import Noise
 
 
 class Algorithm(nn.Module):
@@ -25,28 +33,38 @@ class Algorithm(nn.Module):
     takes a batch must treat its rows independently, because a worker sees only its own.
 
     Args:
-        optimizer: trains all parameters; `Adam()` if None.
+        optimizer: trains the parameters that `add_optimizer` gives to no other; `Adam()` if None.
 
     Attributes:
         action_spaces: the kinds of action space that the algorithm can use.
+        gamma: the discount, which replay and the reward normalizer use too.
         progress: the fraction of the run that is done, from 0 to 1.
+        num_updates: the gradient steps taken so far.
     """
 
     action_spaces: ClassVar[tuple[type[Space[Any]], ...]] = (Space,)
+    gamma = 0.99
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        # An override is decorated as the original is, so that nobody can forget it.
+        if not any(cls.train_step is getattr(base, "train_step", None) for base in _bases(cls)):
+            cls.train_step = data_distributed(cls.train_step)  # type: ignore[method-assign]
 
     def __init__(self, optimizer: Optimizer | None = None) -> None:
         super().__init__()
-        if not isinstance(optimizer, Optimizer | None):
-            raise InputError(
-                f"{type(self).__name__}.optimizer is {optimizer!r}; it must be one of alf_ddp's "
-                "optimizers (in gin: @Adam(), with parentheses)."
-            )
+        self._check_optimizer("optimizer", optimizer)
         self.progress = 0.0
+        self.num_updates = 0
+        self.normalizers = Normalizers()
         self._optimizer_settings = optimizer or Adam()
+        self._added_optimizers: list[tuple[str, Optimizer, tuple[nn.Module | Tensor, ...]]] = []
         self._ddp_activated_rank = -1
         self._summaries = Summaries()
+        self._reporting = True
         self._rollout: Rollout | None = None
         self._learner: Learner | None = None
+        self._noise: Noise | None = None
 
     # What an algorithm defines.
 
@@ -62,11 +80,12 @@ class Algorithm(nn.Module):
         """Chooses the best actions, without exploring."""
         raise NotImplementedError(f"{type(self).__name__} does not define predict_step.")
 
-    def preprocess_experience(self, experience: Experience) -> Experience:
-        """Adds targets to `experience.info`. Statistics over all workers are taken here."""
-        return experience
+    @data_distributed
+    def train_step(self, batch: Any, state: Any) -> AlgStep:
+        """Runs the networks on stored steps `[B, ...]`. Its `info` is what `calc_loss` needs."""
+        raise NotImplementedError(f"{type(self).__name__} must define train_step.")
 
-    def calc_loss(self, experience: Experience) -> LossInfo:
+    def calc_loss(self, experience: Any) -> LossInfo:
         """The loss of each step, `[T, B]`."""
         raise NotImplementedError(f"{type(self).__name__} must define calc_loss.")
 
@@ -75,16 +94,24 @@ class Algorithm(nn.Module):
 
     # What it can call.
 
+    def add_optimizer(
+        self, name: str, optimizer: Optimizer | None, *parts: nn.Module | Tensor
+    ) -> None:
+        """Gives modules or parameters an optimizer of their own; None copies the main one."""
+        self._check_optimizer(f"{name}_optimizer", optimizer)
+        self._added_optimizers.append((name, optimizer or self._optimizer_settings, parts))
+
     def sample(self, distribution: Distribution) -> Tensor:
         """A sample `[B, ...]` whose rows depend on the seed, the step and the slot alone.
 
-        For use in `rollout_step`, in place of `distribution.sample()` and `rsample()`.
+        For use in `rollout_step` and `train_step`, in place of `sample()` and `rsample()`.
         """
-        return sampling.sample(distribution, self._attached().noise)
+        return sampling.sample(distribution, self._noise or self._attached().noise)
 
     def summarize(self, name: str, values: Tensor | float) -> None:
         """Reports the mean of `values`, over all workers and all calls since the last summary."""
-        self._summaries.add(name, values)
+        if self._reporting or not (isinstance(values, Tensor) and values.dim()):
+            self._summaries.add(name, values)
 
     # What the trainer calls.
 
@@ -99,12 +126,22 @@ class Algorithm(nn.Module):
 
     def train_iter(self, unroll_length: int) -> None:
         """Takes `unroll_length` steps in every slot, and learns."""
-        raise NotImplementedError(f"{type(self).__name__} must extend OnPolicyAlgorithm.")
+        raise NotImplementedError(
+            f"{type(self).__name__} must extend OnPolicyAlgorithm or OffPolicyAlgorithm."
+        )
 
-    def _attach(self, rollout: Rollout) -> None:
-        """Gets ready to train, once the parameters have their device and dtype."""
+    def _defines(self, method: str) -> bool:
+        return getattr(type(self), method) is not getattr(Algorithm, method)
+
+    def _plan(self, batching: Batching, unroll_length: int, environment: Environment) -> Batching:
+        """Checks `batching`, and gives the part of it that is read, with defaults filled in."""
+        return Batching()
+
+    def _attach(self, rollout: Rollout, batching: Batching | None = None) -> None:
+        """Gets ready to train by a `_plan`, once the parameters have their device and dtype."""
         self._rollout = rollout
-        self._learner = Learner(self, self._optimizer_settings, self._summaries)
+        self._batching = batching or Batching()
+        self._learner = Learner(self, self._groups(), self._summaries)
 
     def _attached(self) -> Rollout:
         if self._rollout is None:
@@ -114,9 +151,83 @@ class Algorithm(nn.Module):
             )
         return self._rollout
 
-    def _update(self, loss_info: LossInfo, batch_size: int) -> None:
+    def _groups(self) -> list[Group]:
+        free = {id(parameter): parameter for parameter in self.parameters()}
+        groups = []
+        for name, settings, parts in self._added_optimizers:
+            ids = [id(p) for x in parts for p in ([x] if isinstance(x, Tensor) else x.parameters())]
+            if not free.keys() >= set(ids):
+                raise InputError(
+                    f"The optimizer {name!r} has a parameter that another has too, or that is not "
+                    f"{type(self).__name__}'s. Give each of its parameters to one optimizer."
+                )
+            groups.append(Group(name, settings, [free.pop(key) for key in dict.fromkeys(ids)]))
+        groups.append(Group("", self._optimizer_settings, list(free.values())))
+        return [group for group in groups if group.parameters]
+
+    def _check_optimizer(self, argument: str, optimizer: object) -> None:
+        if not isinstance(optimizer, Optimizer | None):
+            raise InputError(
+                f"{type(self).__name__}.{argument} is {optimizer!r}; it must be one of alf_ddp's "
+                "optimizers (in gin: @Adam(), with parentheses)."
+            )
+
+    def _placed_initial_state(self, batch_size: int) -> Any:
+        like = next(p for p in self.parameters() if p.is_floating_point())
+        return tree_map_only(
+            Tensor,
+            lambda x: x.to(like.device, like.dtype if x.is_floating_point() else None),
+            self.initial_state(batch_size),
+        )
+
+    @contextmanager
+    def _drawing_from(self, noise: Noise, reporting: bool = True) -> Iterator[None]:
+        before = self._noise, self._reporting
+        self._noise, self._reporting = noise, reporting
+        try:
+            yield
+        finally:
+            self._noise, self._reporting = before
+
+    def _minibatch_loss(
+        self, batch: Any, share: Share, noise: Noise
+    ) -> tuple[LossInfo, int | None]:
+        """The loss of this worker's stored sequences `[T, B]`, and its global count if known."""
+        with self._drawing_from(noise, reporting=not share.is_padding):
+            loss_info = self._checked_loss(batch._replace(info=self._train_steps(batch)))
+        count = len(batch.done) * share.size if loss_info.mask is None else None
+        if share.is_padding:
+            loss_info = loss_info._replace(mask=torch.zeros_like(batch.done))
+        return loss_info, count
+
+    def _train_steps(self, batch: Any) -> Any:
+        """The `info` of `train_step`, `[T, B, ...]`. Without a state, one call takes all steps."""
+        length, size = batch.done.shape
+        if is_empty(batch.state):
+            rows = tree_map_only(Tensor, lambda x: x.flatten(0, 1), batch)
+            info = self.train_step(rows, batch.state).info
+            return tree_map_only(Tensor, lambda x: x.unflatten(0, (length, size)), info)
+        steps = [tree_map_only(Tensor, lambda x, t=t: x[t], batch) for t in range(length)]  # type: ignore[misc]
+        initial_state, state, infos = self._placed_initial_state(size), steps[0].state, []
+        for rows in steps:
+            _, state, info = self.train_step(rows, state)
+            state = restarted(state, initial_state, rows.done)
+            infos.append(info)
+        return stack_steps(infos)
+
+    def _checked_loss(self, experience: Any) -> LossInfo:
+        loss_info, shape = self.calc_loss(experience), experience.done.shape
+        if not isinstance(loss_info, LossInfo) or loss_info.loss.shape != shape:
+            raise InputError(
+                f"{type(self).__name__}.calc_loss must return a LossInfo whose loss has the shape "
+                f"[T, B], here {list(shape)}. Do not take its mean: that is done over all workers."
+            )
+        return loss_info
+
+    def _update(self, loss_info: LossInfo, count: int | None) -> None:
         assert self._learner is not None
-        self._learner.update(loss_info, batch_size, self.progress)
+        self._learner.update(loss_info, count, self.progress)
+        self.num_updates += 1
         self.after_update()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -125,3 +236,7 @@ class Algorithm(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state if in_group() else state | {"_ddp_activated_rank": -1})
+
+
+def _bases(kind: type) -> list[type]:
+    return [base for base in kind.__bases__ if issubclass(base, Algorithm)]

@@ -1,5 +1,8 @@
 """One gradient step on the mean loss of the global batch."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import torch
 from torch import Tensor, nn
 
@@ -8,50 +11,64 @@ from alf_ddp.algorithms.records import LossInfo
 from alf_ddp.algorithms.summaries import Summaries
 from alf_ddp.distributed import global_mean_loss
 from alf_ddp.distributed.collectives import all_gather, waiting_for
-from alf_ddp.errors import TrainingError
+from alf_ddp.errors import NotFinite
 
 
-class NotFinite(TrainingError):
-    """Raised on all workers at once, before the update is applied."""
+class Group(NamedTuple):
+    """The parameters that one optimizer trains. `name` is empty for the algorithm's main one."""
+
+    name: str
+    settings: Optimizer
+    parameters: list[nn.Parameter]
 
 
 class Learner:
-    """Trains a module's parameters. Its state, the optimizer's, is the same on all workers."""
+    """Trains a module's parameters. Its state, the optimizers', is the same on all workers.
 
-    def __init__(self, module: nn.Module, settings: Optimizer, summaries: Summaries) -> None:
+    There is one backward pass, and so one exchange, however many optimizers share the parameters.
+    """
+
+    def __init__(self, module: nn.Module, groups: Sequence[Group], summaries: Summaries) -> None:
         self._module = module
-        self._settings = settings
+        self._groups = groups
         self._summaries = summaries
-        self._parameters = list(module.parameters())
-        self._optimizer = settings.build(self._parameters)
+        self._optimizers = [group.settings.build(group.parameters) for group in groups]
 
-    def update(self, info: LossInfo, batch_size: int, progress: float) -> None:
-        """Descends `info.loss`, which has `batch_size` entries over all workers before masking."""
+    def update(self, info: LossInfo, count: int | None, progress: float) -> None:
+        """Descends `info.loss`, of which `count` entries count over all workers, if known."""
         terms = {"loss": info.loss} | {f"loss/{k}": v for k, v in (info.extra or {}).items()}
-        loss = global_mean_loss(info.loss, info.mask, batch_size if info.mask is None else None)
-        self._optimizer.zero_grad()
+        loss = global_mean_loss(info.loss, info.mask, count)
+        for group in self._groups:
+            for parameter in group.parameters:
+                parameter.grad = None
         with waiting_for("the exchange of gradients"):
             # The factor is 1, or NaN if this worker's loss is not finite. So the averaged
             # gradient tells every worker about it, at no further collective.
             loss.backward(1 + 0 * loss.detach())
 
-        gradients = [p.grad for p in self._parameters if p.grad is not None]
-        norm = nn.utils.get_total_norm(gradients)
-        if not norm.isfinite():
+        norms = [_gradient_norm(group.parameters) for group in self._groups]
+        if not all(norm is None or norm.isfinite() for norm in norms):
             raise NotFinite(f"{self._blame(terms, info.mask)} is not finite")
-        if self._settings.gradient_clipping is not None:
-            nn.utils.clip_grads_with_norm_(self._parameters, self._settings.gradient_clipping, norm)
-        rate = self._settings.learning_rate(progress)
-        for group in self._optimizer.param_groups:
-            group["lr"] = rate
-        self._optimizer.step()
-
+        for group, optimizer, norm in zip(self._groups, self._optimizers, norms, strict=True):
+            if norm is not None:
+                self._step(group, optimizer, norm, progress)
         for name, values in terms.items():
             self._summaries.add(
                 name, values, info.mask if values.shape == info.loss.shape else None
             )
-        self._summaries.add("gradient_norm", norm)
-        self._summaries.add("learning_rate", rate)
+
+    def _step(
+        self, group: Group, optimizer: torch.optim.Optimizer, norm: Tensor, progress: float
+    ) -> None:
+        if group.settings.gradient_clipping is not None:
+            nn.utils.clip_grads_with_norm_(group.parameters, group.settings.gradient_clipping, norm)
+        rate = group.settings.learning_rate(progress)
+        for each in optimizer.param_groups:
+            each["lr"] = rate
+        optimizer.step()
+        suffix = group.name and f"/{group.name}"
+        self._summaries.add(f"gradient_norm{suffix}", norm)
+        self._summaries.add(f"learning_rate{suffix}", rate)
 
     def _blame(self, terms: dict[str, Tensor], mask: Tensor | None) -> str:
         def is_finite(values: Tensor) -> bool:
@@ -68,3 +85,8 @@ class Learner:
             if parameter.grad is not None and not is_finite(parameter.grad.flatten()):
                 return f"the gradient of {name}"
         return "the norm of the gradient"
+
+
+def _gradient_norm(parameters: list[nn.Parameter]) -> Tensor | None:
+    gradients = [p.grad for p in parameters if p.grad is not None]
+    return nn.utils.get_total_norm(gradients) if gradients else None

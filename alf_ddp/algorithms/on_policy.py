@@ -1,35 +1,62 @@
-"""The base class of algorithms that learn once from each unroll, through its own graph."""
+"""The base class of algorithms that learn from each unroll and then drop it."""
 
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from alf_ddp.algorithms.algorithm import Algorithm
-from alf_ddp.algorithms.records import Experience, LossInfo
+from alf_ddp.algorithms.minibatches import Batching, MemberNoise, Share, deal
+from alf_ddp.algorithms.records import Experience, LossInfo, stack_steps, take_rows
+from alf_ddp.algorithms.rollout import is_empty
 from alf_ddp.distributed import data_distributed
 from alf_ddp.environments import TimeStep
+from alf_ddp.environments.environment import Environment
 from alf_ddp.errors import InputError
+from alf_ddp.randomness import SlotNoise, derive_seed
 
 
 class OnPolicyAlgorithm(Algorithm):
-    """Keeps the graph of `rollout_step`, so that `calc_loss` needs no second forward pass."""
+    """Learns once from each unroll, through the graph that `rollout_step` made.
+
+    One that defines `train_step` learns from each unroll in epochs of minibatches instead.
+    """
 
     def estimate_value(self, time_step: TimeStep, state: Any) -> Tensor:
         """The return `[B]` expected from here, for episodes that go on unseen. By default 0."""
         return torch.zeros_like(time_step.reward)
 
+    def preprocess_experience(self, experience: Experience) -> Experience:
+        """Adds targets to `experience.info`. Statistics over all workers are taken here."""
+        return experience
+
+    def should_stop(self, loss_info: LossInfo) -> bool:
+        """Whether to skip this minibatch and the rest of the unroll's. All workers must agree."""
+        return False
+
     def train_iter(self, unroll_length: int) -> None:
-        experience = self.preprocess_experience(self.unroll(unroll_length))
-        loss_info = self.calc_loss(experience)
-        shape = experience.reward.shape
-        if not isinstance(loss_info, LossInfo) or loss_info.loss.shape != shape:
-            raise InputError(
-                f"{type(self).__name__}.calc_loss must return a LossInfo whose loss has the shape "
-                f"[T, B], here {list(shape)}. Do not take its mean: that is done over all workers."
-            )
-        self._update(loss_info, unroll_length * self._attached().environment.total_slots)
+        in_epochs = self._defines("train_step")
+        with torch.set_grad_enabled(not in_epochs):
+            experience = self.unroll(unroll_length)
+            self.normalizers.update()
+            reward = self.normalizers.reward(experience.reward)
+            experience = self.preprocess_experience(experience._replace(reward=reward))
+        rollout = self._attached()
+        if not in_epochs:
+            loss_info = self._checked_loss(experience)
+            count = unroll_length * rollout.environment.total_slots
+            self._update(loss_info, count if loss_info.mask is None else None)
+            return
+        noise = SlotNoise(rollout.seed, "minibatch", rollout.environment.slots)
+        for batch, share in self._minibatches(experience):
+            noise.seek(self.num_updates)
+            loss_info, known_count = self._minibatch_loss(batch, share, MemberNoise(noise, share))
+            if self.should_stop(loss_info):
+                break
+            self._update(loss_info, known_count)
 
     @data_distributed
     def unroll(self, unroll_length: int) -> Experience:
@@ -37,17 +64,18 @@ class OnPolicyAlgorithm(Algorithm):
         rollout = self._attached()
         rollout.detach_state()
         steps = []
+        time_step = self.normalizers.time_step(rollout.time_step)
         for t in range(unroll_length):
-            observation = rollout.time_step.observation
-            action, state, info = self.rollout_step(rollout.time_step, rollout.state)
+            raw, observation, before = rollout.time_step, time_step.observation, rollout.state
+            action, state, info = self.rollout_step(time_step, before)
             rollout.advance(action, state)
-            result = rollout.time_step
-            cut = ~result.terminated if t == unroll_length - 1 else result.truncated
-            value = self._bootstrap(result, state, cut)
-            steps.append(
-                Experience(observation, action, result.reward, result.is_first, value, info)
-            )
-        return tree_map(_stack, *steps)
+            self.normalizers.record(raw.observation, rollout.time_step)
+            time_step = self.normalizers.time_step(rollout.time_step)
+            cut = ~time_step.terminated if t == unroll_length - 1 else time_step.truncated
+            value = self._bootstrap(time_step, state, cut)
+            reward, done = time_step.reward, time_step.is_first
+            steps.append(Experience(observation, action, reward, done, value, info, before))
+        return stack_steps(steps)
 
     @torch.no_grad()
     def _bootstrap(self, result: TimeStep, state: Any, cut: Tensor) -> Tensor:
@@ -59,13 +87,39 @@ class OnPolicyAlgorithm(Algorithm):
             values[cut] = self.estimate_value(*tree_map_only(Tensor, lambda x: x[cut], inputs))
         return values
 
-
-def _stack(*leaves: Any) -> Tensor | None:
-    if leaves[0] is None:
-        return None
-    if not isinstance(leaves[0], Tensor):
-        raise InputError(
-            f"rollout_step returned a {type(leaves[0]).__name__} in its AlgStep. The output and "
-            "info must be tensors [B, ...], or tuples, named tuples or dicts of them."
+    def _plan(self, batching: Batching, unroll_length: int, environment: Environment) -> Batching:
+        if not self._defines("train_step"):
+            return Batching()
+        length = batching.mini_batch_length
+        if length is None:
+            length = 1 if is_empty(self.initial_state(1)) else unroll_length
+        if unroll_length % length:
+            raise InputError(
+                f"TrainerConfig.mini_batch_length is {length}, which does not divide the "
+                f"unroll_length of {unroll_length}. Choose one that does."
+            )
+        return Batching(
+            mini_batch_size=batching.mini_batch_size or 256,
+            mini_batch_length=length,
+            num_updates_per_train_iter=batching.num_updates_per_train_iter or 4,
         )
-    return torch.stack(leaves)
+
+    def _minibatches(self, experience: Experience) -> Iterator[tuple[Experience, Share]]:
+        """Cuts the unroll into sequences, and deals out each of them once in each epoch."""
+        rollout, plan = self._attached(), self._batching
+        slots, total_slots = rollout.environment.slots, rollout.environment.total_slots
+        size, length = plan.mini_batch_size, plan.mini_batch_length
+        assert size
+        assert length
+        per_slot = len(experience.done) // length
+        rows = tree_map_only(Tensor, lambda x: x.flatten(0, 1), experience)
+        noise = SlotNoise(rollout.seed, "epochs", slots)
+        noise.seek(rollout.environment.steps)
+        for epoch in range(plan.num_updates_per_train_iter or 0):
+            starts = noise.uniform((len(slots), per_slot)).argsort(1) * length
+            shift = derive_seed(rollout.seed, "epochs", rollout.environment.steps, epoch, bits=31)
+            for first in range(0, per_slot * total_slots, size):
+                members = min(size, per_slot * total_slots - first)
+                share = deal(first, members, slots, total_slots, shift)
+                times = starts[share.rows, share.turns] + np.arange(length)[:, None]
+                yield take_rows(rows, times * len(slots) + share.rows), share

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from alf_ddp.algorithms.schedules import Schedule
+from alf_ddp.algorithms.schedules import Schedule, check_schedule, value_at
 from alf_ddp.errors import InputError, check_number, check_positive
 
 
@@ -24,14 +24,12 @@ class Optimizer(ABC):
 
     def __post_init__(self) -> None:
         name = type(self).__name__
-        if isinstance(self.lr, type):
-            raise InputError(f"{name}.lr is a class; write @{self.lr.__name__}() with parentheses.")
-        check_number(f"{name}.lr", self.learning_rate(0.0))
+        check_schedule(f"{name}.lr", self.lr)
         if self.gradient_clipping is not None:
             check_positive(f"{name}.gradient_clipping", self.gradient_clipping)
 
     def learning_rate(self, progress: float) -> float:
-        return self.lr(progress) if callable(self.lr) else self.lr
+        return value_at(self.lr, progress)
 
     @abstractmethod
     def build(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:

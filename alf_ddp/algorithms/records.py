@@ -1,9 +1,15 @@
 """The records that pass between an algorithm and its base class. Time comes first: `[T, B]`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+import torch
+from numpy.typing import NDArray
 from torch import Tensor
+from torch.utils._pytree import tree_map
+
+from alf_ddp.errors import InputError
 
 
 class AlgStep(NamedTuple):
@@ -31,6 +37,7 @@ class Experience(NamedTuple):
         bootstrap_value: `[T, B]`, `estimate_value` of the next observation where an episode goes
             on unseen: at a time limit, and in the last row. Elsewhere 0.
         info: the `AlgStep.info` of each step, stacked to `[T, B, ...]`.
+        state: `[T, B, ...]`, the recurrent state with which the action was chosen.
     """
 
     observation: Any
@@ -39,6 +46,29 @@ class Experience(NamedTuple):
     done: Tensor
     bootstrap_value: Tensor
     info: Any
+    state: Any = ()
+
+
+class Transitions(NamedTuple):
+    """Sequences of steps from replay. The TD target of a row is `reward + discount * V(next)`.
+
+    Attributes:
+        reward: `[T, B]`, the discounted sum over the next `k` steps. `k` is the algorithm's
+            `n_step`, or less where the episode or the stored steps end.
+        discount: `[T, B]`, `gamma ** k`, or 0 if the episode terminated within those steps.
+        next_observation: `[T, B, ...]`, after those steps, and always of the same episode.
+
+    The other attributes are those of `Experience`.
+    """
+
+    observation: Any
+    action: Tensor
+    reward: Tensor
+    discount: Tensor
+    next_observation: Any
+    done: Tensor
+    info: Any = ()
+    state: Any = ()
 
 
 class LossInfo(NamedTuple):
@@ -53,3 +83,31 @@ class LossInfo(NamedTuple):
     loss: Tensor
     extra: Mapping[str, Tensor] | None = None
     mask: Tensor | None = None
+
+
+def stack_steps(steps: Sequence[Any]) -> Any:
+    """`T` nests of `[B, ...]` as one of `[T, B, ...]`."""
+    return tree_map(_stack, *steps)
+
+
+def _stack(*leaves: Any) -> Tensor | None:
+    if leaves[0] is None:
+        return None
+    if not isinstance(leaves[0], Tensor):
+        raise InputError(
+            f"A step returned a {type(leaves[0]).__name__} in its AlgStep. The output, state and "
+            "info must be tensors [B, ...], or tuples, named tuples or dicts of them."
+        )
+    return torch.stack(leaves)
+
+
+def take_rows(nest: Any, indices: NDArray[np.int64]) -> Any:
+    """The rows `indices`, of any shape, from each tensor in `nest`."""
+    flat = torch.from_numpy(indices.ravel())
+
+    def rows(leaf: Tensor | None) -> Tensor | None:
+        if leaf is None:
+            return None
+        return leaf.index_select(0, flat.to(leaf.device)).unflatten(0, indices.shape)
+
+    return tree_map(rows, nest)

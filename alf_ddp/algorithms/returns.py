@@ -39,3 +39,31 @@ def generalized_advantages(
     for t in reversed(range(len(delta) - 1)):
         advantages.append(delta[t] + decay[t] * advantages[-1])
     return torch.stack(advantages[::-1])
+
+
+def n_step_returns(
+    reward: Tensor, terminated: Tensor, cut: Tensor, gamma: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The known part of n-step returns (Sutton and Barto, 2018, equation 7.1).
+
+        G = reward[0] + ... + gamma ** (k - 1) * reward[k - 1] + gamma ** k * V(observation k)
+
+    `k` is `n`, or the number of steps up to the first that is terminated or cut.
+
+    Args:
+        reward: `[n, ...]`, of consecutive steps.
+        terminated: `[n, ...]`, nothing follows this step.
+        cut: `[n, ...]`, what follows this step is unknown, as after a time limit.
+
+    Returns:
+        The sum of rewards, the factor of V (0 after a termination) and `k`, each `[...]`.
+    """
+    total, discount = reward[0], gamma * (~terminated[0]).to(reward.dtype)
+    steps = torch.ones_like(cut[0], dtype=torch.long)
+    going = ~(terminated[0] | cut[0])
+    for t in range(1, len(reward)):
+        total = torch.where(going, total + discount * reward[t], total)
+        discount = torch.where(going, discount * gamma * ~terminated[t], discount)
+        steps += going
+        going = going & ~(terminated[t] | cut[t])
+    return total, discount, steps

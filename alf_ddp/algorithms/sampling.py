@@ -5,10 +5,10 @@ from torch import Tensor
 from torch import distributions as D
 
 from alf_ddp.errors import InputError
-from alf_ddp.randomness import SlotNoise
+from alf_ddp.randomness import Noise
 
 
-def sample(distribution: D.Distribution, noise: SlotNoise) -> Tensor:
+def sample(distribution: D.Distribution, noise: Noise) -> Tensor:
     """One sample `[B, ...]`. A continuous one is reparameterised: it carries gradients."""
     if isinstance(distribution, D.Independent):
         return sample(distribution.base_dist, noise)

@@ -2,11 +2,31 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 
-from alf_ddp.errors import check_number, check_positive
+from alf_ddp.errors import InputError, check_number, check_positive
 
 Schedule = Callable[[float], float]
+
+
+def value_at(setting: float | Schedule, progress: float) -> float:
+    return setting(progress) if callable(setting) else setting
+
+
+def check_schedule(name: str, setting: float | Schedule, high: float = math.inf) -> None:
+    """Refuses anything but a number in `[0, high]`, or a schedule that starts there."""
+    if isinstance(setting, type):
+        raise InputError(f"{name} is a class; write @{setting.__name__}() with parentheses.")
+    check_number(name, value_at(setting, 0.0), 0, high)
+
+
+def follows_schedule(settings: object) -> bool:
+    """Whether one of our schedules is among the attributes, or those of a dataclass among them."""
+    return isinstance(settings, _Ramp) or any(
+        follows_schedule(value)
+        for value in getattr(settings, "__dict__", {}).values()
+        if is_dataclass(value) and not isinstance(value, type)
+    )
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from alf_ddp.comparison.analysis import CONFIDENCE, MIN_SEEDS, agreement, difference
-from alf_ddp.comparison.runs import Array, Group, Run, printable
+from alf_ddp.comparison.runs import Array, Group, Run
+from alf_ddp.errors import printable
 from alf_ddp.run_folder import RECENT_EPISODES
 
 _SEED = "TrainerConfig.random_seed"

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from alf_ddp import run_folder
 from alf_ddp.comparison.settings import read_settings
-from alf_ddp.errors import InputError, suggest
+from alf_ddp.errors import InputError, printable, suggest
 
 T = TypeVar("T")
 Array = NDArray[np.float64]
@@ -83,11 +83,6 @@ def read_groups(paths: Sequence[str]) -> list[Group]:
     return groups
 
 
-def printable(text: str) -> str:
-    """Escapes what would break a line or steer the terminal."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
-
-
 def _run_folders(path: Path) -> list[Path]:
     if not path.is_dir():
         nearby = [str(other) for other in path.parent.glob("*") if other.is_dir()]
@@ -135,11 +130,7 @@ def _parse(path: Path, parser: Callable[[str], T]) -> T:
 
 def _description(text: str) -> tuple[int, int]:
     content = json.loads(text)
-    if content["format_version"] > run_folder.FORMAT_VERSION:
-        raise InputError(
-            f"its format is version {content['format_version']}, and this alf_ddp reads up to "
-            f"{run_folder.FORMAT_VERSION}. Upgrade alf_ddp."
-        )
+    run_folder.check_version(content["format_version"])
     return int(content["seed"]), int(content["starts"][-1]["workers"])
 
 

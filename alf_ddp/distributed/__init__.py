@@ -7,13 +7,14 @@ from alf_ddp.distributed.decorator import (
     data_distributed_when,
     no_sync,
 )
-from alf_ddp.distributed.statistics import global_mean_loss, standardize
+from alf_ddp.distributed.statistics import global_mean, global_mean_loss, standardize
 
 __all__ = [
     "activate_ddp",
     "check_parameters_agree",
     "data_distributed",
     "data_distributed_when",
+    "global_mean",
     "global_mean_loss",
     "no_sync",
     "standardize",

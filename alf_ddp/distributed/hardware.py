@@ -69,6 +69,16 @@ def usable_cores(root: Path = Path("/")) -> int:
     return max(1, int(min([cores or 1, *_quotas(root)])))
 
 
+def usable_memory(root: Path = Path("/")) -> int:
+    """The bytes of memory that the machine has and this process's cgroups allow it."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for folder, unified in _cgroups(root, "memory"):
+        text = _read(folder / ("memory.max" if unified else "memory.limit_in_bytes")).strip()
+        if text.isdigit():
+            limits.append(int(text))
+    return min(limits)
+
+
 def keep_freed_memory() -> None:
     """Stops glibc from returning each iteration's tensors to the system, to fault them in again."""
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
@@ -78,17 +88,22 @@ def keep_freed_memory() -> None:
 
 
 def _quotas(root: Path) -> Iterator[float]:
+    for folder, unified in _cgroups(root, "cpu"):
+        files = ["cpu.max"] if unified else ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        words = " ".join(_read(folder / name) for name in files).split()
+        if len(words) == 2 and words[0].isdigit():  # no limit is "max" or -1
+            yield int(words[0]) / int(words[1])
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[tuple[Path, bool]]:
+    """The folders of our cgroup and those above it, and whether each is of version 2."""
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
+        if controllers and controller not in controllers.split(","):
             continue
-        group = Path(path.lstrip("/"))
+        group, top = Path(path.lstrip("/")), controller if controllers else ""
         for level in (group, *group.parents):
-            folder = root / "sys/fs/cgroup" / ("cpu" if controllers else "") / level
-            files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
-            words = " ".join(_read(folder / name) for name in files).split()
-            if len(words) == 2 and words[0].isdigit():  # no limit is "max" or -1
-                yield int(words[0]) / int(words[1])
+            yield root / "sys/fs/cgroup" / top / level, not controllers
 
 
 def _read(path: Path) -> str:

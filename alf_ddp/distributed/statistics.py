@@ -23,6 +23,13 @@ def global_mean_loss(loss: Tensor, mask: Tensor | None = None, count: int | None
     return loss.sum() * (world_size() / global_count.double()).to(loss.dtype)
 
 
+def global_mean(values: Tensor, mask: Tensor | None = None) -> float:
+    """The mean of all workers' `values` where `mask` holds, for a decision that all must share."""
+    chosen, count = _select(values.detach().double(), mask)
+    total, count = all_sum(torch.stack([chosen.sum(), count.double()]), "a mean over the batch")
+    return float(total / count.clamp(min=1))
+
+
 def standardize(values: Tensor, mask: Tensor | None = None, epsilon: float = 1e-8) -> Tensor:
     """`(values - mean) / (std + epsilon)` with the mean and population deviation over all workers.
 

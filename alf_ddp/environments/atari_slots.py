@@ -34,9 +34,20 @@ def is_atari(spec: EnvSpec) -> bool:
 
 
 class AtariSlots:
-    """Observations are `[B, 4, 84, 84]` grey `uint8` frames. Each slot is seeded once."""
+    """Observations are `[B, 4, 84, 84]` grey `uint8` frames. Each slot is seeded once.
 
-    def __init__(self, spec: EnvSpec, options: Mapping[str, Any], seed: int, slots: range) -> None:
+    Args:
+        screens: play the same games, but observe them in colour and at full size.
+    """
+
+    def __init__(
+        self,
+        spec: EnvSpec,
+        options: Mapping[str, Any],
+        seed: int,
+        slots: range,
+        screens: bool = False,
+    ) -> None:
         for name in options:
             if name not in _OPTIONS:
                 raise InputError(
@@ -48,6 +59,8 @@ class AtariSlots:
         if (limit := settings.pop("max_episode_steps", None)) is not None:
             check_integer("max_episode_steps", limit, 1)
             settings["max_num_frames_per_episode"] = limit * settings.get("frameskip", 4)
+        if screens:
+            settings.update(grayscale=False, img_height=210, img_width=160, stack_num=1)
         self._envs = AtariVectorEnv(
             spec.kwargs["game"],
             len(slots),
@@ -58,6 +71,7 @@ class AtariSlots:
         )
         self.observation_space = self._envs.single_observation_space
         self.action_space = self._envs.single_action_space
+        self.frame_stack = settings.get("stack_num", 4)
         self._slots = slots
         self._seeds = np.array([derive_seed(seed, "atari", slot, bits=31) for slot in slots])
         self._returns = np.zeros(len(slots))

@@ -33,11 +33,12 @@ class Environment:
         self.total_slots = recipe.num_parallel_environments
         self.steps = 0
         self._recipe = recipe
-        self._device, self._dtype = device, dtype
+        self._device, self.dtype = device, dtype
         self._episodes: list[tuple[int, Episode]] = []
         self._backend = open_slots(recipe, seed, slots)
         self.observation_space = self._backend.observation_space
         self.action_space = self._backend.action_space
+        self.frame_stack = self._backend.frame_stack
 
     @property
     def env_steps(self) -> int:
@@ -47,7 +48,7 @@ class Environment:
     def reset(self) -> TimeStep:
         observation = self._to_tensors(self._backend.reset())
         no = self._to_tensor(np.zeros(len(self.slots), bool))
-        return TimeStep(observation, no.to(self._dtype), no, no, ~no, observation)
+        return TimeStep(observation, no.to(self.dtype), no, no, ~no, observation)
 
     def step(self, action: Tensor) -> TimeStep:
         """Takes `action`, `[B, ...]`. Discrete actions count from 0; boxes are clipped."""
@@ -91,5 +92,5 @@ class Environment:
         return tree_map(self._to_tensor, nest)
 
     def _to_tensor(self, array: NDArray[Any]) -> Tensor:
-        dtype = self._dtype if array.dtype.kind == "f" else None
+        dtype = self.dtype if array.dtype.kind == "f" else None
         return torch.from_numpy(array).to(self._device, dtype)

@@ -6,7 +6,9 @@ from typing import Any, SupportsFloat
 
 import gymnasium
 import numpy as np
+from gymnasium.spaces import Box
 from gymnasium.vector.utils import concatenate, create_empty_array
+from gymnasium.wrappers import FrameStackObservation
 from numpy.typing import NDArray
 
 from alf_ddp.environments.slots import Episode, Transition
@@ -65,8 +67,11 @@ class GymnasiumSlots:
     ) -> None:
         self._slots = [_Slot(number, seed, make_env(), wrappers) for number in slots]
         self._info_keys = info_keys
-        self.observation_space = self._slots[0].env.observation_space
-        self.action_space = self._slots[0].env.action_space
+        env = self._slots[0].env
+        self.observation_space, self.action_space = env.observation_space, env.action_space
+        self.frame_stack = 1
+        if isinstance(env, FrameStackObservation) and isinstance(env.observation_space, Box):
+            self.frame_stack = env.stack_size
 
     def reset(self) -> Any:
         return self._batch([_snapshot(slot.reset()) for slot in self._slots])

@@ -1,17 +1,22 @@
 """Makes one environment from its name."""
 
 import importlib
+import logging
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, cast
 
 import ale_py
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
-from alf_ddp.errors import InputError, suggest
+from alf_ddp.errors import InputError, import_extra, suggest
 
 gymnasium.register_envs(ale_py)
+
+_log = logging.getLogger(__name__)
 
 Env = gymnasium.Env[Any, Any]
 
@@ -40,22 +45,42 @@ def find_spec(env_name: str) -> EnvSpec:
 
 def load_gymnasium(env_name: str, **env_kwargs: Any) -> Env:
     """`gymnasium.make`. As `env_load_fn`, it gives Atari without our preprocessing."""
-    with warnings.catch_warnings():
+    spec = find_spec(env_name)
+    with ExitStack() as stack:
+        if str(spec.entry_point).startswith("gymnasium.envs.mujoco"):
+            import_extra("imageio", spec.id, "mujoco")
+            stack.enter_context(_mujoco_warnings_logged(import_extra("mujoco", spec.id, "mujoco")))
+        stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", message=".*is out of date")  # it would come once a slot
-        return gymnasium.make(find_spec(env_name).id, **env_kwargs)
+        return gymnasium.make(spec.id, **env_kwargs)
+
+
+@contextmanager
+def _mujoco_warnings_logged(mujoco: Any) -> Iterator[None]:
+    """MuJoCo would print its remarks on a model once a slot, and leave a file of them behind."""
+    before = mujoco.get_mju_user_warning()
+    mujoco.set_mju_user_warning(
+        lambda text: _log.info("MuJoCo: %s", text, extra={"console": False})
+    )
+    try:
+        yield
+    finally:
+        mujoco.set_mju_user_warning(before)
 
 
 def load_gym(env_name: str, **env_kwargs: Any) -> Env:
     """The `env_load_fn` for an environment that is registered with the old `gym` package."""
     # gym's checker uses names that NumPy 2 has removed.
-    return as_gymnasium(_from_extra("gym").make(env_name, disable_env_checker=True, **env_kwargs))
+    return as_gymnasium(
+        _from_gym_extra("gym").make(env_name, disable_env_checker=True, **env_kwargs)
+    )
 
 
 def as_gymnasium(env: object) -> Env:
     if isinstance(env, gymnasium.Env):
         return env
     if "gym" in sys.modules and isinstance(env, sys.modules["gym"].Env):
-        adapter = _from_extra("shimmy.openai_gym_compatibility").GymV26CompatibilityV0
+        adapter = _from_gym_extra("shimmy.openai_gym_compatibility").GymV26CompatibilityV0
         return cast(Env, adapter(env=env))
     raise InputError(
         f"create_environment.env_load_fn returned a {type(env).__name__}; "
@@ -63,10 +88,5 @@ def as_gymnasium(env: object) -> Env:
     )
 
 
-def _from_extra(module: str) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise InputError(
-            "Old gym environments need the 'gym' extra: pip install 'gym>=0.26' shimmy"
-        ) from error
+def _from_gym_extra(module: str) -> Any:
+    return import_extra(module, "An old gym environment", "gym")

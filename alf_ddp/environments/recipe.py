@@ -85,8 +85,12 @@ def create_environment(
     )
 
 
+def is_native_atari(recipe: EnvironmentRecipe) -> bool:
+    return recipe.env_load_fn is None and is_atari(find_spec(recipe.env_name or ""))
+
+
 def open_slots(recipe: EnvironmentRecipe, seed: int, slots: range) -> Slots:
-    if recipe.env_load_fn is None and is_atari(spec := find_spec(recipe.env_name or "")):
+    if is_native_atari(recipe):
         for name in ("wrappers", "info_keys", "slots_per_process"):
             if getattr(recipe, name):
                 raise InputError(
@@ -94,7 +98,7 @@ def open_slots(recipe: EnvironmentRecipe, seed: int, slots: range) -> Slots:
                     "Leave it out, or set create_environment.env_load_fn = @load_gymnasium "
                     "and preprocess the frames with wrappers."
                 )
-        return AtariSlots(spec, recipe.env_kwargs, seed, slots)
+        return AtariSlots(find_spec(recipe.env_name or ""), recipe.env_kwargs, seed, slots)
 
     def make_env() -> Env:
         name = () if recipe.env_name is None else (recipe.env_name,)

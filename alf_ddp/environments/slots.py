@@ -28,10 +28,15 @@ class Transition(NamedTuple):
 
 
 class Slots(Protocol):
-    """Environments that reset within the step that ends an episode. Spaces are those of one."""
+    """Environments that reset within the step that ends an episode. Spaces are those of one.
+
+    Attributes:
+        frame_stack: how many of the latest frames an observation holds along its first dimension.
+    """
 
     observation_space: gymnasium.Space[Any]
     action_space: gymnasium.Space[Any]
+    frame_stack: int
 
     def reset(self) -> Any: ...
 

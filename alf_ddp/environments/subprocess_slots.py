@@ -58,7 +58,7 @@ def _serve(open_slots: Callable[[range], Slots], slots: range, pipe: Connection)
     torch.set_num_threads(1)
     try:
         opened = open_slots(slots)
-        pipe.send(((opened.observation_space, opened.action_space), None))
+        pipe.send(((opened.observation_space, opened.action_space, opened.frame_stack), None))
         method = ""
         while method != "close":
             method, arguments = pipe.recv()
@@ -77,7 +77,7 @@ class SubprocessSlots:
         try:
             for start in range(0, len(slots), per_process):
                 self._children.append(_Child(open_slots, slots[start : start + per_process]))
-            self.observation_space, self.action_space = self._receive()[0]
+            self.observation_space, self.action_space, self.frame_stack = self._receive()[0]
         except BaseException:
             self.close()
             raise

@@ -2,6 +2,12 @@
 
 from alf_ddp.networks.actor import ActorDistributionNetwork
 from alf_ddp.networks.encoding import EncodingNetwork
-from alf_ddp.networks.value import ValueNetwork
+from alf_ddp.networks.value import CriticNetwork, QNetwork, ValueNetwork
 
-__all__ = ["ActorDistributionNetwork", "EncodingNetwork", "ValueNetwork"]
+__all__ = [
+    "ActorDistributionNetwork",
+    "CriticNetwork",
+    "EncodingNetwork",
+    "QNetwork",
+    "ValueNetwork",
+]

@@ -4,18 +4,20 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from gymnasium import Space, spaces
 from torch import Tensor, nn
 from torch.distributions import Categorical, Distribution, Independent, Normal
 
-from alf_ddp.errors import InputError, check_positive
+from alf_ddp.errors import InputError, check_flag, check_positive
+from alf_ddp.networks.action_box import ActionBox, is_continuous
 from alf_ddp.networks.encoding import Encoder
 from alf_ddp.networks.layers import ConvParams, initialized
 
 # Small, so that the policy starts uniform, or centred; not 0, which would stop its gradient.
 _OUTPUT_GAIN = 0.01
+_LOG_STD_RANGE = (-20, 2)
+_IMPOSSIBLE = -1e9  # a logit; minus infinity would make the entropy's gradient NaN
 
 
 class _CategoricalHead(nn.Module):
@@ -27,43 +29,60 @@ class _CategoricalHead(nn.Module):
         return Categorical(logits=self.logits(features), validate_args=False)
 
 
-class _NormalHead(nn.Module):
-    def __init__(self, size: int, space: spaces.Box, initial_std: float) -> None:
+class _MultiCategoricalHead(nn.Module):
+    """One categorical for each entry, padded to the largest so that they are one tensor."""
+
+    def __init__(self, size: int, space: spaces.MultiDiscrete) -> None:
         super().__init__()
-        self.mean = initialized(nn.Linear(size, math.prod(space.shape)), _OUTPUT_GAIN)
-        self.log_std = nn.Parameter(torch.full(space.shape, math.log(initial_std)))
-        # Some environments write "unbounded" as the largest float.
-        bounded = (np.abs(space.low) < 1e30) & (np.abs(space.high) < 1e30)
-        bounded &= space.low < space.high
-        low, high = np.where(bounded, space.low, -1), np.where(bounded, space.high, 1)
-        self.bounded: Tensor
-        self.centre: Tensor
-        self.radius: Tensor
-        self.register_buffer("bounded", torch.tensor(bounded))
-        self.register_buffer("centre", torch.tensor((high + low) / 2, dtype=torch.float32))
-        self.register_buffer("radius", torch.tensor((high - low) / 2, dtype=torch.float32))
+        counts = torch.tensor(space.nvec, dtype=torch.long)
+        exists = torch.arange(int(counts.max())) < counts[..., None]
+        self.logits = initialized(nn.Linear(size, int(counts.sum())), _OUTPUT_GAIN)
+        self.exists: Tensor
+        self.columns: Tensor
+        self.register_buffer("exists", exists, persistent=False)
+        self.register_buffer("columns", exists.flatten().cumsum(0) - 1, persistent=False)
 
     def forward(self, features: Tensor) -> Distribution:
-        offset = self.mean(features).view(len(features), *self.log_std.shape)
+        logits = self.logits(features).index_select(1, self.columns).unflatten(1, self.exists.shape)
+        choices = Categorical(
+            logits=torch.where(self.exists, logits, _IMPOSSIBLE), validate_args=False
+        )
+        return Independent(choices, self.exists.dim() - 1, validate_args=False)
+
+
+class _NormalHead(ActionBox):
+    def __init__(self, size: int, space: spaces.Box, std: float, state_dependent: bool) -> None:
+        super().__init__(space)
+        entries = math.prod(space.shape)
+        self.mean = initialized(nn.Linear(size, entries), _OUTPUT_GAIN)
+        self.log_std = nn.Parameter(torch.full(space.shape, math.log(std)))
+        self.log_std_change = None
+        if state_dependent:
+            self.log_std_change = initialized(nn.Linear(size, entries), _OUTPUT_GAIN)
+
+    def forward(self, features: Tensor) -> Distribution:
+        shape = (-1, *self.log_std.shape)
+        offset = self.mean(features).view(shape)
         # Beyond the box all samples are clipped alike, and nothing would bring the mean back.
         offset = torch.where(self.bounded, offset.tanh(), offset)
-        normal = Normal(
-            self.centre + self.radius * offset,
-            self.radius * self.log_std.exp(),
-            validate_args=False,
-        )
+        log_std: Tensor = self.log_std
+        if self.log_std_change is not None:
+            log_std = (log_std + self.log_std_change(features).view(shape)).clamp(*_LOG_STD_RANGE)
+        normal = Normal(self.from_unit(offset), self.radius * log_std.exp(), validate_args=False)
         return Independent(normal, self.log_std.dim(), validate_args=False)
 
 
 class ActorDistributionNetwork(nn.Module):
-    """A categorical policy for `Discrete` actions, and a diagonal normal one for `Box` actions.
+    """A categorical policy for (multi-)discrete actions, and a diagonal normal one for a `Box`.
 
     The mean stays inside the box, but a sample may not. The environment gets it clipped, while
     learning uses the sample itself, whose probability is known.
 
     Args:
-        conv_layer_params, fc_layer_params, activation: as in `EncodingNetwork`.
         initial_std: the normal's first deviation, in units of half the box's width.
+        state_dependent_std: the deviation is computed from the observation, as the mean is.
+
+    The other arguments are those of `EncodingNetwork`.
     """
 
     def __init__(
@@ -74,23 +93,32 @@ class ActorDistributionNetwork(nn.Module):
         fc_layer_params: Sequence[int] | None = (64, 64),
         activation: str = "relu",
         initial_std: float = 0.5,
+        state_dependent_std: bool = False,
+        lstm_hidden_size: int | None = None,
+        gru_hidden_size: int | None = None,
     ) -> None:
         super().__init__()
         check_positive("ActorDistributionNetwork.initial_std", initial_std)
-        self.body = Encoder(observation_space, conv_layer_params, fc_layer_params, activation)
+        check_flag("ActorDistributionNetwork.state_dependent_std", state_dependent_std)
+        layers = conv_layer_params, fc_layer_params, activation
+        self.body = Encoder(observation_space, *layers, lstm_hidden_size, gru_hidden_size)
         self.head: nn.Module
         if isinstance(action_space, spaces.Discrete):
             self.head = _CategoricalHead(self.body.size, action_space)
-        elif isinstance(action_space, spaces.Box) and np.issubdtype(
-            action_space.dtype, np.floating
-        ):
-            self.head = _NormalHead(self.body.size, action_space, initial_std)
+        elif isinstance(action_space, spaces.MultiDiscrete):
+            self.head = _MultiCategoricalHead(self.body.size, action_space)
+        elif isinstance(action_space, spaces.Box) and is_continuous(action_space):
+            self.head = _NormalHead(self.body.size, action_space, initial_std, state_dependent_std)
         else:
             raise InputError(
                 f"ActorDistributionNetwork cannot choose actions in {action_space}. "
-                "It takes Discrete actions, or a Box of floats."
+                "It takes Discrete or MultiDiscrete actions, or a Box of floats."
             )
+
+    def initial_state(self, batch_size: int) -> Any:
+        return self.body.initial_state(batch_size)
 
     def forward(self, observation: Any, state: Any = ()) -> tuple[Distribution, Any]:
         """Observations `[B, ...]` to a distribution with the batch shape `[B]`."""
-        return self.head(self.body(observation)), state
+        features, state = self.body(observation, state)
+        return self.head(features), state

@@ -1,7 +1,7 @@
 """Turns observations of any ordinary space into feature vectors."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,8 +9,10 @@ import torch
 from gymnasium import Space, spaces
 from torch import Tensor, nn
 
+from alf_ddp.environments.nests import leaf_at, leaves
 from alf_ddp.errors import InputError
 from alf_ddp.networks.layers import ConvParams, conv_stack, dense_stack
+from alf_ddp.networks.recurrent import initial_state_of, recurrent_core
 
 
 class _Flatten(nn.Module):
@@ -20,7 +22,7 @@ class _Flatten(nn.Module):
         self._pixels = _has_pixels(space)
 
     def forward(self, values: Tensor, dtype: torch.dtype) -> Tensor:
-        values = values.reshape(len(values), self.size).to(dtype)
+        values = values.reshape(-1, self.size).to(dtype)
         return values / 255 if self._pixels else values
 
 
@@ -34,8 +36,8 @@ class _OneHot(nn.Module):
         self.register_buffer("offsets", torch.as_tensor(offsets).long(), persistent=False)
 
     def forward(self, values: Tensor, dtype: torch.dtype) -> Tensor:
-        columns = values.reshape(len(values), len(self.offsets)).long() + self.offsets
-        return columns.new_zeros((len(values), self.size), dtype=dtype).scatter_(1, columns, 1)
+        columns = values.reshape(-1, len(self.offsets)).long() + self.offsets
+        return columns.new_zeros((columns.shape[0], self.size), dtype=dtype).scatter_(1, columns, 1)
 
 
 class _Convolutions(nn.Module):
@@ -49,7 +51,7 @@ class _Convolutions(nn.Module):
         self.layers, self.size = conv_stack(order, params, activation)
 
     def forward(self, images: Tensor, dtype: torch.dtype) -> Tensor:
-        images = images.reshape(len(images), *self._shape)
+        images = images.reshape(-1, *self._shape)
         # Convolutions run faster on channels-last memory. The weights stay contiguous: fused
         # Adam goes wrong, in silence, when a gradient's layout is not its parameter's.
         if self._channels_first:
@@ -68,6 +70,7 @@ class EncodingNetwork(nn.Module):
         conv_layer_params: `(filters, kernel size, stride)` of each convolution.
         fc_layer_params: the size of each dense layer.
         activation: 'relu', 'tanh', 'elu' or 'silu', after every layer.
+        lstm_hidden_size, gru_hidden_size: either adds a recurrent core after the dense layers.
 
     Attributes:
         output_space: that of the features, from which further networks can be built.
@@ -79,14 +82,20 @@ class EncodingNetwork(nn.Module):
         conv_layer_params: ConvParams | None = None,
         fc_layer_params: Sequence[int] | None = (64, 64),
         activation: str = "relu",
+        lstm_hidden_size: int | None = None,
+        gru_hidden_size: int | None = None,
     ) -> None:
         super().__init__()
-        self.body = Encoder(observation_space, conv_layer_params, fc_layer_params, activation)
+        layers = conv_layer_params, fc_layer_params, activation
+        self.body = Encoder(observation_space, *layers, lstm_hidden_size, gru_hidden_size)
         self.output_space = spaces.Box(-np.inf, np.inf, (self.body.size,))
+
+    def initial_state(self, batch_size: int) -> Any:
+        return self.body.initial_state(batch_size)
 
     def forward(self, observation: Any, state: Any = ()) -> tuple[Tensor, Any]:
         """Observations `[B, ...]` to features `[B, F]`."""
-        return self.body(observation), state
+        return self.body(observation, state)
 
 
 class Encoder(nn.Module):
@@ -98,10 +107,12 @@ class Encoder(nn.Module):
         conv_layer_params: ConvParams | None,
         fc_layer_params: Sequence[int] | None,
         activation: str,
+        lstm_hidden_size: int | None = None,
+        gru_hidden_size: int | None = None,
     ) -> None:
         super().__init__()
-        self._paths, leaves = zip(*_leaves(space), strict=True)
-        inputs = [_input_layer(leaf, conv_layer_params, activation) for leaf in leaves]
+        self._paths, parts = zip(*leaves(space), strict=True)
+        inputs = [_input_layer(part, conv_layer_params, activation) for part in parts]
         if conv_layer_params and not any(isinstance(layer, _Convolutions) for layer in inputs):
             raise InputError(
                 f"conv_layer_params needs images, but the network's input is {_brief(space)}. "
@@ -110,27 +121,23 @@ class Encoder(nn.Module):
         self.inputs = nn.ModuleList(inputs)
         widths = () if fc_layer_params is None else fc_layer_params
         self.dense, self.size = dense_stack(sum(x.size for x in inputs), widths, activation)
+        self.core = recurrent_core(self.size, lstm_hidden_size, gru_hidden_size)
+        if self.core is not None:
+            self.size = self.core.hidden_size
         # Follows .to(dtype), also where there are no layers to ask.
         self.like: Tensor
         self.register_buffer("like", torch.empty(0), persistent=False)
 
-    def forward(self, observation: Any) -> Tensor:
-        features = []
-        for path, layer in zip(self._paths, self.inputs, strict=True):
-            leaf = observation
-            for key in path:
-                leaf = leaf[key]
-            features.append(layer(leaf, self.like.dtype))
-        return self.dense(features[0] if len(features) == 1 else torch.cat(features, dim=1))
+    def initial_state(self, batch_size: int) -> Any:
+        return initial_state_of(self.core, batch_size)
 
-
-def _leaves(space: Space[Any], path: tuple[Any, ...] = ()) -> Iterator[tuple[Any, Space[Any]]]:
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        members = space.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
-        for key, member in members:
-            yield from _leaves(member, (*path, key))
-    else:
-        yield path, space
+    def forward(self, observation: Any, state: Any) -> tuple[Tensor, Any]:
+        parts = [
+            layer(leaf_at(observation, path), self.like.dtype)
+            for path, layer in zip(self._paths, self.inputs, strict=True)
+        ]
+        features = self.dense(parts[0] if len(parts) == 1 else torch.cat(parts, dim=1))
+        return (features, state) if self.core is None else self.core.step(features, state)
 
 
 def _input_layer(

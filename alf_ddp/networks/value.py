@@ -1,13 +1,17 @@
-"""The state-value function."""
+"""Value functions: of an observation, of an observation and an action, and of every action."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from gymnasium import Space
+from gymnasium import Space, spaces
 from torch import Tensor, nn
 
+from alf_ddp.errors import InputError, check_flag
+from alf_ddp.networks.action_box import ActionBox, is_continuous
 from alf_ddp.networks.encoding import Encoder
 from alf_ddp.networks.layers import ConvParams, initialized
+
+_OUTPUT_GAIN = 0.1
 
 
 class ValueNetwork(nn.Module):
@@ -19,11 +23,83 @@ class ValueNetwork(nn.Module):
         conv_layer_params: ConvParams | None = None,
         fc_layer_params: Sequence[int] | None = (64, 64),
         activation: str = "relu",
+        lstm_hidden_size: int | None = None,
+        gru_hidden_size: int | None = None,
     ) -> None:
         super().__init__()
-        self.body = Encoder(observation_space, conv_layer_params, fc_layer_params, activation)
-        self.head = initialized(nn.Linear(self.body.size, 1), gain=0.1)
+        layers = conv_layer_params, fc_layer_params, activation
+        self.body = Encoder(observation_space, *layers, lstm_hidden_size, gru_hidden_size)
+        self.head = initialized(nn.Linear(self.body.size, 1), _OUTPUT_GAIN)
+
+    def initial_state(self, batch_size: int) -> Any:
+        return self.body.initial_state(batch_size)
 
     def forward(self, observation: Any, state: Any = ()) -> tuple[Tensor, Any]:
         """Observations `[B, ...]` to values `[B]`."""
-        return self.head(self.body(observation)).squeeze(-1), state
+        features, state = self.body(observation, state)
+        return self.head(features).squeeze(-1), state
+
+
+class CriticNetwork(nn.Module):
+    """Estimates the return after a continuous action, which joins before the dense layers."""
+
+    def __init__(
+        self,
+        observation_space: Space[Any],
+        action_space: Space[Any],
+        conv_layer_params: ConvParams | None = None,
+        fc_layer_params: Sequence[int] | None = (64, 64),
+        activation: str = "relu",
+    ) -> None:
+        super().__init__()
+        if not (isinstance(action_space, spaces.Box) and is_continuous(action_space)):
+            raise InputError(
+                f"CriticNetwork takes a Box of floats as actions, not {action_space}. "
+                "For Discrete actions, use QNetwork."
+            )
+        self.box = ActionBox(action_space)
+        inputs = spaces.Tuple((observation_space, spaces.Box(-1, 1, (action_space.low.size,))))
+        self.body = Encoder(inputs, conv_layer_params, fc_layer_params, activation)
+        self.head = initialized(nn.Linear(self.body.size, 1), _OUTPUT_GAIN)
+
+    def forward(self, inputs: tuple[Any, Tensor], state: Any = ()) -> tuple[Tensor, Any]:
+        """Observations and actions, each `[B, ...]`, to values `[B]`."""
+        observation, action = inputs
+        features, state = self.body((observation, self.box.to_unit(action)), state)
+        return self.head(features).squeeze(-1), state
+
+
+class QNetwork(nn.Module):
+    """Estimates the return after each discrete action.
+
+    Args:
+        dueling: as a value plus advantages of mean 0 (Wang et al., 2016), from the same features.
+    """
+
+    def __init__(
+        self,
+        observation_space: Space[Any],
+        action_space: Space[Any],
+        conv_layer_params: ConvParams | None = None,
+        fc_layer_params: Sequence[int] | None = (64, 64),
+        activation: str = "relu",
+        dueling: bool = False,
+    ) -> None:
+        super().__init__()
+        check_flag("QNetwork.dueling", dueling)
+        if not isinstance(action_space, spaces.Discrete):
+            raise InputError(
+                f"QNetwork takes Discrete actions, not {action_space}. "
+                "For a Box, use CriticNetwork."
+            )
+        self.body = Encoder(observation_space, conv_layer_params, fc_layer_params, activation)
+        self.head = initialized(nn.Linear(self.body.size, int(action_space.n)), _OUTPUT_GAIN)
+        self.value = initialized(nn.Linear(self.body.size, 1), _OUTPUT_GAIN) if dueling else None
+
+    def forward(self, observation: Any, state: Any = ()) -> tuple[Tensor, Any]:
+        """Observations `[B, ...]` to values `[B, A]`."""
+        features, state = self.body(observation, state)
+        values = self.head(features)
+        if self.value is not None:
+            values = self.value(features) + values - values.mean(1, keepdim=True)
+        return values, state

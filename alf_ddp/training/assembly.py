@@ -2,48 +2,75 @@
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from dataclasses import fields
 from functools import partial
+from typing import Any
 
 import torch
+from gymnasium import Space
 
 from alf_ddp import algorithms
 from alf_ddp.algorithms import Algorithm
+from alf_ddp.algorithms.minibatches import Batching
+from alf_ddp.algorithms.off_policy import replay_bytes
+from alf_ddp.algorithms.schedules import follows_schedule
+from alf_ddp.distributed.hardware import usable_memory
 from alf_ddp.environments import EnvironmentRecipe
 from alf_ddp.environments.environment import Environment
 from alf_ddp.errors import InputError, describe
+from alf_ddp.networks.normalizers import Normalizers
 from alf_ddp.randomness import seed_global_generators
 from alf_ddp.training.config import TrainerConfig, total_iterations
 
 
-def build_algorithm(config: TrainerConfig, environment: Environment, seed: int) -> Algorithm:
+def build_algorithm(
+    config: TrainerConfig, observation_space: Space[Any], action_space: Space[Any], seed: int
+) -> Algorithm:
     """The algorithm on the CPU, with the initial weights of `seed`."""
     assert config.algorithm_ctor is not None
     # Where the class is known, ask it before one of its networks fails in its own words.
     ctor = config.algorithm_ctor
-    _check_action_space(ctor.func if isinstance(ctor, partial) else ctor, environment)
-    seed_global_generators(seed, "weights")
-    algorithm = ctor(environment.observation_space, environment.action_space)
+    _check_action_space(ctor.func if isinstance(ctor, partial) else ctor, action_space)
+    seed_global_generators(seed, "weights", gpus=False)
+    algorithm = ctor(observation_space, action_space)
     if not isinstance(algorithm, Algorithm):
         raise InputError(
             f"TrainerConfig.algorithm_ctor made a {type(algorithm).__name__}; "
             "it must make an alf_ddp.Algorithm."
         )
-    _check_action_space(type(algorithm), environment)
-    return algorithm.to(getattr(torch, config.dtype))
+    _check_action_space(type(algorithm), action_space)
+    algorithm.to(getattr(torch, config.dtype))
+    algorithm.normalizers = Normalizers(  # after the cast: their statistics stay float64
+        observation_space if config.normalize_observations else None,
+        algorithm.gamma if config.normalize_rewards else None,
+    )
+    return algorithm
 
 
-def _check_action_space(kind: object, environment: Environment) -> None:
-    space = environment.action_space
+def plan_batches(config: TrainerConfig, algorithm: Algorithm, environment: Environment) -> Batching:
+    """How the algorithm will make its minibatches. Settings that it does not read are refused."""
+    given = {field.name: getattr(config, field.name) for field in fields(Batching)}
+    plan = algorithm._plan(Batching(**given), config.unroll_length, environment)
+    unread = [
+        f"TrainerConfig.{name} = {getattr(Batching, name)}"
+        for name, value in given.items()
+        if value and not getattr(plan, name)
+    ]
+    if unread:
+        raise InputError(
+            f"{type(algorithm).__name__} never reads a setting that is given. Remove it, or go "
+            f"back to the default: {', '.join(unread)}."
+        )
+    return plan
+
+
+def _check_action_space(kind: object, space: Space[Any]) -> None:
     if not isinstance(kind, type) or not issubclass(kind, Algorithm):
         return
     if isinstance(space, kind.action_spaces):
         return
-    able = [
-        name
-        for name in algorithms.__all__
-        if isinstance(space, vars(getattr(algorithms, name)).get("action_spaces", ()))
-        and name != "Algorithm"
-    ]
+    kinds = {n: getattr(getattr(algorithms, n), "action_spaces", ()) for n in algorithms.__all__}
+    able = [name for name, each in kinds.items() if Space not in each and isinstance(space, each)]
     usable = " or ".join(usable.__name__ for usable in kind.action_spaces)
     remedy = (
         f"Use {' or '.join(able)}" if able else "No bundled algorithm can; wrap the environment"
@@ -51,7 +78,9 @@ def _check_action_space(kind: object, environment: Environment) -> None:
     raise InputError(f"{kind.__name__} takes {usable} actions, and cannot use {space}. {remedy}.")
 
 
-def check_run(config: TrainerConfig, recipe: EnvironmentRecipe, seed: int, workers: int) -> None:
+def check_run(
+    config: TrainerConfig, recipe: EnvironmentRecipe, seed: int, workers: int, local_workers: int
+) -> None:
     """Builds one environment and the algorithm, to find bad input before anything starts."""
     slots = recipe.num_parallel_environments
     if workers > slots:
@@ -60,16 +89,31 @@ def check_run(config: TrainerConfig, recipe: EnvironmentRecipe, seed: int, worke
             "workers, or raise create_environment.num_parallel_environments."
         )
     with as_bad_input("The environment cannot be made"):
-        environment = Environment(recipe, seed, range(1))
+        environment = Environment(recipe, seed, range(1), dtype=getattr(torch, config.dtype))
     with closing(environment), as_bad_input("The algorithm cannot be made"):
-        algorithm = build_algorithm(config, environment, seed)
+        spaces = environment.observation_space, environment.action_space
+        algorithm = build_algorithm(config, *spaces, seed)
+        plan = plan_batches(config, algorithm, environment)
+    name = type(algorithm).__name__
     if not any(parameter.requires_grad for parameter in algorithm.parameters()):
-        raise InputError(f"{type(algorithm).__name__} has no parameters to train.")
-    if callable(algorithm._optimizer_settings.lr) and total_iterations(config, slots) is None:
+        raise InputError(f"{name} has no parameters to train.")
+    if config.evaluate and not algorithm._defines("predict_step"):
+        raise InputError(f"TrainerConfig.evaluate needs {name}.predict_step. Define it.")
+    rates = [group.settings.lr for group in algorithm._groups()]
+    scheduled = follows_schedule(algorithm) or any(map(callable, rates))
+    if scheduled and total_iterations(config, slots) is None:
         raise InputError(
-            "The learning rate follows a schedule, but the run has no end. "
+            "A setting follows a schedule, but the run has no end. "
             "Set TrainerConfig.num_env_steps or TrainerConfig.num_iterations."
         )
+    if plan.replay_buffer_length:
+        needed, memory = replay_bytes(plan, environment) * local_workers / workers, usable_memory()
+        if needed > memory:
+            raise InputError(
+                f"A replay of {plan.replay_buffer_length:,} steps takes {needed / 1e9:,.1f} GB on "
+                f"this machine, which has {memory / 1e9:,.1f} GB. "
+                "Lower TrainerConfig.replay_buffer_length."
+            )
 
 
 @contextmanager

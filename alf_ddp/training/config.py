@@ -6,6 +6,22 @@ from dataclasses import dataclass
 from alf_ddp.algorithms import Algorithm
 from alf_ddp.errors import InputError, check_constructor, check_flag, check_integer
 
+# Each with its least value.
+_COUNTS = {
+    "unroll_length": 1,
+    "num_iterations": 0,
+    "num_env_steps": 0,
+    "summary_interval": 1,
+    "eval_interval": 1,
+    "num_eval_episodes": 1,
+    "mini_batch_size": 1,
+    "mini_batch_length": 1,
+    "num_updates_per_train_iter": 1,
+    "replay_buffer_length": 1,
+    "initial_collect_steps": 0,
+}
+_FLAGS = ("summarize_grads_and_vars", "normalize_observations", "normalize_rewards", "evaluate")
+
 
 @dataclass(frozen=True, kw_only=True)
 class TrainerConfig:
@@ -20,6 +36,16 @@ class TrainerConfig:
         dtype: 'float32' or 'float64'.
         summary_interval: the iterations between two summaries.
         summarize_grads_and_vars: add histograms of parameters and gradients to TensorBoard.
+        normalize_observations: standardize their floating-point parts by running statistics.
+        normalize_rewards: divide them by the running deviation of the discounted return.
+        evaluate: play `num_eval_episodes` greedily every `eval_interval` iterations, and last.
+        mini_batch_size: the sequences in a minibatch.
+        mini_batch_length: the consecutive steps in each.
+        num_updates_per_train_iter: minibatches from replay in an iteration; for PPO, epochs.
+        replay_buffer_length: the steps that replay holds.
+        initial_collect_steps: steps with random actions, before learning from replay starts.
+
+    Of the last five, None is the algorithm's default, and one that it does not read is refused.
     """
 
     algorithm_ctor: Callable[..., Algorithm] | None = None
@@ -30,6 +56,16 @@ class TrainerConfig:
     dtype: str = "float32"
     summary_interval: int = 50
     summarize_grads_and_vars: bool = False
+    normalize_observations: bool = False
+    normalize_rewards: bool = False
+    evaluate: bool = False
+    eval_interval: int = 100
+    num_eval_episodes: int = 10
+    mini_batch_size: int | None = None
+    mini_batch_length: int | None = None
+    num_updates_per_train_iter: int | None = None
+    replay_buffer_length: int | None = None
+    initial_collect_steps: int = 0
 
     def __post_init__(self) -> None:
         if self.algorithm_ctor is None:
@@ -38,14 +74,14 @@ class TrainerConfig:
                 "for example to @ActorCriticAlgorithm."
             )
         check_constructor("TrainerConfig.algorithm_ctor", self.algorithm_ctor)
-        for name in ("num_iterations", "num_env_steps"):
+        for name, minimum in _COUNTS.items():
             value = getattr(self, name)
             if isinstance(value, float) and value.is_integer():  # people write 5e6
                 object.__setattr__(self, name, int(value))
-            check_integer(f"TrainerConfig.{name}", getattr(self, name), 0)
-        check_integer("TrainerConfig.unroll_length", self.unroll_length, 1)
-        check_integer("TrainerConfig.summary_interval", self.summary_interval, 1)
-        check_flag("TrainerConfig.summarize_grads_and_vars", self.summarize_grads_and_vars)
+            if value is not None or getattr(TrainerConfig, name) is not None:
+                check_integer(f"TrainerConfig.{name}", getattr(self, name), minimum)
+        for name in _FLAGS:
+            check_flag(f"TrainerConfig.{name}", getattr(self, name))
         if self.random_seed is not None:
             check_integer("TrainerConfig.random_seed", self.random_seed, 0)
         if self.dtype not in ("float32", "float64"):

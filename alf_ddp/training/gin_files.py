@@ -69,12 +69,20 @@ class GinReader:
             self._read_file(_find(name, None, ""), ())
         for param in params:
             self._read_source(_Source(param.strip()), ())
-        defined = [scope for scope, name in gin.config._CONFIG if name == "gin.macro"]
-        for macros, place in self._macro_uses.values():
-            for macro in set(macros) - set(defined):
-                remedy = suggest(macro, defined) or f" Add a line '{macro} = ...'."
-                raise InputError(f"{place}: the macro %{macro} is not defined.{remedy}")
+        for _, macro, place in self._open_macros():
+            remedy = suggest(macro, _defined_macros()) or f" Add a line '{macro} = ...'."
+            raise InputError(f"{place}: the macro %{macro} is not defined.{remedy}")
         self._refuse_unused_macros()
+
+    def read_stored(self, path: Path) -> set[str]:
+        """Reads a run's config.gin, and gives the configurables that use macros left open."""
+        self._read_file(path, ())
+        return {name for (_, name, _), *_ in self._open_macros()}
+
+    def _open_macros(self) -> Iterator[tuple[Key, str, str]]:
+        for key, (macros, place) in self._macro_uses.items():
+            for macro in sorted(set(macros) - set(_defined_macros())):
+                yield key, macro, place
 
     def _refuse_unused_macros(self) -> None:
         """To gin, a setting without its class's name is a macro that nobody uses."""
@@ -158,6 +166,10 @@ class GinReader:
                 # What a bundled file sets may fall out of use through the user's overrides.
                 if source.path is None or source.path.parent != BUNDLED:
                     self._written[key] = place
+
+
+def _defined_macros() -> list[str]:
+    return [scope for scope, name in gin.config._CONFIG if name == "gin.macro"]
 
 
 def _find(name: str, beside: Path | None, prefix: str, skip: Sequence[Path] = ()) -> Path:

@@ -13,14 +13,22 @@ for _class in (
     TrainerConfig,
     algorithms.ActorCriticAlgorithm,
     algorithms.ActorCriticLoss,
+    algorithms.DqnAlgorithm,
+    algorithms.PPOAlgorithm,
+    algorithms.PPOLoss,
+    algorithms.SacAlgorithm,
+    algorithms.Td3Algorithm,
     algorithms.Adam,
     algorithms.RMSprop,
     algorithms.SGD,
     algorithms.CosineSchedule,
     algorithms.LinearSchedule,
     networks.ActorDistributionNetwork,
+    networks.CriticNetwork,
     networks.EncodingNetwork,
+    networks.QNetwork,
     networks.ValueNetwork,
+    environments.KeepObservations,
 ):
     gin.configurable(_class, module=MODULE)
 

@@ -23,15 +23,15 @@ def settings_as_gin(config: TrainerConfig, recipe: EnvironmentRecipe, seed: int)
 
 def _bind(lines: list[str], scope: str, name: str, arguments: Mapping[str, Any]) -> None:
     for argument, value in arguments.items():
-        lines.append(f"{scope}{name}.{argument} = {_text(lines, argument, value)}")
+        lines.append(f"{scope}{name}.{argument} = {_text(lines, scope, argument, value)}")
 
 
-def _text(lines: list[str], argument: str, value: Any) -> str:
+def _text(lines: list[str], outer: str, argument: str, value: Any) -> str:
     value = _without_numpy(value)
     if _is_literal(value):
         return repr(value)
     if isinstance(value, list | tuple):
-        members = [_text(lines, f"{argument}{i}", member) for i, member in enumerate(value)]
+        members = [_text(lines, outer, f"{argument}{i}", each) for i, each in enumerate(value)]
         return f"[{', '.join(members)}]"
     target, arguments, call = value, {}, ""
     if isinstance(value, partial) and not value.args:
@@ -43,9 +43,11 @@ def _text(lines: list[str], argument: str, value: Any) -> str:
         shown = {key: each for key, each in arguments.items() if _is_literal(each)}
         lines.append(f"# To train from this file, define {argument}. It was {name} {shown or ''}")
         return f"%{argument}"
-    # One class may serve twice with different arguments, which takes a scope.
+    # One class may serve twice with different arguments, which takes a scope. Without one, a
+    # part's optimizer would also set the main one that is made by default.
     taken = any(line.startswith(f"{name}.") for line in lines)
-    scope = f"{argument}/" if taken else ""
+    scoped = taken or outer or argument.endswith("_optimizer")
+    scope = f"{outer.replace('/', '_')}{argument}/" if scoped else ""
     defaults = {
         key: parameter.default
         for key, parameter in inspect.signature(target).parameters.items()

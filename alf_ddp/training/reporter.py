@@ -3,7 +3,8 @@
 import logging
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from alf_ddp.algorithms import Algorithm
 from alf_ddp.algorithms.summaries import merged_means
@@ -41,10 +42,29 @@ class Reporter:
         self._start = time.monotonic()
         self._last_summary = (0, 0.0)  # env_steps and seconds
         self._last_save = -float("inf")
+        self._evaluation: list[Episode] = []
 
     @property
     def average_return(self) -> float | None:
         return _mean([episode.episode_return for episode in self._recent])
+
+    @contextmanager
+    def off_the_clock(self) -> Iterator[None]:
+        """A block that does not count as training time."""
+        start = time.monotonic()
+        yield
+        self._start += time.monotonic() - start
+
+    def add_evaluation(self, episodes: list[Episode]) -> None:
+        """Has the next summary report `episodes`, which are all workers'."""
+        self._evaluation = episodes
+        if episodes and rank() == 0:
+            _log.info(
+                "Evaluation at %s steps: return %s over %d episodes",
+                f"{self._environment.env_steps:,}",
+                f"{_mean([episode.episode_return for episode in episodes]):,.2f}",
+                len(episodes),
+            )
 
     def report(self, iteration: int, summarize: bool) -> None:
         """Records the episodes that have ended, and if `summarize`, the metrics."""
@@ -82,18 +102,18 @@ class Reporter:
         steps = self._environment.env_steps
         old_steps, old_seconds = self._last_summary
         self._last_summary = steps, self.seconds
-        metrics = {
+        metrics: dict[str, float | None] = {
             "iteration": self.iteration,
             "env_steps": steps,
             "seconds": self.seconds,
             "steps_per_second": (steps - old_steps) / (self.seconds - old_seconds),
             "episodes": self._num_episodes,
-            "average_return": self.average_return,
-            "average_episode_length": _mean([episode.length for episode in self._recent]),
+            "updates": self._algorithm.num_updates,
         }
-        for key in sorted({key for episode in self._recent for key in episode.info}):
-            metrics[f"info/{key}"] = _mean([e.info[key] for e in self._recent if key in e.info])
-        return metrics
+        evaluation, self._evaluation = self._evaluation, []
+        if evaluation:
+            metrics |= {f"eval/{name}": value for name, value in _averages(evaluation).items()}
+        return metrics | _averages(self._recent)
 
     def _check_info_keys(self, ended: list[tuple[int, Episode]]) -> None:
         self._unseen_keys.difference_update(*(episode.info for _, episode in ended))
@@ -104,6 +124,16 @@ class Reporter:
                     ", ".join(map(repr, sorted(self._unseen_keys))),
                 )
             self._unseen_keys.clear()
+
+
+def _averages(episodes: Sequence[Episode]) -> dict[str, float | None]:
+    averages = {
+        "average_return": _mean([episode.episode_return for episode in episodes]),
+        "average_episode_length": _mean([episode.length for episode in episodes]),
+    }
+    for key in sorted({key for episode in episodes for key in episode.info}):
+        averages[f"info/{key}"] = _mean([e.info[key] for e in episodes if key in e.info])
+    return averages
 
 
 def _mean(values: Sequence[float]) -> float | None:

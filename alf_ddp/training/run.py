@@ -97,7 +97,7 @@ def start(
     with as_bad_input("The configuration cannot be used"):
         config, recipe = settings()
     seed = secrets.randbits(31) if config.random_seed is None else config.random_seed
-    check_run(config, recipe, seed, workers)
+    check_run(config, recipe, seed, workers, local_workers)
     devices = choose_devices(placement.device, local_workers)
     threads = placement.threads_per_worker or max(1, usable_cores() // local_workers)
     backend, timeout = choose_backend(devices), placement.collective_timeout

@@ -8,12 +8,12 @@ from pathlib import Path
 import torch
 
 from alf_ddp.algorithms import Algorithm
-from alf_ddp.algorithms.learner import NotFinite
 from alf_ddp.distributed.collectives import all_max
 from alf_ddp.distributed.processes import StopRequest
-from alf_ddp.errors import Interrupted, TrainingError
+from alf_ddp.errors import Interrupted, NotFinite, TrainingError
 from alf_ddp.training.config import TrainerConfig
 from alf_ddp.training.drift import DriftWatch
+from alf_ddp.training.evaluation import Evaluator
 from alf_ddp.training.reporter import Reporter
 
 _REPORT_SECONDS = 1
@@ -35,6 +35,7 @@ def run_loop(
     horizon: int | None,
     algorithm: Algorithm,
     reporter: Reporter,
+    evaluator: Evaluator,
     stop: StopRequest,
 ) -> None:
     """Trains for `horizon` iterations, or until a signal reaches any worker."""
@@ -56,7 +57,12 @@ def run_loop(
         signal_number, report_due = all_max(mine, f"the end of iteration {iteration}").tolist()
         last = iteration == horizon or signal_number > 0
         watch.check(iteration, last)
-        summarize = last or iteration % config.summary_interval == 0
+        evaluate = not signal_number and evaluator.is_due(iteration, last)
+        if evaluate:
+            reporter.save_model(force=last)  # an evaluation that fails must not lose the run
+            with reporter.off_the_clock():
+                reporter.add_evaluation(evaluator.evaluate(stop))
+        summarize = last or evaluate or iteration % config.summary_interval == 0
         if summarize or report_due:
             reporter.report(iteration, summarize)
             reporter.save_model(force=last)

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from alf_ddp import run_folder
 from alf_ddp.algorithms.rollout import Rollout
@@ -20,8 +19,9 @@ from alf_ddp.environments import EnvironmentRecipe
 from alf_ddp.environments.environment import Environment
 from alf_ddp.errors import InputError, Interrupted, TrainingError, describe
 from alf_ddp.randomness import seed_global_generators
-from alf_ddp.training.assembly import build_algorithm
+from alf_ddp.training.assembly import build_algorithm, plan_batches
 from alf_ddp.training.config import TrainerConfig, total_iterations
+from alf_ddp.training.evaluation import Evaluator
 from alf_ddp.training.inheritance import Inheritance
 from alf_ddp.training.progress import Progress
 from alf_ddp.training.reporter import Reporter
@@ -91,29 +91,27 @@ def _train(job: Job, stop: StopRequest, stack: ExitStack) -> RunResult:
         seed_global_generators(job.seed, "environments", slots.start)
         environment = Environment(recipe, job.seed, slots, device, getattr(torch, config.dtype))
         stack.enter_context(_closing_environment(environment))
-        algorithm = build_algorithm(config, environment, job.seed).to(device)
+        spaces = environment.observation_space, environment.action_space
+        algorithm = build_algorithm(config, *spaces, job.seed).to(device)
         seed_global_generators(job.seed, "training", slots.start)
-        state = tree_map_only(
-            torch.Tensor,
-            lambda x: x.to(device, getattr(torch, config.dtype) if x.is_floating_point() else None),
-            algorithm.initial_state(len(slots)),
-        )
-        algorithm._attach(Rollout(environment, job.seed, state))
+        rollout = Rollout(environment, job.seed, algorithm._placed_initial_state(len(slots)))
+        algorithm._attach(rollout, plan_batches(config, algorithm, environment))
     if collectives.in_group():
         algorithm.activate_ddp(rank, gradient_as_bucket_view=True)
 
     horizon = total_iterations(config, environment.total_slots)
+    total_steps = horizon and horizon * config.unroll_length * environment.total_slots
     writer = progress = None
     with patiently("the run folder to be opened"):
         if rank == 0:
-            writer = RunWriter(job.folder, algorithm, config.summarize_grads_and_vars)
+            _warn_of_idle_settings(config, total_steps)
+            writer = RunWriter(job.folder, algorithm, spaces, config.summarize_grads_and_vars)
             stack.enter_context(closing(writer))
-            progress = Progress(
-                horizon and horizon * config.unroll_length * environment.total_slots
-            )
+            progress = Progress(total_steps)
             stack.enter_context(closing(progress))
     reporter = Reporter(algorithm, environment, recipe.info_keys, writer, progress)
-    run_loop(config, horizon, algorithm, reporter, stop)
+    evaluator = Evaluator(config, recipe, job.seed, algorithm)
+    run_loop(config, horizon, algorithm, reporter, evaluator, stop)
     return RunResult(
         job.folder,
         reporter.iteration,
@@ -139,6 +137,21 @@ def _closing_environment(environment: Environment) -> Iterator[None]:
         closer.join(_CLOSE_SECONDS)
         raise
     environment.close()
+
+
+def _warn_of_idle_settings(config: TrainerConfig, total_steps: int | None) -> None:
+    if total_steps and total_steps < config.initial_collect_steps:
+        _log.warning(
+            "This run ends after %d steps, and learning would start at %d. To learn, lower "
+            "TrainerConfig.initial_collect_steps.",
+            total_steps,
+            config.initial_collect_steps,
+        )
+    for name in ("eval_interval", "num_eval_episodes"):
+        if not config.evaluate and getattr(config, name) != getattr(TrainerConfig, name):
+            _log.warning(
+                "TrainerConfig.%s has no effect unless TrainerConfig.evaluate is on.", name
+            )
 
 
 def _layout(job: Job) -> str:

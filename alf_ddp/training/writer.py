@@ -5,30 +5,31 @@ import math
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-import safetensors.torch
-import torch
 from torch import nn
 
 from alf_ddp import run_folder
-from alf_ddp.distributed.files import write_atomically
 from alf_ddp.environments.slots import Episode
+from alf_ddp.training.model_file import Spaces, save_model
 
 # ALF's names, each drawn against iterations and against environment steps.
 _ALF_TAGS = {
     "average_return": "AverageReturn",
     "average_episode_length": "AverageEpisodeLength",
     "episodes": "NumberOfEpisodes",
+    "eval/average_return": "EvalAverageReturn",
+    "eval/average_episode_length": "EvalAverageEpisodeLength",
 }
 _OTHER_TAGS = {"steps_per_second": "time/throughput", "seconds": "time/seconds"}
 
 
 class RunWriter:
-    def __init__(self, folder: Path, module: nn.Module, histograms: bool) -> None:
+    def __init__(self, folder: Path, module: nn.Module, spaces: Spaces, histograms: bool) -> None:
         # Imported here, since the launcher and the other workers have no use for it.
         from torch.utils.tensorboard import SummaryWriter
 
         self._folder = folder
         self._module = module
+        self._spaces = spaces
         self._histograms = histograms
         self._board = SummaryWriter(str(folder / run_folder.TENSORBOARD), flush_secs=10)
         (folder / run_folder.EPISODES).write_text(f"{run_folder.EPISODES_HEADER}\n")
@@ -59,14 +60,7 @@ class RunWriter:
                         self._board.add_histogram(f"summarize_{kind}/{name}", values, iteration)
 
     def save_model(self) -> None:
-        # Copied, because safetensors refuses tensors that share memory, as tied weights do.
-        tensors = {
-            name: value.detach().cpu().clone(memory_format=torch.contiguous_format)
-            for name, value in self._module.state_dict().items()
-            if isinstance(value, torch.Tensor)
-        }
-        metadata = {"format_version": str(run_folder.FORMAT_VERSION)}
-        write_atomically(self._folder / run_folder.MODEL, safetensors.torch.save(tensors, metadata))
+        save_model(self._folder / run_folder.MODEL, self._module, self._spaces)
 
     def close(self) -> None:
         self._board.close()

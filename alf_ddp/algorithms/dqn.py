@@ -1,0 +1,93 @@
+"""Deep Q-learning (Mnih et al., 2015), with double Q-learning (van Hasselt et al., 2016)."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from gymnasium import Space, spaces
+from torch import Tensor, nn
+from torch.distributions import Categorical
+from torch.nn import functional as F
+
+from alf_ddp.algorithms.off_policy import OffPolicyAlgorithm
+from alf_ddp.algorithms.optimizers import Optimizer
+from alf_ddp.algorithms.records import AlgStep, LossInfo, Transitions
+from alf_ddp.algorithms.schedules import Schedule, check_schedule, value_at
+from alf_ddp.algorithms.targets import check_tau, move_target, target_copy
+from alf_ddp.environments import TimeStep
+from alf_ddp.errors import check_flag, check_integer
+from alf_ddp.networks import QNetwork
+from alf_ddp.networks.recurrent import without_memory
+
+
+class DqnInfo(NamedTuple):
+    value: Tensor
+    next_value: Tensor
+
+
+class DqnAlgorithm(OffPolicyAlgorithm):
+    """Descends the Huber loss of `Q(s, a) - (r + discount Q'(s', a'))`, for discrete actions.
+
+    Args:
+        q_network_ctor: makes Q, with the output `[B, A]`, from the two spaces.
+        epsilon_greedy: the chance of a random action in training: a number or a schedule.
+        double_q: a' is the best action by Q, else by the target network Q'.
+        target_update_period: the updates between two moves of Q'.
+        target_update_tau: how far Q' then moves towards Q.
+    """
+
+    action_spaces = (spaces.Discrete,)
+
+    def __init__(
+        self,
+        observation_space: Space[Any],
+        action_space: Space[Any],
+        q_network_ctor: Callable[..., nn.Module] = QNetwork,
+        gamma: float = 0.99,
+        n_step: int = 1,
+        epsilon_greedy: float | Schedule = 0.1,
+        double_q: bool = True,
+        target_update_period: int = 100,
+        target_update_tau: float = 1.0,
+        optimizer: Optimizer | None = None,
+    ) -> None:
+        super().__init__(optimizer, gamma, n_step)
+        check_schedule("DqnAlgorithm.epsilon_greedy", epsilon_greedy, high=1)
+        check_flag("DqnAlgorithm.double_q", double_q)
+        check_integer("DqnAlgorithm.target_update_period", target_update_period, 1)
+        check_tau("DqnAlgorithm.target_update_tau", target_update_tau)
+        self.epsilon_greedy, self.double_q = epsilon_greedy, double_q
+        self.target_update_period, self.target_update_tau = target_update_period, target_update_tau
+        both = observation_space, action_space
+        self.q = without_memory("DqnAlgorithm.q_network_ctor", q_network_ctor, *both)
+        self.target_q = target_copy(self.q)
+
+    def rollout_step(self, time_step: TimeStep, state: Any) -> AlgStep:
+        epsilon = value_at(self.epsilon_greedy, self.progress)
+        self.summarize("epsilon", epsilon)
+        values, _ = self.q(time_step.observation, ())
+        chances = torch.full_like(values, epsilon / values.shape[1])
+        chances += (1 - epsilon) * F.one_hot(values.argmax(1), values.shape[1]).to(values)
+        return AlgStep(self.sample(Categorical(logits=chances.log(), validate_args=False)))
+
+    def predict_step(self, time_step: TimeStep, state: Any) -> AlgStep:
+        values, _ = self.q(time_step.observation, ())
+        return AlgStep(values.argmax(1))
+
+    def train_step(self, batch: Transitions, state: Any) -> AlgStep:
+        with torch.no_grad():
+            next_values, _ = self.target_q(batch.next_observation, ())
+            chooser = self.q(batch.next_observation, ())[0] if self.double_q else next_values
+            next_value = next_values.gather(1, chooser.argmax(1, keepdim=True))[:, 0]
+        values, _ = self.q(batch.observation, ())
+        return AlgStep(info=DqnInfo(values.gather(1, batch.action[:, None])[:, 0], next_value))
+
+    def calc_loss(self, experience: Transitions) -> LossInfo:
+        value, next_value = experience.info
+        self.summarize("q_value", value)
+        target = experience.reward + experience.discount * next_value
+        return LossInfo(F.huber_loss(value, target, reduction="none"))
+
+    def after_update(self) -> None:
+        if self.num_updates % self.target_update_period == 0:
+            move_target(self.target_q, self.q, self.target_update_tau)

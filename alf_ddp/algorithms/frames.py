@@ -1,0 +1,93 @@
+"""Keeps each slot's latest observations, and each frame of a stacked observation only once."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space
+from numpy.typing import NDArray
+from torch.utils._pytree import tree_map
+
+from alf_ddp.algorithms.records import take_rows
+from alf_ddp.environments.nests import leaves
+
+Indices = NDArray[np.int64]
+
+_SMALL_BYTES = 1024
+
+
+def observation_bytes(space: Space[Any], dtype: torch.dtype) -> int:
+    """The size of one observation, whose floats have `dtype`."""
+    return sum(
+        math.prod(leaf.shape or ())
+        * (dtype if np.dtype(leaf.dtype).kind == "f" else np.dtype(leaf.dtype)).itemsize
+        for _, leaf in leaves(space)
+    )
+
+
+def frames_needed(steps: int, sequence_length: int, stack: int, nbytes: int) -> int:
+    """Room for one slot's `steps`, where an observation is `stack` frames and `nbytes` in all.
+
+    A step adds one frame, and an episode's start a whole stack. Small observations get room for
+    any number of starts, and large ones for episodes of `8 * stack` steps.
+    """
+    starts = steps * stack if nbytes <= _SMALL_BYTES else steps // 8
+    return steps + starts + 2 * stack * (sequence_length + 1)
+
+
+class FrameStore:
+    """A ring of frames for each slot. An observation's position is the count of its last frame.
+
+    Attributes:
+        written: `[B]`, the frames that each slot has been given.
+    """
+
+    def __init__(self, first_observation: Any, num_slots: int, capacity: int, stack: int) -> None:
+        self._capacity, self._stack = capacity, stack
+        dimensions = 1 if stack == 1 else 2
+        self._frames = tree_map(
+            lambda x: torch.empty((num_slots * capacity, *x.shape[dimensions:]), dtype=x.dtype),
+            first_observation,
+        )
+        self.written = np.zeros(num_slots, np.int64)
+        self.add(first_observation, np.arange(num_slots))
+
+    @property
+    def oldest(self) -> Indices:
+        """`[B]`, the first position whose observation is still whole."""
+        return self.written - self._capacity + self._stack - 1
+
+    def add(self, observation: Any, rows: Indices) -> None:
+        """Adds the `rows` of `observation`, `[B, ...]`, with all their frames."""
+        chosen = observation
+        if len(rows) < len(self.written):
+            chosen = tree_map(lambda x: x[rows], observation)
+        if self._stack == 1:
+            self._write(chosen, rows)
+        else:
+            for frame in chosen.unbind(1):
+                self._write(frame, rows)
+
+    def add_following(self, observation: Any, previous: Any) -> None:
+        """Adds what came after `previous`, the latest observation, in every slot."""
+        rows = np.arange(len(self.written))
+        if self._stack == 1:
+            self._write(observation, rows)
+            return
+        same = observation.numpy()[:, :-1] == previous.numpy()[:, 1:]
+        shifted = same.reshape(len(rows), -1).all(1)
+        self._write(observation[:, -1][rows[shifted]], rows[shifted])
+        if not shifted.all():
+            self.add(observation, rows[~shifted])
+
+    def get(self, rows: Indices, positions: Indices) -> Any:
+        """Observations `[T, N, ...]` for `rows`, `[N]`, and `positions`, `[T, N]`."""
+        if self._stack > 1:
+            rows, positions = rows[:, None], positions[..., None] + np.arange(1 - self._stack, 1)
+        return take_rows(self._frames, rows * self._capacity + positions % self._capacity)
+
+    def _write(self, frames: Any, rows: Indices) -> None:
+        places = torch.from_numpy(rows * self._capacity + self.written[rows] % self._capacity)
+        tree_map(lambda store, new: store.index_copy_(0, places, new), self._frames, frames)
+        self.written[rows] += 1

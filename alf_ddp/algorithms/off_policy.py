@@ -1,0 +1,144 @@
+"""The base class of algorithms that learn from replay."""
+
+import math
+from typing import Any
+
+import torch
+from gymnasium import Space, spaces
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from alf_ddp.algorithms.algorithm import Algorithm
+from alf_ddp.algorithms.frames import frames_needed, observation_bytes
+from alf_ddp.algorithms.minibatches import Batching, MemberNoise, deal
+from alf_ddp.algorithms.optimizers import Optimizer
+from alf_ddp.algorithms.records import Transitions
+from alf_ddp.algorithms.replay import Replay
+from alf_ddp.algorithms.rollout import Rollout
+from alf_ddp.environments.environment import Environment
+from alf_ddp.errors import InputError, check_integer, check_number
+from alf_ddp.networks.action_box import bounded_entries, is_continuous
+from alf_ddp.randomness import Noise, SlotNoise
+
+_BOOKKEEPING_BYTES = 26  # for each step: its reward, how it ended, and where its frames are
+
+
+class OffPolicyAlgorithm(Algorithm):
+    """Acts without gradients, stores each step, and runs `train_step` on `Transitions`.
+
+    Until `TrainerConfig.initial_collect_steps` it does not learn, and uniformly random actions
+    replace those of `rollout_step`.
+
+    Args:
+        gamma: the discount.
+        n_step: the most rewards that a transition sums before it bootstraps.
+    """
+
+    def __init__(
+        self, optimizer: Optimizer | None = None, gamma: float = 0.99, n_step: int = 1
+    ) -> None:
+        super().__init__(optimizer)
+        check_number(f"{type(self).__name__}.gamma", gamma, 0, 1)
+        check_integer(f"{type(self).__name__}.n_step", n_step, 1)
+        self.gamma, self.n_step = gamma, n_step
+        self._replay: Replay | None = None
+
+    def train_iter(self, unroll_length: int) -> None:
+        rollout, plan = self._attached(), self._batching
+        environment = rollout.environment
+        size, length = plan.mini_batch_size or 0, plan.mini_batch_length or 0
+        for _ in range(unroll_length):
+            self._collect(at_random=environment.env_steps < plan.initial_collect_steps)
+        self.normalizers.update()
+        if environment.env_steps < plan.initial_collect_steps or environment.steps < length:
+            return
+        assert self._replay is not None
+        for _ in range(plan.num_updates_per_train_iter or 0):
+            share = deal(self.num_updates * size, size, environment.slots, environment.total_slots)
+            self._minibatch_noise.seek(self.num_updates)
+            noise = MemberNoise(self._minibatch_noise, share)
+            where = noise.uniform(share.rows.shape)
+            batch = self._replay.sample(share.rows, where, length, self.n_step, self.gamma)
+            self._update(*self._minibatch_loss(self._prepared(batch), share, noise))
+
+    @torch.no_grad()
+    def _collect(self, at_random: bool) -> None:
+        assert self._replay is not None
+        rollout = self._attached()
+        time_step, before = rollout.time_step, rollout.state
+        action, state, info = self.rollout_step(self.normalizers.time_step(time_step), before)
+        if at_random:
+            action = _random_like(action, rollout.environment.action_space, rollout.noise)
+        rollout.advance(action, state)
+        self.normalizers.record(time_step.observation, rollout.time_step)
+        self._replay.add(action, info, before, rollout.time_step)
+
+    def _prepared(self, batch: Transitions) -> Transitions:
+        """Replay holds raw values, so that old steps get today's normalization."""
+        device = self._attached().time_step.reward.device
+        if device.type != "cpu":
+            batch = tree_map_only(Tensor, lambda x: x.to(device), batch)
+        return batch._replace(
+            observation=self.normalizers.observation(batch.observation),
+            next_observation=self.normalizers.observation(batch.next_observation),
+            reward=self.normalizers.reward(batch.reward),
+        )
+
+    def _plan(self, batching: Batching, unroll_length: int, environment: Environment) -> Batching:
+        steps, length = batching.replay_buffer_length or 100_000, batching.mini_batch_length or 1
+        slots = environment.total_slots
+        if steps < slots * length:
+            raise InputError(
+                f"TrainerConfig.replay_buffer_length is {steps}, a total over {slots} environments "
+                f"that each need room for {length}. Raise it to at least {slots * length}."
+            )
+        return Batching(
+            mini_batch_size=batching.mini_batch_size or 256,
+            mini_batch_length=length,
+            num_updates_per_train_iter=batching.num_updates_per_train_iter or 4,
+            replay_buffer_length=steps,
+            initial_collect_steps=batching.initial_collect_steps,
+        )
+
+    def _attach(self, rollout: Rollout, batching: Batching | None = None) -> None:
+        assert batching is not None
+        super()._attach(rollout, batching)
+        environment = rollout.environment
+        self._minibatch_noise = SlotNoise(rollout.seed, "minibatch", environment.slots)
+        self._replay = Replay(
+            rollout.time_step.observation,
+            len(environment.slots),
+            *_capacities(batching, environment),
+            environment.frame_stack,
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_replay": None}
+
+
+def replay_bytes(plan: Batching, environment: Environment) -> int:
+    """The size of a full replay over all workers, without an algorithm's own `info` and state."""
+    steps, frames = _capacities(plan, environment)
+    observation = observation_bytes(environment.observation_space, environment.dtype)
+    step = _BOOKKEEPING_BYTES + 8 * math.prod(environment.action_space.shape or ())
+    frame = observation // environment.frame_stack
+    return environment.total_slots * (steps * step + frames * frame)
+
+
+def _capacities(plan: Batching, environment: Environment) -> tuple[int, int]:
+    """The steps and the frames that each slot keeps."""
+    steps = -(-(plan.replay_buffer_length or 0) // environment.total_slots)
+    size = observation_bytes(environment.observation_space, environment.dtype)
+    return steps, frames_needed(steps, plan.mini_batch_length or 0, environment.frame_stack, size)
+
+
+def _random_like(action: Tensor, space: Space[Any], noise: Noise) -> Tensor:
+    """Uniform over `space`; where there is no such thing, `action` itself."""
+    uniform = noise.uniform(tuple(action.shape))
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        values = uniform * (space.n if isinstance(space, spaces.Discrete) else space.nvec) // 1
+    elif isinstance(space, spaces.Box) and is_continuous(space) and bounded_entries(space).all():
+        values = space.low + uniform * (space.high - space.low)
+    else:
+        return action
+    return torch.from_numpy(values).to(action)

@@ -1,0 +1,131 @@
+"""Proximal policy optimization (Schulman et al., 2017)."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from gymnasium import Space
+from torch import Tensor, nn
+
+from alf_ddp.algorithms.actor_and_value import ActorAndValue
+from alf_ddp.algorithms.optimizers import Optimizer
+from alf_ddp.algorithms.records import AlgStep, Experience, LossInfo
+from alf_ddp.algorithms.returns import generalized_advantages
+from alf_ddp.algorithms.schedules import Schedule, check_schedule, value_at
+from alf_ddp.distributed import global_mean, standardize
+from alf_ddp.environments import TimeStep
+from alf_ddp.errors import InputError, check_flag, check_number, check_positive
+from alf_ddp.networks import ActorDistributionNetwork, ValueNetwork
+
+
+class PPOTargets(NamedTuple):
+    """What stays fixed through the epochs."""
+
+    log_prob: Tensor
+    advantage: Tensor
+    value_target: Tensor
+
+
+class PPOInfo(NamedTuple):
+    log_prob: Tensor
+    entropy: Tensor
+    value: Tensor
+    old: PPOTargets
+
+
+@dataclass(frozen=True, kw_only=True)
+class PPOLoss:
+    """`-min(r A, clip(r, 1 - e, 1 + e) A) + td_loss_weight (R - V)² - entropy_regularization H`.
+
+    Args:
+        importance_ratio_clipping: e, a number or a schedule.
+        td_lambda: lambda of the generalized advantage A and of the return R.
+        normalize_advantages: scale A to mean 0 and deviation 1 over the whole global unroll.
+    """
+
+    importance_ratio_clipping: float | Schedule = 0.2
+    td_lambda: float = 0.95
+    normalize_advantages: bool = True
+    td_loss_weight: float = 0.5
+    entropy_regularization: float = 0.0
+
+    def __post_init__(self) -> None:
+        check_schedule("PPOLoss.importance_ratio_clipping", self.importance_ratio_clipping)
+        check_number("PPOLoss.td_lambda", self.td_lambda, 0, 1)
+        check_flag("PPOLoss.normalize_advantages", self.normalize_advantages)
+        for name in ("td_loss_weight", "entropy_regularization"):
+            check_number(f"PPOLoss.{name}", getattr(self, name))
+
+    def __call__(self, info: PPOInfo, progress: float) -> LossInfo:
+        limit = value_at(self.importance_ratio_clipping, progress)
+        log_ratio = info.log_prob - info.old.log_prob
+        ratio = log_ratio.exp()
+        clipped = ratio.clamp(1 - limit, 1 + limit)
+        policy = -torch.minimum(ratio * info.old.advantage, clipped * info.old.advantage)
+        value = (info.old.value_target - info.value).square()
+        loss = policy + self.td_loss_weight * value - self.entropy_regularization * info.entropy
+        terms = {"policy": policy, "value": value, "entropy": info.entropy}
+        # An estimate of KL(old, new) that is unbiased and never negative.
+        kl = ratio.detach() - 1 - log_ratio.detach()
+        return LossInfo(loss, terms | {"kl": kl, "clip_fraction": ratio != clipped})
+
+
+class PPOAlgorithm(ActorAndValue):
+    """PPO for discrete and continuous actions. `TrainerConfig` sets its epochs and minibatches.
+
+    Args:
+        loss: `PPOLoss()` if None.
+        target_kl: drop the rest of an unroll once a minibatch's mean KL exceeds 1.5 times this.
+
+    The other arguments are those of `ActorCriticAlgorithm`.
+    """
+
+    def __init__(
+        self,
+        observation_space: Space[Any],
+        action_space: Space[Any],
+        actor_network_ctor: Callable[..., nn.Module] = ActorDistributionNetwork,
+        value_network_ctor: Callable[..., nn.Module] = ValueNetwork,
+        encoder_ctor: Callable[..., Any] | None = None,
+        gamma: float = 0.99,
+        loss: PPOLoss | None = None,
+        target_kl: float | None = None,
+        optimizer: Optimizer | None = None,
+    ) -> None:
+        networks = actor_network_ctor, value_network_ctor, encoder_ctor
+        super().__init__(observation_space, action_space, *networks, gamma, optimizer)
+        self.loss = loss or PPOLoss()
+        if not isinstance(self.loss, PPOLoss):
+            raise InputError("PPOAlgorithm.loss must be @PPOLoss(), or None.")
+        if target_kl is not None:
+            check_positive("PPOAlgorithm.target_kl", target_kl)
+        self.target_kl = target_kl
+
+    def rollout_step(self, time_step: TimeStep, state: Any) -> AlgStep:
+        policy, value, state = self._policy_and_value(time_step.observation, state)
+        action = self.sample(policy)
+        return AlgStep(action, state, (policy.log_prob(action), value))
+
+    def preprocess_experience(self, experience: Experience) -> Experience:
+        log_prob, value = experience.info
+        inputs = experience.reward, value, experience.done, experience.bootstrap_value
+        advantage = generalized_advantages(*inputs, self.gamma, self.loss.td_lambda)
+        value_target = advantage + value
+        if self.loss.normalize_advantages:
+            advantage = standardize(advantage)
+        return experience._replace(info=PPOTargets(log_prob, advantage, value_target))
+
+    def train_step(self, batch: Experience, state: Any) -> AlgStep:
+        policy, value, state = self._policy_and_value(batch.observation, state)
+        info = PPOInfo(policy.log_prob(batch.action), policy.entropy(), value, batch.info)
+        return AlgStep(state=state, info=info)
+
+    def calc_loss(self, experience: Experience) -> LossInfo:
+        return self.loss(experience.info, self.progress)
+
+    def should_stop(self, loss_info: LossInfo) -> bool:
+        if self.target_kl is None:
+            return False
+        assert loss_info.extra is not None
+        return global_mean(loss_info.extra["kl"], loss_info.mask) > 1.5 * self.target_kl

@@ -1,0 +1,149 @@
+"""Soft actor-critic (Haarnoja et al., 2018), also for discrete actions (Christodoulou, 2019)."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from gymnasium import Space, spaces
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from alf_ddp.algorithms.off_policy import OffPolicyAlgorithm
+from alf_ddp.algorithms.optimizers import Optimizer
+from alf_ddp.algorithms.records import AlgStep, LossInfo, Transitions
+from alf_ddp.algorithms.targets import check_tau, frozen, move_target, target_copy
+from alf_ddp.environments import TimeStep
+from alf_ddp.errors import check_number, check_positive
+from alf_ddp.networks import ActorDistributionNetwork, CriticNetwork, QNetwork
+from alf_ddp.networks.action_box import bounded_box
+from alf_ddp.networks.recurrent import without_memory
+
+
+class SacInfo(NamedTuple):
+    values: Tensor  # `[B, 2]`: each critic's, of the stored action
+    policy_value: Tensor  # the smaller critic's, of the policy's action
+    entropy: Tensor
+    next_value: Tensor  # the same two for the next observation, by the target critics
+    next_entropy: Tensor
+
+
+class SacAlgorithm(OffPolicyAlgorithm):
+    """Maximizes the return plus alpha times the entropy, and learns alpha.
+
+    Args:
+        actor_network_ctor: makes the policy from the two spaces. In place of a `Box` it is given
+            an unbounded one; tanh takes its samples into the real box.
+        critic_network_ctor: by default `CriticNetwork` for a `Box`, and `QNetwork` for `Discrete`.
+        target_entropy: by default -1 for each continuous entry, in the units of [-1, 1], or 0.3
+            times the largest entropy of discrete actions.
+        initial_alpha: the first temperature.
+        target_update_tau: how far the target critics follow after each update.
+        optimizer: for each of actor, critics and alpha that has none of its own.
+    """
+
+    action_spaces = (spaces.Discrete, spaces.Box)
+
+    def __init__(
+        self,
+        observation_space: Space[Any],
+        action_space: Space[Any],
+        actor_network_ctor: Callable[..., nn.Module] = ActorDistributionNetwork,
+        critic_network_ctor: Callable[..., nn.Module] | None = None,
+        gamma: float = 0.99,
+        n_step: int = 1,
+        target_entropy: float | None = None,
+        initial_alpha: float = 1.0,
+        target_update_tau: float = 0.005,
+        optimizer: Optimizer | None = None,
+        actor_optimizer: Optimizer | None = None,
+        critic_optimizer: Optimizer | None = None,
+        alpha_optimizer: Optimizer | None = None,
+    ) -> None:
+        super().__init__(optimizer, gamma, n_step)
+        check_positive("SacAlgorithm.initial_alpha", initial_alpha)
+        check_tau("SacAlgorithm.target_update_tau", target_update_tau)
+        self.target_update_tau = target_update_tau
+        samples: Space[Any]
+        if isinstance(action_space, spaces.Discrete):
+            self.box, samples = None, action_space
+            most_entropy, usual_entropy = math.log(action_space.n), 0.3 * math.log(action_space.n)
+            critic_network_ctor = critic_network_ctor or QNetwork
+        else:
+            self.box = bounded_box("SacAlgorithm", action_space)
+            samples, entries = (
+                spaces.Box(-np.inf, np.inf, action_space.shape),
+                self.box.radius.numel(),
+            )
+            most_entropy, usual_entropy = entries * math.log(2), -entries
+            critic_network_ctor = critic_network_ctor or CriticNetwork
+        self.target_entropy = usual_entropy if target_entropy is None else target_entropy
+        least_entropy = 0 if self.box is None else -math.inf
+        check_number(
+            "SacAlgorithm.target_entropy", self.target_entropy, least_entropy, most_entropy
+        )
+
+        name = "SacAlgorithm.{}_network_ctor".format
+        self.actor = without_memory(name("actor"), actor_network_ctor, observation_space, samples)
+        self.critics = nn.ModuleList(
+            without_memory(name("critic"), critic_network_ctor, observation_space, action_space)
+            for _ in range(2)
+        )
+        self.target_critics = target_copy(self.critics)
+        self.log_alpha = nn.Parameter(torch.tensor(math.log(initial_alpha)))
+        self.add_optimizer("actor", actor_optimizer, self.actor)
+        self.add_optimizer("critic", critic_optimizer, self.critics)
+        self.add_optimizer("alpha", alpha_optimizer, self.log_alpha)
+
+    def rollout_step(self, time_step: TimeStep, state: Any) -> AlgStep:
+        policy, _ = self.actor(time_step.observation, ())
+        return AlgStep(self._to_action(self.sample(policy)))
+
+    def predict_step(self, time_step: TimeStep, state: Any) -> AlgStep:
+        policy, _ = self.actor(time_step.observation, ())
+        return AlgStep(self._to_action(policy.mode))
+
+    def train_step(self, batch: Transitions, state: Any) -> AlgStep:
+        values = self._values(self.critics, batch.observation, batch.action)
+        with frozen(self.critics):
+            now = self._value_and_entropy(self.critics, batch.observation)
+        with torch.no_grad():
+            following = self._value_and_entropy(self.target_critics, batch.next_observation)
+        return AlgStep(info=SacInfo(values, *now, *following))
+
+    def calc_loss(self, experience: Transitions) -> LossInfo:
+        info, alpha = experience.info, self.log_alpha.detach().exp()
+        self.summarize("alpha", alpha)
+        self.summarize("entropy", info.entropy)
+        soft_value = info.next_value + alpha * info.next_entropy
+        target = experience.reward + experience.discount * soft_value
+        terms = {
+            "critic": 0.5 * (info.values - target[..., None]).square().sum(-1),
+            "actor": -(info.policy_value + alpha * info.entropy),
+            "alpha": self.log_alpha * (info.entropy.detach() - self.target_entropy),
+        }
+        return LossInfo(terms["critic"] + terms["actor"] + terms["alpha"], terms)
+
+    def after_update(self) -> None:
+        move_target(self.target_critics, self.critics, self.target_update_tau)
+
+    def _to_action(self, sample: Tensor) -> Tensor:
+        return sample if self.box is None else self.box.from_unit(sample.tanh())
+
+    def _values(self, critics: nn.ModuleList, observation: Any, action: Tensor) -> Tensor:
+        if self.box is None:
+            return torch.cat([q(observation, ())[0].gather(1, action[:, None]) for q in critics], 1)
+        return torch.stack([q((observation, action), ())[0] for q in critics], 1)
+
+    def _value_and_entropy(self, critics: nn.ModuleList, observation: Any) -> tuple[Tensor, Tensor]:
+        """Of the policy's action, each `[B]`: exact if it is discrete, else from one sample."""
+        policy, _ = self.actor(observation, ())
+        if self.box is None:
+            values = torch.minimum(*(q(observation, ())[0] for q in critics))
+            return (policy.probs * values).sum(1), policy.entropy()
+        sample = self.sample(policy)
+        # log(1 - tanh²), written so that it stays finite where tanh saturates.
+        log_slope = 2 * (math.log(2) - sample - F.softplus(-2 * sample))
+        entropy = log_slope.reshape(len(sample), -1).sum(1) - policy.log_prob(sample)
+        return self._values(critics, observation, self._to_action(sample)).amin(1), entropy

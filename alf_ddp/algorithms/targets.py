@@ -1,0 +1,44 @@
+"""Networks that a loss reads without training them."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+import torch
+from torch import nn
+
+from alf_ddp.errors import check_number, check_positive
+
+Network = TypeVar("Network", bound=nn.Module)
+
+
+def target_copy(network: Network) -> Network:
+    """A copy that no optimizer changes."""
+    return copy.deepcopy(network).requires_grad_(False)
+
+
+def check_tau(name: str, tau: float) -> None:
+    check_positive(name, tau)
+    check_number(name, tau, 0, 1)
+
+
+@torch.no_grad()
+def move_target(target: nn.Module, network: nn.Module, tau: float) -> None:
+    """`target += tau * (network - target)`. Buffers are copied."""
+    torch._foreach_lerp_(list(target.parameters()), list(network.parameters()), tau)
+    for old, new in zip(target.buffers(), network.buffers(), strict=True):
+        old.copy_(new)
+
+
+@contextmanager
+def frozen(network: nn.Module) -> Iterator[None]:
+    """What `network` computes in this block passes gradients to its inputs, not its parameters."""
+    trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
+    for parameter in trained:
+        parameter.requires_grad_(False)
+    try:
+        yield
+    finally:
+        for parameter in trained:
+            parameter.requires_grad_(True)

@@ -1,0 +1,125 @@
+"""Twin delayed DDPG (Fujimoto et al., 2018), and DDPG (Lillicrap et al., 2016) as a setting."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from gymnasium import Space, spaces
+from torch import Tensor, nn
+from torch.distributions import Normal
+
+from alf_ddp.algorithms.off_policy import OffPolicyAlgorithm
+from alf_ddp.algorithms.optimizers import Optimizer
+from alf_ddp.algorithms.records import AlgStep, LossInfo, Transitions
+from alf_ddp.algorithms.schedules import Schedule, check_schedule, value_at
+from alf_ddp.algorithms.targets import check_tau, frozen, move_target, target_copy
+from alf_ddp.environments import TimeStep
+from alf_ddp.errors import check_integer, check_number
+from alf_ddp.networks import ActorDistributionNetwork, CriticNetwork
+from alf_ddp.networks.action_box import bounded_box
+from alf_ddp.networks.recurrent import without_memory
+
+
+class Td3Info(NamedTuple):
+    values: Tensor  # `[B, critics]`, of the stored action
+    next_value: Tensor
+    policy_value: Tensor | None  # None in the updates that leave the actor alone
+
+
+class Td3Algorithm(OffPolicyAlgorithm):
+    """A deterministic policy for a bounded `Box`. Noise is in units of half the box's width.
+
+    DDPG is `num_critics = 1`, `policy_delay = 1` and `target_noise = 0`.
+
+    Args:
+        actor_network_ctor: makes the policy from the two spaces; the action is its mode.
+        exploration_noise: the deviation added to actions in training: a number or a schedule.
+        target_noise: the deviation added to the target action, clipped at `target_noise_clip`.
+        num_critics: the target is the smallest of this many estimates.
+        policy_delay: the actor and the targets move once in this many updates.
+        target_update_tau: how far the targets then follow.
+        optimizer: for each of actor and critics that has none of its own.
+    """
+
+    action_spaces = (spaces.Box,)
+
+    def __init__(
+        self,
+        observation_space: Space[Any],
+        action_space: Space[Any],
+        actor_network_ctor: Callable[..., nn.Module] = ActorDistributionNetwork,
+        critic_network_ctor: Callable[..., nn.Module] = CriticNetwork,
+        gamma: float = 0.99,
+        n_step: int = 1,
+        exploration_noise: float | Schedule = 0.1,
+        target_noise: float = 0.2,
+        target_noise_clip: float = 0.5,
+        num_critics: int = 2,
+        policy_delay: int = 2,
+        target_update_tau: float = 0.005,
+        optimizer: Optimizer | None = None,
+        actor_optimizer: Optimizer | None = None,
+        critic_optimizer: Optimizer | None = None,
+    ) -> None:
+        super().__init__(optimizer, gamma, n_step)
+        check_schedule("Td3Algorithm.exploration_noise", exploration_noise)
+        check_number("Td3Algorithm.target_noise", target_noise)
+        check_number("Td3Algorithm.target_noise_clip", target_noise_clip)
+        check_integer("Td3Algorithm.num_critics", num_critics, 1)
+        check_integer("Td3Algorithm.policy_delay", policy_delay, 1)
+        check_tau("Td3Algorithm.target_update_tau", target_update_tau)
+        self.exploration_noise, self.policy_delay = exploration_noise, policy_delay
+        self.target_noise, self.target_noise_clip = target_noise, target_noise_clip
+        self.target_update_tau = target_update_tau
+        self.box = bounded_box("Td3Algorithm", action_space)
+
+        name, both = "Td3Algorithm.{}_network_ctor".format, (observation_space, action_space)
+        self.actor = without_memory(name("actor"), actor_network_ctor, *both)
+        self.critics = nn.ModuleList(
+            without_memory(name("critic"), critic_network_ctor, *both) for _ in range(num_critics)
+        )
+        self.target_actor, self.target_critics = target_copy(self.actor), target_copy(self.critics)
+        self.add_optimizer("actor", actor_optimizer, self.actor)
+        self.add_optimizer("critic", critic_optimizer, self.critics)
+
+    def rollout_step(self, time_step: TimeStep, state: Any) -> AlgStep:
+        action = self.predict_step(time_step, state).output
+        return AlgStep(self._perturbed(action, value_at(self.exploration_noise, self.progress)))
+
+    def predict_step(self, time_step: TimeStep, state: Any) -> AlgStep:
+        return AlgStep(self.actor(time_step.observation, ())[0].mode)
+
+    def train_step(self, batch: Transitions, state: Any) -> AlgStep:
+        with torch.no_grad():
+            action = self.target_actor(batch.next_observation, ())[0].mode
+            action = self._perturbed(action, self.target_noise, self.target_noise_clip)
+            next_value = _values(self.target_critics, batch.next_observation, action).amin(1)
+        values = _values(self.critics, batch.observation, batch.action)
+        policy_value = None
+        if (self.num_updates + 1) % self.policy_delay == 0:
+            action = self.actor(batch.observation, ())[0].mode
+            with frozen(self.critics[0]):
+                policy_value, _ = self.critics[0]((batch.observation, action), ())
+        return AlgStep(info=Td3Info(values, next_value, policy_value))
+
+    def calc_loss(self, experience: Transitions) -> LossInfo:
+        info = experience.info
+        target = experience.reward + experience.discount * info.next_value
+        critic = (info.values - target[..., None]).square().sum(-1)
+        if info.policy_value is None:
+            return LossInfo(critic, {"critic": critic})
+        return LossInfo(critic - info.policy_value, {"critic": critic, "actor": -info.policy_value})
+
+    def after_update(self) -> None:
+        if self.num_updates % self.policy_delay == 0:
+            move_target(self.target_actor, self.actor, self.target_update_tau)
+            move_target(self.target_critics, self.critics, self.target_update_tau)
+
+    def _perturbed(self, action: Tensor, deviation: float, limit: float = torch.inf) -> Tensor:
+        noise = self.sample(Normal(torch.zeros_like(action), deviation, validate_args=False))
+        unit = self.box.to_unit(action) + noise.clamp(-limit, limit)
+        return self.box.from_unit(unit.clamp(-1, 1))
+
+
+def _values(critics: nn.ModuleList, observation: Any, action: Tensor) -> Tensor:
+    return torch.stack([critic((observation, action), ())[0] for critic in critics], 1)

@@ -1,0 +1,34 @@
+"""Spaces whose members are nested in `Dict` and `Tuple`, and the values that belong to them."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from gymnasium import Space, spaces
+
+Path = tuple[Any, ...]  # the keys that lead to a leaf
+
+
+def leaves(space: Space[Any], path: Path = ()) -> Iterator[tuple[Path, Space[Any]]]:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        members = space.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
+        for key, member in members:
+            yield from leaves(member, (*path, key))
+    else:
+        yield path, space
+
+
+def leaf_at(nest: Any, path: Path) -> Any:
+    for key in path:
+        nest = nest[key]
+    return nest
+
+
+def build_nest(
+    space: Space[Any], make_leaf: Callable[[Path, Space[Any]], Any], path: Path = ()
+) -> Any:
+    """Dicts and tuples in the shape of `space`, filled in the order of `leaves`."""
+    if isinstance(space, spaces.Dict):
+        return {key: build_nest(member, make_leaf, (*path, key)) for key, member in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(build_nest(m, make_leaf, (*path, i)) for i, m in enumerate(space.spaces))
+    return make_leaf(path, space)

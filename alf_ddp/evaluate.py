@@ -1,0 +1,42 @@
+"""Play episodes with a run's latest policy, and report the mean return.
+
+usage: python -m alf_ddp.evaluate --root_dir DIR [--num_episodes N] [--video FILE]
+"""
+
+import sys
+from collections.abc import Sequence
+
+from absl import flags
+
+from alf_ddp.command import find_users_modules, require_root_dir, run_command
+from alf_ddp.errors import check_integer, printable
+
+_FLAGS = flags.FlagValues()
+flags.DEFINE_string("root_dir", None, "The run's folder.", _FLAGS)
+flags.DEFINE_integer("num_episodes", 100, "How many episodes to play.", flag_values=_FLAGS)
+flags.DEFINE_bool("sampled", False, "Act as in training, in place of greedily.", _FLAGS)
+flags.DEFINE_integer("seed", None, "For other episodes. Default: the run's.", flag_values=_FLAGS)
+flags.DEFINE_string("video", None, "Film the first episode: .mp4, .webm or .gif.", _FLAGS)
+
+
+def _evaluate(arguments: list[str]) -> None:
+    require_root_dir(arguments, _FLAGS.root_dir)
+    check_integer("--num_episodes", _FLAGS.num_episodes, 1)
+    find_users_modules()
+
+    # Imported late, so that --help and a wrong flag do not wait for torch.
+    from alf_ddp.policies import load_policy
+
+    policy, greedy = load_policy(_FLAGS.root_dir), not _FLAGS.sampled
+    if _FLAGS.video is not None:  # first, since it has more ways to be refused
+        policy.record(_FLAGS.video, greedy, _FLAGS.seed)
+        print(f"The video is in {printable(_FLAGS.video)}", flush=True)
+    print(policy.evaluate(_FLAGS.num_episodes, greedy, _FLAGS.seed))
+
+
+def main(argv: Sequence[str]) -> int:
+    return run_command(_evaluate, _FLAGS, __doc__, argv)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,37 @@
+"""Write a run's latest policy as an ONNX model: raw observations in, valid greedy actions out.
+
+usage: python -m alf_ddp.export --root_dir DIR --output FILE.onnx
+"""
+
+import sys
+from collections.abc import Sequence
+
+from absl import flags
+
+from alf_ddp.command import find_users_modules, require_root_dir, run_command
+from alf_ddp.errors import InputError, printable
+
+_FLAGS = flags.FlagValues()
+flags.DEFINE_string("root_dir", None, "The run's folder.", _FLAGS)
+flags.DEFINE_string("output", None, "The file to write, ending in .onnx.", _FLAGS)
+
+
+def _export(arguments: list[str]) -> None:
+    require_root_dir(arguments, _FLAGS.root_dir)
+    if not _FLAGS.output:
+        raise InputError("No --output was given. Try --output policy.onnx.")
+    find_users_modules()
+
+    # Imported late, so that --help and a wrong flag do not wait for torch.
+    from alf_ddp.policies import load_policy
+
+    signature = load_policy(_FLAGS.root_dir).export(_FLAGS.output)
+    print(f"{signature}\n\nThe policy is in {printable(_FLAGS.output)}")
+
+
+def main(argv: Sequence[str]) -> int:
+    return run_command(_export, _FLAGS, __doc__, argv)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

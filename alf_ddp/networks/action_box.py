@@ -1,0 +1,52 @@
+"""Converts continuous actions between an environment's units and [-1, 1]."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space, spaces
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from alf_ddp.errors import InputError
+
+
+def is_continuous(space: Space[Any]) -> bool:
+    return isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating)
+
+
+def bounded_entries(space: spaces.Box) -> NDArray[np.bool_]:
+    # Some environments write "unbounded" as the largest float.
+    return (np.abs(space.low) < 1e30) & (np.abs(space.high) < 1e30)
+
+
+class ActionBox(nn.Module):
+    """An entry without bounds, or without width, keeps its units."""
+
+    def __init__(self, space: spaces.Box) -> None:
+        super().__init__()
+        bounded = bounded_entries(space) & (space.low < space.high)
+        low, high = np.where(bounded, space.low, -1), np.where(bounded, space.high, 1)
+        self.bounded: Tensor
+        self.centre: Tensor
+        self.radius: Tensor
+        self.register_buffer("bounded", torch.tensor(bounded))
+        self.register_buffer("centre", torch.tensor((high + low) / 2, dtype=torch.float32))
+        self.register_buffer("radius", torch.tensor((high - low) / 2, dtype=torch.float32))
+
+    def from_unit(self, unit: Tensor) -> Tensor:
+        return self.centre + self.radius * unit
+
+    def to_unit(self, action: Tensor) -> Tensor:
+        return (action - self.centre) / self.radius
+
+
+def bounded_box(algorithm: str, space: Space[Any]) -> ActionBox:
+    if not (
+        isinstance(space, spaces.Box) and is_continuous(space) and bounded_entries(space).all()
+    ):
+        raise InputError(
+            f"{algorithm} needs continuous actions to be floats with bounds, and cannot use "
+            f"{space}. Bound them with a wrapper, or use PPOAlgorithm or ActorCriticAlgorithm."
+        )
+    return ActionBox(space)

@@ -1,0 +1,137 @@
+"""Scales observations and rewards by statistics of all the data that all workers have seen."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space
+from torch import Tensor, nn
+
+from alf_ddp.distributed.collectives import all_sum
+from alf_ddp.environments import TimeStep
+from alf_ddp.environments.nests import build_nest, leaf_at, leaves
+from alf_ddp.errors import InputError, NotFinite
+
+_CLIP = 10
+_EPSILON = 1e-8
+
+
+class Moments(nn.Module):
+    """A running mean and variance in float64. They are the same on all workers."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self.count: Tensor
+        self.mean: Tensor
+        self.variance: Tensor
+        self.register_buffer("count", torch.zeros((), dtype=torch.long))
+        self.register_buffer("mean", torch.zeros(shape, dtype=torch.float64))
+        self.register_buffer("variance", torch.ones(shape, dtype=torch.float64))
+
+    def scale(self, values: Tensor) -> Tensor:
+        factor = (self.variance + _EPSILON).rsqrt()
+        return (values * factor.to(values.dtype)).clamp(-_CLIP, _CLIP)
+
+    def standardize(self, values: Tensor) -> Tensor:
+        return self.scale(values - self.mean.to(values.dtype))
+
+    def sums(self, values: Tensor) -> Tensor:
+        """Of `values`, `[N, ...]`: what adds up over workers. Centred, so that digits survive."""
+        offsets = (values.double() - self.mean).reshape(len(values), -1)
+        return torch.cat(
+            [offsets.new_tensor([len(values)]), offsets.sum(0), offsets.square().sum(0)]
+        )
+
+    def add(self, sums: Tensor) -> None:
+        total, squares = sums[1:].view(2, *self.mean.shape)
+        squares = squares + self.count * self.variance
+        self.count += sums[0].long()
+        shift = total / self.count
+        self.mean += shift
+        self.variance.copy_((squares / self.count - shift.square()).clamp(min=0))
+
+
+def update_moments(moments: list[Moments], samples: list[Tensor]) -> None:
+    """Adds all workers' `samples`, each `[N, ...]`, in one exchange. Every worker calls this."""
+
+    def merged() -> tuple[Tensor, ...]:
+        parts = [each.sums(values) for each, values in zip(moments, samples, strict=True)]
+        sums = all_sum(torch.cat(parts), "the normalizers' statistics")
+        if not sums.isfinite().all():
+            raise NotFinite("an observation or a reward is not finite")
+        return sums.split([len(part) for part in parts])
+
+    if not moments[0].count:  # there is no mean yet to centre on
+        for each, sums in zip(moments, merged(), strict=True):
+            each.mean += sums[1:].view(2, *each.mean.shape)[0] / sums[0]
+    for each, sums in zip(moments, merged(), strict=True):
+        each.add(sums)
+
+
+class Normalizers(nn.Module):
+    """Standardizes floating-point observations, and divides rewards by the returns' deviation.
+
+    The statistics change only in `update`. The open episodes' returns belong to slots.
+
+    Args:
+        observation_space: None to leave observations as they are.
+        gamma: the discount of the returns; None to leave rewards as they are.
+    """
+
+    def __init__(self, observation_space: Space[Any] | None = None, gamma: float | None = None):
+        super().__init__()
+        self._space, self._gamma = observation_space, gamma
+        floats = {}
+        if observation_space is not None:
+            floats = {
+                path: Moments(leaf.shape or ())
+                for path, leaf in leaves(observation_space)
+                if leaf.dtype is not None and np.issubdtype(leaf.dtype, np.floating)
+            }
+            if not floats:
+                raise InputError(
+                    "normalize_observations needs floating-point observations, and this "
+                    "environment has none. Set it to False: the networks scale images themselves."
+                )
+        self._by_path = floats
+        self.observations = nn.ModuleList(floats.values())
+        self.returns = None if gamma is None else Moments(())
+        self._open_returns: Tensor | float = 0.0
+        self._seen: list[list[Tensor]] = []
+
+    def observation(self, observation: Any) -> Any:
+        """A nest of `[..., *shape]`, normalized."""
+        if self._space is None:
+            return observation
+
+        def normalized(path: tuple[Any, ...], _: object) -> Tensor:
+            leaf = leaf_at(observation, path)
+            return self._by_path[path].standardize(leaf) if path in self._by_path else leaf
+
+        return build_nest(self._space, normalized)
+
+    def reward(self, reward: Tensor) -> Tensor:
+        return reward if self.returns is None else self.returns.scale(reward)
+
+    def time_step(self, time_step: TimeStep) -> TimeStep:
+        if self._space is None:
+            return time_step
+        observation = following = self.observation(time_step.observation)
+        if time_step.next_observation is not time_step.observation:
+            following = self.observation(time_step.next_observation)
+        return time_step._replace(observation=observation, next_observation=following)
+
+    def record(self, observation: Any, result: TimeStep) -> None:
+        """Notes an observation, and the `result` of acting on it, for the next `update`."""
+        row = [leaf_at(observation, path) for path in self._by_path]
+        if self._gamma is not None:
+            row.append(self._gamma * self._open_returns + result.reward.double())
+            self._open_returns = torch.where(result.is_first, 0, row[-1])
+        if row:
+            self._seen.append(row)
+
+    def update(self) -> None:
+        seen, self._seen = self._seen, []
+        if seen:
+            moments = [*self._by_path.values(), *([] if self.returns is None else [self.returns])]
+            update_moments(moments, [torch.cat(column) for column in zip(*seen, strict=True)])

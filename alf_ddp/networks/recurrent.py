@@ -1,0 +1,60 @@
+"""Recurrent cores, which give a network a memory of its episode."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from alf_ddp.errors import InputError, check_constructor, check_integer
+
+
+class _Lstm(nn.LSTMCell):
+    def initial_state(self, batch_size: int) -> Any:
+        return tuple(self.weight_hh.new_zeros(batch_size, self.hidden_size) for _ in range(2))
+
+    def step(self, features: Tensor, state: Any) -> tuple[Tensor, Any]:
+        state = self(features, tuple(state))
+        return state[0], state
+
+
+class _Gru(nn.GRUCell):
+    def initial_state(self, batch_size: int) -> Any:
+        return self.weight_hh.new_zeros(batch_size, self.hidden_size)
+
+    def step(self, features: Tensor, state: Any) -> tuple[Tensor, Any]:
+        state = self(features, state)
+        return state, state
+
+
+def recurrent_core(
+    size: int, lstm_hidden_size: int | None, gru_hidden_size: int | None
+) -> _Lstm | _Gru | None:
+    """A core for features `[B, size]`, or None if neither size is given."""
+    if lstm_hidden_size is not None and gru_hidden_size is not None:
+        raise InputError("A network has lstm_hidden_size and gru_hidden_size. Set one to None.")
+    if lstm_hidden_size is not None:
+        check_integer("lstm_hidden_size", lstm_hidden_size, 1)
+        return _Lstm(size, lstm_hidden_size)
+    if gru_hidden_size is not None:
+        check_integer("gru_hidden_size", gru_hidden_size, 1)
+        return _Gru(size, gru_hidden_size)
+    return None
+
+
+def initial_state_of(network: nn.Module | None, batch_size: int) -> Any:
+    """A network without the method `initial_state` has none."""
+    method = getattr(network, "initial_state", None)
+    return () if method is None else method(batch_size)
+
+
+def without_memory(setting: str, network_ctor: Callable[..., nn.Module], *spaces: Any) -> nn.Module:
+    """`network_ctor(*spaces)`, for an algorithm that carries no state. `setting` is its name."""
+    check_constructor(setting, network_ctor)
+    network = network_ctor(*spaces)
+    if any(isinstance(leaf, Tensor) for leaf in tree_leaves(initial_state_of(network, 1))):
+        raise InputError(
+            f"{setting} made a recurrent network, which this algorithm cannot train. Remove the "
+            "recurrent core, or use PPOAlgorithm or ActorCriticAlgorithm."
+        )
+    return network

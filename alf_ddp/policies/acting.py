@@ -1,0 +1,44 @@
+"""The whole way from a raw observation to an action that the environment accepts."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space, spaces
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from alf_ddp.algorithms import Algorithm
+from alf_ddp.environments import TimeStep
+
+
+class Acting(nn.Module):
+    """All of it is torch, so that what is exported is what `Policy.act` runs."""
+
+    def __init__(self, algorithm: Algorithm, action_space: Space[Any]) -> None:
+        super().__init__()
+        self.algorithm = algorithm
+        self._clipped = isinstance(action_space, spaces.Box)
+        self.low: Tensor
+        self.high: Tensor
+        self.start: Tensor
+        for name in ("low", "high", "start"):
+            value = np.asarray(getattr(action_space, name, 0))
+            self.register_buffer(name, torch.tensor(value), persistent=False)
+        self.like: Tensor
+        like = next(p for p in algorithm.parameters() if p.is_floating_point())
+        self.register_buffer("like", like.new_empty(0), persistent=False)
+
+    def forward(
+        self, observation: Any, state: Any, is_first: bool = False, greedy: bool = True
+    ) -> tuple[Tensor, Any]:
+        """Observations and state `[B, ...]` to actions and the next state. The reward is 0."""
+        observation = self.algorithm.normalizers.observation(observation)
+        reward = self.like.new_zeros(tree_leaves(observation)[0].shape[0])
+        no = torch.zeros_like(reward, dtype=torch.bool)
+        time_step = TimeStep(observation, reward, no, no, ~no if is_first else no, observation)
+        choose = self.algorithm.predict_step if greedy else self.algorithm.rollout_step
+        action, state, _ = choose(time_step, state)
+        if self._clipped:
+            return action.clamp(self.low.to(action.dtype), self.high.to(action.dtype)), state
+        return action + self.start.to(action.dtype), state

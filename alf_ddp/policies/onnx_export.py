@@ -1,0 +1,126 @@
+"""Writes a policy as one ONNX file, with a batch dimension of any size."""
+
+import copy
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space
+from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten_with_path, tree_leaves, tree_map_only
+
+from alf_ddp.environments.nests import build_nest, leaves
+from alf_ddp.errors import InputError, describe, import_extra, printable
+from alf_ddp.policies.acting import Acting
+from alf_ddp.policies.outputs import output_file
+
+FORMAT_VERSION = 1
+
+_EXAMPLE_ROWS = 2  # with 1, torch would fix the batch at that size
+_OPSET = 18
+
+
+class _Flat(nn.Module):
+    """`Acting` on a flat list of tensors: the observation's, then the state's."""
+
+    def __init__(self, acting: Acting, space: Space[Any], state: Any) -> None:
+        super().__init__()
+        self.acting, self._space = acting, space
+        self._state = tree_map_only(Tensor, lambda _: 0, state)
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        remaining = iter(inputs)
+        observation = build_nest(self._space, lambda *_: next(remaining))
+        state = tree_map_only(int, lambda _: next(remaining), self._state)
+        action, state = self.acting(observation, state)
+        # Cloned, because an output that is an input unchanged would take the input's name.
+        return action, *(leaf.clone() for leaf in tree_leaves(state) if leaf is not None)
+
+
+def export_onnx(acting: Acting, space: Space[Any], path: Path) -> str:
+    """Floats become float32: onnxruntime has no float64 convolution."""
+    import_extra("onnxscript", "Export", "onnx")
+    acting = copy.deepcopy(acting).requires_grad_(False).float().eval()
+    state = acting.algorithm._placed_initial_state(_EXAMPLE_ROWS)
+    observation = {_name("observation", keys): _example(leaf) for keys, leaf in leaves(space)}
+    states = {
+        _name("state", map(_key, keys)): leaf.detach().clone()
+        for keys, leaf in tree_flatten_with_path(state)[0]
+        if leaf is not None
+    }
+    inputs = observation | states
+    with output_file(path, [".onnx"]) as partial:
+        try:
+            with _quietly():
+                program = torch.onnx.export(
+                    _Flat(acting, space, state).eval(),
+                    tuple(inputs.values()),
+                    input_names=list(inputs),
+                    output_names=["action", *(f"next_{name}" for name in states)],
+                    dynamic_shapes=(tuple({0: "batch"} for _ in inputs),),
+                    opset_version=_OPSET,
+                    dynamo=True,
+                    verbose=False,
+                )
+            assert program is not None
+        except Exception as error:
+            cause = describe(error.__cause__ or error).splitlines()[0]
+            raise InputError(
+                f"torch cannot export this policy ({cause}). Write its predict_step and networks "
+                "in torch operations, without branches on the data."
+            ) from error
+        model = program.model_proto
+        _strip_notes(model.graph)
+        model.metadata_props.add(key="alf_ddp_format_version", value=str(FORMAT_VERSION))
+        partial.write_bytes(model.SerializeToString())
+    return _signature(model.graph)
+
+
+def _example(space: Space[Any]) -> Tensor:
+    rows = np.broadcast_to(getattr(space, "start", 0), (_EXAMPLE_ROWS, *(space.shape or ())))
+    values = torch.from_numpy(rows.astype(space.dtype, order="C"))
+    return values.float() if values.is_floating_point() else values
+
+
+def _name(stem: str, keys: Any) -> str:
+    return ".".join([stem, *map(str, keys)])
+
+
+def _key(entry: Any) -> Any:
+    return next(getattr(entry, field) for field in ("key", "idx", "name") if hasattr(entry, field))
+
+
+def _strip_notes(graph: Any) -> None:
+    """torch notes each node's source, with the paths of the exporting machine."""
+    for item in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info):
+        del item.metadata_props[:]
+
+
+def _signature(graph: Any) -> str:
+    helper = import_extra("onnx.helper", "Export", "onnx")
+    lines = []
+    for kind, values in (("input ", graph.input), ("output", graph.output)):
+        for value in values:
+            tensor = value.type.tensor_type
+            shape = ", ".join(str(d.dim_param or d.dim_value) for d in tensor.shape.dim)
+            dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type)
+            lines.append(f"{kind} {printable(value.name)}: {dtype} [{shape}]")
+    return "\n".join(lines)
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """The exporter warns of its own internals, and of packages that we do not use."""
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(before)

@@ -1,0 +1,184 @@
+"""A trained policy, loaded from a run folder."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from alf_ddp.algorithms import Algorithm
+from alf_ddp.environments import EnvironmentRecipe
+from alf_ddp.environments.nests import build_nest, leaf_at, leaves
+from alf_ddp.errors import InputError, TrainingError, check_integer, describe
+from alf_ddp.policies.acting import Acting
+from alf_ddp.policies.onnx_export import export_onnx
+from alf_ddp.policies.scores import Scores
+from alf_ddp.policies.stored_run import StoredRun
+from alf_ddp.policies.video import record_episode
+from alf_ddp.randomness import SlotNoise
+from alf_ddp.training.evaluation import play_episodes
+
+# Parameters. Below this, threads gain nothing, and beside a busy run they wait for each other.
+_WORTH_THREADS = 1_000_000
+
+
+def load_policy(
+    root_dir: str | os.PathLike[str],
+    *,
+    algorithm_ctor: Callable[..., Algorithm] | None = None,
+    environment: EnvironmentRecipe | None = None,
+) -> "Policy":
+    """The latest policy of a run, on the CPU. The modules that its config.gin names are imported.
+
+    Args:
+        algorithm_ctor: as in training. It is needed if that was from Python, with your own classes.
+        environment: a result of `create_environment`, to evaluate on in place of the run's.
+
+    Raises:
+        InputError: the folder holds no run, or a damaged one.
+    """
+    if not isinstance(environment, EnvironmentRecipe | None):
+        raise InputError("environment must be a result of create_environment, or None.")
+    return Policy(StoredRun(Path(root_dir).expanduser()), algorithm_ctor, environment)
+
+
+class Policy:
+    """What `load_policy` returns. A `seed` of None is the run's own.
+
+    Attributes:
+        algorithm: the trained module. Its own methods expect normalized observations.
+    """
+
+    def __init__(
+        self,
+        run: StoredRun,
+        algorithm_ctor: Callable[..., Algorithm] | None,
+        environment: EnvironmentRecipe | None,
+    ) -> None:
+        self._run, self._recipe = run, environment
+        self.observation_space, self.action_space = spaces = run.spaces(environment)
+        self.algorithm = run.algorithm(spaces, algorithm_ctor)
+        self._acting = Acting(self.algorithm, self.action_space)
+        self._calls = 0
+
+    def act(self, observation: Any, state: Any = None, greedy: bool = True) -> tuple[Any, Any]:
+        """The action for an observation as the environment gives it, and the next state.
+
+        Args:
+            observation: one, or a batch of them along a first dimension.
+            state: what the last call returned; None at the start of an episode.
+            greedy: if False, act as in training.
+        """
+        self._require(greedy)
+        batch, is_single = self._as_batch(observation)
+        size, is_first = len(tree_leaves(batch)[0]), state is None
+        state = self.initial_state(size) if is_first else state
+        noise = SlotNoise(self._run.seed, "act", range(size))
+        noise.seek(self._calls)
+        self._calls += 1
+        with self._run.bindings(), torch.no_grad(), self.algorithm._drawing_from(noise):
+            state = tree_map_only(np.ndarray, torch.tensor, state)
+            action, state = self._acting(batch, state, is_first, greedy)
+        actions = action.numpy().astype(self.action_space.dtype)
+        return actions[0] if is_single else actions, tree_map_only(Tensor, Tensor.numpy, state)
+
+    def initial_state(self, batch_size: int = 1) -> Any:
+        """The state at the start of an episode, a nest of arrays `[batch_size, ...]`."""
+        state = self.algorithm._placed_initial_state(batch_size)
+        return tree_map_only(Tensor, lambda x: x.detach().numpy().copy(), state)
+
+    def evaluate(
+        self, num_episodes: int = 100, greedy: bool = True, seed: int | None = None
+    ) -> Scores:
+        """Plays the episodes that evaluation during training plays, given the same arguments."""
+        check_integer("num_episodes", num_episodes, 1)
+        with self._playing(greedy, seed) as (recipe, seed):
+            episodes = play_episodes(self.algorithm, recipe, seed, num_episodes, greedy)
+        _, returns, lengths, infos = map(list, zip(*episodes, strict=True))
+        return Scores(returns, lengths, infos)
+
+    def record(
+        self, path: str | os.PathLike[str], greedy: bool = True, seed: int | None = None
+    ) -> None:
+        """Writes a video of the first episode that `evaluate` plays: .mp4, .webm or .gif."""
+        with self._playing(greedy, seed) as (recipe, seed):
+            record_episode(self.algorithm, recipe, seed, greedy, Path(path).expanduser())
+
+    def export(self, path: str | os.PathLike[str]) -> str:
+        """Writes the greedy policy as an ONNX model, and gives a text on its inputs and outputs."""
+        if not self.algorithm._defines("predict_step"):
+            name = type(self.algorithm).__name__
+            raise InputError(f"Export needs {name}.predict_step. Define it.")
+        with self._run.bindings():
+            return export_onnx(self._acting, self.observation_space, Path(path).expanduser())
+
+    def _require(self, greedy: bool) -> None:
+        if greedy and not self.algorithm._defines("predict_step"):
+            raise InputError(
+                f"{type(self.algorithm).__name__} has no predict_step, and so no greedy actions. "
+                "Define it, or sample: --sampled, or greedy=False in Python."
+            )
+
+    @contextmanager
+    def _playing(self, greedy: bool, seed: int | None) -> Iterator[tuple[EnvironmentRecipe, int]]:
+        self._require(greedy)
+        if seed is not None:
+            check_integer("seed", seed, 0)
+        recipe = self._recipe or self._run.recipe()
+        ours = self.observation_space, self.action_space
+        for trained, given in zip(ours, self._run.spaces_of(recipe), strict=True):
+            if _layout(trained) != _layout(given):
+                raise InputError(
+                    f"The policy was trained on {trained}, but the environment has {given}. "
+                    "Use the environment and wrappers of the training."
+                )
+        threads = torch.get_num_threads()
+        if sum(parameter.numel() for parameter in self.algorithm.parameters()) < _WORTH_THREADS:
+            torch.set_num_threads(1)
+        try:
+            with self._run.bindings():
+                yield recipe, self._run.seed if seed is None else seed
+        except (InputError, TrainingError):
+            raise
+        except Exception as error:
+            raise TrainingError(f"Playing an episode failed: {describe(error)}") from error
+        finally:
+            torch.set_num_threads(threads)
+
+    def _as_batch(self, observation: Any) -> tuple[Any, bool]:
+        """The observation as tensors `[B, ...]`, and whether it had no batch dimension."""
+        sizes = set()
+
+        def tensor(path: tuple[Any, ...], space: Space[Any]) -> Tensor:
+            array, shape = np.asarray(leaf_at(observation, path)), space.shape or ()
+            if shape not in (array.shape, array.shape[1:]):
+                raise ValueError(f"it has the shape {array.shape}")
+            sizes.add(None if array.shape == shape else len(array))
+            values = torch.from_numpy(array.astype(space.dtype, order="C").reshape(-1, *shape))
+            return values.to(self._acting.like) if values.is_floating_point() else values
+
+        try:
+            batch = build_nest(self.observation_space, tensor)
+            if len(sizes) > 1:
+                raise ValueError("its parts have different batch sizes")
+        except (ValueError, LookupError, TypeError) as error:
+            reason = f"it lacks {error}" if isinstance(error, KeyError) else error
+            raise InputError(
+                f"The observation does not fit: {reason}. Give one from {self.observation_space}, "
+                "or a batch of them."
+            ) from error
+        return batch, None in sizes
+
+
+def _layout(space: Space[Any]) -> list[Any]:
+    """What a network depends on; a box's bounds may differ."""
+    return [
+        (path, leaf.shape, np.ravel(getattr(leaf, "nvec", getattr(leaf, "n", 0))).tolist())
+        for path, leaf in leaves(space)
+    ]

@@ -1,0 +1,48 @@
+"""The result of an evaluation."""
+
+import math
+import statistics
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Scores:
+    """One entry for each episode.
+
+    Attributes:
+        returns: raw, and over whole games.
+        infos: the keys of each episode's last `info` that `create_environment.info_keys` names.
+    """
+
+    returns: list[float]
+    lengths: list[int]
+    infos: list[dict[str, float]]
+
+    @property
+    def mean(self) -> float:
+        return statistics.fmean(self.returns)
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """Student's 95% confidence interval of the mean; without bounds for a single episode."""
+        from scipy import stats  # slow to import
+
+        if len(self.returns) < 2:
+            return -math.inf, math.inf
+        margin = float(stats.t.ppf(0.975, len(self.returns) - 1) * stats.sem(self.returns))
+        return self.mean - margin, self.mean + margin
+
+    def __str__(self) -> str:
+        count, (low, high) = len(self.returns), self.interval
+        spread = f"95% confidence interval {low:,.2f} to {high:,.2f}"
+        if count < 2:
+            spread = "one episode gives no confidence interval"
+        lines = [
+            f"Mean return {self.mean:,.2f} ({spread})",
+            f"Episodes: {count:,}, with returns from {min(self.returns):,.2f} to "
+            f"{max(self.returns):,.2f} and a mean length of {statistics.fmean(self.lengths):,.1f}",
+        ]
+        for key in sorted({key for info in self.infos for key in info}):
+            mean = statistics.fmean(info[key] for info in self.infos if key in info)
+            lines.append(f"Mean {key}: {mean:,.4g}")
+        return "\n".join(lines)

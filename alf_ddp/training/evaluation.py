@@ -1,0 +1,131 @@
+"""Plays whole episodes with a policy, apart from training."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
+
+import torch
+from gymnasium.wrappers import TimeLimit
+from torch import Tensor
+
+from alf_ddp.algorithms import Algorithm
+from alf_ddp.algorithms.rollout import Rollout
+from alf_ddp.algorithms.summaries import Summaries
+from alf_ddp.distributed.collectives import all_gather, patiently, rank, share, world_size
+from alf_ddp.distributed.processes import StopRequest
+from alf_ddp.environments import EnvironmentRecipe
+from alf_ddp.environments.environment import Environment
+from alf_ddp.environments.loaders import Env
+from alf_ddp.environments.recipe import is_native_atari
+from alf_ddp.environments.slots import Episode
+from alf_ddp.randomness import derive_seed, global_generators_kept, seed_global_generators
+from alf_ddp.training.config import TrainerConfig
+
+_log = logging.getLogger(__name__)
+
+# A greedy policy can walk into a wall for ever, where the environment sets no limit.
+_MOST_STEPS = 50_000
+
+
+class Evaluator:
+    """Evaluates a run as it trains, on the same episode seeds each time. It has no state."""
+
+    def __init__(
+        self, config: TrainerConfig, recipe: EnvironmentRecipe, seed: int, algorithm: Algorithm
+    ) -> None:
+        self._config, self._recipe, self._seed, self._algorithm = config, recipe, seed, algorithm
+
+    def is_due(self, iteration: int, last: bool) -> bool:
+        return self._config.evaluate and (last or iteration % self._config.eval_interval == 0)
+
+    def evaluate(self, stop: StopRequest) -> list[Episode]:
+        """All workers' episodes; none if a signal came first. Every worker calls this."""
+        count = self._config.num_eval_episodes
+        with patiently("the evaluation"):
+            mine = play_episodes(
+                self._algorithm,
+                self._recipe,
+                self._seed,
+                count,
+                part=(rank(), world_size()),
+                go_on=lambda _: not stop.signal_number,
+            )
+        episodes = [e for part in all_gather(mine, "the evaluation's results") for e in part]
+        return episodes if len(episodes) == count else []
+
+
+def evaluation_seed(seed: int) -> int:
+    return derive_seed(seed, "evaluation")
+
+
+def play_episodes(
+    algorithm: Algorithm,
+    recipe: EnvironmentRecipe,
+    seed: int,
+    count: int,
+    greedy: bool = True,
+    part: tuple[int, int] = (0, 1),
+    go_on: Callable[[Tensor], bool] = lambda action: True,
+) -> list[Episode]:
+    """Plays in new environments, and leaves the algorithm and the global generators as they were.
+
+    Each slot plays a fixed number of episodes: taking the first to end would favour short ones.
+
+    Args:
+        count: the episodes over all workers.
+        part: this worker's number, and how many share the work.
+        go_on: is shown each step's actions, and can end the play early.
+    """
+    total_slots = min(count, recipe.num_parallel_environments)
+    slots = share(total_slots, *part)
+    if not slots:
+        return []
+    if not is_native_atari(recipe):
+        recipe = replace(recipe, wrappers=(_with_an_end, *recipe.wrappers))
+    like = next(p for p in algorithm.parameters() if p.is_floating_point())
+    played: dict[int, list[Episode]] = {slot: [] for slot in slots}
+    missing = {slot: len(share(count, slot, total_slots)) for slot in slots}
+    seed = evaluation_seed(seed)
+    with global_generators_kept(), _only_acting(algorithm):
+        seed_global_generators(seed, "environments", slots.start, gpus=False)
+        with closing(Environment(recipe, seed, slots, like.device, like.dtype)) as environment:
+            rollout = Rollout(environment, seed, algorithm._placed_initial_state(len(slots)))
+            choose = algorithm.predict_step if greedy else algorithm.rollout_step
+            with algorithm._drawing_from(rollout.noise):
+                while any(missing.values()):
+                    time_step = algorithm.normalizers.time_step(rollout.time_step)
+                    action, state, _ = choose(time_step, rollout.state)
+                    if not go_on(action):
+                        break
+                    rollout.advance(action, state)
+                    for _, episode in environment.take_episodes():
+                        if missing[episode.slot]:
+                            missing[episode.slot] -= 1
+                            played[episode.slot].append(episode)
+    episodes = [episode for slot in slots for episode in played[slot]]
+    if any(episode.length == _MOST_STEPS for episode in episodes):
+        _log.warning(
+            "Evaluation cut an episode at %d steps. To choose the limit, set max_episode_steps "
+            "in create_environment.env_kwargs.",
+            _MOST_STEPS,
+        )
+    return episodes
+
+
+def _with_an_end(env: Env) -> Env:
+    return env if env.spec and env.spec.max_episode_steps else TimeLimit(env, _MOST_STEPS)
+
+
+@contextmanager
+def _only_acting(algorithm: Algorithm) -> Iterator[None]:
+    modes = [(module, module.training) for module in algorithm.modules()]
+    summaries, algorithm._summaries = algorithm._summaries, Summaries()
+    algorithm.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        algorithm._summaries = summaries
+        for module, training in modes:
+            module.training = training

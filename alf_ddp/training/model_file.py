@@ -1,0 +1,100 @@
+"""Writes and reads `model.safetensors`: the weights, and the spaces that they were made for."""
+
+import json
+import zlib
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+from gymnasium import Space, spaces
+from torch import Tensor, nn
+
+from alf_ddp import run_folder
+from alf_ddp.distributed.files import write_atomically
+
+Spaces = tuple[Space[Any], Space[Any]]  # of observations and of actions
+
+
+class _UnusualSpace(Exception):
+    pass
+
+
+def save_model(path: Path, module: nn.Module, both: Spaces) -> None:
+    # Copied, because safetensors refuses tensors that share memory, as tied weights do.
+    tensors = {
+        name: value.detach().cpu().clone(memory_format=torch.contiguous_format)
+        for name, value in module.state_dict().items()
+        if isinstance(value, Tensor)
+    }
+    metadata = {"format_version": str(run_folder.FORMAT_VERSION), "crc32": _checksum(tensors)}
+    with suppress(_UnusualSpace):  # whoever loads the model then asks the environment
+        metadata["spaces"] = json.dumps([_to_json(space) for space in both])
+    write_atomically(path, safetensors.torch.save(tensors, metadata))
+
+
+def load_model(path: Path) -> tuple[dict[str, Tensor], Spaces | None]:
+    """The weights, and the spaces if the file has them. Raises ValueError if it is damaged."""
+    # Read once: a run that is still training replaces the file.
+    content = path.read_bytes()
+    try:
+        tensors = safetensors.torch.load(content)
+        header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+        metadata = header.get("__metadata__", {})
+        both = json.loads(metadata.get("spaces", "null"))
+        both = both and (_from_json(both[0]), _from_json(both[1]))
+    except Exception as error:
+        raise ValueError("it is cut short, or of another kind") from error
+    if metadata.get("crc32") not in (None, _checksum(tensors)):
+        raise ValueError("its checksum is wrong")
+    return tensors, both
+
+
+def _checksum(tensors: Mapping[str, Tensor]) -> str:
+    value = 0
+    for name in sorted(tensors):
+        value = zlib.crc32(tensors[name].reshape(-1).view(torch.uint8).numpy().data, value)
+    return str(value)
+
+
+def _to_json(space: Space[Any]) -> dict[str, Any]:
+    if type(space) is spaces.Dict and all(isinstance(key, str) for key in space):
+        return {"Dict": [[key, _to_json(member)] for key, member in space.items()]}
+    if type(space) is spaces.Tuple:
+        return {"Tuple": [_to_json(member) for member in space.spaces]}
+    if type(space) is spaces.MultiBinary:
+        return {"MultiBinary": {"n": space.shape}}
+    arguments: dict[str, Any] = {"dtype": str(space.dtype)}
+    if type(space) is spaces.Box:
+        arguments |= {"low": _brief(space.low), "high": _brief(space.high), "shape": space.shape}
+    elif type(space) is spaces.Discrete:
+        arguments |= {"n": int(space.n), "start": int(space.start)}
+    elif type(space) is spaces.MultiDiscrete:
+        arguments |= {"nvec": space.nvec.tolist(), "start": space.start.tolist()}
+    else:
+        raise _UnusualSpace
+    return {type(space).__name__: arguments}
+
+
+def _brief(bound: np.ndarray) -> Any:
+    return bound.flat[0].item() if bound.size and (bound == bound.flat[0]).all() else bound.tolist()
+
+
+def _from_json(description: dict[str, Any]) -> Space[Any]:
+    ((kind, content),) = description.items()
+    if kind == "Dict":
+        return spaces.Dict([(key, _from_json(member)) for key, member in content])
+    if kind == "Tuple":
+        return spaces.Tuple(map(_from_json, content))
+    if kind == "Box":
+        low, high = (
+            np.full(content["shape"], content[k], content["dtype"]) for k in ("low", "high")
+        )
+        return spaces.Box(low, high, dtype=content["dtype"])
+    if kind == "Discrete" and content["dtype"] == "int64":
+        del content["dtype"]  # Gymnasium 1.2 has no such argument
+    kinds = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+    return {each.__name__: each for each in kinds}[kind](**content)
