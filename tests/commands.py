@@ -9,10 +9,13 @@ import uuid
 from contextlib import suppress
 from pathlib import Path
 
+import gin
 import numpy as np
 import psutil
 import torch
 from safetensors.torch import load_file
+
+from alf_ddp import train
 
 ROOT = Path(__file__).parent.parent
 TRAIN = ("-m", "alf_ddp.train")
@@ -27,6 +30,19 @@ def torchrun(workers):
 
 def gin_flags(file, *params):
     return ["--gin_file", str(file), *(word for p in params for word in ("--gin_param", p))]
+
+
+def train_here(flags, folder):
+    """The train command, in this process."""
+    gin.clear_config()
+    assert (
+        train.main([*flags, f"--root_dir={folder}", "--device=cpu", "--threads_per_worker=1"]) == 0
+    )
+    gin.clear_config()
+
+
+def train_gin(folder, file, *params):
+    train_here(gin_flags(file, *params), folder)
 
 
 class Command:

@@ -8,6 +8,7 @@ import gin
 import gymnasium
 import numpy as np
 from gymnasium import spaces
+from torch import nn
 
 from alf_ddp.distributed.collectives import rank
 
@@ -68,6 +69,36 @@ class Mixed(gymnasium.Env):
         }
 
 
+class Dials(gymnasium.Env):
+    """Pays for each dial that is set as shown. The dials have different ranges."""
+
+    observation_space = action_space = spaces.MultiDiscrete([2, 3], start=[-1, 4])
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self._show(), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        reward = float((action == self._shown).sum())
+        return self._show(), reward, self.np_random.random() < 0.2, False, {}
+
+    def _show(self):
+        self._shown = self.np_random.integers([-1, 4], [1, 7])
+        return self._shown
+
+
+@gin.configurable
+class OwnQNetwork(nn.Module):
+    def __init__(self, observation_space, action_space, width=4):
+        super().__init__()
+        self.mine = nn.Linear(observation_space.shape[0], width)
+        self.last = nn.Linear(width, int(action_space.n))
+
+    def forward(self, observation, state):
+        return self.last(self.mine(observation).sin()).view(len(observation), -1), state
+
+
 @gin.configurable
 class Faulty(gymnasium.Wrapper):
     """Misbehaves on one worker, from its 20th step on."""
@@ -92,6 +123,8 @@ class Faulty(gymnasium.Wrapper):
         return observation, reward, *rest
 
 
+gymnasium.register("Dials-v0", Dials, disable_env_checker=True)
+gymnasium.register("Mixed-v0", Mixed, disable_env_checker=True)
 gymnasium.register("Counter-v0", Counter, disable_env_checker=True)
 gymnasium.register(
     "Switches-v0", Counter, kwargs={"action_space": spaces.MultiBinary(2)}, disable_env_checker=True

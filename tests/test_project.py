@@ -13,7 +13,8 @@ from tests.commands import ROOT, run
 
 PACKAGE = ROOT / "alf_ddp"
 LAYERS = [
-    *("__main__", "train", "compare", "command", "comparison", "training", "algorithms"),
+    *("__main__", "train", "compare", "evaluate", "export", "command", "comparison"),
+    *("policies", "training", "algorithms"),
     *("networks", "environments", "distributed", "run_folder", "randomness", "errors"),
 ]
 
@@ -37,7 +38,10 @@ def test_imports_go_one_way():
 @pytest.mark.parametrize(
     ("statement", "heavy"),
     [
-        ("import alf_ddp, alf_ddp.train, alf_ddp.comparison.report", {"torch", "gymnasium"}),
+        (
+            "import alf_ddp, alf_ddp.train, alf_ddp.evaluate, alf_ddp.comparison.report",
+            {"torch", "gymnasium"},
+        ),
         ("from alf_ddp import data_distributed", {"gymnasium", "tensorboard", "gin"}),
     ],
 )
@@ -45,7 +49,15 @@ def test_imports_stay_light(statement, heavy):
     assert not heavy & set(run("-c", f"import sys; {statement}; print(*sys.modules)").split())
 
 
-@pytest.mark.parametrize(("command", "flag"), [("train", "--num_workers"), ("compare", "--output")])
+@pytest.mark.parametrize(
+    ("command", "flag"),
+    [
+        ("train", "--num_workers"),
+        ("compare", "--output"),
+        ("evaluate", "--video"),
+        ("export", "--output"),
+    ],
+)
 def test_each_subcommand_has_its_help(command, flag):
     assert f"\n  {flag}\n" in run("-m", "alf_ddp", command, "--help")
 

@@ -14,7 +14,7 @@ from alf_ddp.algorithms.records import AlgStep, LossInfo, Transitions
 from alf_ddp.algorithms.schedules import Schedule, check_schedule, value_at
 from alf_ddp.algorithms.targets import check_tau, frozen, move_target, target_copy
 from alf_ddp.environments import TimeStep
-from alf_ddp.errors import check_integer, check_number
+from alf_ddp.errors import InputError, check_integer, check_number
 from alf_ddp.networks import ActorDistributionNetwork, CriticNetwork
 from alf_ddp.networks.action_box import bounded_box
 from alf_ddp.networks.recurrent import without_memory
@@ -75,6 +75,11 @@ class Td3Algorithm(OffPolicyAlgorithm):
 
         name, both = "Td3Algorithm.{}_network_ctor".format, (observation_space, action_space)
         self.actor = without_memory(name("actor"), actor_network_ctor, *both)
+        if getattr(self.actor, "_deviation_is_set", False):
+            raise InputError(
+                "Td3Algorithm never reads its actor's initial_std or state_dependent_std. Leave "
+                "them at their defaults, and set Td3Algorithm.exploration_noise."
+            )
         self.critics = nn.ModuleList(
             without_memory(name("critic"), critic_network_ctor, *both) for _ in range(num_critics)
         )

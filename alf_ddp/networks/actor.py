@@ -16,6 +16,7 @@ from alf_ddp.networks.layers import ConvParams, initialized
 
 # Small, so that the policy starts uniform, or centred; not 0, which would stop its gradient.
 _OUTPUT_GAIN = 0.01
+_STD = 0.5
 _LOG_STD_RANGE = (-20, 2)
 _IMPOSSIBLE = -1e9  # a logit; minus infinity would make the entropy's gradient NaN
 
@@ -92,7 +93,7 @@ class ActorDistributionNetwork(nn.Module):
         conv_layer_params: ConvParams | None = None,
         fc_layer_params: Sequence[int] | None = (64, 64),
         activation: str = "relu",
-        initial_std: float = 0.5,
+        initial_std: float = _STD,
         state_dependent_std: bool = False,
         lstm_hidden_size: int | None = None,
         gru_hidden_size: int | None = None,
@@ -100,6 +101,12 @@ class ActorDistributionNetwork(nn.Module):
         super().__init__()
         check_positive("ActorDistributionNetwork.initial_std", initial_std)
         check_flag("ActorDistributionNetwork.state_dependent_std", state_dependent_std)
+        if initial_std != _STD and not isinstance(action_space, spaces.Box):
+            raise InputError(
+                "ActorDistributionNetwork.initial_std applies only to continuous actions, not "
+                f"{action_space}. Leave it at {_STD}."
+            )
+        self._deviation_is_set = initial_std != _STD or state_dependent_std
         layers = conv_layer_params, fc_layer_params, activation
         self.body = Encoder(observation_space, *layers, lstm_hidden_size, gru_hidden_size)
         self.head: nn.Module

@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from alf_ddp.algorithms import generalized_advantages
+from alf_ddp.algorithms.returns import n_step_returns
 
 
 def advantages(reward, value, done, bootstrap, gamma, td_lambda):
@@ -45,3 +46,30 @@ def test_shapes_that_would_broadcast_are_refused():
     flat = torch.zeros(3, 2)
     with pytest.raises(ValueError, match=r"\[3, 2, 1\]"):
         generalized_advantages(flat, flat[..., None], flat.bool(), flat, 1, 1)
+
+
+def test_n_step_returns_by_hand():
+    # Columns: no end, terminated at the second step, cut there, terminated at once.
+    reward = torch.tensor([[1.0] * 4, [2.0] * 4, [4.0] * 4])
+    terminated = torch.tensor([[0, 0, 0, 1], [0, 1, 0, 0], [0, 0, 1, 0]]).bool()
+    cut = torch.tensor([[0, 0, 0, 0], [0, 0, 1, 0], [0, 0, 0, 0]]).bool()
+    total, discount, steps = n_step_returns(reward, terminated, cut, 0.5)
+    assert total.tolist() == [3, 2, 2, 1]
+    assert discount.tolist() == [0.125, 0, 0.25, 0]
+    assert steps.tolist() == [3, 2, 2, 1]
+
+
+@given(
+    st.lists(st.tuples(st.floats(-9, 9), st.booleans(), st.booleans()), min_size=1, max_size=6),
+    st.floats(0, 1),
+    st.floats(-9, 9),
+)
+def test_n_step_return_is_the_full_return_of_its_first_step(steps, gamma, value):
+    reward, terminated, cut = (
+        torch.tensor(column, dtype=dtype)
+        for column, dtype in zip(zip(*steps, strict=True), [torch.float64, bool, bool], strict=True)
+    )
+    total, discount, _ = n_step_returns(reward, terminated, cut, gamma)
+    zero, bootstrap = torch.zeros_like(reward), (~terminated).double() * value
+    full = generalized_advantages(reward, zero, terminated | cut, bootstrap, gamma, 1.0)[0]
+    torch.testing.assert_close(total + discount * value, full, rtol=0, atol=1e-12)

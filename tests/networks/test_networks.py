@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from alf_ddp import InputError
-from alf_ddp.networks import ActorDistributionNetwork, EncodingNetwork, ValueNetwork
+from alf_ddp.networks import ActorDistributionNetwork, EncodingNetwork, QNetwork, ValueNetwork
 from alf_ddp.networks.wide_linear import WideLinear
 
 FRAMES = spaces.Box(0, 255, (4, 84, 84), np.uint8)
@@ -125,3 +125,32 @@ def test_wide_linear_has_the_gradients_of_linear(use):
         use(layer, x)
         results.append([layer.weight.grad, layer.bias.grad, x.grad])
     torch.testing.assert_close(*results, rtol=0, atol=1e-12)
+
+
+def test_multi_discrete_policy_gives_each_entry_its_own_choices():
+    actor = ActorDistributionNetwork(spaces.Box(0, 1, (1,)), spaces.MultiDiscrete([2, 3]))
+    actor.head.logits.bias.data = torch.tensor([1.0, 3, 1, 5, 2]).log()
+    policy, _ = actor(torch.zeros(1, 1))
+    assert policy.mode.tolist() == [[1, 1]]
+    assert policy.log_prob(torch.tensor([[0, 2]])).exp().item() == pytest.approx(1 / 4 * 2 / 8)
+    chances = torch.tensor([1 / 4, 3 / 4, 1 / 8, 5 / 8, 2 / 8])
+    assert policy.entropy().item() == pytest.approx(-(chances * chances.log()).sum().item())
+    policy.entropy().backward()
+    assert actor.head.logits.bias.grad.isfinite().all()
+
+
+def test_dueling_values_are_a_value_plus_centred_advantages():
+    network = QNetwork(spaces.Box(0, 1, (1,)), spaces.Discrete(3), dueling=True)
+    network.head.bias.data, network.value.bias.data = (
+        torch.tensor([1.0, 2, 6]),
+        torch.tensor([10.0]),
+    )
+    assert network(torch.zeros(1, 1))[0].tolist() == [[8, 9, 13]]
+
+
+@pytest.mark.parametrize("core", ["lstm_hidden_size", "gru_hidden_size"])
+def test_a_recurrent_core_remembers_through_its_state_alone(core):
+    network, seen = ValueNetwork(spaces.Box(0, 1, (1,)), **{core: 4}), torch.ones(1, 1)
+    first, state = network(seen, network.initial_state(1))
+    assert network(seen, state)[0] != first
+    assert network(seen, network.initial_state(1))[0] == first

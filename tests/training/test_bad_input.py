@@ -1,5 +1,6 @@
 """Bad input gets one line with the cause and the remedy, status 2, and no run folder."""
 
+import sys
 from pathlib import Path
 
 import pytest
@@ -69,7 +70,7 @@ def test_no_gin_file(refusal):
         ("TrainerConfig.num_env_steps=-5", "num_env_steps is -5"),
         ("TrainerConfig.dtype='half'", "'float32' or 'float64'"),
         ("TrainerConfig.dtype=float64", "text in quotes"),
-        ("TrainerConfig.mini_batch_size=32", "no setting 'mini_batch_size'"),
+        ("TrainerConfig.mini_batch_size=32", "back to the default: TrainerConfig.mini_batch_size"),
         ("TrainerConfig.unroll_length=%LENGTH", "the macro %LENGTH is not defined"),
         ("create_environment.env_name='CartPol-v1'", "Did you mean CartPole-v1"),
         ("create_environment.env_name='nowhere:Thing-v0'", "importing 'nowhere' failed"),
@@ -106,6 +107,48 @@ def test_bad_settings(refusal, param, words):
 )
 def test_bad_atari_settings(refusal, param, words):
     assert words in refusal(*gin_flags("ac_breakout.gin", param))
+
+
+@pytest.mark.parametrize(
+    ("file", "param", "words"),
+    [
+        (
+            "dqn_cartpole",
+            "create_environment.env_name='Pendulum-v1'",
+            "SacAlgorithm or Td3Algorithm",
+        ),
+        ("td3_pendulum", "create_environment.env_name='CartPole-v1'", "DqnAlgorithm or PPO"),
+        (
+            "sac_pendulum",
+            "create_environment.env_name='tests.envs:Dials-v0'",
+            "Use ActorCriticAlgorithm or PPOAlgorithm.",
+        ),
+        ("sac_pendulum", "ActorDistributionNetwork.lstm_hidden_size=8", "a recurrent network"),
+        ("sac_pendulum", "SacAlgorithm.target_entropy=1", "at most 0.69"),
+        ("sac_pendulum", "SacAlgorithm.actor_optimizer=@Adam", "with parentheses"),
+        ("sac_pendulum", "QNetwork.dueling=True", "never reads it"),
+        ("td3_pendulum", "ActorDistributionNetwork.initial_std=0.2", "exploration_noise"),
+        ("td3_pendulum", "Td3Algorithm.target_update_tau=0", "above 0"),
+        ("ppo_cartpole", "ActorDistributionNetwork.initial_std=0.2", "only to continuous"),
+        ("ppo_cartpole", "TrainerConfig.replay_buffer_length=1e4", "PPOAlgorithm never reads"),
+        ("ppo_cartpole", "TrainerConfig.mini_batch_length=7", "does not divide"),
+        ("ppo_cartpole", "TrainerConfig.mini_batch_size=0", "mini_batch_size is 0"),
+        ("ppo_lstm_cartpole", "EncodingNetwork.gru_hidden_size=8", "Set one to None"),
+        ("ppo_lstm_cartpole", "KeepObservations.indices=(0, 4)", "from 0 to 3"),
+        ("ppo_breakout", "TrainerConfig.normalize_observations=True", "has none"),
+        ("dqn_cartpole", "DqnAlgorithm.epsilon_greedy=2", "from 0 to 1"),
+        ("dqn_cartpole", "TrainerConfig.replay_buffer_length=7", "at least 8"),
+        ("dqn_breakout", "TrainerConfig.replay_buffer_length=1e10", "takes 79,720.0 GB"),
+        ("dqn_breakout", "TrainerConfig.num_env_steps=0", "has no end"),
+    ],
+)
+def test_bad_algorithm_settings(refusal, file, param, words):
+    assert words in refusal(*gin_flags(f"{file}.gin", param))
+
+
+def test_a_missing_extra_names_its_install_command(refusal, monkeypatch):
+    monkeypatch.setitem(sys.modules, "mujoco", None)
+    assert "pip install 'gymnasium[mujoco]'" in refusal(*gin_flags("sac_halfcheetah.gin"))
 
 
 def test_a_schedule_needs_a_run_with_an_end(refusal):

@@ -1,6 +1,7 @@
 """The number of workers only decides who does the work."""
 
 import json
+import re
 from functools import partial
 from pathlib import Path
 
@@ -10,13 +11,22 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from alf_ddp import train as command
 from alf_ddp.algorithms import ActorCriticAlgorithm, ActorCriticLoss, RMSprop
 from alf_ddp.distributed.launch import launch
 from alf_ddp.environments import create_environment
 from alf_ddp.networks import EncodingNetwork
 from alf_ddp.training import TrainerConfig, train
-from tests.commands import TRAIN, assert_same_run, gin_flags, metrics, run, torchrun, weights
+from tests.commands import (
+    ROOT,
+    TRAIN,
+    assert_same_run,
+    gin_flags,
+    metrics,
+    run,
+    torchrun,
+    train_here,
+    weights,
+)
 from tests.envs import Counter, Mixed
 
 EXACT = (
@@ -25,7 +35,89 @@ EXACT = (
     "TrainerConfig.summary_interval=10",
     "create_environment.num_parallel_environments=7",
 )
+# 11 is divided by neither the slots nor the workers; 2 leaves some workers without a member.
+EPOCHS = (
+    *EXACT,
+    "TrainerConfig.num_iterations=5",
+    "TrainerConfig.unroll_length=6",
+    "TrainerConfig.mini_batch_size=11",
+    "TrainerConfig.num_updates_per_train_iter=2",
+    "create_environment.env_kwargs={'max_episode_steps': 13}",
+)
+REPLAY = (
+    *EPOCHS,
+    "TrainerConfig.num_iterations=13",
+    "TrainerConfig.unroll_length=2",
+    "TrainerConfig.initial_collect_steps=30",
+    "TrainerConfig.replay_buffer_length=100",
+)
+NORMALIZED = ("TrainerConfig.normalize_observations=True", "TrainerConfig.normalize_rewards=True")
+EVALUATED = (
+    "TrainerConfig.evaluate=True",
+    "TrainerConfig.eval_interval=4",
+    "TrainerConfig.num_eval_episodes=9",
+)
+MIXED = "create_environment.env_name='tests.envs:Mixed-v0'"
 FLAGS = {
+    "ac-gru-normalized": gin_flags(
+        "ac_cartpole.gin",
+        *EXACT,
+        *NORMALIZED,
+        "TrainerConfig.num_iterations=20",
+        "TrainerConfig.unroll_length=4",
+        "ActorDistributionNetwork.gru_hidden_size=8",
+        "ValueNetwork.lstm_hidden_size=8",
+    ),
+    "ppo-normalized": gin_flags("ppo_pendulum.gin", *EPOCHS, *EVALUATED),
+    "ppo-kl": gin_flags(
+        "ppo_cartpole.gin",
+        *EPOCHS,
+        "TrainerConfig.mini_batch_size=2",
+        "PPOAlgorithm.target_kl=0.001",
+    ),
+    "ppo-lstm": gin_flags(
+        "ppo_lstm_cartpole.gin", *EPOCHS, *EVALUATED, "TrainerConfig.mini_batch_length=3"
+    ),
+    "ppo-multi-discrete": gin_flags(
+        "ppo_cartpole.gin", *EPOCHS, "create_environment.env_name='tests.envs:Dials-v0'"
+    ),
+    "dqn": gin_flags(
+        "dqn_cartpole.gin",
+        *REPLAY,
+        *EVALUATED,
+        "TrainerConfig.num_eval_episodes=2",
+        "DqnAlgorithm.target_update_period=3",
+    ),
+    "dqn-own-network": gin_flags(
+        "dqn_cartpole.gin",
+        *REPLAY,
+        "import tests.envs",
+        "DqnAlgorithm.q_network_ctor=@OwnQNetwork",
+        "OwnQNetwork.width=5",
+        "TrainerConfig.mini_batch_size=2",
+    ),
+    "sac": gin_flags("sac_pendulum.gin", *REPLAY),
+    "sac-discrete": gin_flags(
+        "sac_pendulum.gin", *REPLAY, "create_environment.env_name='CartPole-v1'"
+    ),
+    "sac-mixed-normalized-sequences": gin_flags(
+        "sac_pendulum.gin",
+        *REPLAY,
+        *NORMALIZED,
+        MIXED,
+        "CriticNetwork.conv_layer_params=[(4, 3, 2)]",
+        "SacAlgorithm.n_step=2",
+        "TrainerConfig.mini_batch_length=3",
+        "TrainerConfig.mini_batch_size=2",
+    ),
+    "td3-normalized": gin_flags("td3_pendulum.gin", *REPLAY, *NORMALIZED),
+    "ddpg": gin_flags(
+        "td3_pendulum.gin",
+        *REPLAY,
+        "Td3Algorithm.num_critics=1",
+        "Td3Algorithm.policy_delay=1",
+        "Td3Algorithm.target_noise=0",
+    ),
     "cartpole": gin_flags("ac_cartpole.gin", *EXACT),
     "pendulum": gin_flags("ac_pendulum.gin", *EXACT),
     "breakout": gin_flags(
@@ -60,12 +152,6 @@ def train_the_rest(folder):
     train(config, recipe, folder, device="cpu")
 
 
-def train_here(flags, folder):
-    gin.clear_config()
-    assert command.main([*flags, "--root_dir", str(folder), "--device", "cpu"]) == 0
-    gin.clear_config()
-
-
 def train_all(root):
     workers = dist.get_world_size() if dist.is_initialized() else 1
     for name, flags in FLAGS.items():
@@ -88,6 +174,23 @@ def test_episodes_weights_and_metrics_equal_those_of_one_worker(runs, name, work
     folder = runs / f"{name}-{workers}"
     assert json.loads((folder / "run.json").read_text())["starts"][0]["workers"] == workers
     assert_same_run(folder, runs / f"{name}-1")
+    assert metrics(folder)[-1]["updates"] >= 20 or name == "breakout"
+
+
+def test_the_kl_stop_and_the_users_network_took_part(runs):
+    assert metrics(runs / "ppo-kl-3")[-1]["updates"] < 5 * 2 * 21
+    assert weights(runs / "dqn-own-network-3")["target_q.mine.weight"].shape == (5, 4)
+
+
+def test_normalizers_count_each_step_once(runs):
+    saved = weights(runs / "td3-normalized-3")
+    assert saved["normalizers.observations.0.count"] == saved["normalizers.returns.count"] == 182
+
+
+def test_no_algorithm_file_mentions_ranks_or_collectives():
+    for name in ("actor_and_value", "actor_critic", "ppo", "dqn", "sac", "td3"):
+        text = (ROOT / f"alf_ddp/algorithms/{name}.py").read_text()
+        assert not re.search(r"\brank|world_size|torch\.distributed|collective|\ball_[a-z]", text)
 
 
 def test_own_summaries_and_info_keys_are_reported(runs):

@@ -5,7 +5,6 @@ import sys
 from functools import partial
 from pathlib import Path
 
-import gin
 import numpy as np
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -16,15 +15,10 @@ from alf_ddp.environments import create_environment
 from alf_ddp.networks import ValueNetwork
 from alf_ddp.train import main
 from alf_ddp.training import TrainerConfig, train
-from tests.commands import assert_same_run, episodes, gin_flags, metrics, weights
+from tests.commands import assert_same_run, episodes, gin_flags, metrics, train_gin, weights
 from tests.envs import Counter
 
 SHORT = "TrainerConfig.num_iterations=3"
-
-
-def train_gin(folder, file, *params):
-    gin.clear_config()
-    assert main([*gin_flags(file, *params), "--root_dir", folder, "--device", "cpu"]) == 0
 
 
 def train_counter(**settings):
@@ -165,14 +159,3 @@ def test_progress_is_a_bar_on_a_terminal_and_lines_elsewhere(capsys, monkeypatch
     assert "return 15.00" in output
     assert ("\r" in output) == ("100%|" in output) == terminal
     assert logging.getLogger().handlers == handlers
-
-
-def test_actor_critic_learns_cartpole():
-    train_gin("run", "ac_cartpole.gin", "TrainerConfig.num_env_steps=30000")
-    assert episodes("run")[-50:, 2].mean() > 80  # a random policy gets 22
-
-
-def test_actor_critic_learns_an_environment_of_the_old_gym():
-    params = "TrainerConfig.num_env_steps=20000", "create_environment.env_load_fn=@load_gym"
-    train_gin("run", "ac_cartpole.gin", *params)
-    assert episodes("run")[-50:, 2].mean() > 50

@@ -1,0 +1,182 @@
+"""DQN, SAC and TD3, on networks so simple that each loss and gradient is worked out by hand."""
+
+import math
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from torch import nn
+from torch.distributions import Categorical, Independent, Normal
+
+from alf_ddp.algorithms import SGD, DqnAlgorithm, SacAlgorithm, Td3Algorithm, Transitions
+from alf_ddp.algorithms.minibatches import deal
+from alf_ddp.environments import TimeStep, create_environment
+from alf_ddp.randomness import Noise, SlotNoise
+from tests.algorithms.attach import attach
+
+OBSERVATION = spaces.Box(-9, 9, (1,))
+TWO, BOX = spaces.Discrete(2), spaces.Box(0, 4, (1,))
+
+
+class Ones(Noise):
+    def uniform(self, shape):
+        raise AssertionError
+
+    def normal(self, shape):
+        return np.ones(shape)
+
+
+class Simple(nn.Module):
+    """Outputs `formula(weight, input)`."""
+
+    def __init__(self, formula, *_):
+        super().__init__()
+        self.weight, self._formula = nn.Parameter(torch.zeros(2)), formula
+
+    def forward(self, inputs, state):
+        return self._formula(self.weight, inputs), state
+
+
+TABLE = partial(Simple, lambda w, s: w * s)
+LINEAR = partial(Simple, lambda w, x: (w[0] * x[0] + w[1] * x[1])[:, 0])
+NORMAL = partial(Simple, lambda w, s: Independent(Normal(w[0] * s, w[1] + 0 * s), 1))
+CHOICE = partial(Simple, lambda w, s: Categorical(logits=w + 0 * s))
+
+
+def give(networks, *weights):
+    for network, weight in zip(networks, weights, strict=True):
+        network.weight.data = torch.tensor(weight, dtype=torch.float32)
+
+
+def terms(algorithm, action, discount=0.5):
+    """For the observation 1, the reward 1 and the next observation 2."""
+    one = torch.ones(1, 1)
+    action = torch.tensor([[action]])
+    batch = Transitions(one[None], action, one, discount * one, 2 * one[None], one < 0)
+    result, _ = algorithm._minibatch_loss(batch, deal(0, 1, range(1), 1), Ones())
+    result.loss.sum().backward()
+    named = {"loss": result.loss} | (result.extra or {})
+    return {name: value.item() for name, value in named.items()}
+
+
+@pytest.mark.parametrize(
+    ("double_q", "discount", "loss", "slope"),
+    # Q is 1.5. The targets are 1 + 0.5 * 2, 1 + 0.5 * 6, and 1.
+    [(True, 0.5, 0.125, -0.5), (False, 0.5, 2, -1), (True, 0, 0.125, 0.5)],
+)
+def test_dqn(double_q, discount, loss, slope):
+    algorithm = DqnAlgorithm(OBSERVATION, TWO, TABLE, double_q=double_q)
+    give([algorithm.q, algorithm.target_q], [1.5, 2], [3, 1])
+    assert terms(algorithm, 0, discount) == {"loss": loss}
+    assert algorithm.q.weight.grad.tolist() == [slope, 0]
+
+
+@pytest.mark.parametrize(("epsilon", "share"), [(0, 0), (0.4, 0.2), (1, 0.5)])
+def test_dqn_takes_the_worse_of_two_actions_half_as_often_as_epsilon(epsilon, share):
+    algorithm = DqnAlgorithm(OBSERVATION, TWO, TABLE, epsilon_greedy=epsilon)
+    give([algorithm.q], [2, 1])
+    with algorithm._drawing_from(SlotNoise(0, "test", range(10_000))):
+        action = algorithm.rollout_step(TimeStep(torch.ones(10_000, 1), *[None] * 5), ()).output
+    assert action.double().mean().item() == pytest.approx(share, abs=0.02 if epsilon else 0)
+
+
+def test_continuous_sac():
+    algorithm = SacAlgorithm(OBSERVATION, BOX, NORMAL, LINEAR, initial_alpha=0.5)
+    give([algorithm.actor], [0.25, 0.5])
+    give([*algorithm.critics, *algorithm.target_critics], [1, 1], [0, 3], [5, 1], [1, 2])
+
+    def action_and_entropy(sample):
+        log_density = -0.5 - math.log(0.5 * math.sqrt(2 * math.pi))
+        return 2 + 2 * math.tanh(sample), math.log(1 - math.tanh(sample) ** 2) - log_density
+
+    (action, entropy), (next_action, next_entropy) = map(action_and_entropy, (0.75, 1.0))
+    target = 1 + 0.5 * (2 + 2 * next_action + 0.5 * next_entropy)
+    expected = {
+        "critic": 0.5 * ((4 - target) ** 2 + (9 - target) ** 2),
+        "actor": -(1 + action + 0.5 * entropy),
+        "alpha": math.log(0.5) * (entropy + 1),
+    }
+    assert terms(algorithm, [3.0]) == pytest.approx(
+        expected | {"loss": sum(expected.values())}, 1e-5
+    )
+    # Each part learns from its own term alone.
+    slope = -2 * (1 - math.tanh(0.75) ** 2) + 0.5 * 2 * math.tanh(0.75)
+    assert algorithm.actor.weight.grad.tolist() == pytest.approx([slope, slope - 0.5 / 0.5], 1e-4)
+    assert algorithm.critics[0].weight.grad.tolist() == pytest.approx([4 - target, 12 - 3 * target])
+    assert algorithm.log_alpha.grad.item() == pytest.approx(entropy + 1)
+
+
+def test_discrete_sac():
+    algorithm = SacAlgorithm(OBSERVATION, TWO, CHOICE, TABLE, target_entropy=0.2, initial_alpha=2)
+    give([algorithm.actor], [0, math.log(3)])
+    give([*algorithm.critics, *algorithm.target_critics], [4, 9], [6, 8], [1, 5], [2, 4])
+    entropy = -0.25 * math.log(0.25) - 0.75 * math.log(0.75)
+    target = 1 + 0.5 * (0.25 * 2 + 0.75 * 8 + 2 * entropy)
+    expected = {
+        "critic": 0.5 * ((9 - target) ** 2 + (8 - target) ** 2),
+        "actor": -(0.25 * 4 + 0.75 * 8 + 2 * entropy),
+        "alpha": math.log(2) * (entropy - 0.2),
+    }
+    assert terms(algorithm, 1) == pytest.approx(expected | {"loss": sum(expected.values())}, 1e-5)
+    assert algorithm.critics[0].weight.grad.tolist() == pytest.approx([0, 9 - target])
+
+
+@pytest.mark.parametrize(
+    ("noise", "target"),
+    # The target action is 2, plus twice the noise, which is clipped at 0.5.
+    [(0, 1 + 0.5 * 6), (0.25, 1 + 0.5 * 7), (0.75, 1 + 0.5 * 8)],
+)
+def test_td3(noise, target):
+    algorithm = Td3Algorithm(OBSERVATION, BOX, NORMAL, LINEAR, target_noise=noise)
+    give([algorithm.actor, algorithm.target_actor], [1.5, 1], [1, 1])
+    give([*algorithm.critics, *algorithm.target_critics], [1, 2], [0, 1], [5, 1], [1, 2])
+    critic = (7 - target) ** 2 + (3 - target) ** 2
+    assert terms(algorithm, [3.0]) == {"loss": critic, "critic": critic}
+    assert algorithm.actor.weight.grad is None
+
+    algorithm.zero_grad()
+    algorithm.num_updates = 1
+    assert terms(algorithm, [3.0]) == {"loss": critic - 4, "critic": critic, "actor": -4}
+    assert algorithm.actor.weight.grad.tolist() == [-2, 0]
+    assert algorithm.critics[0].weight.grad.tolist() == [2 * (7 - target), 6 * (7 - target)]
+
+
+@pytest.mark.parametrize(
+    ("ctor", "space", "name", "expected"),
+    [
+        (partial(DqnAlgorithm, target_update_period=3), TWO, "q", [0, 0, 8, 8]),
+        (partial(SacAlgorithm, target_update_tau=0.5), BOX, "critics", [4, 6, 7, 7.5]),
+        (partial(Td3Algorithm, target_update_tau=0.5), BOX, "critics", [0, 4, 4, 6]),
+        (partial(Td3Algorithm, target_update_tau=0.5), BOX, "actor", [0, 4, 4, 6]),
+    ],
+)
+def test_targets_follow_at_their_pace(ctor, space, name, expected):
+    algorithm, seen = ctor(OBSERVATION, space), []
+    weight, target = (next(getattr(algorithm, n).parameters()) for n in (name, f"target_{name}"))
+    weight.data.fill_(8), target.data.fill_(0)
+    for algorithm.num_updates in range(1, 5):
+        algorithm.after_update()
+        seen.append(target[0, 0].item())
+    assert seen == expected
+
+
+def test_each_optimizer_trains_and_clips_its_own_part():
+    ctor = partial(
+        SacAlgorithm,
+        optimizer=SGD(lr=0),
+        actor_optimizer=SGD(lr=1, gradient_clipping=1e-3),
+        alpha_optimizer=SGD(lr=1, gradient_clipping=0.1),
+    )
+    recipe = create_environment("Pendulum-v1", 2)
+    algorithm = attach(ctor, recipe, num_updates_per_train_iter=1, dtype="float64")
+
+    def parts():
+        groups = algorithm.actor.parameters(), algorithm.critics.parameters(), [algorithm.log_alpha]
+        return [nn.utils.parameters_to_vector(group).detach() for group in groups]
+
+    before = parts()
+    algorithm.train_iter(4)
+    moved = [(new - old).norm().item() for new, old in zip(parts(), before, strict=True)]
+    assert moved == pytest.approx([1e-3, 0, 0.1], rel=1e-4)
