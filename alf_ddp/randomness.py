@@ -40,6 +40,14 @@ def global_generators_kept() -> Iterator[None]:
         torch.set_rng_state(states[2])
 
 
+def check_rows(shape: tuple[int, ...], rows: int) -> None:
+    if not shape or shape[0] != rows:
+        raise ValueError(
+            f"Noise has a row for each of the batch's {rows}; got the shape {list(shape)}. "
+            "Put several samples for one row in a later dimension: [B, K, ...]"
+        )
+
+
 class Noise(ABC):
     """Random arrays `[B, ...]` whose rows do not depend on which other rows are drawn."""
 
@@ -74,8 +82,7 @@ class SlotNoise(Noise):
 
     def uniform(self, shape: tuple[int, ...]) -> NDArray[np.float64]:
         rows = len(self.slots)
-        if not shape or shape[0] != rows:
-            raise ValueError(f"Noise has a row for each of {rows} slots; got the shape {shape}.")
+        check_rows(shape, rows)
         size = math.prod(shape[1:])
         counts = -(-size // _WORDS_PER_COUNT)
         self._state["state"]["counter"][:] = self.slots.start * counts, 0, self._draw, self._step

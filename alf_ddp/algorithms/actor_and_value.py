@@ -1,6 +1,7 @@
 """What actor-critic and PPO share: a policy and a value function, perhaps on one encoder."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from gymnasium import Space, spaces
@@ -12,8 +13,9 @@ from alf_ddp.algorithms.optimizers import Optimizer
 from alf_ddp.algorithms.records import AlgStep
 from alf_ddp.algorithms.rollout import is_empty
 from alf_ddp.environments import TimeStep
-from alf_ddp.errors import check_constructor, check_number
+from alf_ddp.errors import check_number
 from alf_ddp.networks.recurrent import initial_state_of
+from alf_ddp.networks.roles import make_network
 
 _PARTS = ("encoder", "actor", "critic")
 _STATELESS = dict.fromkeys(_PARTS, ())
@@ -35,18 +37,18 @@ class ActorAndValue(OnPolicyAlgorithm):
         optimizer: Optimizer | None,
     ) -> None:
         super().__init__(optimizer)
-        name = type(self).__name__
-        check_constructor(f"{name}.actor_network_ctor", actor_network_ctor)
-        check_constructor(f"{name}.value_network_ctor", value_network_ctor)
-        check_number(f"{name}.gamma", gamma, 0, 1)
+        check_number(f"{type(self).__name__}.gamma", gamma, 0, 1)
         self.gamma = gamma
-        self.encoder = None
+        name = f"{type(self).__name__}.{{}}_ctor".format
+        make = partial(make_network, may_be_recurrent=True)
+        self.encoder, features = None, observation_space
         if encoder_ctor is not None:
-            check_constructor(f"{name}.encoder_ctor", encoder_ctor)
-            self.encoder = encoder_ctor(observation_space)
-            observation_space = self.encoder.output_space
-        self.actor = actor_network_ctor(observation_space, action_space)
-        self.critic = value_network_ctor(observation_space)
+            self.encoder = make(name("encoder"), "encoder", encoder_ctor, observation_space)
+            features = self.encoder.output_space
+        self.actor = make(
+            name("actor_network"), "actor", actor_network_ctor, features, action_space
+        )
+        self.critic = make(name("value_network"), "value", value_network_ctor, features)
 
     def initial_state(self, batch_size: int) -> Any:
         state = {part: initial_state_of(getattr(self, part), batch_size) for part in _PARTS}

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from operator import itemgetter
 from typing import Any, ClassVar
 
 import torch
@@ -12,9 +13,9 @@ from torch.utils._pytree import tree_map_only
 
 from alf_ddp.algorithms import sampling
 from alf_ddp.algorithms.learner import Group, Learner
-from alf_ddp.algorithms.minibatches import Batching, Share
+from alf_ddp.algorithms.minibatches import Batching, MemberNoise, Share
 from alf_ddp.algorithms.optimizers import Adam, Optimizer
-from alf_ddp.algorithms.records import AlgStep, LossInfo, stack_steps
+from alf_ddp.algorithms.records import AlgStep, LossInfo, split_steps, stack_steps
 from alf_ddp.algorithms.rollout import Rollout, is_empty, restarted
 from alf_ddp.algorithms.summaries import Summaries
 from alf_ddp.distributed import activate_ddp, data_distributed
@@ -23,7 +24,7 @@ from alf_ddp.environments import TimeStep
 from alf_ddp.environments.environment import Environment
 from alf_ddp.errors import InputError
 from alf_ddp.networks.normalizers import Normalizers
-from alf_ddp.randomness import Noise
+from alf_ddp.randomness import Noise, SlotNoise
 
 
 class Algorithm(nn.Module):
@@ -58,6 +59,7 @@ class Algorithm(nn.Module):
         self.num_updates = 0
         self.normalizers = Normalizers()
         self._optimizer_settings = optimizer or Adam()
+        self._optimizer_is_given = optimizer is not None
         self._added_optimizers: list[tuple[str, Optimizer, tuple[nn.Module | Tensor, ...]]] = []
         self._ddp_activated_rank = -1
         self._summaries = Summaries()
@@ -163,7 +165,21 @@ class Algorithm(nn.Module):
                 )
             groups.append(Group(name, settings, [free.pop(key) for key in dict.fromkeys(ids)]))
         groups.append(Group("", self._optimizer_settings, list(free.values())))
-        return [group for group in groups if group.parameters]
+        groups = [group for group in groups if group.parameters]
+        if (
+            self._optimizer_is_given
+            and self._added_optimizers
+            and not any(
+                group.settings is self._optimizer_settings
+                and any(p.requires_grad for p in group.parameters)
+                for group in groups
+            )
+        ):
+            raise InputError(
+                f"{type(self).__name__}.optimizer is never used, since every part has its own. "
+                "Set it to None."
+            )
+        return groups
 
     def _check_optimizer(self, argument: str, optimizer: object) -> None:
         if not isinstance(optimizer, Optimizer | None):
@@ -190,10 +206,11 @@ class Algorithm(nn.Module):
             self._noise, self._reporting = before
 
     def _minibatch_loss(
-        self, batch: Any, share: Share, noise: Noise
+        self, batch: Any, share: Share, noise: SlotNoise
     ) -> tuple[LossInfo, int | None]:
         """The loss of this worker's stored sequences `[T, B]`, and its global count if known."""
-        with self._drawing_from(noise, reporting=not share.is_padding):
+        steps_per_call = len(batch.done) if is_empty(batch.state) else 1
+        with self._drawing_from(MemberNoise(noise, share, steps_per_call), not share.is_padding):
             loss_info = self._checked_loss(batch._replace(info=self._train_steps(batch)))
         count = len(batch.done) * share.size if loss_info.mask is None else None
         if share.is_padding:
@@ -206,8 +223,8 @@ class Algorithm(nn.Module):
         if is_empty(batch.state):
             rows = tree_map_only(Tensor, lambda x: x.flatten(0, 1), batch)
             info = self.train_step(rows, batch.state).info
-            return tree_map_only(Tensor, lambda x: x.unflatten(0, (length, size)), info)
-        steps = [tree_map_only(Tensor, lambda x, t=t: x[t], batch) for t in range(length)]  # type: ignore[misc]
+            return split_steps(info, length, size)
+        steps = [tree_map_only(Tensor, itemgetter(t), batch) for t in range(length)]
         initial_state, state, infos = self._placed_initial_state(size), steps[0].state, []
         for rows in steps:
             _, state, info = self.train_step(rows, state)

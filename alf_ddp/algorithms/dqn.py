@@ -15,9 +15,9 @@ from alf_ddp.algorithms.records import AlgStep, LossInfo, Transitions
 from alf_ddp.algorithms.schedules import Schedule, check_schedule, value_at
 from alf_ddp.algorithms.targets import check_tau, move_target, target_copy
 from alf_ddp.environments import TimeStep
-from alf_ddp.errors import check_flag, check_integer
+from alf_ddp.errors import check_flag, check_integer, check_positive
 from alf_ddp.networks import QNetwork
-from alf_ddp.networks.recurrent import without_memory
+from alf_ddp.networks.roles import make_network
 
 
 class DqnInfo(NamedTuple):
@@ -32,6 +32,7 @@ class DqnAlgorithm(OffPolicyAlgorithm):
         q_network_ctor: makes Q, with the output `[B, A]`, from the two spaces.
         epsilon_greedy: the chance of a random action in training: a number or a schedule.
         double_q: a' is the best action by Q, else by the target network Q'.
+        huber_delta: the error beyond which the loss grows linearly; None for never.
         target_update_period: the updates between two moves of Q'.
         target_update_tau: how far Q' then moves towards Q.
     """
@@ -47,6 +48,7 @@ class DqnAlgorithm(OffPolicyAlgorithm):
         n_step: int = 1,
         epsilon_greedy: float | Schedule = 0.1,
         double_q: bool = True,
+        huber_delta: float | None = 1.0,
         target_update_period: int = 100,
         target_update_tau: float = 1.0,
         optimizer: Optimizer | None = None,
@@ -56,10 +58,12 @@ class DqnAlgorithm(OffPolicyAlgorithm):
         check_flag("DqnAlgorithm.double_q", double_q)
         check_integer("DqnAlgorithm.target_update_period", target_update_period, 1)
         check_tau("DqnAlgorithm.target_update_tau", target_update_tau)
-        self.epsilon_greedy, self.double_q = epsilon_greedy, double_q
+        if huber_delta is not None:
+            check_positive("DqnAlgorithm.huber_delta", huber_delta)
+        self.epsilon_greedy, self.double_q, self.huber_delta = epsilon_greedy, double_q, huber_delta
         self.target_update_period, self.target_update_tau = target_update_period, target_update_tau
         both = observation_space, action_space
-        self.q = without_memory("DqnAlgorithm.q_network_ctor", q_network_ctor, *both)
+        self.q = make_network("DqnAlgorithm.q_network_ctor", "q", q_network_ctor, *both)
         self.target_q = target_copy(self.q)
 
     def rollout_step(self, time_step: TimeStep, state: Any) -> AlgStep:
@@ -86,7 +90,9 @@ class DqnAlgorithm(OffPolicyAlgorithm):
         value, next_value = experience.info
         self.summarize("q_value", value)
         target = experience.reward + experience.discount * next_value
-        return LossInfo(F.huber_loss(value, target, reduction="none"))
+        if self.huber_delta is None:
+            return LossInfo(0.5 * (value - target).square())
+        return LossInfo(F.huber_loss(value, target, reduction="none", delta=self.huber_delta))
 
     def after_update(self) -> None:
         if self.num_updates % self.target_update_period == 0:

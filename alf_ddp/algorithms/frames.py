@@ -88,6 +88,10 @@ class FrameStore:
         return take_rows(self._frames, rows * self._capacity + positions % self._capacity)
 
     def _write(self, frames: Any, rows: Indices) -> None:
-        places = torch.from_numpy(rows * self._capacity + self.written[rows] % self._capacity)
-        tree_map(lambda store, new: store.index_copy_(0, places, new), self._frames, frames)
+        places = rows * self._capacity + self.written[rows] % self._capacity
+
+        def write(store: torch.Tensor, new: torch.Tensor) -> None:
+            store.numpy()[places] = new.numpy()  # torch cannot do this for uint16
+
+        tree_map(write, self._frames, frames)
         self.written[rows] += 1

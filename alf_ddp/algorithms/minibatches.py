@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from alf_ddp.randomness import Noise, SlotNoise
+from alf_ddp.randomness import Noise, SlotNoise, check_rows
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,16 +65,15 @@ def _stride(total_slots: int) -> int:
 class MemberNoise(Noise):
     """Noise for a share: a member's rows depend on its slot and its turn alone.
 
-    A draw has one row for each member, or one for each step of each member, time first.
+    A draw has a row for each of `steps` steps of each member, time first.
     """
 
-    def __init__(self, noise: SlotNoise, share: Share) -> None:
-        self._noise, self._share = noise, share
+    def __init__(self, noise: SlotNoise, share: Share, steps: int = 1) -> None:
+        self._noise, self._share, self._steps = noise, share, steps
 
     def uniform(self, shape: tuple[int, ...]) -> NDArray[np.float64]:
         rows, turns, all_turns, *_ = self._share
-        if not shape or shape[0] % len(rows):
-            raise ValueError(f"Noise has a row for each of the batch's; got the shape {shape}.")
-        steps = shape[0] // len(rows)
-        values = self._noise.uniform((len(self._noise.slots), len(all_turns), steps, *shape[1:]))
-        return values[rows, turns - all_turns.start].swapaxes(0, 1).reshape(shape)
+        check_rows(shape, self._steps * len(rows))
+        everything = len(self._noise.slots), len(all_turns), self._steps, *shape[1:]
+        values = self._noise.uniform(everything)[rows, turns - all_turns.start]
+        return values.swapaxes(0, 1).reshape(shape)

@@ -27,7 +27,7 @@ class OffPolicyAlgorithm(Algorithm):
     """Acts without gradients, stores each step, and runs `train_step` on `Transitions`.
 
     Until `TrainerConfig.initial_collect_steps` it does not learn, and uniformly random actions
-    replace those of `rollout_step`.
+    replace those of `rollout_step`, whose `info` and state are stored all the same.
 
     Args:
         gamma: the discount.
@@ -47,21 +47,22 @@ class OffPolicyAlgorithm(Algorithm):
         rollout, plan = self._attached(), self._batching
         environment = rollout.environment
         size, length = plan.mini_batch_size or 0, plan.mini_batch_length or 0
-        for _ in range(unroll_length):
-            self._collect(at_random=environment.env_steps < plan.initial_collect_steps)
+        with torch.no_grad():
+            rollout.begin_unroll(self._placed_initial_state)
+            for _ in range(unroll_length):
+                self._collect(at_random=environment.env_steps < plan.initial_collect_steps)
         self.normalizers.update()
         if environment.env_steps < plan.initial_collect_steps or environment.steps < length:
             return
         assert self._replay is not None
         for _ in range(plan.num_updates_per_train_iter or 0):
             share = deal(self.num_updates * size, size, environment.slots, environment.total_slots)
-            self._minibatch_noise.seek(self.num_updates)
-            noise = MemberNoise(self._minibatch_noise, share)
-            where = noise.uniform(share.rows.shape)
+            noise = self._minibatch_noise
+            noise.seek(self.num_updates)
+            where = MemberNoise(noise, share).uniform(share.rows.shape)
             batch = self._replay.sample(share.rows, where, length, self.n_step, self.gamma)
             self._update(*self._minibatch_loss(self._prepared(batch), share, noise))
 
-    @torch.no_grad()
     def _collect(self, at_random: bool) -> None:
         assert self._replay is not None
         rollout = self._attached()

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from alf_ddp.algorithms.algorithm import Algorithm
-from alf_ddp.algorithms.minibatches import Batching, MemberNoise, Share, deal
+from alf_ddp.algorithms.minibatches import Batching, Share, deal
 from alf_ddp.algorithms.records import Experience, LossInfo, stack_steps, take_rows
 from alf_ddp.algorithms.rollout import is_empty
 from alf_ddp.distributed import data_distributed
@@ -53,7 +53,7 @@ class OnPolicyAlgorithm(Algorithm):
         noise = SlotNoise(rollout.seed, "minibatch", rollout.environment.slots)
         for batch, share in self._minibatches(experience):
             noise.seek(self.num_updates)
-            loss_info, known_count = self._minibatch_loss(batch, share, MemberNoise(noise, share))
+            loss_info, known_count = self._minibatch_loss(batch, share, noise)
             if self.should_stop(loss_info):
                 break
             self._update(loss_info, known_count)
@@ -62,7 +62,7 @@ class OnPolicyAlgorithm(Algorithm):
     def unroll(self, unroll_length: int) -> Experience:
         """Takes `unroll_length` steps in each of this worker's slots."""
         rollout = self._attached()
-        rollout.detach_state()
+        rollout.begin_unroll(self._placed_initial_state)
         steps = []
         time_step = self.normalizers.time_step(rollout.time_step)
         for t in range(unroll_length):

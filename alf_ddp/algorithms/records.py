@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_map, tree_map_only
 
 from alf_ddp.errors import InputError
 
@@ -88,6 +88,20 @@ class LossInfo(NamedTuple):
 def stack_steps(steps: Sequence[Any]) -> Any:
     """`T` nests of `[B, ...]` as one of `[T, B, ...]`."""
     return tree_map(_stack, *steps)
+
+
+def split_steps(rows: Any, length: int, size: int) -> Any:
+    """A nest of `[length * size, ...]` as one of `[length, size, ...]`."""
+
+    def split(leaf: Tensor) -> Tensor:
+        if leaf.shape[:1] != (length * size,):
+            raise InputError(
+                f"train_step's info has a tensor of shape {list(leaf.shape)}. Each must be "
+                "[B, ...]; calc_loss can compute what is the same for all rows."
+            )
+        return leaf.unflatten(0, (length, size))
+
+    return tree_map_only(Tensor, split, rows)
 
 
 def _stack(*leaves: Any) -> Tensor | None:

@@ -1,5 +1,6 @@
 """The latest steps of each slot, from which sequences with n-step returns are drawn."""
 
+import logging
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,8 @@ from alf_ddp.algorithms.frames import FrameStore, Indices
 from alf_ddp.algorithms.records import Transitions, take_rows
 from alf_ddp.algorithms.returns import n_step_returns
 from alf_ddp.environments import TimeStep
+
+_log = logging.getLogger(__name__)
 
 
 class Replay:
@@ -40,6 +43,7 @@ class Replay:
         self._oldest = np.zeros(num_slots, np.int64)
         # In the frame store: of each step's observation, and of the one that it led to.
         self._positions = np.zeros((2, capacity, num_slots), np.int64)
+        self._has_warned = False
         self._outcomes: Any = None  # rewards and episode ends
         self._choices: Any = None  # actions, infos and states
 
@@ -93,6 +97,12 @@ class Replay:
             < self._frames.oldest
         ).any():
             self._oldest += gone
+            if not self._has_warned:
+                self._has_warned = True
+                _log.warning(
+                    "Episodes are so short that replay holds fewer steps than asked. To keep "
+                    "more, raise TrainerConfig.replay_buffer_length."
+                )
 
 
 def _on_cpu(nest: Any) -> Any:

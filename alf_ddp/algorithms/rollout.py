@@ -1,5 +1,6 @@
 """Where a worker's slots stand between two steps."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -46,5 +47,9 @@ class Rollout:
         self.noise.seek(self.environment.steps)
         self.state = restarted(state, self._initial_state, self.time_step.is_first)
 
-    def detach_state(self) -> None:
-        self.state = tree_map_only(Tensor, Tensor.detach, self.state)
+    def begin_unroll(self, initial_state: Callable[[int], Any]) -> None:
+        """Cuts the state's graph, and asks for the initial state again, which may be learned."""
+        if not is_empty(self._initial_state):
+            self._initial_state = initial_state(len(self.environment.slots))
+            state = tree_map_only(Tensor, Tensor.detach, self.state)
+            self.state = restarted(state, self._initial_state, self.time_step.is_first)

@@ -18,7 +18,7 @@ from alf_ddp.environments import TimeStep
 from alf_ddp.errors import check_number, check_positive
 from alf_ddp.networks import ActorDistributionNetwork, CriticNetwork, QNetwork
 from alf_ddp.networks.action_box import bounded_box
-from alf_ddp.networks.recurrent import without_memory
+from alf_ddp.networks.roles import Role, make_network
 
 
 class SacInfo(NamedTuple):
@@ -85,9 +85,12 @@ class SacAlgorithm(OffPolicyAlgorithm):
         )
 
         name = "SacAlgorithm.{}_network_ctor".format
-        self.actor = without_memory(name("actor"), actor_network_ctor, observation_space, samples)
+        role: Role = "q" if self.box is None else "critic"
+        self.actor = make_network(
+            name("actor"), "actor", actor_network_ctor, observation_space, samples
+        )
         self.critics = nn.ModuleList(
-            without_memory(name("critic"), critic_network_ctor, observation_space, action_space)
+            make_network(name("critic"), role, critic_network_ctor, observation_space, action_space)
             for _ in range(2)
         )
         self.target_critics = target_copy(self.critics)

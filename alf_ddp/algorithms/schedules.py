@@ -8,24 +8,28 @@ from alf_ddp.errors import InputError, check_number, check_positive
 
 Schedule = Callable[[float], float]
 
+_MAY_BE_SCHEDULES = ("lr", "epsilon_greedy", "exploration_noise", "importance_ratio_clipping")
+
 
 def value_at(setting: float | Schedule, progress: float) -> float:
     return setting(progress) if callable(setting) else setting
 
 
 def check_schedule(name: str, setting: float | Schedule, high: float = math.inf) -> None:
-    """Refuses anything but a number in `[0, high]`, or a schedule that starts there."""
+    """Refuses anything but a number in `[0, high]`, or a schedule that stays there."""
     if isinstance(setting, type):
         raise InputError(f"{name} is a class; write @{setting.__name__}() with parentheses.")
-    check_number(name, value_at(setting, 0.0), 0, high)
+    for progress in (0.0, 1 - 1e-9):  # training stops short of 1
+        check_number(name, value_at(setting, progress), 0, high)
 
 
 def follows_schedule(settings: object) -> bool:
-    """Whether one of our schedules is among the attributes, or those of a dataclass among them."""
-    return isinstance(settings, _Ramp) or any(
-        follows_schedule(value)
-        for value in getattr(settings, "__dict__", {}).values()
-        if is_dataclass(value) and not isinstance(value, type)
+    """Whether a schedule is among the attributes, or among those of a dataclass among them."""
+    return any(
+        isinstance(value, _Ramp)
+        or (name in _MAY_BE_SCHEDULES and callable(value))
+        or (is_dataclass(value) and not isinstance(value, type) and follows_schedule(value))
+        for name, value in getattr(settings, "__dict__", {}).items()
     )
 
 

@@ -17,7 +17,7 @@ from alf_ddp.environments import TimeStep
 from alf_ddp.errors import InputError, check_integer, check_number
 from alf_ddp.networks import ActorDistributionNetwork, CriticNetwork
 from alf_ddp.networks.action_box import bounded_box
-from alf_ddp.networks.recurrent import without_memory
+from alf_ddp.networks.roles import make_network
 
 
 class Td3Info(NamedTuple):
@@ -74,14 +74,15 @@ class Td3Algorithm(OffPolicyAlgorithm):
         self.box = bounded_box("Td3Algorithm", action_space)
 
         name, both = "Td3Algorithm.{}_network_ctor".format, (observation_space, action_space)
-        self.actor = without_memory(name("actor"), actor_network_ctor, *both)
+        self.actor = make_network(name("actor"), "actor", actor_network_ctor, *both)
         if getattr(self.actor, "_deviation_is_set", False):
             raise InputError(
                 "Td3Algorithm never reads its actor's initial_std or state_dependent_std. Leave "
                 "them at their defaults, and set Td3Algorithm.exploration_noise."
             )
         self.critics = nn.ModuleList(
-            without_memory(name("critic"), critic_network_ctor, *both) for _ in range(num_critics)
+            make_network(name("critic"), "critic", critic_network_ctor, *both)
+            for _ in range(num_critics)
         )
         self.target_actor, self.target_critics = target_copy(self.actor), target_copy(self.critics)
         self.add_optimizer("actor", actor_optimizer, self.actor)

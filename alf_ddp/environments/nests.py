@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
+import torch
 from gymnasium import Space, spaces
 
 Path = tuple[Any, ...]  # the keys that lead to a leaf
@@ -32,3 +34,14 @@ def build_nest(
     if isinstance(space, spaces.Tuple):
         return tuple(build_nest(m, make_leaf, (*path, i)) for i, m in enumerate(space.spaces))
     return make_leaf(path, space)
+
+
+def example_batch(space: Space[Any], rows: int) -> Any:
+    """Tensors `[rows, ...]` of the types and shapes of `space`, with floats as float32."""
+
+    def example(_: Path, leaf: Space[Any]) -> torch.Tensor:
+        array = np.broadcast_to(getattr(leaf, "start", 0), (rows, *(leaf.shape or ())))
+        values = torch.from_numpy(array.astype(leaf.dtype, order="C"))
+        return values.float() if values.is_floating_point() else values
+
+    return build_nest(space, example)

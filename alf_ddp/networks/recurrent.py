@@ -1,12 +1,10 @@
 """Recurrent cores, which give a network a memory of its episode."""
 
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
-from alf_ddp.errors import InputError, check_constructor, check_integer
+from alf_ddp.errors import InputError, check_integer
 
 
 class _Lstm(nn.LSTMCell):
@@ -46,15 +44,3 @@ def initial_state_of(network: nn.Module | None, batch_size: int) -> Any:
     """A network without the method `initial_state` has none."""
     method = getattr(network, "initial_state", None)
     return () if method is None else method(batch_size)
-
-
-def without_memory(setting: str, network_ctor: Callable[..., nn.Module], *spaces: Any) -> nn.Module:
-    """`network_ctor(*spaces)`, for an algorithm that carries no state. `setting` is its name."""
-    check_constructor(setting, network_ctor)
-    network = network_ctor(*spaces)
-    if any(isinstance(leaf, Tensor) for leaf in tree_leaves(initial_state_of(network, 1))):
-        raise InputError(
-            f"{setting} made a recurrent network, which this algorithm cannot train. Remove the "
-            "recurrent core, or use PPOAlgorithm or ActorCriticAlgorithm."
-        )
-    return network

@@ -1,20 +1,20 @@
 """Writes a policy as one ONNX file, with a batch dimension of any size."""
 
 import copy
+import io
 import logging
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from gymnasium import Space
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten_with_path, tree_leaves, tree_map_only
 
-from alf_ddp.environments.nests import build_nest, leaves
+from alf_ddp.environments.nests import build_nest, example_batch, leaves
 from alf_ddp.errors import InputError, describe, import_extra, printable
 from alf_ddp.policies.acting import Acting
 from alf_ddp.policies.outputs import output_file
@@ -47,7 +47,10 @@ def export_onnx(acting: Acting, space: Space[Any], path: Path) -> str:
     import_extra("onnxscript", "Export", "onnx")
     acting = copy.deepcopy(acting).requires_grad_(False).float().eval()
     state = acting.algorithm._placed_initial_state(_EXAMPLE_ROWS)
-    observation = {_name("observation", keys): _example(leaf) for keys, leaf in leaves(space)}
+    observation = {
+        _name("observation", keys): example_batch(leaf, _EXAMPLE_ROWS)
+        for keys, leaf in leaves(space)
+    }
     states = {
         _name("state", map(_key, keys)): leaf.detach().clone()
         for keys, leaf in tree_flatten_with_path(state)[0]
@@ -79,12 +82,6 @@ def export_onnx(acting: Acting, space: Space[Any], path: Path) -> str:
         model.metadata_props.add(key="alf_ddp_format_version", value=str(FORMAT_VERSION))
         partial.write_bytes(model.SerializeToString())
     return _signature(model.graph)
-
-
-def _example(space: Space[Any]) -> Tensor:
-    rows = np.broadcast_to(getattr(space, "start", 0), (_EXAMPLE_ROWS, *(space.shape or ())))
-    values = torch.from_numpy(rows.astype(space.dtype, order="C"))
-    return values.float() if values.is_floating_point() else values
 
 
 def _name(stem: str, keys: Any) -> str:
@@ -119,7 +116,7 @@ def _quietly() -> Iterator[None]:
     before = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), redirect_stderr(io.StringIO()):
             warnings.simplefilter("ignore")
             yield
     finally:

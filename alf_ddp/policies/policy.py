@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium import Space
+from gymnasium.spaces import Box, Discrete, MultiDiscrete
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -79,6 +80,11 @@ class Policy:
         batch, is_single = self._as_batch(observation)
         size, is_first = len(tree_leaves(batch)[0]), state is None
         state = self.initial_state(size) if is_first else state
+        if any(np.shape(leaf)[:1] != (size,) for leaf in tree_leaves(state) if leaf is not None):
+            raise InputError(
+                f"The state is not that of {size} observations. Pass what the last call of act "
+                "returned, or None."
+            )
         noise = SlotNoise(self._run.seed, "act", range(size))
         noise.seek(self._calls)
         self._calls += 1
@@ -86,6 +92,8 @@ class Policy:
             state = tree_map_only(np.ndarray, torch.tensor, state)
             action, state = self._acting(batch, state, is_first, greedy)
         actions = action.numpy().astype(self.action_space.dtype)
+        if isinstance(self.action_space, Box):  # float32 may round past a float64 bound
+            actions = actions.clip(self.action_space.low, self.action_space.high)
         return actions[0] if is_single else actions, tree_map_only(Tensor, Tensor.numpy, state)
 
     def initial_state(self, batch_size: int = 1) -> Any:
@@ -159,6 +167,7 @@ class Policy:
             array, shape = np.asarray(leaf_at(observation, path)), space.shape or ()
             if shape not in (array.shape, array.shape[1:]):
                 raise ValueError(f"it has the shape {array.shape}")
+            _check_values(array, space)
             sizes.add(None if array.shape == shape else len(array))
             values = torch.from_numpy(array.astype(space.dtype, order="C").reshape(-1, *shape))
             return values.to(self._acting.like) if values.is_floating_point() else values
@@ -176,9 +185,18 @@ class Policy:
         return batch, None in sizes
 
 
+def _check_values(array: np.ndarray, space: Space[Any]) -> None:
+    if np.dtype(space.dtype).kind != "f" and not np.array_equal(array.astype(space.dtype), array):
+        raise ValueError(f"its values are not {space.dtype}")
+    if isinstance(space, Discrete | MultiDiscrete):
+        count = space.n if isinstance(space, Discrete) else space.nvec
+        if ((array < space.start) | (array >= space.start + count)).any():
+            raise ValueError("a value is out of range")
+
+
 def _layout(space: Space[Any]) -> list[Any]:
-    """What a network depends on; a box's bounds may differ."""
+    """What a network depends on: a box's bounds, and the width of its floats, may differ."""
     return [
-        (path, leaf.shape, np.ravel(getattr(leaf, "nvec", getattr(leaf, "n", 0))).tolist())
+        (path, (leaf.shape, leaf.dtype.kind) if isinstance(leaf, Box) else leaf)
         for path, leaf in leaves(space)
     ]

@@ -19,7 +19,7 @@ from alf_ddp.training import TrainerConfig, gin_names
 from alf_ddp.training.assembly import as_bad_input, build_algorithm
 from alf_ddp.training.gin_files import GinReader
 from alf_ddp.training.gin_tables import GinTables
-from alf_ddp.training.model_file import Spaces, load_model
+from alf_ddp.training.model_file import Spaces, activations, load_model
 
 _ENVIRONMENT = f"{gin_names.MODULE}.create_environment"
 
@@ -35,7 +35,7 @@ class StoredRun:
             run_folder.check_version(description["format_version"])
             self.seed = int(description["seed"])
         with _reading(folder / run_folder.MODEL) as path:
-            self._weights, self._spaces = load_model(path)
+            self._weights, self._spaces, self._activations = load_model(path)
         self._config_name = printable(str(folder / run_folder.CONFIG))
         self.bindings = GinTables().in_force
         with self.bindings():
@@ -93,6 +93,10 @@ class StoredRun:
     def _load_weights(self, algorithm: Algorithm, source: str) -> None:
         expected = {k: v for k, v in algorithm.state_dict().items() if isinstance(v, Tensor)}
         misfits = sorted(expected.keys() ^ self._weights.keys())
+        if self._activations is not None and not misfits:
+            misfits = sorted(
+                {name for name, _ in activations(algorithm).items() ^ self._activations.items()}
+            )
         if not misfits:
             try:
                 algorithm.load_state_dict(self._weights, strict=False)

@@ -99,8 +99,7 @@ def check_run(
         raise InputError(f"{name} has no parameters to train.")
     if config.evaluate and not algorithm._defines("predict_step"):
         raise InputError(f"TrainerConfig.evaluate needs {name}.predict_step. Define it.")
-    rates = [group.settings.lr for group in algorithm._groups()]
-    scheduled = follows_schedule(algorithm) or any(map(callable, rates))
+    scheduled = any(map(follows_schedule, [algorithm, *(g.settings for g in algorithm._groups())]))
     if scheduled and total_iterations(config, slots) is None:
         raise InputError(
             "A setting follows a schedule, but the run has no end. "

@@ -6,6 +6,7 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 
 import torch
+from gymnasium import Wrapper
 from gymnasium.wrappers import TimeLimit
 from torch import Tensor
 
@@ -82,7 +83,7 @@ def play_episodes(
     if not slots:
         return []
     if not is_native_atari(recipe):
-        recipe = replace(recipe, wrappers=(_with_an_end, *recipe.wrappers))
+        recipe = replace(recipe, wrappers=(*recipe.wrappers, _with_an_end))
     like = next(p for p in algorithm.parameters() if p.is_floating_point())
     played: dict[int, list[Episode]] = {slot: [] for slot in slots}
     missing = {slot: len(share(count, slot, total_slots)) for slot in slots}
@@ -114,7 +115,10 @@ def play_episodes(
 
 
 def _with_an_end(env: Env) -> Env:
-    return env if env.spec and env.spec.max_episode_steps else TimeLimit(env, _MOST_STEPS)
+    inner = env
+    while isinstance(inner, Wrapper) and not isinstance(inner, TimeLimit):
+        inner = inner.env
+    return env if isinstance(inner, TimeLimit) else TimeLimit(env, _MOST_STEPS)
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+import gin
 import numpy as np
 
 from alf_ddp.environments import EnvironmentRecipe
@@ -18,6 +19,11 @@ def settings_as_gin(config: TrainerConfig, recipe: EnvironmentRecipe, seed: int)
     lines = ["# Written from settings made in Python."]
     _bind(lines, "", "TrainerConfig", _fields(config) | {"random_seed": seed})
     _bind(lines, "", "create_environment", _fields(recipe))
+    # Bindings that the caller made also reach the networks that are built by default.
+    for (scope, name), arguments in list(gin.config._OPERATIVE_CONFIG.items()):
+        short = name.rpartition(".")[2]
+        if arguments and not scope and not any(line.startswith(f"{short}.") for line in lines):
+            _bind(lines, "", short, _bound_in_gin(name))
     return "\n".join(lines) + "\n"
 
 
@@ -53,8 +59,14 @@ def _text(lines: list[str], outer: str, argument: str, value: Any) -> str:
         for key, parameter in inspect.signature(target).parameters.items()
         if _is_literal(parameter.default)
     }
-    _bind(lines, scope, name, defaults | dict(arguments))
+    _bind(lines, scope, name, defaults | _bound_in_gin(f"alf_ddp.{name}") | dict(arguments))
     return f"@{scope}{name}{call}"
+
+
+def _bound_in_gin(name: str) -> dict[str, Any]:
+    if not name.startswith("alf_ddp.") or ("", name) not in gin.config._CONFIG:
+        return {}
+    return dict(gin.get_bindings(name))
 
 
 def _without_numpy(value: Any) -> Any:

@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors.torch
@@ -31,13 +31,31 @@ def save_model(path: Path, module: nn.Module, both: Spaces) -> None:
         if isinstance(value, Tensor)
     }
     metadata = {"format_version": str(run_folder.FORMAT_VERSION), "crc32": _checksum(tensors)}
+    metadata["activations"] = json.dumps(activations(module))
     with suppress(_UnusualSpace):  # whoever loads the model then asks the environment
         metadata["spaces"] = json.dumps([_to_json(space) for space in both])
     write_atomically(path, safetensors.torch.save(tensors, metadata))
 
 
-def load_model(path: Path) -> tuple[dict[str, Tensor], Spaces | None]:
-    """The weights, and the spaces if the file has them. Raises ValueError if it is damaged."""
+class StoredModel(NamedTuple):
+    """The last two are None where the file does not have them."""
+
+    weights: dict[str, Tensor]
+    spaces: Spaces | None
+    activations: dict[str, str] | None
+
+
+def activations(module: nn.Module) -> dict[str, str]:
+    """The kind of each activation, which the weights' shapes do not tell."""
+    return {
+        name: type(layer).__name__
+        for name, layer in module.named_modules()
+        if type(layer).__module__ == nn.ReLU.__module__
+    }
+
+
+def load_model(path: Path) -> StoredModel:
+    """Raises ValueError if the file is damaged."""
     # Read once: a run that is still training replaces the file.
     content = path.read_bytes()
     try:
@@ -46,11 +64,12 @@ def load_model(path: Path) -> tuple[dict[str, Tensor], Spaces | None]:
         metadata = header.get("__metadata__", {})
         both = json.loads(metadata.get("spaces", "null"))
         both = both and (_from_json(both[0]), _from_json(both[1]))
+        kinds = json.loads(metadata.get("activations", "null"))
     except Exception as error:
         raise ValueError("it is cut short, or of another kind") from error
     if metadata.get("crc32") not in (None, _checksum(tensors)):
         raise ValueError("its checksum is wrong")
-    return tensors, both
+    return StoredModel(tensors, both, kinds)
 
 
 def _checksum(tensors: Mapping[str, Tensor]) -> str:

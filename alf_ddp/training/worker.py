@@ -104,7 +104,7 @@ def _train(job: Job, stop: StopRequest, stack: ExitStack) -> RunResult:
     writer = progress = None
     with patiently("the run folder to be opened"):
         if rank == 0:
-            _warn_of_idle_settings(config, total_steps)
+            _warn_of_idle_settings(config)
             writer = RunWriter(job.folder, algorithm, spaces, config.summarize_grads_and_vars)
             stack.enter_context(closing(writer))
             progress = Progress(total_steps)
@@ -112,6 +112,11 @@ def _train(job: Job, stop: StopRequest, stack: ExitStack) -> RunResult:
     reporter = Reporter(algorithm, environment, recipe.info_keys, writer, progress)
     evaluator = Evaluator(config, recipe, job.seed, algorithm)
     run_loop(config, horizon, algorithm, reporter, evaluator, stop)
+    if rank == 0 and not algorithm.num_updates:
+        _log.warning(
+            "The run ended before its first update. To learn, make it longer, or lower "
+            "TrainerConfig.initial_collect_steps or mini_batch_length."
+        )
     return RunResult(
         job.folder,
         reporter.iteration,
@@ -139,14 +144,7 @@ def _closing_environment(environment: Environment) -> Iterator[None]:
     environment.close()
 
 
-def _warn_of_idle_settings(config: TrainerConfig, total_steps: int | None) -> None:
-    if total_steps and total_steps < config.initial_collect_steps:
-        _log.warning(
-            "This run ends after %d steps, and learning would start at %d. To learn, lower "
-            "TrainerConfig.initial_collect_steps.",
-            total_steps,
-            config.initial_collect_steps,
-        )
+def _warn_of_idle_settings(config: TrainerConfig) -> None:
     for name in ("eval_interval", "num_eval_episodes"):
         if not config.evaluate and getattr(config, name) != getattr(TrainerConfig, name):
             _log.warning(

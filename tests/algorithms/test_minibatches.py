@@ -19,7 +19,7 @@ from tests.envs import Counter
 def members(first, size, slots, total):
     """Each (slot, turn) with its noise."""
     mine = deal(first, size, slots, total)
-    noise = MemberNoise(SlotNoise(0, "test", slots), mine).uniform((2 * len(mine.rows), 3))
+    noise = MemberNoise(SlotNoise(0, "test", slots), mine, 2).uniform((2 * len(mine.rows), 3))
     keys = zip(mine.rows + slots.start, mine.turns, strict=True)
     values = noise.reshape(2, -1, 3).swapaxes(0, 1).tolist()
     return {} if mine.is_padding else dict(zip(keys, values, strict=True))
@@ -104,3 +104,28 @@ def test_until_initial_collect_steps_actions_are_random_and_nothing_is_learned()
     assert updates == [0, 4, 8]
     assert 10 < sum(actions[:40]) < 30
     assert sum(actions[40:]) == 0
+
+
+def test_noise_for_repeated_rows_is_refused_since_it_would_depend_on_the_workers():
+    noise = MemberNoise(SlotNoise(0, "test", range(2)), deal(0, 4, range(2), 2))
+    with pytest.raises(ValueError, match="in a later dimension"):
+        noise.uniform((8,))
+
+
+class LearnedStart:
+    def initial_state(self, batch_size):
+        return self.weight.exp().expand(batch_size)
+
+
+@pytest.mark.parametrize("kind", [Epochs, Replaying])
+def test_rollouts_start_from_the_initial_state_as_it_is_now(kind):
+    algorithm = attach(
+        type("Both", (LearnedStart, kind), {}),
+        create_environment(None, 2, Counter),
+        unroll_length=1,
+    )
+    algorithm.train_iter(3)
+    start = algorithm.weight.exp().item()
+    assert start < 1
+    algorithm.train_iter(1)
+    assert algorithm._rollout.state.tolist() == pytest.approx([start + 1] * 2)

@@ -11,7 +11,6 @@ from torch import nn
 from torch.distributions import Categorical, Independent, Normal
 
 from alf_ddp.algorithms import SGD, DqnAlgorithm, SacAlgorithm, Td3Algorithm, Transitions
-from alf_ddp.algorithms.minibatches import deal
 from alf_ddp.environments import TimeStep, create_environment
 from alf_ddp.randomness import Noise, SlotNoise
 from tests.algorithms.attach import attach
@@ -55,19 +54,25 @@ def terms(algorithm, action, discount=0.5):
     one = torch.ones(1, 1)
     action = torch.tensor([[action]])
     batch = Transitions(one[None], action, one, discount * one, 2 * one[None], one < 0)
-    result, _ = algorithm._minibatch_loss(batch, deal(0, 1, range(1), 1), Ones())
+    with algorithm._drawing_from(Ones()):
+        result = algorithm.calc_loss(batch._replace(info=algorithm._train_steps(batch)))
     result.loss.sum().backward()
     named = {"loss": result.loss} | (result.extra or {})
     return {name: value.item() for name, value in named.items()}
 
 
 @pytest.mark.parametrize(
-    ("double_q", "discount", "loss", "slope"),
-    # Q is 1.5. The targets are 1 + 0.5 * 2, 1 + 0.5 * 6, and 1.
-    [(True, 0.5, 0.125, -0.5), (False, 0.5, 2, -1), (True, 0, 0.125, 0.5)],
+    ("options", "discount", "loss", "slope"),
+    # Q is 1.5. The targets are 1 + 0.5 * 2, 1 + 0.5 * 6 twice, and 1.
+    [
+        ({}, 0.5, 0.125, -0.5),
+        ({"double_q": False}, 0.5, 2, -1),
+        ({"double_q": False, "huber_delta": None}, 0.5, 3.125, -2.5),
+        ({}, 0, 0.125, 0.5),
+    ],
 )
-def test_dqn(double_q, discount, loss, slope):
-    algorithm = DqnAlgorithm(OBSERVATION, TWO, TABLE, double_q=double_q)
+def test_dqn(options, discount, loss, slope):
+    algorithm = DqnAlgorithm(OBSERVATION, TWO, TABLE, **options)
     give([algorithm.q, algorithm.target_q], [1.5, 2], [3, 1])
     assert terms(algorithm, 0, discount) == {"loss": loss}
     assert algorithm.q.weight.grad.tolist() == [slope, 0]

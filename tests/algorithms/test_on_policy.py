@@ -24,6 +24,9 @@ class Probe(OnPolicyAlgorithm):
         recipe = create_environment(None, 2, Counter, {"ending": ending})
         self._attach(Rollout(Environment(recipe, 0, range(2)), 0, torch.zeros(2)))
 
+    def initial_state(self, batch_size):
+        return torch.zeros(batch_size)
+
     def rollout_step(self, time_step, state):
         return AlgStep(torch.zeros(2, dtype=torch.long), state + 1, state)
 

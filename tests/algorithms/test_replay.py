@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from gymnasium.wrappers import FrameStackObservation
+from gymnasium.wrappers import FrameStackObservation, TransformObservation
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -130,3 +130,17 @@ def test_atari_frames_are_stored_once_as_bytes():
     assert torch.equal(
         batch.next_observation[0], torch.cat([r.next_observation for _, r in history])
     )
+
+
+def test_depth_images_of_16_bits_are_kept():
+    def depth(env):
+        space = spaces.Box(0, 60000, (2,), np.uint16)
+        return TransformObservation(env, lambda x: (x * 60000).astype(np.uint16), space)
+
+    replay, history = fill(create_environment(None, 2, Serial, {"chance": 0.3}, [depth]), 9, 9, 30)
+    check(everything(replay, 0), history, 0, 1)
+
+
+def test_steps_that_go_early_are_reported_once(caplog):
+    fill(create_environment(None, 2, Serial, {"chance": 1}), 20, 10, 12)
+    assert caplog.text.count("holds fewer steps than asked") == 1

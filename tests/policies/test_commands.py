@@ -78,6 +78,7 @@ def test_a_missing_or_empty_folder(refusal, command, flags, folder, words):
         ("config.gin", lambda data: b"\0" + data, "not a text file"),
         ("config.gin", lambda data: data + b"Adam.", "config.gin, line"),
         ("config.gin", lambda data: data.replace(b"(128,", b"(7,"), "do not fit"),
+        ("config.gin", lambda data: data.replace(b"relu", b"tanh"), "differ in actor.body"),
     ],
 )
 def test_a_damaged_folder(refusal, command, flags, name, damage, words):

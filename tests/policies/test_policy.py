@@ -96,6 +96,12 @@ def test_sampled_actions_differ_and_repeat_with_their_seed(runs):
 def test_an_observation_or_environment_that_does_not_fit_is_refused(runs):
     with pytest.raises(InputError, match=r"it has the shape \(4,\)"):
         load_policy(runs / "lstm").act(np.zeros(4))
+    with pytest.raises(InputError, match="The state is not that of 1"):
+        load_policy(runs / "lstm").act(np.zeros(2), load_policy(runs / "lstm").initial_state(2))
+    with pytest.raises(InputError, match="out of range"):
+        load_policy(runs / "dials").act([0, 3])
+    with pytest.raises(InputError, match="its values are not uint8"):
+        load_policy(runs / "breakout").act(np.full((4, 84, 84), 0.9))
     with pytest.raises(InputError, match="was trained on Box"):
         load_policy(runs / "lstm", environment=create_environment("CartPole-v1")).evaluate()
 
@@ -116,6 +122,15 @@ def test_a_run_made_in_python_loads_and_repeats_with_each_of_its_optimizers():
     recipe = create_environment("Pendulum-v1", 2, None, {"max_episode_steps": 5}, wrappers)
     train(config, recipe, "run", device="cpu")
     assert load_policy("run").evaluate(2).lengths == [5, 5]
+    train_gin("again", "run/config.gin")
+    assert_same_run("again", "run", tolerance=0)
+
+
+def test_gin_bindings_that_shaped_a_run_made_in_python_are_stored():
+    gin.parse_config("ACTIVATION = 'elu'\nQNetwork.activation = %ACTIVATION\nAdam.lr = 0.1")
+    config = TrainerConfig(algorithm_ctor=DqnAlgorithm, num_iterations=3)
+    train(config, create_environment("CartPole-v1"), "run", device="cpu", threads_per_worker=1)
+    assert isinstance(load_policy("run").algorithm.q.body.dense[1], torch.nn.ELU)
     train_gin("again", "run/config.gin")
     assert_same_run("again", "run", tolerance=0)
 
@@ -153,7 +168,7 @@ def test_a_model_without_spaces_takes_them_from_the_environment(runs):
 )
 def test_spaces_come_back_from_the_model_file(space):
     save_model(Path("model"), torch.nn.Linear(1, 1), (space, Mixed.action_space))
-    assert repr(load_model(Path("model"))[1]) == repr((space, Mixed.action_space))
+    assert repr(load_model(Path("model")).spaces) == repr((space, Mixed.action_space))
 
 
 def test_confidence_interval_by_hand():

@@ -136,6 +136,7 @@ def test_bad_atari_settings(refusal, param, words):
         ("ppo_lstm_cartpole", "EncodingNetwork.gru_hidden_size=8", "Set one to None"),
         ("ppo_lstm_cartpole", "KeepObservations.indices=(0, 4)", "from 0 to 3"),
         ("ppo_breakout", "TrainerConfig.normalize_observations=True", "has none"),
+        ("dqn_cartpole", "epsilon/LinearSchedule.end=5", "from 0 to 1"),
         ("dqn_cartpole", "DqnAlgorithm.epsilon_greedy=2", "from 0 to 1"),
         ("dqn_cartpole", "TrainerConfig.replay_buffer_length=7", "at least 8"),
         ("dqn_breakout", "TrainerConfig.replay_buffer_length=1e10", "takes 79,720.0 GB"),
@@ -144,6 +145,11 @@ def test_bad_atari_settings(refusal, param, words):
 )
 def test_bad_algorithm_settings(refusal, file, param, words):
     assert words in refusal(*gin_flags(f"{file}.gin", param))
+
+
+def test_an_optimizer_that_trains_nothing_is_refused(refusal):
+    params = [f"Td3Algorithm.{part}optimizer=@SGD()" for part in ("", "actor_", "critic_")]
+    assert "optimizer is never used" in refusal(*gin_flags("td3_pendulum.gin", *params))
 
 
 def test_a_missing_extra_names_its_install_command(refusal, monkeypatch):

@@ -6,6 +6,7 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
+from gymnasium.wrappers import MaxAndSkipObservation
 
 from alf_ddp import InputError
 from alf_ddp.algorithms import ActorCriticAlgorithm, Algorithm, DqnAlgorithm
@@ -29,9 +30,11 @@ def test_each_slot_plays_its_number_of_episodes_however_short_they_are():
 
 def test_an_episode_without_an_end_is_cut_with_a_warning(monkeypatch, caplog):
     monkeypatch.setattr(evaluation, "_MOST_STEPS", 30)
-    recipe = create_environment(None, 1, Counter, {"length": -1})
+    recipe = create_environment(
+        None, 1, Counter, {"length": -1}, [partial(MaxAndSkipObservation, skip=2)]
+    )
     (episode,) = play_episodes(algorithm_for(Counter()), recipe, 0, count=1)
-    assert (episode.length, episode.episode_return) == (30, 150)
+    assert (episode.length, episode.episode_return) == (30, 300)
     assert "cut an episode at 30 steps" in caplog.text
 
 

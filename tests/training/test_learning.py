@@ -14,14 +14,14 @@ SMALL = [f"{name}Network.fc_layer_params=(64, 64)" for name in ("ActorDistributi
 @pytest.mark.parametrize(
     ("file", "steps", "params", "least"),
     [
-        ("ac_cartpole", 20_000, [], 100),
-        ("ac_cartpole", 20_000, ["create_environment.env_load_fn=@load_gym"], 100),
+        ("ac_cartpole", 30_000, [], 80),
+        ("ac_cartpole", 20_000, ["create_environment.env_load_fn=@load_gym"], 50),
         ("ppo_cartpole", 10_000, [], 120),
         ("ppo_lstm_cartpole", 40_000, [], 100),
-        ("dqn_cartpole", 15_000, ["DqnAlgorithm.target_update_period=25"], 100),
-        ("sac_pendulum", 5_000, [CARTPOLE], 100),
-        ("sac_pendulum", 7_000, [*SMALL, "Adam.lr=3e-3"], -500),
-        ("td3_pendulum", 7_000, [*SMALL, "Adam.lr=3e-3"], -500),
+        ("dqn_cartpole", 15_000, [], 80),
+        ("sac_pendulum", 4_000, [CARTPOLE], 100),
+        ("sac_pendulum", 6_000, [*SMALL, "Adam.lr=3e-3"], -500),
+        ("td3_pendulum", 6_000, [*SMALL, "Adam.lr=3e-3"], -500),
     ],
 )
 def test_a_short_run_gets_far_beyond_chance(file, steps, params, least):

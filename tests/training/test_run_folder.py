@@ -76,7 +76,7 @@ def test_config_gin_repeats_a_run_made_in_python():
         optimizer=Adam(lr=CosineSchedule(np.float64(0.01))),
     )
     config = TrainerConfig(algorithm_ctor=algorithm, num_iterations=4, random_seed=np.int64(3))
-    train(config, create_environment("CartPole-v1", 5), "first", device="cpu")
+    train(config, create_environment("CartPole-v1", 5), "first", device="cpu", threads_per_worker=1)
     train_gin("again", "first/config.gin")
     assert_same_run("again", "first", tolerance=0)
 

@@ -1,0 +1,66 @@
+"""Makes an algorithm's networks, and checks that a user's own has the output of its role."""
+
+import copy
+from collections.abc import Callable
+from typing import Any, Literal
+
+import torch
+from gymnasium import Space
+from torch import Tensor, nn
+from torch.distributions import Distribution
+from torch.utils._pytree import tree_leaves
+
+from alf_ddp.environments.nests import example_batch
+from alf_ddp.errors import InputError, check_constructor
+from alf_ddp.networks.recurrent import initial_state_of
+from alf_ddp.randomness import global_generators_kept
+
+Role = Literal["encoder", "actor", "value", "q", "critic"]
+
+_ROWS = 3
+
+
+def make_network(
+    setting: str,
+    role: Role,
+    ctor: Callable[..., nn.Module],
+    *spaces: Space[Any],
+    may_be_recurrent: bool = False,
+) -> Any:
+    """`ctor(*spaces)`. `setting` is the name under which the user chose `ctor`."""
+    check_constructor(setting, ctor)
+    network = ctor(*spaces)
+    if not isinstance(network, nn.Module):
+        raise InputError(f"{setting} made a {type(network).__name__}; it must make an nn.Module.")
+    state = initial_state_of(network, 1)
+    if not may_be_recurrent and any(isinstance(leaf, Tensor) for leaf in tree_leaves(state)):
+        raise InputError(
+            f"{setting} made a recurrent network, which this algorithm cannot train. Remove the "
+            "recurrent core, or use PPOAlgorithm or ActorCriticAlgorithm."
+        )
+    if not type(network).__module__.startswith("alf_ddp."):
+        _check_output(setting, role, network, spaces)
+    return network
+
+
+def _check_output(setting: str, role: Role, network: nn.Module, spaces: tuple[Any, ...]) -> None:
+    try:
+        with torch.no_grad(), global_generators_kept():
+            inputs = tuple(example_batch(space, _ROWS) for space in spaces)
+            state = initial_state_of(network, _ROWS)
+            result = copy.deepcopy(network)(inputs if role == "critic" else inputs[0], state)
+    except Exception:
+        return  # it may need real data, its device or its dtype; training will tell
+    if not (isinstance(result, tuple) and len(result) == 2):
+        raise InputError(f"The network of {setting} must return a pair: (output, state).")
+    output = result[0]
+    shape = list(getattr(output, "batch_shape", getattr(output, "shape", ())))
+    kind, wanted = (Distribution if role == "actor" else Tensor), [_ROWS]
+    if role == "q":
+        wanted.append(int(spaces[1].n))
+    if role != "encoder" and not (isinstance(output, kind) and shape == wanted):
+        hint = " Independent joins the entries of an action." if role == "actor" else ""
+        raise InputError(
+            f"For {_ROWS} rows, the network of {setting} outputs a {type(output).__name__} of "
+            f"shape {shape}. It must output a {kind.__name__} of shape {wanted}.{hint}"
+        )

@@ -1,0 +1,64 @@
+"""Trains the small bundled configurations on 3 seeds, and evaluates each greedily on 100 episodes.
+
+    python benchmarks/scores.py runs/scores
+
+Runs that are finished are not repeated. The status is 1 if a median misses its target.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+
+from alf_ddp import load_policy
+
+SEEDS = range(3)
+# By name: the gin file, more settings, and the least and the most that the median may be.
+TASKS = {
+    "ppo_cartpole": ("ppo_cartpole.gin", [], 475, None),
+    "dqn_cartpole": ("dqn_cartpole.gin", [], 475, None),
+    "ppo_pendulum": ("ppo_pendulum.gin", [], -180, None),
+    "sac_pendulum": ("sac_pendulum.gin", [], -180, None),
+    "td3_pendulum": ("td3_pendulum.gin", [], -180, None),
+    "ppo_lstm_cartpole": ("ppo_lstm_cartpole.gin", [], 400, None),
+    "without_lstm": ("ppo_lstm_cartpole.gin", ["EncodingNetwork.lstm_hidden_size=None"], None, 100),
+}
+
+
+def train(folder: Path, file: str, params: list[str]) -> dict[str, float]:
+    """The run's last metrics."""
+    finished = folder / ".finished"
+    if not finished.exists():
+        command = [sys.executable, "-m", "alf_ddp.train", f"--gin_file={file}", "--device=cpu"]
+        command += [f"--root_dir={folder}", "--threads_per_worker=1"]
+        subprocess.run([*command, *(f"--gin_param={param}" for param in params)], check=True)
+        finished.touch()
+    return json.loads((folder / "metrics.jsonl").read_text().splitlines()[-1])
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    root, missed = parser.parse_args().folder, False
+
+    print("| Configuration | Steps | Seeds 0, 1, 2 | Median | Target |\n|---|---|---|---|---|")
+    for name, (file, params, least, most) in TASKS.items():
+        means = []
+        for seed in SEEDS:
+            folder = root / name / f"seed-{seed}"
+            last = train(folder, file, [*params, f"TrainerConfig.random_seed={seed}"])
+            means.append(load_policy(folder).evaluate(100).mean)
+        median = statistics.median(means)
+        missed |= median < least if most is None else median > most
+        target = f"at least {least}" if most is None else f"at most {most}"
+        each = ", ".join(f"{mean:.0f}" for mean in means)
+        print(
+            f"| `{name}` | {last['env_steps']:,} | {each} | {median:.0f} | {target} |", flush=True
+        )
+    return int(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
