@@ -187,8 +187,8 @@ def test_dropout_and_global_generators_get_one_warning_each(in_step):
 
 
 def train_with_a_slow_disk(folder):
-    save = writer.write_atomically
-    writer.write_atomically = lambda *arguments: (time.sleep(5), save(*arguments))
+    save = writer.save_model
+    writer.save_model = lambda *arguments: (time.sleep(5), save(*arguments))
     config = TrainerConfig(algorithm_ctor=ActorCriticAlgorithm, num_iterations=1)
     return train(config, create_environment("CartPole-v1", 2), folder, device="cpu").iterations
 
