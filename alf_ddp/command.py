@@ -64,7 +64,7 @@ def _help(values: flags.FlagValues, usage: str) -> str:
     for name in values:
         flag = values[name]
         text = flag.help.split(";\n")[0]  # absl appends a sentence to flags that repeat
-        if flag.default not in (None, [], False):
+        if flag.default not in (None, []) and flag.default is not False:
             text += f" Default: {flag.default}."
         lines += [
             f"  --{name}",

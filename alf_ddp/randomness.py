@@ -6,6 +6,7 @@ import random
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -28,16 +29,28 @@ def seed_global_generators(seed: int, purpose: str, *indices: int, gpus: bool = 
     (torch if gpus else torch.default_generator).manual_seed(derive_seed(seed, purpose, *indices))
 
 
+def get_global_generators(device: torch.device) -> dict[str, Any]:
+    states = {"random": random.getstate(), "numpy": np.random.get_state(legacy=False)}
+    on_gpu = {"cuda": torch.cuda.get_rng_state(device)} if device.type == "cuda" else {}
+    return states | on_gpu | {"torch": torch.get_rng_state()}
+
+
+def set_global_generators(states: dict[str, Any], device: torch.device) -> None:
+    random.setstate(states["random"])
+    np.random.set_state(states["numpy"])
+    torch.set_rng_state(states["torch"])
+    if device.type == "cuda" and "cuda" in states:
+        torch.cuda.set_rng_state(states["cuda"], device)
+
+
 @contextmanager
 def global_generators_kept() -> Iterator[None]:
     """Whatever the block draws from the CPU's global generators, they go on as before it."""
-    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    states = get_global_generators(torch.device("cpu"))
     try:
         yield
     finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        torch.set_rng_state(states[2])
+        set_global_generators(states, torch.device("cpu"))
 
 
 def check_rows(shape: tuple[int, ...], rows: int) -> None:

@@ -11,6 +11,9 @@ METRICS = "metrics.jsonl"
 MODEL = "model.safetensors"
 TENSORBOARD = "tensorboard"
 LOGS = "logs"
+CHECKPOINTS = "checkpoints"
+# There until the first checkpoint. It says that the results so far may be made again.
+UNSAVED = ".no-checkpoint-yet"
 
 EPISODES_HEADER = "env_steps,env_index,return,length"
 

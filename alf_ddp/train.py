@@ -25,7 +25,12 @@ flags.DEFINE_multi_string(
 flags.DEFINE_multi_string(
     "gin_param", [], "A setting on top of the files: 'Adam.lr=3e-4'. May be repeated.", _FLAGS
 )
-flags.DEFINE_string("root_dir", None, "The run's folder. Default: a new one under runs/.", _FLAGS)
+flags.DEFINE_string(
+    "root_dir",
+    None,
+    "The run's folder; one that holds the run resumes it. Default: new, under runs/.",
+    _FLAGS,
+)
 flags.DEFINE_integer(
     "num_workers",
     None,
@@ -44,6 +49,13 @@ flags.DEFINE_enum(
 )
 flags.DEFINE_float(
     "collective_timeout", 300, "The seconds to wait for a frozen worker.", flag_values=_FLAGS
+)
+flags.DEFINE_integer(
+    "max_restarts", 0, "How often to resume by itself after a failure.", flag_values=_FLAGS
+)
+flags.DEFINE_string("init_from", None, "Start a new run from this run's weights.", _FLAGS)
+flags.DEFINE_bool(
+    "allow_config_change", False, "Resume although settings of the learning differ.", _FLAGS
 )
 
 
@@ -69,6 +81,9 @@ def _train(arguments: list[str]) -> None:
         _FLAGS.threads_per_worker,
         _FLAGS.device,
         _FLAGS.collective_timeout,
+        _FLAGS.max_restarts,
+        _FLAGS.init_from,
+        _FLAGS.allow_config_change,
     )
     train_from_gin(_FLAGS.gin_file, _FLAGS.gin_param, placement)
 

@@ -48,7 +48,7 @@ def train_gin(folder, file, *params):
 class Command:
     """Python in a session of its own. Its descendants can be found even after it has died."""
 
-    def __init__(self, *arguments):
+    def __init__(self, *arguments, prefix=()):
         self._mark = uuid.uuid4().hex
         self._output = Path(f"output-{self._mark}.txt").resolve()
         env = os.environ | {"PYTHONPATH": str(ROOT), "TEST_COMMAND": self._mark}
@@ -57,7 +57,7 @@ class Command:
             del env["GLOO_SOCKET_IFNAME"]  # our launcher must choose loopback itself
         with self._output.open("w") as output:
             self.process = subprocess.Popen(
-                [sys.executable, *map(str, arguments)],
+                [*prefix, sys.executable, *map(str, arguments)],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
@@ -126,10 +126,11 @@ def weights(folder):
     return load_file(Path(folder, "model.safetensors"))
 
 
-def assert_same_run(actual, expected, tolerance=1e-9):
+def assert_same_run(actual, expected, tolerance=1e-9, weights_tolerance=None):
     assert len(episodes(expected)) > 0
     np.testing.assert_allclose(episodes(actual), episodes(expected), rtol=0, atol=tolerance)
-    torch.testing.assert_close(weights(actual), weights(expected), rtol=0, atol=tolerance)
+    most = tolerance if weights_tolerance is None else weights_tolerance
+    torch.testing.assert_close(weights(actual), weights(expected), rtol=0, atol=most)
     untimed = [
         [{k: v for k, v in row.items() if "second" not in k} for row in metrics(folder)]
         for folder in (actual, expected)

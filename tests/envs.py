@@ -100,6 +100,15 @@ class OwnQNetwork(nn.Module):
 
 
 @gin.configurable
+class Paced(gymnasium.Wrapper):
+    """Takes its time while there is a file called slowly."""
+
+    def step(self, action):
+        time.sleep(0.05 * os.path.exists("slowly"))
+        return self.env.step(action)
+
+
+@gin.configurable
 class Faulty(gymnasium.Wrapper):
     """Misbehaves on one worker, from its 20th step on."""
 

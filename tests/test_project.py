@@ -15,7 +15,15 @@ PACKAGE = ROOT / "alf_ddp"
 LAYERS = [
     *("__main__", "train", "compare", "evaluate", "export", "command", "comparison"),
     *("policies", "training", "algorithms"),
-    *("networks", "environments", "distributed", "run_folder", "randomness", "errors"),
+    *(
+        "networks",
+        "environments",
+        "distributed",
+        "gin_settings",
+        "run_folder",
+        "randomness",
+        "errors",
+    ),
 ]
 
 

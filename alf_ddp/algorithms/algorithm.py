@@ -12,7 +12,7 @@ from torch.distributions import Distribution
 from torch.utils._pytree import tree_map_only
 
 from alf_ddp.algorithms import sampling
-from alf_ddp.algorithms.learner import Group, Learner
+from alf_ddp.algorithms.learner import Group, Learner, Partition
 from alf_ddp.algorithms.minibatches import Batching, MemberNoise, Share
 from alf_ddp.algorithms.optimizers import Adam, Optimizer
 from alf_ddp.algorithms.records import AlgStep, LossInfo, split_steps, stack_steps
@@ -139,11 +139,13 @@ class Algorithm(nn.Module):
         """Checks `batching`, and gives the part of it that is read, with defaults filled in."""
         return Batching()
 
-    def _attach(self, rollout: Rollout, batching: Batching | None = None) -> None:
+    def _attach(
+        self, rollout: Rollout, batching: Batching | None = None, partition: Partition | None = None
+    ) -> None:
         """Gets ready to train by a `_plan`, once the parameters have their device and dtype."""
         self._rollout = rollout
         self._batching = batching or Batching()
-        self._learner = Learner(self, self._groups(), self._summaries)
+        self._learner = Learner(self, self._groups(), self._summaries, partition)
 
     def _attached(self) -> Rollout:
         if self._rollout is None:
@@ -152,6 +154,19 @@ class Algorithm(nn.Module):
                 "alf_ddp.training.train, or use predict_step."
             )
         return self._rollout
+
+    def _slot_states(self) -> list[dict[str, Any]]:
+        """All that belongs to slots, for each of this worker's."""
+        rollouts = self._attached().state_dict()
+        returns = torch.as_tensor(self.normalizers.open_returns).expand(len(rollouts)).tolist()
+        return [{"rollout": r, "open_return": x} for r, x in zip(rollouts, returns, strict=True)]
+
+    def _load_slot_states(self, slots: list[dict[str, Any]]) -> None:
+        """Takes what the rollout has not already taken."""
+        rollout = self._attached()
+        returns = torch.tensor([slot["open_return"] for slot in slots], dtype=torch.float64)
+        returns[rollout.restarted] = 0
+        self.normalizers.open_returns = returns.to(rollout.environment.device)
 
     def _groups(self) -> list[Group]:
         free = {id(parameter): parameter for parameter in self.parameters()}

@@ -9,7 +9,9 @@ from gymnasium import Space
 from numpy.typing import NDArray
 from torch.utils._pytree import tree_map
 
-from alf_ddp.algorithms.records import take_rows
+from alf_ddp.algorithms.records import take_rows, tensors_in
+from alf_ddp.algorithms.rings import fill_ring, ring_views
+from alf_ddp.distributed.tensor_files import Pieces
 from alf_ddp.environments.nests import leaves
 
 Indices = NDArray[np.int64]
@@ -86,6 +88,19 @@ class FrameStore:
         if self._stack > 1:
             rows, positions = rows[:, None], positions[..., None] + np.arange(1 - self._stack, 1)
         return take_rows(self._frames, rows * self._capacity + positions % self._capacity)
+
+    def state_dict(self, row: int) -> dict[str, Any]:
+        written = int(self.written[row])
+        start = max(0, written - self._capacity)
+        views = [
+            ring_views(x, row, self._capacity, start, written) for x in tensors_in(self._frames)
+        ]
+        return {"written": written, "leaves": list(map(Pieces, views))}
+
+    def load_state_dict(self, row: int, state: dict[str, Any]) -> None:
+        self.written[row] = state["written"]
+        for store, saved in zip(tensors_in(self._frames), state["leaves"], strict=True):
+            fill_ring(store, row, self._capacity, state["written"], saved)
 
     def _write(self, frames: Any, rows: Indices) -> None:
         places = rows * self._capacity + self.written[rows] % self._capacity

@@ -1,7 +1,9 @@
 """One gradient step on the mean loss of the global batch."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+import logging
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -9,9 +11,12 @@ from torch import Tensor, nn
 from alf_ddp.algorithms.optimizers import Optimizer
 from alf_ddp.algorithms.records import LossInfo
 from alf_ddp.algorithms.summaries import Summaries
-from alf_ddp.distributed import global_mean_loss
-from alf_ddp.distributed.collectives import all_gather, waiting_for
+from alf_ddp.distributed import PartitionedOptimizer, global_mean_loss
+from alf_ddp.distributed.collectives import all_gather, rank, waiting_for
+from alf_ddp.distributed.optimizer_state import Piece, load_stretches, save_stretches, whole_pieces
 from alf_ddp.errors import NotFinite
+
+_log = logging.getLogger(__name__)
 
 
 class Group(NamedTuple):
@@ -22,31 +27,75 @@ class Group(NamedTuple):
     parameters: list[nn.Parameter]
 
 
+class Partition(NamedTuple):
+    """Asks for partitioned optimizers. With `reduce_scatter`, DDP must leave gradients local."""
+
+    reduce_scatter: bool = False
+
+
 class Learner:
-    """Trains a module's parameters. Its state, the optimizers', is the same on all workers.
+    """Trains a module's parameters. The optimizers' state is shared, unless it is partitioned.
 
     There is one backward pass, and so one exchange, however many optimizers share the parameters.
     """
 
-    def __init__(self, module: nn.Module, groups: Sequence[Group], summaries: Summaries) -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        groups: Sequence[Group],
+        summaries: Summaries,
+        partition: Partition | None = None,
+    ) -> None:
+        self.is_partitioned = partition is not None
         self._module = module
         self._groups = groups
         self._summaries = summaries
         self._optimizers = [group.settings.build(group.parameters) for group in groups]
+        if partition is not None:
+            self._optimizers = [
+                PartitionedOptimizer(
+                    optimizer,
+                    reduce_scatter=partition.reduce_scatter,
+                    elementwise=group.settings.elementwise,
+                )
+                for group, optimizer in zip(groups, self._optimizers, strict=True)
+            ]
+
+    def state_dict(self) -> dict[str, Any]:
+        """What this worker holds of each optimizer's state."""
+        return {
+            name: {"kind": type(local).__name__, "state": save_stretches(local, pieces, names)}
+            for name, local, pieces, names in self._holdings()
+        }
+
+    def load_state_dict(self, parts: Sequence[dict[str, Any]]) -> None:
+        """Takes all workers' `state_dict`, whether they were partitioned or not."""
+        for name, local, pieces, names in self._holdings():
+            if parts[0].get(name, {}).get("kind") == type(local).__name__:
+                load_stretches(local, pieces, names, [part[name]["state"] for part in parts])
+            elif rank() == 0:
+                _log.warning("The %s optimizer is of another kind now, and starts anew.", name)
+
+    def _holdings(self) -> Iterator[tuple[str, torch.optim.Optimizer, list[Piece], Any]]:
+        names = {parameter: name for name, parameter in self._module.named_parameters()}
+        for group, optimizer in zip(self._groups, self._optimizers, strict=True):
+            if isinstance(optimizer, PartitionedOptimizer):
+                yield group.name or "main", optimizer.local, optimizer.pieces, names
+            else:
+                yield group.name or "main", optimizer, whole_pieces(optimizer), names
 
     def update(self, info: LossInfo, count: int | None, progress: float) -> None:
         """Descends `info.loss`, of which `count` entries count over all workers, if known."""
         terms = {"loss": info.loss} | {f"loss/{k}": v for k, v in (info.extra or {}).items()}
         loss = global_mean_loss(info.loss, info.mask, count)
-        for group in self._groups:
-            for parameter in group.parameters:
-                parameter.grad = None
+        for optimizer in self._optimizers:
+            optimizer.zero_grad()
         with waiting_for("the exchange of gradients"):
             # The factor is 1, or NaN if this worker's loss is not finite. So the averaged
             # gradient tells every worker about it, at no further collective.
             loss.backward(1 + 0 * loss.detach())
 
-        norms = [_gradient_norm(group.parameters) for group in self._groups]
+        norms = list(map(_clip, self._groups, self._optimizers))
         if not all(norm is None or norm.isfinite() for norm in norms):
             raise NotFinite(f"{self._blame(terms, info.mask)} is not finite")
         for group, optimizer, norm in zip(self._groups, self._optimizers, norms, strict=True):
@@ -60,8 +109,6 @@ class Learner:
     def _step(
         self, group: Group, optimizer: torch.optim.Optimizer, norm: Tensor, progress: float
     ) -> None:
-        if group.settings.gradient_clipping is not None:
-            nn.utils.clip_grads_with_norm_(group.parameters, group.settings.gradient_clipping, norm)
         rate = group.settings.learning_rate(progress)
         for each in optimizer.param_groups:
             each["lr"] = rate
@@ -87,6 +134,15 @@ class Learner:
         return "the norm of the gradient"
 
 
-def _gradient_norm(parameters: list[nn.Parameter]) -> Tensor | None:
-    gradients = [p.grad for p in parameters if p.grad is not None]
-    return nn.utils.get_total_norm(gradients) if gradients else None
+def _clip(group: Group, optimizer: torch.optim.Optimizer) -> Tensor | None:
+    """The gradient's norm before clipping; None if no worker has a gradient."""
+    limit = group.settings.gradient_clipping
+    if isinstance(optimizer, PartitionedOptimizer) and optimizer.reduce_scatter:
+        norm = optimizer.clip_grad_norm_(limit or math.inf)
+        return norm if any(p.grad is not None for p in group.parameters) else None
+    if not (gradients := [p.grad for p in group.parameters if p.grad is not None]):
+        return None
+    norm = nn.utils.get_total_norm(gradients)
+    if limit is not None and norm.isfinite():
+        nn.utils.clip_grads_with_norm_(group.parameters, limit, norm)
+    return norm

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_map_only
 
 from alf_ddp.algorithms.algorithm import Algorithm
 from alf_ddp.algorithms.frames import frames_needed, observation_bytes
+from alf_ddp.algorithms.learner import Partition
 from alf_ddp.algorithms.minibatches import Batching, MemberNoise, deal
 from alf_ddp.algorithms.optimizers import Optimizer
 from alf_ddp.algorithms.records import Transitions
@@ -44,23 +45,24 @@ class OffPolicyAlgorithm(Algorithm):
         self._replay: Replay | None = None
 
     def train_iter(self, unroll_length: int) -> None:
-        rollout, plan = self._attached(), self._batching
+        rollout, plan, replay = self._attached(), self._batching, self._replay
+        assert replay is not None
         environment = rollout.environment
         size, length = plan.mini_batch_size or 0, plan.mini_batch_length or 0
+        random_steps = plan.initial_collect_steps / environment.total_slots
         with torch.no_grad():
             rollout.begin_unroll(self._placed_initial_state)
             for _ in range(unroll_length):
-                self._collect(at_random=environment.env_steps < plan.initial_collect_steps)
+                self._collect(at_random=replay.steps < random_steps)
         self.normalizers.update()
-        if environment.env_steps < plan.initial_collect_steps or environment.steps < length:
+        if replay.steps < max(random_steps, length):
             return
-        assert self._replay is not None
         for _ in range(plan.num_updates_per_train_iter or 0):
             share = deal(self.num_updates * size, size, environment.slots, environment.total_slots)
             noise = self._minibatch_noise
             noise.seek(self.num_updates)
             where = MemberNoise(noise, share).uniform(share.rows.shape)
-            batch = self._replay.sample(share.rows, where, length, self.n_step, self.gamma)
+            batch = replay.sample(share.rows, where, length, self.n_step, self.gamma)
             self._update(*self._minibatch_loss(self._prepared(batch), share, noise))
 
     def _collect(self, at_random: bool) -> None:
@@ -101,9 +103,11 @@ class OffPolicyAlgorithm(Algorithm):
             initial_collect_steps=batching.initial_collect_steps,
         )
 
-    def _attach(self, rollout: Rollout, batching: Batching | None = None) -> None:
+    def _attach(
+        self, rollout: Rollout, batching: Batching | None = None, partition: Partition | None = None
+    ) -> None:
         assert batching is not None
-        super()._attach(rollout, batching)
+        super()._attach(rollout, batching, partition)
         environment = rollout.environment
         self._minibatch_noise = SlotNoise(rollout.seed, "minibatch", environment.slots)
         self._replay = Replay(
@@ -112,6 +116,16 @@ class OffPolicyAlgorithm(Algorithm):
             *_capacities(batching, environment),
             environment.frame_stack,
         )
+
+    def _slot_states(self) -> list[dict[str, Any]]:
+        assert self._replay is not None
+        pairs = zip(super()._slot_states(), self._replay.state_dict(), strict=True)
+        return [slot | {"replay": replay} for slot, replay in pairs]
+
+    def _load_slot_states(self, slots: list[dict[str, Any]]) -> None:
+        assert self._replay is not None
+        super()._load_slot_states(slots)
+        self._replay.load_state_dict([slot["replay"] for slot in slots], self._attached().restarted)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_replay": None}

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import nn
@@ -17,7 +18,12 @@ class Optimizer(ABC):
     Args:
         lr: the learning rate: a number, or a function of the fraction of the run that is done.
         gradient_clipping: the largest norm allowed for the whole averaged gradient.
+
+    Attributes:
+        elementwise: set it in a subclass whose optimizer is not torch's and can be partitioned.
     """
+
+    elementwise: ClassVar[bool] = False
 
     lr: float | Schedule = 1e-3
     gradient_clipping: float | None = None

@@ -1,13 +1,13 @@
 """The records that pass between an algorithm and its base class. Time comes first: `[T, B]`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils._pytree import tree_map, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from alf_ddp.errors import InputError
 
@@ -88,6 +88,16 @@ class LossInfo(NamedTuple):
 def stack_steps(steps: Sequence[Any]) -> Any:
     """`T` nests of `[B, ...]` as one of `[T, B, ...]`."""
     return tree_map(_stack, *steps)
+
+
+def tensors_in(nest: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(nest) if isinstance(leaf, Tensor)]
+
+
+def with_tensors(nest: Any, tensors: Iterable[Tensor]) -> Any:
+    """`nest` with `tensors` in place of its own, in the order of `tensors_in`."""
+    remaining = iter(tensors)
+    return tree_map_only(Tensor, lambda _: next(remaining), nest)
 
 
 def split_steps(rows: Any, length: int, size: int) -> Any:

@@ -1,24 +1,31 @@
 """The latest steps of each slot, from which sequences with n-step returns are drawn."""
 
 import logging
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils._pytree import tree_map, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from alf_ddp.algorithms.frames import FrameStore, Indices
-from alf_ddp.algorithms.records import Transitions, take_rows
+from alf_ddp.algorithms.records import Transitions, take_rows, tensors_in, with_tensors
 from alf_ddp.algorithms.returns import n_step_returns
+from alf_ddp.algorithms.rings import fill_ring, ring_views
+from alf_ddp.distributed.tensor_files import Pieces
 from alf_ddp.environments import TimeStep
+from alf_ddp.errors import InputError
 
 _log = logging.getLogger(__name__)
 
+# The columns. Positions are in the frame store: of a step's observation, and of the next one.
+_POSITIONS, _REWARD, _TERMINATED, _DONE, _CHOICES = range(5)
+
 
 class Replay:
-    """Belongs to slots, and lies in the CPU's memory. A time is a slot's count of steps.
+    """Belongs to slots, and lies in the CPU's memory. A time is a count of the steps added.
 
     Args:
         first_observation: `[B, ...]`, where the slots stand now.
@@ -41,30 +48,24 @@ class Replay:
         self._latest = _on_cpu(first_observation)
         self._frames = FrameStore(self._latest, num_slots, frame_capacity, frame_stack)
         self._oldest = np.zeros(num_slots, np.int64)
-        # In the frame store: of each step's observation, and of the one that it led to.
-        self._positions = np.zeros((2, capacity, num_slots), np.int64)
+        self._columns: list[Tensor] = []  # each `[B * capacity, ...]`
+        self._choice: Any = None  # an action, info and state, for the shape of their nest
         self._has_warned = False
-        self._outcomes: Any = None  # rewards and episode ends
-        self._choices: Any = None  # actions, infos and states
 
     def add(self, action: Tensor, info: Any, state: Any, result: TimeStep) -> None:
         """Adds a step of every slot: `action` was chosen with `state`, and led to `result`."""
         result, choice = _on_cpu((result, (action, info, state)))
-        outcome = result.reward, result.terminated, result.is_first
-        if self._choices is None:
-            self._outcomes, self._choices = tree_map_only(Tensor, self._storage, (outcome, choice))
-        index, size = self.steps % self._capacity, len(self._rows)
-
-        def write(store: Tensor | None, new: Tensor) -> None:
-            if store is not None:
-                store[index * size : (index + 1) * size] = new
-
-        tree_map(write, (self._outcomes, self._choices), (outcome, choice))
-        self._positions[0, index] = self._frames.written - 1
+        before = self._frames.written - 1
         self._frames.add_following(result.next_observation, self._latest)
-        self._positions[1, index] = self._frames.written - 1
+        positions = torch.from_numpy(np.stack([before, self._frames.written - 1], 1))
         if len(ended := np.flatnonzero(result.is_first.numpy())):
             self._frames.add(result.observation, ended)
+        values = [positions, result.reward, result.terminated, result.is_first, *tensors_in(choice)]
+        if self._choice is None:
+            self._choice = choice
+            self._allocate(values)
+        for column, value in zip(self._columns, values, strict=True):
+            column[self.steps % self._capacity :: self._capacity] = value
         self._latest = result.observation
         self.steps += 1
         self._forget_overwritten()
@@ -77,25 +78,62 @@ class Replay:
         starts = oldest + (uniform * (self.steps - length + 1 - oldest)).astype(np.int64)
         times = starts + np.arange(length)[:, None]
         ahead = np.minimum(times + np.arange(n_step)[:, None, None], self.steps - 1)
-        indices = ahead % self._capacity * len(self._rows) + rows
-        reward, terminated, done = take_rows(self._outcomes, indices)
+        indices = self._index(rows, ahead)
+        reward, terminated, done = take_rows(self._columns[_REWARD:_CHOICES], indices)
         newest = torch.from_numpy(ahead == self.steps - 1)
         reward, discount, steps = n_step_returns(reward, terminated, done | newest, gamma)
-        first = self._positions[0, times % self._capacity, rows]
-        last = self._positions[1, (times + steps.numpy() - 1) % self._capacity, rows]
-        observation, following = self._frames.get(rows, first), self._frames.get(rows, last)
-        action, info, state = take_rows(self._choices, indices[0])
+        positions = self._columns[_POSITIONS].numpy()
+        observation = self._frames.get(rows, positions[indices[0], 0])
+        last = self._index(rows, times + steps.numpy() - 1)
+        following = self._frames.get(rows, positions[last, 1])
+        choices = take_rows(self._columns[_CHOICES:], indices[0])
+        action, info, state = with_tensors(self._choice, choices)
         return Transitions(observation, action, reward, discount, following, done[0], info, state)
 
-    def _storage(self, step: Tensor) -> Tensor:
-        return step.new_empty((self._capacity * len(self._rows), *step.shape[1:]))
+    def state_dict(self) -> list[dict[str, Any]]:
+        """For each slot, its steps from the oldest on, as views of the storage."""
+        return [
+            {
+                "steps": self.steps,
+                "columns": [
+                    Pieces(ring_views(column, row, self._capacity, int(oldest), self.steps))
+                    for column in self._columns
+                ],
+                "frames": self._frames.state_dict(row),
+            }
+            for row, oldest in enumerate(self._oldest)
+        ]
+
+    def load_state_dict(self, slots: Sequence[dict[str, Any]], restarted: Indices) -> None:
+        """Reads stored tensors into place. The rows `restarted` had their episodes cut."""
+        self.steps = slots[0]["steps"]
+        self._allocate(slots[0]["columns"])
+        for row, slot in enumerate(slots):
+            self._frames.load_state_dict(row, slot["frames"])
+            self._oldest[row] = self.steps - len(slot["columns"][0])
+            for column, saved in zip(self._columns, slot["columns"], strict=True):
+                fill_ring(column, row, self._capacity, self.steps, saved)
+        self._columns[_DONE].numpy()[self._index(restarted, self.steps - 1)] = True
+        self._frames.add(self._latest, restarted)
+        self._forget_overwritten()
+
+    def _index(self, rows: Indices, times: Indices | int) -> Indices:
+        return rows * self._capacity + times % self._capacity
+
+    def _allocate(self, like: Sequence[Any]) -> None:
+        size = self._capacity * len(self._rows)
+        if not self._columns:
+            self._columns = [torch.empty((size, *x.shape[1:]), dtype=x.dtype) for x in like]
+        if [x.shape[1:] for x in self._columns] != [x.shape[1:] for x in like]:
+            raise InputError(
+                "rollout_step returns other tensors than the checkpoint's replay holds. Go back "
+                "to the code that saved it, or start a new run with --init_from."
+            )
 
     def _forget_overwritten(self) -> None:
         np.maximum(self._oldest, self.steps - self._capacity, out=self._oldest)
-        while (
-            gone := self._positions[0, self._oldest % self._capacity, self._rows]
-            < self._frames.oldest
-        ).any():
+        first = self._columns[_POSITIONS].numpy()[:, 0]
+        while (gone := first[self._index(self._rows, self._oldest)] < self._frames.oldest).any():
             self._oldest += gone
             if not self._has_warned:
                 self._has_warned = True

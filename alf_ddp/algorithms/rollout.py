@@ -1,21 +1,21 @@
 """Where a worker's slots stand between two steps."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils._pytree import tree_map, tree_map_only
 
+from alf_ddp.algorithms.records import tensors_in, with_tensors
 from alf_ddp.environments import TimeStep
 from alf_ddp.environments.environment import Environment
 from alf_ddp.randomness import SlotNoise
 
 
 def is_empty(state: Any) -> bool:
-    return (type(state) is tuple and not state) or not any(
-        isinstance(leaf, Tensor) for leaf in tree_leaves(state)
-    )
+    return (type(state) is tuple and not state) or not tensors_in(state)
 
 
 def restarted(state: Any, initial_state: Any, is_first: Tensor) -> Any:
@@ -32,14 +32,52 @@ def restarted(state: Any, initial_state: Any, is_first: Tensor) -> Any:
 
 
 class Rollout:
-    """The latest `TimeStep` and the algorithm's recurrent state. Both belong to slots."""
+    """The latest `TimeStep` and the algorithm's recurrent state. Both belong to slots.
 
-    def __init__(self, environment: Environment, seed: int, initial_state: Any) -> None:
+    Args:
+        saved: to go on from, each slot's entry of a `state_dict`, or None for a new episode.
+
+    Attributes:
+        restarted: the rows whose open episodes could not be brought back.
+    """
+
+    def __init__(
+        self,
+        environment: Environment,
+        seed: int,
+        initial_state: Any,
+        saved: Sequence[Any] | None = None,
+    ) -> None:
         self.environment = environment
         self.seed = seed
         self.noise = SlotNoise(seed, "rollout", environment.slots)
-        self.time_step: TimeStep = environment.reset()
+        self.noise.seek(environment.steps)
         self.state = self._initial_state = initial_state
+        self.restarted = np.zeros(0, np.int64)
+        self.time_step: TimeStep
+        if saved is None:
+            self.time_step = environment.reset()
+        else:
+            self._restore(saved)
+
+    def state_dict(self) -> list[dict[str, Any]]:
+        """An entry for each slot. Its observation is not there: replaying the episode gives it."""
+        tensors = [x.detach().cpu() for x in tensors_in((self.time_step[1:], self.state))]
+        return [
+            {"environment": episode, "tensors": [tensor[row] for tensor in tensors]}
+            for row, episode in enumerate(self.environment.state_dict())
+        ]
+
+    def _restore(self, saved: Sequence[Any]) -> None:
+        first, is_new = self.environment.restore([slot and slot["environment"] for slot in saved])
+        self.restarted = np.flatnonzero(is_new)
+        nest = first[1:], self.state
+        tensors = [tensor.detach().clone() for tensor in tensors_in(nest)]
+        for row in np.flatnonzero(~is_new).tolist():
+            for tensor, value in zip(tensors, saved[row]["tensors"], strict=True):
+                tensor[row] = value
+        rest, self.state = with_tensors(nest, tensors)
+        self.time_step = TimeStep(first.observation, *rest)
 
     def advance(self, action: Tensor, state: Any) -> None:
         """Takes `action`, and keeps `state` for the slots whose episodes go on."""

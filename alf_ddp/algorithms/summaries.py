@@ -1,9 +1,11 @@
 """Running means that can be merged over workers."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
+
+from alf_ddp.distributed.collectives import world_size
 
 Totals = dict[str, tuple[float, float]]  # a sum and a count for each name
 
@@ -17,8 +19,12 @@ class Summaries:
     def add(self, name: str, values: Tensor | float, mask: Tensor | None = None) -> None:
         total: Tensor | float
         count: Tensor | float
-        if not isinstance(values, Tensor):
-            total, count = float(values), 1
+        if not isinstance(values, Tensor) or (not values.dim() and mask is None):
+            # Every worker gives it, and together they count once, however many they are.
+            count = 1 / world_size()
+            total = count * (
+                values.detach().double() if isinstance(values, Tensor) else float(values)
+            )
         elif mask is None:
             total, count = values.detach().sum(dtype=torch.float64), values.numel()
         else:
@@ -28,15 +34,17 @@ class Summaries:
         old_total, old_count = self._totals.get(name, (0.0, 0))
         self._totals[name] = old_total + total, old_count + count
 
-    def take(self) -> Totals:
-        totals, self._totals = self._totals, {}
-        return {name: (float(total), float(count)) for name, (total, count) in totals.items()}
+    def totals(self) -> Totals:
+        return {name: (float(total), float(count)) for name, (total, count) in self._totals.items()}
+
+    def start_from(self, totals: Totals) -> None:
+        self._totals = dict(totals)
 
 
-def merged_means(parts: Iterable[Mapping[str, tuple[float, float]]]) -> dict[str, float]:
-    merged: Totals = {}
+def merged(parts: Iterable[Totals]) -> Totals:
+    result: Totals = {}
     for part in parts:
         for name, (total, count) in part.items():
-            old_total, old_count = merged.get(name, (0.0, 0.0))
-            merged[name] = old_total + total, old_count + count
-    return {name: total / count for name, (total, count) in merged.items() if count}
+            old_total, old_count = result.get(name, (0.0, 0.0))
+            result[name] = old_total + total, old_count + count
+    return result

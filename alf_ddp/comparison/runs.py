@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from alf_ddp import run_folder
-from alf_ddp.comparison.settings import read_settings
 from alf_ddp.errors import InputError, printable, suggest
+from alf_ddp.gin_settings import read_settings
 
 T = TypeVar("T")
 Array = NDArray[np.float64]

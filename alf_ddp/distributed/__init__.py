@@ -7,9 +7,11 @@ from alf_ddp.distributed.decorator import (
     data_distributed_when,
     no_sync,
 )
+from alf_ddp.distributed.partitioned import PartitionedOptimizer
 from alf_ddp.distributed.statistics import global_mean, global_mean_loss, standardize
 
 __all__ = [
+    "PartitionedOptimizer",
     "activate_ddp",
     "check_parameters_agree",
     "data_distributed",

@@ -1,11 +1,18 @@
 """File operations that stay safe beside other processes, and when this one is killed."""
 
+import errno
 import fcntl
 import os
+import secrets
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
+
+from alf_ddp.distributed.collectives import all_gather, patiently, rank, world_size
+
+_VISIBLE_SECONDS = 10  # for a new file to show on another host
 
 
 @contextmanager
@@ -14,11 +21,41 @@ def replacing(path: Path) -> Iterator[Path]:
     partial = path.with_name(f".{path.name}.part")
     try:
         yield partial
-        with partial.open("rb") as file:
-            os.fsync(file.fileno())
+        sync(partial)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def sync(path: Path) -> None:
+    """Has a file's content, or a folder's list of names, reach the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # some file systems cannot sync a folder
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def unshared_workers(folder: Path) -> list[int]:
+    """The workers to whom `folder` is not the one that rank 0 sees. Every worker calls this."""
+    if world_size() == 1:
+        return []
+    token = folder / f".shared-{secrets.token_hex(8)}"
+    if rank() == 0:
+        token.touch()
+    try:
+        token = all_gather(token, "the check of the storage")[0]
+        with patiently("the check of the storage"):
+            deadline = time.monotonic() + _VISIBLE_SECONDS
+            while not (seen := token in folder.glob(".shared-*")) and time.monotonic() < deadline:
+                time.sleep(0.2)
+        return [w for w, ok in enumerate(all_gather(seen, "the check of the storage")) if not ok]
+    finally:
+        if rank() == 0:
+            token.unlink(missing_ok=True)
 
 
 def write_atomically(path: Path, content: bytes) -> None:

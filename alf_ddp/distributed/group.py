@@ -1,11 +1,14 @@
 """Joins a process group: our launcher's, or the one that torchrun describes."""
 
 import os
+import secrets
+import time
 from datetime import timedelta
 
 import torch.distributed as dist
 
 from alf_ddp.distributed.collectives import waiting_for
+from alf_ddp.distributed.processes import die_with_parent
 from alf_ddp.errors import InputError
 
 # Starting Python and torch can take far longer than a training step may.
@@ -32,10 +35,54 @@ def join_torchrun(backend: str, timeout: float) -> None:
             f"RANK and WORLD_SIZE are set, but not {' or '.join(missing)}. Start the command "
             "with torchrun, or unset RANK and WORLD_SIZE."
         )
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        die_with_parent()  # a killed torchrun would leave its workers training
     with waiting_for("the other workers to start"):
         store, rank, size = next(dist.rendezvous("env://", timeout=_START_UP))
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        attempt = agree_on_attempt(store, rank, size)
     _join(dist.PrefixStore(f"alf_ddp/{attempt}", store), rank, size, backend, timeout)
+
+
+def torchrun_count(name: str) -> int:
+    """torchrun's `MAX_RESTARTS`, or this host's `RESTART_COUNT`; 0 without torchrun."""
+    return int(os.environ.get(f"TORCHELASTIC_{name}", 0))
+
+
+def elastic_warning() -> str | None:
+    """torchrun tells the hosts of its shared store only once, so a later one waits in vain."""
+    if (
+        torchrun_count("MAX_RESTARTS")
+        and os.environ.get("GROUP_WORLD_SIZE", "1") != "1"
+        and os.environ.get("TORCHELASTIC_RUN_ID") != "none"  # a static job, which none can join
+        and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    ):
+        return (
+            "A host that joins this job later would make torchrun fail. To allow that, start "
+            "torchrun with TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 on every host."
+        )
+    return None
+
+
+def agree_on_attempt(store: dist.Store, rank: int, size: int) -> str:
+    """A name that this set of workers shares, and that no earlier set on `store` had.
+
+    torchrun keeps its store through restarts, and its count of them differs between hosts. So each
+    worker greets with a new word, and believes only the answer to that word.
+    """
+    word = secrets.token_hex(8)
+    if rank != 0:
+        store.set(f"alf_ddp/greeting/{rank}", word)
+        attempt = store.get(f"alf_ddp/answer/{word}").decode()
+        store.set(f"alf_ddp/{attempt}/heard/{rank}", "")
+        return attempt
+    waiting, deadline = list(range(1, size)), time.monotonic() + _START_UP.total_seconds()
+    while waiting := [w for w in waiting if not store.check([f"alf_ddp/{word}/heard/{w}"])]:
+        if time.monotonic() > deadline:
+            raise dist.DistStoreError("timed out")
+        for worker in waiting:
+            store.set(f"alf_ddp/answer/{store.get(f'alf_ddp/greeting/{worker}').decode()}", word)
+        time.sleep(0.02)
+    return word
 
 
 def join_local(path: str, rank: int, size: int, backend: str, timeout: float) -> None:

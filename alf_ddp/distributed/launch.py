@@ -4,11 +4,13 @@ import logging
 import os
 import pickle
 import signal
+import sys
 import tempfile
 import time
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing import connection, resource_tracker
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -28,7 +30,7 @@ from alf_ddp.distributed.processes import (
     die_with_parent,
     exit_now,
 )
-from alf_ddp.errors import InputError, Interrupted, TrainingError, describe
+from alf_ddp.errors import InputError, Interrupted, NotFinite, TrainingError, describe
 
 T = TypeVar("T")
 
@@ -45,19 +47,41 @@ class _Outcome:
 
 
 def launch(
-    function: Callable[[], T], num_workers: int, backend: str = "gloo", timeout: float = 300
+    function: Callable[[], T],
+    num_workers: int,
+    backend: str = "gloo",
+    timeout: float = 300,
+    max_restarts: int = 0,
 ) -> list[T]:
     """Calls `function` in each of `num_workers` new processes that form a process group.
 
     No worker outlives this call or this process. Stop signals are passed on, and stay pending in
     a worker until it enters `deferred_signals`.
 
+    Args:
+        max_restarts: how often to start all workers again after a failure that is not bad input.
+
     Returns:
         What each worker returned, by rank.
     """
-    with tempfile.TemporaryDirectory(prefix="alf_ddp-") as name, deferred_signals() as stop:
+    attempt = partial(_attempt, serialize(function), num_workers, backend, timeout)
+    with deferred_signals() as stop:
+        for restart in range(1, max_restarts + 1):
+            try:
+                return attempt(stop)
+            except TrainingError as error:
+                if stop.signal_number or isinstance(error, NotFinite):  # that would only repeat
+                    raise
+                sys.stderr.write(f"warning: {error} Restart {restart} of {max_restarts} follows.\n")
+        return attempt(stop)
+
+
+def _attempt(
+    function: bytes, num_workers: int, backend: str, timeout: float, stop: StopRequest
+) -> list[Any]:
+    with tempfile.TemporaryDirectory(prefix="alf_ddp-") as name:
         folder = Path(name)
-        (folder / "function").write_bytes(serialize(function))
+        (folder / "function").write_bytes(function)
         workers = _start(folder, num_workers, backend, timeout)
         try:
             _supervise(workers, stop)
@@ -121,7 +145,7 @@ def _portable(error: BaseException, rank: int) -> BaseException:
     """The error as one of our own types, which the launcher can always unpickle."""
     if isinstance(error, Interrupted):
         return Interrupted(error.signal_number)
-    for kind in (WorkerLost, WorkerTimeout, TrainingError, InputError):
+    for kind in (WorkerLost, WorkerTimeout, NotFinite, TrainingError, InputError):
         if isinstance(error, kind):
             return kind(describe(error))
     return TrainingError(f"worker {rank} failed: {describe(error)}")

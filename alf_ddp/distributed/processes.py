@@ -16,7 +16,7 @@ import torch.multiprocessing
 
 from alf_ddp.errors import Interrupted
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 
 # Programs such as make and timeout pass on a signal that the terminal has already sent.
 _ECHO_SECONDS = 1.0

@@ -1,6 +1,6 @@
 """Atari slots on ale-py's vector environment, which emulates and preprocesses in C++."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -73,12 +73,22 @@ class AtariSlots:
         self.action_space = self._envs.single_action_space
         self.frame_stack = settings.get("stack_num", 4)
         self._slots = slots
-        self._seeds = np.array([derive_seed(seed, "atari", slot, bits=31) for slot in slots])
+        self._seed = seed
         self._returns = np.zeros(len(slots))
         self._lengths = np.zeros(len(slots), int)
 
     def reset(self) -> Any:
-        return self._envs.reset(seed=self._seeds)[0]
+        return self._seeded_reset()
+
+    def state_dict(self) -> list[Any]:
+        return [None] * len(self._slots)  # the vector environment keeps its emulators to itself
+
+    def restore(self, states: Sequence[Any], steps: int) -> tuple[Any, NDArray[np.bool_]]:
+        return self._seeded_reset(steps), np.ones(len(self._slots), bool)
+
+    def _seeded_reset(self, *indices: int) -> Any:
+        seeds = [derive_seed(self._seed, "atari", slot, *indices, bits=31) for slot in self._slots]
+        return self._envs.reset(seed=np.array(seeds))[0]
 
     def step(self, actions: NDArray[Any]) -> Transition:
         observation, reward, terminated, truncated, info = self._envs.step(actions)

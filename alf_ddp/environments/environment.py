@@ -1,5 +1,6 @@
 """A worker's slots as an algorithm meets them: tensors in, a `TimeStep` out."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,10 +16,11 @@ from alf_ddp.environments.time_step import TimeStep
 
 
 class Environment:
-    """Steps a range of slots together. All of its state belongs to slots, except `steps`.
+    """Steps a range of slots together. All of its state belongs to slots, except two counts.
 
     Attributes:
         steps: how many steps each slot has taken.
+        env_steps: the steps taken over all workers' slots.
     """
 
     def __init__(
@@ -31,29 +33,31 @@ class Environment:
     ) -> None:
         self.slots = slots
         self.total_slots = recipe.num_parallel_environments
-        self.steps = 0
+        self.steps = self.env_steps = 0
         self._recipe = recipe
-        self._device, self.dtype = device, dtype
+        self.device, self.dtype = torch.device(device), dtype
         self._episodes: list[tuple[int, Episode]] = []
         self._backend = open_slots(recipe, seed, slots)
         self.observation_space = self._backend.observation_space
         self.action_space = self._backend.action_space
         self.frame_stack = self._backend.frame_stack
 
-    @property
-    def env_steps(self) -> int:
-        """The steps taken so far over all workers' slots."""
-        return self.steps * self.total_slots
-
     def reset(self) -> TimeStep:
-        observation = self._to_tensors(self._backend.reset())
-        no = self._to_tensor(np.zeros(len(self.slots), bool))
-        return TimeStep(observation, no.to(self.dtype), no, no, ~no, observation)
+        return self._first_step(self._backend.reset())
+
+    def state_dict(self) -> list[Any]:
+        return self._backend.state_dict()
+
+    def restore(self, states: Sequence[Any]) -> tuple[TimeStep, NDArray[np.bool_]]:
+        """In place of `reset`, once `steps` is set. Also gives the slots that had to start anew."""
+        observation, restarted = self._backend.restore(states, self.steps)
+        return self._first_step(observation), restarted
 
     def step(self, action: Tensor) -> TimeStep:
         """Takes `action`, `[B, ...]`. Discrete actions count from 0; boxes are clipped."""
         result = self._backend.step(self._to_valid(action.detach().cpu().numpy()))
         self.steps += 1
+        self.env_steps += self.total_slots
         self._episodes += [(self.env_steps, episode) for episode in result.episodes]
         reward = result.reward
         if (limit := self._recipe.reward_clip) is not None:
@@ -77,6 +81,11 @@ class Environment:
     def close(self) -> None:
         self._backend.close()
 
+    def _first_step(self, observation: Any) -> TimeStep:
+        observation = self._to_tensors(observation)
+        no = self._to_tensor(np.zeros(len(self.slots), bool))
+        return TimeStep(observation, no.to(self.dtype), no, no, ~no, observation)
+
     def _to_valid(self, action: NDArray[Any]) -> NDArray[Any]:
         """Always a new array, since an environment may change the one that it is given."""
         space = self.action_space
@@ -93,4 +102,4 @@ class Environment:
 
     def _to_tensor(self, array: NDArray[Any]) -> Tensor:
         dtype = self.dtype if array.dtype.kind == "f" else None
-        return torch.from_numpy(array).to(self._device, dtype)
+        return torch.from_numpy(array).to(self.device, dtype)

@@ -1,6 +1,7 @@
 """Slots that each hold one Gymnasium environment, stepped in this process."""
 
 import copy
+import zlib
 from collections.abc import Callable, Sequence
 from typing import Any, SupportsFloat
 
@@ -11,10 +12,13 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 from gymnasium.wrappers import FrameStackObservation
 from numpy.typing import NDArray
 
+from alf_ddp.environments.nests import leaf_at, leaves
 from alf_ddp.environments.slots import Episode, Transition
 from alf_ddp.randomness import derive_seed
 
 Env = gymnasium.Env[Any, Any]
+
+_LONGEST_REPLAY = 200_000  # steps; a game without an end must not fill the memory
 
 
 class _Score(gymnasium.Wrapper[Any, Any, Any, Any]):
@@ -37,21 +41,80 @@ class _Score(gymnasium.Wrapper[Any, Any, Any, Any]):
 
 
 class _Slot:
+    """One environment. It keeps the actions of its open game, from which that can be replayed."""
+
     def __init__(self, number: int, seed: int, env: Env, wrappers: Sequence[Callable[[Env], Env]]):
         self.number = number
         self.score = _Score(env)
         self.env: Env = self.score
         for wrapper in wrappers:
             self.env = wrapper(self.env)
-        self.length = 0
+        self.observation: Any = None
         self._seed = seed
         self._resets = 0
+        self._first_reset = 0  # of the open game
+        self._length = 0
+        self._actions = bytearray()
 
-    def reset(self) -> Any:
+    def reset(self) -> None:
+        games = self.score.games
         # 32 bits, because many environments hand the seed to numpy.random.seed or to C.
         seed = derive_seed(self._seed, "episode", self.number, self._resets, bits=32)
+        self.observation = _snapshot(self.env.reset(seed=seed)[0])
+        if self.score.games > games:  # a wrapper may end episodes within one game
+            self._first_reset, self._length, self._actions = self._resets, 0, bytearray()
         self._resets += 1
-        return self.env.reset(seed=seed)[0]
+
+    def step(
+        self, action: Any, info_keys: Sequence[str]
+    ) -> tuple[SupportsFloat, bool, bool, Any, Episode | None]:
+        """The reward, the two ways to end, the observation before any reset, a finished game."""
+        self._length += 1
+        if self._length <= _LONGEST_REPLAY:
+            self._actions += action.tobytes()
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        self.observation = following = _snapshot(observation)
+        episode = None
+        if terminated or truncated:
+            chosen = {key: float(info[key]) for key in info_keys if key in info}
+            episode = Episode(self.number, self.score.total, self._length, chosen)
+            self.reset()
+        return reward, terminated, truncated, following, None if self._length else episode
+
+    def state_dict(self) -> dict[str, Any] | None:
+        if self._length > _LONGEST_REPLAY:
+            return None
+        space = self.env.action_space
+        actions = np.frombuffer(bytes(self._actions), space.dtype)
+        return {
+            "first_reset": self._first_reset,
+            "actions": actions.reshape(self._length, *(space.shape or ())),
+            "check": self._check(),
+        }
+
+    def replay(self, state: dict[str, Any]) -> bool:
+        """Plays a game again, and says whether it came out the same."""
+        self._resets = state["first_reset"]
+        self.reset()
+        try:
+            for action in state["actions"]:
+                self.step(action, ())
+        except Exception:  # an action may be illegal in a game that went another way
+            return False
+        return bool(self._check() == state["check"])
+
+    def restart(self, steps: int) -> None:
+        self._resets = max(self._resets, 2 * steps + 1)  # more than a slot can have had
+        self.reset()
+
+    def _check(self) -> int:
+        """A checksum of where the game stands."""
+        value = zlib.crc32(repr((self._resets, self._length, self.score.total)).encode())
+        for path, space in leaves(self.env.observation_space):
+            value = zlib.crc32(
+                np.asarray(leaf_at(self.observation, path), space.dtype).tobytes(), value
+            )
+        return value
 
 
 class GymnasiumSlots:
@@ -74,34 +137,34 @@ class GymnasiumSlots:
             self.frame_stack = env.stack_size
 
     def reset(self) -> Any:
-        return self._batch([_snapshot(slot.reset()) for slot in self._slots])
+        for slot in self._slots:
+            slot.reset()
+        return self._batch([slot.observation for slot in self._slots])
 
     def step(self, actions: NDArray[Any]) -> Transition:
         size = len(self._slots)
         rewards, terminated, truncated = np.zeros(size), np.zeros(size, bool), np.zeros(size, bool)
-        observations, episodes = [], []
-        last_observations = {}
+        outcomes, episodes = [], []
         for row, slot in enumerate(self._slots):
-            observation, reward, terminated[row], truncated[row], info = slot.env.step(actions[row])
-            rewards[row] = reward
-            slot.length += 1
-            if terminated[row] or truncated[row]:
-                last_observations[row] = _snapshot(observation)
-                chosen = {key: float(info[key]) for key in self._info_keys if key in info}
-                episode = Episode(slot.number, slot.score.total, slot.length, chosen)
-                games = slot.score.games
-                observation = slot.reset()
-                if slot.score.games > games:  # a wrapper may end episodes within one game
-                    episodes.append(episode)
-                    slot.length = 0
-            observations.append(_snapshot(observation))
-        following = None
-        if last_observations:
-            following = self._batch(
-                [last_observations.get(*row) for row in enumerate(observations)]
-            )
-        batch = self._batch(observations)
+            result = slot.step(actions[row], self._info_keys)
+            rewards[row], terminated[row], truncated[row], outcome, episode = result
+            outcomes.append(outcome)
+            if episode is not None:
+                episodes.append(episode)
+        following = self._batch(outcomes) if (terminated | truncated).any() else None
+        batch = self._batch([slot.observation for slot in self._slots])
         return Transition(batch, rewards, terminated, truncated, following, episodes)
+
+    def state_dict(self) -> list[Any]:
+        return [slot.state_dict() for slot in self._slots]
+
+    def restore(self, states: Sequence[Any], steps: int) -> tuple[Any, NDArray[np.bool_]]:
+        restarted = np.zeros(len(self._slots), bool)
+        for row, (slot, state) in enumerate(zip(self._slots, states, strict=True)):
+            if state is None or not slot.replay(state):
+                slot.restart(steps)
+                restarted[row] = True
+        return self._batch([slot.observation for slot in self._slots]), restarted
 
     def close(self) -> None:
         for slot in self._slots:

@@ -1,5 +1,6 @@
 """The interface of whatever steps a range of slots, in NumPy."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 import gymnasium
@@ -41,5 +42,14 @@ class Slots(Protocol):
     def reset(self) -> Any: ...
 
     def step(self, actions: NDArray[Any]) -> Transition: ...
+
+    def state_dict(self) -> list[Any]:
+        """For each slot, what it takes to bring its open episode back; None if nothing can."""
+
+    def restore(self, states: Sequence[Any], steps: int) -> tuple[Any, NDArray[np.bool_]]:
+        """In place of `reset`: observations, and which slots had to start a new episode.
+
+        `steps` is how many each slot has taken, and keeps new episodes from repeating old ones.
+        """
 
     def close(self) -> None: ...

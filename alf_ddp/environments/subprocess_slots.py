@@ -88,9 +88,7 @@ class SubprocessSlots:
         return _join(self._receive())
 
     def step(self, actions: NDArray[Any]) -> Transition:
-        for child in self._children:
-            start = child.slots.start - self._first
-            child.send("step", actions[start : start + len(child.slots)])
+        self._deal("step", actions)
         parts: list[Transition] = self._receive()
         following = None
         if any(part.next_observation is not None for part in parts):
@@ -101,6 +99,16 @@ class SubprocessSlots:
         episodes = [episode for part in parts for episode in part.episodes]
         return Transition(observation, reward, terminated, truncated, following, episodes)
 
+    def state_dict(self) -> list[Any]:
+        for child in self._children:
+            child.send("state_dict")
+        return [state for part in self._receive() for state in part]
+
+    def restore(self, states: Sequence[Any], steps: int) -> tuple[Any, NDArray[np.bool_]]:
+        self._deal("restore", states, steps)
+        observation, restarted = _join(self._receive())
+        return observation, restarted
+
     def close(self) -> None:
         for child in self._children:
             child.send("close")
@@ -110,6 +118,11 @@ class SubprocessSlots:
             child.process.kill()
             child.process.join()
             child.pipe.close()
+
+    def _deal(self, method: str, rows: Any, *arguments: Any) -> None:
+        for child in self._children:
+            start = child.slots.start - self._first
+            child.send(method, rows[start : start + len(child.slots)], *arguments)
 
     def _receive(self) -> list[Any]:
         return [child.receive() for child in self._children]

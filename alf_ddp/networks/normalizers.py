@@ -96,7 +96,7 @@ class Normalizers(nn.Module):
         self._by_path = floats
         self.observations = nn.ModuleList(floats.values())
         self.returns = None if gamma is None else Moments(())
-        self._open_returns: Tensor | float = 0.0
+        self.open_returns: Tensor | float = 0.0
         self._seen: list[list[Tensor]] = []
 
     def observation(self, observation: Any) -> Any:
@@ -125,8 +125,8 @@ class Normalizers(nn.Module):
         """Notes an observation, and the `result` of acting on it, for the next `update`."""
         row = [leaf_at(observation, path) for path in self._by_path]
         if self._gamma is not None:
-            row.append(self._gamma * self._open_returns + result.reward.double())
-            self._open_returns = torch.where(result.is_first, 0, row[-1])
+            row.append(self._gamma * self.open_returns + result.reward.double())
+            self.open_returns = torch.where(result.is_first, 0, row[-1])
         if row:
             self._seen.append(row)
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import fields
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,16 +12,20 @@ from gymnasium import Space
 
 from alf_ddp import algorithms
 from alf_ddp.algorithms import Algorithm
+from alf_ddp.algorithms.learner import Learner, Partition
 from alf_ddp.algorithms.minibatches import Batching
 from alf_ddp.algorithms.off_policy import replay_bytes
 from alf_ddp.algorithms.schedules import follows_schedule
+from alf_ddp.algorithms.summaries import Summaries
 from alf_ddp.distributed.hardware import usable_memory
+from alf_ddp.distributed.nested_state import split_state
 from alf_ddp.environments import EnvironmentRecipe
 from alf_ddp.environments.environment import Environment
 from alf_ddp.errors import InputError, describe
 from alf_ddp.networks.normalizers import Normalizers
 from alf_ddp.randomness import seed_global_generators
-from alf_ddp.training.config import TrainerConfig, total_iterations
+from alf_ddp.training.config import TrainerConfig
+from alf_ddp.training.reading import take_weights
 
 
 def build_algorithm(
@@ -64,6 +69,10 @@ def plan_batches(config: TrainerConfig, algorithm: Algorithm, environment: Envir
     return plan
 
 
+def has_schedule(algorithm: Algorithm) -> bool:
+    return any(map(follows_schedule, [algorithm, *(g.settings for g in algorithm._groups())]))
+
+
 def _check_action_space(kind: object, space: Space[Any]) -> None:
     if not isinstance(kind, type) or not issubclass(kind, Algorithm):
         return
@@ -79,7 +88,12 @@ def _check_action_space(kind: object, space: Space[Any]) -> None:
 
 
 def check_run(
-    config: TrainerConfig, recipe: EnvironmentRecipe, seed: int, workers: int, local_workers: int
+    config: TrainerConfig,
+    recipe: EnvironmentRecipe,
+    seed: int,
+    workers: int,
+    local_workers: int,
+    init_from: Path | None,
 ) -> None:
     """Builds one environment and the algorithm, to find bad input before anything starts."""
     slots = recipe.num_parallel_environments
@@ -99,8 +113,12 @@ def check_run(
         raise InputError(f"{name} has no parameters to train.")
     if config.evaluate and not algorithm._defines("predict_step"):
         raise InputError(f"TrainerConfig.evaluate needs {name}.predict_step. Define it.")
-    scheduled = any(map(follows_schedule, [algorithm, *(g.settings for g in algorithm._groups())]))
-    if scheduled and total_iterations(config, slots) is None:
+    split_state(algorithm.state_dict())  # refuses what no checkpoint could hold
+    if init_from is not None:
+        take_weights(algorithm, init_from)
+    if config.partition_optimizer:
+        Learner(algorithm, algorithm._groups(), Summaries(), Partition())
+    if has_schedule(algorithm) and not (config.num_iterations or config.num_env_steps):
         raise InputError(
             "A setting follows a schedule, but the run has no end. "
             "Set TrainerConfig.num_env_steps or TrainerConfig.num_iterations."

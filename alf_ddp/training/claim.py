@@ -1,41 +1,53 @@
-"""Takes a folder for a new run, and writes what defines the run into it."""
+"""Takes a folder for a run: a new one, or that of the same run to resume it."""
 
 import itertools
-import json
-import platform
 import re
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import datetime
-from importlib import metadata
 from pathlib import Path
+from typing import IO
 
-import alf_ddp
 from alf_ddp import run_folder
-from alf_ddp.distributed.files import try_lock, write_atomically
-from alf_ddp.errors import InputError
+from alf_ddp.distributed.checkpoints import CheckpointFolder
+from alf_ddp.distributed.files import try_lock
+from alf_ddp.errors import InputError, printable
+from alf_ddp.training.changes import changes, settings_of
+from alf_ddp.training.description import read_description
 
-_PACKAGES = ("torch", "numpy", "gymnasium", "ale-py", "gin-config")
 _RESULTS = (run_folder.EPISODES, run_folder.METRICS, run_folder.MODEL)
+
+
+def has_checkpoint(folder: Path | None) -> bool:
+    return folder is not None and CheckpointFolder(folder / run_folder.CHECKPOINTS).holds_any()
+
+
+def has_trained(folder: Path | None) -> bool:
+    """A run that failed in its first iteration has not, and its folder counts as new."""
+    if folder is None:
+        return False
+    return has_checkpoint(folder) or any(_has_results(folder / name) for name in _RESULTS)
 
 
 @contextmanager
 def claim_folder(
-    root_dir: Path | None, name: str, config_text: str, seed: int, devices: list[str]
+    root_dir: Path | None, name: str, config_text: str, allow_change: bool, patience: float = 0
 ) -> Iterator[Path]:
-    """Holds `root_dir`, or a new folder under `runs/`, so that no other run can use it."""
+    """Holds `root_dir`, or a new folder under `runs/`, so that no other run can use it.
+
+    Args:
+        patience: the seconds to wait for another process to let go of it.
+    """
     with ExitStack() as stack:
         try:
             folder = root_dir or _new_folder(name)
             folder.mkdir(parents=True, exist_ok=True)
-            lock = try_lock(folder / ".lock")
-            if lock is None:
-                raise InputError(f"Another run is training in {folder}. Choose another --root_dir.")
-            stack.enter_context(lock)
-            _require_unused(folder)
-            (folder / run_folder.LOGS).mkdir(exist_ok=True)
-            write_atomically(folder / run_folder.DESCRIPTION, _description(seed, devices).encode())
-            write_atomically(folder / run_folder.CONFIG, config_text.encode())
+            stack.enter_context(_lock(folder, patience))
+            if has_trained(folder):
+                _require_same_run(folder, config_text, allow_change)
+            else:
+                _start_anew(folder)
         except OSError as error:
             reason = "It is a file" if isinstance(error, FileExistsError) else error.strerror
             raise InputError(
@@ -58,21 +70,39 @@ def _new_folder(name: str) -> Path:
     return folder
 
 
-def _require_unused(folder: Path) -> None:
-    """A run that failed in its first iteration has no results, and may be started again."""
-    if any(_has_results(folder / name) for name in _RESULTS):
+def _lock(folder: Path, patience: float) -> IO[bytes]:
+    deadline = time.monotonic() + patience
+    while (lock := try_lock(folder / ".lock")) is None:
+        if time.monotonic() >= deadline:
+            raise InputError(f"Another run is training in {folder}. Choose another --root_dir.")
+        time.sleep(0.2)
+    return lock
+
+
+def _require_same_run(folder: Path, config_text: str, allow_change: bool) -> None:
+    if not has_checkpoint(folder) and not (folder / run_folder.UNSAVED).exists():
         raise InputError(
-            f"{folder} already holds a run, which this version cannot resume. "
-            "Choose another --root_dir."
+            f"{folder} holds results, but no checkpoint to resume from. Choose another --root_dir; "
+            "--init_from can carry the weights over."
         )
+    changed = changes(read_description(folder).settings, settings_of(config_text))
+    if changed and not allow_change:
+        raise InputError(
+            f"{folder} holds a run with other settings: this would change "
+            f"{printable('; '.join(changed))}. To go on with them, add --allow_config_change; for "
+            "a new run, choose another --root_dir."
+        )
+
+
+def _start_anew(folder: Path) -> None:
     description = folder / run_folder.DESCRIPTION
-    if description.exists() and b'"alf_ddp"' in description.read_bytes():
-        return
+    is_ours = description.exists() and b'"alf_ddp"' in description.read_bytes()
     for name in (run_folder.CONFIG, run_folder.DESCRIPTION):
-        if (folder / name).exists():
+        if (folder / name).exists() and not is_ours:
             raise InputError(
                 f"The run would overwrite {folder / name}. Move it, or choose another --root_dir."
             )
+    (folder / run_folder.UNSAVED).touch()
 
 
 def _has_results(path: Path) -> bool:
@@ -80,15 +110,3 @@ def _has_results(path: Path) -> bool:
         return False
     with path.open("rb") as file:
         return file.read(100).strip() not in (b"", run_folder.EPISODES_HEADER.encode())
-
-
-def _description(seed: int, devices: list[str]) -> str:
-    versions = {"alf_ddp": alf_ddp.__version__, "python": platform.python_version()}
-    start = {
-        "time": datetime.now().astimezone().isoformat(timespec="seconds"),
-        "workers": len(devices),
-        "devices": devices,
-        "versions": versions | {name: metadata.version(name) for name in _PACKAGES},
-    }
-    content = {"format_version": run_folder.FORMAT_VERSION, "seed": int(seed), "starts": [start]}
-    return json.dumps(content, indent=2) + "\n"

@@ -14,13 +14,22 @@ _COUNTS = {
     "summary_interval": 1,
     "eval_interval": 1,
     "num_eval_episodes": 1,
+    "checkpoint_interval": 0,
+    "num_checkpoints": 1,
     "mini_batch_size": 1,
     "mini_batch_length": 1,
     "num_updates_per_train_iter": 1,
     "replay_buffer_length": 1,
     "initial_collect_steps": 0,
 }
-_FLAGS = ("summarize_grads_and_vars", "normalize_observations", "normalize_rewards", "evaluate")
+_FLAGS = (
+    "summarize_grads_and_vars",
+    "normalize_observations",
+    "normalize_rewards",
+    "evaluate",
+    "partition_optimizer",
+    "reduce_scatter_gradients",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +48,10 @@ class TrainerConfig:
         normalize_observations: standardize their floating-point parts by running statistics.
         normalize_rewards: divide them by the running deviation of the discounted return.
         evaluate: play `num_eval_episodes` greedily every `eval_interval` iterations, and last.
+        checkpoint_interval: the iterations between two checkpoints; 0 for every five minutes.
+        num_checkpoints: how many of the latest are kept.
+        partition_optimizer: divide the optimizers' state among the workers.
+        reduce_scatter_gradients: with that, send each worker only the gradients that it needs.
         mini_batch_size: the sequences in a minibatch.
         mini_batch_length: the consecutive steps in each.
         num_updates_per_train_iter: minibatches from replay in an iteration; for PPO, epochs.
@@ -61,6 +74,10 @@ class TrainerConfig:
     evaluate: bool = False
     eval_interval: int = 100
     num_eval_episodes: int = 10
+    checkpoint_interval: int = 0
+    num_checkpoints: int = 2
+    partition_optimizer: bool = False
+    reduce_scatter_gradients: bool = False
     mini_batch_size: int | None = None
     mini_batch_length: int | None = None
     num_updates_per_train_iter: int | None = None
@@ -88,9 +105,8 @@ class TrainerConfig:
             raise InputError(
                 f"TrainerConfig.dtype is {self.dtype!r}; it must be 'float32' or 'float64'."
             )
-
-
-def total_iterations(config: TrainerConfig, num_slots: int) -> int | None:
-    """The iterations until the first limit is reached; None if there is no limit."""
-    by_steps = -(-config.num_env_steps // (config.unroll_length * num_slots))
-    return min((limit for limit in (config.num_iterations, by_steps) if limit), default=None)
+        if self.reduce_scatter_gradients and not self.partition_optimizer:
+            raise InputError(
+                "TrainerConfig.reduce_scatter_gradients needs TrainerConfig.partition_optimizer. "
+                "Set both to True, or neither."
+            )

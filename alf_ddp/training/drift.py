@@ -21,12 +21,12 @@ class DriftWatch:
         if layers := batch_dependent_layers(module):
             _warn(f"The algorithm has dropout or batch normalization in {', '.join(layers)}")
 
-    def check(self, iteration: int, last: bool) -> None:
-        if world_size() == 1 or not (last or iteration == 1 or iteration % _INTERVAL == 0):
+    def check(self, iteration: int, now: bool) -> None:
+        if world_size() == 1 or not (now or iteration == 1 or iteration % _INTERVAL == 0):
             return
         check_parameters_agree(self._module)
-        now = global_generator_states(self._device)
-        mine = [name for name, state in self._untouched.items() if now[name] != state]
+        states = global_generator_states(self._device)
+        mine = [name for name, state in self._untouched.items() if states[name] != state]
         for name in sorted({n for part in all_gather(mine, "the generators' check") for n in part}):
             del self._untouched[name]
             _warn(

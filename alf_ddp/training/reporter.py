@@ -5,9 +5,10 @@ import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from alf_ddp.algorithms import Algorithm
-from alf_ddp.algorithms.summaries import merged_means
+from alf_ddp.algorithms.summaries import Totals, merged
 from alf_ddp.distributed.collectives import all_gather, patiently, rank
 from alf_ddp.environments.environment import Environment
 from alf_ddp.environments.slots import Episode
@@ -43,6 +44,7 @@ class Reporter:
         self._last_summary = (0, 0.0)  # env_steps and seconds
         self._last_save = -float("inf")
         self._evaluation: list[Episode] = []
+        self._totals: Totals = {}  # of all workers, since the last summary
 
     @property
     def average_return(self) -> float | None:
@@ -70,12 +72,15 @@ class Reporter:
         """Records the episodes that have ended, and if `summarize`, the metrics."""
         mine = (
             self._environment.take_episodes(),
-            self._algorithm._summaries.take() if summarize else {},
+            self._algorithm._summaries.totals(),
             time.monotonic() - self._start,
         )
         episodes, totals, seconds = zip(
             *all_gather(mine, "the other workers' metrics"), strict=True
         )
+        self._totals = {} if summarize else merged(totals)
+        if summarize:
+            self._algorithm._summaries.start_from({})
         # One clock for all, so that they agree on when to save.
         self.iteration, self.seconds = iteration, seconds[0]
         ended = sorted((row for part in episodes for row in part), key=lambda r: (r[0], r[1].slot))
@@ -86,7 +91,7 @@ class Reporter:
             self._writer.add_episodes(ended)
             if summarize:
                 metrics = self._metrics()
-                extra = merged_means(totals)
+                extra = {k: total / count for k, (total, count) in merged(totals).items() if count}
                 self._writer.add_summary(metrics | {k: extra[k] for k in extra if k not in metrics})
         if self._progress:
             self._progress.update(self._environment.env_steps, self.seconds, self.average_return)
@@ -97,6 +102,29 @@ class Reporter:
             with patiently("the model to be saved"):
                 if self._writer:
                     self._writer.save_model()
+
+    def state_dict(self) -> dict[str, Any]:
+        """As of the last report. Every worker calls this, and rank 0 syncs its files."""
+        with patiently("the results to reach the disk"):
+            files = self._writer and self._writer.sync()
+        return {
+            "iteration": self.iteration,
+            "seconds": self.seconds,
+            "episodes": self._num_episodes,
+            "recent": [tuple(episode) for episode in self._recent],
+            "last_summary": self._last_summary,
+            "totals": self._totals,
+            "files": files,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.iteration, self.seconds = state["iteration"], state["seconds"]
+        self._start = time.monotonic() - self.seconds
+        self._num_episodes, self._last_summary = state["episodes"], state["last_summary"]
+        self._recent.extend(Episode(*episode) for episode in state["recent"])
+        self._unseen_keys.difference_update(*(episode.info for episode in self._recent))
+        if rank() == 0:
+            self._algorithm._summaries.start_from(state["totals"])
 
     def _metrics(self) -> dict[str, float | None]:
         steps = self._environment.env_steps

@@ -5,22 +5,25 @@ import multiprocessing
 import os
 import secrets
 from collections.abc import Callable
-from contextlib import ExitStack
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
+from alf_ddp import run_folder
 from alf_ddp.distributed import collectives, group
+from alf_ddp.distributed.files import unshared_workers
 from alf_ddp.distributed.hardware import choose_backend, choose_devices, usable_cores
 from alf_ddp.distributed.launch import launch, serialize
 from alf_ddp.environments import EnvironmentRecipe
 from alf_ddp.errors import InputError, check_integer, check_positive
 from alf_ddp.training.assembly import as_bad_input, check_run
-from alf_ddp.training.claim import claim_folder
+from alf_ddp.training.claim import claim_folder, has_checkpoint, has_trained
 from alf_ddp.training.config import TrainerConfig
+from alf_ddp.training.description import read_description
 from alf_ddp.training.gin_text import settings_as_gin
 from alf_ddp.training.inheritance import Inheritance
 from alf_ddp.training.trainer import RunResult
@@ -29,19 +32,25 @@ from alf_ddp.training.worker import Job, Settings, work
 
 @dataclass(frozen=True)
 class Placement:
-    """Who does a run's work, and where the results go. None of it changes the results."""
+    """The flags: who does a run's work, where it starts from, and where the results go."""
 
     root_dir: str | os.PathLike[str] | None
     num_workers: int | None
     threads_per_worker: int | None
     device: str
     collective_timeout: float
+    max_restarts: int = 0
+    init_from: str | os.PathLike[str] | None = None
+    allow_config_change: bool = False
 
     def __post_init__(self) -> None:
         for name in ("num_workers", "threads_per_worker"):
             if getattr(self, name) is not None:
                 check_integer(name, getattr(self, name), 1)
         check_positive("collective_timeout", self.collective_timeout)
+        check_integer("max_restarts", self.max_restarts, 0)
+        if self.init_from == "":
+            raise InputError("init_from is empty. Name the folder of a run, or leave it out.")
         if self.root_dir == "":
             raise InputError("root_dir is empty. Name a folder, or leave it out for a new one.")
 
@@ -55,8 +64,13 @@ def train(
     threads_per_worker: int | None = None,
     device: str = "auto",
     collective_timeout: float = 300,
+    max_restarts: int = 0,
+    init_from: str | os.PathLike[str] | None = None,
+    allow_config_change: bool = False,
 ) -> RunResult:
-    """Trains, as `python -m alf_ddp.train` does. The last five arguments are its flags.
+    """Trains, as `python -m alf_ddp.train` does, or resumes the run in `root_dir`.
+
+    The arguments from `root_dir` on are its flags.
 
     With several workers, call this under `if __name__ == "__main__":`, since each imports your
     script. Under torchrun, it joins that job.
@@ -68,11 +82,12 @@ def train(
     Raises:
         InputError: a setting cannot be used.
         TrainingError: a worker failed.
-        Interrupted: a signal ended the run; its results so far are saved.
+        Interrupted: a signal ended the run; it is saved, and can be resumed.
     """
     if not isinstance(config, TrainerConfig) or not isinstance(environment, EnvironmentRecipe):
         raise InputError("train takes a TrainerConfig, then the result of create_environment.")
-    placement = Placement(root_dir, num_workers, threads_per_worker, device, collective_timeout)
+    workers = num_workers, threads_per_worker, device, collective_timeout, max_restarts
+    placement = Placement(root_dir, *workers, init_from, allow_config_change)
     return start(
         partial(tuple, (config, environment)),  # type: ignore[arg-type]
         partial(settings_as_gin, config, environment),
@@ -94,43 +109,81 @@ def start(
         raise SystemExit('error: put the call of train under `if __name__ == "__main__":`.')
     joining = collectives.in_group() or group.under_torchrun()
     workers, local_workers, local_rank = _count_workers(placement.num_workers, joining)
+    root_dir, init_from = (
+        None if path is None else Path(path).expanduser()
+        for path in (placement.root_dir, placement.init_from)
+    )
     with as_bad_input("The configuration cannot be used"):
         config, recipe = settings()
-    seed = secrets.randbits(31) if config.random_seed is None else config.random_seed
-    check_run(config, recipe, seed, workers, local_workers)
+    with as_bad_input(f"{root_dir} cannot be read"):
+        seed = _choose_seed(config, root_dir)
+        init_from = None if has_checkpoint(root_dir) else init_from  # it may be gone by now
+    check_run(config, recipe, seed, workers, local_workers, init_from)
     devices = choose_devices(placement.device, local_workers)
     threads = placement.threads_per_worker or max(1, usable_cores() // local_workers)
     backend, timeout = choose_backend(devices), placement.collective_timeout
-    root_dir = None if placement.root_dir is None else Path(placement.root_dir).expanduser()
-    claim = partial(claim_folder, root_dir, name, as_gin(seed), seed)
+    text, use_ddp = as_gin(seed), joining or workers > 1
+    job = Job(settings, seed, Path(), devices, threads, timeout, text, init_from, use_ddp)
+    claim = partial(claim_folder, root_dir, name, text, placement.allow_config_change)
+    if joining:
+        return _join(job, claim, placement, local_rank)
+    if workers == 1 and not placement.max_restarts:
+        with claim() as folder:
+            return work(replace(job, folder=folder))
+    serialize(settings)  # refuse what cannot be sent before there is a folder
+    job = replace(job, inheritance=Inheritance.capture())
+    with claim() as folder:
+        function = partial(work, replace(job, folder=folder))
+        return launch(function, workers, backend, timeout, placement.max_restarts)[0]
 
-    if not joining:
-        inheritance = None
-        if workers > 1:
-            serialize(settings)  # refuse what cannot be sent before there is a folder
-            inheritance = Inheritance.capture()
-        with claim(devices) as folder:
-            job = partial(work, Job(settings, seed, folder, devices, threads, timeout, inheritance))
-            return job() if workers == 1 else launch(job, workers, backend, timeout)[0]
 
-    if devices[local_rank] != "cpu":
-        torch.cuda.set_device(devices[local_rank])
+def _choose_seed(config: TrainerConfig, root_dir: Path | None) -> int:
+    if config.random_seed is not None:
+        return config.random_seed
+    if root_dir and has_trained(root_dir) and (root_dir / run_folder.DESCRIPTION).exists():
+        return read_description(root_dir).seed
+    return secrets.randbits(31)
+
+
+def _join(
+    job: Job,
+    claim: Callable[[float], AbstractContextManager[Path]],
+    placement: Placement,
+    index: int,
+) -> RunResult:
+    """Works as number `index` of this machine's workers, in a job that another has started."""
+    if placement.max_restarts:
+        raise InputError("Under torchrun, restarts are its own. Give --max-restarts to torchrun.")
+    if placement.root_dir is None and group.torchrun_count("MAX_RESTARTS"):
+        raise InputError("A job that restarts must find its checkpoints again. Give a --root_dir.")
+    device = job.devices[index]
+    if device != "cpu":
+        torch.cuda.set_device(device)
     if not collectives.in_group():
-        group.join_torchrun(backend, timeout)
+        group.join_torchrun(choose_backend(job.devices), job.timeout)
         atexit.register(group.leave)
-    devices = collectives.all_gather(devices[local_rank], "the other workers' devices")
+    devices = collectives.all_gather(device, "the other workers' devices")
     with ExitStack() as stack:
         mine: tuple[Path, int] | InputError | None = None
-        if collectives.rank() == 0:
-            try:
-                mine = stack.enter_context(claim(devices)), seed
-            except InputError as error:
-                mine = error
+        with collectives.patiently("the run folder"):
+            if collectives.rank() == 0:
+                # A lost host's lock lasts until the file server gives it up.
+                patience = job.timeout if group.torchrun_count("RESTART_COUNT") else 0
+                try:
+                    mine = stack.enter_context(claim(patience)), job.seed
+                except InputError as error:
+                    mine = error
         first = collectives.all_gather(mine, "the run folder")[0]
         if isinstance(first, InputError):
             raise first
         assert first is not None
-        return work(Job(settings, first[1], first[0], devices, threads, timeout))
+        folder, seed = first
+        if strangers := unshared_workers(folder):
+            raise InputError(
+                f"Worker {strangers[0]} does not see worker 0's folder {folder}. All hosts must "
+                "share it, for the checkpoints: give a --root_dir on a network file system."
+            )
+        return work(replace(job, folder=folder, seed=seed, devices=devices))
 
 
 def _count_workers(requested: int | None, joining: bool) -> tuple[int, int, int]:

@@ -1,6 +1,5 @@
 """The training loop. Every worker runs it, and takes the same branches."""
 
-import itertools
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,10 +9,12 @@ import torch
 from alf_ddp.algorithms import Algorithm
 from alf_ddp.distributed.collectives import all_max
 from alf_ddp.distributed.processes import StopRequest
-from alf_ddp.errors import Interrupted, NotFinite, TrainingError
+from alf_ddp.errors import Interrupted, NotFinite
+from alf_ddp.training.checkpointer import Checkpointer
 from alf_ddp.training.config import TrainerConfig
 from alf_ddp.training.drift import DriftWatch
 from alf_ddp.training.evaluation import Evaluator
+from alf_ddp.training.horizon import Horizon
 from alf_ddp.training.reporter import Reporter
 
 _REPORT_SECONDS = 1
@@ -32,42 +33,46 @@ class RunResult:
 
 def run_loop(
     config: TrainerConfig,
-    horizon: int | None,
+    horizon: Horizon,
     algorithm: Algorithm,
     reporter: Reporter,
     evaluator: Evaluator,
+    checkpointer: Checkpointer,
     stop: StopRequest,
 ) -> None:
-    """Trains for `horizon` iterations, or until a signal reaches any worker."""
-    watch = DriftWatch(algorithm)
-    last_report = time.monotonic()
-    for iteration in itertools.count(1):
-        algorithm.progress = (iteration - 1) / horizon if horizon else 0.0
+    """Trains up to the horizon, or until a signal reaches any worker."""
+    watch, environment = DriftWatch(algorithm), algorithm._attached().environment
+    iteration, last_report = reporter.iteration, time.monotonic()
+    while not horizon.is_reached(iteration):
+        iteration += 1
+        algorithm.progress = horizon.progress(environment.env_steps)
         try:
             algorithm.train_iter(config.unroll_length)
         except NotFinite as error:
             reporter.report(iteration, summarize=True)
-            raise TrainingError(
+            raise NotFinite(
                 f"In iteration {iteration}, {error}, so that update was not applied. Check the "
                 "environment's observations and rewards, or lower the learning rate."
             ) from None
 
         # Signals and clocks differ between workers, so they agree on both.
-        mine = torch.tensor([stop.signal_number, time.monotonic() - last_report > _REPORT_SECONDS])
-        signal_number, report_due = all_max(mine, f"the end of iteration {iteration}").tolist()
-        last = iteration == horizon or signal_number > 0
-        watch.check(iteration, last)
+        is_late = time.monotonic() - last_report > _REPORT_SECONDS
+        mine = torch.tensor([stop.signal_number, is_late, checkpointer.is_due(iteration)])
+        signal_number, report, save = all_max(mine, f"the end of iteration {iteration}").tolist()
+        finished = horizon.is_reached(iteration)
+        last = finished or signal_number > 0
+        watch.check(iteration, now=last or save)
         evaluate = not signal_number and evaluator.is_due(iteration, last)
         if evaluate:
-            reporter.save_model(force=last)  # an evaluation that fails must not lose the run
+            reporter.save_model(force=last)  # an evaluation that fails must not lose the model
             with reporter.off_the_clock():
                 reporter.add_evaluation(evaluator.evaluate(stop))
         summarize = last or evaluate or iteration % config.summary_interval == 0
-        if summarize or report_due:
+        if summarize or report or save:
             reporter.report(iteration, summarize)
-            reporter.save_model(force=last)
+            reporter.save_model(force=last or save)
             last_report = time.monotonic()
-        if iteration == horizon:
-            return
-        if signal_number:
+        if last or save:
+            checkpointer.save()
+        if signal_number and not finished:
             raise Interrupted(signal_number)

@@ -1,6 +1,7 @@
 """One worker's part of a run. Training without DDP is the case of one worker."""
 
 import logging
+import shlex
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -10,9 +11,13 @@ from pathlib import Path
 import torch
 
 from alf_ddp import run_folder
+from alf_ddp.algorithms import Algorithm
+from alf_ddp.algorithms.learner import Partition
 from alf_ddp.algorithms.rollout import Rollout
-from alf_ddp.distributed import collectives
+from alf_ddp.distributed import collectives, no_sync
+from alf_ddp.distributed.checkpoints import CheckpointFolder
 from alf_ddp.distributed.collectives import patiently
+from alf_ddp.distributed.group import elastic_warning
 from alf_ddp.distributed.hardware import keep_freed_memory
 from alf_ddp.distributed.processes import StopRequest, deferred_signals
 from alf_ddp.environments import EnvironmentRecipe
@@ -20,11 +25,17 @@ from alf_ddp.environments.environment import Environment
 from alf_ddp.errors import InputError, Interrupted, TrainingError, describe
 from alf_ddp.randomness import seed_global_generators
 from alf_ddp.training.assembly import build_algorithm, plan_batches
-from alf_ddp.training.config import TrainerConfig, total_iterations
+from alf_ddp.training.checkpointer import Checkpointer
+from alf_ddp.training.claim import has_trained
+from alf_ddp.training.config import TrainerConfig
+from alf_ddp.training.description import record_start
 from alf_ddp.training.evaluation import Evaluator
+from alf_ddp.training.horizon import find_horizon
 from alf_ddp.training.inheritance import Inheritance
 from alf_ddp.training.progress import Progress
+from alf_ddp.training.reading import take_weights
 from alf_ddp.training.reporter import Reporter
+from alf_ddp.training.saved_run import SavedRun, announce_resume
 from alf_ddp.training.trainer import RunResult, run_loop
 from alf_ddp.training.worker_log import worker_log
 from alf_ddp.training.writer import RunWriter
@@ -47,19 +58,26 @@ class Job:
     devices: list[str]  # by global rank
     threads: int
     timeout: float
+    config_text: str
+    init_from: Path | None
+    use_ddp: bool
     inheritance: Inheritance | None = None
 
 
 def work(job: Job) -> RunResult:
     rank = collectives.rank()
     log = job.folder / run_folder.LOGS / f"worker-{rank}.log"
-    log.parent.mkdir(parents=True, exist_ok=True)  # another host may not share rank 0's disk
+    log.parent.mkdir(exist_ok=True)
     with deferred_signals() as stop, worker_log(log, rank):
         try:
             with ExitStack() as stack:
                 result = _train(job, stop, stack)
         except Interrupted as interruption:
-            _log.info("The run was %s; its results so far are in %s", interruption, job.folder)
+            _log.info(
+                "The run was %s. To go on, train with --root_dir %s",
+                interruption,
+                shlex.quote(str(job.folder)),
+            )
             raise
         except Exception as error:
             _log.exception("This worker failed.", extra={"console": False})
@@ -81,6 +99,7 @@ def _train(job: Job, stop: StopRequest, stack: ExitStack) -> RunResult:
     torch.set_num_threads(job.threads)
     keep_freed_memory()
 
+    checkpoint = CheckpointFolder(job.folder / run_folder.CHECKPOINTS).latest()
     with patiently("the other workers to set up", limit=max(job.timeout, _SET_UP_SECONDS)):
         if job.inheritance:
             job.inheritance.restore()
@@ -91,27 +110,43 @@ def _train(job: Job, stop: StopRequest, stack: ExitStack) -> RunResult:
         seed_global_generators(job.seed, "environments", slots.start)
         environment = Environment(recipe, job.seed, slots, device, getattr(torch, config.dtype))
         stack.enter_context(_closing_environment(environment))
-        spaces = environment.observation_space, environment.action_space
-        algorithm = build_algorithm(config, *spaces, job.seed).to(device)
-        seed_global_generators(job.seed, "training", slots.start)
-        rollout = Rollout(environment, job.seed, algorithm._placed_initial_state(len(slots)))
-        algorithm._attach(rollout, plan_batches(config, algorithm, environment))
-    if collectives.in_group():
+        saved = SavedRun(checkpoint) if checkpoint else None
+        algorithm = _ready_algorithm(job, config, environment, saved)
+    if job.use_ddp:
         algorithm.activate_ddp(rank, gradient_as_bucket_view=True)
+        if config.reduce_scatter_gradients:
+            stack.enter_context(no_sync(algorithm))
 
-    horizon = total_iterations(config, environment.total_slots)
-    total_steps = horizon and horizon * config.unroll_length * environment.total_slots
+    horizon = find_horizon(config, environment.total_slots)
+    if saved:
+        so_far = saved.iteration, environment.env_steps, saved.schedule_steps
+        horizon = find_horizon(config, environment.total_slots, *so_far)
+        announce_resume(saved, horizon, algorithm)
     writer = progress = None
     with patiently("the run folder to be opened"):
         if rank == 0:
-            _warn_of_idle_settings(config)
-            writer = RunWriter(job.folder, algorithm, spaces, config.summarize_grads_and_vars)
+            _warn_of_settings(config)
+            if not saved and has_trained(job.folder):
+                _log.info("The run had no checkpoint yet, and starts again from the beginning.")
+            origin = {"init_from": str(job.init_from)} if job.init_from and not saved else {}
+            iteration = saved.iteration if saved else 0
+            record_start(
+                job.folder, job.config_text, job.seed, job.devices, iteration=iteration, **origin
+            )
+            spaces = environment.observation_space, environment.action_space
+            lengths = saved.reporter_state["files"] if saved else None
+            writer = RunWriter(
+                job.folder, algorithm, spaces, config.summarize_grads_and_vars, lengths
+            )
             stack.enter_context(closing(writer))
-            progress = Progress(total_steps)
-            stack.enter_context(closing(progress))
+            progress = stack.enter_context(closing(Progress(horizon.last_step)))
     reporter = Reporter(algorithm, environment, recipe.info_keys, writer, progress)
+    if saved:
+        reporter.load_state_dict(saved.reporter_state)
+        reporter.save_model(force=True)  # the file may be from after the checkpoint
     evaluator = Evaluator(config, recipe, job.seed, algorithm)
-    run_loop(config, horizon, algorithm, reporter, evaluator, stop)
+    checkpointer = Checkpointer(job.folder, config, horizon, algorithm, reporter)
+    run_loop(config, horizon, algorithm, reporter, evaluator, checkpointer, stop)
     if rank == 0 and not algorithm.num_updates:
         _log.warning(
             "The run ended before its first update. To learn, make it longer, or lower "
@@ -124,6 +159,30 @@ def _train(job: Job, stop: StopRequest, stack: ExitStack) -> RunResult:
         reporter.seconds,
         reporter.average_return,
     )
+
+
+def _ready_algorithm(
+    job: Job, config: TrainerConfig, environment: Environment, saved: SavedRun | None
+) -> Algorithm:
+    spaces = environment.observation_space, environment.action_space
+    algorithm = build_algorithm(config, *spaces, job.seed)
+    plan = plan_batches(config, algorithm, environment)
+    if saved:
+        saved.load_model(algorithm)
+    elif job.init_from:
+        take_weights(algorithm, job.init_from)
+    algorithm.to(environment.device)
+    seed_global_generators(job.seed, "training", environment.slots.start)
+    if saved:
+        rollout = saved.rollout(algorithm, environment, plan, job.seed)
+    else:
+        state = algorithm._placed_initial_state(len(environment.slots))
+        rollout = Rollout(environment, job.seed, state)
+    partition = Partition(config.reduce_scatter_gradients) if config.partition_optimizer else None
+    algorithm._attach(rollout, plan, partition)
+    if saved:
+        saved.load_rest(algorithm, job.seed)
+    return algorithm
 
 
 @contextmanager
@@ -144,7 +203,9 @@ def _closing_environment(environment: Environment) -> Iterator[None]:
     environment.close()
 
 
-def _warn_of_idle_settings(config: TrainerConfig) -> None:
+def _warn_of_settings(config: TrainerConfig) -> None:
+    if warning := elastic_warning():
+        _log.warning("%s", warning)
     for name in ("eval_interval", "num_eval_episodes"):
         if not config.evaluate and getattr(config, name) != getattr(TrainerConfig, name):
             _log.warning(

@@ -54,4 +54,4 @@ def test_an_unchanged_policy_has_the_ratio_1_despite_states_and_moving_normalize
     algorithm.actor.head.logits.weight.data *= 100
     for _ in range(2):
         algorithm.train_iter(24)
-    assert algorithm._summaries.take()["loss/kl"][0] < 1e-12
+    assert algorithm._summaries.totals()["loss/kl"][0] < 1e-12

@@ -12,7 +12,6 @@ import torch
 import torch.distributed as dist
 
 from alf_ddp.algorithms import ActorCriticAlgorithm, ActorCriticLoss, RMSprop
-from alf_ddp.distributed.launch import launch
 from alf_ddp.environments import create_environment
 from alf_ddp.networks import EncodingNetwork
 from alf_ddp.training import TrainerConfig, train
@@ -28,6 +27,7 @@ from tests.commands import (
     weights,
 )
 from tests.envs import Counter, Mixed
+from tests.workers import in_workers
 
 EXACT = (
     "TrainerConfig.dtype='float64'",
@@ -164,7 +164,7 @@ def runs(tmp_path_factory):
     root = tmp_path_factory.mktemp("runs")
     train_all(root)
     for workers in (2, 3):
-        launch(partial(train_all, root), workers)
+        in_workers(partial(train_all, root), workers)
     return root
 
 

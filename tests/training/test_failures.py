@@ -15,11 +15,12 @@ from torch import nn
 from alf_ddp import TrainingError
 from alf_ddp import train as command
 from alf_ddp.algorithms import ActorCriticAlgorithm
-from alf_ddp.distributed.launch import launch
+from alf_ddp.distributed import checkpoints
 from alf_ddp.environments import create_environment
 from alf_ddp.training import TrainerConfig, train, writer
 from tests.commands import TRAIN, Command, episodes, gin_flags, metrics, torchrun, weights
 from tests.envs import Faulty
+from tests.workers import in_workers
 
 SOON = 30
 ENDLESS = gin_flags("ac_cartpole.gin", "TrainerConfig.num_env_steps=1e9")
@@ -85,20 +86,38 @@ def test_a_frozen_worker_fails_the_job_which_says_what_it_waited_for():
 
 @pytest.mark.parametrize(
     ("workers", "target", "number"),
-    [(1, "group", signal.SIGINT), (2, "group", signal.SIGINT), (2, "worker", signal.SIGTERM)],
+    [
+        (1, "group", signal.SIGINT),
+        (2, "group", signal.SIGINT),
+        (2, "worker", signal.SIGTERM),
+        (2, "launcher", signal.SIGUSR1),
+    ],
 )
-def test_a_signal_ends_the_run_cleanly_and_keeps_its_results(workers, target, number):
+def test_a_signal_ends_the_run_cleanly_and_saves_it(workers, target, number):
     with endless(workers=workers) as job:
         job.wait_for_training()
         if target == "group":
             os.killpg(job.process.pid, number)
         else:
-            job.workers()[1].send_signal(number)
+            (job.workers()[1] if target == "worker" else job.process).send_signal(number)
         assert job.finish(SOON) == 128 + number
         assert error_lines(job) == []
         assert job.output.count(f"stopped by {number.name}") == 1
     assert metrics("run")[-1]["episodes"] == len(episodes("run")) > 0
     assert weights("run")
+    assert os.listdir("run/checkpoints") == [f"{metrics('run')[-1]['iteration']:09d}"]
+
+
+def test_max_restarts_resumes_after_a_kill_until_they_are_used_up():
+    with endless("--max_restarts=1", "--gin_param=TrainerConfig.checkpoint_interval=2") as job:
+        job.wait_until(lambda: list(Path().glob("run/checkpoints/*")))
+        job.workers()[1].kill()
+        job.wait_until(lambda: "Resuming after iteration" in job.output)
+        job.workers()[0].kill()
+        assert job.finish(SOON) == 1
+        (line,) = error_lines(job)
+        assert "warning: worker 1 was killed by SIGKILL" in job.output
+    assert "worker 0 was killed" in line
 
 
 def test_ctrl_c_while_workers_start_shows_no_traceback():
@@ -147,7 +166,9 @@ def go_wrong_in_step(root):
     }
     errors = {}
     for name, (algorithm, wrappers) in cases.items():
-        config = TrainerConfig(algorithm_ctor=algorithm, num_iterations=4, summary_interval=1)
+        config = TrainerConfig(
+            algorithm_ctor=algorithm, num_iterations=4, summary_interval=1, checkpoint_interval=1
+        )
         recipe = create_environment("CartPole-v1", 4, wrappers=wrappers)
         try:
             train(config, recipe, root / name, device="cpu")
@@ -159,7 +180,7 @@ def go_wrong_in_step(root):
 @pytest.fixture(scope="module")
 def in_step(tmp_path_factory):
     root = tmp_path_factory.mktemp("faults")
-    return root, launch(partial(go_wrong_in_step, root), 2, timeout=60)
+    return root, in_workers(partial(go_wrong_in_step, root), 2)
 
 
 def test_a_nan_on_one_worker_stops_all_with_the_iteration_and_the_term(in_step):
@@ -167,6 +188,7 @@ def test_a_nan_on_one_worker_stops_all_with_the_iteration_and_the_term(in_step):
     for seen in errors:
         assert "In iteration 3, the loss (loss/policy, loss/value) is not finite" in seen["nan"]
     assert all(torch.isfinite(tensor).all() for tensor in weights(root / "nan").values())
+    assert sorted(os.listdir(root / "nan/checkpoints")) == ["000000001", "000000002"]
 
 
 @pytest.mark.parametrize(
@@ -187,14 +209,18 @@ def test_dropout_and_global_generators_get_one_warning_each(in_step):
 
 
 def train_with_a_slow_disk(folder):
-    save = writer.save_model
-    writer.save_model = lambda *arguments: (time.sleep(5), save(*arguments))
+    def slow(function):
+        return lambda *arguments: (time.sleep(4), function(*arguments))[1]
+
+    writer.save_model = slow(writer.save_model)
+    if dist.get_rank() == 1:
+        checkpoints.CheckpointFolder._write = slow(checkpoints.CheckpointFolder._write)
     config = TrainerConfig(algorithm_ctor=ActorCriticAlgorithm, num_iterations=1)
     return train(config, create_environment("CartPole-v1", 2), folder, device="cpu").iterations
 
 
 def test_saving_may_take_longer_than_the_collective_timeout(tmp_path):
-    assert launch(partial(train_with_a_slow_disk, tmp_path / "run"), 2, timeout=4) == [1, 1]
+    assert in_workers(partial(train_with_a_slow_disk, "run"), 2, timeout=3) == [1, 1]
     assert weights(tmp_path / "run")
 
 

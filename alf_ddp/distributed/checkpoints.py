@@ -1,0 +1,205 @@
+"""A folder of checkpoints, of which all workers write parts. Only whole ones appear in it."""
+
+import itertools
+import json
+import logging
+import os
+import re
+import shutil
+import zlib
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from alf_ddp.distributed.collectives import all_gather, patiently, rank, world_size
+from alf_ddp.distributed.files import sync
+from alf_ddp.distributed.nested_state import join_state, split_state
+from alf_ddp.distributed.tensor_files import file_content, stored_tensors
+from alf_ddp.errors import InputError, TrainingError, printable
+
+_log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+FORMAT_VERSION = 1
+
+_MANIFEST = "manifest.json"
+_DAMAGED = "DAMAGED"  # a note in a checkpoint that is neither used nor removed
+_NAME = re.compile(r"(\d+)(?:-(\d+))?")
+_CHUNK_BYTES = 2**22
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """One whose checksums have been verified."""
+
+    path: Path
+    parts: tuple[str, ...]
+
+    def read(self, part: str) -> Any:
+        """The part's state, with a `StoredTensor` for each tensor."""
+        outline = json.loads((self.path / f"{part}.json").read_bytes())
+        return join_state(outline, stored_tensors(self.path / f"{part}.safetensors"))
+
+
+class CheckpointFolder:
+    """Every worker has one, on the same storage, and calls `save` and `latest` with the others."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        # Beside where a link leads, since a rename cannot cross to another disk.
+        self._unfinished = path.resolve().with_name(f".{path.resolve().name}.part")
+
+    def holds_any(self) -> bool:
+        return bool(self._all())
+
+    def save(self, step: int, parts: Callable[[], Mapping[str, Any]], keep: int) -> None:
+        """Adds a checkpoint, and only then removes all but the last `keep`.
+
+        Args:
+            step: orders the checkpoints, and names this one.
+            parts: gives this worker's states, under names that no other worker uses.
+        """
+        try:
+            _together("a checkpoint's folder", self._prepare)
+            written = _together("a checkpoint to be written", lambda: self._write(parts()))
+            files = {name: entry for each in written for name, entry in each.items()}
+            _together("a checkpoint to be finished", partial(self._finish, step, files, keep))
+        except OSError as error:
+            if rank() == 0:
+                shutil.rmtree(self._unfinished, ignore_errors=True)
+            raise TrainingError(
+                f"A checkpoint could not be written to {printable(str(self._path))}: "
+                f"{error.strerror or error}. The earlier ones are intact. Put that right, and run "
+                "the same command to go on."
+            ) from error
+
+    def latest(self) -> Checkpoint | None:
+        """The newest that is not damaged; None if there has never been one."""
+        try:
+            return self._latest()
+        except OSError as error:
+            raise InputError(f"{error.filename} cannot be read: {error.strerror}.") from error
+
+    def _latest(self) -> Checkpoint | None:
+        # Rank 0's list: a network file system may show another host an older one.
+        everything, candidates = all_gather((self._all(), self._usable()), "the checkpoints")[0]
+        damaged: dict[Path, str] = {}
+        for path in reversed(candidates):
+            findings = _together("a checkpoint to be verified", partial(_find_damage, path))
+            if any(findings):
+                damaged[path] = next(filter(None, findings))
+                continue
+            for other, damage in damaged.items() if rank() == 0 else ():
+                _log.warning(
+                    "The checkpoint %s is damaged (%s). Using %s.", other, damage, path.name
+                )
+                (other / _DAMAGED).write_text(f"{damage}\n", encoding="utf-8")
+            names = _manifest(path)
+            return Checkpoint(path, tuple(n.removesuffix(".json") for n in names if ".json" in n))
+        if everything:
+            reasons = "; ".join(f"{path.name}: {damage}" for path, damage in damaged.items())
+            raise InputError(
+                f"Every checkpoint in {printable(str(self._path))} is damaged "
+                f"({reasons or f'see their files {_DAMAGED}'}). Restore one from a copy, or start "
+                "again in another folder."
+            )
+        return None
+
+    def _all(self) -> list[Path]:
+        found = {
+            (int(match[1]), int(match[2] or 1)): path
+            for path in self._path.glob("*")
+            if (match := _NAME.fullmatch(path.name)) and path.is_dir()
+        }
+        return [found[key] for key in sorted(found)]
+
+    def _usable(self) -> list[Path]:
+        return [path for path in self._all() if not (path / _DAMAGED).exists()]
+
+    def _prepare(self) -> None:
+        if rank() == 0:
+            self._path.mkdir(parents=True, exist_ok=True)
+            shutil.rmtree(self._unfinished, ignore_errors=True)
+            self._unfinished.mkdir()
+
+    def _write(self, parts: Mapping[str, Any]) -> dict[str, dict[str, int]]:
+        contents: dict[str, Iterable[bytes | memoryview]] = {}
+        for name, state in parts.items():
+            outline, tensors = split_state(state)
+            contents[f"{name}.json"] = [json.dumps(outline).encode()]
+            contents[f"{name}.safetensors"] = file_content(tensors)
+        return {name: _write_file(self._unfinished / name, each) for name, each in contents.items()}
+
+    def _finish(self, step: int, files: Mapping[str, Any], keep: int) -> None:
+        if rank() != 0:
+            return
+        manifest = json.dumps({"format_version": FORMAT_VERSION, "files": files}, indent=1)
+        _write_file(self._unfinished / _MANIFEST, [manifest.encode()])
+        sync(self._unfinished)
+        names = (f"{step:09d}" + (f"-{n}" if n > 1 else "") for n in itertools.count(1))
+        self._unfinished.rename(next(p for n in names if not (p := self._path / n).exists()))
+        sync(self._path)
+        sync(self._unfinished.parent)
+        for old in self._usable()[:-keep]:
+            old.rename(self._unfinished)  # so that no half of one is ever seen
+            shutil.rmtree(self._unfinished)
+
+
+def _together(what: str, action: Callable[[], T]) -> list[T]:
+    """Every worker's result of `action`. If the disk fails one of them, all raise its error."""
+    mine: T | OSError
+    with patiently(what):
+        try:
+            mine = action()
+        except OSError as error:
+            mine = error
+    results = []
+    for result in all_gather(mine, what):
+        if isinstance(result, OSError):
+            raise result
+        results.append(result)
+    return results
+
+
+def _write_file(path: Path, content: Iterable[bytes | memoryview]) -> dict[str, int]:
+    checksum = 0
+    with path.open("wb") as file:
+        for chunk in content:
+            file.write(chunk)
+            checksum = zlib.crc32(chunk, checksum)
+        file.flush()
+        os.fsync(file.fileno())
+        return {"bytes": file.tell(), "crc32": checksum}
+
+
+def _manifest(path: Path) -> dict[str, dict[str, int]]:
+    manifest = json.loads((path / _MANIFEST).read_bytes())
+    if manifest["format_version"] > FORMAT_VERSION:
+        raise InputError(
+            f"The checkpoint {printable(str(path))} has format version "
+            f"{manifest['format_version']}, and this alf_ddp reads up to {FORMAT_VERSION}. "
+            "Upgrade alf_ddp."
+        )
+    return dict(manifest["files"])
+
+
+def _find_damage(path: Path) -> str | None:
+    """What is wrong with this worker's share of the files."""
+    try:
+        for name, expected in list(_manifest(path).items())[rank() :: world_size()]:
+            checksum = 0
+            with (path / name).open("rb") as file:
+                while chunk := file.read(_CHUNK_BYTES):
+                    checksum = zlib.crc32(chunk, checksum)
+                if {"bytes": file.tell(), "crc32": checksum} != expected:
+                    return f"the checksum of {printable(name)} is wrong"
+    except FileNotFoundError as error:
+        return f"{printable(Path(error.filename).name)} is missing"
+    except InputError:
+        raise
+    except (ValueError, LookupError, TypeError):
+        return f"{_MANIFEST} cannot be read"
+    return None

@@ -1,0 +1,249 @@
+"""An optimizer whose state is divided among the workers: stage 1 of ZeRO."""
+
+import inspect
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.utils._pytree import tree_map_only
+
+from alf_ddp.distributed.collectives import (
+    all_gather,
+    all_max,
+    all_sum,
+    rank,
+    share,
+    waiting_for,
+    world_size,
+)
+from alf_ddp.distributed.optimizer_state import (
+    Piece,
+    load_stretches,
+    save_stretches,
+    state_from,
+    stretch_of,
+    whole_pieces,
+)
+from alf_ddp.errors import InputError
+
+_ELEMENTWISE = (
+    *("Adadelta", "Adagrad", "Adam", "Adamax", "AdamW", "ASGD"),
+    *("NAdam", "RAdam", "RMSprop", "Rprop", "SGD"),
+)
+_BUCKET_BYTES = 2**25  # bounds the buffers of an exchange
+
+
+class PartitionedOptimizer(torch.optim.Optimizer):
+    """Takes the place of `optimizer`, with the same results and 1/N of its state on each worker.
+
+    Each worker updates an equal slice of every flat parameter, so that the shares stay equal
+    whichever parameters are frozen or have no gradient. Every worker must call `step`,
+    `clip_grad_norm_` and `state_dict` together. Make it once the process group exists.
+
+    Args:
+        optimizer: its groups and its state are taken over; do not use it afterwards.
+        reduce_scatter: the gradients are still local, as after `no_sync`, and are averaged here.
+            Each worker then receives only its own slices.
+        elementwise: your word that an optimizer that is not torch's treats each element alone.
+    """
+
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        *,
+        reduce_scatter: bool = False,
+        elementwise: bool = False,
+    ) -> None:
+        kind = type(optimizer)
+        if not (elementwise or kind in (getattr(torch.optim, name) for name in _ELEMENTWISE)):
+            raise InputError(
+                f"{kind.__name__} cannot be partitioned: it is not known to treat each element "
+                f"alone, as {', '.join(_ELEMENTWISE)} do. If it does, say elementwise=True."
+            )
+        self.reduce_scatter, self._has_slices = reduce_scatter, False
+        self._spans: dict[Tensor, list[range]] = {}  # by rank
+        self._next_spare = 0  # the worker whose turn it is to take an element more
+        self._local_groups: list[dict[str, Any]] = []
+        self.pieces: list[Piece] = []
+        super().__init__(optimizer.param_groups, optimizer.defaults)
+        accepted = inspect.signature(kind).parameters
+        options = {key: value for key, value in optimizer.defaults.items() if key in accepted}
+        self.local = kind(self._local_groups, **options)
+        self._take_state({p: optimizer.state.pop(p) for p in list(optimizer.state)})
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        workers, holders = world_size(), []
+        for parameter in param_group["params"]:
+            size = parameter.numel()
+            turns = [(worker - self._next_spare) % workers for worker in range(workers)]
+            self._spans[parameter] = spans = [share(size, turn, workers) for turn in turns]
+            self._next_spare = (self._next_spare + size) % workers
+            if mine := spans[rank()]:
+                holders.append(_slice(parameter.detach().reshape(-1), mine).detach())
+                self.pieces.append(Piece(parameter, mine, holders[-1]))
+        group = _settings(param_group) | {"params": holders}
+        if hasattr(self, "local"):
+            self.local.add_param_group(group)
+        else:
+            self._local_groups.append(group)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        super().zero_grad(set_to_none)
+        self._drop_slices()
+
+    @torch.no_grad()
+    def clip_grad_norm_(self, max_norm: float) -> Tensor:
+        """As `torch.nn.utils.clip_grad_norm_`, which is wrong with `reduce_scatter`."""
+        if not self.reduce_scatter:
+            return nn.utils.clip_grad_norm_(list(self._spans), max_norm)
+        self._slice_gradients()
+        holders = [piece.holder for piece in self.pieces]
+        mine = nn.utils.get_total_norm([h.grad for h in holders if h.grad is not None])
+        squares = mine.to(next(iter(self._spans)).device, torch.float64).square()
+        norm = all_sum(squares, "the norm of the gradient").sqrt()
+        if norm > max_norm - 1e-6:  # torch's own margin
+            nn.utils.clip_grads_with_norm_(holders, max_norm, norm)
+        return norm
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        with torch.no_grad():
+            self._slice_gradients()
+            # Views, but for a parameter that is not contiguous.
+            flat = {p: p.detach().reshape(-1) for p in self._spans if p.grad is not None}
+            for parameter, span, holder in self.pieces:
+                if parameter in flat:
+                    holder.data = _slice(flat[parameter], span)
+            for ours, theirs in zip(self.param_groups, self.local.param_groups, strict=True):
+                theirs.update(_settings(ours))
+            self.local.step()
+            self._drop_slices()
+            for bucket in _buckets(list(flat)) if world_size() > 1 else ():
+                self._gather(bucket, flat)
+            for parameter, values in flat.items():
+                if not parameter.is_contiguous():
+                    parameter.copy_(values.view_as(parameter))
+            torch.autograd.graph.increment_version(list(flat))
+        return loss
+
+    def state_dict(self) -> dict[str, Any]:
+        """That of the plain optimizer, whole and on the CPU, on every worker."""
+        names = {piece.parameter: index for index, piece in enumerate(whole_pieces(self))}
+        mine = save_stretches(self.local, self.pieces, names)
+        saved = all_gather(tree_map_only(Tensor, Tensor.cpu, mine), "the optimizer's state")
+        state = {
+            index: state_from(stretches, range(parameter.numel()), parameter.shape)
+            for parameter, index in names.items()
+            if (stretches := [part[index] for part in saved if index in part])
+        }
+        return super().state_dict() | {"state": state}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Takes the `state_dict` of a plain or a partitioned optimizer."""
+        super().load_state_dict(state_dict | {"state": {}})
+        indices = itertools.chain(*(group["params"] for group in state_dict["param_groups"]))
+        pairs = zip(self._spans, indices, strict=True)
+        self._take_state({p: state_dict["state"].get(index) for p, index in pairs})
+
+    def _take_state(self, state: dict[Tensor, Any]) -> None:
+        whole = {
+            id(p): stretch_of(each, range(p.numel()), p.shape) for p, each in state.items() if each
+        }
+        for ours, theirs in zip(self.param_groups, self.local.param_groups, strict=True):
+            theirs.update(_settings(ours))
+        load_stretches(self.local, self.pieces, {p: id(p) for p in self._spans}, [whole])
+
+    def _slice_gradients(self) -> None:
+        if self._has_slices:
+            return
+        self._has_slices = True
+        if any(p.grad is not None and p.grad.is_sparse for p in self._spans):
+            raise InputError("Sparse gradients cannot be partitioned. Use a plain optimizer.")
+        averaged = self._scatter() if self.reduce_scatter and world_size() > 1 else None
+        for parameter, span, holder in self.pieces:
+            if parameter.grad is not None:
+                own = _slice(parameter.grad.reshape(-1), span)
+                holder.grad = own if averaged is None else averaged[parameter]
+
+    def _drop_slices(self) -> None:
+        self._has_slices = False
+        for piece in self.pieces:
+            piece.holder.grad = None
+
+    def _scatter(self) -> dict[Tensor, Tensor]:
+        """This worker's slices of the mean gradients."""
+        used = torch.tensor([int(parameter.grad is not None) for parameter in self._spans])
+        used = all_max(used.to(next(iter(self._spans)).device), "the exchange of gradients")
+        flat: dict[Tensor, Tensor] = {}
+        averaged: dict[Tensor, Tensor] = {}
+        for parameter in itertools.compress(self._spans, used.tolist()):
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+            flat[parameter] = parameter.grad.reshape(-1)
+        for bucket in _buckets(list(flat)):
+            slices, width = self._slices(bucket, flat)
+            sent = [_packed(each, width) for each in slices]
+            received = torch.empty_like(sent[0])
+            with waiting_for("the exchange of gradients"):
+                dist.reduce_scatter(received, sent)
+            mean = _unpacked(received.div_(world_size()), slices[rank()])
+            averaged.update(zip(bucket, mean, strict=True))
+        return averaged
+
+    def _gather(self, bucket: Sequence[Tensor], flat: dict[Tensor, Tensor]) -> None:
+        slices, width = self._slices(bucket, flat)
+        sent = _packed(slices[rank()], width)
+        received = [torch.empty_like(sent) for _ in slices]
+        with waiting_for("the updated parameters"):
+            dist.all_gather(received, sent)
+        for worker, (targets, values) in enumerate(zip(slices, received, strict=True)):
+            if worker != rank():
+                torch._foreach_copy_(targets, _unpacked(values, targets))
+
+    def _slices(
+        self, bucket: Sequence[Tensor], flat: dict[Tensor, Tensor]
+    ) -> tuple[list[list[Tensor]], int]:
+        """Each worker's views of `flat`, and the most elements that a worker has."""
+        slices = [[_slice(flat[p], self._spans[p][w]) for p in bucket] for w in range(world_size())]
+        return slices, max(sum(map(len, each)) for each in slices)
+
+
+def _slice(flat: Tensor, span: range) -> Tensor:
+    return flat[span.start : span.stop]
+
+
+def _packed(slices: list[Tensor], width: int) -> Tensor:
+    joined = torch.cat(slices)
+    return joined if len(joined) == width else F.pad(joined, (0, width - len(joined)))
+
+
+def _unpacked(joined: Tensor, like: list[Tensor]) -> list[Tensor]:
+    sizes = [len(each) for each in like]
+    return list(joined[: sum(sizes)].split(sizes))
+
+
+def _settings(group: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key not in ("params", "param_names")}
+
+
+def _buckets(parameters: list[Tensor]) -> Iterator[list[Tensor]]:
+    """Runs of one device and type, of bounded size."""
+    for kind in dict.fromkeys((p.device, p.dtype) for p in parameters):
+        bucket, size = [], 0
+        for parameter in parameters:
+            if (parameter.device, parameter.dtype) == kind and parameter.numel():
+                bucket.append(parameter)
+                size += parameter.nbytes
+                if size >= _BUCKET_BYTES:
+                    yield bucket
+                    bucket, size = [], 0
+        if bucket:
+            yield bucket

@@ -1,0 +1,52 @@
+"""Finds how the settings of a resumed run differ from those that it had."""
+
+import inspect
+import re
+from collections.abc import Mapping
+
+from alf_ddp import algorithms, environments, networks
+from alf_ddp.gin_settings import read_settings
+from alf_ddp.training import config
+
+# These leave what has been learned, and how it goes on, as it is.
+_FREE = {
+    *(
+        f"TrainerConfig.{name}"
+        for name in (
+            *("num_iterations", "num_env_steps", "summary_interval", "summarize_grads_and_vars"),
+            *("evaluate", "eval_interval", "num_eval_episodes"),
+            *("checkpoint_interval", "num_checkpoints"),
+            *("partition_optimizer", "reduce_scatter_gradients"),
+        )
+    ),
+    "create_environment.info_keys",
+    "create_environment.slots_per_process",
+}
+_OPEN_MACRO = re.compile(r"^# To train from this file, define (\w+)\. It was (.*?) *$", re.M)
+
+
+def settings_of(config_text: str) -> dict[str, str]:
+    """The settings in a config.gin, with what its comments say of the user's own classes."""
+    return read_settings(config_text) | {f"%{k}": v for k, v in _OPEN_MACRO.findall(config_text)}
+
+
+def changes(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
+    """Those that need `--allow_config_change`. A setting that one side lacks has its default."""
+    found = []
+    for name in sorted((old.keys() | new.keys()) - _FREE):
+        before, now = (side[name] if name in side else _default(name) for side in (old, new))
+        if before != now:
+            found.append(f"{name} from {before} to {now}")
+    return found
+
+
+def _default(setting: str) -> str:
+    owner, _, argument = setting.rpartition("/")[2].rpartition(".")
+    for module in (config, algorithms, networks, environments):
+        if callable(target := getattr(module, owner, None)):
+            parameter = inspect.signature(target).parameters.get(argument)
+            if parameter is not None and parameter.default is not parameter.empty:
+                value = parameter.default
+                text = f"@{value.__name__}" if callable(value) else repr(value)
+                return read_settings(f"a.b = {text}")["a.b"]
+    return "nothing"

@@ -1,0 +1,57 @@
+"""Real workers in a real process group, forked from a server that has done the slow imports."""
+
+import multiprocessing
+import pickle
+import tempfile
+from pathlib import Path
+
+import cloudpickle
+import torch
+
+from alf_ddp.distributed import group
+from alf_ddp.distributed.processes import exit_now
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(
+    ["alf_ddp.training.gin_run", "torch._dynamo", "torch.utils.tensorboard", "pytest"]
+)
+
+
+def outcomes(function, workers, timeout=120):
+    """What each worker returned or raised; its exit code if it died. One worker has no group."""
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = cloudpickle.dumps(function), Path(folder), workers, timeout
+        processes = [_context.Process(target=_work, args=(*arguments, r)) for r in range(workers)]
+        try:
+            for process in processes:
+                process.start()
+            for process in processes:
+                process.join()
+        finally:
+            for process in processes:
+                process.kill()
+        files = [Path(folder, str(rank)) for rank in range(workers)]
+        return [
+            pickle.loads(file.read_bytes()) if file.exists() else process.exitcode
+            for file, process in zip(files, processes, strict=True)
+        ]
+
+
+def in_workers(function, workers, timeout=120):
+    results = outcomes(lambda: [function()], workers, timeout)
+    for result in results:
+        assert isinstance(result, list), results
+    return [result[0] for result in results]
+
+
+def _work(function, folder, workers, timeout, rank):
+    torch.set_num_threads(1)
+    try:
+        if workers > 1:
+            group.join_local(str(folder / "store"), rank, workers, "gloo", timeout)
+        result = pickle.loads(function)()
+        group.leave()
+    except BaseException as error:
+        result = error
+    (folder / str(rank)).write_bytes(cloudpickle.dumps(result))
+    exit_now(0)
