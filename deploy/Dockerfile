@@ -1,0 +1,24 @@
+# From the repository's root:  docker build -f deploy/Dockerfile -t alf-ddp .
+FROM python:3.11-slim-bookworm
+
+# All hosts need the same versions, so these are the pinned ones. torch has a layer of its own,
+# which changes to the code leave alone.
+WORKDIR /src
+COPY requirements-dev.txt ./
+# hadolint ignore=DL3013
+RUN pip install --no-cache-dir --constraint requirements-dev.txt torch
+
+# With extras: --build-arg PACKAGE='.[mujoco]'
+ARG PACKAGE=.
+COPY pyproject.toml setup.py README.md ./
+COPY alf_ddp alf_ddp
+RUN pip install --no-cache-dir --constraint requirements-dev.txt "$PACKAGE" \
+    && useradd --create-home --uid 1000 alf
+
+WORKDIR /home/alf
+COPY examples examples
+USER 1000:1000
+
+# The arguments are torchrun's, so any script will do: --standalone examples/plain_module.py
+ENTRYPOINT ["torchrun"]
+CMD ["--standalone", "-m", "alf_ddp.train", "--help"]
