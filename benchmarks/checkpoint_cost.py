@@ -40,7 +40,7 @@ def breakout(folder: Path) -> None:
     size = sum(path.stat().st_size for path in folder.glob("checkpoints/000000009/*"))
     print(
         f"Breakout: {size / 1e6:.0f} MB in {statistics.median(times):.2f} s ({min(times):.2f} to "
-        f"{max(times):.2f}), {statistics.median(times) / DEFAULT_SECONDS:.3%} of the default interval"
+        f"{max(times):.2f}), {statistics.median(times) / DEFAULT_SECONDS:.3%} of the interval"
     )
 
 

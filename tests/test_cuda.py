@@ -1,3 +1,4 @@
+import shutil
 from functools import partial
 
 import pytest
@@ -8,9 +9,11 @@ from alf_ddp import activate_ddp
 from alf_ddp.algorithms import ActorCriticAlgorithm
 from alf_ddp.distributed.launch import launch
 from alf_ddp.environments import create_environment
+from alf_ddp.train import main
 from alf_ddp.training import TrainerConfig, train
-from tests.commands import assert_same_run
+from tests.commands import assert_same_run, train_here
 from tests.distributed.uses import USES, gradients, make_input, make_net, mean_of_separate_runs
+from tests.training.test_resume import flags
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
@@ -56,3 +59,24 @@ def test_two_cards_on_nccl_equal_one():
     train_cartpole("one", device="cuda")
     train_cartpole("two", device="cuda", num_workers=2)
     assert_same_run("two", "one")
+
+
+@pytest.mark.parametrize(
+    ("name", "device"),
+    [
+        ("ppo-lstm", "cuda:0,0"),
+        ("dqn", "cuda:0,0"),
+        ("td3-normalized", "cuda:0,0"),
+        ("sac", "cuda"),
+    ],
+)
+def test_a_partitioned_run_on_cards_resumes_on_the_cpu_as_one_that_never_left_it(name, device):
+    if device == "cuda" and torch.cuda.device_count() < 2:
+        pytest.skip("needs two CUDA GPUs")
+    settings = flags(name, "partition_optimizer=True", "num_checkpoints=9")
+    train_here(settings, "cpu")
+    assert main([*settings, "--root_dir=cards", f"--device={device}", "--num_workers=2"]) == 0
+    assert_same_run("cards", "cpu")
+    shutil.rmtree("cards/checkpoints/000000013")
+    train_here(settings, "cards")
+    assert_same_run("cards", "cpu")

@@ -48,11 +48,20 @@ def torchrun_count(name: str) -> int:
     return int(os.environ.get(f"TORCHELASTIC_{name}", 0))
 
 
+def may_follow_a_lost_host() -> bool:
+    restarted = torchrun_count("RESTART_COUNT") or "SLURM_RESTART_COUNT" in os.environ
+    return bool(restarted) or _spans_hosts()
+
+
+def _spans_hosts() -> bool:
+    return os.environ.get("GROUP_WORLD_SIZE", "1") != "1"
+
+
 def elastic_warning() -> str | None:
     """torchrun tells the hosts of its shared store only once, so a later one waits in vain."""
     if (
         torchrun_count("MAX_RESTARTS")
-        and os.environ.get("GROUP_WORLD_SIZE", "1") != "1"
+        and _spans_hosts()
         and os.environ.get("TORCHELASTIC_RUN_ID") != "none"  # a static job, which none can join
         and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
     ):

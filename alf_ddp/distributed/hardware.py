@@ -64,9 +64,11 @@ def choose_backend(devices: list[str]) -> str:
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """The cores that this process's affinity and cgroup quotas allow it."""
+    """The cores that this process's affinity, cgroup quotas and SLURM allow it."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, int(min([cores or 1, *_quotas(root)])))
+    allotted = os.environ.get("SLURM_CPUS_PER_TASK", "")  # not every cluster enforces it
+    limits = [cores or 1, *_quotas(root), *([int(allotted)] if allotted.isdigit() else [])]
+    return max(1, int(min(limits)))
 
 
 def usable_memory(root: Path = Path("/")) -> int:

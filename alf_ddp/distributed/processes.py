@@ -30,7 +30,7 @@ class StopRequest:
 
 @contextmanager
 def deferred_signals() -> Iterator[StopRequest]:
-    """Notes the first stop signal for the block to act on. A second one raises `Interrupted`."""
+    """Notes the first stop signal for the block to act on. A later Ctrl-C raises `Interrupted`."""
     request = StopRequest()
     if threading.current_thread() is not threading.main_thread():
         yield request
@@ -42,7 +42,9 @@ def deferred_signals() -> Iterator[StopRequest]:
     def note(number: int, _: FrameType | None) -> None:
         if not request.signal_number:
             request.signal_number, request.time = number, time.monotonic()
-        elif not launched and time.monotonic() - request.time > _ECHO_SECONDS:
+        elif number != signal.SIGINT or launched:
+            pass  # a scheduler may repeat itself, which must not cut the last save short
+        elif time.monotonic() - request.time > _ECHO_SECONDS:
             raise Interrupted(number)
 
     handlers = {number: signal.signal(number, note) for number in STOP_SIGNALS}

@@ -29,6 +29,8 @@ from alf_ddp.training.inheritance import Inheritance
 from alf_ddp.training.trainer import RunResult
 from alf_ddp.training.worker import Job, Settings, work
 
+_LOCK_SECONDS = 120  # a lost host's lock lasts until the file server gives it up
+
 
 @dataclass(frozen=True)
 class Placement:
@@ -167,8 +169,7 @@ def _join(
         mine: tuple[Path, int] | InputError | None = None
         with collectives.patiently("the run folder"):
             if collectives.rank() == 0:
-                # A lost host's lock lasts until the file server gives it up.
-                patience = job.timeout if group.torchrun_count("RESTART_COUNT") else 0
+                patience = min(job.timeout, _LOCK_SECONDS) if group.may_follow_a_lost_host() else 0
                 try:
                     mine = stack.enter_context(claim(patience)), job.seed
                 except InputError as error:

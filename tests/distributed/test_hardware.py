@@ -8,6 +8,7 @@ from alf_ddp.distributed.hardware import (
     choose_backend,
     choose_devices,
     usable_cores,
+    usable_memory,
     workers_for_mode,
 )
 
@@ -66,3 +67,18 @@ def test_usable_cores_respect_cgroup_quotas(tmp_path, monkeypatch, membership, f
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     assert usable_cores(tmp_path) == cores
+
+
+def test_slurms_allotment_limits_the_cores(monkeypatch, tmp_path):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64))
+    monkeypatch.setenv("SLURM_CPUS_PER_TASK", "3")
+    assert usable_cores(tmp_path) == 3
+
+
+def test_a_cgroups_limit_bounds_the_memory(tmp_path):
+    (tmp_path / "proc/self").mkdir(parents=True)
+    (tmp_path / "proc/self/cgroup").write_text("0::/job/step\n")
+    (tmp_path / "sys/fs/cgroup/job/step").mkdir(parents=True)
+    (tmp_path / "sys/fs/cgroup/job/step/memory.max").write_text("max\n")
+    (tmp_path / "sys/fs/cgroup/job/memory.max").write_text("1000\n")
+    assert usable_memory(tmp_path) == 1000
