@@ -62,16 +62,14 @@ def kill_once(folder: Path, moment: str, victim: int, fraction: float) -> bool:
         log = folder / "logs/worker-0.log"
         return log.read_text().count(words) if log.exists() else 0
 
-    def changed(path: Path) -> int | None:
-        with suppress(FileNotFoundError):
-            return path.stat().st_mtime_ns
-        return None
+    def described() -> int | None:
+        path = folder / "run.json"
+        return path.stat().st_mtime_ns if path.exists() else None
 
-    unfinished, description = folder / ".checkpoints.part", folder / "run.json"
-    starts, old_save, old_description = (
-        logged("Training into"),
-        *map(changed, (unfinished, description)),
-    )
+    def unfinished() -> set[Path]:
+        return set(folder.glob(".checkpoints.part-*"))
+
+    starts, old_description, old_saves = logged("Training into"), described(), unfinished()
     job = start(folder)
     processes = [job]
     try:
@@ -79,9 +77,9 @@ def kill_once(folder: Path, moment: str, victim: int, fraction: float) -> bool:
         processes += job.children()
         workers = [p for p in processes if "spawn_main" in " ".join(p.cmdline())]
         if moment != "setting up":
-            wait_until(job, lambda: changed(description) != old_description)
+            wait_until(job, lambda: described() != old_description)
         if moment == "saving":
-            wait_until(job, lambda: changed(unfinished) not in (None, old_save))
+            wait_until(job, lambda: unfinished() - old_saves)
         time.sleep(fraction * {"saving": 0.01, "training": 0.8, "setting up": 2}[moment])
         [job, *workers][victim].kill()
         job.wait(60)
@@ -93,7 +91,7 @@ def kill_once(folder: Path, moment: str, victim: int, fraction: float) -> bool:
         for process in processes:
             with suppress(psutil.Error):
                 process.kill()
-    return changed(unfinished) not in (None, old_save)
+    return bool(unfinished() - old_saves)
 
 
 def is_alive(process: psutil.Process) -> bool:
@@ -104,7 +102,7 @@ def is_alive(process: psutil.Process) -> bool:
 
 def open_checkpoints(folder: Path) -> int:
     """Opens each without alf_ddp's help, and gives the latest one's iteration."""
-    paths = list(folder.glob("checkpoints/*"))
+    paths = list(folder.glob("checkpoints/[0-9]*"))
     for path in paths:
         for name, entry in json.loads((path / "manifest.json").read_text())["files"].items():
             assert zlib.crc32((path / name).read_bytes()) == entry["crc32"], path / name

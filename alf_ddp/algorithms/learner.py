@@ -13,10 +13,13 @@ from alf_ddp.algorithms.records import LossInfo
 from alf_ddp.algorithms.summaries import Summaries
 from alf_ddp.distributed import PartitionedOptimizer, global_mean_loss
 from alf_ddp.distributed.collectives import all_gather, rank, waiting_for
+from alf_ddp.distributed.nested_state import read_tensors
 from alf_ddp.distributed.optimizer_state import Piece, load_stretches, save_stretches, whole_pieces
 from alf_ddp.errors import NotFinite
 
 _log = logging.getLogger(__name__)
+
+_OURS = ("params", "lr")  # the entries of an optimizer's groups that we fill
 
 
 class Group(NamedTuple):
@@ -51,6 +54,13 @@ class Learner:
         self._groups = groups
         self._summaries = summaries
         self._optimizers = [group.settings.build(group.parameters) for group in groups]
+        self._first_groups = [
+            [
+                {k: repr(v) for k, v in group.items() if k not in _OURS}
+                for group in each.param_groups
+            ]
+            for each in self._optimizers
+        ]
         if partition is not None:
             self._optimizers = [
                 PartitionedOptimizer(
@@ -64,15 +74,29 @@ class Learner:
     def state_dict(self) -> dict[str, Any]:
         """What this worker holds of each optimizer's state."""
         return {
-            name: {"kind": type(local).__name__, "state": save_stretches(local, pieces, names)}
-            for name, local, pieces, names in self._holdings()
+            name: {
+                "kind": type(local).__name__,
+                "state": save_stretches(local, pieces, names),
+                # Not the settings, which a resume may change; only what the optimizer keeps there.
+                "groups": [
+                    {k: v for k, v in group.items() if k not in _OURS and repr(v) != first.get(k)}
+                    for group, first in zip(optimizer.param_groups, firsts, strict=True)
+                ],
+            }
+            for (name, local, pieces, names), optimizer, firsts in zip(
+                self._holdings(), self._optimizers, self._first_groups, strict=True
+            )
         }
 
     def load_state_dict(self, parts: Sequence[dict[str, Any]]) -> None:
         """Takes all workers' `state_dict`, whether they were partitioned or not."""
-        for name, local, pieces, names in self._holdings():
+        for holding, optimizer in zip(self._holdings(), self._optimizers, strict=True):
+            name, local, pieces, names = holding
             if parts[0].get(name, {}).get("kind") == type(local).__name__:
                 load_stretches(local, pieces, names, [part[name]["state"] for part in parts])
+                kept = read_tensors(parts[0][name]["groups"])
+                for group, entries in zip(optimizer.param_groups, kept, strict=False):
+                    group.update(entries)
             elif rank() == 0:
                 _log.warning("The %s optimizer is of another kind now, and starts anew.", name)
 

@@ -1,13 +1,17 @@
 """A folder of checkpoints, of which all workers write parts. Only whole ones appear in it."""
 
+import errno
+import glob
 import itertools
 import json
 import logging
 import os
 import re
+import secrets
 import shutil
 import zlib
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -27,16 +31,18 @@ FORMAT_VERSION = 1
 
 _MANIFEST = "manifest.json"
 _DAMAGED = "DAMAGED"  # a note in a checkpoint that is neither used nor removed
+_HOW_TO_USE = "Once the checkpoint is repaired, delete this note to have it used again."
 _NAME = re.compile(r"(\d+)(?:-(\d+))?")
 _CHUNK_BYTES = 2**22
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """One whose checksums have been verified."""
+    """One whose checksums have been verified. `passed_over` are newer ones, just found damaged."""
 
     path: Path
     parts: tuple[str, ...]
+    passed_over: tuple[Path, ...]
 
     def read(self, part: str) -> Any:
         """The part's state, with a `StoredTensor` for each tensor."""
@@ -49,8 +55,7 @@ class CheckpointFolder:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        # Beside where a link leads, since a rename cannot cross to another disk.
-        self._unfinished = path.resolve().with_name(f".{path.resolve().name}.part")
+        self._prefix = f".{path.name}.part-"  # of folders that are not, or no longer, whole
 
     def holds_any(self) -> bool:
         return bool(self._all())
@@ -63,16 +68,17 @@ class CheckpointFolder:
             parts: gives this worker's states, under names that no other worker uses.
         """
         try:
-            _together("a checkpoint's folder", self._prepare)
-            written = _together("a checkpoint to be written", lambda: self._write(parts()))
+            unfinished = _together("a checkpoint's folder", self._prepare)[0]
+            written = _together("a checkpoint to be written", lambda: _write(unfinished, parts()))
             files = {name: entry for each in written for name, entry in each.items()}
-            _together("a checkpoint to be finished", partial(self._finish, step, files, keep))
+            finish = partial(self._finish, unfinished, step, files, keep)
+            _together("a checkpoint to be finished", finish)
         except OSError as error:
             if rank() == 0:
-                shutil.rmtree(self._unfinished, ignore_errors=True)
+                self._sweep()
             raise TrainingError(
                 f"A checkpoint could not be written to {printable(str(self._path))}: "
-                f"{error.strerror or error}. The earlier ones are intact. Put that right, and run "
+                f"{error.strerror or error}. Any earlier ones are intact. Put that right, and run "
                 "the same command to go on."
             ) from error
 
@@ -81,7 +87,9 @@ class CheckpointFolder:
         try:
             return self._latest()
         except OSError as error:
-            raise InputError(f"{error.filename} cannot be read: {error.strerror}.") from error
+            raise InputError(
+                f"{error.filename or self._path} cannot be read: {error.strerror}."
+            ) from error
 
     def _latest(self) -> Checkpoint | None:
         # Rank 0's list: a network file system may show another host an older one.
@@ -96,9 +104,9 @@ class CheckpointFolder:
                 _log.warning(
                     "The checkpoint %s is damaged (%s). Using %s.", other, damage, path.name
                 )
-                (other / _DAMAGED).write_text(f"{damage}\n", encoding="utf-8")
-            names = _manifest(path)
-            return Checkpoint(path, tuple(n.removesuffix(".json") for n in names if ".json" in n))
+                (other / _DAMAGED).write_text(f"{damage}. {_HOW_TO_USE}\n", encoding="utf-8")
+            parts = [name.removesuffix(".json") for name in _manifest(path) if ".json" in name]
+            return Checkpoint(path, tuple(parts), tuple(damaged))
         if everything:
             reasons = "; ".join(f"{path.name}: {damage}" for path, damage in damaged.items())
             raise InputError(
@@ -119,33 +127,49 @@ class CheckpointFolder:
     def _usable(self) -> list[Path]:
         return [path for path in self._all() if not (path / _DAMAGED).exists()]
 
-    def _prepare(self) -> None:
+    def _prepare(self) -> Path:
+        """A folder to fill. Its name is new: NFS clients follow an old one through its rename."""
+        inside = self._path / f"{self._prefix}{secrets.token_hex(8)}"
         if rank() == 0:
-            self._path.mkdir(parents=True, exist_ok=True)
-            shutil.rmtree(self._unfinished, ignore_errors=True)
-            self._unfinished.mkdir()
+            self._sweep()
+            inside.mkdir(parents=True)
+            with suppress(OSError):  # the checkpoints may have a disk of their own
+                return inside.rename(self._path.parent / inside.name)
+        return inside
 
-    def _write(self, parts: Mapping[str, Any]) -> dict[str, dict[str, int]]:
-        contents: dict[str, Iterable[bytes | memoryview]] = {}
-        for name, state in parts.items():
-            outline, tensors = split_state(state)
-            contents[f"{name}.json"] = [json.dumps(outline).encode()]
-            contents[f"{name}.safetensors"] = file_content(tensors)
-        return {name: _write_file(self._unfinished / name, each) for name, each in contents.items()}
-
-    def _finish(self, step: int, files: Mapping[str, Any], keep: int) -> None:
+    def _finish(self, unfinished: Path, step: int, files: Mapping[str, Any], keep: int) -> None:
         if rank() != 0:
             return
+        for name, entry in files.items():
+            if (unfinished / name).stat().st_size != entry["bytes"]:
+                raise OSError(errno.EIO, f"worker 0 does not see all of {name}")
         manifest = json.dumps({"format_version": FORMAT_VERSION, "files": files}, indent=1)
-        _write_file(self._unfinished / _MANIFEST, [manifest.encode()])
-        sync(self._unfinished)
+        _write_file(unfinished / _MANIFEST, [manifest.encode()])
+        sync(unfinished)
         names = (f"{step:09d}" + (f"-{n}" if n > 1 else "") for n in itertools.count(1))
-        self._unfinished.rename(next(p for n in names if not (p := self._path / n).exists()))
+        unfinished.rename(next(p for name in names if not (p := self._path / name).exists()))
         sync(self._path)
-        sync(self._unfinished.parent)
+        sync(unfinished.parent)
         for old in self._usable()[:-keep]:
-            old.rename(self._unfinished)  # so that no half of one is ever seen
-            shutil.rmtree(self._unfinished)
+            try:  # renamed first, so that no half of one is ever seen
+                old.rename(unfinished.with_name(f"{unfinished.name}-{old.name}"))
+            except OSError as error:
+                _log.warning("The old checkpoint %s cannot be removed: %s.", old, error.strerror)
+        self._sweep()
+
+    def _sweep(self) -> None:
+        for folder in (self._path, self._path.parent):
+            for path in folder.glob(f"{glob.escape(self._prefix)}*"):
+                path.unlink() if path.is_symlink() else shutil.rmtree(path, ignore_errors=True)
+
+
+def _write(folder: Path, parts: Mapping[str, Any]) -> dict[str, dict[str, int]]:
+    contents: dict[str, Iterable[bytes | memoryview]] = {}
+    for name, state in parts.items():
+        outline, tensors = split_state(state)
+        contents[f"{name}.json"] = [json.dumps(outline).encode()]
+        contents[f"{name}.safetensors"] = file_content(tensors)
+    return {name: _write_file(folder / name, content) for name, content in contents.items()}
 
 
 def _together(what: str, action: Callable[[], T]) -> list[T]:
@@ -166,7 +190,7 @@ def _together(what: str, action: Callable[[], T]) -> list[T]:
 
 def _write_file(path: Path, content: Iterable[bytes | memoryview]) -> dict[str, int]:
     checksum = 0
-    with path.open("wb") as file:
+    with path.open("xb") as file:
         for chunk in content:
             file.write(chunk)
             checksum = zlib.crc32(chunk, checksum)
@@ -198,6 +222,10 @@ def _find_damage(path: Path) -> str | None:
                     return f"the checksum of {printable(name)} is wrong"
     except FileNotFoundError as error:
         return f"{printable(Path(error.filename).name)} is missing"
+    except OSError as error:
+        if error.errno != errno.EIO:  # such as a missing permission, which is no damage
+            raise
+        return "the disk cannot read it"
     except InputError:
         raise
     except (ValueError, LookupError, TypeError):

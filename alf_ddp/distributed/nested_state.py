@@ -1,6 +1,7 @@
 """Splits a nested state into JSON and named tensors, and joins them again. Nothing is pickled."""
 
 import math
+from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
@@ -35,14 +36,14 @@ def split_state(state: Any) -> tuple[Any, dict[str, Tensor | Pieces]]:
         if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
             return {"array": keep(torch.from_numpy(value.copy()), name)}
         prefix = name and f"{name}/"
-        if isinstance(value, Mapping):
+        if type(value) in (dict, OrderedDict):  # not a subclass, which would come back changed
             return {"dict": [[split(k, name), split(v, f"{prefix}{k}")] for k, v in value.items()]}
-        if isinstance(value, list | tuple):
+        if type(value) in (list, tuple):
             members = [split(member, f"{prefix}{i}") for i, member in enumerate(value)]
             return members if isinstance(value, list) else {"tuple": members}
         raise InputError(
             f"A checkpoint cannot hold {name}, which is a {type(value).__name__}. It takes dense "
-            "tensors, arrays, numbers, text and None, in lists, tuples and dicts."
+            "tensors, arrays, numbers, text and None, in plain lists, tuples and dicts."
         )
 
     return split(state, ""), tensors

@@ -1,7 +1,7 @@
 """An optimizer whose state is divided among the workers: stage 1 of ZeRO."""
 
-import inspect
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -49,6 +49,9 @@ class PartitionedOptimizer(torch.optim.Optimizer):
         reduce_scatter: the gradients are still local, as after `no_sync`, and are averaged here.
             Each worker then receives only its own slices.
         elementwise: your word that an optimizer that is not torch's treats each element alone.
+
+    Attributes:
+        local: the optimizer of this worker's slices, which holds the state.
     """
 
     def __init__(
@@ -64,15 +67,19 @@ class PartitionedOptimizer(torch.optim.Optimizer):
                 f"{kind.__name__} cannot be partitioned: it is not known to treat each element "
                 f"alone, as {', '.join(_ELEMENTWISE)} do. If it does, say elementwise=True."
             )
-        self.reduce_scatter, self._has_slices = reduce_scatter, False
+        self.reduce_scatter = reduce_scatter
+        # So that a GradScaler always calls step, where it is refused, and not on some workers only.
+        self._step_supports_amp_scaling = reduce_scatter
+        self._sliced: list[tuple[Tensor | None, int]] = []  # the gradients, and their versions
         self._spans: dict[Tensor, list[range]] = {}  # by rank
         self._next_spare = 0  # the worker whose turn it is to take an element more
         self._local_groups: list[dict[str, Any]] = []
         self.pieces: list[Piece] = []
         super().__init__(optimizer.param_groups, optimizer.defaults)
-        accepted = inspect.signature(kind).parameters
-        options = {key: value for key, value in optimizer.defaults.items() if key in accepted}
-        self.local = kind(self._local_groups, **options)
+        # A twin with all of its attributes, but for the wrapper that a scheduler puts on `step`.
+        self.local = object.__new__(kind)
+        vars(self.local).update(_attributes(optimizer))
+        self.local.param_groups, self.local.state = self._local_groups, defaultdict(dict)
         self._take_state({p: optimizer.state.pop(p) for p in list(optimizer.state)})
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -111,6 +118,8 @@ class PartitionedOptimizer(torch.optim.Optimizer):
         return norm
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        if hasattr(self, "found_inf"):
+            raise InputError("A GradScaler sees only local gradients. Turn off reduce_scatter.")
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -125,6 +134,8 @@ class PartitionedOptimizer(torch.optim.Optimizer):
             for ours, theirs in zip(self.param_groups, self.local.param_groups, strict=True):
                 theirs.update(_settings(ours))
             self.local.step()
+            for ours, theirs in zip(self.param_groups, self.local.param_groups, strict=True):
+                ours.update(_settings(theirs))  # some optimizers count there
             self._drop_slices()
             for bucket in _buckets(list(flat)) if world_size() > 1 else ():
                 self._gather(bucket, flat)
@@ -153,6 +164,9 @@ class PartitionedOptimizer(torch.optim.Optimizer):
         pairs = zip(self._spans, indices, strict=True)
         self._take_state({p: state_dict["state"].get(index) for p, index in pairs})
 
+    def __getstate__(self) -> dict[str, Any]:
+        return _attributes(self)
+
     def _take_state(self, state: dict[Tensor, Any]) -> None:
         whole = {
             id(p): stretch_of(each, range(p.numel()), p.shape) for p, each in state.items() if each
@@ -162,19 +176,29 @@ class PartitionedOptimizer(torch.optim.Optimizer):
         load_stretches(self.local, self.pieces, {p: id(p) for p in self._spans}, [whole])
 
     def _slice_gradients(self) -> None:
-        if self._has_slices:
+        if self._sliced and all(
+            old is new and version == now
+            for (old, version), (new, now) in itertools.zip_longest(
+                self._sliced, self._gradients(), fillvalue=(None, -1)
+            )
+        ):
             return
-        self._has_slices = True
+        self._drop_slices()
         if any(p.grad is not None and p.grad.is_sparse for p in self._spans):
             raise InputError("Sparse gradients cannot be partitioned. Use a plain optimizer.")
         averaged = self._scatter() if self.reduce_scatter and world_size() > 1 else None
         for parameter, span, holder in self.pieces:
             if parameter.grad is not None:
                 own = _slice(parameter.grad.reshape(-1), span)
+                holder.data = _slice(parameter.detach().reshape(-1), span)  # it may have moved
                 holder.grad = own if averaged is None else averaged[parameter]
+        self._sliced = self._gradients() if self.reduce_scatter else []
+
+    def _gradients(self) -> list[tuple[Tensor | None, int]]:
+        return [(p.grad, 0 if p.grad is None else p.grad._version) for p in self._spans]
 
     def _drop_slices(self) -> None:
-        self._has_slices = False
+        self._sliced = []
         for piece in self.pieces:
             piece.holder.grad = None
 
@@ -228,6 +252,10 @@ def _packed(slices: list[Tensor], width: int) -> Tensor:
 def _unpacked(joined: Tensor, like: list[Tensor]) -> list[Tensor]:
     sizes = [len(each) for each in like]
     return list(joined[: sum(sizes)].split(sizes))
+
+
+def _attributes(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    return {name: value for name, value in vars(optimizer).items() if name != "step"}
 
 
 def _settings(group: dict[str, Any]) -> dict[str, Any]:

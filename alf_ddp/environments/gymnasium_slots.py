@@ -54,6 +54,7 @@ class _Slot:
         self._resets = 0
         self._first_reset = 0  # of the open game
         self._length = 0
+        self._shaped_return = 0.0  # after the wrappers, which may have a memory of their own
         self._actions = bytearray()
 
     def reset(self) -> None:
@@ -63,6 +64,7 @@ class _Slot:
         self.observation = _snapshot(self.env.reset(seed=seed)[0])
         if self.score.games > games:  # a wrapper may end episodes within one game
             self._first_reset, self._length, self._actions = self._resets, 0, bytearray()
+            self._shaped_return = 0.0
         self._resets += 1
 
     def step(
@@ -74,6 +76,7 @@ class _Slot:
             self._actions += action.tobytes()
         observation, reward, terminated, truncated, info = self.env.step(action)
         self.observation = following = _snapshot(observation)
+        self._shaped_return += float(reward)
         episode = None
         if terminated or truncated:
             chosen = {key: float(info[key]) for key in info_keys if key in info}
@@ -109,7 +112,8 @@ class _Slot:
 
     def _check(self) -> int:
         """A checksum of where the game stands."""
-        value = zlib.crc32(repr((self._resets, self._length, self.score.total)).encode())
+        counts = self._resets, self._length, self.score.total, self._shaped_return
+        value = zlib.crc32(repr(counts).encode())
         for path, space in leaves(self.env.observation_space):
             value = zlib.crc32(
                 np.asarray(leaf_at(self.observation, path), space.dtype).tobytes(), value

@@ -2,13 +2,17 @@
 
 import ast
 import dataclasses
+import enum
 import inspect
+import zlib
 from collections.abc import Mapping
 from functools import partial
+from pathlib import PurePath
 from typing import Any
 
 import gin
 import numpy as np
+import torch
 
 from alf_ddp.environments import EnvironmentRecipe
 from alf_ddp.training.config import TrainerConfig
@@ -46,8 +50,7 @@ def _text(lines: list[str], outer: str, argument: str, value: Any) -> str:
         target, arguments, call = type(value), _fields(value), "()"
     name = getattr(target, "__name__", type(target).__name__)
     if not getattr(target, "__module__", "").startswith("alf_ddp."):
-        shown = {key: each for key, each in arguments.items() if _is_literal(each)}
-        lines.append(f"# To train from this file, define {argument}. It was {name} {shown or ''}")
+        lines.append(f"# To train from this file, define {argument}. It was {_sketch(value)}")
         return f"%{argument}"
     # One class may serve twice with different arguments, which takes a scope. Without one, a
     # part's optimizer would also set the main one that is made by default.
@@ -61,6 +64,26 @@ def _text(lines: list[str], outer: str, argument: str, value: Any) -> str:
     }
     _bind(lines, scope, name, defaults | _bound_in_gin(f"alf_ddp.{name}") | dict(arguments))
     return f"@{scope}{name}{call}"
+
+
+def _sketch(value: Any) -> str:
+    """One line that is the same in every process, by which a resume notices a change."""
+    value = _without_numpy(value)
+    if _is_literal(value) or isinstance(value, float | PurePath | enum.Enum):
+        return repr(value)
+    if isinstance(value, np.ndarray | torch.Tensor):
+        return f"array {list(value.shape)} {zlib.crc32(repr(value.tolist()).encode())}"
+    if isinstance(value, Mapping):
+        return (
+            "{" + ", ".join(sorted(f"{_sketch(k)}: {_sketch(v)}" for k, v in value.items())) + "}"
+        )
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_sketch, value))}]"
+    if isinstance(value, partial):
+        return " ".join(map(_sketch, (value.func, *value.args, value.keywords)))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return f"{type(value).__name__} {_sketch(_fields(value))}"
+    return str(getattr(value, "__name__", type(value).__name__))
 
 
 def _bound_in_gin(name: str) -> dict[str, Any]:

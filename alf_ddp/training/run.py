@@ -119,7 +119,7 @@ def start(
         config, recipe = settings()
     with as_bad_input(f"{root_dir} cannot be read"):
         seed = _choose_seed(config, root_dir)
-        init_from = None if has_checkpoint(root_dir) else init_from  # it may be gone by now
+        init_from = _choose_origin(init_from, root_dir)
     check_run(config, recipe, seed, workers, local_workers, init_from)
     devices = choose_devices(placement.device, local_workers)
     threads = placement.threads_per_worker or max(1, usable_cores() // local_workers)
@@ -145,6 +145,23 @@ def _choose_seed(config: TrainerConfig, root_dir: Path | None) -> int:
     if root_dir and has_trained(root_dir) and (root_dir / run_folder.DESCRIPTION).exists():
         return read_description(root_dir).seed
     return secrets.randbits(31)
+
+
+def _choose_origin(init_from: Path | None, root_dir: Path | None) -> Path | None:
+    """The run whose weights this start takes. Once there is a checkpoint, it may be gone."""
+    if not (root_dir and has_trained(root_dir) and (root_dir / run_folder.DESCRIPTION).exists()):
+        return init_from
+    firsts = [start for start in read_description(root_dir).starts if not start.get("iteration")]
+    recorded = firsts[-1].get("init_from") if firsts else None
+    # By name, since both folders may have been moved.
+    if init_from and (recorded is None or Path(recorded).name != init_from.resolve().name):
+        raise InputError(
+            f"{root_dir} holds a run that did not start from {init_from}. To resume it, leave out "
+            "--init_from; for a new run, choose another --root_dir."
+        )
+    if has_checkpoint(root_dir):
+        return None
+    return init_from or (Path(recorded) if recorded else None)
 
 
 def _join(

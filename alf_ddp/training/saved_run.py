@@ -5,8 +5,11 @@ is partitioned, from all.
 """
 
 import logging
+import shutil
+from pathlib import Path
 from typing import Any
 
+from alf_ddp import run_folder
 from alf_ddp.algorithms import Algorithm
 from alf_ddp.algorithms.minibatches import Batching
 from alf_ddp.algorithms.records import tensors_in
@@ -61,6 +64,10 @@ class SavedRun:
         self.iteration: int = self.reporter_state["iteration"]
         self.schedule_steps: int | None = self._shared["schedule_steps"]
 
+    @property
+    def has_slots(self) -> bool:
+        return bool(self._slots)
+
     def load_model(self, algorithm: Algorithm) -> None:
         if misfits := load_weights(algorithm, read_tensors(self._shared["model"])):
             raise InputError(
@@ -84,7 +91,8 @@ class SavedRun:
             self._slots = [found[slot] for slot in mine]
         elif rank() == 0:
             _log.warning(
-                "The environments or the sequences have changed, so any replay starts empty."
+                "The environments or the sequences have changed, so episodes start anew and any "
+                "replay starts empty."
             )
         saved = [read_tensors(slot["rollout"]) for slot in self._slots] or [None] * len(mine)
         return Rollout(environment, seed, algorithm._placed_initial_state(len(mine)), saved)
@@ -103,6 +111,14 @@ class SavedRun:
             seed_global_generators(seed, "training", environment.slots.start, environment.steps)
 
 
+def keep_later_results(folder: Path, damaged: Path) -> None:
+    """Copies the results into a damaged checkpoint, before they are cut back to an earlier one."""
+    (kept := damaged / "results").mkdir(exist_ok=True)
+    for name in (run_folder.EPISODES, run_folder.METRICS, run_folder.MODEL):
+        if (folder / name).exists():
+            shutil.copy(folder / name, kept)
+
+
 def announce_resume(saved: SavedRun, horizon: Horizon, algorithm: Algorithm) -> None:
     """Every worker calls this, and rank 0 speaks for all."""
     rollout = algorithm._attached()
@@ -114,11 +130,12 @@ def announce_resume(saved: SavedRun, horizon: Horizon, algorithm: Algorithm) -> 
         return
     steps = rollout.environment.env_steps
     _log.info("Resuming after iteration %d, at %s steps", saved.iteration, f"{steps:,}")
-    if restarted:
+    if restarted and saved.has_slots:
         _log.warning(
-            "%d of %d open episodes could not be brought back, as happens with Atari and with "
-            "environments that do not repeat from a seed. They count as cut short, and new ones "
-            "start, so this run will differ from an unbroken one.",
+            "%d of %d open episodes could not be brought back, as happens with Atari, with "
+            "environments that do not repeat from a seed, and with wrappers that keep statistics "
+            "(use TrainerConfig's normalizers). They count as cut short, and new ones start, so "
+            "this run will differ from an unbroken one.",
             restarted,
             rollout.environment.total_slots,
         )

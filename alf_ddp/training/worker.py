@@ -1,6 +1,7 @@
 """One worker's part of a run. Training without DDP is the case of one worker."""
 
 import logging
+import math
 import shlex
 import threading
 from collections.abc import Callable, Iterator
@@ -30,12 +31,12 @@ from alf_ddp.training.claim import has_trained
 from alf_ddp.training.config import TrainerConfig
 from alf_ddp.training.description import record_start
 from alf_ddp.training.evaluation import Evaluator
-from alf_ddp.training.horizon import find_horizon
+from alf_ddp.training.horizon import Horizon, find_horizon
 from alf_ddp.training.inheritance import Inheritance
 from alf_ddp.training.progress import Progress
 from alf_ddp.training.reading import take_weights
 from alf_ddp.training.reporter import Reporter
-from alf_ddp.training.saved_run import SavedRun, announce_resume
+from alf_ddp.training.saved_run import SavedRun, announce_resume, keep_later_results
 from alf_ddp.training.trainer import RunResult, run_loop
 from alf_ddp.training.worker_log import worker_log
 from alf_ddp.training.writer import RunWriter
@@ -100,7 +101,10 @@ def _train(job: Job, stop: StopRequest, stack: ExitStack) -> RunResult:
     keep_freed_memory()
 
     checkpoint = CheckpointFolder(job.folder / run_folder.CHECKPOINTS).latest()
-    with patiently("the other workers to set up", limit=max(job.timeout, _SET_UP_SECONDS)):
+    if checkpoint and checkpoint.passed_over and rank == 0:
+        keep_later_results(job.folder, checkpoint.passed_over[0])
+    patience = max(job.timeout, _SET_UP_SECONDS)
+    with patiently("the other workers to set up", limit=patience):
         if job.inheritance:
             job.inheritance.restore()
         config, recipe = job.settings()
@@ -110,6 +114,8 @@ def _train(job: Job, stop: StopRequest, stack: ExitStack) -> RunResult:
         seed_global_generators(job.seed, "environments", slots.start)
         environment = Environment(recipe, job.seed, slots, device, getattr(torch, config.dtype))
         stack.enter_context(_closing_environment(environment))
+    # Playing episodes again takes as long as they were, which differs between workers.
+    with patiently("the other workers to get ready", limit=math.inf if checkpoint else patience):
         saved = SavedRun(checkpoint) if checkpoint else None
         algorithm = _ready_algorithm(job, config, environment, saved)
     if job.use_ddp:
@@ -126,13 +132,7 @@ def _train(job: Job, stop: StopRequest, stack: ExitStack) -> RunResult:
     with patiently("the run folder to be opened"):
         if rank == 0:
             _warn_of_settings(config)
-            if not saved and has_trained(job.folder):
-                _log.info("The run had no checkpoint yet, and starts again from the beginning.")
-            origin = {"init_from": str(job.init_from)} if job.init_from and not saved else {}
-            iteration = saved.iteration if saved else 0
-            record_start(
-                job.folder, job.config_text, job.seed, job.devices, iteration=iteration, **origin
-            )
+            _record_start(job, saved, horizon)
             spaces = environment.observation_space, environment.action_space
             lengths = saved.reporter_state["files"] if saved else None
             writer = RunWriter(
@@ -159,6 +159,17 @@ def _train(job: Job, stop: StopRequest, stack: ExitStack) -> RunResult:
         reporter.seconds,
         reporter.average_return,
     )
+
+
+def _record_start(job: Job, saved: SavedRun | None, horizon: Horizon) -> None:
+    if saved and horizon.is_reached(saved.iteration):
+        return  # nothing is trained, so config.gin must go on describing what was
+    if not saved and has_trained(job.folder):
+        _log.info("The run had no checkpoint yet, and starts again from the beginning.")
+    details: dict[str, object] = {"iteration": saved.iteration if saved else 0}
+    if job.init_from:
+        details["init_from"] = str(job.init_from.resolve())
+    record_start(job.folder, job.config_text, job.seed, job.devices, **details)
 
 
 def _ready_algorithm(

@@ -1,7 +1,9 @@
 import json
 import os
 import resource
+import shutil
 import signal
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -65,6 +67,29 @@ def test_tensors_come_back_and_the_safetensors_package_reads_the_same():
     torch.testing.assert_close(tensors, expected, rtol=0, atol=0)
     assert array.tolist() == [2, 1, 0]
     assert alike["a/b"].sum() == -alike["a"]["b"].sum() == 15
+
+
+def test_a_part_that_does_not_arrive_fails_the_save_and_costs_no_checkpoint():
+    def run():
+        save(1)
+        if rank() == 1:
+            write, _ = checkpoints._write, os.mkdir("elsewhere")
+            checkpoints._write = lambda _, parts: write(Path("elsewhere"), parts)
+        save(2, keep=1)
+
+    assert all(isinstance(error, TrainingError) for error in outcomes(run, 2))
+    assert latest_step() == 1
+
+
+def test_checkpoints_may_lie_on_another_disk_or_be_linked_from_an_archive():
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as disk:
+        Path("saved").symlink_to(disk)
+        save(1)
+        shutil.move("saved/000000001", "archive")
+        Path("saved/000000001").symlink_to(Path("archive").resolve())
+        save(2, keep=1)
+        assert (os.listdir(disk), latest_step()) == (["000000002"], 2)
+        assert Path("archive/manifest.json").exists()
 
 
 def test_what_would_need_a_pickle_is_refused_by_its_name():
@@ -155,7 +180,7 @@ def test_a_kill_at_any_point_of_a_save_leaves_only_whole_checkpoints():
         before = latest_step()
         (outcome,) = outcomes(lambda step=step: run(step, iter(range(step - 1, -99, -1))), 1)
         assert latest_step() in (before, step)
-        assert not any(map(checkpoints._find_damage, Path("saved").iterdir()))
+        assert not any(map(checkpoints._find_damage, Path("saved").glob("[0-9]*")))
         if outcome is None:
             break
     assert 8 < step == latest_step()

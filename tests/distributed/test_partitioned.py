@@ -136,3 +136,33 @@ def test_each_worker_holds_an_equal_share_of_the_state(workers):
 def test_an_optimizer_not_known_to_be_elementwise_is_refused(kind):
     with pytest.raises(InputError, match=f"{kind.__name__} cannot be partitioned"):
         PartitionedOptimizer(kind(nn.Linear(2, 2).parameters()))
+
+
+def test_a_skipped_step_a_moved_model_and_a_copy_train_as_with_the_plain_optimizer():
+    def fit(wrap, clip):
+        torch.manual_seed(0)
+        model = nn.Linear(2, 1)
+        optimizer = wrap(optim.Adam(model.parameters(), lr=0.1))
+        model.double()
+        for scale in (1, torch.nan, 2, 3):
+            if scale == 3:
+                model, optimizer = copy.deepcopy((model, optimizer))
+            model.zero_grad()
+            (scale * model(torch.ones(2).double())).backward()
+            if clip(model, optimizer).isfinite():
+                optimizer.step()
+        return model.state_dict()
+
+    ours = fit(
+        partial(PartitionedOptimizer, reduce_scatter=True), lambda _, o: o.clip_grad_norm_(2)
+    )
+    plain = fit(lambda o: o, lambda model, _: nn.utils.clip_grad_norm_(model.parameters(), 2))
+    torch.testing.assert_close(ours, plain, rtol=0, atol=1e-12)
+
+
+def test_a_grad_scaler_is_refused_with_reduce_scatter_even_where_it_would_skip():
+    model, scaler = nn.Linear(1, 1), torch.amp.GradScaler("cpu")
+    optimizer = PartitionedOptimizer(optim.Adam(model.parameters()), reduce_scatter=True)
+    scaler.scale(model(torch.tensor([torch.inf]))).backward()
+    with pytest.raises(InputError, match="Turn off reduce_scatter"):
+        scaler.step(optimizer)

@@ -110,7 +110,7 @@ def test_a_signal_ends_the_run_cleanly_and_saves_it(workers, target, number):
 
 def test_max_restarts_resumes_after_a_kill_until_they_are_used_up():
     with endless("--max_restarts=1", "--gin_param=TrainerConfig.checkpoint_interval=2") as job:
-        job.wait_until(lambda: list(Path().glob("run/checkpoints/*")))
+        job.wait_until(lambda: list(Path().glob("run/checkpoints/[0-9]*")))
         job.workers()[1].kill()
         job.wait_until(lambda: "Resuming after iteration" in job.output)
         job.workers()[0].kill()
@@ -214,7 +214,7 @@ def train_with_a_slow_disk(folder):
 
     writer.save_model = slow(writer.save_model)
     if dist.get_rank() == 1:
-        checkpoints.CheckpointFolder._write = slow(checkpoints.CheckpointFolder._write)
+        checkpoints._write = slow(checkpoints._write)
     config = TrainerConfig(algorithm_ctor=ActorCriticAlgorithm, num_iterations=1)
     return train(config, create_environment("CartPole-v1", 2), folder, device="cpu").iterations
 

@@ -78,7 +78,7 @@ def has_saved_on(workers):
     if not Path("run/run.json").exists():
         return False
     start = json.loads(Path("run/run.json").read_text())["starts"][-1]
-    saved = [int(path.name) for path in Path().glob("run/checkpoints/*")]
+    saved = [int(path.name) for path in Path().glob("run/checkpoints/[0-9]*")]
     return start["workers"] == workers and max(saved, default=0) > start["iteration"]
 
 

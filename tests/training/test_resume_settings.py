@@ -16,7 +16,7 @@ import torch
 from safetensors.torch import load_file
 
 from alf_ddp import InputError, load_policy
-from alf_ddp.algorithms import ActorCriticAlgorithm, DqnAlgorithm, Optimizer
+from alf_ddp.algorithms import ActorCriticAlgorithm, Adam, DqnAlgorithm, Optimizer
 from alf_ddp.environments import create_environment
 from alf_ddp.train import main
 from alf_ddp.training import TrainerConfig, checkpointer, train
@@ -64,6 +64,7 @@ def test_a_finished_run_is_left_as_it_is(capsys):
     assert dqn(4) == dqn(2) == 0
     assert "has reached its limit already" in capsys.readouterr().err
     assert_same_run("run", "before", tolerance=0)
+    assert "num_iterations = 4" in Path("run/config.gin").read_text()
 
 
 def test_any_other_change_is_refused_with_the_difference_and_nothing_is_touched(capsys):
@@ -141,10 +142,70 @@ def test_init_from_takes_the_weights_once_and_nothing_else(capsys):
     assert "leave out --init_from" in capsys.readouterr().err
     assert not Path("run").exists()
     assert dqn(1, *frozen, flags=flags) == 0
-    torch.testing.assert_close(weights("run"), weights("old"), rtol=0, atol=0)
+    assert torch.equal(weights("run")["q.head.weight"], weights("old")["q.head.weight"])
+    assert weights("run")["normalizers.observations.0.count"] == 96 + 32
     assert metrics("run")[-1]["env_steps"] == 32
     shutil.rmtree("old")
     assert dqn(2, *frozen, flags=flags) == 0
+    assert dqn(3, *frozen, flags=["--init_from=other"]) == 2
+
+
+def test_a_run_that_starts_again_from_the_beginning_remembers_init_from():
+    dqn(3, folder="old")
+    dqn(1, "Adam.lr=0", flags=["--init_from=old"])
+    shutil.rmtree("run/checkpoints")
+    Path("run/.no-checkpoint-yet").touch()
+    assert dqn(1, "Adam.lr=0") == 0
+    assert torch.equal(weights("run")["q.head.weight"], weights("old")["q.head.weight"])
+
+
+class Counting(torch.optim.Optimizer):
+    """Keeps its step in its groups, and a setting as an attribute."""
+
+    def __init__(self, parameters, factor=1):
+        super().__init__(parameters, {"lr": 0, "k": 0})
+        self.factor = factor
+
+    def step(self):
+        for group in self.param_groups:
+            group["k"] += 1
+            for parameter in group["params"]:
+                parameter.data -= self.factor * group["lr"] / group["k"] * parameter.grad
+
+
+class CountingSettings(Optimizer):
+    elementwise = True
+
+    def build(self, parameters):
+        return Counting(parameters, factor=5)
+
+
+def test_an_optimizer_of_ones_own_is_partitioned_and_resumed_with_all_that_it_keeps():
+    ctor = partial(ActorCriticAlgorithm, optimizer=CountingSettings())
+    for folder, limit, on in [("plain", 4, False), ("run", 2, True), ("run", 4, True)]:
+        config = TrainerConfig(algorithm_ctor=ctor, num_iterations=limit, partition_optimizer=on)
+        train(config, create_environment("CartPole-v1"), folder, device="cpu")
+    torch.testing.assert_close(weights("run"), weights("plain"), rtol=0, atol=1e-7)
+
+
+def test_a_change_inside_what_gin_cannot_name_is_refused_too():
+    def run(rate, table):
+        ctor = partial(type("Mine", (DqnAlgorithm,), {}), optimizer=Adam(lr=rate))
+        recipe = create_environment(None, 2, lambda table: Counter(), {"table": np.array(table)})
+        train(TrainerConfig(algorithm_ctor=ctor, num_iterations=1), recipe, "run", device="cpu")
+
+    run(0.1, [1]), run(0.1, [1])
+    for changed in [(0.2, [1]), (0.1, [2])]:
+        with pytest.raises(InputError, match="holds a run with other settings"):
+            run(*changed)
+
+
+def test_a_wrapper_whose_statistics_are_lost_is_noticed(capsys):
+    recipe = create_environment(None, 2, Counter, {}, [gymnasium.wrappers.NormalizeReward])
+    for limit in (1, 2):
+        config = TrainerConfig(algorithm_ctor=ActorCriticAlgorithm, num_iterations=limit)
+        train(config, recipe, "run", device="cpu")
+    assert "wrappers that keep statistics" in capsys.readouterr().err
 
 
 def test_results_without_a_checkpoint_are_not_trained_over(capsys):
@@ -162,6 +223,7 @@ def test_after_a_damaged_checkpoint_the_run_is_that_of_an_unbroken_one(capsys):
     Path("run/checkpoints/000000009/shared.safetensors").write_bytes(b"")
     assert dqn(9, "TrainerConfig.checkpoint_interval=3") == 0
     assert "warning: The checkpoint run/checkpoints/000000009 is damaged" in capsys.readouterr().err
+    assert_same_run("run/checkpoints/000000009/results", "unbroken", tolerance=0)
     assert_same_run("run", "unbroken", tolerance=0)
 
 
