@@ -20,7 +20,7 @@ demo: $(VENV)/.installed
 	$(VENV)/bin/python -m alf_ddp.compare $(DEMO)/single $(DEMO)/ddp --output $(DEMO)/comparison.png
 
 test: $(VENV)/.installed
-	$(VENV)/bin/python -m pytest
+	$(VENV)/bin/python -m pytest --numprocesses=2 --dist=loadfile
 
 lint: $(VENV)/.installed
 	$(VENV)/bin/python -m ruff check .

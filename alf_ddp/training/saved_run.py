@@ -110,13 +110,13 @@ class SavedRun:
         else:
             seed_global_generators(seed, "training", environment.slots.start, environment.steps)
 
-
-def keep_later_results(folder: Path, damaged: Path) -> None:
-    """Copies the results into a damaged checkpoint, before they are cut back to an earlier one."""
-    (kept := damaged / "results").mkdir(exist_ok=True)
-    for name in (run_folder.EPISODES, run_folder.METRICS, run_folder.MODEL):
-        if (folder / name).exists():
-            shutil.copy(folder / name, kept)
+    def keep_later_results(self, folder: Path) -> None:
+        """Copies the results into a damaged checkpoint, before they are cut back to this one."""
+        for damaged in self._checkpoint.passed_over[:1]:
+            (kept := damaged / "results").mkdir(exist_ok=True)
+            for name in (run_folder.EPISODES, run_folder.METRICS, run_folder.MODEL):
+                if (folder / name).exists():
+                    shutil.copy(folder / name, kept)
 
 
 def announce_resume(saved: SavedRun, horizon: Horizon, algorithm: Algorithm) -> None:

@@ -36,7 +36,7 @@ from alf_ddp.training.inheritance import Inheritance
 from alf_ddp.training.progress import Progress
 from alf_ddp.training.reading import take_weights
 from alf_ddp.training.reporter import Reporter
-from alf_ddp.training.saved_run import SavedRun, announce_resume, keep_later_results
+from alf_ddp.training.saved_run import SavedRun, announce_resume
 from alf_ddp.training.trainer import RunResult, run_loop
 from alf_ddp.training.worker_log import worker_log
 from alf_ddp.training.writer import RunWriter
@@ -101,8 +101,6 @@ def _train(job: Job, stop: StopRequest, stack: ExitStack) -> RunResult:
     keep_freed_memory()
 
     checkpoint = CheckpointFolder(job.folder / run_folder.CHECKPOINTS).latest()
-    if checkpoint and checkpoint.passed_over and rank == 0:
-        keep_later_results(job.folder, checkpoint.passed_over[0])
     patience = max(job.timeout, _SET_UP_SECONDS)
     with patiently("the other workers to set up", limit=patience):
         if job.inheritance:
@@ -123,22 +121,17 @@ def _train(job: Job, stop: StopRequest, stack: ExitStack) -> RunResult:
         if config.reduce_scatter_gradients:
             stack.enter_context(no_sync(algorithm))
 
-    horizon = find_horizon(config, environment.total_slots)
+    so_far = (saved.iteration, environment.env_steps, saved.schedule_steps) if saved else ()
+    horizon = find_horizon(config, environment.total_slots, *so_far)
     if saved:
-        so_far = saved.iteration, environment.env_steps, saved.schedule_steps
-        horizon = find_horizon(config, environment.total_slots, *so_far)
         announce_resume(saved, horizon, algorithm)
     writer = progress = None
     with patiently("the run folder to be opened"):
         if rank == 0:
             _warn_of_settings(config)
-            _record_start(job, saved, horizon)
-            spaces = environment.observation_space, environment.action_space
-            lengths = saved.reporter_state["files"] if saved else None
-            writer = RunWriter(
-                job.folder, algorithm, spaces, config.summarize_grads_and_vars, lengths
+            writer = stack.enter_context(
+                closing(_open_folder(job, config, algorithm, saved, horizon))
             )
-            stack.enter_context(closing(writer))
             progress = stack.enter_context(closing(Progress(horizon.last_step)))
     reporter = Reporter(algorithm, environment, recipe.info_keys, writer, progress)
     if saved:
@@ -161,15 +154,23 @@ def _train(job: Job, stop: StopRequest, stack: ExitStack) -> RunResult:
     )
 
 
-def _record_start(job: Job, saved: SavedRun | None, horizon: Horizon) -> None:
-    if saved and horizon.is_reached(saved.iteration):
-        return  # nothing is trained, so config.gin must go on describing what was
-    if not saved and has_trained(job.folder):
+def _open_folder(
+    job: Job, config: TrainerConfig, algorithm: Algorithm, saved: SavedRun | None, horizon: Horizon
+) -> RunWriter:
+    if saved:
+        saved.keep_later_results(job.folder)
+    elif has_trained(job.folder):
         _log.info("The run had no checkpoint yet, and starts again from the beginning.")
-    details: dict[str, object] = {"iteration": saved.iteration if saved else 0}
-    if job.init_from:
-        details["init_from"] = str(job.init_from.resolve())
-    record_start(job.folder, job.config_text, job.seed, job.devices, **details)
+    iteration = saved.iteration if saved else 0
+    if not horizon.is_reached(iteration):  # else config.gin must go on describing what was done
+        origin = {"init_from": str(job.init_from.resolve())} if job.init_from else {}
+        record_start(
+            job.folder, job.config_text, job.seed, job.devices, iteration=iteration, **origin
+        )
+    environment = algorithm._attached().environment
+    spaces = environment.observation_space, environment.action_space
+    lengths = saved.reporter_state["files"] if saved else None
+    return RunWriter(job.folder, algorithm, spaces, config.summarize_grads_and_vars, lengths)
 
 
 def _ready_algorithm(
