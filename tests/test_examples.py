@@ -2,9 +2,20 @@ import re
 
 import pytest
 
+from alf_ddp.environments import create_environment
+from alf_ddp.training import TrainerConfig, train
 from tests.commands import ROOT, TRAIN, episodes, gin_flags, metrics, run, torchrun
 
 EXAMPLES = ROOT / "examples"
+
+
+def test_the_manuals_off_policy_algorithm_trains():
+    page = (ROOT / "docs/writing-an-algorithm.md").read_text()
+    names = {}
+    exec(page.partition("```python")[2].partition("```")[0], names)
+    config = TrainerConfig(algorithm_ctor=names["SoftQLearning"], num_iterations=2, evaluate=True)
+    train(config, create_environment("CartPole-v1"), "run", device="cpu")
+    assert metrics("run")[-1]["updates"] == 8
 
 
 def test_plain_module_reaches_the_same_loss_with_and_without_ddp():

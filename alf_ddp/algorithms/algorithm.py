@@ -220,6 +220,16 @@ class Algorithm(nn.Module):
         finally:
             self._noise, self._reporting = before
 
+    def _choose(self, time_step: TimeStep, state: Any, greedy: bool = False) -> AlgStep:
+        name = "predict_step" if greedy else "rollout_step"
+        step = getattr(self, name)(time_step, state)
+        if not isinstance(step, AlgStep):
+            raise InputError(
+                f"{type(self).__name__}.{name} returned a {type(step).__name__}. "
+                "It must return AlgStep(output=action, state=state)."
+            )
+        return step
+
     def _minibatch_loss(
         self, batch: Any, share: Share, noise: SlotNoise
     ) -> tuple[LossInfo, int | None]:

@@ -69,7 +69,7 @@ class OffPolicyAlgorithm(Algorithm):
         assert self._replay is not None
         rollout = self._attached()
         time_step, before = rollout.time_step, rollout.state
-        action, state, info = self.rollout_step(self.normalizers.time_step(time_step), before)
+        action, state, info = self._choose(self.normalizers.time_step(time_step), before)
         if at_random:
             action = _random_like(action, rollout.environment.action_space, rollout.noise)
         rollout.advance(action, state)

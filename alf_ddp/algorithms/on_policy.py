@@ -67,7 +67,7 @@ class OnPolicyAlgorithm(Algorithm):
         time_step = self.normalizers.time_step(rollout.time_step)
         for t in range(unroll_length):
             raw, observation, before = rollout.time_step, time_step.observation, rollout.state
-            action, state, info = self.rollout_step(time_step, before)
+            action, state, info = self._choose(time_step, before)
             rollout.advance(action, state)
             self.normalizers.record(raw.observation, rollout.time_step)
             time_step = self.normalizers.time_step(rollout.time_step)

@@ -8,7 +8,7 @@ from typing import TypeVar
 import torch
 from torch import nn
 
-from alf_ddp.errors import check_number, check_positive
+from alf_ddp.errors import InputError, check_number, check_positive
 
 Network = TypeVar("Network", bound=nn.Module)
 
@@ -26,6 +26,8 @@ def check_tau(name: str, tau: float) -> None:
 @torch.no_grad()
 def move_target(target: nn.Module, network: nn.Module, tau: float) -> None:
     """`target += tau * (network - target)`. Buffers are copied."""
+    if any(parameter.requires_grad for parameter in target.parameters()):
+        raise InputError("move_target takes first the target, as target_copy made it.")
     torch._foreach_lerp_(list(target.parameters()), list(network.parameters()), tau)
     for old, new in zip(target.buffers(), network.buffers(), strict=True):
         old.copy_(new)

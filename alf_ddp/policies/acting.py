@@ -37,8 +37,7 @@ class Acting(nn.Module):
         reward = self.like.new_zeros(tree_leaves(observation)[0].shape[0])
         no = torch.zeros_like(reward, dtype=torch.bool)
         time_step = TimeStep(observation, reward, no, no, ~no if is_first else no, observation)
-        choose = self.algorithm.predict_step if greedy else self.algorithm.rollout_step
-        action, state, _ = choose(time_step, state)
+        action, state, _ = self.algorithm._choose(time_step, state, greedy)
         if self._clipped:
             return action.clamp(self.low.to(action.dtype), self.high.to(action.dtype)), state
         return action + self.start.to(action.dtype), state

@@ -92,11 +92,10 @@ def play_episodes(
         seed_global_generators(seed, "environments", slots.start, gpus=False)
         with closing(Environment(recipe, seed, slots, like.device, like.dtype)) as environment:
             rollout = Rollout(environment, seed, algorithm._placed_initial_state(len(slots)))
-            choose = algorithm.predict_step if greedy else algorithm.rollout_step
             with algorithm._drawing_from(rollout.noise):
                 while any(missing.values()):
                     time_step = algorithm.normalizers.time_step(rollout.time_step)
-                    action, state, _ = choose(time_step, rollout.state)
+                    action, state, _ = algorithm._choose(time_step, rollout.state, greedy)
                     if not go_on(action):
                         break
                     rollout.advance(action, state)

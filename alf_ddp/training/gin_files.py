@@ -206,9 +206,13 @@ def _statements(source: _Source, names: _Names) -> Iterator[Any]:
     try:
         yield from config_parser.ConfigParser(source.text, names)
     except SyntaxError as error:
+        reason = re.sub(
+            "^malformed node.*", "the value cannot be read.", str(error.msg).splitlines()[0]
+        )
+        example = "create_environment.env_name='CartPole-v1'"
         raise InputError(
-            f"{source.place(error.lineno)}: {str(error.msg).splitlines()[0]} "
-            "A setting reads Name.argument = value, with any text in quotes."
+            f"{source.place(error.lineno)}: {reason} A setting reads Name.argument = value, with "
+            f"any text in quotes: {example if source.path else json.dumps(example)}"
         ) from error
     except tokenize.TokenError as error:
         raise InputError(
@@ -225,6 +229,8 @@ def _import(statement: Any, place: str) -> None:
         gin.parse_config(statement.format())
     except Exception as error:
         reason = re.sub(r"\n  In bindings string.*\n.*", "", describe(error))
+        if isinstance(error, ModuleNotFoundError):
+            reason += ". Install it, or run from the folder that holds it."
         raise InputError(f"{place}: importing {statement.module} failed: {reason}") from error
 
 

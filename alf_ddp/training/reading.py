@@ -29,6 +29,9 @@ def reading(path: Path) -> Iterator[Path]:
 def read_model(folder: Path) -> StoredModel:
     name = printable(str(folder))
     with reading(folder):
+        around = [p for p in list(folder.parents)[:2] if (p / run_folder.DESCRIPTION).exists()]
+        if around and not (folder / run_folder.DESCRIPTION).exists():
+            raise InputError(f"{name} is no run's folder. Give {printable(str(around[0]))}.")
         if not folder.is_dir():
             nearby = [printable(str(other)) for other in folder.parent.glob("*") if other.is_dir()]
             remedy = suggest(name, nearby) or " Give the --root_dir of a run."

@@ -86,7 +86,9 @@ class Reporter:
         ended = sorted((row for part in episodes for row in part), key=lambda r: (r[0], r[1].slot))
         self._recent.extend(episode for _, episode in ended)
         self._num_episodes += len(ended)
-        self._check_info_keys(ended)
+        self._unseen_keys.difference_update(*(episode.info for _, episode in ended))
+        if self._num_episodes >= RECENT_EPISODES:
+            self.warn_of_unseen_keys()
         if self._writer:
             self._writer.add_episodes(ended)
             if summarize:
@@ -143,15 +145,13 @@ class Reporter:
             metrics |= {f"eval/{name}": value for name, value in _averages(evaluation).items()}
         return metrics | _averages(self._recent)
 
-    def _check_info_keys(self, ended: list[tuple[int, Episode]]) -> None:
-        self._unseen_keys.difference_update(*(episode.info for _, episode in ended))
-        if self._unseen_keys and self._num_episodes >= RECENT_EPISODES:
-            if rank() == 0:
-                _log.warning(
-                    "create_environment.info_keys has %s, which no episode has ended with so far.",
-                    ", ".join(map(repr, sorted(self._unseen_keys))),
-                )
-            self._unseen_keys.clear()
+    def warn_of_unseen_keys(self) -> None:
+        if self._unseen_keys and self._num_episodes and rank() == 0:
+            _log.warning(
+                "create_environment.info_keys has %s, which no episode has ended with so far.",
+                ", ".join(map(repr, sorted(self._unseen_keys))),
+            )
+        self._unseen_keys.clear()
 
 
 def _averages(episodes: Sequence[Episode]) -> dict[str, float | None]:

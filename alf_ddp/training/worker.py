@@ -75,7 +75,7 @@ def work(job: Job) -> RunResult:
                 result = _train(job, stop, stack)
         except Interrupted as interruption:
             _log.info(
-                "The run was %s. To go on, train with --root_dir %s",
+                "The run was %s. To go on, give the command again, with --root_dir %s",
                 interruption,
                 shlex.quote(str(job.folder)),
             )
@@ -140,6 +140,7 @@ def _train(job: Job, stop: StopRequest, stack: ExitStack) -> RunResult:
     evaluator = Evaluator(config, recipe, job.seed, algorithm)
     checkpointer = Checkpointer(job.folder, config, horizon, algorithm, reporter)
     run_loop(config, horizon, algorithm, reporter, evaluator, checkpointer, stop)
+    reporter.warn_of_unseen_keys()
     if rank == 0 and not algorithm.num_updates:
         _log.warning(
             "The run ended before its first update. To learn, make it longer, or lower "

@@ -10,7 +10,16 @@ from gymnasium import spaces
 from torch import nn
 from torch.distributions import Categorical, Independent, Normal
 
-from alf_ddp.algorithms import SGD, DqnAlgorithm, SacAlgorithm, Td3Algorithm, Transitions
+from alf_ddp import InputError
+from alf_ddp.algorithms import (
+    SGD,
+    DqnAlgorithm,
+    SacAlgorithm,
+    Td3Algorithm,
+    Transitions,
+    move_target,
+    target_copy,
+)
 from alf_ddp.environments import TimeStep, create_environment
 from alf_ddp.randomness import Noise, SlotNoise
 from tests.algorithms.attach import attach
@@ -165,6 +174,12 @@ def test_targets_follow_at_their_pace(ctor, space, name, expected):
         algorithm.after_update()
         seen.append(target[0, 0].item())
     assert seen == expected
+
+
+def test_a_target_and_its_network_the_wrong_way_round_are_refused():
+    network = nn.Linear(1, 1)
+    with pytest.raises(InputError, match="first the target"):
+        move_target(network, target_copy(network), 0.1)
 
 
 def test_each_optimizer_trains_and_clips_its_own_part():

@@ -51,7 +51,8 @@ def test_export_lists_the_inputs_and_outputs(runs):
     ("folder", "words"),
     [
         ("rnu", "There is no folder rnu. Did you mean run?"),
-        ("run/run.json", "There is no folder"),
+        ("run/model.safetensors", "Give run."),
+        ("run/checkpoints/000000003", "Give run."),
         ("empty", "empty holds no run"),
         (".", "such as run."),
         ("", "No --root_dir"),

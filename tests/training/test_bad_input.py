@@ -69,7 +69,7 @@ def test_no_gin_file(refusal):
         ),
         ("TrainerConfig.num_env_steps=-5", "num_env_steps is -5"),
         ("TrainerConfig.dtype='half'", "'float32' or 'float64'"),
-        ("TrainerConfig.dtype=float64", "text in quotes"),
+        ("TrainerConfig.dtype=float64", "the value cannot be read. A setting"),
         ("TrainerConfig.mini_batch_size=32", "back to the default: TrainerConfig.mini_batch_size"),
         ("TrainerConfig.unroll_length=%LENGTH", "the macro %LENGTH is not defined"),
         ("create_environment.env_name='CartPol-v1'", "Did you mean CartPole-v1"),

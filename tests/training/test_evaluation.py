@@ -81,3 +81,14 @@ def test_evaluation_without_predict_step_is_refused_at_the_start():
     config = TrainerConfig(algorithm_ctor=NeverGreedy, evaluate=True)
     with pytest.raises(InputError, match=r"needs NeverGreedy\.predict_step"):
         train(config, create_environment("CartPole-v1"), "run")
+
+
+class Bare(ActorCriticAlgorithm):
+    def predict_step(self, time_step, state):
+        return super().predict_step(time_step, state).output
+
+
+def test_a_predict_step_that_returns_bare_actions_is_named():
+    algorithm = Bare(Counter.observation_space, Counter().action_space)
+    with pytest.raises(InputError, match=r"Bare\.predict_step returned a Tensor"):
+        play_episodes(algorithm, create_environment(None, 3, Counter), 0, count=3)

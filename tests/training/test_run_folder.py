@@ -159,3 +159,9 @@ def test_progress_is_a_bar_on_a_terminal_and_lines_elsewhere(capsys, monkeypatch
     assert "return 15.00" in output
     assert ("\r" in output) == ("100%|" in output) == terminal
     assert logging.getLogger().handlers == handlers
+
+
+def test_a_misspelt_info_key_is_reported_even_in_a_short_run(capsys):
+    config = TrainerConfig(algorithm_ctor=ActorCriticAlgorithm, num_iterations=1)
+    train(config, create_environment(None, 2, Counter, info_keys=["count", "cuont"]), device="cpu")
+    assert capsys.readouterr().err.count("info_keys has 'cuont', which") == 1
