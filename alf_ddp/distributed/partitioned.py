@@ -34,7 +34,7 @@ _ELEMENTWISE = (
     *("Adadelta", "Adagrad", "Adam", "Adamax", "AdamW", "ASGD"),
     *("NAdam", "RAdam", "RMSprop", "Rprop", "SGD"),
 )
-_BUCKET_BYTES = 2**25  # bounds the buffers of an exchange
+_BUCKET_BYTES = 2**23  # of an exchange; four times this took twice as long on a CPU
 
 
 class PartitionedOptimizer(torch.optim.Optimizer):

@@ -68,12 +68,12 @@ class _Slot:
         self._resets += 1
 
     def step(
-        self, action: Any, info_keys: Sequence[str]
+        self, action: Any, as_bytes: bytes, info_keys: Sequence[str]
     ) -> tuple[SupportsFloat, bool, bool, Any, Episode | None]:
         """The reward, the two ways to end, the observation before any reset, a finished game."""
         self._length += 1
         if self._length <= _LONGEST_REPLAY:
-            self._actions += action.tobytes()
+            self._actions += as_bytes
         observation, reward, terminated, truncated, info = self.env.step(action)
         self.observation = following = _snapshot(observation)
         self._shaped_return += float(reward)
@@ -101,7 +101,7 @@ class _Slot:
         self.reset()
         try:
             for action in state["actions"]:
-                self.step(action, ())
+                self.step(action, action.tobytes(), ())
         except Exception:  # an action may be illegal in a game that went another way
             return False
         return bool(self._check() == state["check"])
@@ -149,8 +149,9 @@ class GymnasiumSlots:
         size = len(self._slots)
         rewards, terminated, truncated = np.zeros(size), np.zeros(size, bool), np.zeros(size, bool)
         outcomes, episodes = [], []
+        raw, width = actions.tobytes(), actions.nbytes // size  # far faster than row by row
         for row, slot in enumerate(self._slots):
-            result = slot.step(actions[row], self._info_keys)
+            result = slot.step(actions[row], raw[row * width : (row + 1) * width], self._info_keys)
             rewards[row], terminated[row], truncated[row], outcome, episode = result
             outcomes.append(outcome)
             if episode is not None:
