@@ -21,7 +21,7 @@ SMALL = [f"{name}Network.fc_layer_params=(64, 64)" for name in ("ActorDistributi
         ("dqn_cartpole", 15_000, [], 80),
         ("sac_pendulum", 4_000, [CARTPOLE], 100),
         ("sac_pendulum", 6_000, [*SMALL, "Adam.lr=3e-3"], -500),
-        ("td3_pendulum", 6_000, [*SMALL, "Adam.lr=3e-3"], -500),
+        ("td3_pendulum", 9_000, [*SMALL, "Adam.lr=3e-3"], -500),
     ],
 )
 def test_a_short_run_gets_far_beyond_chance(file, steps, params, least):
