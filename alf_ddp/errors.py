@@ -57,6 +57,11 @@ def describe(error: BaseException) -> str:
     return text
 
 
+def what_is_wrong(error: Exception) -> str:
+    """Why some data could not be read. A KeyError's own text is only the key."""
+    return f"it lacks {error}" if isinstance(error, KeyError) else str(error)
+
+
 def printable(text: str) -> str:
     """Escapes what would break a line or steer the terminal."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

@@ -203,8 +203,12 @@ class Algorithm(nn.Module):
                 "optimizers (in gin: @Adam(), with parentheses)."
             )
 
+    def _like(self) -> Tensor:
+        """A tensor with the device and the dtype in which the algorithm computes."""
+        return next(p for p in self.parameters() if p.is_floating_point())
+
     def _placed_initial_state(self, batch_size: int) -> Any:
-        like = next(p for p in self.parameters() if p.is_floating_point())
+        like = self._like()
         return tree_map_only(
             Tensor,
             lambda x: x.to(like.device, like.dtype if x.is_floating_point() else None),

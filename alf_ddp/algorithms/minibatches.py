@@ -24,6 +24,14 @@ class Batching:
     replay_buffer_length: int | None = None
     initial_collect_steps: int = 0
 
+    def minibatches_of(self, length: int) -> "Batching":
+        """Only the settings of minibatches, with their defaults, for sequences of `length`."""
+        return Batching(
+            mini_batch_size=self.mini_batch_size or 256,
+            mini_batch_length=length,
+            num_updates_per_train_iter=self.num_updates_per_train_iter or 4,
+        )
+
 
 class Share(NamedTuple):
     """One worker's members of a minibatch.

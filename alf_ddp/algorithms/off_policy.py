@@ -1,6 +1,7 @@
 """The base class of algorithms that learn from replay."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -78,7 +79,7 @@ class OffPolicyAlgorithm(Algorithm):
 
     def _prepared(self, batch: Transitions) -> Transitions:
         """Replay holds raw values, so that old steps get today's normalization."""
-        device = self._attached().time_step.reward.device
+        device = self._attached().environment.device
         if device.type != "cpu":
             batch = tree_map_only(Tensor, lambda x: x.to(device), batch)
         return batch._replace(
@@ -95,10 +96,8 @@ class OffPolicyAlgorithm(Algorithm):
                 f"TrainerConfig.replay_buffer_length is {steps}, a total over {slots} environments "
                 f"that each need room for {length}. Raise it to at least {slots * length}."
             )
-        return Batching(
-            mini_batch_size=batching.mini_batch_size or 256,
-            mini_batch_length=length,
-            num_updates_per_train_iter=batching.num_updates_per_train_iter or 4,
+        return replace(
+            batching.minibatches_of(length),
             replay_buffer_length=steps,
             initial_collect_steps=batching.initial_collect_steps,
         )

@@ -98,11 +98,7 @@ class OnPolicyAlgorithm(Algorithm):
                 f"TrainerConfig.mini_batch_length is {length}, which does not divide the "
                 f"unroll_length of {unroll_length}. Choose one that does."
             )
-        return Batching(
-            mini_batch_size=batching.mini_batch_size or 256,
-            mini_batch_length=length,
-            num_updates_per_train_iter=batching.num_updates_per_train_iter or 4,
-        )
+        return batching.minibatches_of(length)
 
     def _minibatches(self, experience: Experience) -> Iterator[tuple[Experience, Share]]:
         """Cuts the unroll into sequences, and deals out each of them once in each epoch."""

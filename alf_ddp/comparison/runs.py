@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from alf_ddp import run_folder
-from alf_ddp.errors import InputError, printable, suggest
+from alf_ddp.errors import InputError, printable, suggest, what_is_wrong
 from alf_ddp.gin_settings import read_settings
 
 T = TypeVar("T")
@@ -122,7 +122,7 @@ def _parse(path: Path, parser: Callable[[str], T]) -> T:
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
     except (ValueError, LookupError, TypeError) as error:
-        reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
+        reason = what_is_wrong(error)
         raise InputError(
             f"{path} is damaged ({printable(reason)}). Restore it, or leave this run out."
         ) from error

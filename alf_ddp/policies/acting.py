@@ -26,8 +26,7 @@ class Acting(nn.Module):
             value = np.asarray(getattr(action_space, name, 0))
             self.register_buffer(name, torch.tensor(value), persistent=False)
         self.like: Tensor
-        like = next(p for p in algorithm.parameters() if p.is_floating_point())
-        self.register_buffer("like", like.new_empty(0), persistent=False)
+        self.register_buffer("like", algorithm._like().new_empty(0), persistent=False)
 
     def forward(
         self, observation: Any, state: Any, is_first: bool = False, greedy: bool = True

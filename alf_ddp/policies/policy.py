@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from alf_ddp.algorithms import Algorithm
 from alf_ddp.environments import EnvironmentRecipe
 from alf_ddp.environments.nests import build_nest, leaf_at, leaves
-from alf_ddp.errors import InputError, TrainingError, check_integer, describe
+from alf_ddp.errors import InputError, TrainingError, check_integer, describe, what_is_wrong
 from alf_ddp.policies.acting import Acting
 from alf_ddp.policies.onnx_export import export_onnx
 from alf_ddp.policies.scores import Scores
@@ -177,7 +177,7 @@ class Policy:
             if len(sizes) > 1:
                 raise ValueError("its parts have different batch sizes")
         except (ValueError, LookupError, TypeError) as error:
-            reason = f"it lacks {error}" if isinstance(error, KeyError) else error
+            reason = what_is_wrong(error)
             raise InputError(
                 f"The observation does not fit: {reason}. Give one from {self.observation_space}, "
                 "or a batch of them."

@@ -84,7 +84,7 @@ def play_episodes(
         return []
     if not is_native_atari(recipe):
         recipe = replace(recipe, wrappers=(*recipe.wrappers, _with_an_end))
-    like = next(p for p in algorithm.parameters() if p.is_floating_point())
+    like = algorithm._like()
     played: dict[int, list[Episode]] = {slot: [] for slot in slots}
     missing = {slot: len(share(count, slot, total_slots)) for slot in slots}
     seed = evaluation_seed(seed)

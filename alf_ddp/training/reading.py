@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from alf_ddp import run_folder
-from alf_ddp.errors import InputError, printable, suggest
+from alf_ddp.errors import InputError, printable, suggest, what_is_wrong
 from alf_ddp.training.model_file import StoredModel, activations, load_model
 
 
@@ -22,7 +22,7 @@ def reading(path: Path) -> Iterator[Path]:
     except OSError as error:
         raise InputError(f"{name} cannot be read: {error.strerror}.") from error
     except (ValueError, LookupError, TypeError) as error:
-        reason = printable(f"it lacks {error}" if isinstance(error, KeyError) else str(error))
+        reason = printable(what_is_wrong(error))
         raise InputError(f"{name} is damaged ({reason}). Restore it from a copy.") from error
 
 

@@ -23,7 +23,7 @@ from alf_ddp.errors import InputError, check_integer, check_positive
 from alf_ddp.training.assembly import as_bad_input, check_run
 from alf_ddp.training.claim import claim_folder, has_checkpoint, has_trained
 from alf_ddp.training.config import TrainerConfig
-from alf_ddp.training.description import read_description
+from alf_ddp.training.description import Description, read_description
 from alf_ddp.training.gin_text import settings_as_gin
 from alf_ddp.training.inheritance import Inheritance
 from alf_ddp.training.trainer import RunResult
@@ -118,8 +118,9 @@ def start(
     with as_bad_input("The configuration cannot be used"):
         config, recipe = settings()
     with as_bad_input(f"{root_dir} cannot be read"):
-        seed = _choose_seed(config, root_dir)
-        init_from = _choose_origin(init_from, root_dir)
+        earlier = _earlier_description(root_dir)
+        seed = _choose_seed(config, earlier)
+        init_from = _choose_origin(init_from, root_dir, earlier)
     check_run(config, recipe, seed, workers, local_workers, init_from)
     devices = choose_devices(placement.device, local_workers)
     threads = placement.threads_per_worker or max(1, usable_cores() // local_workers)
@@ -139,19 +140,25 @@ def start(
         return launch(function, workers, backend, timeout, placement.max_restarts)[0]
 
 
-def _choose_seed(config: TrainerConfig, root_dir: Path | None) -> int:
+def _earlier_description(root_dir: Path | None) -> Description | None:
+    if root_dir and has_trained(root_dir) and (root_dir / run_folder.DESCRIPTION).exists():
+        return read_description(root_dir)
+    return None
+
+
+def _choose_seed(config: TrainerConfig, earlier: Description | None) -> int:
     if config.random_seed is not None:
         return config.random_seed
-    if root_dir and has_trained(root_dir) and (root_dir / run_folder.DESCRIPTION).exists():
-        return read_description(root_dir).seed
-    return secrets.randbits(31)
+    return earlier.seed if earlier else secrets.randbits(31)
 
 
-def _choose_origin(init_from: Path | None, root_dir: Path | None) -> Path | None:
+def _choose_origin(
+    init_from: Path | None, root_dir: Path | None, earlier: Description | None
+) -> Path | None:
     """The run whose weights this start takes. Once there is a checkpoint, it may be gone."""
-    if not (root_dir and has_trained(root_dir) and (root_dir / run_folder.DESCRIPTION).exists()):
+    if earlier is None:
         return init_from
-    firsts = [start for start in read_description(root_dir).starts if not start.get("iteration")]
+    firsts = [start for start in earlier.starts if not start.get("iteration")]
     recorded = firsts[-1].get("init_from") if firsts else None
     # By name, since both folders may have been moved.
     if init_from and (recorded is None or Path(recorded).name != init_from.resolve().name):
