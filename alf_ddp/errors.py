@@ -16,6 +16,7 @@ _EXTRAS = {
     "gym": "'gym>=0.26' shimmy",
     "mujoco": "'gymnasium[mujoco]'",
     "onnx": "onnx onnxscript onnxruntime",
+    "transformers": "transformers",
     "video": "av pygame-ce",
 }
 

@@ -13,17 +13,10 @@ from tests.commands import ROOT, run
 
 PACKAGE = ROOT / "alf_ddp"
 LAYERS = [
-    *("__main__", "train", "compare", "evaluate", "export", "command", "comparison"),
-    *("policies", "training", "algorithms"),
-    *(
-        "networks",
-        "environments",
-        "distributed",
-        "gin_settings",
-        "run_folder",
-        "randomness",
-        "errors",
-    ),
+    *("__main__", "train", "compare", "evaluate", "export", "launch", "command"),
+    *("comparison", "policies", "training", "algorithms"),
+    *("networks", "environments", "adaptive", "distributed"),
+    *("gin_settings", "run_folder", "randomness", "errors"),
 ]
 
 
@@ -50,7 +43,7 @@ def test_imports_go_one_way():
             "import alf_ddp, alf_ddp.train, alf_ddp.evaluate, alf_ddp.comparison.report",
             {"torch", "gymnasium"},
         ),
-        ("from alf_ddp import data_distributed", {"gymnasium", "tensorboard", "gin"}),
+        ("from alf_ddp import adaptive, data_distributed", {"gymnasium", "tensorboard", "gin"}),
     ],
 )
 def test_imports_stay_light(statement, heavy):
@@ -64,6 +57,7 @@ def test_imports_stay_light(statement, heavy):
         ("compare", "--output"),
         ("evaluate", "--video"),
         ("export", "--output"),
+        ("launch", "--max_restarts"),
     ],
 )
 def test_each_subcommand_has_its_help(command, flag):

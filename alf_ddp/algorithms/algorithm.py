@@ -17,9 +17,9 @@ from alf_ddp.algorithms.minibatches import Batching, MemberNoise, Share
 from alf_ddp.algorithms.optimizers import Adam, Optimizer
 from alf_ddp.algorithms.records import AlgStep, LossInfo, split_steps, stack_steps
 from alf_ddp.algorithms.rollout import Rollout, is_empty, restarted
-from alf_ddp.algorithms.summaries import Summaries
 from alf_ddp.distributed import activate_ddp, data_distributed
 from alf_ddp.distributed.collectives import in_group
+from alf_ddp.distributed.summaries import Summaries
 from alf_ddp.environments import TimeStep
 from alf_ddp.environments.environment import Environment
 from alf_ddp.errors import InputError

@@ -10,11 +10,12 @@ from torch import Tensor, nn
 
 from alf_ddp.algorithms.optimizers import Optimizer
 from alf_ddp.algorithms.records import LossInfo
-from alf_ddp.algorithms.summaries import Summaries
 from alf_ddp.distributed import PartitionedOptimizer, global_mean_loss
 from alf_ddp.distributed.collectives import all_gather, rank, waiting_for
 from alf_ddp.distributed.nested_state import read_tensors
-from alf_ddp.distributed.optimizer_state import Piece, load_stretches, save_stretches, whole_pieces
+from alf_ddp.distributed.optimizer_state import Piece, load_stretches, save_stretches
+from alf_ddp.distributed.partitioned import holdings
+from alf_ddp.distributed.summaries import Summaries
 from alf_ddp.errors import NotFinite
 
 _log = logging.getLogger(__name__)
@@ -103,10 +104,7 @@ class Learner:
     def _holdings(self) -> Iterator[tuple[str, torch.optim.Optimizer, list[Piece], Any]]:
         names = {parameter: name for name, parameter in self._module.named_parameters()}
         for group, optimizer in zip(self._groups, self._optimizers, strict=True):
-            if isinstance(optimizer, PartitionedOptimizer):
-                yield group.name or "main", optimizer.local, optimizer.pieces, names
-            else:
-                yield group.name or "main", optimizer, whole_pieces(optimizer), names
+            yield group.name or "main", *holdings(optimizer), names
 
     def update(self, info: LossInfo, count: int | None, progress: float) -> None:
         """Descends `info.loss`, of which `count` entries count over all workers, if known."""

@@ -3,14 +3,14 @@
 import math
 import re
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 
-from alf_ddp.errors import TrainingError
+from alf_ddp.errors import InputError, TrainingError
 
 T = TypeVar("T")
 
@@ -141,3 +141,17 @@ def patiently(what: str, limit: float = math.inf) -> Iterator[None]:
         raise _timeout(what)
     if errors:
         raise errors[0]
+
+
+def on_first_worker(what: str, action: Callable[[], T]) -> T:
+    """Rank 0 alone does `action`. Every worker gets its result, or raises its `InputError`."""
+    mine: Any = None
+    with patiently(what):
+        if rank() == 0:
+            try:
+                mine = action()
+            except InputError as error:
+                mine = error
+    if isinstance(first := all_gather(mine, what)[0], InputError):
+        raise first
+    return cast(T, first)

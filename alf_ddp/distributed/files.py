@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import IO
 
 from alf_ddp.distributed.collectives import all_gather, patiently, rank, world_size
+from alf_ddp.errors import InputError
 
 _VISIBLE_SECONDS = 10  # for a new file to show on another host
 
@@ -39,10 +40,16 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def unshared_workers(folder: Path) -> list[int]:
-    """The workers to whom `folder` is not the one that rank 0 sees. Every worker calls this."""
-    if world_size() == 1:
-        return []
+def require_shared(folder: Path) -> None:
+    """Refuses a folder that is not the same on all hosts. Every worker calls this."""
+    if world_size() > 1 and (strangers := _unshared_workers(folder)):
+        raise InputError(
+            f"Worker {strangers[0]} does not see worker 0's folder {folder}. All hosts must "
+            "share it, for the checkpoints: give a --root_dir on a network file system."
+        )
+
+
+def _unshared_workers(folder: Path) -> list[int]:
     token = folder / f".shared-{secrets.token_hex(8)}"
     if rank() == 0:
         token.touch()
@@ -61,6 +68,16 @@ def unshared_workers(folder: Path) -> list[int]:
 def write_atomically(path: Path, content: bytes) -> None:
     with replacing(path) as partial:
         partial.write_bytes(content)
+
+
+def lock_folder(folder: Path, patience: float) -> IO[bytes]:
+    """Keeps other runs out until the file is closed. Waits `patience` seconds for one to leave."""
+    deadline = time.monotonic() + patience
+    while (lock := try_lock(folder / ".lock")) is None:
+        if time.monotonic() >= deadline:
+            raise InputError(f"Another run is training in {folder}. Choose another --root_dir.")
+        time.sleep(0.2)
+    return lock
 
 
 def try_lock(path: Path) -> IO[bytes] | None:

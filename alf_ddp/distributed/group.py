@@ -1,5 +1,6 @@
 """Joins a process group: our launcher's, or the one that torchrun describes."""
 
+import atexit
 import os
 import secrets
 import time
@@ -7,12 +8,13 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from alf_ddp.distributed.collectives import waiting_for
+from alf_ddp.distributed.collectives import rank, waiting_for, world_size
 from alf_ddp.distributed.processes import die_with_parent
 from alf_ddp.errors import InputError
 
 # Starting Python and torch can take far longer than a training step may.
 _START_UP = timedelta(minutes=10)
+_LOCK_SECONDS = 120
 
 
 def under_torchrun() -> bool:
@@ -29,6 +31,11 @@ def torchrun_layout() -> tuple[int, int, int]:
         raise InputError(f"WORLD_SIZE, LOCAL_WORLD_SIZE or LOCAL_RANK is wrong: {error}") from None
 
 
+def joined_layout() -> tuple[int, int, int]:
+    """As `torchrun_layout`. A group that the caller made is taken to be on one machine."""
+    return torchrun_layout() if under_torchrun() else (world_size(), world_size(), rank())
+
+
 def join_torchrun(backend: str, timeout: float) -> None:
     if missing := [name for name in ("MASTER_ADDR", "MASTER_PORT") if name not in os.environ]:
         raise InputError(
@@ -41,6 +48,7 @@ def join_torchrun(backend: str, timeout: float) -> None:
         store, rank, size = next(dist.rendezvous("env://", timeout=_START_UP))
         attempt = agree_on_attempt(store, rank, size)
     _join(dist.PrefixStore(f"alf_ddp/{attempt}", store), rank, size, backend, timeout)
+    atexit.register(leave)
 
 
 def torchrun_count(name: str) -> int:
@@ -48,9 +56,10 @@ def torchrun_count(name: str) -> int:
     return int(os.environ.get(f"TORCHELASTIC_{name}", 0))
 
 
-def may_follow_a_lost_host() -> bool:
+def lock_patience(timeout: float) -> float:
+    """How long to wait for a folder. A lost host's lock lasts until the file server gives it up."""
     restarted = torchrun_count("RESTART_COUNT") or "SLURM_RESTART_COUNT" in os.environ
-    return bool(restarted) or _spans_hosts()
+    return min(timeout, _LOCK_SECONDS) if restarted or _spans_hosts() else 0
 
 
 def _spans_hosts() -> bool:

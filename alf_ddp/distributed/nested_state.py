@@ -1,7 +1,7 @@
 """Splits a nested state into JSON and named tensors, and joins them again. Nothing is pickled."""
 
 import math
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
@@ -38,6 +38,8 @@ def split_state(state: Any) -> tuple[Any, dict[str, Tensor | Pieces]]:
         prefix = name and f"{name}/"
         if type(value) in (dict, OrderedDict):  # not a subclass, which would come back changed
             return {"dict": [[split(k, name), split(v, f"{prefix}{k}")] for k, v in value.items()]}
+        if type(value) is Counter:  # MultiStepLR's milestones
+            return {"counter": split(list(value.elements()), name)}
         if type(value) in (list, tuple):
             members = [split(member, f"{prefix}{i}") for i, member in enumerate(value)]
             return members if isinstance(value, list) else {"tuple": members}
@@ -62,7 +64,7 @@ def join_state(outline: Any, tensors: Mapping[str, StoredTensor]) -> Any:
         return tensors[content].read().numpy()
     if kind == "float":
         return float(content)
-    return {"dict": dict, "tuple": tuple}[kind](join_state(content, tensors))
+    return {"dict": dict, "tuple": tuple, "counter": Counter}[kind](join_state(content, tensors))
 
 
 def read_tensors(state: Any) -> Any:

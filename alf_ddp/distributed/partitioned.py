@@ -240,6 +240,13 @@ class PartitionedOptimizer(torch.optim.Optimizer):
         return slices, max(sum(map(len, each)) for each in slices)
 
 
+def holdings(optimizer: torch.optim.Optimizer) -> tuple[torch.optim.Optimizer, list[Piece]]:
+    """The optimizer that has this worker's state, and the parts of parameters that it is for."""
+    if isinstance(optimizer, PartitionedOptimizer):
+        return optimizer.local, optimizer.pieces
+    return optimizer, whole_pieces(optimizer)
+
+
 def _slice(flat: Tensor, span: range) -> Tensor:
     return flat[span.start : span.stop]
 

@@ -16,9 +16,9 @@ from alf_ddp.algorithms.learner import Learner, Partition
 from alf_ddp.algorithms.minibatches import Batching
 from alf_ddp.algorithms.off_policy import replay_bytes
 from alf_ddp.algorithms.schedules import follows_schedule
-from alf_ddp.algorithms.summaries import Summaries
 from alf_ddp.distributed.hardware import usable_memory
 from alf_ddp.distributed.nested_state import split_state
+from alf_ddp.distributed.summaries import Summaries
 from alf_ddp.environments import EnvironmentRecipe
 from alf_ddp.environments.environment import Environment
 from alf_ddp.errors import InputError, describe

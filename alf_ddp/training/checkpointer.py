@@ -7,7 +7,7 @@ from pathlib import Path
 
 from alf_ddp import run_folder
 from alf_ddp.algorithms import Algorithm
-from alf_ddp.distributed.checkpoints import CheckpointFolder
+from alf_ddp.distributed.checkpoints import DEFAULT_SECONDS, CheckpointFolder
 from alf_ddp.distributed.collectives import rank
 from alf_ddp.training.config import TrainerConfig
 from alf_ddp.training.horizon import Horizon
@@ -15,8 +15,6 @@ from alf_ddp.training.reporter import Reporter
 from alf_ddp.training.saved_run import run_parts
 
 _log = logging.getLogger(__name__)
-
-DEFAULT_SECONDS = 300
 
 
 class Checkpointer:

@@ -2,16 +2,14 @@
 
 import itertools
 import re
-import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import datetime
 from pathlib import Path
-from typing import IO
 
 from alf_ddp import run_folder
 from alf_ddp.distributed.checkpoints import CheckpointFolder
-from alf_ddp.distributed.files import try_lock
+from alf_ddp.distributed.files import lock_folder
 from alf_ddp.errors import InputError, printable
 from alf_ddp.training.changes import changes, settings_of
 from alf_ddp.training.description import read_description
@@ -43,7 +41,7 @@ def claim_folder(
         try:
             folder = root_dir or _new_folder(name)
             folder.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(_lock(folder, patience))
+            stack.enter_context(lock_folder(folder, patience))
             if has_trained(folder):
                 _require_same_run(folder, config_text, allow_change)
             else:
@@ -68,15 +66,6 @@ def _new_folder(name: str) -> Path:
         except FileExistsError:
             continue
     return folder
-
-
-def _lock(folder: Path, patience: float) -> IO[bytes]:
-    deadline = time.monotonic() + patience
-    while (lock := try_lock(folder / ".lock")) is None:
-        if time.monotonic() >= deadline:
-            raise InputError(f"Another run is training in {folder}. Choose another --root_dir.")
-        time.sleep(0.2)
-    return lock
 
 
 def _require_same_run(folder: Path, config_text: str, allow_change: bool) -> None:

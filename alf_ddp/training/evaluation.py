@@ -12,9 +12,9 @@ from torch import Tensor
 
 from alf_ddp.algorithms import Algorithm
 from alf_ddp.algorithms.rollout import Rollout
-from alf_ddp.algorithms.summaries import Summaries
 from alf_ddp.distributed.collectives import all_gather, patiently, rank, share, world_size
 from alf_ddp.distributed.processes import StopRequest
+from alf_ddp.distributed.summaries import Summaries
 from alf_ddp.environments import EnvironmentRecipe
 from alf_ddp.environments.environment import Environment
 from alf_ddp.environments.loaders import Env

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from alf_ddp.algorithms import Algorithm
-from alf_ddp.algorithms.summaries import Totals, merged
 from alf_ddp.distributed.collectives import all_gather, patiently, rank
+from alf_ddp.distributed.summaries import Totals, merged
 from alf_ddp.environments.environment import Environment
 from alf_ddp.environments.slots import Episode
 from alf_ddp.run_folder import RECENT_EPISODES

@@ -1,6 +1,5 @@
 """Starts a run: checks it, gives it a folder, and finds or starts its workers."""
 
-import atexit
 import multiprocessing
 import os
 import secrets
@@ -11,11 +10,10 @@ from functools import partial
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
 
 from alf_ddp import run_folder
 from alf_ddp.distributed import collectives, group
-from alf_ddp.distributed.files import unshared_workers
+from alf_ddp.distributed.files import require_shared
 from alf_ddp.distributed.hardware import choose_backend, choose_devices, usable_cores
 from alf_ddp.distributed.launch import launch, serialize
 from alf_ddp.environments import EnvironmentRecipe
@@ -28,8 +26,6 @@ from alf_ddp.training.gin_text import settings_as_gin
 from alf_ddp.training.inheritance import Inheritance
 from alf_ddp.training.trainer import RunResult
 from alf_ddp.training.worker import Job, Settings, work
-
-_LOCK_SECONDS = 120  # a lost host's lock lasts until the file server gives it up
 
 
 @dataclass(frozen=True)
@@ -187,27 +183,13 @@ def _join(
         torch.cuda.set_device(device)
     if not collectives.in_group():
         group.join_torchrun(choose_backend(job.devices), job.timeout)
-        atexit.register(group.leave)
     devices = collectives.all_gather(device, "the other workers' devices")
     with ExitStack() as stack:
-        mine: tuple[Path, int] | InputError | None = None
-        with collectives.patiently("the run folder"):
-            if collectives.rank() == 0:
-                patience = min(job.timeout, _LOCK_SECONDS) if group.may_follow_a_lost_host() else 0
-                try:
-                    mine = stack.enter_context(claim(patience)), job.seed
-                except InputError as error:
-                    mine = error
-        first = collectives.all_gather(mine, "the run folder")[0]
-        if isinstance(first, InputError):
-            raise first
-        assert first is not None
-        folder, seed = first
-        if strangers := unshared_workers(folder):
-            raise InputError(
-                f"Worker {strangers[0]} does not see worker 0's folder {folder}. All hosts must "
-                "share it, for the checkpoints: give a --root_dir on a network file system."
-            )
+        folder, seed = collectives.on_first_worker(
+            "the run folder",
+            lambda: (stack.enter_context(claim(group.lock_patience(job.timeout))), job.seed),
+        )
+        require_shared(folder)
         return work(replace(job, folder=folder, seed=seed, devices=devices))
 
 
@@ -215,10 +197,7 @@ def _count_workers(requested: int | None, joining: bool) -> tuple[int, int, int]
     """The workers in all, those on this machine, and this process's index among those."""
     if not joining:
         return requested or 1, requested or 1, 0
-    if group.under_torchrun():
-        layout = group.torchrun_layout()
-    else:  # a group that the caller made, taken to be on one machine
-        layout = dist.get_world_size(), dist.get_world_size(), dist.get_rank()
+    layout = group.joined_layout()
     if requested not in (None, layout[0]):
         raise InputError(
             f"num_workers is {requested}, but this process belongs to a job of {layout[0]} "

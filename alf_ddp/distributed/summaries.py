@@ -31,6 +31,9 @@ class Summaries:
             mask = mask.bool().expand_as(values)
             total = torch.where(mask, values.detach(), 0).sum(dtype=torch.float64)
             count = mask.sum()
+        self.add_total(name, total, count)
+
+    def add_total(self, name: str, total: Tensor | float, count: Tensor | float) -> None:
         old_total, old_count = self._totals.get(name, (0.0, 0))
         self._totals[name] = old_total + total, old_count + count
 

@@ -1,0 +1,128 @@
+"""Weights the gradients of a step's parts, and adds them up, as backward passes make them.
+
+The work is done where a gradient enters its parameter, before DDP sees it. So every term of the
+loss is weighted, and a loop may zero, inspect and clip `.grad` after each part, as it would after a
+whole batch: until the last part that holds zeros, and then the mean over all parts and workers.
+"""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from alf_ddp.adaptive.noise_scale import NoiseScale
+
+
+class Part(NamedTuple):
+    """What one worker passes through the model at once.
+
+    Attributes:
+        size: its samples; 0 if it is only padding.
+        total: the samples of the whole step, over all parts and workers.
+        weight: what to multiply its gradient by, so that DDP's average is the global mean.
+        scale: by what its loss exceeds the mean over its samples.
+    """
+
+    size: float
+    total: float
+    is_first: bool
+    is_last: bool
+    weight: float
+    scale: float = 1.0
+
+
+class Accumulator:
+    """Does nothing to backward passes while `part` is None."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.part: Part | None = None
+        self._module = module
+        self._signature: list[object] = []
+        self._hooks: list[tuple[object, Any]] = []
+        self._held: dict[Tensor, Tensor] = {}
+        self._noise: NoiseScale | None = None
+        self._sizes: list[float] = []
+        self._passes = 0
+        self._in_pass = False
+
+    def begin(self, part: Part, noise: NoiseScale | None = None) -> None:
+        """The next backward pass is that of `part`. `noise` gets to measure the step."""
+        if part.is_first:
+            self._held, self._sizes, self._passes, self._noise = {}, [], 0, noise
+            if noise:
+                noise.forget_parts()
+        self._sizes.append(part.size)
+        self.part, self._in_pass = part, False
+        if self._noise or part.weight != 1 or not (part.is_first and part.is_last):
+            self._hook()
+        else:
+            self.part = None
+
+    def close(self) -> None:
+        for _, handle in self._hooks:
+            handle.remove()
+        self._hooks, self._signature, self.part = [], [], None
+
+    def _hook(self) -> None:
+        parameters = [p for p in self._module.parameters() if _is_differentiable(p)]
+        signature: list[object] = [(id(p), p.dtype, p.device) for p in parameters]
+        if signature == self._signature:
+            return
+        part = self.part
+        self.close()
+        self.part, self._signature = part, signature
+        for parameter in parameters:
+            # Frozen ones too, which the loop may thaw before its next call.
+            was_trained = parameter.requires_grad
+            with torch.enable_grad():
+                node = torch.autograd.graph.get_gradient_edge(parameter.requires_grad_()).node
+            parameter.requires_grad_(was_trained)
+            hook = partial(self._on_gradient, parameter)
+            self._hooks.append((node, node.register_prehook(hook)))
+
+    def _on_gradient(self, parameter: Tensor, gradients: Any) -> Any:
+        if (part := self.part) is None:
+            return None
+        if not self._in_pass:
+            self._in_pass = True
+            # A callback that a callback queues runs after all others, DDP's among them.
+            queue = torch.autograd.Variable._execution_engine.queue_callback
+            queue(partial(queue, self._end_pass))
+        (gradient,) = gradients
+        if part.is_last:
+            self._release(parameter)
+        if gradient is None:
+            return None
+        if part.size and self._noise:
+            self._noise.add(parameter, gradient.detach(), part.size / part.scale**2)
+        if part.is_last and not part.size:
+            return (None,)  # padding's gradient may be NaN, as is the mean of nothing
+        if part.is_last:
+            return None if part.weight == 1 else (gradient * part.weight,)
+        if part.size:
+            if parameter not in self._held:
+                self._held[parameter] = torch.zeros_like(parameter)
+            self._held[parameter].add_(gradient.detach(), alpha=part.weight)
+        return (torch.zeros_like(gradient),)
+
+    def _release(self, parameter: Tensor) -> None:
+        if (held := self._held.pop(parameter, None)) is not None:
+            parameter.grad = held if parameter.grad is None else parameter.grad.add_(held)
+
+    def _end_pass(self) -> None:
+        self._in_pass = False
+        self._passes += 1
+        if self.part is None or not self.part.is_last:
+            return
+        for parameter in list(self._held):  # those that the last part did not use
+            self._release(parameter)
+        # The squares of two passes through one part are not the square of their sum.
+        if self._noise and self._passes == len(self._sizes):
+            self._noise.measure(sum(map(bool, self._sizes)), sum(self._sizes), self.part.total)
+
+
+def _is_differentiable(parameter: Tensor) -> bool:
+    return (parameter.is_floating_point() or parameter.is_complex()) and not nn.parameter.is_lazy(
+        parameter
+    )

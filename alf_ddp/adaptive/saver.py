@@ -1,0 +1,157 @@
+"""What the checkpoint of a user's loop holds, and the folder that it is kept in.
+
+The parts are `loop`, from rank 0, and `worker-<rank>`, with that worker's generators and what it
+holds of the optimizer's state.
+"""
+
+import copy
+from collections.abc import MutableMapping
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+from torch import nn
+
+from alf_ddp import run_folder
+from alf_ddp.adaptive.metrics import Metrics
+from alf_ddp.adaptive.stepper import Stepper
+from alf_ddp.distributed.checkpoints import Checkpoint, CheckpointFolder
+from alf_ddp.distributed.collectives import on_first_worker, rank, world_size
+from alf_ddp.distributed.consistency import check_parameters_agree
+from alf_ddp.distributed.files import lock_folder, require_shared
+from alf_ddp.distributed.group import lock_patience
+from alf_ddp.distributed.nested_state import read_tensors, split_state
+from alf_ddp.errors import InputError, NotFinite, printable
+from alf_ddp.randomness import get_global_generators, set_global_generators
+
+FORMAT_VERSION = 1
+
+
+class Saver:
+    """Every worker has one, and calls it with the others. Without a folder, nothing is saved."""
+
+    def __init__(self, module: nn.Module, stepper: Stepper, metrics: Metrics, keep: int) -> None:
+        self._module, self._stepper, self._metrics, self._keep = module, stepper, metrics, keep
+        self._folder: CheckpointFolder | None = None
+        self._lock: IO[bytes] | None = None
+        self._checkpoint: Checkpoint | None = None
+        self._registered: dict[str, Any] = {}
+        self._unclaimed: dict[str, Any] = {}  # saved states that nothing has registered yet
+
+    def open(self, root_dir: Path, timeout: float) -> dict[str, Any] | None:
+        """Takes the folder, and restores its checkpoint. Gives what `save` was given with that."""
+        on_first_worker("the run folder", lambda: self._claim(root_dir, timeout))
+        require_shared(root_dir)
+        self._folder = CheckpointFolder(root_dir / run_folder.CHECKPOINTS)
+        if (checkpoint := self._folder.latest()) is None:
+            return None
+        name = printable(str(root_dir))
+        if "loop" not in checkpoint.parts:
+            raise InputError(f"{name} holds a run of another kind. Choose another root_dir.")
+        loop = checkpoint.read("loop")
+        if loop["format_version"] > FORMAT_VERSION:
+            raise InputError(f"{name} has a format that is newer than this alf_ddp. Upgrade it.")
+        self._checkpoint, self._unclaimed = checkpoint, read_tensors(loop["registered"])
+        self.restore()
+        return dict(read_tensors(loop["run"]))
+
+    def close(self) -> None:
+        if self._lock:
+            self._lock.close()
+
+    def register(self, name: str, state: Any) -> None:
+        is_stateful = hasattr(state, "state_dict") and hasattr(state, "load_state_dict")
+        if not (is_stateful or isinstance(state, MutableMapping)):
+            raise InputError(
+                f"{name!r} is a {type(state).__name__}, which cannot be filled again. Register a "
+                "dict, or an object with state_dict and load_state_dict."
+            )
+        if name in self._registered:
+            raise InputError(f"{name!r} is registered already. Choose another name.")
+        if not hasattr(state, "state_dict") or isinstance(state, nn.Module):
+            split_state({name: _state_of(state)})  # refuses now what no checkpoint could hold
+        self._registered[name] = state
+        if name in self._unclaimed:
+            _fill(state, self._unclaimed.pop(name))
+
+    def save(self, step: int, run: dict[str, Any]) -> None:
+        check_parameters_agree(self._module)
+        if self._folder is None:
+            return
+        for name, parameter in self._module.named_parameters():
+            if parameter.requires_grad and not parameter.isfinite().all():
+                raise NotFinite(
+                    f"After step {step}, {name} is not finite, so no checkpoint was written. Check "
+                    "the data, or lower the learning rate."
+                )
+        registered = {name: _state_of(state) for name, state in self._registered.items()}
+        loop = {
+            "format_version": FORMAT_VERSION,
+            "workers": world_size(),
+            "run": run,
+            "model": self._module.state_dict(),
+            "stepper": self._stepper.shared_state(),
+            "metrics": self._metrics.state_dict(),
+            "registered": self._unclaimed | registered,
+        }
+        mine = {
+            "optimizer": self._stepper.own_state(),
+            "generators": get_global_generators(self._device()),
+        }
+        parts = {f"worker-{rank()}": mine} | ({"loop": loop} if rank() == 0 else {})
+        self._checkpoint = None
+        self._folder.save(step, lambda: parts, self._keep)
+
+    def restore(self) -> None:
+        """Sets all back to the checkpoint that the run was opened with, if it has saved none."""
+        if (checkpoint := self._checkpoint) is None:
+            return
+        loop = checkpoint.read("loop")
+        workers = [checkpoint.read(f"worker-{worker}") for worker in range(loop["workers"])]
+        try:
+            self._module.load_state_dict(read_tensors(loop["model"]))
+        except RuntimeError as error:
+            reason = printable([*str(error).splitlines(), ""][1].strip()[:200])
+            raise InputError(
+                f"The weights in {printable(str(checkpoint.path))} do not fit the model ({reason})."
+                " Go back to the earlier model, or choose another root_dir."
+            ) from error
+        parts = [worker["optimizer"] for worker in workers if worker["optimizer"]]
+        self._stepper.load_states(loop["stepper"], parts)
+        self._metrics.load_state_dict(loop["metrics"])
+        for name in self._registered.keys() & loop["registered"].keys():
+            _fill(self._registered[name], read_tensors(loop["registered"][name]))
+
+    def restore_generators(self) -> bool:
+        """Whether this worker had its own. A new one takes rank 0's, and must part from them."""
+        if (checkpoint := self._checkpoint) is None:
+            return False
+        is_known = f"worker-{rank()}" in checkpoint.parts
+        states = checkpoint.read(f"worker-{rank() if is_known else 0}")["generators"]
+        set_global_generators(read_tensors(states), self._device())
+        return is_known
+
+    def _claim(self, root_dir: Path, timeout: float) -> None:
+        try:
+            root_dir.mkdir(parents=True, exist_ok=True)
+            self._lock = lock_folder(root_dir, lock_patience(timeout))
+        except OSError as error:
+            reason = "It is a file" if isinstance(error, FileExistsError) else error.strerror
+            raise InputError(
+                f"The run cannot be written to {printable(str(root_dir))}: {reason}. "
+                "Choose another root_dir."
+            ) from error
+
+    def _device(self) -> torch.device:
+        return next(self._module.parameters()).device
+
+
+def _state_of(state: Any) -> Any:
+    return state.state_dict() if hasattr(state, "state_dict") else dict(state)
+
+
+def _fill(state: Any, saved: Any) -> None:
+    if hasattr(state, "load_state_dict"):
+        state.load_state_dict(copy.copy(saved))
+    else:
+        state.update(saved)
