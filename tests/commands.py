@@ -126,13 +126,16 @@ def weights(folder):
     return load_file(Path(folder, "model.safetensors"))
 
 
-def assert_same_run(actual, expected, tolerance=1e-9, weights_tolerance=None):
+def assert_same_run(actual, expected, tolerance=1e-9, weights_tolerance=None, ignored=None):
     assert len(episodes(expected)) > 0
     np.testing.assert_allclose(episodes(actual), episodes(expected), rtol=0, atol=tolerance)
     most = tolerance if weights_tolerance is None else weights_tolerance
     torch.testing.assert_close(weights(actual), weights(expected), rtol=0, atol=most)
     untimed = [
-        [{k: v for k, v in row.items() if "second" not in k} for row in metrics(folder)]
+        [
+            {k: v for k, v in row.items() if "second" not in k and k != ignored}
+            for row in metrics(folder)
+        ]
         for folder in (actual, expected)
     ]
     for ours, theirs in zip(*untimed, strict=True):

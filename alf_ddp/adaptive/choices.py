@@ -56,6 +56,15 @@ def read_choices(source: str | os.PathLike[str]) -> list[Choice]:
     return sorted(choices, key=lambda choice: choice.step)
 
 
+def check_choices(choices: Sequence[Choice], base: int, most: int) -> None:
+    for choice in choices:
+        if choice.base != base or not base <= choice.batch_size <= most:
+            raise InputError(
+                f"The batch size to replay goes from {choice.base} to {choice.batch_size}, and "
+                f"this run's from {base} up to {most}. Use the other run's settings."
+            )
+
+
 def _checked(entry: dict[str, object]) -> Choice:
     for field, least in (("step", 0), ("batch_size", 1), ("base", 1)):
         check_integer(field, entry[field], least)

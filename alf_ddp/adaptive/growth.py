@@ -8,18 +8,17 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from alf_ddp.adaptive.choices import Choice, write_choices
+from alf_ddp.adaptive.choices import Choice, check_choices, write_choices
 from alf_ddp.adaptive.goodput import Ladder, gain, goodputs
 from alf_ddp.adaptive.noise_scale import NoiseScale
 from alf_ddp.distributed.collectives import all_gather, rank
-from alf_ddp.errors import InputError
 
 _log = logging.getLogger(__name__)
 
 _INTERVAL = 16  # steps between two decisions
 _TIMINGS = 64  # the latest that are kept for each size
 _MARGIN = 1.05  # how much better another size must promise to be
-_VOTES_TO_TURN = 3  # decisions in a row that it takes to undo the last change
+_PATIENCE = (2, 32)  # decisions in a row that it takes to turn back; it doubles with each turn
 _GAIN_MARGIN = 0.03  # a smaller change of the gain is not worth a line in the log
 
 
@@ -39,7 +38,7 @@ class Growth:
         self._choices: list[Choice] = []
         self._ladder: Ladder = {}
         self._seconds: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=_TIMINGS))
-        self._heading = self._votes = 0
+        self._heading, self._votes, self._patience = 0, 0, _PATIENCE[0]
 
     @property
     def choice(self) -> Choice:
@@ -96,8 +95,10 @@ class Growth:
         best = max(worth, key=worth.__getitem__)
         heading = 0 if worth[best] < _MARGIN * worth[size] else 1 if best > size else -1
         self._votes = self._votes + 1 if heading * self._heading < 0 else 0
-        if not heading or 0 < self._votes < _VOTES_TO_TURN:
+        if not heading or 0 < self._votes < self._patience:
             return size
+        if self._votes:
+            self._patience = min(2 * self._patience, _PATIENCE[1])
         self._heading, self._votes = heading, 0
         sizes = list(worth)
         return sizes[sizes.index(size) + heading]
@@ -105,11 +106,7 @@ class Growth:
     def _replay(self, step: int, base: int) -> None:
         index = bisect.bisect_right(self._replayed, step, key=lambda choice: choice.step)
         choice = self._replayed[max(index - 1, 0)]
-        if choice.base != base or choice.batch_size > max(self._ladder):
-            raise InputError(
-                f"The batch sizes to replay go from {choice.base} to {choice.batch_size}, and this "
-                f"run's from {base} up to {max(self._ladder)}. Use the other run's settings."
-            )
+        check_choices([choice], base, max(self._ladder))
         self._take(choice)
 
     def _take(self, choice: Choice | None) -> None:

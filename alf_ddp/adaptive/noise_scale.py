@@ -16,7 +16,7 @@ from alf_ddp.errors import InputError
 
 _WARM_UP = 2  # steps in which Adam's second moment is missing, or mere noise
 _WINDOW = (8, 1000)  # the least and the most steps averaged over; between them, a quarter of all
-_LARGEST = 1e9  # stands for a gradient that cannot be told from zero
+_REACH = 30  # times the samples averaged over: the value where no signal shows through the noise
 # Adam bounds the step of a weight that it has hardly seen, such as a rare word's. So do we.
 _OUTLIER = 1e-3
 
@@ -41,8 +41,8 @@ class NoiseScale:
         if freedom < 1e-9 or whole <= 0:
             return None
         trace = max(spread / freedom, 0.0)
-        signal = (whole - trace * steps) / samples
-        return float(trace / signal) if signal * _LARGEST > trace else _LARGEST
+        signal = max((whole - trace * steps) / samples, trace / (_REACH * samples))
+        return float(trace / signal)
 
     def add(self, parameter: Tensor, gradient: Tensor, size: float) -> None:
         """Notes the mean `gradient` of a part that has `size` samples."""

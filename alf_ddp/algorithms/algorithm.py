@@ -15,6 +15,7 @@ from alf_ddp.algorithms import sampling
 from alf_ddp.algorithms.learner import Group, Learner, Partition
 from alf_ddp.algorithms.minibatches import Batching, MemberNoise, Share
 from alf_ddp.algorithms.optimizers import Adam, Optimizer
+from alf_ddp.algorithms.pace import Pace
 from alf_ddp.algorithms.records import AlgStep, LossInfo, split_steps, stack_steps
 from alf_ddp.algorithms.rollout import Rollout, is_empty, restarted
 from alf_ddp.distributed import activate_ddp, data_distributed
@@ -270,11 +271,15 @@ class Algorithm(nn.Module):
             )
         return loss_info
 
-    def _update(self, loss_info: LossInfo, count: int | None) -> None:
+    def _update(self, loss_info: LossInfo, count: int | None, adds_up: bool = False) -> None:
         assert self._learner is not None
-        self._learner.update(loss_info, count, self.progress)
-        self.num_updates += 1
-        self.after_update()
+        if self._learner.update(loss_info, count, self.progress, adds_up):
+            self.num_updates += 1
+            self.after_update()
+
+    @property
+    def _pace(self) -> Pace | None:
+        return self._learner.pace if self._learner else None
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy is the model alone: environments cannot be shared, and often not pickled.

@@ -3,12 +3,14 @@
 import logging
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from alf_ddp.algorithms.optimizers import Optimizer
+from alf_ddp.algorithms.pace import Pace, PaceSettings
 from alf_ddp.algorithms.records import LossInfo
 from alf_ddp.distributed import PartitionedOptimizer, global_mean_loss
 from alf_ddp.distributed.collectives import all_gather, rank, waiting_for
@@ -51,6 +53,7 @@ class Learner:
         partition: Partition | None = None,
     ) -> None:
         self.is_partitioned = partition is not None
+        self.pace: Pace | None = None
         self._module = module
         self._groups = groups
         self._summaries = summaries
@@ -71,6 +74,9 @@ class Learner:
                 )
                 for group, optimizer in zip(groups, self._optimizers, strict=True)
             ]
+
+    def set_pace(self, settings: PaceSettings) -> None:
+        self.pace = Pace(self._module, self._optimizers, self._summaries, settings)
 
     def state_dict(self) -> dict[str, Any]:
         """What this worker holds of each optimizer's state."""
@@ -106,32 +112,46 @@ class Learner:
         for group, optimizer in zip(self._groups, self._optimizers, strict=True):
             yield group.name or "main", *holdings(optimizer), names
 
-    def update(self, info: LossInfo, count: int | None, progress: float) -> None:
-        """Descends `info.loss`, of which `count` entries count over all workers, if known."""
+    def update(
+        self, info: LossInfo, count: int | None, progress: float, adds_up: bool = False
+    ) -> bool:
+        """Descends `info.loss`, of which `count` entries count over all workers, if known.
+
+        Args:
+            adds_up: the step waits for the last unroll of the pace's round.
+
+        Returns:
+            Whether the step was taken.
+        """
         terms = {"loss": info.loss} | {f"loss/{k}": v for k, v in (info.extra or {}).items()}
         loss = global_mean_loss(info.loss, info.mask, count)
         for optimizer in self._optimizers:
             optimizer.zero_grad()
-        with waiting_for("the exchange of gradients"):
+        measuring = self.pace.backward(info, count, adds_up) if self.pace else nullcontext()
+        with waiting_for("the exchange of gradients"), measuring:
             # The factor is 1, or NaN if this worker's loss is not finite. So the averaged
             # gradient tells every worker about it, at no further collective.
             loss.backward(1 + 0 * loss.detach())
 
-        norms = list(map(_clip, self._groups, self._optimizers))
-        if not all(norm is None or norm.isfinite() for norm in norms):
-            raise NotFinite(f"{self._blame(terms, info.mask)} is not finite")
-        for group, optimizer, norm in zip(self._groups, self._optimizers, norms, strict=True):
-            if norm is not None:
-                self._step(group, optimizer, norm, progress)
+        if is_due := not (adds_up and self.pace and not self.pace.is_last_unroll):
+            norms = list(map(_clip, self._groups, self._optimizers))
+            if not all(norm is None or norm.isfinite() for norm in norms):
+                raise NotFinite(f"{self._blame(terms, info.mask)} is not finite")
+            for group, optimizer, norm in zip(self._groups, self._optimizers, norms, strict=True):
+                if norm is not None:
+                    self._step(group, optimizer, norm, progress)
         for name, values in terms.items():
             self._summaries.add(
                 name, values, info.mask if values.shape == info.loss.shape else None
             )
+        return is_due
 
     def _step(
         self, group: Group, optimizer: torch.optim.Optimizer, norm: Tensor, progress: float
     ) -> None:
         rate = group.settings.learning_rate(progress)
+        if self.pace:
+            rate *= self.pace.rate_factor(optimizer)
         for each in optimizer.param_groups:
             each["lr"] = rate
         optimizer.step()

@@ -1,6 +1,7 @@
 """The base class of algorithms that learn from each unroll and then drop it."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,9 @@ from torch.utils._pytree import tree_map_only
 
 from alf_ddp.algorithms.algorithm import Algorithm
 from alf_ddp.algorithms.minibatches import Batching, Share, deal
-from alf_ddp.algorithms.records import Experience, LossInfo, stack_steps, take_rows
+from alf_ddp.algorithms.records import Experience, LossInfo, join_steps, stack_steps, take_rows
 from alf_ddp.algorithms.rollout import is_empty
-from alf_ddp.distributed import data_distributed
+from alf_ddp.distributed import data_distributed, no_sync
 from alf_ddp.environments import TimeStep
 from alf_ddp.environments.environment import Environment
 from alf_ddp.errors import InputError
@@ -24,6 +25,8 @@ class OnPolicyAlgorithm(Algorithm):
 
     One that defines `train_step` learns from each unroll in epochs of minibatches instead.
     """
+
+    _unrolls: tuple[Experience, ...] = ()  # those that wait for the rest of their round
 
     def estimate_value(self, time_step: TimeStep, state: Any) -> Tensor:
         """The return `[B]` expected from here, for episodes that go on unseen. By default 0."""
@@ -39,19 +42,26 @@ class OnPolicyAlgorithm(Algorithm):
 
     def train_iter(self, unroll_length: int) -> None:
         in_epochs = self._defines("train_step")
-        with torch.set_grad_enabled(not in_epochs):
+        waits = self._pace is not None and not self._pace.is_last_unroll
+        with torch.set_grad_enabled(not in_epochs), no_sync(self) if waits else nullcontext():
             experience = self.unroll(unroll_length)
             self.normalizers.update()
             reward = self.normalizers.reward(experience.reward)
             experience = self.preprocess_experience(experience._replace(reward=reward))
-        rollout = self._attached()
-        if not in_epochs:
-            loss_info = self._checked_loss(experience)
-            count = unroll_length * rollout.environment.total_slots
-            self._update(loss_info, count if loss_info.mask is None else None)
+        if in_epochs:
+            self._unrolls += (experience,)
+            if not waits:
+                self._learn_in_epochs()
             return
+        loss_info = self._checked_loss(experience)
+        count = unroll_length * self._attached().environment.total_slots
+        self._update(loss_info, count if loss_info.mask is None else None, adds_up=True)
+
+    def _learn_in_epochs(self) -> None:
+        rollout, unrolls, self._unrolls = self._attached(), self._unrolls, ()
+        experience = unrolls[0] if len(unrolls) == 1 else join_steps(unrolls)
         noise = SlotNoise(rollout.seed, "minibatch", rollout.environment.slots)
-        for batch, share in self._minibatches(experience):
+        for batch, share in self._minibatches(experience, len(unrolls)):
             noise.seek(self.num_updates)
             loss_info, known_count = self._minibatch_loss(batch, share, noise)
             if self.should_stop(loss_info):
@@ -100,11 +110,13 @@ class OnPolicyAlgorithm(Algorithm):
             )
         return batching.minibatches_of(length)
 
-    def _minibatches(self, experience: Experience) -> Iterator[tuple[Experience, Share]]:
-        """Cuts the unroll into sequences, and deals out each of them once in each epoch."""
+    def _minibatches(
+        self, experience: Experience, unrolls: int = 1
+    ) -> Iterator[tuple[Experience, Share]]:
+        """Cuts the unrolls into sequences, and deals out each of them once in each epoch."""
         rollout, plan = self._attached(), self._batching
         slots, total_slots = rollout.environment.slots, rollout.environment.total_slots
-        size, length = plan.mini_batch_size, plan.mini_batch_length
+        size, length = unrolls * (plan.mini_batch_size or 0), plan.mini_batch_length
         assert size
         assert length
         per_slot = len(experience.done) // length

@@ -90,6 +90,11 @@ def stack_steps(steps: Sequence[Any]) -> Any:
     return tree_map(_stack, *steps)
 
 
+def join_steps(sequences: Sequence[Any]) -> Any:
+    """Nests of `[T, B, ...]` as one, end to end."""
+    return tree_map(lambda *leaves: None if leaves[0] is None else torch.cat(leaves), *sequences)
+
+
 def tensors_in(nest: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(nest) if isinstance(leaf, Tensor)]
 

@@ -11,10 +11,12 @@ import torch
 from gymnasium import Space
 
 from alf_ddp import algorithms
-from alf_ddp.algorithms import Algorithm
+from alf_ddp.adaptive.choices import check_choices, read_choices
+from alf_ddp.algorithms import Algorithm, OnPolicyAlgorithm
 from alf_ddp.algorithms.learner import Learner, Partition
 from alf_ddp.algorithms.minibatches import Batching
 from alf_ddp.algorithms.off_policy import replay_bytes
+from alf_ddp.algorithms.pace import PaceSettings
 from alf_ddp.algorithms.schedules import follows_schedule
 from alf_ddp.distributed.hardware import usable_memory
 from alf_ddp.distributed.nested_state import split_state
@@ -69,6 +71,25 @@ def plan_batches(config: TrainerConfig, algorithm: Algorithm, environment: Envir
     return plan
 
 
+def plan_pace(
+    config: TrainerConfig, algorithm: Algorithm, plan: Batching, slots: int, folder: Path | None
+) -> PaceSettings | None:
+    """None unless the noise scale is to be measured."""
+    if not config._measures_noise:
+        return None
+    if config.max_unrolls_per_update > 1 and not isinstance(algorithm, OnPolicyAlgorithm):
+        raise InputError(
+            f"TrainerConfig.max_unrolls_per_update is for on-policy algorithms, which "
+            f"{type(algorithm).__name__} is not. Remove it, and raise mini_batch_size instead."
+        )
+    base = config.unroll_length * slots
+    if plan.mini_batch_size and plan.mini_batch_length:
+        base = min(base, plan.mini_batch_size * plan.mini_batch_length)
+    replayed = [] if config.batch_sizes_from is None else read_choices(config.batch_sizes_from)
+    check_choices(replayed, base, base * config.max_unrolls_per_update)
+    return PaceSettings(base, config.max_unrolls_per_update, folder, replayed)
+
+
 def has_schedule(algorithm: Algorithm) -> bool:
     return any(map(follows_schedule, [algorithm, *(g.settings for g in algorithm._groups())]))
 
@@ -108,6 +129,7 @@ def check_run(
         spaces = environment.observation_space, environment.action_space
         algorithm = build_algorithm(config, *spaces, seed)
         plan = plan_batches(config, algorithm, environment)
+    plan_pace(config, algorithm, plan, slots, None)
     name = type(algorithm).__name__
     if not any(parameter.requires_grad for parameter in algorithm.parameters()):
         raise InputError(f"{name} has no parameters to train.")

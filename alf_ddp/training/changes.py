@@ -14,7 +14,7 @@ _FREE = {
         f"TrainerConfig.{name}"
         for name in (
             *("num_iterations", "num_env_steps", "summary_interval", "summarize_grads_and_vars"),
-            *("evaluate", "eval_interval", "num_eval_episodes"),
+            *("evaluate", "eval_interval", "num_eval_episodes", "summarize_noise_scale"),
             *("checkpoint_interval", "num_checkpoints"),
             *("partition_optimizer", "reduce_scatter_gradients"),
         )

@@ -1,5 +1,6 @@
 """The settings of the training loop."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -16,6 +17,7 @@ _COUNTS = {
     "num_eval_episodes": 1,
     "checkpoint_interval": 0,
     "num_checkpoints": 1,
+    "max_unrolls_per_update": 1,
     "mini_batch_size": 1,
     "mini_batch_length": 1,
     "num_updates_per_train_iter": 1,
@@ -24,6 +26,7 @@ _COUNTS = {
 }
 _FLAGS = (
     "summarize_grads_and_vars",
+    "summarize_noise_scale",
     "normalize_observations",
     "normalize_rewards",
     "evaluate",
@@ -45,6 +48,7 @@ class TrainerConfig:
         dtype: 'float32' or 'float64'.
         summary_interval: the iterations between two summaries.
         summarize_grads_and_vars: add histograms of parameters and gradients to TensorBoard.
+        summarize_noise_scale: report the gradient noise scale, in steps.
         normalize_observations: standardize their floating-point parts by running statistics.
         normalize_rewards: divide them by the running deviation of the discounted return.
         evaluate: play `num_eval_episodes` greedily every `eval_interval` iterations, and last.
@@ -52,6 +56,8 @@ class TrainerConfig:
         num_checkpoints: how many of the latest are kept.
         partition_optimizer: divide the optimizers' state among the workers.
         reduce_scatter_gradients: with that, send each worker only the gradients that it needs.
+        max_unrolls_per_update: on-policy batches may grow to this many unrolls, where that pays.
+        batch_sizes_from: with that, a run's folder whose choices to take in place of timing.
         mini_batch_size: the sequences in a minibatch.
         mini_batch_length: the consecutive steps in each.
         num_updates_per_train_iter: minibatches from replay in an iteration; for PPO, epochs.
@@ -69,6 +75,7 @@ class TrainerConfig:
     dtype: str = "float32"
     summary_interval: int = 50
     summarize_grads_and_vars: bool = False
+    summarize_noise_scale: bool = False
     normalize_observations: bool = False
     normalize_rewards: bool = False
     evaluate: bool = False
@@ -78,6 +85,8 @@ class TrainerConfig:
     num_checkpoints: int = 2
     partition_optimizer: bool = False
     reduce_scatter_gradients: bool = False
+    max_unrolls_per_update: int = 1
+    batch_sizes_from: str | None = None
     mini_batch_size: int | None = None
     mini_batch_length: int | None = None
     num_updates_per_train_iter: int | None = None
@@ -110,3 +119,21 @@ class TrainerConfig:
                 "TrainerConfig.reduce_scatter_gradients needs TrainerConfig.partition_optimizer. "
                 "Set both to True, or neither."
             )
+        if self.reduce_scatter_gradients and self._measures_noise:
+            raise InputError(
+                "The noise scale needs whole gradients, which no worker has with "
+                "TrainerConfig.reduce_scatter_gradients. Set that to False."
+            )
+        if self.batch_sizes_from is not None:
+            if not isinstance(self.batch_sizes_from, str | os.PathLike):
+                raise InputError("TrainerConfig.batch_sizes_from must name a folder, in quotes.")
+            object.__setattr__(self, "batch_sizes_from", os.fspath(self.batch_sizes_from))
+            if self.max_unrolls_per_update == 1:
+                raise InputError(
+                    "TrainerConfig.batch_sizes_from needs TrainerConfig.max_unrolls_per_update. "
+                    "Set that as the other run had it."
+                )
+
+    @property
+    def _measures_noise(self) -> bool:
+        return self.summarize_noise_scale or self.max_unrolls_per_update > 1

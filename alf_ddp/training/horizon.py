@@ -22,6 +22,9 @@ class Horizon:
     def progress(self, env_steps: int) -> float:
         return min(env_steps / self.schedule_steps, 1.0) if self.schedule_steps else 0.0
 
+    def remaining(self, iteration: int) -> int | None:
+        return None if self.last_iteration is None else self.last_iteration - iteration
+
     def is_reached(self, iteration: int) -> bool:
         return self.last_iteration is not None and iteration >= self.last_iteration
 

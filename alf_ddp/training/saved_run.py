@@ -41,6 +41,7 @@ def run_parts(algorithm: Algorithm, horizon: Horizon, reporter_state: Any) -> di
             "slot_layout": _slot_layout(algorithm, environment, algorithm._batching),
             "schedule_steps": horizon.schedule_steps,
             "reporter": reporter_state,
+            "pace": algorithm._pace and algorithm._pace.state_dict(),
         }
     assert algorithm._learner is not None
     if rank() == 0 or algorithm._learner.is_partitioned:
@@ -101,6 +102,8 @@ class SavedRun:
         assert algorithm._learner is not None
         parts = [part for part in self._checkpoint.parts if part.startswith("optimizer-")]
         algorithm._learner.load_state_dict([self._checkpoint.read(part) for part in parts])
+        if algorithm._pace and self._shared.get("pace"):
+            algorithm._pace.load_state_dict(self._shared["pace"])
         if self._slots:
             algorithm._load_slot_states(self._slots)
         environment = algorithm._attached().environment

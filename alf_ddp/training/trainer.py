@@ -1,6 +1,7 @@
 """The training loop. Every worker runs it, and takes the same branches."""
 
 import time
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -43,11 +44,14 @@ def run_loop(
     """Trains up to the horizon, or until a signal reaches any worker."""
     watch, environment = DriftWatch(algorithm), algorithm._attached().environment
     iteration, last_report = reporter.iteration, time.monotonic()
+    pace, save_is_owed = algorithm._pace, False
     while not horizon.is_reached(iteration):
+        unroll = pace.unroll(horizon.remaining(iteration)) if pace else nullcontext()
         iteration += 1
         algorithm.progress = horizon.progress(environment.env_steps)
         try:
-            algorithm.train_iter(config.unroll_length)
+            with unroll:
+                algorithm.train_iter(config.unroll_length)
         except NotFinite as error:
             reporter.report(iteration, summarize=True)
             raise NotFinite(
@@ -57,8 +61,12 @@ def run_loop(
 
         # Signals and clocks differ between workers, so they agree on both.
         is_late = time.monotonic() - last_report > _REPORT_SECONDS
-        mine = torch.tensor([stop.signal_number, is_late, checkpointer.is_due(iteration)])
+        is_due = checkpointer.is_due(iteration) or save_is_owed
+        mine = torch.tensor([stop.signal_number, is_late, is_due])
         signal_number, report, save = all_max(mine, f"the end of iteration {iteration}").tolist()
+        save_is_owed = False
+        if pace and pace.is_amid_round:  # no checkpoint holds a round's unrolls
+            save_is_owed, save, signal_number = save, False, 0
         finished = horizon.is_reached(iteration)
         last = finished or signal_number > 0
         watch.check(iteration, now=last or save)

@@ -25,7 +25,7 @@ from alf_ddp.environments import EnvironmentRecipe
 from alf_ddp.environments.environment import Environment
 from alf_ddp.errors import InputError, Interrupted, TrainingError, describe
 from alf_ddp.randomness import seed_global_generators
-from alf_ddp.training.assembly import build_algorithm, plan_batches
+from alf_ddp.training.assembly import build_algorithm, plan_batches, plan_pace
 from alf_ddp.training.checkpointer import Checkpointer
 from alf_ddp.training.claim import has_trained
 from alf_ddp.training.config import TrainerConfig
@@ -193,6 +193,9 @@ def _ready_algorithm(
         rollout = Rollout(environment, job.seed, state)
     partition = Partition(config.reduce_scatter_gradients) if config.partition_optimizer else None
     algorithm._attach(rollout, plan, partition)
+    assert algorithm._learner is not None
+    if pace := plan_pace(config, algorithm, plan, environment.total_slots, job.folder):
+        algorithm._learner.set_pace(pace)
     if saved:
         saved.load_rest(algorithm, job.seed)
     return algorithm

@@ -1,0 +1,11 @@
+import pytest
+
+from alf_ddp.adaptive.run import Run
+
+
+@pytest.fixture(autouse=True)
+def _no_run_is_left():
+    yield
+    if Run.current is not None:
+        Run.current.close()
+        Run.current = None

@@ -1,0 +1,266 @@
+"""The iterators alone. In the property tests, one process plays each worker in turn."""
+
+import itertools
+import tracemalloc
+from contextlib import contextmanager
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils.data import DataLoader, TensorDataset
+
+from alf_ddp import InputError
+from alf_ddp.adaptive import AdaptiveBPTTIterator, AdaptiveDataIterator
+from alf_ddp.adaptive.shuffle import shuffled
+
+
+@contextmanager
+def as_worker(rank, workers):
+    answers = {"is_initialized": True, "get_rank": rank, "get_world_size": workers}
+    functions = {name: lambda answer=answer: answer for name, answer in answers.items()}
+    with mock.patch.multiple(torch.distributed, **functions):
+        yield
+
+
+# Each start: its workers, its batch size, its bound on a part, and the steps that it takes.
+starts = st.lists(
+    st.tuples(
+        st.integers(1, 5), st.integers(1, 12), st.none() | st.integers(1, 4), st.integers(1, 4)
+    ),
+    min_size=1,
+    max_size=5,
+)
+
+
+def one_epoch(make, read, plan):
+    """What all workers read, restarting as `plan` says; the last start goes on to the end."""
+    seen, state = [], None
+    for number, (workers, size, most, steps) in enumerate(plan, start=1):
+        counts, states = [], []
+        for rank in range(workers):
+            data = make(size, (None, most))
+            with as_worker(rank, workers):
+                if state:
+                    data.load_state_dict(state)
+                batches = taken = 0
+                for batch in data:
+                    seen += read(data, batch)
+                    batches += 1
+                    taken += data._portion.is_last
+                    if taken == steps and number < len(plan):
+                        break
+            counts.append(batches)
+            states.append(data.state_dict())
+        assert counts == [counts[0]] * workers
+        state = states[0]
+        assert states == [state] * workers
+        if state["cursor"] is None:
+            break
+    return seen
+
+
+@settings(max_examples=150)
+@given(st.integers(1, 60), starts, st.booleans())
+def test_each_sample_comes_once_with_equal_steps_through_any_restarts(length, plan, shuffle):
+    def make(size, bounds):
+        return AdaptiveDataIterator(
+            np.arange(length), size, shuffle=shuffle, local_bsz_bounds=bounds
+        )
+
+    def read(data, batch):
+        assert 1 <= len(batch) <= (data._limits.local_bsz_bounds[1] or length)
+        assert data.indices == ([] if data.is_padding else batch.tolist())
+        return data.indices
+
+    assert sorted(one_epoch(make, read, plan)) == list(range(length))
+
+
+@settings(max_examples=150)
+@given(st.integers(2, 300), st.integers(1, 7), starts)
+def test_each_target_comes_once_with_equal_steps_through_any_restarts(length, window, plan):
+    def make(size, bounds):
+        return AdaptiveBPTTIterator(np.arange(length), size, window, local_bsz_bounds=bounds)
+
+    def read(data, batch):
+        assert batch.text.shape == batch.target.shape == (window, len(batch.continues))
+        assert (batch.target[batch.mask] == batch.text[batch.mask] + 1).all()
+        assert (batch.target[~batch.mask] == -100).all()
+        assert data.is_padding == (not batch.mask.any())
+        return batch.target[batch.mask].tolist()
+
+    assert sorted(one_epoch(make, read, plan)) == list(range(1, length))
+
+
+def test_windows_by_hand():
+    data = AdaptiveBPTTIterator(list(range(10, 20)), 2, 2, batch_first=True)
+    batches = list(data)
+    assert len(data) == 3
+    assert [b.text.tolist() for b in batches] == [
+        [[10, 11], [16, 17]],
+        [[12, 13], [18, 0]],
+        [[14, 15], [0, 0]],
+    ]
+    assert batches[1].target.tolist() == [[13, 14], [19, -100]]
+    assert [b.continues.tolist() for b in batches] == [[False, False], [True, True], [True, False]]
+
+
+@given(st.integers(30, 200), st.integers(1, 6), st.integers(1, 6), st.none() | st.integers(1, 3))
+def test_hidden_state_follows_its_row_and_is_zero_where_the_text_jumps(length, before, after, most):
+    state, went_on = None, 0
+    for size, steps in ((before, 2), (after, None)):
+        data = AdaptiveBPTTIterator(np.arange(length), size, 2, local_bsz_bounds=(1, most))
+        if state:
+            data.load_state_dict(state)
+        for batch in itertools.islice(data, steps and steps * -(-size // (most or size))):
+            if batch.hidden is None:
+                assert not batch.continues.any()
+            else:
+                assert (batch.hidden["next"] == batch.text[0] * batch.continues).all()
+            went_on += batch.continues.sum()
+            data.keep({"next": batch.target[-1]}, dim=0)
+        state = data.state_dict()
+    assert went_on > 0
+
+
+@given(st.integers(1, 3000), st.integers(0, 5), st.data())
+def test_any_stretch_of_the_order_is_that_of_one_permutation(length, seed, data):
+    whole = shuffled(range(length), length, seed)
+    assert sorted(whole) == list(range(length))
+    start = data.draw(st.integers(0, length))
+    assert (shuffled(range(start, length), length, seed) == whole[start:]).all()
+
+
+def test_every_sample_is_as_likely_at_every_place():
+    counts = np.zeros((6, 6))
+    for seed in range(600):
+        counts[np.arange(6), shuffled(range(6), 6, seed)] += 1
+    assert abs(counts - 100).max() < 37  # four deviations
+
+
+def test_only_the_training_set_is_shuffled_and_anew_in_each_epoch():
+    data = AdaptiveDataIterator({"train": np.arange(20), "eval": np.arange(100, 105)}, 8)
+    first, second = (torch.cat(list(data)).tolist() for _ in range(2))
+    assert sorted(first) == sorted(second) == list(range(20))
+    assert first not in (second, sorted(first))
+    assert (len(data), len(data.switch("eval"))) == (3, 1)
+    assert torch.cat(list(data)).tolist() == [100, 101, 102, 103, 104]
+
+
+@pytest.mark.parametrize(
+    ("data", "read", "epoch"),
+    [
+        (AdaptiveDataIterator(np.arange(7), 3, repeat=True), lambda b: b, range(7)),
+        (
+            AdaptiveBPTTIterator(np.arange(12), 2, 2, repeat=True),
+            lambda b: b.target[b.mask],
+            range(1, 12),
+        ),
+    ],
+)
+def test_repeating_goes_on_into_the_next_epoch_and_from_loop_to_loop(data, read, epoch):
+    batches = [read(batch) for _ in range(3) for batch in itertools.islice(data, 2)]
+    assert sorted(torch.cat(batches[:3])) == sorted(torch.cat(batches[3:])) == list(epoch)
+
+
+class Augmented:
+    def __len__(self):
+        return 11
+
+    def __getitem__(self, index):
+        return index + torch.rand(()).item() / 2 + np.random.rand() / 2
+
+
+def test_loader_processes_give_the_same_batches_and_the_same_augmentation():
+    before = torch.get_rng_state()
+    alone, loaded = (
+        list(AdaptiveDataIterator(Augmented(), 4, collate_fn=tuple, loader_processes=processes))
+        for processes in (0, 2)
+    )
+    assert alone == loaded
+    assert len({value % 1 for batch in alone for value in batch}) == 11
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_tensors_are_batched_as_a_data_loader_does():
+    dataset = TensorDataset(torch.rand(7, 2), torch.arange(7))
+    ours = list(AdaptiveDataIterator(dataset, 3, shuffle=False))
+    torch.testing.assert_close(ours, list(DataLoader(dataset, 3)), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("kind", [AdaptiveDataIterator, AdaptiveBPTTIterator])
+def test_a_memory_map_is_not_loaded(kind):
+    np.memmap("data", np.uint16, "w+", shape=2**31).flush()  # 4 GB, nearly all of it a hole
+    mapped = np.memmap("data", np.uint16, "r")
+    sizes = (16,) if kind is AdaptiveDataIterator else (16, 32)
+    tracemalloc.start()
+    data = kind(mapped, *sizes)
+    assert len(list(itertools.islice(data, 5))) == 5
+    state, data = data.state_dict(), kind(mapped, 7, *sizes[1:])
+    data.load_state_dict(state)
+    next(iter(data))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2**23
+
+
+class Watched:
+    def __init__(self, length):
+        self.values, self.read = np.arange(length), set()
+
+    def __len__(self):
+        return len(self.values)
+
+    def __getitem__(self, index):
+        self.read.update(np.ravel(self.values[index]).tolist())
+        return self.values[index]
+
+
+@pytest.mark.parametrize(
+    ("make", "read"),
+    [
+        (lambda source: AdaptiveDataIterator(source, 10), lambda b: b),
+        (lambda source: AdaptiveBPTTIterator(source, 2, 5), lambda b: b.text[b.mask]),
+    ],
+)
+def test_resuming_late_reads_only_what_is_left(make, read):
+    data = make(Watched(1000))
+    for _ in itertools.islice(data, 98):
+        pass
+    resumed = make(source := Watched(1000))
+    source.read.clear()
+    resumed.load_state_dict(data.state_dict())
+    left = set(torch.cat([read(batch) for batch in resumed]).tolist())
+    assert len(left) in (19, 20)
+    assert left <= source.read
+    assert len(source.read) <= 22  # each row also reads its last target
+
+
+def other_data():
+    data = AdaptiveDataIterator(range(9), 2)
+    next(iter(data))
+    AdaptiveDataIterator(range(8), 2).load_state_dict(data.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("action", "message"),
+    [
+        (lambda: AdaptiveDataIterator(range(9), 0), "batch_size is 0"),
+        (lambda: AdaptiveDataIterator(range(9), 8, max_batch_size=4), "is 4.*at least 8"),
+        (lambda: AdaptiveDataIterator(range(9), 8, local_bsz_bounds=8), r"such as \(8, 128\)"),
+        (lambda: list(AdaptiveDataIterator(range(9), 4, local_bsz_bounds=(5, 9))), "batch of 4"),
+        (lambda: AdaptiveDataIterator([], 2), "empty"),
+        (lambda: AdaptiveDataIterator(DataLoader(range(3)), 2), r"give its \.dataset"),
+        (lambda: AdaptiveDataIterator({"eval": [1]}, 2).switch("evl"), "Did you mean eval"),
+        (lambda: AdaptiveBPTTIterator("some text", 2, 2), "Turn the text into numbers"),
+        (lambda: AdaptiveBPTTIterator(torch.rand(9), 2, 2), "float32"),
+        (lambda: AdaptiveBPTTIterator([[1, 2], [3]], 2, 2), "flat"),
+        (lambda: AdaptiveBPTTIterator([1], 2, 2), "at least 2"),
+        (other_data, "over 9 samples .* now given 8 samples"),
+    ],
+)
+def test_bad_input_is_named(action, message):
+    with pytest.raises(InputError, match=message):
+        action()
