@@ -9,6 +9,7 @@ COPY requirements-dev.txt ./
 RUN pip install --no-cache-dir --constraint requirements-dev.txt torch
 
 # With extras: --build-arg PACKAGE='.[mujoco]'
+# For examples/bert_classifier.py: --build-arg PACKAGE='.[transformers]'
 ARG PACKAGE=.
 COPY pyproject.toml setup.py README.md ./
 COPY alf_ddp alf_ddp

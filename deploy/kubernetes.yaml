@@ -77,7 +77,13 @@ spec:
             - alf_ddp.train
             - --gin_file=ac_breakout.gin
             - --root_dir=/runs/breakout
+          # The BERT example, with HF_HOME below and an image that has the transformers extra:
+          # args:
+          #   - examples/bert_classifier.py
+          #   - --train_file=/runs/data/train.csv
+          #   - --root_dir=/runs/bert
           env:
+            # - {name: HF_HOME, value: /runs/huggingface}  # new pods need not download again
             - name: NODE_RANK
               valueFrom:
                 fieldRef:
