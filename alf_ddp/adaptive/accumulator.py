@@ -5,6 +5,7 @@ loss is weighted, and a loop may zero, inspect and clip `.grad` after each part,
 whole batch: until the last part that holds zeros, and then the mean over all parts and workers.
 """
 
+import logging
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,6 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from alf_ddp.adaptive.noise_scale import NoiseScale
+from alf_ddp.errors import InputError
+
+_log = logging.getLogger(__name__)
 
 
 class Part(NamedTuple):
@@ -44,7 +48,8 @@ class Accumulator:
         self._noise: NoiseScale | None = None
         self._sizes: list[float] = []
         self._passes = 0
-        self._in_pass = False
+        self._in_pass = self._has_warned = False
+        self._witness: tuple[Tensor, object] | None = None  # a parameter, and its last gradient
 
     def begin(self, part: Part, noise: NoiseScale | None = None) -> None:
         """The next backward pass is that of `part`. `noise` gets to measure the step."""
@@ -53,7 +58,7 @@ class Accumulator:
             if noise:
                 noise.forget_parts()
         self._sizes.append(part.size)
-        self.part, self._in_pass = part, False
+        self.part, self._in_pass, self._witness = part, False, None
         if self._noise or part.weight != 1 or not (part.is_first and part.is_last):
             self._hook()
         else:
@@ -85,10 +90,11 @@ class Accumulator:
         if (part := self.part) is None:
             return None
         if not self._in_pass:
+            self._refuse_if_cleared(part)
             self._in_pass = True
             # A callback that a callback queues runs after all others, DDP's among them.
             queue = torch.autograd.Variable._execution_engine.queue_callback
-            queue(partial(queue, self._end_pass))
+            queue(partial(queue, partial(self._end_pass, parameter)))
         (gradient,) = gradients
         if part.is_last:
             self._release(parameter)
@@ -110,16 +116,39 @@ class Accumulator:
         if (held := self._held.pop(parameter, None)) is not None:
             parameter.grad = held if parameter.grad is None else parameter.grad.add_(held)
 
-    def _end_pass(self) -> None:
+    def _refuse_if_cleared(self, part: Part) -> None:
+        if part.is_first and part.is_last:
+            return
+        if self._witness and _version_of_gradient(self._witness[0]) != self._witness[1]:
+            raise InputError(
+                "The gradients were cleared between two backward passes through one part of a "
+                "step. Take the first with torch.autograd.grad, or leave out max_batch_size and "
+                "local_bsz_bounds."
+            )
+
+    def _end_pass(self, first: Tensor) -> None:
         self._in_pass = False
         self._passes += 1
-        if self.part is None or not self.part.is_last:
-            return
-        for parameter in list(self._held):  # those that the last part did not use
-            self._release(parameter)
+        if self.part is not None and self.part.is_last:
+            for parameter in list(self._held):  # those that the last part did not use
+                self._release(parameter)
+            self._measure(self.part.total)
+        self._witness = first, _version_of_gradient(first)
+
+    def _measure(self, total: float) -> None:
         # The squares of two passes through one part are not the square of their sum.
         if self._noise and self._passes == len(self._sizes):
-            self._noise.measure(sum(map(bool, self._sizes)), sum(self._sizes), self.part.total)
+            self._noise.measure(sum(map(bool, self._sizes)), sum(self._sizes), total)
+        elif self._noise and not self._has_warned:
+            self._has_warned = True
+            _log.warning(
+                "The noise scale needs one backward pass for each batch. Add up the losses, and "
+                "give torch.utils.checkpoint use_reentrant=False."
+            )
+
+
+def _version_of_gradient(parameter: Tensor) -> object:
+    return None if parameter.grad is None else (id(parameter.grad), parameter.grad._version)
 
 
 def _is_differentiable(parameter: Tensor) -> bool:

@@ -1,7 +1,7 @@
 """A position in one pass over a dataset. It is the same on all workers, whatever their number."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from alf_ddp.errors import InputError
@@ -62,8 +62,11 @@ class Cursor(ABC):
     def is_finished(self) -> bool: ...
 
     @abstractmethod
-    def portions(self, size: int, parts: int) -> Generator[Portion, None, None]:
-        """This worker's, from here to the end. Each step is committed before the next is taken."""
+    def portions(self, size: int, parts: Iterator[int]) -> Generator[Portion, None, None]:
+        """This worker's, from here to the end. Each step is committed before the next is taken.
+
+        `parts` says for each step how many a worker may have.
+        """
 
     @abstractmethod
     def _advance(self, size: int) -> None: ...

@@ -1,9 +1,11 @@
 """What the two iterators share: named datasets, and the loop that hands out their batches."""
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import closing
-from typing import Any, Self
+from functools import partial
+from typing import Any
 
 import torch
 from torch.utils._pytree import tree_map
@@ -37,30 +39,32 @@ class AdaptiveIterator(ABC):
         self._goes_on = False  # whether the next one takes that cursor
         self._portion: Portion | None = None
 
-    def switch(self, name: str) -> Self:
-        """Has the loops that begin from now on go over the dataset `name`."""
+    def switch(self, name: str) -> "Split":
+        """Makes `name` the dataset of later loops. The result keeps to it, whatever comes next."""
         if name not in self._datasets:
             raise InputError(
                 f"There is no dataset {name!r}."
                 + (suggest(str(name), self._datasets) or f" There are {list(self._datasets)}.")
             )
         self._name = name
-        return self
+        return Split(self, name)
 
     @property
     def is_padding(self) -> bool:
         """Whether this worker's current batch is only there to keep it in step with the others."""
         return not self._current().size
 
+    @property
+    def ends_step(self) -> bool:
+        """Whether the current batch is the last of its step, as it is unless that has parts."""
+        return self._current().is_last
+
     def __len__(self) -> int:
         """The steps of one pass over the current dataset, at `batch_size`."""
-        return -(-self._count(self._name) // self._limits.batch_size)
+        return self._length_of(self._name)
 
     def __iter__(self) -> Iterator[Any]:
-        join()
-        if self._name == TRAIN and torch.is_grad_enabled():
-            return self._train(Run.current)
-        return self._evaluate(self._new_cursor(self._name, (0, 0)), Run.current)
+        return self._loop_over(self._name)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the current step, for use without `AdaptiveDataParallel`.
@@ -78,7 +82,7 @@ class AdaptiveIterator(ABC):
         join()
         self._passes, self._cursor, self._goes_on = state["passes"], None, False
         if state["cursor"] is not None:
-            self._cursor, self._goes_on = self._new_cursor(TRAIN, (0, 0)), True
+            self._cursor, self._goes_on = self._new_cursor(TRAIN, (0, 0), trains=True), True
             self._cursor.load_state_dict(state["cursor"])
 
     @abstractmethod
@@ -86,7 +90,16 @@ class AdaptiveIterator(ABC):
         """The samples, or the windows, of a dataset."""
 
     @abstractmethod
-    def _new_cursor(self, name: str, epoch: tuple[int, int]) -> Cursor: ...
+    def _new_cursor(self, name: str, epoch: tuple[int, int], trains: bool) -> Cursor: ...
+
+    def _length_of(self, name: str) -> int:
+        return -(-self._count(name) // self._limits.batch_size)
+
+    def _loop_over(self, name: str) -> Iterator[Any]:
+        join()
+        if name == TRAIN and torch.is_grad_enabled():
+            return self._train(Run.current)
+        return self._evaluate(self._new_cursor(name, (0, 0), trains=False), Run.current)
 
     def _current(self) -> Portion:
         if self._portion is None:
@@ -95,26 +108,27 @@ class AdaptiveIterator(ABC):
 
     def _train(self, run: Run | None) -> Iterator[Any]:
         if self._cursor is None or not self._goes_on:
-            self._cursor = self._new_cursor(TRAIN, (self._passes, 0))
+            self._cursor = self._new_cursor(TRAIN, (self._passes, 0), trains=True)
             self._passes += 1
         cursor, self._goes_on = self._cursor, self._repeat
         cursor.taken = 0  # a step that was handed out and never made comes again
         base, adapts = self._limits.batch_size, self._limits.max_batch_size is not None
         ladder = self._limits.ladder(world_size(), self._count(TRAIN))
         if run is None:
-            yield from self._steps(Loop(TRAIN, cursor, base, False), {}, None)
+            yield from self._steps(Loop(TRAIN, cursor, base), None)
             return
-        with run.training(cursor, self._repeat, base, ladder if adapts else None) as loop:
+        with run.training(cursor, self._repeat, base, ladder if adapts else {}) as loop:
             if loop.name:
-                yield from self._steps(loop, ladder, run)
+                yield from self._steps(loop, run)
 
-    def _steps(self, loop: Loop, ladder: Mapping[int, int], run: Run | None) -> Iterator[Any]:
+    def _steps(self, loop: Loop, run: Run | None) -> Iterator[Any]:
         cursor = loop.cursor
         while self._repeat or not cursor.is_finished:
             if cursor.is_finished:
                 cursor.next_pass()
-            size = loop.batch_size
-            parts = ladder.get(size) or self._limits.parts(size, world_size(), loop.adapts)
+            size, steps = loop.batch_size, itertools.count(run.steps if run else 0)
+            cut = partial(self._limits.parts, size, world_size())
+            parts = map(cut, map(loop.measures, steps))
             with closing(cursor.portions(size, parts)) as portions:
                 for portion in portions:
                     cursor.taken = size if portion.is_last else 0
@@ -134,7 +148,7 @@ class AdaptiveIterator(ABC):
         # It may run inside a training loop, whose batch is current again afterwards.
         outer, runs_outer, portion = self._portion, run.portion if run else None, None
         try:
-            parts = self._limits.parts(size, world_size(), measured=False)
+            parts = itertools.repeat(self._limits.parts(size, world_size(), measured=False))
             with closing(cursor.portions(size, parts)) as portions:
                 for portion in portions:
                     cursor.taken = size if portion.is_last else 0
@@ -148,6 +162,22 @@ class AdaptiveIterator(ABC):
                 self._portion = outer
             if run is not None and run.portion is portion:
                 run.portion = runs_outer
+
+
+class Split:
+    """An iterator, held to one of its datasets. Its other attributes are the iterator's."""
+
+    def __init__(self, iterator: AdaptiveIterator, name: str) -> None:
+        self._iterator, self._name = iterator, name
+
+    def __len__(self) -> int:
+        return self._iterator._length_of(self._name)
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._iterator._loop_over(self._name)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_iterator"), name)
 
 
 def _placed(batch: Any, run: Run | None) -> Any:

@@ -30,8 +30,8 @@ class Limits:
 
     def parts(self, size: int, workers: int, measured: bool) -> int:
         """In how many parts each worker takes its share. The noise scale needs two in all."""
-        _, most = self.local_bsz_bounds or (None, None)
-        fewest = 2 if measured and workers == 1 and size > 1 else 1
+        least, most = self.local_bsz_bounds or (None, None)
+        fewest = 2 if measured and workers == 1 and size >= 2 * (least or 1) else 1
         return max(-(-size // (workers * (most or size))), fewest)
 
     def ladder(self, workers: int, available: int) -> Ladder:
@@ -40,15 +40,13 @@ class Limits:
         doublings = range((top // self.batch_size).bit_length())
         sizes = sorted({top, *(self.batch_size << doubling for doubling in doublings)})
         least = (self.local_bsz_bounds or (None, None))[0] or 0
-        for measured in (self.max_batch_size is not None, False):
-            ladder = {size: self.parts(size, workers, measured) for size in sizes}
-            fitting = {
-                size: parts
-                for size, parts in ladder.items()
-                if size >= least * workers * parts and (not measured or size > 1)
-            }
-            if fitting:
-                return fitting
+        ladder = {size: self.parts(size, workers, measured=False) for size in sizes}
+        fitting = {size: n for size, n in ladder.items() if size >= least * workers * n}
+        if self.max_batch_size is not None and workers == 1:
+            measurable = {size: n for size, n in fitting.items() if self.parts(size, 1, True) > 1}
+            fitting = measurable or fitting
+        if fitting:
+            return fitting
         raise InputError(
             f"A batch of {top} over {workers} worker(s) cannot be cut into parts within "
             f"local_bsz_bounds={self.local_bsz_bounds}. Lower the first bound, raise the batch "

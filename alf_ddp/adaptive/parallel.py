@@ -16,7 +16,6 @@ from alf_ddp.adaptive.metrics import Metrics
 from alf_ddp.adaptive.run import Run
 from alf_ddp.adaptive.stepper import check_parts
 from alf_ddp.distributed import activate_ddp, collectives, data_distributed, no_sync
-from alf_ddp.distributed.consistency import batch_dependent_layers
 from alf_ddp.distributed.group import torchrun_count
 from alf_ddp.errors import InputError, check_flag, check_integer, check_positive
 
@@ -93,8 +92,8 @@ class AdaptiveDataParallel(nn.Module):
             raise
         self._own_run: Run | None = run
         Run.current = run
-        if self.rank == 0:
-            self._warn(folder)
+        if self.rank == 0 and folder is None and torchrun_count("MAX_RESTARTS"):
+            _log.warning("Without a root_dir, each restart of this job begins anew.")
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self.num_workers == 1 or not torch.is_grad_enabled():
@@ -104,7 +103,7 @@ class AdaptiveDataParallel(nn.Module):
             return _call(self.module, *args, **kwargs)
 
     def epochs(self, count: int) -> Iterator[int]:
-        """`range(count)`, less the epochs that are done. Each ends with a checkpoint."""
+        """`range(count)`, less the epochs that any call has done. Each ends with a checkpoint."""
         check_integer("The number of epochs", count, 0)
         return self._run.epochs(count)
 
@@ -176,16 +175,6 @@ class AdaptiveDataParallel(nn.Module):
                 "process trains one at a time: put all networks into one nn.Module."
             )
         return self._own_run
-
-    def _warn(self, folder: Path | None) -> None:
-        if folder is None and torchrun_count("MAX_RESTARTS"):
-            _log.warning("Without a root_dir, each restart of this job begins anew.")
-        if self.num_workers > 1 and (layers := batch_dependent_layers(self.module)):
-            _log.warning(
-                "The model has dropout or batch normalization, as in %s. This run will differ "
-                "from one on another number of workers.",
-                layers[0],
-            )
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_own_run": None}  # a copy is the model alone

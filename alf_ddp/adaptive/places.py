@@ -26,6 +26,8 @@ class Places:
         self.in_epoch = False
         self.latest: str | None = None
         self._opened = dict.fromkeys((_EPOCH, _OUTSIDE), 0)
+        self._calls = 0
+        self._broken: list[int] = []  # calls of `epochs` that a `break` ended
         self._repeating: list[Cursor] = []
         self._trained: set[str] = set()
         self._positions: dict[str, Cursor | Mapping[str, Any]] = {}
@@ -54,10 +56,17 @@ class Places:
             self._trained.add(name)
             self._positions[name] = cursor
 
+    def open_epochs(self) -> bool:
+        """Whether this call of `epochs` has anything left to do."""
+        if self._opened[_EPOCH]:  # the call before it was left in the middle of an epoch
+            self._broken.append(self._calls)
+            self.end_epoch()
+        self._calls += 1
+        return self._calls not in self._broken
+
     @property
-    def is_amid_epoch(self) -> bool:
-        """Whether this start has opened a loop in an epoch that it has not ended."""
-        return self._opened[_EPOCH] > 0
+    def stopped_in_epoch(self) -> bool:
+        return self.latest is not None and not self.latest.startswith(_OUTSIDE)
 
     def end_epoch(self) -> None:
         self._leave_latest()
@@ -74,6 +83,7 @@ class Places:
         """Every worker calls this."""
         return {
             "epochs": self.epochs,
+            "broken": self._broken,
             "latest": self.latest,
             "trained": sorted(self._trained),
             "positions": {
@@ -83,5 +93,5 @@ class Places:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.epochs, self.latest = state["epochs"], state["latest"]
+        self.epochs, self._broken, self.latest = state["epochs"], state["broken"], state["latest"]
         self._trained, self._positions = set(state["trained"]), dict(state["positions"])

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from alf_ddp.adaptive.accumulator import Accumulator, Part
+from alf_ddp.adaptive.agreement import check_first_step, check_same_loop, share_running_statistics
 from alf_ddp.adaptive.choices import Choice
 from alf_ddp.adaptive.cursor import Cursor, Portion
 from alf_ddp.adaptive.goodput import Ladder, gain, rate_factor
@@ -22,24 +23,30 @@ from alf_ddp.adaptive.places import Places
 from alf_ddp.adaptive.saver import Saver
 from alf_ddp.adaptive.stepper import Stepper, Stride
 from alf_ddp.adaptive.stopping import Meetings
-from alf_ddp.distributed.collectives import copy_from_first_worker, rank, world_size
-from alf_ddp.distributed.consistency import check_parameters_agree
+from alf_ddp.distributed.collectives import rank, world_size
 from alf_ddp.distributed.partitioned import holdings
 from alf_ddp.errors import InputError, Interrupted
-from alf_ddp.randomness import derive_seed
 
 _log = logging.getLogger(__name__)
 
 
 @dataclass
 class Loop:
-    """A `for` over training data. `name` is None if an earlier start has done it."""
+    """A `for` over training data. `name` is None if an earlier start has done it.
+
+    Attributes:
+        sizes: how many batch sizes it may choose from; 0 if it does not measure the noise scale.
+    """
 
     name: str | None
     cursor: Cursor
     batch_size: int
-    adapts: bool
+    sizes: int = 0
     has_stepped: bool = False
+
+    def measures(self, step: int) -> bool:
+        """Measuring takes time, which is what choosing a size is meant to save."""
+        return bool(self.sizes) and (self.sizes == 1 or step % (2 if step < 128 else 8) == 0)
 
 
 class Run:
@@ -72,7 +79,8 @@ class Run:
         self._must_replay = bool(replayed)
         self._loop: Loop | None = None
         self._trained_on: Portion | None = None
-        self._is_resuming = self._has_own_generators = self._save_is_owed = False
+        self._is_resuming = False  # until the script is back where it was saved
+        self._save_is_owed = False
         self._steps_at_start = self._steps_at_batch = self._steps_at_save = 0
         self._gradients_are_clean = True
         self._step_began = 0.0
@@ -95,31 +103,36 @@ class Run:
 
     def epochs(self, count: int) -> Iterator[int]:
         places = self._places
-        if places.is_amid_epoch:  # a `break` left it
-            places.end_epoch()
+        if not places.open_epochs():
+            return
         if self._is_resuming and places.latest is None and places.epochs <= count:
             self._restore()
-            self._is_resuming = False
         with self._meetings.noting_signals():
             while places.epochs < count:
+                if self._is_resuming and places.stopped_in_epoch:
+                    self.saver.restore_epoch()
+                self.saver.generators.note_epoch()
                 places.in_epoch = True
                 try:
                     yield places.epochs
                 finally:
                     places.in_epoch = False
                 self._end_batch()
+                self.saver.generators.leave_loop()
+                self.saver.forget_loop_end()
                 places.end_epoch()
                 self._meet(save=True)
 
     @contextmanager
-    def training(self, cursor: Cursor, repeats: bool, base: int, ladder: Ladder | None) -> Any:
-        """Opens a `Loop`, in place of any that is open. With `ladder`, the size adapts."""
-        if self._must_replay and ladder is None:
+    def training(self, cursor: Cursor, repeats: bool, base: int, ladder: Ladder) -> Iterator[Loop]:
+        """Opens a `Loop`, in place of any that is open. With a `ladder`, the size adapts."""
+        if self._must_replay and not ladder:
             raise InputError("batch_sizes_from needs an iterator with max_batch_size. Give it one.")
-        loop = Loop(self._places.open(cursor, repeats), cursor, base, ladder is not None)
+        loop = Loop(self._places.open(cursor, repeats), cursor, base, len(ladder))
+        self.saver.generators.leave_loop()
         if self._is_resuming and loop.name and loop.name == self._places.latest:
             self._restore()
-        if ladder is not None and loop.name:
+        if ladder and loop.name:
             self.growth.limit(self.steps, base, ladder)
             loop.batch_size = self.growth.choice.batch_size
         self._end_batch()
@@ -131,19 +144,19 @@ class Run:
                 if self._loop is loop:
                     self._end_batch()
                     self._loop = None
+                    self.saver.generators.leave_loop()
             if loop.has_stepped:
-                self._share_running_statistics()
+                share_running_statistics(self.module)
                 if not self._places.in_epoch and self._steps_at_save != self.steps:
                     self._meet(save=True)
+            if loop.name and loop.name == self._places.latest:
+                self.saver.note_loop_end()
 
     def begin_batch(self, loop: Loop, portion: Portion) -> None:
-        if rank() != 0 and not self._has_own_generators:
-            # Scripts seed all workers alike, which would give all the same dropout masks.
-            torch.manual_seed(derive_seed(torch.initial_seed(), "worker", rank(), self.steps))
-            self._has_own_generators = True
+        self.saver.generators.enter_loop(self.steps)
         size, total = portion.size, portion.total
         part = Part(size, total, portion.is_first, portion.is_last, size * world_size() / total)
-        measured = loop.adapts and self._gradients_are_clean
+        measured = loop.measures(self.steps) and self._gradients_are_clean
         self.accumulator.begin(part, self.growth.noise if measured else None)
         self._stepper.stride = self._stride(loop, portion)
         self.portion = self._trained_on = portion
@@ -164,19 +177,25 @@ class Run:
         self._gradients_are_clean = self.steps > self._steps_at_batch
         if not self._gradients_are_clean:
             return
-        if loop.adapts:
+        if loop.sizes:
             seconds = time.perf_counter() - self._step_began
-            is_full = portion.total > loop.batch_size - 1
-            self.growth.after_step(self.steps, seconds if is_full else None)
+            is_usual = portion.total > loop.batch_size - 1 and not loop.measures(self.steps - 1)
+            self.growth.after_step(self.steps, seconds if is_usual else None)
             loop.batch_size = self.growth.choice.batch_size
         if self.steps == self._steps_at_start + 1:
-            check_parameters_agree(self.module)
+            check_first_step(self.module)
         if self._save_is_owed or self._meetings.is_due(self.steps):
             self._meet(self._save_is_owed)
         self._step_began = time.perf_counter()
 
     def save(self) -> None:
-        if self._trained_on is not None and self.steps == self._steps_at_batch:
+        if self._is_resuming and self._places.latest is not None:
+            return  # the script is going through what the checkpoint has already
+        if (
+            self._trained_on
+            and not self._trained_on.is_first
+            and self.steps == self._steps_at_batch
+        ):
             self._save_is_owed = True  # the step is half done
             return
         self._save_is_owed = self._is_resuming = False
@@ -199,12 +218,11 @@ class Run:
             raise SystemExit(128 + signal_number)
 
     def _restore(self) -> None:
-        """The script is back where it was saved. On its way it may have reset or stepped things."""
         self.saver.restore()
-        self._has_own_generators = self.saver.restore_generators()
+        self._is_resuming = False
 
     def _stride(self, loop: Loop, portion: Portion) -> Stride:
-        if not (portion.is_last and loop.adapts):
+        if not (portion.is_last and loop.sizes):
             return Stride(float(portion.is_last))
         sizes = portion.total, self.growth.choice.base, self.growth.choice.noise_scale
         return Stride(gain(*sizes), rate_factor(holdings(self._stepper.optimizer)[0], *sizes))
@@ -218,20 +236,21 @@ class Run:
                 "The optimizer stepped in a loop that is taken for evaluation, and cannot resume. "
                 'Train on the dataset named "train", and not under torch.no_grad().'
             )
+        if self._is_resuming and self._places.latest is not None:
+            raise InputError(
+                "The script trains before it has come to the loop in which it was stopped. Open "
+                "the same loops over training data on every start, or choose another root_dir."
+            )
 
     def _after_step(self) -> None:
         stride, loop = self._stepper.stride, self._loop
         self.steps += 1
         self.progress += stride.gain if stride else 1
         self._is_resuming = False
+        self.saver.forget_loop_end()
         if stride and loop and loop.name:
+            if not loop.has_stepped:
+                check_same_loop((loop.name, loop.cursor.epoch))
             loop.has_stepped = True
             loop.cursor.commit()
             self._places.note_step(loop.name, loop.cursor)
-
-    def _share_running_statistics(self) -> None:
-        """So that all workers evaluate one model: that which a checkpoint holds."""
-        layers = [m for m in self.module.modules() if isinstance(m, nn.modules.batchnorm._NormBase)]
-        if world_size() > 1:
-            buffers = [buffer for layer in layers for buffer in layer.buffers()]
-            copy_from_first_worker(buffers, "rank 0's running statistics")

@@ -23,13 +23,13 @@ _CHUNK = 2**14  # places that are shuffled at once
 class AdaptiveDataIterator(AdaptiveIterator):
     """This worker's share of each batch. Each sample comes once an epoch, to one worker.
 
-    Every worker gets the same number of batches. One that has no sample left gets a batch of one
+    Every worker gets the same number of batches. One that has no sample left gets a short batch
     as padding, which has no weight in gradients and metrics.
 
     Args:
         dataset: anything with `len` and `[index]`, or a dict of those by name, for `switch`.
         batch_size: the samples of a step, over all workers.
-        shuffle: whether "train", or the only dataset, has a new order in each epoch.
+        shuffle: whether training loops have a new order in each epoch. Others never have.
         seed: of the orders, and of what the dataset draws from the global generators.
         repeat: go on into the next epoch, without end.
         collate_fn: makes a batch from a list of samples; by default as `DataLoader` does.
@@ -78,10 +78,9 @@ class AdaptiveDataIterator(AdaptiveIterator):
     def _count(self, name: str) -> int:
         return len(self._datasets[name])
 
-    def _new_cursor(self, name: str, epoch: tuple[int, int]) -> Cursor:
+    def _new_cursor(self, name: str, epoch: tuple[int, int], trains: bool) -> Cursor:
         loader = partial(load, self._datasets[name], self._collate, processes=self._processes)
-        shuffle = self._shuffle and name == TRAIN
-        return _Samples(epoch, self._count(name), self._seed, shuffle, loader)
+        return _Samples(epoch, self._count(name), self._seed, self._shuffle and trains, loader)
 
 
 class _Samples(Cursor):
@@ -103,25 +102,29 @@ class _Samples(Cursor):
     def is_finished(self) -> bool:
         return self._done >= self._length
 
-    def portions(self, size: int, parts: int) -> Generator[Portion, None, None]:
+    def portions(self, size: int, parts: Iterator[int]) -> Generator[Portion, None, None]:
         for batch, label in self._loader(self._orders(self._done, size, parts)):
             yield Portion(batch, *label)
 
-    def _orders(self, start: int, size: int, parts: int) -> Iterator[Order]:
+    def _orders(self, start: int, size: int, parts: Iterator[int]) -> Iterator[Order]:
         seed, workers = derive_seed(self._seed, "order", *self.epoch), world_size()
         known, order = range(0), np.zeros(0, np.int64)
         for first in range(start, self._length, size):
-            total = min(size, self._length - first)
-            mine, count = share(total, rank(), workers), min(parts, -(-total // workers))
+            total, pieces = min(size, self._length - first), min(workers * next(parts), size)
+            largest = -(-size // pieces)
+            if total < size:  # batch normalization cannot take one sample alone
+                pieces = min(pieces, max(total // 2, -(-total // largest)))
             if first + total > known.stop:
                 known = range(first, min(first + max(size, _CHUNK), self._length))
                 order = self._order(known, seed)
+            count = -(-pieces // workers)
             for index in range(count):
-                part = share(len(mine), index, count)
-                place = first + mine.start + part.start if part else first
-                indices = order[place - known.start :][: len(part) or 1]
+                piece = index * workers + rank()
+                part = share(total, piece, pieces) if piece < pieces else range(0)
+                indices = order[first - known.start + part.start :][: len(part) or 1]
+                indices = indices if part else indices.repeat(min(largest, 2))
                 label = indices, len(part), total, index == 0, index == count - 1
-                yield Order(indices, seed + place, label)
+                yield Order(indices, seed + first + part.start, label)
 
     def _order(self, places: range, seed: int) -> NDArray[np.int64]:
         if self._shuffle:

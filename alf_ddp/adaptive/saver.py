@@ -9,10 +9,10 @@ from collections.abc import MutableMapping
 from pathlib import Path
 from typing import IO, Any
 
-import torch
 from torch import nn
 
 from alf_ddp import run_folder
+from alf_ddp.adaptive.generators import Generators
 from alf_ddp.adaptive.metrics import Metrics
 from alf_ddp.adaptive.stepper import Stepper
 from alf_ddp.distributed.checkpoints import Checkpoint, CheckpointFolder
@@ -22,7 +22,6 @@ from alf_ddp.distributed.files import lock_folder, require_shared
 from alf_ddp.distributed.group import lock_patience
 from alf_ddp.distributed.nested_state import read_tensors, split_state
 from alf_ddp.errors import InputError, NotFinite, printable
-from alf_ddp.randomness import get_global_generators, set_global_generators
 
 FORMAT_VERSION = 1
 
@@ -32,9 +31,11 @@ class Saver:
 
     def __init__(self, module: nn.Module, stepper: Stepper, metrics: Metrics, keep: int) -> None:
         self._module, self._stepper, self._metrics, self._keep = module, stepper, metrics, keep
+        self.generators = Generators(next(module.parameters()).device)
         self._folder: CheckpointFolder | None = None
         self._lock: IO[bytes] | None = None
         self._checkpoint: Checkpoint | None = None
+        self._at_loop_end: dict[str, Any] | None = None
         self._registered: dict[str, Any] = {}
         self._unclaimed: dict[str, Any] = {}  # saved states that nothing has registered yet
 
@@ -52,7 +53,7 @@ class Saver:
         if loop["format_version"] > FORMAT_VERSION:
             raise InputError(f"{name} has a format that is newer than this alf_ddp. Upgrade it.")
         self._checkpoint, self._unclaimed = checkpoint, read_tensors(loop["registered"])
-        self.restore()
+        self._load(checkpoint, in_place=False)
         return dict(read_tensors(loop["run"]))
 
     def close(self) -> None:
@@ -74,6 +75,14 @@ class Saver:
         if name in self._unclaimed:
             _fill(state, self._unclaimed.pop(name))
 
+    def note_loop_end(self) -> None:
+        """A script that is saved after this does again what it did since, and so from this state."""
+        if self._folder is not None:
+            self._at_loop_end = copy.deepcopy(self._around_the_model())
+
+    def forget_loop_end(self) -> None:
+        self._at_loop_end = None
+
     def save(self, step: int, run: dict[str, Any]) -> None:
         check_parameters_agree(self._module)
         if self._folder is None:
@@ -84,29 +93,49 @@ class Saver:
                     f"After step {step}, {name} is not finite, so no checkpoint was written. Check "
                     "the data, or lower the learning rate."
                 )
-        registered = {name: _state_of(state) for name, state in self._registered.items()}
-        loop = {
+        loop = self._around_the_model() | {
             "format_version": FORMAT_VERSION,
             "workers": world_size(),
             "run": run,
             "model": self._module.state_dict(),
-            "stepper": self._stepper.shared_state(),
-            "metrics": self._metrics.state_dict(),
-            "registered": self._unclaimed | registered,
+            "at_loop_end": self._at_loop_end,
         }
         mine = {
             "optimizer": self._stepper.own_state(),
-            "generators": get_global_generators(self._device()),
+            "generators": self.generators.state_dict(),
         }
         parts = {f"worker-{rank()}": mine} | ({"loop": loop} if rank() == 0 else {})
         self._checkpoint = None
         self._folder.save(step, lambda: parts, self._keep)
 
     def restore(self) -> None:
-        """Sets all back to the checkpoint that the run was opened with, if it has saved none."""
-        if (checkpoint := self._checkpoint) is None:
-            return
+        """The script is back where it was saved. On its way it may have reset or stepped things."""
+        if (checkpoint := self._checkpoint) is not None:
+            self._load(checkpoint, in_place=True)
+            is_own = f"worker-{rank()}" in checkpoint.parts
+            self.generators.load_state_dict(self._generators(checkpoint), is_own)
+
+    def restore_epoch(self) -> None:
+        """The script is at the start of the epoch in which it was saved."""
+        if self._checkpoint is not None:
+            self.generators.load_epoch(self._generators(self._checkpoint))
+
+    def _around_the_model(self) -> dict[str, Any]:
+        registered = {name: _state_of(state) for name, state in self._registered.items()}
+        return {
+            "stepper": self._stepper.shared_state(),
+            "metrics": self._metrics.state_dict(),
+            "registered": self._unclaimed | registered,
+        }
+
+    def _generators(self, checkpoint: Checkpoint) -> Any:
+        part = f"worker-{rank()}" if f"worker-{rank()}" in checkpoint.parts else "worker-0"
+        return read_tensors(checkpoint.read(part)["generators"])
+
+    def _load(self, checkpoint: Checkpoint, in_place: bool) -> None:
         loop = checkpoint.read("loop")
+        if in_place:
+            loop |= loop["at_loop_end"] or {}
         workers = [checkpoint.read(f"worker-{worker}") for worker in range(loop["workers"])]
         try:
             self._module.load_state_dict(read_tensors(loop["model"]))
@@ -117,19 +146,12 @@ class Saver:
                 " Go back to the earlier model, or choose another root_dir."
             ) from error
         parts = [worker["optimizer"] for worker in workers if worker["optimizer"]]
+        if in_place:  # any earlier, the script might yet add the same groups itself
+            self._stepper.load_layout(loop["stepper"])
         self._stepper.load_states(loop["stepper"], parts)
         self._metrics.load_state_dict(loop["metrics"])
         for name in self._registered.keys() & loop["registered"].keys():
             _fill(self._registered[name], read_tensors(loop["registered"][name]))
-
-    def restore_generators(self) -> bool:
-        """Whether this worker had its own. A new one takes rank 0's, and must part from them."""
-        if (checkpoint := self._checkpoint) is None:
-            return False
-        is_known = f"worker-{rank()}" in checkpoint.parts
-        states = checkpoint.read(f"worker-{rank() if is_known else 0}")["generators"]
-        set_global_generators(read_tensors(states), self._device())
-        return is_known
 
     def _claim(self, root_dir: Path, timeout: float) -> None:
         try:
@@ -141,9 +163,6 @@ class Saver:
                 f"The run cannot be written to {printable(str(root_dir))}: {reason}. "
                 "Choose another root_dir."
             ) from error
-
-    def _device(self) -> torch.device:
-        return next(self._module.parameters()).device
 
 
 def _state_of(state: Any) -> Any:

@@ -116,12 +116,15 @@ class Stepper:
         self._given.param_groups = self.optimizer.param_groups
 
     def shared_state(self) -> dict[str, Any]:
+        names = self._names()
         return {
             "optimizer": type(holdings(self.optimizer)[0]).__name__,
             "groups": [
                 {key: value for key, value in group.items() if key not in _NOT_SAVED}
                 for group in self._given.param_groups
             ],
+            "members": [[names[p] for p in group["params"]] for group in self._given.param_groups],
+            "trained": [name for parameter, name in names.items() if parameter.requires_grad],
             "scheduler": self._scheduler_name(),
             "schedule": None if self._scheduler is None else self._scheduler.state_dict(),
             "owed": self._owed,
@@ -133,6 +136,21 @@ class Stepper:
         if local is self.optimizer and rank() != 0:
             return None
         return save_stretches(local, pieces, self._names())
+
+    def load_layout(self, shared: Mapping[str, Any]) -> None:
+        """Thaws, freezes and adds groups, as epochs that are now skipped did."""
+        parameters, trained = dict(self._module.named_parameters()), set(shared["trained"])
+        for name, parameter in parameters.items():
+            parameter.requires_grad_(name in trained)
+        names = self._names()
+        now = [[names[p] for p in group["params"]] for group in self._given.param_groups]
+        if now != shared["members"][: len(now)]:
+            raise InputError(
+                "The optimizer's groups have other parameters than the checkpoint's. Go back to "
+                "those, or choose another root_dir."
+            )
+        for members in shared["members"][len(now) :]:
+            self._given.add_param_group({"params": [parameters[name] for name in members]})
 
     def load_states(self, shared: Mapping[str, Any], parts: Sequence[Mapping[str, Any]]) -> None:
         """Takes `shared_state` and all workers' `own_state`, whether partitioned or not."""
@@ -172,6 +190,8 @@ def check_parts(module: nn.Module, optimizer: torch.optim.Optimizer, scheduler: 
             f"The optimizer has a parameter of shape {list(strangers[0].shape)} that the model has "
             "not, so it would not be averaged. Put all that is trained into one nn.Module."
         )
+    if isinstance(optimizer, torch.optim.LBFGS):
+        raise InputError("LBFGS would decide by each worker's own loss. Use another optimizer.")
     if getattr(optimizer, "reduce_scatter", False):
         raise InputError("The gradients are averaged here already. Turn off reduce_scatter.")
     if scheduler is not None and getattr(scheduler, "optimizer", None) is not optimizer:

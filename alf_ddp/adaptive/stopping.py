@@ -29,7 +29,9 @@ class Meetings:
     def noting_signals(self) -> Iterator[None]:
         """Holds stop signals back for `meet`. Blocks may overlap in any way, as generators do."""
         if not self._depth:
+            pending = self._stop.signal_number
             self._stop = self._signals.enter_context(deferred_signals())
+            self._stop.signal_number = self._stop.signal_number or pending
         self._depth += 1
         try:
             yield
@@ -37,9 +39,11 @@ class Meetings:
             self._depth -= 1
             if not self._depth:
                 self._signals.close()
-                if number := self._stop.signal_number:  # it came too late for a meeting
-                    self._stop = StopRequest()
-                    signal.raise_signal(number)
+        # It came too late for a meeting. After a `break` it waits for the next loop instead,
+        # since Python ignores what a generator raises as it is closed.
+        if not self._depth and (number := self._stop.signal_number):
+            self.note_stop()
+            signal.raise_signal(number)
 
     def is_due(self, step: int) -> bool:
         return step >= self._next_step or self._is_interval(step)

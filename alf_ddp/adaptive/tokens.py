@@ -1,7 +1,7 @@
 """`AdaptiveBPTTIterator`: windows of a token stream, for backpropagation through time."""
 
 import logging
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -30,7 +30,8 @@ class BPTTBatch:
 
     Attributes:
         text: `[T, B]`, the tokens; 0 in padding.
-        target: `[T, B]`, the token after each; -100 in padding, which `cross_entropy` ignores.
+        target: `[T, B]`, the token after each; -100 in padding, which `cross_entropy` ignores, or 0
+            in a batch that is all padding.
         mask: `[T, B]`, False in padding.
         continues: `[B]`, whether the row goes on from its window of the step before.
         hidden: what `keep` was given for these rows then, with zeros for those that do not go on;
@@ -95,7 +96,7 @@ class AdaptiveBPTTIterator(AdaptiveIterator):
     def _count(self, name: str) -> int:
         return _count_windows(self._datasets[name], self._length)
 
-    def _new_cursor(self, name: str, epoch: tuple[int, int]) -> Cursor:
+    def _new_cursor(self, name: str, epoch: tuple[int, int], trains: bool) -> Cursor:
         return _Windows(epoch, self._datasets[name], self._length, self._batch_first)
 
 
@@ -111,7 +112,7 @@ class _Windows(Cursor):
     def is_finished(self) -> bool:
         return self._step >= self._cut.steps
 
-    def portions(self, size: int, parts: int) -> Generator[Portion, None, None]:
+    def portions(self, size: int, parts: Iterator[int]) -> Generator[Portion, None, None]:
         if size != self._cut.rows:
             self._take(Cut(self._cut.unread(self._step), size), 0)
         mine = share(size, rank(), world_size())
@@ -121,16 +122,17 @@ class _Windows(Cursor):
             left = len(self._tokens) - 1 - windows * self._length
             sizes = np.where(windows < 0, 0, np.minimum(left, self._length))
             total = int(sizes.sum()) / self._length
-            if step == 1 and parts > 1 and self._states.is_empty:
+            count = next(parts)
+            if step == 2 and count > 1 and self._states.is_empty:
                 _warn_of_lost_state()
-            for index in range(parts):
-                part = share(len(mine), index, parts)
+            for index in range(count):
+                part = share(len(mine), index, count)
                 rows = mine[part.start : part.stop]
                 chosen = slice(rows.start, rows.stop)
                 batch = self._batch(rows, windows[chosen], sizes[chosen], continues[chosen])
                 own = int(sizes[chosen].sum()) / self._length
                 origin = self._states, rows
-                yield Portion(batch, origin, own, total, index == 0, index == parts - 1)
+                yield Portion(batch, origin, own, total, index == 0, index == count - 1)
 
     def _batch(self, rows: range, windows: Integers, sizes: Integers, continues: Any) -> BPTTBatch:
         if not rows:
@@ -141,7 +143,8 @@ class _Windows(Cursor):
                 start = window * self._length
                 tokens[row, : size + 1] = self._tokens[start : start + size + 1]
         mask = np.arange(self._length) < sizes[:, None]
-        arrays = tokens[:, :-1] * mask, np.where(mask, tokens[:, 1:], _IGNORED), mask
+        ignored = _IGNORED if sizes.any() else 0  # a loop might take a mean of nothing for a fault
+        arrays = tokens[:, :-1] * mask, np.where(mask, tokens[:, 1:], ignored), mask
         text, target, real = (
             torch.from_numpy(each if self._batch_first else each.T.copy()) for each in arrays
         )

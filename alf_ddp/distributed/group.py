@@ -113,6 +113,8 @@ def join_local(path: str, rank: int, size: int, backend: str, timeout: float) ->
 def leave() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()
+        # gloo's threads need the interpreter to let go of the last tensors, and abort without it.
+        time.sleep(0.1)
 
 
 def _join(store: dist.Store, rank: int, size: int, backend: str, timeout: float) -> None:

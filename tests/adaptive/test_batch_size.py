@@ -88,7 +88,8 @@ def test_the_time_of_a_step_is_found_from_three_sizes():
 
 def test_sizes_keep_within_the_bounds():
     assert Limits(6, 100, (4, 16)).ladder(2, 1000) == {12: 1, 24: 1, 48: 2, 96: 3, 100: 4}
-    assert Limits(6, 100, None).ladder(1, 20) == {6: 2, 12: 2, 20: 2}
+    assert Limits(6, 100, None).ladder(1, 20) == {6: 1, 12: 1, 20: 1}
+    assert Limits(6, 100, (6, None)).ladder(1, 24) == {12: 1, 24: 1}  # 6 has no two parts
 
 
 @pytest.mark.parametrize(("noise_scale", "best"), [(1, [8, 16]), (256, [128, 256]), (1e5, [1024])])

@@ -49,7 +49,7 @@ def one_epoch(make, read, plan):
                 for batch in data:
                     seen += read(data, batch)
                     batches += 1
-                    taken += data._portion.is_last
+                    taken += data.ends_step
                     if taken == steps and number < len(plan):
                         break
             counts.append(batches)
@@ -87,7 +87,7 @@ def test_each_target_comes_once_with_equal_steps_through_any_restarts(length, wi
     def read(data, batch):
         assert batch.text.shape == batch.target.shape == (window, len(batch.continues))
         assert (batch.target[batch.mask] == batch.text[batch.mask] + 1).all()
-        assert (batch.target[~batch.mask] == -100).all()
+        assert (batch.target[~batch.mask] == (0 if data.is_padding else -100)).all()
         assert data.is_padding == (not batch.mask.any())
         return batch.target[batch.mask].tolist()
 
@@ -146,7 +146,17 @@ def test_only_the_training_set_is_shuffled_and_anew_in_each_epoch():
     assert sorted(first) == sorted(second) == list(range(20))
     assert first not in (second, sorted(first))
     assert (len(data), len(data.switch("eval"))) == (3, 1)
-    assert torch.cat(list(data)).tolist() == [100, 101, 102, 103, 104]
+    held_out, training = data.switch("eval"), data.switch("train")
+    assert torch.cat(list(held_out)).tolist() == [100, 101, 102, 103, 104]
+    with torch.no_grad():
+        assert torch.cat(list(training)).tolist() == list(range(20))
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_short_last_batch_is_not_cut_down_to_single_samples(rank):
+    with as_worker(rank, 2):
+        sizes = [len(batch) for batch in AdaptiveDataIterator(np.arange(19), 16)]
+    assert sizes == [8, [3, 2][rank]]  # the second worker's two are padding
 
 
 @pytest.mark.parametrize(

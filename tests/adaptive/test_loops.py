@@ -3,11 +3,13 @@
 import copy
 import json
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import Subset
 
 from alf_ddp import InputError, TrainingError
 from alf_ddp.adaptive import AdaptiveDataIterator, AdaptiveDataParallel
@@ -45,6 +47,27 @@ def with_a_plain_range(model, scheduler, step):
         for batch in data:
             step(batch)
         scheduler.step()
+        model.save()
+
+
+def with_a_subset_drawn_for_each_epoch(model, scheduler, step):
+    for _ in model.epochs(3):
+        for batch in AdaptiveDataIterator(Subset(rows(), torch.randperm(43)[:10]), 4):
+            step([batch[0] + torch.rand(()), batch[1]])
+
+
+def with_early_stopping_and_then_a_layer_thawed(model, scheduler, step):
+    data = AdaptiveDataIterator(rows(8), 4)
+    model.module[0].requires_grad_(False)
+    for _ in model.epochs(9):
+        for batch in data:
+            step([batch[0], -batch[1]])
+        break
+    for epoch in model.epochs(5):
+        if epoch == 1:
+            model.module[0].requires_grad_(True)
+        for batch in data:
+            step(batch)
 
 
 def with_a_limit_on_steps(model, scheduler, step):
@@ -108,6 +131,46 @@ def test_a_script_stopped_at_any_step_ends_with_the_same_bits(script):
     assert first == 8
     torch.testing.assert_close(weights, expected, rtol=0, atol=0)
     torch.testing.assert_close(run(script, "run")[1], expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("partition", [False, True])
+def test_a_group_that_a_skipped_epoch_added_comes_back_with_its_state(partition):
+    def train(folder, epochs):
+        net = regression()[0]
+        optimizer = torch.optim.Adam(net[3].parameters())
+        model = AdaptiveDataParallel(net, optimizer, root_dir=folder, partition_optimizer=partition)
+        for epoch in model.epochs(epochs):
+            if epoch == 1:
+                optimizer.add_param_group({"params": list(net[0].parameters()), "lr": 0.1})
+            for inputs, *_ in AdaptiveDataIterator(rows(8), 4):
+                model.zero_grad()
+                model(inputs).square().mean().backward()
+                optimizer.step()
+        return net.state_dict()
+
+    train("run", 2)
+    torch.testing.assert_close(train("run", 3), train(None, 3), rtol=0, atol=0)
+
+
+def test_saving_just_before_a_break_saves():
+    model = AdaptiveDataParallel(*(parts := regression()), root_dir="run")
+    for batch in AdaptiveDataIterator(rows(), 4, repeat=True):
+        if model.steps == 5:
+            model.save()
+            break
+        learn(model, *parts[1:], *batch[:2])
+    assert AdaptiveDataParallel(*regression(), root_dir="run").steps == 5
+
+
+def test_a_signal_just_before_a_break_stops_the_next_loop():
+    model = AdaptiveDataParallel(*(parts := regression()), root_dir="run")
+    data = AdaptiveDataIterator(rows(), 4)
+    for _ in data:
+        signal.raise_signal(signal.SIGINT)
+        break
+    with pytest.raises(SystemExit, match="130"):
+        [learn(model, *parts[1:], *batch[:2]) for batch in data]
+    assert model.steps == 1
 
 
 def test_registered_objects_come_back_also_when_a_start_does_not_ask_for_them():
@@ -176,6 +239,22 @@ def training_on_eval():
         learn(model, *parts[1:], *batch[:2])
 
 
+def clearing_between_two_passes():
+    model = AdaptiveDataParallel(*(parts := regression()))
+    for batch in AdaptiveDataIterator(rows(), 4, local_bsz_bounds=(1, 2)):
+        model(batch[0]).mean().backward()
+        learn(model, *parts[1:], *batch[:2])
+
+
+def resumed_with_one_loop_less():
+    for peeks in (1, 0):
+        model = AdaptiveDataParallel(*(parts := regression()), root_dir="run")
+        data = AdaptiveDataIterator(rows(), 4)
+        list(data if peeks else [])
+        for batch in data:
+            learn(model, *parts[1:], *batch[:2])
+
+
 def resumed_with(*parts):
     AdaptiveDataParallel(*regression(), root_dir="run").save()
     AdaptiveDataParallel(*parts, root_dir="run")
@@ -200,6 +279,8 @@ CHOICE = {"step": 0, "batch_size": 2, "base": 2, "noise_scale": None}
     ("action", "message"),
     [
         (nested_training, "Another loop over training data"),
+        (clearing_between_two_passes, "cleared between two backward passes"),
+        (resumed_with_one_loop_less, "before it has come to the loop"),
         (training_on_eval, 'dataset named "train"'),
         (lambda: resumed_with(LINEAR, torch.optim.AdamW(LINEAR.parameters())), "do not fit"),
         (lambda: resumed_with(*regression(kind=torch.optim.SGD)), "of AdamW with Multi.* has SGD"),

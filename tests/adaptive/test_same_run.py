@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from alf_ddp import TrainingError
+from alf_ddp import InputError, TrainingError
 from alf_ddp.adaptive import AdaptiveDataIterator, AdaptiveDataParallel
 from tests.adaptive import loops
 from tests.adaptive.loops import adaptive_language_model, adaptive_regression, noted
@@ -67,8 +67,8 @@ def test_each_target_comes_once_when_workers_and_batch_size_change_at_each_kill(
 def test_on_the_same_workers_a_resumed_run_has_the_same_bits_even_with_dropout():
     train = partial(adaptive_regression, dropout=0.3)
     killed(partial(train, kill=10), 2)
-    unbroken = in_workers(partial(train, root_dir=None), 2)
-    torch.testing.assert_close(in_workers(train, 2), unbroken, rtol=0, atol=0)
+    unbroken, _ = in_workers(partial(train, root_dir=None), 2)[0]
+    torch.testing.assert_close(in_workers(train, 2)[0][0], unbroken, rtol=0, atol=0)
 
 
 def test_a_signal_to_one_worker_saves_and_stops_all():
@@ -80,12 +80,13 @@ def test_a_signal_to_one_worker_saves_and_stops_all():
     assert_is_plain_regression(results, 2, 3)
 
 
-def test_workers_that_are_seeded_alike_draw_different_dropout_masks():
+def test_workers_that_are_seeded_alike_draw_differently_only_in_a_training_loop():
     def draw():
         AdaptiveDataParallel(*loops.regression(seed=0))
         shared = torch.rand(()).item()
-        next(iter(AdaptiveDataIterator([1], 1)))
-        return shared, torch.rand(()).item()
+        for _ in AdaptiveDataIterator([1], 1):
+            own = torch.rand(()).item()
+        return (shared, torch.rand(()).item()), own
 
     first, second = in_workers(draw, 2)
     assert first[0] == second[0]
@@ -102,3 +103,17 @@ def test_a_loop_that_goes_around_the_wrapper_is_stopped():
     for error in outcomes(train, 2):
         assert isinstance(error, TrainingError)
         assert "different values of 0.weight" in str(error)
+
+
+def test_workers_that_would_shuffle_differently_are_stopped():
+    def train():
+        model = AdaptiveDataParallel(*(parts := loops.regression()))
+        data = AdaptiveDataIterator(loops.rows(), 8)
+        if model.rank == 0:
+            next(iter(data))
+        for inputs, targets, _ in data:
+            loops.learn(model, *parts[1:], inputs, targets)
+
+    for error in outcomes(train, 2):
+        assert isinstance(error, InputError)
+        assert "not opened the same loops" in str(error)
