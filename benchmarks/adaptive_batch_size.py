@@ -28,7 +28,7 @@ from alf_ddp.distributed.launch import launch
 class Labels:
     sizes = (8, 32, 128, 512, 2048)
     rates = (0.02, 1e-3)
-    target = 1.45
+    target = 1.42
 
     def __init__(self):
         torch.manual_seed(0)
@@ -68,12 +68,12 @@ class Lstm(nn.Module):
 class Text:
     sizes = (2, 8, 32, 128, 512)
     rates = (0.5, 2e-3)
-    target = 2.0
+    target = 2.05
     network = Lstm
 
     def __init__(self, path):
         tokens = torch.tensor(list(path.read_bytes()))
-        self.train, self.held_out = tokens[:-8193], tokens[-8193:]
+        self.train, self.held_out = tokens[8193:], tokens[:8193]
 
     def iterator(self, size, most, seed):
         return AdaptiveBPTTIterator(self.train, size, 16, max_batch_size=most, repeat=True)
@@ -107,13 +107,13 @@ class Trial:
             self.problem.loss(model, batch, data).backward()
             nn.utils.clip_grad_norm_(model.parameters(), 5)
             optimizer.step()
-            if model.steps >= next_score:
+            if data.ends_step and model.steps >= next_score:
                 seconds = model.gather(seconds + time.perf_counter() - start)[0]
                 with torch.no_grad():
                     is_reached = self.problem.score(model) < self.problem.target
                 if is_reached or seconds > min(limit, self.limit):
                     return (seconds if is_reached else math.inf), model.batch_size
-                next_score, start = math.ceil(model.steps * 1.03), time.perf_counter()
+                next_score, start = max(model.steps * 1.03, model.steps + 8), time.perf_counter()
 
 
 def measure(flags):
@@ -146,7 +146,7 @@ def main():
     parser.add_argument("--target", type=float)
     parser.add_argument("--num_workers", type=int, default=1)
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--limit", type=float, default=20, help="the seconds that a trial may take")
+    parser.add_argument("--limit", type=float, default=12, help="the seconds that a trial may take")
     flags = parser.parse_args()
     work = partial(measure, flags)
     settings, results = launch(work, flags.num_workers)[0] if flags.num_workers > 1 else work()

@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 
 SEEDS = range(3)
-STEPS = {"ac_cartpole.gin": 300_000, "ppo_cartpole.gin": 100_000}
+STEPS = {"ac_cartpole.gin": 250_000, "ppo_cartpole.gin": 100_000}
 
 
 def first_solved(folder: Path, file: str, seed: int, unrolls: int) -> tuple[float, float]:

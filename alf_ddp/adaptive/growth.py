@@ -112,8 +112,10 @@ class Growth:
     def _take(self, choice: Choice | None) -> None:
         if choice is None or (self._choices and choice == self.choice):
             return
-        if rank() == 0 and self._choices and choice.batch_size != self.choice.batch_size:
-            _log.info("The batch size is %d after step %d", choice.batch_size, choice.step)
+        if self._choices and choice.batch_size != (old := self.choice.batch_size):
+            self.noise.follow_batch_size(old, choice.batch_size, choice.noise_scale or 0)
+            if rank() == 0:
+                _log.info("The batch size is %d after step %d", choice.batch_size, choice.step)
         self._choices.append(choice)
         self._write()
 

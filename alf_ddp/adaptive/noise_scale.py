@@ -87,6 +87,17 @@ class NoiseScale:
         self._merged += all_sum(self._mine.cpu(), "the gradient noise scale")
         self._mine = torch.zeros_like(self._mine)
 
+    def follow_batch_size(self, old: int, new: int, noise_scale: float) -> None:
+        """Moves Adam's mean squares to what they would be at the `new` size.
+
+        They would take a thousand steps to get there, and until then its steps would be too short.
+        """
+        ratio = (1 + noise_scale / new) / (1 + noise_scale / old)
+        for optimizer, _ in map(holdings, self._optimizers):
+            for state in optimizer.state.values():
+                for name in state.keys() & {"exp_avg_sq", "max_exp_avg_sq"}:
+                    state[name].mul_(ratio)
+
     def state_dict(self) -> dict[str, Any]:
         """As of the last `merge`, and so the same on all workers."""
         return {"count": self._count, "sums": self._merged.tolist()}

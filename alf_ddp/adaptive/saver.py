@@ -76,7 +76,7 @@ class Saver:
             _fill(state, self._unclaimed.pop(name))
 
     def note_loop_end(self) -> None:
-        """A script that is saved after this does again what it did since, and so from this state."""
+        """A script that is saved after this repeats what it did since, and so from this state."""
         if self._folder is not None:
             self._at_loop_end = copy.deepcopy(self._around_the_model())
 

@@ -96,7 +96,7 @@ def test_sizes_keep_within_the_bounds():
 def test_the_size_settles_near_the_best_and_does_not_flap(noise_scale, best):
     """A step costs as much as 128 samples more, so the best size is `sqrt(128 * noise_scale)`."""
     jitter = partial(random.Random(0).lognormvariate, 0, 0.3)
-    noise = SimpleNamespace(value=None, merge=lambda: None)
+    noise = SimpleNamespace(value=None, merge=lambda: None, follow_batch_size=lambda *_: None)
     growth, sizes = Growth(noise, None), []
     growth.limit(0, 8, {8 * 2**n: 1 for n in range(8)})
     for step in range(1, 3000):
@@ -125,6 +125,22 @@ def test_the_rate_is_scaled_and_the_schedule_follows_progress(kind, factor):
     # The last step has two samples, and so the plain rate.
     assert -net.weight.item() == pytest.approx(factor * (1 + 0.5**2) + 0.5**5)
     assert (model.steps, model.progress, scheduler.last_epoch) == (3, 6, 6)
+
+
+def test_adams_mean_square_follows_the_batch_size():
+    choices = [
+        {"step": 0, "batch_size": 4, "base": 4, "noise_scale": None},
+        {"step": 1, "batch_size": 16, "base": 4, "noise_scale": 16},
+    ]
+    Path("sizes.json").write_text(json.dumps({"format_version": 1, "choices": choices}))
+    optimizer = torch.optim.Adam((net := Slope(1)).parameters())
+    model = AdaptiveDataParallel(net, optimizer, batch_sizes_from="sizes.json")
+    for batch in AdaptiveDataIterator(torch.ones(16, 1).double(), 4, max_batch_size=16):
+        if model.steps == 0:
+            optimizer.zero_grad()
+            model(batch).backward()
+            optimizer.step()
+    assert optimizer.state[net.weight]["exp_avg_sq"].item() == pytest.approx(0.001 * 2 / 5)
 
 
 def growing(folder, kill=None, **options):
