@@ -4,13 +4,16 @@ PYTHON ?= python3
 VENV ?= .venv
 GIN ?= ac_cartpole.gin
 WORKERS ?= 2
+# Exact mode, so that both runs have the same bits; 0 for off.
+BLOCKS ?= $(WORKERS)
 # More flags for both runs of the demo: FLAGS="--gin_param TrainerConfig.num_env_steps=1e6"
 FLAGS ?=
 DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 # Both runs use GPUs if there is one for each worker, and otherwise the CPU.
 DEVICE ?= $(shell $(VENV)/bin/python -c \
 	"import torch; print('cuda' if torch.cuda.device_count() >= $(WORKERS) else 'cpu')")
-TRAIN = $(VENV)/bin/python -m alf_ddp.train --gin_file "$(GIN)" --device $(DEVICE) $(FLAGS)
+TRAIN = $(VENV)/bin/python -m alf_ddp.train --gin_file "$(GIN)" --device $(DEVICE) \
+	--gin_param TrainerConfig.exact_blocks=$(BLOCKS) $(FLAGS)
 
 .PHONY: demo test lint
 

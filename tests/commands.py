@@ -32,12 +32,11 @@ def gin_flags(file, *params):
     return ["--gin_file", str(file), *(word for p in params for word in ("--gin_param", p))]
 
 
-def train_here(flags, folder):
+def train_here(flags, folder, threads=1):
     """The train command, in this process."""
     gin.clear_config()
-    assert (
-        train.main([*flags, f"--root_dir={folder}", "--device=cpu", "--threads_per_worker=1"]) == 0
-    )
+    placement = f"--root_dir={folder}", "--device=cpu", f"--threads_per_worker={threads}"
+    assert train.main([*flags, *placement]) == 0
     gin.clear_config()
 
 

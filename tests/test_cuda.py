@@ -11,6 +11,7 @@ from alf_ddp.distributed.launch import launch
 from alf_ddp.environments import create_environment
 from alf_ddp.train import main
 from alf_ddp.training import TrainerConfig, train
+from tests.adaptive.loops import adaptive_regression
 from tests.commands import assert_same_run, train_here
 from tests.distributed.uses import USES, gradients, make_input, make_net, mean_of_separate_runs
 from tests.training.test_resume import flags
@@ -80,3 +81,25 @@ def test_a_partitioned_run_on_cards_resumes_on_the_cpu_as_one_that_never_left_it
     shutil.rmtree("cards/checkpoints/000000013")
     train_here(settings, "cards")
     assert_same_run("cards", "cpu")
+
+
+@pytest.mark.parametrize(
+    ("name", "device"), [("ppo-lstm", "cuda:0,0"), ("sac", "cuda:0,0"), ("sac", "cuda")]
+)
+def test_exact_mode_gives_the_same_bits_on_cards(name, device):
+    if device == "cuda" and torch.cuda.device_count() < 2:
+        pytest.skip("needs two CUDA GPUs")
+    settings = flags(name, "dtype='float32'", "exact_blocks=4")
+    if name == "sac":  # large enough for the gradients to travel in slices
+        settings.append("--gin_param=CriticNetwork.fc_layer_params=(256, 256)")
+    assert main([*settings, "--root_dir=one", "--device=cuda:0"]) == 0
+    assert main([*settings, "--root_dir=two", f"--device={device}", "--num_workers=2"]) == 0
+    assert_same_run("two", "one", weights_tolerance=0)
+
+
+@pytest.mark.parametrize("partition", [False, True])
+def test_a_users_loop_on_one_card_equals_that_on_the_cpu(partition):
+    data = {"local_bsz_bounds": (1, 2)}
+    loop = partial(adaptive_regression, root_dir=None, data=data, partition_optimizer=partition)
+    on_card, _ = launch(partial(loop, device="cuda:0,0"), 2)
+    torch.testing.assert_close(on_card, launch(loop, 1)[0], rtol=0, atol=1e-9, check_device=False)

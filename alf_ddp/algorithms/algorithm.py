@@ -1,7 +1,8 @@
 """The base class of all algorithms."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from operator import itemgetter
 from typing import Any, ClassVar
 
@@ -16,16 +17,22 @@ from alf_ddp.algorithms.learner import Group, Learner, Partition
 from alf_ddp.algorithms.minibatches import Batching, MemberNoise, Share
 from alf_ddp.algorithms.optimizers import Adam, Optimizer
 from alf_ddp.algorithms.pace import Pace
-from alf_ddp.algorithms.records import AlgStep, LossInfo, split_steps, stack_steps
-from alf_ddp.algorithms.rollout import Rollout, is_empty, restarted
+from alf_ddp.algorithms.records import AlgStep, LossInfo, joined, split_steps, stack_steps
+from alf_ddp.algorithms.rollout import BlockRollout, Rollout, is_empty, restarted
 from alf_ddp.distributed import activate_ddp, data_distributed
+from alf_ddp.distributed.blocks import block_index, together
 from alf_ddp.distributed.collectives import in_group
+from alf_ddp.distributed.collectives import share as even_share
 from alf_ddp.distributed.summaries import Summaries
 from alf_ddp.environments import TimeStep
 from alf_ddp.environments.environment import Environment
 from alf_ddp.errors import InputError
 from alf_ddp.networks.normalizers import Normalizers
 from alf_ddp.randomness import Noise, SlotNoise
+
+# The noise to sample from in place of the rollout's, and whether rows are reported. Each block has
+# its own.
+_drawing: ContextVar[tuple[Noise | None, bool]] = ContextVar("drawing", default=(None, True))
 
 
 class Algorithm(nn.Module):
@@ -64,10 +71,9 @@ class Algorithm(nn.Module):
         self._added_optimizers: list[tuple[str, Optimizer, tuple[nn.Module | Tensor, ...]]] = []
         self._ddp_activated_rank = -1
         self._summaries = Summaries()
-        self._reporting = True
         self._rollout: Rollout | None = None
         self._learner: Learner | None = None
-        self._noise: Noise | None = None
+        self._block_rollouts: list[BlockRollout] = []
 
     # What an algorithm defines.
 
@@ -109,11 +115,11 @@ class Algorithm(nn.Module):
 
         For use in `rollout_step` and `train_step`, in place of `sample()` and `rsample()`.
         """
-        return sampling.sample(distribution, self._noise or self._attached().noise)
+        return sampling.sample(distribution, _drawing.get()[0] or self._attached().noise)
 
     def summarize(self, name: str, values: Tensor | float) -> None:
         """Reports the mean of `values`, over all workers and all calls since the last summary."""
-        if self._reporting or not (isinstance(values, Tensor) and values.dim()):
+        if _drawing.get()[1] or not (isinstance(values, Tensor) and values.dim()):
             self._summaries.add(name, values)
 
     # What the trainer calls.
@@ -148,7 +154,16 @@ class Algorithm(nn.Module):
         self._batching = batching or Batching()
         self._learner = Learner(self, self._groups(), self._summaries, partition)
 
+    def _cut_into_blocks(self, total: int, mine: range) -> None:
+        """For exact mode, in which `train_iter` is called in each block, as in a worker."""
+        whole = self._attached()
+        slots = [even_share(whole.environment.total_slots, block, total) for block in mine]
+        self._block_rollouts = [BlockRollout(whole, each) for each in slots]
+
     def _attached(self) -> Rollout:
+        """The caller's slots: its block's, or else the worker's."""
+        if self._block_rollouts and (index := block_index()) is not None:
+            return self._block_rollouts[index]
         if self._rollout is None:
             raise RuntimeError(
                 f"This {type(self).__name__} has no environments. Train it with "
@@ -218,12 +233,11 @@ class Algorithm(nn.Module):
 
     @contextmanager
     def _drawing_from(self, noise: Noise, reporting: bool = True) -> Iterator[None]:
-        before = self._noise, self._reporting
-        self._noise, self._reporting = noise, reporting
+        token = _drawing.set((noise, reporting))
         try:
             yield
         finally:
-            self._noise, self._reporting = before
+            _drawing.reset(token)
 
     def _choose(self, time_step: TimeStep, state: Any, greedy: bool = False) -> AlgStep:
         name = "predict_step" if greedy else "rollout_step"
@@ -234,6 +248,30 @@ class Algorithm(nn.Module):
                 "It must return AlgStep(output=action, state=state)."
             )
         return step
+
+    def _advance_slots(self, action: Tensor, state: Any, stored: Any = ()) -> None:
+        """Takes a step in the caller's slots. `stored` is for `_store_slots_step`."""
+        together("a step of the environments", self._advance_all_slots, (action, state, stored))
+        if isinstance(rollout := self._attached(), BlockRollout):
+            rollout.follow(state)
+
+    def _advance_all_slots(self, blocks: list[Any]) -> None:
+        rollout = self._attached()
+        observation = rollout.time_step.observation
+        with (
+            torch.no_grad() if self._block_rollouts else nullcontext()
+        ):  # blocks keep their own graphs
+            action, state, stored = joined(blocks)
+            rollout.advance(action, state)
+        self.normalizers.record(observation, rollout.time_step)
+        self._store_slots_step(action, stored)
+
+    def _store_slots_step(self, action: Tensor, stored: Any) -> None:
+        pass
+
+    def _update_normalizers(self) -> None:
+        if self.normalizers.has_news:
+            together("the normalizers' update", self.normalizers.update, self._attached().rows)
 
     def _minibatch_loss(
         self, batch: Any, share: Share, noise: SlotNoise
@@ -273,9 +311,11 @@ class Algorithm(nn.Module):
 
     def _update(self, loss_info: LossInfo, count: int | None, adds_up: bool = False) -> None:
         assert self._learner is not None
-        if self._learner.update(loss_info, count, self.progress, adds_up):
-            self.num_updates += 1
-            self.after_update()
+        self._learner.update(loss_info, count, self.progress, self._count_update, adds_up)
+
+    def _count_update(self) -> None:
+        self.num_updates += 1
+        self.after_update()
 
     @property
     def _pace(self) -> Pace | None:
@@ -283,7 +323,7 @@ class Algorithm(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy is the model alone: environments cannot be shared, and often not pickled.
-        return super().__getstate__() | {"_rollout": None, "_learner": None}
+        return super().__getstate__() | {"_rollout": None, "_learner": None, "_block_rollouts": []}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state if in_group() else state | {"_ddp_activated_rank": -1})

@@ -2,17 +2,20 @@
 
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from alf_ddp.algorithms.block_gradients import block_gradient, set_gradients, unpacked
 from alf_ddp.algorithms.optimizers import Optimizer
 from alf_ddp.algorithms.pace import Pace, PaceSettings
 from alf_ddp.algorithms.records import LossInfo
 from alf_ddp.distributed import PartitionedOptimizer, global_mean_loss
+from alf_ddp.distributed.blocks import block_index, together
 from alf_ddp.distributed.collectives import all_gather, rank, waiting_for
 from alf_ddp.distributed.nested_state import read_tensors
 from alf_ddp.distributed.optimizer_state import Piece, load_stretches, save_stretches
@@ -37,6 +40,15 @@ class Partition(NamedTuple):
     """Asks for partitioned optimizers. With `reduce_scatter`, DDP must leave gradients local."""
 
     reduce_scatter: bool = False
+    exact: bool = False
+
+
+class _Report(NamedTuple):
+    """What a block, or a whole worker, brings to an update. Only a block has a flat `gradient`."""
+
+    terms: dict[str, Tensor]
+    mask: Tensor | None
+    gradient: Tensor | None
 
 
 class Learner:
@@ -70,6 +82,7 @@ class Learner:
                 PartitionedOptimizer(
                     optimizer,
                     reduce_scatter=partition.reduce_scatter,
+                    exact=partition.exact,
                     elementwise=group.settings.elementwise,
                 )
                 for group, optimizer in zip(groups, self._optimizers, strict=True)
@@ -113,38 +126,61 @@ class Learner:
             yield group.name or "main", *holdings(optimizer), names
 
     def update(
-        self, info: LossInfo, count: int | None, progress: float, adds_up: bool = False
-    ) -> bool:
+        self,
+        info: LossInfo,
+        count: int | None,
+        progress: float,
+        after_step: Callable[[], None],
+        adds_up: bool = False,
+    ) -> None:
         """Descends `info.loss`, of which `count` entries count over all workers, if known.
 
         Args:
             adds_up: the step waits for the last unroll of the pace's round.
-
-        Returns:
-            Whether the step was taken.
         """
         terms = {"loss": info.loss} | {f"loss/{k}": v for k, v in (info.extra or {}).items()}
         loss = global_mean_loss(info.loss, info.mask, count)
-        for optimizer in self._optimizers:
-            optimizer.zero_grad()
-        measuring = self.pace.backward(info, count, adds_up) if self.pace else nullcontext()
-        with waiting_for("the exchange of gradients"), measuring:
-            # The factor is 1, or NaN if this worker's loss is not finite. So the averaged
-            # gradient tells every worker about it, at no further collective.
-            loss.backward(1 + 0 * loss.detach())
-
-        if is_due := not (adds_up and self.pace and not self.pace.is_last_unroll):
-            norms = list(map(_clip, self._groups, self._optimizers))
-            if not all(norm is None or norm.isfinite() for norm in norms):
-                raise NotFinite(f"{self._blame(terms, info.mask)} is not finite")
-            for group, optimizer, norm in zip(self._groups, self._optimizers, norms, strict=True):
-                if norm is not None:
-                    self._step(group, optimizer, norm, progress)
+        # This is 1, or NaN if this worker's loss is not finite. So the averaged gradient tells
+        # every worker about it, at no further collective.
+        seed, gradient = 1 + 0 * loss.detach(), None
+        if block_index() is None:
+            self._zero_gradients()
+            measuring = self.pace.backward(info, count, adds_up) if self.pace else nullcontext()
+            with waiting_for("the exchange of gradients"), measuring:
+                loss.backward(seed)
+        else:
+            gradient = block_gradient(loss, seed, self._trained())
+        if not (adds_up and self.pace and not self.pace.is_last_unroll):
+            descend = partial(self._descend, progress, after_step)
+            together("an update", descend, _Report(terms, info.mask, gradient))
         for name, values in terms.items():
             self._summaries.add(
                 name, values, info.mask if values.shape == info.loss.shape else None
             )
-        return is_due
+
+    def _descend(
+        self, progress: float, after_step: Callable[[], None], reports: list[_Report]
+    ) -> None:
+        if blocks := [report.gradient for report in reports if report.gradient is not None]:
+            self._zero_gradients()
+            set_gradients(blocks, trained := self._trained())
+            if self.pace:
+                losses = [LossInfo(report.terms["loss"], mask=report.mask) for report in reports]
+                self.pace.measure_blocks(losses, [unpacked(block, trained) for block in blocks])
+        norms = list(map(_clip, self._groups, self._optimizers))
+        if not all(norm is None or norm.isfinite() for norm in norms):
+            raise NotFinite(f"{self._blame(reports)} is not finite")
+        for group, optimizer, norm in zip(self._groups, self._optimizers, norms, strict=True):
+            if norm is not None:
+                self._step(group, optimizer, norm, progress)
+        after_step()
+
+    def _zero_gradients(self) -> None:
+        for optimizer in self._optimizers:
+            optimizer.zero_grad()
+
+    def _trained(self) -> list[nn.Parameter]:
+        return [p for group in self._groups for p in group.parameters if p.requires_grad]
 
     def _step(
         self, group: Group, optimizer: torch.optim.Optimizer, norm: Tensor, progress: float
@@ -159,13 +195,13 @@ class Learner:
         self._summaries.add(f"gradient_norm{suffix}", norm)
         self._summaries.add(f"learning_rate{suffix}", rate)
 
-    def _blame(self, terms: dict[str, Tensor], mask: Tensor | None) -> str:
-        def is_finite(values: Tensor) -> bool:
+    def _blame(self, reports: list[_Report]) -> str:
+        def is_finite(values: Tensor, mask: Tensor | None = None) -> bool:
             if mask is not None and values.shape == mask.shape:
                 values = torch.where(mask.bool(), values, 0)
             return bool(values.sum().isfinite())
 
-        mine = [name for name, values in terms.items() if not is_finite(values)]
+        mine = [k for terms, mask, _ in reports for k, v in terms.items() if not is_finite(v, mask)]
         names = {name for part in all_gather(mine, "the other workers' losses") for name in part}
         if names:
             parts = ", ".join(sorted(names - {"loss"}))

@@ -20,7 +20,7 @@ from alf_ddp.algorithms.rollout import Rollout
 from alf_ddp.environments.environment import Environment
 from alf_ddp.errors import InputError, check_integer, check_number
 from alf_ddp.networks.action_box import bounded_entries, is_continuous
-from alf_ddp.randomness import Noise, SlotNoise
+from alf_ddp.randomness import Noise
 
 _BOOKKEEPING_BYTES = 26  # for each step: its reward, how it ended, and where its frames are
 
@@ -55,27 +55,30 @@ class OffPolicyAlgorithm(Algorithm):
             rollout.begin_unroll(self._placed_initial_state)
             for _ in range(unroll_length):
                 self._collect(at_random=replay.steps < random_steps)
-        self.normalizers.update()
+        self._update_normalizers()
         if replay.steps < max(random_steps, length):
             return
+        noise = rollout.minibatch_noise
         for _ in range(plan.num_updates_per_train_iter or 0):
-            share = deal(self.num_updates * size, size, environment.slots, environment.total_slots)
-            noise = self._minibatch_noise
+            share = deal(self.num_updates * size, size, rollout.slots, environment.total_slots)
             noise.seek(self.num_updates)
             where = MemberNoise(noise, share).uniform(share.rows.shape)
-            batch = replay.sample(share.rows, where, length, self.n_step, self.gamma)
+            rows = share.rows + rollout.rows.start
+            batch = replay.sample(rows, where, length, self.n_step, self.gamma)
             self._update(*self._minibatch_loss(self._prepared(batch), share, noise))
 
     def _collect(self, at_random: bool) -> None:
-        assert self._replay is not None
         rollout = self._attached()
         time_step, before = rollout.time_step, rollout.state
         action, state, info = self._choose(self.normalizers.time_step(time_step), before)
         if at_random:
             action = _random_like(action, rollout.environment.action_space, rollout.noise)
-        rollout.advance(action, state)
-        self.normalizers.record(time_step.observation, rollout.time_step)
-        self._replay.add(action, info, before, rollout.time_step)
+        self._advance_slots(action, state, (info, before))
+
+    def _store_slots_step(self, action: Tensor, stored: Any) -> None:
+        assert self._replay is not None
+        info, state = stored
+        self._replay.add(action, info, state, self._attached().time_step)
 
     def _prepared(self, batch: Transitions) -> Transitions:
         """Replay holds raw values, so that old steps get today's normalization."""
@@ -108,7 +111,6 @@ class OffPolicyAlgorithm(Algorithm):
         assert batching is not None
         super()._attach(rollout, batching, partition)
         environment = rollout.environment
-        self._minibatch_noise = SlotNoise(rollout.seed, "minibatch", environment.slots)
         self._replay = Replay(
             rollout.time_step.observation,
             len(environment.slots),

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 from alf_ddp.algorithms.algorithm import Algorithm
 from alf_ddp.algorithms.minibatches import Batching, Share, deal
-from alf_ddp.algorithms.records import Experience, LossInfo, join_steps, stack_steps, take_rows
+from alf_ddp.algorithms.records import Experience, LossInfo, joined, stack_steps, take_rows
 from alf_ddp.algorithms.rollout import is_empty
 from alf_ddp.distributed import data_distributed, no_sync
 from alf_ddp.environments import TimeStep
@@ -45,23 +45,22 @@ class OnPolicyAlgorithm(Algorithm):
         waits = self._pace is not None and not self._pace.is_last_unroll
         with torch.set_grad_enabled(not in_epochs), no_sync(self) if waits else nullcontext():
             experience = self.unroll(unroll_length)
-            self.normalizers.update()
+            self._update_normalizers()
             reward = self.normalizers.reward(experience.reward)
             experience = self.preprocess_experience(experience._replace(reward=reward))
-        if in_epochs:
+        if not in_epochs:
+            loss_info = self._checked_loss(experience)
+            count = unroll_length * self._attached().environment.total_slots
+            self._update(loss_info, count if loss_info.mask is None else None, adds_up=True)
+        elif waits:
             self._unrolls += (experience,)
-            if not waits:
-                self._learn_in_epochs()
-            return
-        loss_info = self._checked_loss(experience)
-        count = unroll_length * self._attached().environment.total_slots
-        self._update(loss_info, count if loss_info.mask is None else None, adds_up=True)
+        else:
+            unrolls, self._unrolls = (*self._unrolls, experience), ()
+            self._learn_in_epochs(joined(unrolls), len(unrolls))
 
-    def _learn_in_epochs(self) -> None:
-        rollout, unrolls, self._unrolls = self._attached(), self._unrolls, ()
-        experience = unrolls[0] if len(unrolls) == 1 else join_steps(unrolls)
-        noise = SlotNoise(rollout.seed, "minibatch", rollout.environment.slots)
-        for batch, share in self._minibatches(experience, len(unrolls)):
+    def _learn_in_epochs(self, experience: Experience, unrolls: int) -> None:
+        noise = self._attached().minibatch_noise
+        for batch, share in self._minibatches(experience, unrolls):
             noise.seek(self.num_updates)
             loss_info, known_count = self._minibatch_loss(batch, share, noise)
             if self.should_stop(loss_info):
@@ -76,10 +75,9 @@ class OnPolicyAlgorithm(Algorithm):
         steps = []
         time_step = self.normalizers.time_step(rollout.time_step)
         for t in range(unroll_length):
-            raw, observation, before = rollout.time_step, time_step.observation, rollout.state
+            observation, before = time_step.observation, rollout.state
             action, state, info = self._choose(time_step, before)
-            rollout.advance(action, state)
-            self.normalizers.record(raw.observation, rollout.time_step)
+            self._advance_slots(action, state)
             time_step = self.normalizers.time_step(rollout.time_step)
             cut = ~time_step.terminated if t == unroll_length - 1 else time_step.truncated
             value = self._bootstrap(time_step, state, cut)
@@ -115,7 +113,7 @@ class OnPolicyAlgorithm(Algorithm):
     ) -> Iterator[tuple[Experience, Share]]:
         """Cuts the unrolls into sequences, and deals out each of them once in each epoch."""
         rollout, plan = self._attached(), self._batching
-        slots, total_slots = rollout.environment.slots, rollout.environment.total_slots
+        slots, total_slots = rollout.slots, rollout.environment.total_slots
         size, length = unrolls * (plan.mini_batch_size or 0), plan.mini_batch_length
         assert size
         assert length

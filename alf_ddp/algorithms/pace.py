@@ -93,8 +93,7 @@ class Pace:
         Args:
             adds_up: whether the loss is of one unroll, and so a part of the round's gradient.
         """
-        mask = torch.ones_like(info.loss, dtype=torch.bool) if info.mask is None else info.mask
-        mask = mask.bool().expand_as(info.loss)
+        mask = _counted(info)
         own = int(mask.sum())
         total = max(count or int(all_sum(mask.sum(), "the size of the batch")), 1)
         index, parts = (self._done, self.unrolls) if adds_up else (0, 1)
@@ -109,6 +108,17 @@ class Pace:
             yield
         finally:
             self._accumulator.part = None
+
+    def measure_blocks(
+        self, losses: Sequence[LossInfo], gradients: Sequence[Mapping[Tensor, Tensor]]
+    ) -> None:
+        """In exact mode, in place of `backward`: from each block's part of the global gradient."""
+        sizes = [int(_counted(info).sum()) for info in losses]
+        total = max(int(all_sum(torch.tensor(sum(sizes)), "the size of the batch")), 1)
+        for size, block in zip(sizes, gradients, strict=True):
+            for parameter, gradient in block.items() if size else ():
+                self._noise.add(parameter, gradient, total**2 / size)
+        self._noise.measure(sum(map(bool, sizes)), sum(sizes), total)
 
     def state_dict(self) -> dict[str, Any]:
         return {"rounds": self._rounds, "growth": self._growth.state_dict()}
@@ -142,3 +152,8 @@ class Pace:
                 self._noise.add(parameter, half, first)
                 self._noise.add(parameter, other, total - first)
         self._noise.measure(2, total, total)
+
+
+def _counted(info: LossInfo) -> Tensor:
+    mask = torch.ones_like(info.loss, dtype=torch.bool) if info.mask is None else info.mask
+    return mask.bool().expand_as(info.loss)

@@ -90,9 +90,18 @@ def stack_steps(steps: Sequence[Any]) -> Any:
     return tree_map(_stack, *steps)
 
 
-def join_steps(sequences: Sequence[Any]) -> Any:
-    """Nests of `[T, B, ...]` as one, end to end."""
-    return tree_map(lambda *leaves: None if leaves[0] is None else torch.cat(leaves), *sequences)
+def joined(nests: Sequence[Any]) -> Any:
+    """Nests as one, end to end in their tensors' first dimension."""
+    if len(nests) == 1:
+        return nests[0]
+    return tree_map(lambda *x: torch.cat(x) if isinstance(x[0], Tensor) else x[0], *nests)
+
+
+def copied(nest: Any, rows: slice = slice(None)) -> Any:
+    """The `rows` of each tensor in memory of their own: a kernel's bits can depend on alignment."""
+    return tree_map_only(
+        Tensor, lambda x: x[rows].detach().clone(memory_format=torch.contiguous_format), nest
+    )
 
 
 def tensors_in(nest: Any) -> list[Tensor]:

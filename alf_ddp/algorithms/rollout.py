@@ -1,14 +1,15 @@
 """Where a worker's slots stand between two steps."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import cached_property
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map, tree_map_only
 
-from alf_ddp.algorithms.records import tensors_in, with_tensors
+from alf_ddp.algorithms.records import copied, tensors_in, with_tensors
 from alf_ddp.environments import TimeStep
 from alf_ddp.environments.environment import Environment
 from alf_ddp.randomness import SlotNoise
@@ -38,6 +39,7 @@ class Rollout:
         saved: to go on from, each slot's entry of a `state_dict`, or None for a new episode.
 
     Attributes:
+        slots, rows: those that it covers, and where they are among the worker's.
         restarted: the rows whose open episodes could not be brought back.
     """
 
@@ -50,6 +52,7 @@ class Rollout:
     ) -> None:
         self.environment = environment
         self.seed = seed
+        self.slots, self.rows = environment.slots, slice(0, len(environment.slots))
         self.noise = SlotNoise(seed, "rollout", environment.slots)
         self.noise.seek(environment.steps)
         self.state = self._initial_state = initial_state
@@ -59,6 +62,10 @@ class Rollout:
             self.time_step = environment.reset()
         else:
             self._restore(saved)
+
+    @cached_property
+    def minibatch_noise(self) -> SlotNoise:
+        return SlotNoise(self.seed, "minibatch", self.slots)
 
     def state_dict(self) -> list[dict[str, Any]]:
         """An entry for each slot. Its observation is not there: replaying the episode gives it."""
@@ -81,13 +88,45 @@ class Rollout:
 
     def advance(self, action: Tensor, state: Any) -> None:
         """Takes `action`, and keeps `state` for the slots whose episodes go on."""
-        self.time_step = self.environment.step(action)
+        self._arrive(self.environment.step(action), state)
+
+    def _arrive(self, time_step: TimeStep, state: Any) -> None:
+        self.time_step = time_step
         self.noise.seek(self.environment.steps)
         self.state = restarted(state, self._initial_state, self.time_step.is_first)
 
     def begin_unroll(self, initial_state: Callable[[int], Any]) -> None:
         """Cuts the state's graph, and asks for the initial state again, which may be learned."""
         if not is_empty(self._initial_state):
-            self._initial_state = initial_state(len(self.environment.slots))
+            self._initial_state = initial_state(len(self.slots))
             state = tree_map_only(Tensor, Tensor.detach, self.state)
             self.state = restarted(state, self._initial_state, self.time_step.is_first)
+
+
+class BlockRollout(Rollout):
+    """One block's rows of a worker's rollout, which does the stepping and the saving.
+
+    Only within an unroll does it have state of its own: the graph of the recurrent state.
+    """
+
+    def __init__(self, whole: Rollout, slots: range) -> None:
+        self._whole, self._initial_state = whole, whole._initial_state
+        self.environment, self.seed, self.slots = whole.environment, whole.seed, slots
+        self.rows = slice(slots.start - whole.slots.start, slots.stop - whole.slots.start)
+        self.noise = SlotNoise(self.seed, "rollout", slots)
+
+    def follow(self, state: Any) -> None:
+        """In place of `advance`, once the whole rollout has advanced."""
+        self._arrive(self._own_time_step(), state)
+
+    def begin_unroll(self, initial_state: Callable[[int], Any]) -> None:
+        self.time_step, self.state = self._own_time_step(), copied(self._whole.state, self.rows)
+        self.noise.seek(self.environment.steps)
+        super().begin_unroll(initial_state)
+
+    def _own_time_step(self) -> TimeStep:
+        whole = self._whole.time_step
+        if whole.next_observation is not whole.observation:
+            return cast(TimeStep, copied(whole, self.rows))
+        own: TimeStep = copied(whole._replace(next_observation=()), self.rows)
+        return own._replace(next_observation=own.observation)

@@ -3,11 +3,13 @@
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import TypeVar
 
 import torch
 from torch import nn
 
+from alf_ddp.distributed.blocks import once
 from alf_ddp.errors import InputError, check_number, check_positive
 
 Network = TypeVar("Network", bound=nn.Module)
@@ -36,11 +38,18 @@ def move_target(target: nn.Module, network: nn.Module, tau: float) -> None:
 @contextmanager
 def frozen(network: nn.Module) -> Iterator[None]:
     """What `network` computes in this block passes gradients to its inputs, not its parameters."""
+    if not torch.is_grad_enabled():
+        yield
+        return
     trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
-    for parameter in trained:
-        parameter.requires_grad_(False)
+
+    def set_trained(is_trained: bool) -> None:
+        for parameter in trained:
+            parameter.requires_grad_(is_trained)
+
+    what = f"frozen({type(network).__name__} at {id(network):#x})"
+    once(what, partial(set_trained, False))  # a worker's blocks share the network
     try:
         yield
     finally:
-        for parameter in trained:
-            parameter.requires_grad_(True)
+        once(f"the end of {what}", partial(set_trained, True))

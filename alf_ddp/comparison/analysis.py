@@ -41,6 +41,16 @@ def agreement(first: Run, second: Run) -> Agreement:
     return Agreement(len(before), int(before[:, 0].max(initial=0)), parts_at)
 
 
+def are_identical(first: Run, second: Run) -> bool:
+    """Whether both have come equally far, with the same bits in their episodes and weights."""
+    return (
+        first.steps == second.steps
+        and np.array_equal(first.episodes, second.episodes, equal_nan=True)
+        and first.weights_digest is not None
+        and first.weights_digest == second.weights_digest
+    )
+
+
 def difference(first: Array, second: Array) -> Difference:
     """The mean of `second` less that of `first`, with Welch's confidence interval."""
     mean = float(second.mean() - first.mean())

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from alf_ddp.comparison.analysis import CONFIDENCE, MIN_SEEDS, agreement, difference
+from alf_ddp.comparison.analysis import CONFIDENCE, MIN_SEEDS, agreement, are_identical, difference
 from alf_ddp.comparison.runs import Array, Group, Run
 from alf_ddp.errors import printable
 from alf_ddp.run_folder import RECENT_EPISODES
@@ -16,7 +16,9 @@ def report(groups: Sequence[Group]) -> str:
     baseline, *others = groups
     sections = [_summary(groups), _configurations(groups)]
     for group in others:
-        lines = [*_agreements(baseline, group), _verdict(baseline, group)]
+        lines = list(_agreements(baseline, group))
+        if len(baseline.runs + group.runs) > 2 or not are_identical(*baseline.runs, *group.runs):
+            lines.append(_verdict(baseline, group))
         sections.append([f"{group.name} against {baseline.name}:", *_indented(lines)])
     return "\n\n".join("\n".join(section) for section in sections if section)
 
@@ -76,6 +78,11 @@ def _agreements(baseline: Group, group: Group) -> Iterator[str]:
 
 def _agreement(first: Run, second: Run) -> str:
     episodes, steps, parts_at = agreement(first, second)
+    if are_identical(first, second):
+        return (
+            f"are identical up to step {steps:,}, their last: the same {episodes:,} episodes and "
+            "the same weights, bit for bit"
+        )
     if not episodes:
         return "differ from the first episode on" if parts_at else "have no episodes to compare"
     rest = f"and part at step {parts_at:,}" if parts_at else "which is as far as both go"

@@ -1,9 +1,11 @@
 """Reads runs, and groups of them, from their folders."""
 
+import hashlib
 import json
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -32,6 +34,7 @@ class Run:
     settings: dict[str, str]
     episodes: Array
     clock: Array
+    folder: Path
 
     @property
     def steps(self) -> int:
@@ -41,6 +44,18 @@ class Run:
     def steps_per_second(self) -> float:
         steps, seconds = self.clock[-1]
         return float(steps / seconds) if seconds else float("nan")
+
+    @cached_property
+    def weights_digest(self) -> bytes | None:
+        """Of the tensors in the model's file, without its metadata; None if it cannot be read."""
+        try:
+            with (self.folder / run_folder.MODEL).open("rb") as file:
+                size = int.from_bytes(file.read(8), "little")
+                header = json.loads(file.read(min(size, os.fstat(file.fileno()).st_size)))
+                layout = json.dumps(header | {"__metadata__": None}, sort_keys=True)
+                return hashlib.file_digest(file, lambda: hashlib.sha256(layout.encode())).digest()
+        except (OSError, ValueError, TypeError):
+            return None
 
     def average_return(self, steps: Array) -> Array:
         """The mean of the last 100 returns at each of `steps`; NaN before the first episode."""
@@ -113,6 +128,7 @@ def _read_run(folder: Path) -> Run:
         _parse(folder / run_folder.CONFIG, read_settings),
         _parse(folder / run_folder.EPISODES, _episodes),
         _parse(folder / run_folder.METRICS, _clock),
+        folder,
     )
 
 

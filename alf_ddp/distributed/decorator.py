@@ -100,6 +100,13 @@ def activate_ddp(
         )
     if reserved := sorted(_RESERVED_OPTIONS.intersection(ddp_options)):
         raise InputError(f"@data_distributed sets {', '.join(reserved)} itself; leave it out.")
+    take_first_workers_tensors(module)
+    _proxy(module).activate(comm_hook, ddp_options)
+    cast(Any, module)._ddp_activated_rank = rank
+
+
+def take_first_workers_tensors(module: nn.Module) -> None:
+    """Gives `module` rank 0's parameters and buffers. Every worker calls this."""
     tensors = {
         name: tensor
         for name, tensor in itertools.chain(module.named_parameters(), module.named_buffers())
@@ -107,8 +114,6 @@ def activate_ddp(
     }
     _require_same_layout(tensors)
     collectives.copy_from_first_worker(tensors.values(), "rank 0's parameters")
-    _proxy(module).activate(comm_hook, ddp_options)
-    cast(Any, module)._ddp_activated_rank = rank
 
 
 @contextmanager

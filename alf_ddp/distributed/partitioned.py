@@ -35,6 +35,8 @@ _ELEMENTWISE = (
     *("NAdam", "RAdam", "RMSprop", "Rprop", "SGD"),
 )
 _BUCKET_BYTES = 2**23  # of an exchange; four times this took twice as long on a CPU
+# A multiple of what any kernel takes at once. It may round what is left over otherwise.
+_VECTOR_ELEMENTS = 64
 
 
 class PartitionedOptimizer(torch.optim.Optimizer):
@@ -49,6 +51,8 @@ class PartitionedOptimizer(torch.optim.Optimizer):
         reduce_scatter: the gradients are still local, as after `no_sync`, and are averaged here.
             Each worker then receives only its own slices.
         elementwise: your word that an optimizer that is not torch's treats each element alone.
+        exact: cut only where vectorized kernels would, so that on one thread the results have the
+            very bits of `optimizer`. The shares are then less equal.
 
     Attributes:
         local: the optimizer of this worker's slices, which holds the state.
@@ -60,6 +64,7 @@ class PartitionedOptimizer(torch.optim.Optimizer):
         *,
         reduce_scatter: bool = False,
         elementwise: bool = False,
+        exact: bool = False,
     ) -> None:
         kind = type(optimizer)
         if not (elementwise or kind in (getattr(torch.optim, name) for name in _ELEMENTWISE)):
@@ -72,7 +77,8 @@ class PartitionedOptimizer(torch.optim.Optimizer):
         self._step_supports_amp_scaling = reduce_scatter
         self._sliced: list[tuple[Tensor | None, int]] = []  # the gradients, and their versions
         self._spans: dict[Tensor, list[range]] = {}  # by rank
-        self._next_spare = 0  # the worker whose turn it is to take an element more
+        self._unit = _VECTOR_ELEMENTS if exact else 1
+        self._next_spare = 0  # the worker whose turn it is to take a unit more
         self._local_groups: list[dict[str, Any]] = []
         self.pieces: list[Piece] = []
         super().__init__(optimizer.param_groups, optimizer.defaults)
@@ -86,10 +92,14 @@ class PartitionedOptimizer(torch.optim.Optimizer):
         super().add_param_group(param_group)
         workers, holders = world_size(), []
         for parameter in param_group["params"]:
-            size = parameter.numel()
+            size, unit = parameter.numel(), self._unit
+            units = -(-size // unit)
             turns = [(worker - self._next_spare) % workers for worker in range(workers)]
-            self._spans[parameter] = spans = [share(size, turn, workers) for turn in turns]
-            self._next_spare = (self._next_spare + size) % workers
+            self._spans[parameter] = spans = [
+                range(min(each.start * unit, size), min(each.stop * unit, size))
+                for each in (share(units, turn, workers) for turn in turns)
+            ]
+            self._next_spare = (self._next_spare + units) % workers
             if mine := spans[rank()]:
                 holders.append(_slice(parameter.detach().reshape(-1), mine).detach())
                 self.pieces.append(Piece(parameter, mine, holders[-1]))

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from alf_ddp.distributed.collectives import all_sum, world_size
+from alf_ddp.distributed.blocks import add_up, block_index
+from alf_ddp.distributed.collectives import world_size
 
 
 def global_mean_loss(loss: Tensor, mask: Tensor | None = None, count: int | None = None) -> Tensor:
@@ -17,16 +18,17 @@ def global_mean_loss(loss: Tensor, mask: Tensor | None = None, count: int | None
         count: how many count over all workers. Giving it saves a collective.
     """
     loss, local_count = _select(loss, mask)
+    workers = world_size() if block_index() is None else 1  # blocks are added, not averaged
     if count is not None:
-        return loss.sum() * (world_size() / max(count, 1))
-    global_count = all_sum(local_count, "the size of the batch").clamp(min=1)
-    return loss.sum() * (world_size() / global_count.double()).to(loss.dtype)
+        return loss.sum() * (workers / max(count, 1))
+    global_count = add_up(local_count, "the size of the batch").clamp(min=1)
+    return loss.sum() * (workers / global_count.double()).to(loss.dtype)
 
 
 def global_mean(values: Tensor, mask: Tensor | None = None) -> float:
     """The mean of all workers' `values` where `mask` holds, for a decision that all must share."""
     chosen, count = _select(values.detach().double(), mask)
-    total, count = all_sum(torch.stack([chosen.sum(), count.double()]), "a mean over the batch")
+    total, count = add_up(torch.stack([chosen.sum(), count.double()]), "a mean over the batch")
     return float(total / count.clamp(min=1))
 
 
@@ -41,7 +43,7 @@ def standardize(values: Tensor, mask: Tensor | None = None, epsilon: float = 1e-
     """
     chosen, count = _select(values.detach().double(), mask)
     sums = torch.stack([count.double(), chosen.sum(), chosen.square().sum()])
-    count, total, squares = all_sum(sums, "the statistics of the batch")
+    count, total, squares = add_up(sums, "the statistics of the batch")
     mean = total / count.clamp(min=1)
     deviation = (squares / count.clamp(min=1) - mean.square()).clamp(min=0).sqrt()
     return ((values - mean) / (deviation + epsilon)).to(values.dtype)

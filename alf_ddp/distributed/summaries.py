@@ -1,13 +1,16 @@
 """Running means that can be merged over workers."""
 
+import threading
 from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
-from alf_ddp.distributed.collectives import world_size
+from alf_ddp.distributed.blocks import participants
 
 Totals = dict[str, tuple[float, float]]  # a sum and a count for each name
+
+_lock = threading.Lock()  # blocks may run at the same time
 
 
 class Summaries:
@@ -21,7 +24,7 @@ class Summaries:
         count: Tensor | float
         if not isinstance(values, Tensor) or (not values.dim() and mask is None):
             # Every worker gives it, and together they count once, however many they are.
-            count = 1 / world_size()
+            count = 1 / participants()
             total = count * (
                 values.detach().double() if isinstance(values, Tensor) else float(values)
             )
@@ -34,8 +37,9 @@ class Summaries:
         self.add_total(name, total, count)
 
     def add_total(self, name: str, total: Tensor | float, count: Tensor | float) -> None:
-        old_total, old_count = self._totals.get(name, (0.0, 0))
-        self._totals[name] = old_total + total, old_count + count
+        with _lock:
+            old_total, old_count = self._totals.get(name, (0.0, 0))
+            self._totals[name] = old_total + total, old_count + count
 
     def totals(self) -> Totals:
         return {name: (float(total), float(count)) for name, (total, count) in self._totals.items()}

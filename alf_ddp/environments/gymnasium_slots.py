@@ -126,13 +126,13 @@ class GymnasiumSlots:
 
     def __init__(
         self,
-        make_env: Callable[[], Env],
+        make_env: Callable[[int], Env],
         wrappers: Sequence[Callable[[Env], Env]],
         info_keys: Sequence[str],
         seed: int,
         slots: range,
     ) -> None:
-        self._slots = [_Slot(number, seed, make_env(), wrappers) for number in slots]
+        self._slots = [_Slot(number, seed, make_env(number), wrappers) for number in slots]
         self._info_keys = info_keys
         env = self._slots[0].env
         self.observation_space, self.action_space = env.observation_space, env.action_space

@@ -89,7 +89,10 @@ def is_native_atari(recipe: EnvironmentRecipe) -> bool:
     return recipe.env_load_fn is None and is_atari(find_spec(recipe.env_name or ""))
 
 
-def open_slots(recipe: EnvironmentRecipe, seed: int, slots: range) -> Slots:
+def open_slots(
+    recipe: EnvironmentRecipe, seed: int, slots: range, seed_each: bool = False
+) -> Slots:
+    """With `seed_each`, what a constructor draws from the global generators is its slot's own."""
     if is_native_atari(recipe):
         for name in ("wrappers", "info_keys", "slots_per_process"):
             if getattr(recipe, name):
@@ -100,7 +103,9 @@ def open_slots(recipe: EnvironmentRecipe, seed: int, slots: range) -> Slots:
                 )
         return AtariSlots(find_spec(recipe.env_name or ""), recipe.env_kwargs, seed, slots)
 
-    def make_env() -> Env:
+    def make_env(slot: int) -> Env:
+        if seed_each:
+            seed_global_generators(seed, "environments", slot, gpus=False)
         name = () if recipe.env_name is None else (recipe.env_name,)
         return as_gymnasium((recipe.env_load_fn or load_gymnasium)(*name, **recipe.env_kwargs))
 

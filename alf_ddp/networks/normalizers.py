@@ -1,5 +1,6 @@
 """Scales observations and rewards by statistics of all the data that all workers have seen."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,7 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
-from alf_ddp.distributed.collectives import all_sum
+from alf_ddp.distributed.blocks import sum_parts
 from alf_ddp.environments import TimeStep
 from alf_ddp.environments.nests import build_nest, leaf_at, leaves
 from alf_ddp.errors import InputError, NotFinite
@@ -51,15 +52,19 @@ class Moments(nn.Module):
         self.variance.copy_((squares / self.count - shift.square()).clamp(min=0))
 
 
-def update_moments(moments: list[Moments], samples: list[Tensor]) -> None:
-    """Adds all workers' `samples`, each `[N, ...]`, in one exchange. Every worker calls this."""
+def update_moments(moments: list[Moments], *blocks: list[Tensor]) -> None:
+    """Adds all workers' samples in one exchange. Every worker calls this.
+
+    Args:
+        blocks: for each of this worker's, or for the whole worker, `[N, ...]` for each moment.
+    """
 
     def merged() -> tuple[Tensor, ...]:
-        parts = [each.sums(values) for each, values in zip(moments, samples, strict=True)]
-        sums = all_sum(torch.cat(parts), "the normalizers' statistics")
+        parts = [list(map(Moments.sums, moments, samples)) for samples in blocks]
+        sums = sum_parts([torch.cat(each) for each in parts], "the normalizers' statistics")
         if not sums.isfinite().all():
             raise NotFinite("an observation or a reward is not finite")
-        return sums.split([len(part) for part in parts])
+        return sums.split([len(part) for part in parts[0]])
 
     if not moments[0].count:  # there is no mean yet to centre on
         for each, sums in zip(moments, merged(), strict=True):
@@ -130,8 +135,15 @@ class Normalizers(nn.Module):
         if row:
             self._seen.append(row)
 
-    def update(self) -> None:
+    @property
+    def has_news(self) -> bool:
+        return bool(self._seen)
+
+    def update(self, blocks: Sequence[slice] = (slice(None),)) -> None:
+        """`blocks` are the rows of each."""
         seen, self._seen = self._seen, []
         if seen:
             moments = [*self._by_path.values(), *([] if self.returns is None else [self.returns])]
-            update_moments(moments, [torch.cat(column) for column in zip(*seen, strict=True)])
+            columns = list(zip(*seen, strict=True))
+            samples = [[torch.cat([x[rows] for x in each]) for each in columns] for rows in blocks]
+            update_moments(moments, *samples)

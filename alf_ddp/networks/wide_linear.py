@@ -4,6 +4,7 @@ Autograd would make a full-sized gradient for each step and add them up. With th
 one step, that costs more than the arithmetic.
 """
 
+import threading
 from typing import Any
 
 import torch
@@ -11,8 +12,15 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.weak import WeakIdKeyDictionary
 
-# For each layer: the state of its weight, and the link and factors of the calls made in that state.
-_collectors = WeakIdKeyDictionary()
+
+class _Collectors(threading.local):
+    """For each layer: the state of its weight, and the link and factors of the calls made in it."""
+
+    def __init__(self) -> None:
+        self.by_layer = WeakIdKeyDictionary()
+
+
+_collectors = _Collectors()  # each block's own, in exact mode
 
 
 class _Factors:
@@ -87,7 +95,7 @@ class WideLinear(nn.Linear):
         ):
             return super().forward(inputs)
         state = id(weight), weight._version, weight.data_ptr(), weight.dtype
-        if _collectors.get(self, (None,))[0] != state:
+        if _collectors.by_layer.get(self, (None,))[0] != state:
             factors = _Factors()
-            _collectors[self] = state, _Collect.apply(weight, factors), factors
-        return _Step.apply(inputs, weight, self.bias, *_collectors[self][1:])
+            _collectors.by_layer[self] = state, _Collect.apply(weight, factors), factors
+        return _Step.apply(inputs, weight, self.bias, *_collectors.by_layer[self][1:])

@@ -27,6 +27,7 @@ from alf_ddp.errors import InputError, describe
 from alf_ddp.networks.normalizers import Normalizers
 from alf_ddp.randomness import seed_global_generators
 from alf_ddp.training.config import TrainerConfig
+from alf_ddp.training.exact import check_blocks, check_layers
 from alf_ddp.training.reading import take_weights
 
 
@@ -123,6 +124,7 @@ def check_run(
             f"There are {workers} workers for {slots} environments, and each needs one. Use fewer "
             "workers, or raise create_environment.num_parallel_environments."
         )
+    check_blocks(config.exact_blocks, slots, workers)
     with as_bad_input("The environment cannot be made"):
         environment = Environment(recipe, seed, range(1), dtype=getattr(torch, config.dtype))
     with closing(environment), as_bad_input("The algorithm cannot be made"):
@@ -130,6 +132,8 @@ def check_run(
         algorithm = build_algorithm(config, *spaces, seed)
         plan = plan_batches(config, algorithm, environment)
     plan_pace(config, algorithm, plan, slots, None)
+    if config.exact_blocks:
+        check_layers(algorithm, config.partition_optimizer)
     name = type(algorithm).__name__
     if not any(parameter.requires_grad for parameter in algorithm.parameters()):
         raise InputError(f"{name} has no parameters to train.")

@@ -40,7 +40,8 @@ class Checkpointer:
     def save(self) -> None:
         """Every worker calls this, straight after a report."""
         start, iteration = time.monotonic(), self._reporter.iteration
-        parts = partial(run_parts, self._algorithm, self._horizon, self._reporter.state_dict())
+        blocks, state = self._config.exact_blocks, self._reporter.state_dict()
+        parts = partial(run_parts, self._algorithm, self._horizon, blocks, state)
         self._checkpoints.save(iteration, parts, self._config.num_checkpoints)
         if rank() == 0:
             (self._folder / run_folder.UNSAVED).unlink(missing_ok=True)

@@ -17,6 +17,7 @@ _COUNTS = {
     "num_eval_episodes": 1,
     "checkpoint_interval": 0,
     "num_checkpoints": 1,
+    "exact_blocks": 0,
     "max_unrolls_per_update": 1,
     "mini_batch_size": 1,
     "mini_batch_length": 1,
@@ -56,6 +57,8 @@ class TrainerConfig:
         num_checkpoints: how many of the latest are kept.
         partition_optimizer: divide the optimizers' state among the workers.
         reduce_scatter_gradients: with that, send each worker only the gradients that it needs.
+        exact_blocks: cut the slots into this many blocks, so that from 1 to as many workers give
+            the same bits; 0 for off.
         max_unrolls_per_update: on-policy batches may grow to this many unrolls, where that pays.
         batch_sizes_from: with that, a run's folder whose choices to take in place of timing.
         mini_batch_size: the sequences in a minibatch.
@@ -85,6 +88,7 @@ class TrainerConfig:
     num_checkpoints: int = 2
     partition_optimizer: bool = False
     reduce_scatter_gradients: bool = False
+    exact_blocks: int = 0
     max_unrolls_per_update: int = 1
     batch_sizes_from: str | None = None
     mini_batch_size: int | None = None
@@ -123,6 +127,16 @@ class TrainerConfig:
             raise InputError(
                 "The noise scale needs whole gradients, which no worker has with "
                 "TrainerConfig.reduce_scatter_gradients. Set that to False."
+            )
+        if self.exact_blocks and self.max_unrolls_per_update > 1:
+            raise InputError(
+                "TrainerConfig.max_unrolls_per_update chooses by the clock, so it cannot be exact. "
+                "Remove it, or set TrainerConfig.exact_blocks = 0."
+            )
+        if self.exact_blocks and self.reduce_scatter_gradients:
+            raise InputError(
+                "TrainerConfig.reduce_scatter_gradients adds in an order that depends on the "
+                "workers, so it cannot be exact. Remove it, or set TrainerConfig.exact_blocks = 0."
             )
         if self.batch_sizes_from is not None:
             if not isinstance(self.batch_sizes_from, str | os.PathLike):

@@ -1,38 +1,60 @@
 """Watches a run for what would make it depend on the number of workers."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 
+import torch
 from torch import nn
 
 from alf_ddp.distributed import check_parameters_agree
 from alf_ddp.distributed.collectives import all_gather, rank, world_size
 from alf_ddp.distributed.consistency import batch_dependent_layers, global_generator_states
+from alf_ddp.errors import InputError
+from alf_ddp.training.exact import OFF
 
 _log = logging.getLogger(__name__)
 
 _INTERVAL = 50  # iterations
+_DRAWS = (
+    "Training draws from the global generator of {}, where algorithms should use self.sample and "
+    "environments self.np_random"
+)
 
 
 class DriftWatch:
-    def __init__(self, module: nn.Module) -> None:
-        self._module = module
+    def __init__(self, module: nn.Module, is_exact: bool) -> None:
+        self._module, self._is_exact = module, is_exact
         self._device = next(module.parameters()).device
         self._untouched = global_generator_states(self._device)
         if layers := batch_dependent_layers(module):
             _warn(f"The algorithm has dropout or batch normalization in {', '.join(layers)}")
 
     def check(self, iteration: int, now: bool) -> None:
-        if world_size() == 1 or not (now or iteration == 1 or iteration % _INTERVAL == 0):
+        is_due = now or iteration == 1 or iteration % _INTERVAL == 0
+        if not is_due or (world_size() == 1 and not self._is_exact):
             return
         check_parameters_agree(self._module)
         states = global_generator_states(self._device)
         mine = [name for name, state in self._untouched.items() if states[name] != state]
         for name in sorted({n for part in all_gather(mine, "the generators' check") for n in part}):
             del self._untouched[name]
-            _warn(
-                f"Training draws from the global generator of {name}, where algorithms should "
-                "use self.sample and environments self.np_random"
-            )
+            if self._is_exact:
+                raise _inexact(name)
+            _warn(_DRAWS.format(name))
+
+
+@contextmanager
+def without_global_draws(device: torch.device) -> Iterator[None]:
+    before = global_generator_states(device)
+    yield
+    for name, state in global_generator_states(device).items():
+        if state != before[name]:
+            raise _inexact(name)
+
+
+def _inexact(generator: str) -> InputError:
+    return InputError(f"{_DRAWS.format(generator)}. That cannot be exact. Change it, {OFF}.")
 
 
 def _warn(finding: str) -> None:

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from functools import partial
 
 import torch
 from gymnasium import Wrapper
@@ -43,15 +44,12 @@ class Evaluator:
     def evaluate(self, stop: StopRequest) -> list[Episode]:
         """All workers' episodes; none if a signal came first. Every worker calls this."""
         count = self._config.num_eval_episodes
+        parts = self._config.exact_blocks or world_size()
+        play = partial(play_episodes, self._algorithm, self._recipe, self._seed, count)
+        mine = []
         with patiently("the evaluation"):
-            mine = play_episodes(
-                self._algorithm,
-                self._recipe,
-                self._seed,
-                count,
-                part=(rank(), world_size()),
-                go_on=lambda _: not stop.signal_number,
-            )
+            for index in share(parts, rank(), world_size()):
+                mine += play(part=(index, parts), go_on=lambda _: not stop.signal_number)
         episodes = [e for part in all_gather(mine, "the evaluation's results") for e in part]
         return episodes if len(episodes) == count else []
 

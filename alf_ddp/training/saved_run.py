@@ -14,8 +14,9 @@ from alf_ddp.algorithms import Algorithm
 from alf_ddp.algorithms.minibatches import Batching
 from alf_ddp.algorithms.records import tensors_in
 from alf_ddp.algorithms.rollout import Rollout
+from alf_ddp.distributed.blocks import owned
 from alf_ddp.distributed.checkpoints import Checkpoint
-from alf_ddp.distributed.collectives import all_gather, rank, share, world_size
+from alf_ddp.distributed.collectives import all_gather, rank, world_size
 from alf_ddp.distributed.nested_state import read_tensors
 from alf_ddp.environments.environment import Environment
 from alf_ddp.environments.nests import leaves
@@ -28,7 +29,9 @@ from alf_ddp.training.reading import load_weights
 _log = logging.getLogger(__name__)
 
 
-def run_parts(algorithm: Algorithm, horizon: Horizon, reporter_state: Any) -> dict[str, Any]:
+def run_parts(
+    algorithm: Algorithm, horizon: Horizon, blocks: int, reporter_state: Any
+) -> dict[str, Any]:
     """This worker's parts."""
     environment, parts = algorithm._attached().environment, {}
     if rank() == 0:
@@ -38,6 +41,7 @@ def run_parts(algorithm: Algorithm, horizon: Horizon, reporter_state: Any) -> di
             "steps": environment.steps,
             "env_steps": environment.env_steps,
             "workers": world_size(),
+            "blocks": blocks,
             "slot_layout": _slot_layout(algorithm, environment, algorithm._batching),
             "schedule_steps": horizon.schedule_steps,
             "reporter": reporter_state,
@@ -69,6 +73,11 @@ class SavedRun:
     def has_slots(self) -> bool:
         return bool(self._slots)
 
+    @property
+    def is_exact(self) -> bool:
+        """Whether it was saved in exact mode, by a run that still has the same slots."""
+        return self.has_slots and bool(self._shared.get("blocks"))
+
     def load_model(self, algorithm: Algorithm) -> None:
         if misfits := load_weights(algorithm, read_tensors(self._shared["model"])):
             raise InputError(
@@ -86,7 +95,9 @@ class SavedRun:
         if then == _slot_layout(algorithm, environment, plan):
             workers, found = self._shared["workers"], {}
             for worker in range(workers):
-                theirs = share(environment.total_slots, worker, workers)
+                theirs = owned(
+                    environment.total_slots, worker, workers, self._shared.get("blocks", 0)
+                )
                 if theirs.start < mine.stop and mine.start < theirs.stop:
                     found.update(self._checkpoint.read(f"slots-{worker}")["slots"])
             self._slots = [found[slot] for slot in mine]
@@ -122,10 +133,19 @@ class SavedRun:
                     shutil.copy(folder / name, kept)
 
 
-def announce_resume(saved: SavedRun, horizon: Horizon, algorithm: Algorithm) -> None:
+def announce_resume(
+    saved: SavedRun, horizon: Horizon, algorithm: Algorithm, is_exact: bool
+) -> None:
     """Every worker calls this, and rank 0 speaks for all."""
     rollout = algorithm._attached()
     restarted = sum(all_gather(len(rollout.restarted), "the other workers' episodes"))
+    if restarted and is_exact and saved.is_exact and not horizon.is_reached(saved.iteration):
+        raise InputError(
+            f"{restarted} open episodes could not be brought back, so the run cannot go on exactly:"
+            " the environment does not repeat from a seed, has changed, or has very long episodes, "
+            "or a wrapper keeps statistics. To go on with new episodes, set "
+            "TrainerConfig.exact_blocks = 0, with --allow_config_change."
+        )
     if rank() != 0:
         return
     if horizon.is_reached(saved.iteration):
@@ -135,10 +155,10 @@ def announce_resume(saved: SavedRun, horizon: Horizon, algorithm: Algorithm) -> 
     _log.info("Resuming after iteration %d, at %s steps", saved.iteration, f"{steps:,}")
     if restarted and saved.has_slots:
         _log.warning(
-            "%d of %d open episodes could not be brought back, as happens with Atari, with "
-            "environments that do not repeat from a seed, and with wrappers that keep statistics "
-            "(use TrainerConfig's normalizers). They count as cut short, and new ones start, so "
-            "this run will differ from an unbroken one.",
+            "%d of %d open episodes could not be brought back, as happens with environments that "
+            "do not repeat from a seed, and with wrappers that keep statistics (use "
+            "TrainerConfig's normalizers). They count as cut short, and new ones start, so this "
+            "run will differ from an unbroken one.",
             restarted,
             rollout.environment.total_slots,
         )

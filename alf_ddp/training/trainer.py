@@ -1,6 +1,7 @@
 """The training loop. Every worker runs it, and takes the same branches."""
 
 import time
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,13 +37,15 @@ def run_loop(
     config: TrainerConfig,
     horizon: Horizon,
     algorithm: Algorithm,
+    train_iter: Callable[[int], None],
     reporter: Reporter,
     evaluator: Evaluator,
     checkpointer: Checkpointer,
     stop: StopRequest,
 ) -> None:
     """Trains up to the horizon, or until a signal reaches any worker."""
-    watch, environment = DriftWatch(algorithm), algorithm._attached().environment
+    watch = DriftWatch(algorithm, is_exact=config.exact_blocks > 0)
+    environment = algorithm._attached().environment
     iteration, last_report = reporter.iteration, time.monotonic()
     pace, save_is_owed = algorithm._pace, False
     while not horizon.is_reached(iteration):
@@ -51,7 +54,7 @@ def run_loop(
         algorithm.progress = horizon.progress(environment.env_steps)
         try:
             with unroll:
-                algorithm.train_iter(config.unroll_length)
+                train_iter(config.unroll_length)
         except NotFinite as error:
             reporter.report(iteration, summarize=True)
             raise NotFinite(

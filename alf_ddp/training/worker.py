@@ -5,7 +5,7 @@ import math
 import shlex
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,8 +16,10 @@ from alf_ddp.algorithms import Algorithm
 from alf_ddp.algorithms.learner import Partition
 from alf_ddp.algorithms.rollout import Rollout
 from alf_ddp.distributed import collectives, no_sync
+from alf_ddp.distributed.blocks import owned
 from alf_ddp.distributed.checkpoints import CheckpointFolder
 from alf_ddp.distributed.collectives import patiently
+from alf_ddp.distributed.decorator import take_first_workers_tensors
 from alf_ddp.distributed.group import elastic_warning
 from alf_ddp.distributed.hardware import keep_freed_memory
 from alf_ddp.distributed.processes import StopRequest, deferred_signals
@@ -30,7 +32,9 @@ from alf_ddp.training.checkpointer import Checkpointer
 from alf_ddp.training.claim import has_trained
 from alf_ddp.training.config import TrainerConfig
 from alf_ddp.training.description import record_start
+from alf_ddp.training.drift import without_global_draws
 from alf_ddp.training.evaluation import Evaluator
+from alf_ddp.training.exact import BlockRunner, repeatable_kernels
 from alf_ddp.training.horizon import Horizon, find_horizon
 from alf_ddp.training.inheritance import Inheritance
 from alf_ddp.training.progress import Progress
@@ -106,17 +110,26 @@ def _train(job: Job, stop: StopRequest, stack: ExitStack) -> RunResult:
         if job.inheritance:
             job.inheritance.restore()
         config, recipe = job.settings()
-        slots = collectives.share(recipe.num_parallel_environments, rank, workers)
+        slots = owned(recipe.num_parallel_environments, rank, workers, config.exact_blocks)
         _log.info("Training into %s with %s", job.folder, _layout(job))
         _log.info("Worker %d has slots %s on %s", rank, slots, device, extra={"console": False})
         seed_global_generators(job.seed, "environments", slots.start)
-        environment = Environment(recipe, job.seed, slots, device, getattr(torch, config.dtype))
+        dtype, is_exact = getattr(torch, config.dtype), config.exact_blocks > 0
+        environment = Environment(recipe, job.seed, slots, device, dtype, seed_each=is_exact)
         stack.enter_context(_closing_environment(environment))
+    if is_exact:
+        stack.enter_context(repeatable_kernels(device))
     # Playing episodes again takes as long as they were, which differs between workers.
     with patiently("the other workers to get ready", limit=math.inf if checkpoint else patience):
         saved = SavedRun(checkpoint) if checkpoint else None
         algorithm = _ready_algorithm(job, config, environment, saved)
-    if job.use_ddp:
+    train_iter = algorithm.train_iter
+    if is_exact:  # the blocks' gradients are exchanged in a fixed order, and not by DDP's reducer
+        if job.use_ddp:
+            take_first_workers_tensors(algorithm)
+        runner = BlockRunner(algorithm, config.exact_blocks, job.threads)
+        train_iter = stack.enter_context(closing(runner)).train_iter
+    elif job.use_ddp:
         algorithm.activate_ddp(rank, gradient_as_bucket_view=True)
         if config.reduce_scatter_gradients:
             stack.enter_context(no_sync(algorithm))
@@ -124,7 +137,7 @@ def _train(job: Job, stop: StopRequest, stack: ExitStack) -> RunResult:
     so_far = (saved.iteration, environment.env_steps, saved.schedule_steps) if saved else ()
     horizon = find_horizon(config, environment.total_slots, *so_far)
     if saved:
-        announce_resume(saved, horizon, algorithm)
+        announce_resume(saved, horizon, algorithm, is_exact)
     writer = progress = None
     with patiently("the run folder to be opened"):
         if rank == 0:
@@ -139,7 +152,7 @@ def _train(job: Job, stop: StopRequest, stack: ExitStack) -> RunResult:
         reporter.save_model(force=True)  # the file may be from after the checkpoint
     evaluator = Evaluator(config, recipe, job.seed, algorithm)
     checkpointer = Checkpointer(job.folder, config, horizon, algorithm, reporter)
-    run_loop(config, horizon, algorithm, reporter, evaluator, checkpointer, stop)
+    run_loop(config, horizon, algorithm, train_iter, reporter, evaluator, checkpointer, stop)
     reporter.warn_of_unseen_keys()
     if rank == 0 and not algorithm.num_updates:
         _log.warning(
@@ -186,13 +199,14 @@ def _ready_algorithm(
         take_weights(algorithm, job.init_from)
     algorithm.to(environment.device)
     seed_global_generators(job.seed, "training", environment.slots.start)
-    if saved:
-        rollout = saved.rollout(algorithm, environment, plan, job.seed)
-    else:
-        state = algorithm._placed_initial_state(len(environment.slots))
-        rollout = Rollout(environment, job.seed, state)
-    partition = Partition(config.reduce_scatter_gradients) if config.partition_optimizer else None
-    algorithm._attach(rollout, plan, partition)
+    with without_global_draws(environment.device) if config.exact_blocks else nullcontext():
+        if saved:
+            rollout = saved.rollout(algorithm, environment, plan, job.seed)
+        else:
+            state = algorithm._placed_initial_state(len(environment.slots))
+            rollout = Rollout(environment, job.seed, state)
+    partition = Partition(config.reduce_scatter_gradients, exact=config.exact_blocks > 0)
+    algorithm._attach(rollout, plan, partition if config.partition_optimizer else None)
     assert algorithm._learner is not None
     if pace := plan_pace(config, algorithm, plan, environment.total_slots, job.folder):
         algorithm._learner.set_pace(pace)

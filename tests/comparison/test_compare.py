@@ -3,6 +3,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 from scipy import stats
 
 from alf_ddp import train
@@ -38,6 +39,18 @@ def compare(capsys):
         return " ".join((output.err if status else output.out).split())
 
     return compare
+
+
+@pytest.mark.parametrize(
+    ("weight", "last_return", "same"),
+    [(1.0, 2, True), (1 + 1e-15, 2, False), (1.0, 2 + 1e-12, False)],
+)
+def test_runs_are_the_same_bit_for_bit_only_if_they_are(compare, weight, last_return, same):
+    for name, value, last in (("a", 1.0, 2), ("b", weight, last_return)):
+        write_run(name, [1, last])
+        save_file({"w": np.array([value])}, f"{name}/model.safetensors", {"name": name})
+    output = compare("a", "b")
+    assert ("bit for bit" in output, "Too few seeds" in output) == (same, not same)
 
 
 def test_table_has_the_final_return_the_speed_and_the_speed_up(compare):

@@ -102,6 +102,7 @@ def test_bad_settings(refusal, param, words):
     ("param", "words"),
     [
         ("create_environment.env_kwargs={'frame_skip': 2}", "Did you mean frameskip"),
+        ("create_environment.env_kwargs={'frameskip': 0}", "frameskip is 0"),
         ("create_environment.wrappers=[@FlattenObservation]", "@load_gymnasium"),
     ],
 )

@@ -1,0 +1,200 @@
+"""Atari emulators that give one shrunken frame a step, and whose state can be saved.
+
+They play as ale-py's vector environment does, which keeps its emulators' state to itself.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import ale_py
+import numpy as np
+import torch
+from ale_py import Action, ALEInterface, ALEState, LoggerMode, roms
+from gymnasium import spaces
+from numpy.typing import NDArray
+
+from alf_ddp.environments.slots import Episode, Transition
+from alf_ddp.errors import check_flag, check_integer, check_number
+from alf_ddp.randomness import derive_seed
+
+Screens = NDArray[np.uint8]
+
+
+@dataclass(frozen=True, kw_only=True)
+class AtariSettings:
+    """The names and the defaults are those of ale-py's vector environment."""
+
+    repeat_action_probability: float = 0.0
+    full_action_space: bool = False
+    max_num_frames_per_episode: int = 108_000
+    frameskip: int = 4
+    img_height: int = 84
+    img_width: int = 84
+    maxpool: bool = True
+    noop_max: int = 30
+    stack_num: int = 4
+    use_fire_reset: bool = True
+
+    def __post_init__(self) -> None:
+        check_number("repeat_action_probability", self.repeat_action_probability, 0, 1)
+        for name, value in vars(self).items():
+            if isinstance(default := getattr(AtariSettings, name), bool):
+                check_flag(name, value)
+            elif isinstance(default, int):
+                check_integer(name, value, 0 if name == "noop_max" else 1)
+
+
+class _Emulator:
+    """No-ops and sticky actions are drawn here: the emulator would not save its last action."""
+
+    def __init__(self, game: str, settings: AtariSettings, seed: int, colour: bool) -> None:
+        ALEInterface.setLoggerMode(LoggerMode.Error)
+        self._ale = ale = ALEInterface()
+        ale.setInt("random_seed", seed)
+        ale.setFloat("repeat_action_probability", 0)
+        ale.loadROM(str(roms.get_rom_path(game)))
+        minimal = ale.getMinimalActionSet()
+        self.actions = ale.getLegalActionSet() if settings.full_action_space else minimal
+        self.shape = (*ale.getScreenDims(), *([3] if colour else []))
+        self._settings, self._fires = settings, settings.use_fire_reset and Action.FIRE in minimal
+        self._show = ale.getScreenRGB if colour else ale.getScreenGrayscale
+        self._earlier = np.zeros(self.shape, np.uint8)
+        self.random = np.random.default_rng(seed)
+        self.score, self.length, self._held = 0.0, 0, Action.NOOP
+
+    def reset(self, screen: Screens) -> None:
+        self._ale.reset_game()
+        self.score, self.length, self._held = 0.0, 0, Action.NOOP
+        waits = int(self.random.random() * self._settings.noop_max)
+        for frame in range(max(waits, self._fires)):
+            self._press(Action.FIRE if self._fires and not frame else Action.NOOP)
+            if self._ale.game_over():
+                self._ale.reset_game()
+        self._show(screen)
+
+    def step(self, action: int, screen: Screens) -> tuple[float, bool, bool]:
+        """The reward, terminated and truncated. `screen` gets the brighter of the last two."""
+        settings, reward, pools = self._settings, 0.0, False
+        left = settings.max_num_frames_per_episode - self.length * settings.frameskip
+        for frames_to_come in reversed(range(max(min(settings.frameskip, left), 1))):
+            reward += self._press(self.actions[action])
+            if is_over := self._ale.game_over():
+                break
+            if frames_to_come == 1 and settings.maxpool:
+                self._show(self._earlier)
+                pools = True
+        self._show(screen)
+        if pools:
+            np.maximum(screen, self._earlier, out=screen)
+        self.score, self.length = self.score + reward, self.length + 1
+        return reward, is_over, left <= settings.frameskip
+
+    def state_dict(self) -> dict[str, Any]:
+        machine = self._ale.cloneState(include_rng=True).serialize()
+        return {
+            "version": ale_py.__version__,
+            "machine": np.frombuffer(machine, np.uint8),
+            "random": self.random.bit_generator.state,
+            "game": [self.score, self.length, self._held.value],
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._ale.restoreState(ALEState(state["machine"].tobytes()))
+        self.random.bit_generator.state = state["random"]
+        self.score, self.length, held = state["game"]
+        self._held = Action(held)
+
+    def _press(self, action: Action) -> float:
+        stickiness = self._settings.repeat_action_probability
+        if not stickiness or self.random.random() >= stickiness:
+            self._held = action
+        return self._ale.act(self._held)
+
+
+class Emulators:
+    """Slots whose observations are `[B, height, width]`, or in colour, whole screens."""
+
+    frame_stack = 1
+
+    def __init__(
+        self, game: str, settings: AtariSettings, seed: int, colour: bool, slots: range
+    ) -> None:
+        self._seed, self._slots = seed, slots
+        seeds = [derive_seed(seed, "atari", slot, bits=31) for slot in slots]
+        self._emulators = [_Emulator(game, settings, each, colour) for each in seeds]
+        shape, size = self._emulators[0].shape, (settings.img_height, settings.img_width)
+        self._screens = np.zeros((len(slots), *shape), np.uint8)
+        self._frames = np.copy if colour else _Shrinker(shape, size)
+        self.observation_space: Any = spaces.Box(0, 255, shape if colour else size, np.uint8)
+        self.action_space: Any = spaces.Discrete(len(self._emulators[0].actions))
+
+    def reset(self) -> Any:
+        for emulator, screen in zip(self._emulators, self._screens, strict=True):
+            emulator.reset(screen)
+        return self._frames(self._screens)
+
+    def step(self, actions: NDArray[Any]) -> Transition:
+        moves = zip(self._emulators, actions.tolist(), self._screens, strict=True)
+        results = [emulator.step(action, screen) for emulator, action, screen in moves]
+        reward, terminated, truncated = map(np.array, zip(*results, strict=True))
+        frames, following, episodes = self._frames(self._screens), None, []
+        if len(ended := np.flatnonzero(terminated | truncated)):
+            for row in ended.tolist():
+                emulator = self._emulators[row]
+                episodes.append(Episode(self._slots[row], emulator.score, emulator.length, {}))
+                emulator.reset(self._screens[row])
+            following = frames.copy()
+            frames[ended] = self._frames(self._screens[ended])
+        return Transition(frames, reward, terminated, truncated, following, episodes)
+
+    def state_dict(self) -> list[Any]:
+        return [emulator.state_dict() for emulator in self._emulators]
+
+    def restore(self, states: Sequence[Any], steps: int) -> tuple[Any, NDArray[np.bool_]]:
+        """A state has no picture, so only the frames of the slots that start anew are of use."""
+        # Another version may lay out the machine otherwise.
+        states = [s if s and s["version"] == ale_py.__version__ else None for s in states]
+        for row, (emulator, state) in enumerate(zip(self._emulators, states, strict=True)):
+            if state is None:
+                seed = derive_seed(self._seed, "atari", self._slots[row], steps)
+                emulator.random = np.random.default_rng(seed)
+                emulator.reset(self._screens[row])
+            else:
+                emulator.load_state_dict(state)
+        return self._frames(self._screens), np.array([state is None for state in states])
+
+    def close(self) -> None:
+        self._emulators = []
+
+
+class _Shrinker:
+    """Makes each pixel the mean of the area that it covers.
+
+    All sums are of whole numbers below 2²⁴, so float32 gives the same bits in any order.
+    """
+
+    def __init__(self, shape: Sequence[int], size: Sequence[int]) -> None:
+        self._size = size
+        self._rows, self._columns = map(_overlaps, shape, size)
+        self._area = self._rows[:, 0].sum() * self._columns[:, 0].sum()
+
+    def __call__(self, screens: Screens) -> Screens:
+        frames = np.empty((len(screens), *self._size), np.uint8)
+        for start in range(0, len(screens), 2):  # few enough to stay in the cache
+            pixels = torch.from_numpy(screens[start : start + 2]).float()
+            pixels = self._rows.T @ pixels.view(-1, len(self._rows), screens.shape[2])
+            pixels = pixels.view(-1, len(self._columns)) @ self._columns
+            frames[start : start + 2] = pixels.div_(self._area).round_().view(-1, *self._size)
+        return frames
+
+
+def _overlaps(old: int, new: int) -> torch.Tensor:
+    """`[old, new]` for one period of the pattern: how much of each old pixel each new one has."""
+    period = math.gcd(old, new)
+    old, new = old // period, new // period
+    units = np.arange(old * new)
+    weights = np.zeros((old, new), np.float32)
+    np.add.at(weights, (units // new, units // old), 1)
+    return torch.from_numpy(weights)
