@@ -1,8 +1,6 @@
 """The base class of all algorithms."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from contextvars import ContextVar
+from contextlib import nullcontext
 from operator import itemgetter
 from typing import Any, ClassVar
 
@@ -13,7 +11,8 @@ from torch.distributions import Distribution
 from torch.utils._pytree import tree_map_only
 
 from alf_ddp.algorithms import sampling
-from alf_ddp.algorithms.learner import Group, Learner, Partition
+from alf_ddp.algorithms.groups import Claim, Group, make_groups
+from alf_ddp.algorithms.learner import Learner, Partition
 from alf_ddp.algorithms.minibatches import Batching, MemberNoise, Share
 from alf_ddp.algorithms.optimizers import Adam, Optimizer
 from alf_ddp.algorithms.pace import Pace
@@ -28,11 +27,7 @@ from alf_ddp.environments import TimeStep
 from alf_ddp.environments.environment import Environment
 from alf_ddp.errors import InputError
 from alf_ddp.networks.normalizers import Normalizers
-from alf_ddp.randomness import Noise, SlotNoise
-
-# The noise to sample from in place of the rollout's, and whether rows are reported. Each block has
-# its own.
-_drawing: ContextVar[tuple[Noise | None, bool]] = ContextVar("drawing", default=(None, True))
+from alf_ddp.randomness import SlotNoise
 
 
 class Algorithm(nn.Module):
@@ -68,7 +63,7 @@ class Algorithm(nn.Module):
         self.normalizers = Normalizers()
         self._optimizer_settings = optimizer or Adam()
         self._optimizer_is_given = optimizer is not None
-        self._added_optimizers: list[tuple[str, Optimizer, tuple[nn.Module | Tensor, ...]]] = []
+        self._added_optimizers: list[Claim] = []
         self._ddp_activated_rank = -1
         self._summaries = Summaries()
         self._rollout: Rollout | None = None
@@ -115,11 +110,11 @@ class Algorithm(nn.Module):
 
         For use in `rollout_step` and `train_step`, in place of `sample()` and `rsample()`.
         """
-        return sampling.sample(distribution, _drawing.get()[0] or self._attached().noise)
+        return sampling.sample(distribution, sampling.source().noise or self._attached().noise)
 
     def summarize(self, name: str, values: Tensor | float) -> None:
         """Reports the mean of `values`, over all workers and all calls since the last summary."""
-        if _drawing.get()[1] or not (isinstance(values, Tensor) and values.dim()):
+        if sampling.source().is_reported or not (isinstance(values, Tensor) and values.dim()):
             self._summaries.add(name, values)
 
     # What the trainer calls.
@@ -185,32 +180,8 @@ class Algorithm(nn.Module):
         self.normalizers.open_returns = returns.to(rollout.environment.device)
 
     def _groups(self) -> list[Group]:
-        free = {id(parameter): parameter for parameter in self.parameters()}
-        groups = []
-        for name, settings, parts in self._added_optimizers:
-            ids = [id(p) for x in parts for p in ([x] if isinstance(x, Tensor) else x.parameters())]
-            if not free.keys() >= set(ids):
-                raise InputError(
-                    f"The optimizer {name!r} has a parameter that another has too, or that is not "
-                    f"{type(self).__name__}'s. Give each of its parameters to one optimizer."
-                )
-            groups.append(Group(name, settings, [free.pop(key) for key in dict.fromkeys(ids)]))
-        groups.append(Group("", self._optimizer_settings, list(free.values())))
-        groups = [group for group in groups if group.parameters]
-        if (
-            self._optimizer_is_given
-            and self._added_optimizers
-            and not any(
-                group.settings is self._optimizer_settings
-                and any(p.requires_grad for p in group.parameters)
-                for group in groups
-            )
-        ):
-            raise InputError(
-                f"{type(self).__name__}.optimizer is never used, since every part has its own. "
-                "Set it to None."
-            )
-        return groups
+        main = self._optimizer_settings, self._optimizer_is_given
+        return make_groups(self, self._added_optimizers, *main)
 
     def _check_optimizer(self, argument: str, optimizer: object) -> None:
         if not isinstance(optimizer, Optimizer | None):
@@ -230,14 +201,6 @@ class Algorithm(nn.Module):
             lambda x: x.to(like.device, like.dtype if x.is_floating_point() else None),
             self.initial_state(batch_size),
         )
-
-    @contextmanager
-    def _drawing_from(self, noise: Noise, reporting: bool = True) -> Iterator[None]:
-        token = _drawing.set((noise, reporting))
-        try:
-            yield
-        finally:
-            _drawing.reset(token)
 
     def _choose(self, time_step: TimeStep, state: Any, greedy: bool = False) -> AlgStep:
         name = "predict_step" if greedy else "rollout_step"
@@ -278,7 +241,7 @@ class Algorithm(nn.Module):
     ) -> tuple[LossInfo, int | None]:
         """The loss of this worker's stored sequences `[T, B]`, and its global count if known."""
         steps_per_call = len(batch.done) if is_empty(batch.state) else 1
-        with self._drawing_from(MemberNoise(noise, share, steps_per_call), not share.is_padding):
+        with sampling.drawing_from(MemberNoise(noise, share, steps_per_call), not share.is_padding):
             loss_info = self._checked_loss(batch._replace(info=self._train_steps(batch)))
         count = len(batch.done) * share.size if loss_info.mask is None else None
         if share.is_padding:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from alf_ddp.algorithms.block_gradients import block_gradient, set_gradients, unpacked
-from alf_ddp.algorithms.optimizers import Optimizer
+from alf_ddp.algorithms.groups import Group
 from alf_ddp.algorithms.pace import Pace, PaceSettings
 from alf_ddp.algorithms.records import LossInfo
 from alf_ddp.distributed import PartitionedOptimizer, global_mean_loss
@@ -26,14 +26,6 @@ from alf_ddp.errors import NotFinite
 _log = logging.getLogger(__name__)
 
 _OURS = ("params", "lr")  # the entries of an optimizer's groups that we fill
-
-
-class Group(NamedTuple):
-    """The parameters that one optimizer trains. `name` is empty for the algorithm's main one."""
-
-    name: str
-    settings: Optimizer
-    parameters: list[nn.Parameter]
 
 
 class Partition(NamedTuple):

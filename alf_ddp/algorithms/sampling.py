@@ -1,11 +1,40 @@
 """Samples torch's distributions by transforming noise that belongs to slots."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 from torch import distributions as D
 
 from alf_ddp.errors import InputError
 from alf_ddp.randomness import Noise
+
+
+class Source(NamedTuple):
+    """The noise to sample from, if not the rollout's, and whether the rows count in summaries."""
+
+    noise: Noise | None = None
+    is_reported: bool = True
+
+
+_ROLLOUT = Source()
+_source = ContextVar("source", default=_ROLLOUT)  # so each block has its own
+
+
+def source() -> Source:
+    return _source.get()
+
+
+@contextmanager
+def drawing_from(noise: Noise, is_reported: bool = True) -> Iterator[None]:
+    token = _source.set(Source(noise, is_reported))
+    try:
+        yield
+    finally:
+        _source.reset(token)
 
 
 def sample(distribution: D.Distribution, noise: Noise) -> Tensor:

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from alf_ddp.algorithms import Algorithm
+from alf_ddp.algorithms.sampling import drawing_from
 from alf_ddp.environments import EnvironmentRecipe
 from alf_ddp.environments.nests import build_nest, leaf_at, leaves
 from alf_ddp.errors import InputError, TrainingError, check_integer, describe, what_is_wrong
@@ -88,7 +89,7 @@ class Policy:
         noise = SlotNoise(self._run.seed, "act", range(size))
         noise.seek(self._calls)
         self._calls += 1
-        with self._run.bindings(), torch.no_grad(), self.algorithm._drawing_from(noise):
+        with self._run.bindings(), torch.no_grad(), drawing_from(noise):
             state = tree_map_only(np.ndarray, torch.tensor, state)
             action, state = self._acting(batch, state, is_first, greedy)
         actions = action.numpy().astype(self.action_space.dtype)

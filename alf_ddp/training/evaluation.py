@@ -13,6 +13,7 @@ from torch import Tensor
 
 from alf_ddp.algorithms import Algorithm
 from alf_ddp.algorithms.rollout import Rollout
+from alf_ddp.algorithms.sampling import drawing_from
 from alf_ddp.distributed.collectives import all_gather, patiently, rank, share, world_size
 from alf_ddp.distributed.processes import StopRequest
 from alf_ddp.distributed.summaries import Summaries
@@ -90,7 +91,7 @@ def play_episodes(
         seed_global_generators(seed, "environments", slots.start, gpus=False)
         with closing(Environment(recipe, seed, slots, like.device, like.dtype)) as environment:
             rollout = Rollout(environment, seed, algorithm._placed_initial_state(len(slots)))
-            with algorithm._drawing_from(rollout.noise):
+            with drawing_from(rollout.noise):
                 while any(missing.values()):
                     time_step = algorithm.normalizers.time_step(rollout.time_step)
                     action, state, _ = algorithm._choose(time_step, rollout.state, greedy)

@@ -20,6 +20,7 @@ from alf_ddp.algorithms import (
     move_target,
     target_copy,
 )
+from alf_ddp.algorithms.sampling import drawing_from
 from alf_ddp.environments import TimeStep, create_environment
 from alf_ddp.randomness import Noise, SlotNoise
 from tests.algorithms.attach import attach
@@ -63,7 +64,7 @@ def terms(algorithm, action, discount=0.5):
     one = torch.ones(1, 1)
     action = torch.tensor([[action]])
     batch = Transitions(one[None], action, one, discount * one, 2 * one[None], one < 0)
-    with algorithm._drawing_from(Ones()):
+    with drawing_from(Ones()):
         result = algorithm.calc_loss(batch._replace(info=algorithm._train_steps(batch)))
     result.loss.sum().backward()
     named = {"loss": result.loss} | (result.extra or {})
@@ -91,7 +92,7 @@ def test_dqn(options, discount, loss, slope):
 def test_dqn_takes_the_worse_of_two_actions_half_as_often_as_epsilon(epsilon, share):
     algorithm = DqnAlgorithm(OBSERVATION, TWO, TABLE, epsilon_greedy=epsilon)
     give([algorithm.q], [2, 1])
-    with algorithm._drawing_from(SlotNoise(0, "test", range(10_000))):
+    with drawing_from(SlotNoise(0, "test", range(10_000))):
         action = algorithm.rollout_step(TimeStep(torch.ones(10_000, 1), *[None] * 5), ()).output
     assert action.double().mean().item() == pytest.approx(share, abs=0.02 if epsilon else 0)
 
