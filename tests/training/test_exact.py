@@ -156,6 +156,30 @@ def test_a_users_own_algorithm_and_environment_get_it_too(name):
         assert all((weights("run")[key] != 1).all() for key in ("start", "temperature"))
 
 
+class Summing(ActorCriticAlgorithm):
+    """Takes sums that are long enough for torch to split them among its threads."""
+
+    def __init__(self, *spaces):
+        super().__init__(*spaces)
+        self.register_buffer("terms", torch.randn(16, 100_000))
+        self.register_buffer("sums", torch.zeros(16))
+
+    def calc_loss(self, experience):
+        loss = super().calc_loss(experience)
+        return loss._replace(loss=loss.loss * sum(row.sum() ** 2 for row in self.terms))
+
+    def after_update(self):
+        self.sums += torch.stack([row.sum() for row in self.terms])
+
+
+def test_the_number_of_threads_changes_no_bit():
+    for threads in (1, 2):
+        config = TrainerConfig(algorithm_ctor=Summing, num_iterations=4, exact_blocks=2)
+        environment = create_environment("CartPole-v1", 4)
+        train(config, environment, f"run-{threads}", device="cpu", threads_per_worker=threads)
+    assert_same_bits("run-2", "run-1")
+
+
 def test_the_noise_scale_is_found_from_the_blocks():
     in_workers(partial(train_slope, summarize_noise_scale=True, exact_blocks=3), 2)
     assert metrics("run")[-1]["gradient_noise_scale"] == pytest.approx(16, rel=0.15)
