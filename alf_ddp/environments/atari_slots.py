@@ -1,29 +1,53 @@
-"""Atari slots: stacks of the latest frames, from emulators that may run in child processes."""
+"""Atari slots on ale-py's vector environment, which emulates and preprocesses in C++."""
 
-import multiprocessing
 from collections.abc import Mapping, Sequence
-from dataclasses import fields
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from ale_py.vector_env import AtariVectorEnv
 from gymnasium.envs.registration import EnvSpec
-from gymnasium.spaces import Box
 from numpy.typing import NDArray
 
-from alf_ddp.environments.emulators import AtariSettings, Emulators
-from alf_ddp.environments.slots import Slots, Transition
-from alf_ddp.environments.subprocess_slots import SubprocessSlots
+from alf_ddp.environments.slots import Episode, Transition
 from alf_ddp.errors import InputError, check_integer, suggest
+from alf_ddp.randomness import derive_seed
 
 # What an id such as ALE/Pong-v5 fixes. Its frame skip is not among them: the default is 4.
 _FROM_ID = ("repeat_action_probability", "full_action_space", "max_num_frames_per_episode")
-_OPTIONS = ("max_episode_steps", *(field.name for field in fields(AtariSettings)))
+# Left out: episodic_life, which restarts the whole game, and options that we depend on.
+_OPTIONS = (
+    *_FROM_ID,
+    "frameskip",
+    "img_height",
+    "img_width",
+    "max_episode_steps",
+    "maxpool",
+    "noop_max",
+    "stack_num",
+    "use_fire_reset",
+)
 
 
 def is_atari(spec: EnvSpec) -> bool:
     return spec.entry_point == "ale_py.env:AtariEnv" and spec.kwargs.get("obs_type") != "ram"
+
+
+def atari_settings(spec: EnvSpec, options: Mapping[str, Any]) -> dict[str, Any]:
+    """What the id and `env_kwargs` ask for, by the names of ale-py's vector environment."""
+    for name in options:
+        if name not in _OPTIONS:
+            raise InputError(
+                f"create_environment.env_kwargs has {name!r}, which is not an Atari option."
+                + (suggest(name, _OPTIONS) or f" Those are {', '.join(_OPTIONS)}.")
+            )
+    settings = {key: spec.kwargs[key] for key in _FROM_ID if key in spec.kwargs}
+    settings.update(options)
+    check_integer("frameskip", frameskip := settings.get("frameskip", 4), 1)
+    if (limit := settings.pop("max_episode_steps", None)) is not None:
+        check_integer("max_episode_steps", limit, 1)
+        settings["max_num_frames_per_episode"] = limit * frameskip
+    return settings
 
 
 class AtariSlots:
@@ -41,63 +65,56 @@ class AtariSlots:
         slots: range,
         screens: bool = False,
     ) -> None:
-        settings = _settings(spec, options)
-        open_slots = partial(Emulators, spec.kwargs["game"], settings, seed, screens)
-        # An emulator holds Python's lock as it runs, so the worker's threads become processes.
-        per_process = -(-len(slots) // torch.get_num_threads())
-        self._emulators: Slots
-        if per_process < len(slots) and not multiprocessing.current_process().daemon:
-            self._emulators = SubprocessSlots(open_slots, slots, per_process)
-        else:
-            self._emulators = open_slots(slots)
-        self.frame_stack = 1 if screens else settings.stack_num
-        shape = self.frame_stack, *(self._emulators.observation_space.shape or ())
-        self.observation_space: Any = Box(0, 255, shape, np.uint8)
-        self.action_space = self._emulators.action_space
-        self._stacks = np.zeros((len(slots), *shape), np.uint8)
+        settings = atari_settings(spec, options)
+        if screens:
+            settings.update(grayscale=False, img_height=210, img_width=160, stack_num=1)
+        self._envs = AtariVectorEnv(
+            spec.kwargs["game"],
+            len(slots),
+            num_threads=min(torch.get_num_threads(), len(slots)),
+            autoreset_mode="SameStep",
+            reward_clipping=False,
+            **settings,
+        )
+        self.observation_space = self._envs.single_observation_space
+        self.action_space = self._envs.single_action_space
+        self.frame_stack = settings.get("stack_num", 4)
+        self._slots = slots
+        self._seed = seed
+        self._returns = np.zeros(len(slots))
+        self._lengths = np.zeros(len(slots), int)
 
     def reset(self) -> Any:
-        self._stacks = self._pushed(np.zeros_like(self._stacks), self._emulators.reset())
-        return self._stacks
-
-    def step(self, actions: NDArray[Any]) -> Transition:
-        result = self._emulators.step(actions)
-        before, following = self._stacks, None
-        self._stacks = self._pushed(before, result.observation)
-        if result.next_observation is not None:
-            following = self._pushed(before, result.next_observation)
-            self._stacks[result.terminated | result.truncated, :-1] = 0
-        return result._replace(observation=self._stacks, next_observation=following)
+        return self._seeded_reset()
 
     def state_dict(self) -> list[Any]:
-        pairs = zip(self._emulators.state_dict(), self._stacks, strict=True)
-        return [{"emulator": emulator, "frames": frames} for emulator, frames in pairs]
+        return [None] * len(self._slots)  # the vector environment keeps its emulators to itself
 
     def restore(self, states: Sequence[Any], steps: int) -> tuple[Any, NDArray[np.bool_]]:
-        frames, restarted = self._emulators.restore([s and s["emulator"] for s in states], steps)
-        self._stacks = self._pushed(np.zeros_like(self._stacks), frames)
-        for row in np.flatnonzero(~restarted).tolist():
-            self._stacks[row] = states[row]["frames"]
-        return self._stacks, restarted
+        return self._seeded_reset(steps), np.ones(len(self._slots), bool)
+
+    def _seeded_reset(self, *indices: int) -> Any:
+        seeds = [derive_seed(self._seed, "atari", slot, *indices, bits=31) for slot in self._slots]
+        return self._envs.reset(seed=np.array(seeds))[0]
+
+    def step(self, actions: NDArray[Any]) -> Transition:
+        observation, reward, terminated, truncated, info = self._envs.step(actions)
+        self._returns += reward
+        self._lengths += 1
+        ended = np.flatnonzero(terminated | truncated)
+        episodes = [self._finish(int(row)) for row in ended]
+        following = None
+        if episodes:
+            following = observation.copy()
+            following[ended] = info["final_obs"][ended]
+        return Transition(
+            observation, reward.astype(np.float64), terminated, truncated, following, episodes
+        )
+
+    def _finish(self, row: int) -> Episode:
+        total, length = float(self._returns[row]), int(self._lengths[row])
+        self._returns[row] = self._lengths[row] = 0
+        return Episode(self._slots[row], total, length, {})
 
     def close(self) -> None:
-        self._emulators.close()
-
-    @staticmethod
-    def _pushed(stacks: NDArray[Any], frames: NDArray[Any]) -> NDArray[Any]:
-        return np.concatenate([stacks[:, 1:], frames[:, None]], 1)
-
-
-def _settings(spec: EnvSpec, options: Mapping[str, Any]) -> AtariSettings:
-    for name in options:
-        if name not in _OPTIONS:
-            raise InputError(
-                f"create_environment.env_kwargs has {name!r}, which is not an Atari option."
-                + (suggest(name, _OPTIONS) or f" Those are {', '.join(_OPTIONS)}.")
-            )
-    settings = {key: spec.kwargs[key] for key in _FROM_ID if key in spec.kwargs}
-    settings.update(options)
-    if (limit := settings.pop("max_episode_steps", None)) is not None:
-        check_integer("max_episode_steps", limit, 1)
-        settings["max_num_frames_per_episode"] = limit * AtariSettings(**settings).frameskip
-    return AtariSettings(**settings)
+        self._envs.close()

@@ -10,7 +10,6 @@ from typing import Any
 
 import ale_py
 import numpy as np
-import torch
 from ale_py import Action, ALEInterface, ALEState, LoggerMode, roms
 from gymnasium import spaces
 from numpy.typing import NDArray
@@ -20,6 +19,8 @@ from alf_ddp.errors import check_flag, check_integer, check_number
 from alf_ddp.randomness import derive_seed
 
 Screens = NDArray[np.uint8]
+
+_CACHED = 4  # screens that are shrunk at once
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +50,7 @@ class AtariSettings:
 class _Emulator:
     """No-ops and sticky actions are drawn here: the emulator would not save its last action."""
 
-    def __init__(self, game: str, settings: AtariSettings, seed: int, colour: bool) -> None:
+    def __init__(self, game: str, settings: AtariSettings, seed: int) -> None:
         ALEInterface.setLoggerMode(LoggerMode.Error)
         self._ale = ale = ALEInterface()
         ale.setInt("random_seed", seed)
@@ -57,9 +58,9 @@ class _Emulator:
         ale.loadROM(str(roms.get_rom_path(game)))
         minimal = ale.getMinimalActionSet()
         self.actions = ale.getLegalActionSet() if settings.full_action_space else minimal
-        self.shape = (*ale.getScreenDims(), *([3] if colour else []))
+        self.shape = ale.getScreenDims()
         self._settings, self._fires = settings, settings.use_fire_reset and Action.FIRE in minimal
-        self._show = ale.getScreenRGB if colour else ale.getScreenGrayscale
+        self._show = ale.getScreenGrayscale
         self._earlier = np.zeros(self.shape, np.uint8)
         self.random = np.random.default_rng(seed)
         self.score, self.length, self._held = 0.0, 0, Action.NOOP
@@ -114,20 +115,18 @@ class _Emulator:
 
 
 class Emulators:
-    """Slots whose observations are `[B, height, width]`, or in colour, whole screens."""
+    """Slots whose observations are `[B, height, width]`."""
 
     frame_stack = 1
 
-    def __init__(
-        self, game: str, settings: AtariSettings, seed: int, colour: bool, slots: range
-    ) -> None:
+    def __init__(self, game: str, settings: AtariSettings, seed: int, slots: range) -> None:
         self._seed, self._slots = seed, slots
         seeds = [derive_seed(seed, "atari", slot, bits=31) for slot in slots]
-        self._emulators = [_Emulator(game, settings, each, colour) for each in seeds]
+        self._emulators = [_Emulator(game, settings, each) for each in seeds]
         shape, size = self._emulators[0].shape, (settings.img_height, settings.img_width)
         self._screens = np.zeros((len(slots), *shape), np.uint8)
-        self._frames = np.copy if colour else _Shrinker(shape, size)
-        self.observation_space: Any = spaces.Box(0, 255, shape if colour else size, np.uint8)
+        self._frames = _Shrinker(shape, size)
+        self.observation_space: Any = spaces.Box(0, 255, size, np.uint8)
         self.action_space: Any = spaces.Discrete(len(self._emulators[0].actions))
 
     def reset(self) -> Any:
@@ -177,24 +176,29 @@ class _Shrinker:
 
     def __init__(self, shape: Sequence[int], size: Sequence[int]) -> None:
         self._size = size
-        self._rows, self._columns = map(_overlaps, shape, size)
-        self._area = self._rows[:, 0].sum() * self._columns[:, 0].sum()
+        self._rows = _overlaps(shape[0], size[0]).astype(np.uint16)
+        self._columns = _overlaps(shape[1], size[1])
+        self._area = np.float32(len(self._rows) * len(self._columns))
 
     def __call__(self, screens: Screens) -> Screens:
+        # In NumPy, since torch's threads would compete with the other emulators' processes.
         frames = np.empty((len(screens), *self._size), np.uint8)
-        for start in range(0, len(screens), 2):  # few enough to stay in the cache
-            pixels = torch.from_numpy(screens[start : start + 2]).float()
-            pixels = self._rows.T @ pixels.view(-1, len(self._rows), screens.shape[2])
-            pixels = pixels.view(-1, len(self._columns)) @ self._columns
-            frames[start : start + 2] = pixels.div_(self._area).round_().view(-1, *self._size)
+        for start in range(0, len(screens), _CACHED):
+            lines = screens[start : start + _CACHED].reshape(-1, len(self._rows), screens.shape[2])
+            sums = np.zeros((len(lines), self._rows.shape[1], screens.shape[2]), np.uint16)
+            for old, new in zip(*self._rows.nonzero(), strict=True):
+                sums[:, new] += lines[:, old] * self._rows[old, new]
+            pixels = sums.astype(np.float32).reshape(-1, self._size[0], len(self._columns))
+            means = (pixels @ self._columns) / self._area
+            frames[start : start + _CACHED] = np.rint(means).reshape(-1, *self._size)
         return frames
 
 
-def _overlaps(old: int, new: int) -> torch.Tensor:
+def _overlaps(old: int, new: int) -> NDArray[np.float32]:
     """`[old, new]` for one period of the pattern: how much of each old pixel each new one has."""
     period = math.gcd(old, new)
     old, new = old // period, new // period
     units = np.arange(old * new)
     weights = np.zeros((old, new), np.float32)
     np.add.at(weights, (units // new, units // old), 1)
-    return torch.from_numpy(weights)
+    return weights

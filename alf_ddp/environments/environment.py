@@ -30,7 +30,7 @@ class Environment:
         slots: range,
         device: torch.device | str = "cpu",
         dtype: torch.dtype = torch.float32,
-        seed_each: bool = False,
+        exact: bool = False,
     ) -> None:
         self.slots = slots
         self.total_slots = recipe.num_parallel_environments
@@ -38,7 +38,7 @@ class Environment:
         self._recipe = recipe
         self.device, self.dtype = torch.device(device), dtype
         self._episodes: list[tuple[int, Episode]] = []
-        self._backend = open_slots(recipe, seed, slots, seed_each)
+        self._backend = open_slots(recipe, seed, slots, exact)
         self.observation_space = self._backend.observation_space
         self.action_space = self._backend.action_space
         self.frame_stack = self._backend.frame_stack

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from alf_ddp.environments.atari_slots import AtariSlots, is_atari
+from alf_ddp.environments.exact_atari import ExactAtariSlots
 from alf_ddp.environments.gymnasium_slots import GymnasiumSlots
 from alf_ddp.environments.loaders import Env, as_gymnasium, find_spec, load_gymnasium
 from alf_ddp.environments.slots import Slots
@@ -89,10 +90,8 @@ def is_native_atari(recipe: EnvironmentRecipe) -> bool:
     return recipe.env_load_fn is None and is_atari(find_spec(recipe.env_name or ""))
 
 
-def open_slots(
-    recipe: EnvironmentRecipe, seed: int, slots: range, seed_each: bool = False
-) -> Slots:
-    """With `seed_each`, what a constructor draws from the global generators is its slot's own."""
+def open_slots(recipe: EnvironmentRecipe, seed: int, slots: range, exact: bool = False) -> Slots:
+    """If `exact`, Atari can be saved, and a constructor's global draws are its slot's own."""
     if is_native_atari(recipe):
         for name in ("wrappers", "info_keys", "slots_per_process"):
             if getattr(recipe, name):
@@ -101,10 +100,11 @@ def open_slots(
                     "Leave it out, or set create_environment.env_load_fn = @load_gymnasium "
                     "and preprocess the frames with wrappers."
                 )
-        return AtariSlots(find_spec(recipe.env_name or ""), recipe.env_kwargs, seed, slots)
+        kind = ExactAtariSlots if exact else AtariSlots
+        return kind(find_spec(recipe.env_name or ""), recipe.env_kwargs, seed, slots)
 
     def make_env(slot: int) -> Env:
-        if seed_each:
+        if exact:
             seed_global_generators(seed, "environments", slot, gpus=False)
         name = () if recipe.env_name is None else (recipe.env_name,)
         return as_gymnasium((recipe.env_load_fn or load_gymnasium)(*name, **recipe.env_kwargs))

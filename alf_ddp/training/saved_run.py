@@ -155,10 +155,10 @@ def announce_resume(
     _log.info("Resuming after iteration %d, at %s steps", saved.iteration, f"{steps:,}")
     if restarted and saved.has_slots:
         _log.warning(
-            "%d of %d open episodes could not be brought back, as happens with environments that "
-            "do not repeat from a seed, and with wrappers that keep statistics (use "
-            "TrainerConfig's normalizers). They count as cut short, and new ones start, so this "
-            "run will differ from an unbroken one.",
+            "%d of %d open episodes could not be brought back, as happens with Atari outside exact "
+            "mode, with environments that do not repeat from a seed, and with wrappers that keep "
+            "statistics (use TrainerConfig's normalizers). They count as cut short, and new ones "
+            "start, so this run will differ from an unbroken one.",
             restarted,
             rollout.environment.total_slots,
         )

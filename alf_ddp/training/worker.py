@@ -115,7 +115,7 @@ def _train(job: Job, stop: StopRequest, stack: ExitStack) -> RunResult:
         _log.info("Worker %d has slots %s on %s", rank, slots, device, extra={"console": False})
         seed_global_generators(job.seed, "environments", slots.start)
         dtype, is_exact = getattr(torch, config.dtype), config.exact_blocks > 0
-        environment = Environment(recipe, job.seed, slots, device, dtype, seed_each=is_exact)
+        environment = Environment(recipe, job.seed, slots, device, dtype, exact=is_exact)
         stack.enter_context(_closing_environment(environment))
     if is_exact:
         stack.enter_context(repeatable_kernels(device))

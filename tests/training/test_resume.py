@@ -16,7 +16,6 @@ from torch import nn
 from alf_ddp.algorithms import ActorCriticAlgorithm
 from alf_ddp.distributed.collectives import rank, world_size
 from alf_ddp.environments import create_environment
-from alf_ddp.environments.atari_slots import AtariSlots
 from alf_ddp.training import TrainerConfig, checkpointer, train
 from tests.commands import assert_same_run, gin_flags, metrics, train_here
 from tests.training.test_equivalence import FLAGS
@@ -144,19 +143,13 @@ def test_mujoco_episodes_come_back():
     assert_same_run("run", "unbroken", weights_tolerance=0)
 
 
-def test_an_atari_checkpoint_without_emulators_keeps_its_replay_and_warns_once():
-    """Format 1 allows that, and the first such checkpoints had none."""
-
-    def without_emulators(run):
-        AtariSlots.state_dict = lambda self: [None] * len(self._stacks)
-        train_here(run, "run")
-
+def test_atari_keeps_its_replay_and_starts_its_episodes_again_with_one_warning():
     settings = "initial_collect_steps=0", "num_updates_per_train_iter=1", "mini_batch_size=4"
     params = [f"TrainerConfig.{p}" for p in settings]
     params.append("create_environment.num_parallel_environments=2")
     for limit, workers in [(2, 1), (3, 2)]:
         run = gin_flags("dqn_breakout.gin", *params, f"TrainerConfig.num_iterations={limit}")
-        in_workers(partial(without_emulators, run), workers)
+        in_workers(partial(train_here, run, "run"), workers)
     logs = "".join(path.read_text() for path in Path("run/logs").iterdir())
     assert logs.count("2 of 2 open episodes could not be brought back") == 1
     saved = load_file("run/checkpoints/000000003/slots-1.safetensors")
@@ -165,15 +158,14 @@ def test_an_atari_checkpoint_without_emulators_keeps_its_replay_and_warns_once()
     assert torch.nonzero(done).tolist() == [[7]]
 
 
-def test_atari_resumes_bit_for_bit_with_its_replay():
+def test_in_exact_mode_atari_resumes_bit_for_bit_with_its_replay():
     settings = "initial_collect_steps=0", "num_updates_per_train_iter=1", "mini_batch_size=4"
-    params = [
-        f"TrainerConfig.{p}" for p in (*settings, "num_iterations=4", "checkpoint_interval=2")
-    ]
+    settings += "num_iterations=4", "checkpoint_interval=2", "exact_blocks=2"
+    params = [f"TrainerConfig.{p}" for p in settings]
     params.append("create_environment.num_parallel_environments=2")
     params.append("create_environment.env_kwargs={'max_episode_steps': 11}")
     run = partial(train_here, gin_flags("dqn_breakout.gin", *params))
     run("unbroken")
-    kill(partial(run, "run"), 1, iteration=3)
+    kill(partial(run, "run"), 2, iteration=3)
     run("run")
     assert_same_run("run", "unbroken", weights_tolerance=0)
