@@ -1,8 +1,11 @@
 """Collectives that say what they waited for when they fail, and do nothing for a lone process."""
 
+import atexit
+import functools
 import math
 import re
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar, cast
@@ -37,6 +40,12 @@ def rank() -> int:
 
 def world_size() -> int:
     return dist.get_world_size() if in_group() else 1
+
+
+@functools.cache
+def pause_at_exit() -> None:
+    """gloo's threads need the interpreter to let go of their last tensors, and abort without it."""
+    atexit.register(time.sleep, 0.2)
 
 
 def share(total: int, worker: int, num_workers: int) -> range:

@@ -101,6 +101,7 @@ def activate_ddp(
     if reserved := sorted(_RESERVED_OPTIONS.intersection(ddp_options)):
         raise InputError(f"@data_distributed sets {', '.join(reserved)} itself; leave it out.")
     take_first_workers_tensors(module)
+    collectives.pause_at_exit()
     _proxy(module).activate(comm_hook, ddp_options)
     cast(Any, module)._ddp_activated_rank = rank
 

@@ -8,7 +8,7 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from alf_ddp.distributed.collectives import rank, waiting_for, world_size
+from alf_ddp.distributed.collectives import pause_at_exit, rank, waiting_for, world_size
 from alf_ddp.distributed.processes import die_with_parent
 from alf_ddp.errors import InputError
 
@@ -48,6 +48,7 @@ def join_torchrun(backend: str, timeout: float) -> None:
         store, rank, size = next(dist.rendezvous("env://", timeout=_START_UP))
         attempt = agree_on_attempt(store, rank, size)
     _join(dist.PrefixStore(f"alf_ddp/{attempt}", store), rank, size, backend, timeout)
+    pause_at_exit()
     atexit.register(leave)
 
 
@@ -113,8 +114,6 @@ def join_local(path: str, rank: int, size: int, backend: str, timeout: float) ->
 def leave() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()
-        # gloo's threads need the interpreter to let go of the last tensors, and abort without it.
-        time.sleep(0.1)
 
 
 def _join(store: dist.Store, rank: int, size: int, backend: str, timeout: float) -> None:
