@@ -1,0 +1,107 @@
+"""What the peers' scripts share: the flags, the hyperparameters, the clock and the result."""
+
+import argparse
+import json
+import time
+from dataclasses import dataclass
+
+import torch
+from workloads import WORKLOADS, Workload
+
+TARGET_PERIOD = 100  # updates between two copies to DQN's target network
+FINAL_EPSILON, EXPLORATION_FRACTION = 0.05, 0.2
+SAC_TAU = 0.01
+INITIAL_STD = 0.3
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The rest of a bundled file. Schedules span `total_steps`, though a run ends sooner."""
+
+    lr: float
+    total_steps: int
+    lr_decays: bool = True
+    gamma: float = 0.99
+    td_lambda: float = 0.95
+    ratio_clip: float = 0.2
+    entropy: float = 0.0
+    adam_eps: float = 1e-8
+
+
+SETTINGS = {
+    "ac_breakout": Settings(1e-3, 5_000_000, lr_decays=False, entropy=0.01),
+    "ppo_breakout": Settings(2.5e-4, 10_000_000, ratio_clip=0.1, entropy=0.01, adam_eps=1e-5),
+    "ppo_cartpole": Settings(1e-3, 100_000),
+    "ppo_halfcheetah": Settings(3e-4, 1_000_000, gamma=0.98, td_lambda=0.92),
+    "dqn_cartpole": Settings(1e-3, 100_000),
+    "sac_pendulum": Settings(1e-3, 20_000, lr_decays=False, gamma=0.98),
+}
+
+
+def set_up(description: str | None) -> tuple[argparse.Namespace, Workload, Settings]:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("workload", choices=WORKLOADS)
+    parser.add_argument("--threads", type=int, required=True)
+    parser.add_argument("--subprocesses", action="store_true")
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    flags = parser.parse_args()
+    torch.set_num_threads(flags.threads)
+    torch.distributions.Distribution.set_default_validate_args(False)
+    return flags, WORKLOADS[flags.workload], SETTINGS[flags.workload]
+
+
+class Meter:
+    """Counts the steps of the optimizers, and times the iterations after the warm-up."""
+
+    def __init__(self, work: Workload, device: str, optimizers: list[torch.optim.Optimizer]):
+        """`optimizers` are in the order in which an update steps them."""
+        self._work = work
+        self._device = device
+        self._parameters = sum(
+            parameter.numel()
+            for optimizer in optimizers
+            for group in optimizer.param_groups
+            for parameter in group["params"]
+        )
+        self._updates = 0
+        self._first_update = 0.0
+        self._marks: list[tuple[float, int]] = []
+        optimizers[-1].register_step_post_hook(self._count)
+
+    def _count(self, *_: object) -> None:
+        if not self._updates:
+            self._wait()
+            self._first_update = time.time()
+        self._updates += 1
+
+    def _wait(self) -> None:
+        if self._device == "cuda":
+            torch.cuda.synchronize()
+
+    @property
+    def done(self) -> bool:
+        return len(self._marks) == 2
+
+    def mark(self, steps: int) -> None:
+        """Call this once `steps` environment steps and the updates that follow them are over."""
+        work = self._work
+        if steps / (work.slots * work.unroll) in (work.warm_up, work.warm_up + work.timed):
+            self._wait()
+            self._marks.append((time.perf_counter(), self._updates))
+
+    def report(self) -> None:
+        work = self._work
+        (start, updates_before), (end, updates_after) = self._marks
+        updates = (updates_after - updates_before) / work.timed
+        if updates != work.updates:
+            raise SystemExit(f"{updates} updates per iteration instead of {work.updates}")
+        # Libraries differ in a few scalars, such as a temperature.
+        if abs(self._parameters - work.parameters) >= 10:
+            raise SystemExit(f"{self._parameters} parameters instead of {work.parameters}")
+        result = {
+            "steps_per_second": work.timed * work.slots * work.unroll / (end - start),
+            "first_update": self._first_update,
+            "updates": int(updates),
+            "parameters": self._parameters,
+        }
+        print(json.dumps(result))
