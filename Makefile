@@ -15,7 +15,7 @@ DEVICE ?= $(shell $(VENV)/bin/python -c \
 TRAIN = $(VENV)/bin/python -m alf_ddp.train --gin_file "$(GIN)" --device $(DEVICE) \
 	--gin_param TrainerConfig.exact_blocks=$(BLOCKS) $(FLAGS)
 
-.PHONY: demo test lint
+.PHONY: demo test lint gpu
 
 demo: $(VENV)/.installed
 	$(TRAIN) --root_dir $(DEMO)/single
@@ -24,6 +24,11 @@ demo: $(VENV)/.installed
 
 test: $(VENV)/.installed
 	$(VENV)/bin/python -m pytest --numprocesses=2 --dist=loadfile
+
+gpu: $(VENV)/.installed
+	$(VENV)/bin/python -c "import torch; torch.cuda.device_count() or exit('torch sees no GPU.')"
+	$(VENV)/bin/python -m pytest tests/test_cuda.py
+	$(VENV)/bin/python benchmarks/speed.py --device cuda
 
 lint: $(VENV)/.installed
 	$(VENV)/bin/python -m ruff check .

@@ -10,6 +10,7 @@ EPISODES = "episodes.csv"
 METRICS = "metrics.jsonl"
 MODEL = "model.safetensors"
 TENSORBOARD = "tensorboard"
+PROFILE = "profile"
 LOGS = "logs"
 CHECKPOINTS = "checkpoints"
 # There until the first checkpoint. It says that the results so far may be made again.

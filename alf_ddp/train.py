@@ -57,6 +57,7 @@ flags.DEFINE_string("init_from", None, "Start a new run from this run's weights.
 flags.DEFINE_bool(
     "allow_config_change", False, "Resume although settings of the learning differ.", _FLAGS
 )
+flags.DEFINE_bool("profile", False, "Trace three iterations into the run's profile/.", _FLAGS)
 
 
 def _train(arguments: list[str]) -> None:
@@ -84,6 +85,7 @@ def _train(arguments: list[str]) -> None:
         _FLAGS.max_restarts,
         _FLAGS.init_from,
         _FLAGS.allow_config_change,
+        _FLAGS.profile,
     )
     train_from_gin(_FLAGS.gin_file, _FLAGS.gin_param, placement)
 

@@ -1,19 +1,23 @@
 import shutil
+import warnings
 from functools import partial
+from pathlib import Path
 
+import gin
 import pytest
 import torch
 import torch.distributed as dist
 
 from alf_ddp import activate_ddp
-from alf_ddp.algorithms import ActorCriticAlgorithm
+from alf_ddp.algorithms import ActorCriticAlgorithm, PPOAlgorithm, SacAlgorithm
 from alf_ddp.distributed.launch import launch
 from alf_ddp.environments import create_environment
 from alf_ddp.train import main
 from alf_ddp.training import TrainerConfig, train
 from tests.adaptive.loops import adaptive_regression
-from tests.commands import assert_same_run, train_here
+from tests.commands import ROOT, assert_same_run, gin_flags, metrics, train_here
 from tests.distributed.uses import USES, gradients, make_input, make_net, mean_of_separate_runs
+from tests.training.test_equivalence import FLAGS
 from tests.training.test_resume import flags
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -103,3 +107,52 @@ def test_a_users_loop_on_one_card_equals_that_on_the_cpu(partition):
     loop = partial(adaptive_regression, root_dir=None, data=data, partition_optimizer=partition)
     on_card, _ = launch(partial(loop, device="cuda:0,0"), 2)
     torch.testing.assert_close(on_card, launch(loop, 1)[0], rtol=0, atol=1e-9, check_device=False)
+
+
+def train_on_a_card(settings, folder):
+    gin.clear_config()
+    assert main([*settings, f"--root_dir={folder}", "--device=cuda:0"]) == 0
+
+
+@pytest.mark.parametrize("name", ["cartpole", "ppo-lstm", "dqn", "sac", "breakout"])
+@pytest.mark.parametrize(
+    "option",
+    [
+        "TrainerConfig.record_steps=True",
+        "TrainerConfig.record_steps=False",
+        "TrainerConfig.compile=True",
+        "create_environment.overlap=True",
+    ],
+)
+def test_each_way_to_be_faster_on_a_card_gives_the_run_of_the_cpu(name, option):
+    torch.compiler.reset()
+    torch._dynamo.utils.counters.clear()
+    train_here(FLAGS[name], "cpu")
+    train_on_a_card([*FLAGS[name], f"--gin_param={option}"], "card")
+    assert_same_run("card", "cpu")
+    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+
+
+@pytest.mark.parametrize("kind", [ActorCriticAlgorithm, PPOAlgorithm, SacAlgorithm])
+def test_a_step_waits_for_the_card_only_to_fetch_its_actions(kind):
+    def waits(iterations):
+        config = TrainerConfig(algorithm_ctor=kind, unroll_length=20, num_iterations=iterations)
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            with warnings.catch_warnings(record=True, action="always") as caught:
+                train(config, create_environment("Pendulum-v1", 4), str(iterations), device="cuda")
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        return sum("synchroniz" in str(warning.message) for warning in caught)
+
+    waits(1)  # the first run also initializes the card
+    # Each iteration checks its updates and bootstraps, and each second's report takes the sums.
+    assert 20 <= (waits(22) - waits(2)) / 20 < 26
+
+
+@pytest.mark.parametrize("option", ["bfloat16=False", "bfloat16=True", "compile=True"])
+def test_the_batched_example_learns_on_a_card(option):
+    example = ROOT / "examples/batched_environment.gin"
+    train_on_a_card([*gin_flags(example, f"TrainerConfig.{option}"), "--profile"], "run")
+    assert metrics("run")[-1]["info/success"] > 0.9
+    assert '"kernel"' in Path("run/profile/worker-0.json").read_text()

@@ -15,8 +15,8 @@ PACKAGE = ROOT / "alf_ddp"
 LAYERS = [
     *("__main__", "train", "compare", "evaluate", "export", "launch", "command"),
     *("comparison", "policies", "training", "algorithms"),
-    *("networks", "environments", "adaptive", "distributed"),
-    *("gin_settings", "run_folder", "randomness", "errors"),
+    *("networks", "environments", "adaptive", "distributed", "recording"),
+    *("gin_settings", "run_folder", "nesting", "transfers", "randomness", "errors"),
 ]
 
 

@@ -14,6 +14,7 @@ from alf_ddp.algorithms.records import AlgStep
 from alf_ddp.algorithms.rollout import is_empty
 from alf_ddp.environments import TimeStep
 from alf_ddp.errors import check_number
+from alf_ddp.networks.encoding import sharing_images
 from alf_ddp.networks.recurrent import initial_state_of
 from alf_ddp.networks.roles import make_network
 
@@ -66,8 +67,9 @@ class ActorAndValue(OnPolicyAlgorithm):
 
     def _policy_and_value(self, observation: Any, state: Any) -> tuple[Distribution, Tensor, Any]:
         features, states = self._encode(observation, state)
-        policy, states["actor"] = self.actor(features, states["actor"])
-        value, states["critic"] = self.critic(features, states["critic"])
+        with sharing_images():
+            policy, states["actor"] = self.actor(features, states["actor"])
+            value, states["critic"] = self.critic(features, states["critic"])
         return policy, value, states if state else ()
 
     def _encode(self, observation: Any, state: Any) -> tuple[Any, dict[str, Any]]:

@@ -1,23 +1,25 @@
 """The base class of all algorithms."""
 
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import nullcontext
-from operator import itemgetter
 from typing import Any, ClassVar
 
 import torch
 from gymnasium import Space
 from torch import Tensor, nn
 from torch.distributions import Distribution
-from torch.utils._pytree import tree_map_only
 
 from alf_ddp.algorithms import sampling
 from alf_ddp.algorithms.groups import Claim, Group, make_groups
 from alf_ddp.algorithms.learner import Learner, Partition
-from alf_ddp.algorithms.minibatches import Batching, MemberNoise, Share
+from alf_ddp.algorithms.minibatches import Batching
 from alf_ddp.algorithms.optimizers import Adam, Optimizer
+from alf_ddp.algorithms.overlap import overlapped_steps
 from alf_ddp.algorithms.pace import Pace
-from alf_ddp.algorithms.records import AlgStep, LossInfo, joined, split_steps, stack_steps
-from alf_ddp.algorithms.rollout import BlockRollout, Rollout, is_empty, restarted
+from alf_ddp.algorithms.recordings import Recordings
+from alf_ddp.algorithms.records import AlgStep, Choice, LossInfo, joined
+from alf_ddp.algorithms.rollout import BlockRollout, Rollout
+from alf_ddp.algorithms.schedules import Schedule
 from alf_ddp.distributed import activate_ddp, data_distributed
 from alf_ddp.distributed.blocks import block_index, together
 from alf_ddp.distributed.collectives import in_group
@@ -26,8 +28,9 @@ from alf_ddp.distributed.summaries import Summaries
 from alf_ddp.environments import TimeStep
 from alf_ddp.environments.environment import Environment
 from alf_ddp.errors import InputError
+from alf_ddp.nesting import map_tensors
 from alf_ddp.networks.normalizers import Normalizers
-from alf_ddp.randomness import SlotNoise
+from alf_ddp.recording.tape import from_host
 
 
 class Algorithm(nn.Module):
@@ -69,6 +72,7 @@ class Algorithm(nn.Module):
         self._rollout: Rollout | None = None
         self._learner: Learner | None = None
         self._block_rollouts: list[BlockRollout] = []
+        self._recordings: Recordings | None = None
 
     # What an algorithm defines.
 
@@ -110,12 +114,22 @@ class Algorithm(nn.Module):
 
         For use in `rollout_step` and `train_step`, in place of `sample()` and `rsample()`.
         """
-        return sampling.sample(distribution, sampling.source().noise or self._attached().noise)
+        return sampling.sample(distribution, sampling.CurrentNoise(lambda: self._attached().noise))
 
     def summarize(self, name: str, values: Tensor | float) -> None:
         """Reports the mean of `values`, over all workers and all calls since the last summary."""
         if sampling.source().is_reported or not (isinstance(values, Tensor) and values.dim()):
             self._summaries.add(name, values)
+
+    def _scheduled_value(self, setting: float | Schedule, like: Tensor) -> float | Tensor:
+        """A setting's current value, in a form that a recording keeps up to date."""
+        if not callable(setting):
+            return setting
+        return from_host(lambda: setting(self.progress), like, torch.float64)
+
+    def _loss_variant(self) -> Hashable:
+        """What the loss depends on besides tensors, for its recordings; None to make none."""
+        return ()
 
     # What the trainer calls.
 
@@ -196,8 +210,7 @@ class Algorithm(nn.Module):
 
     def _placed_initial_state(self, batch_size: int) -> Any:
         like = self._like()
-        return tree_map_only(
-            Tensor,
+        return map_tensors(
             lambda x: x.to(like.device, like.dtype if x.is_floating_point() else None),
             self.initial_state(batch_size),
         )
@@ -212,56 +225,53 @@ class Algorithm(nn.Module):
             )
         return step
 
-    def _advance_slots(self, action: Tensor, state: Any, stored: Any = ()) -> None:
-        """Takes a step in the caller's slots. `stored` is for `_store_slots_step`."""
-        together("a step of the environments", self._advance_all_slots, (action, state, stored))
-        if isinstance(rollout := self._attached(), BlockRollout):
-            rollout.follow(state)
-
-    def _advance_all_slots(self, blocks: list[Any]) -> None:
+    def _take_slots_steps(self, count: int, act: Callable[[Rollout], Choice]) -> Iterator[Choice]:
+        """Takes `count` steps in the caller's slots, and gives each choice once it is taken."""
         rollout = self._attached()
-        observation = rollout.time_step.observation
-        with (
-            torch.no_grad() if self._block_rollouts else nullcontext()
-        ):  # blocks keep their own graphs
-            action, state, stored = joined(blocks)
-            rollout.advance(action, state)
-        self.normalizers.record(observation, rollout.time_step)
-        self._store_slots_step(action, stored)
+        rollout.begin_unroll(self._placed_initial_state)
+        if rollout.environment.halves:
+            before = rollout.time_step
+            for choice in overlapped_steps(rollout, count, act, self._placed_initial_state):
+                self._note_slots_step(before, choice)
+                before = rollout.time_step
+                yield choice
+            return
+        for _ in range(count):
+            choice = act(rollout)
+            together("a step of the environments", self._advance_all_slots, choice)
+            if isinstance(rollout, BlockRollout):
+                rollout.follow(choice.state)
+            yield choice
 
-    def _store_slots_step(self, action: Tensor, stored: Any) -> None:
-        pass
+    def _choose_for_slots(self, rollout: Rollout) -> Choice:
+        def act(now: tuple[TimeStep, Any]) -> tuple[Any, AlgStep]:
+            time_step = self.normalizers.time_step(now[0])
+            return time_step.observation, self._choose(time_step, now[1])
+
+        now = rollout.time_step, rollout.state
+        observation, step = self._recordings.act(act, now) if self._recordings else act(now)
+        return Choice(observation, step.output, step.state, step.info, rollout.state)
+
+    def _advance_all_slots(self, blocks: list[Choice]) -> None:
+        rollout = self._attached()
+        before = rollout.time_step
+        # Blocks keep their own graphs.
+        with torch.no_grad() if self._block_rollouts else nullcontext():
+            choice = self._joined_choices(blocks)
+            rollout.advance(choice.action, choice.state)
+        self._note_slots_step(before, choice)
+
+    def _joined_choices(self, blocks: list[Choice]) -> Choice:
+        """What `_note_slots_step` and the environments need of the blocks' choices."""
+        return joined([Choice((), each.action, each.state, (), ()) for each in blocks])
+
+    def _note_slots_step(self, before: TimeStep, choice: Choice) -> None:
+        """After each step of all this worker's slots."""
+        self.normalizers.record(before.observation, self._attached().time_step)
 
     def _update_normalizers(self) -> None:
         if self.normalizers.has_news:
             together("the normalizers' update", self.normalizers.update, self._attached().rows)
-
-    def _minibatch_loss(
-        self, batch: Any, share: Share, noise: SlotNoise
-    ) -> tuple[LossInfo, int | None]:
-        """The loss of this worker's stored sequences `[T, B]`, and its global count if known."""
-        steps_per_call = len(batch.done) if is_empty(batch.state) else 1
-        with sampling.drawing_from(MemberNoise(noise, share, steps_per_call), not share.is_padding):
-            loss_info = self._checked_loss(batch._replace(info=self._train_steps(batch)))
-        count = len(batch.done) * share.size if loss_info.mask is None else None
-        if share.is_padding:
-            loss_info = loss_info._replace(mask=torch.zeros_like(batch.done))
-        return loss_info, count
-
-    def _train_steps(self, batch: Any) -> Any:
-        """The `info` of `train_step`, `[T, B, ...]`. Without a state, one call takes all steps."""
-        length, size = batch.done.shape
-        if is_empty(batch.state):
-            rows = tree_map_only(Tensor, lambda x: x.flatten(0, 1), batch)
-            info = self.train_step(rows, batch.state).info
-            return split_steps(info, length, size)
-        steps = [tree_map_only(Tensor, itemgetter(t), batch) for t in range(length)]
-        initial_state, state, infos = self._placed_initial_state(size), steps[0].state, []
-        for rows in steps:
-            _, state, info = self.train_step(rows, state)
-            state = restarted(state, initial_state, rows.done)
-            infos.append(info)
-        return stack_steps(infos)
 
     def _checked_loss(self, experience: Any) -> LossInfo:
         loss_info, shape = self.calc_loss(experience), experience.done.shape
@@ -272,9 +282,23 @@ class Algorithm(nn.Module):
             )
         return loss_info
 
-    def _update(self, loss_info: LossInfo, count: int | None, adds_up: bool = False) -> None:
+    @data_distributed
+    def _call_in_ddp(self, function: Callable[[], Any]) -> Any:
+        return function()
+
+    def _update(
+        self,
+        info: LossInfo,
+        count: int | None,
+        backward: Callable[[], None] | None = None,
+        adds_up: bool = False,
+    ) -> None:
         assert self._learner is not None
-        self._learner.update(loss_info, count, self.progress, self._count_update, adds_up)
+        self._learner.update(info, count, self.progress, self._count_update, backward, adds_up)
+
+    def _check_updates(self) -> None:
+        assert self._learner is not None
+        self._learner.check()
 
     def _count_update(self) -> None:
         self.num_updates += 1
@@ -286,7 +310,8 @@ class Algorithm(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy is the model alone: environments cannot be shared, and often not pickled.
-        return super().__getstate__() | {"_rollout": None, "_learner": None, "_block_rollouts": []}
+        gone = dict.fromkeys(("_rollout", "_learner", "_recordings"))
+        return super().__getstate__() | gone | {"_block_rollouts": []}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state if in_group() else state | {"_ddp_activated_rank": -1})

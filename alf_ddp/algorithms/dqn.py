@@ -6,17 +6,17 @@ from typing import Any, NamedTuple
 import torch
 from gymnasium import Space, spaces
 from torch import Tensor, nn
-from torch.distributions import Categorical
 from torch.nn import functional as F
 
 from alf_ddp.algorithms.off_policy import OffPolicyAlgorithm
 from alf_ddp.algorithms.optimizers import Optimizer
 from alf_ddp.algorithms.records import AlgStep, LossInfo, Transitions
-from alf_ddp.algorithms.schedules import Schedule, check_schedule, value_at
+from alf_ddp.algorithms.schedules import Schedule, check_schedule
 from alf_ddp.algorithms.targets import check_tau, move_target, target_copy
 from alf_ddp.environments import TimeStep
 from alf_ddp.errors import check_flag, check_integer, check_positive
 from alf_ddp.networks import QNetwork
+from alf_ddp.networks.categorical import Categorical
 from alf_ddp.networks.roles import make_network
 
 
@@ -67,12 +67,12 @@ class DqnAlgorithm(OffPolicyAlgorithm):
         self.target_q = target_copy(self.q)
 
     def rollout_step(self, time_step: TimeStep, state: Any) -> AlgStep:
-        epsilon = value_at(self.epsilon_greedy, self.progress)
-        self.summarize("epsilon", epsilon)
         values, _ = self.q(time_step.observation, ())
-        chances = torch.full_like(values, epsilon / values.shape[1])
-        chances += (1 - epsilon) * F.one_hot(values.argmax(1), values.shape[1]).to(values)
-        return AlgStep(self.sample(Categorical(logits=chances.log(), validate_args=False)))
+        epsilon, actions = self._scheduled_value(self.epsilon_greedy, values), values.shape[1]
+        self.summarize("epsilon", epsilon)
+        is_best = torch.zeros_like(values).scatter_(1, values.argmax(1, keepdim=True), 1)
+        chances = epsilon / actions + (1 - epsilon) * is_best
+        return AlgStep(self.sample(Categorical(chances.log())))
 
     def predict_step(self, time_step: TimeStep, state: Any) -> AlgStep:
         values, _ = self.q(time_step.observation, ())
@@ -82,9 +82,9 @@ class DqnAlgorithm(OffPolicyAlgorithm):
         with torch.no_grad():
             next_values, _ = self.target_q(batch.next_observation, ())
             chooser = self.q(batch.next_observation, ())[0] if self.double_q else next_values
-            next_value = next_values.gather(1, chooser.argmax(1, keepdim=True))[:, 0]
+            next_value = next_values.gather(1, chooser.argmax(1, keepdim=True)).squeeze(1)
         values, _ = self.q(batch.observation, ())
-        return AlgStep(info=DqnInfo(values.gather(1, batch.action[:, None])[:, 0], next_value))
+        return AlgStep(info=DqnInfo(values.gather(1, batch.action[:, None]).squeeze(1), next_value))
 
     def calc_loss(self, experience: Transitions) -> LossInfo:
         value, next_value = experience.info

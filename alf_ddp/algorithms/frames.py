@@ -7,16 +7,19 @@ import numpy as np
 import torch
 from gymnasium import Space
 from numpy.typing import NDArray
-from torch.utils._pytree import tree_map
 
-from alf_ddp.algorithms.records import take_rows, tensors_in
+from alf_ddp.algorithms.records import take_rows
 from alf_ddp.algorithms.rings import fill_ring, ring_views
 from alf_ddp.distributed.tensor_files import Pieces
+from alf_ddp.environments import TimeStep
 from alf_ddp.environments.nests import leaves
+from alf_ddp.nesting import map_leaves, map_tensors, tensors_in
+from alf_ddp.transfers import fetch, send
 
 Indices = NDArray[np.int64]
 
 _SMALL_BYTES = 1024
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
 def observation_bytes(space: Space[Any], dtype: torch.dtype) -> int:
@@ -48,12 +51,13 @@ class FrameStore:
     def __init__(self, first_observation: Any, num_slots: int, capacity: int, stack: int) -> None:
         self._capacity, self._stack = capacity, stack
         dimensions = 1 if stack == 1 else 2
-        self._frames = tree_map(
-            lambda x: torch.empty((num_slots * capacity, *x.shape[dimensions:]), dtype=x.dtype),
-            first_observation,
+        self._frames = map_tensors(
+            lambda x: x.new_empty((num_slots * capacity, *x.shape[dimensions:])), first_observation
         )
+        self._latest = fetch(first_observation) if stack > 1 else np.zeros(0)
+        self._rows = np.arange(num_slots)
         self.written = np.zeros(num_slots, np.int64)
-        self.add(first_observation, np.arange(num_slots))
+        self.add(first_observation, self._rows)
 
     @property
     def oldest(self) -> Indices:
@@ -64,22 +68,23 @@ class FrameStore:
         """Adds the `rows` of `observation`, `[B, ...]`, with all their frames."""
         chosen = observation
         if len(rows) < len(self.written):
-            chosen = tree_map(lambda x: x[rows], observation)
+            chosen = take_rows(observation, rows)
         if self._stack == 1:
             self._write(chosen, rows)
         else:
             for frame in chosen.unbind(1):
                 self._write(frame, rows)
 
-    def add_following(self, observation: Any, previous: Any) -> None:
-        """Adds what came after `previous`, the latest observation, in every slot."""
-        rows = np.arange(len(self.written))
+    def add_following(self, observation: Any, on_host: TimeStep) -> None:
+        """Adds what came after the latest observation, in every slot: `on_host`'s next one."""
+        rows = self._rows
         if self._stack == 1:
             self._write(observation, rows)
             return
-        same = observation.numpy()[:, :-1] == previous.numpy()[:, 1:]
+        same = on_host.next_observation.numpy()[:, :-1] == self._latest[:, 1:]
+        self._latest = on_host.observation.numpy()
         shifted = same.reshape(len(rows), -1).all(1)
-        self._write(observation[:, -1][rows[shifted]], rows[shifted])
+        self._write(take_rows(observation[:, -1], rows[shifted]), rows[shifted])
         if not shifted.all():
             self.add(observation, rows[~shifted])
 
@@ -106,7 +111,9 @@ class FrameStore:
         places = rows * self._capacity + self.written[rows] % self._capacity
 
         def write(store: torch.Tensor, new: torch.Tensor) -> None:
-            store.numpy()[places] = new.numpy()  # torch cannot do this for uint16
+            if signed := _SIGNED.get(store.dtype):  # the only kind that torch can index into
+                store, new = store.view(signed), new.view(signed)
+            store.index_copy_(0, send(places, store.device), new)
 
-        tree_map(write, self._frames, frames)
+        map_leaves(write, self._frames, frames)
         self.written[rows] += 1

@@ -5,11 +5,12 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
+from alf_ddp.algorithms import descent
 from alf_ddp.algorithms.block_gradients import block_gradient, set_gradients, unpacked
 from alf_ddp.algorithms.groups import Group
 from alf_ddp.algorithms.pace import Pace, PaceSettings
@@ -38,8 +39,7 @@ class Partition(NamedTuple):
 class _Report(NamedTuple):
     """What a block, or a whole worker, brings to an update. Only a block has a flat `gradient`."""
 
-    terms: dict[str, Tensor]
-    mask: Tensor | None
+    info: LossInfo
     gradient: Tensor | None
 
 
@@ -61,6 +61,7 @@ class Learner:
         self._module = module
         self._groups = groups
         self._summaries = summaries
+        self._failed: Tensor | None = None  # on the device: 1 once a gradient was not finite
         self._optimizers = [group.settings.build(group.parameters) for group in groups]
         self._first_groups = [
             [
@@ -79,6 +80,10 @@ class Learner:
                 )
                 for group, optimizer in zip(groups, self._optimizers, strict=True)
             ]
+
+    @property
+    def trained(self) -> list[nn.Parameter]:
+        return [p for group in self._groups for p in group.parameters if p.requires_grad]
 
     def set_pace(self, settings: PaceSettings) -> None:
         self.pace = Pace(self._module, self._optimizers, self._summaries, settings)
@@ -123,56 +128,86 @@ class Learner:
         count: int | None,
         progress: float,
         after_step: Callable[[], None],
+        backward: Callable[[], None] | None = None,
         adds_up: bool = False,
     ) -> None:
         """Descends `info.loss`, of which `count` entries count over all workers, if known.
 
         Args:
+            backward: hands over `gradients(info, count)`, and adds the loss's summaries.
             adds_up: the step waits for the last unroll of the pace's round.
         """
-        terms = {"loss": info.loss} | {f"loss/{k}": v for k, v in (info.extra or {}).items()}
-        loss = global_mean_loss(info.loss, info.mask, count)
-        # This is 1, or NaN if this worker's loss is not finite. So the averaged gradient tells
-        # every worker about it, at no further collective.
-        seed, gradient = 1 + 0 * loss.detach(), None
+        gradient = None
         if block_index() is None:
             self._zero_gradients()
-            measuring = self.pace.backward(info, count, adds_up) if self.pace else nullcontext()
-            with waiting_for("the exchange of gradients"), measuring:
-                loss.backward(seed)
+            with waiting_for("the exchange of gradients"):
+                if backward:
+                    backward()
+                else:
+                    loss, seed = _seeded_mean(info, count)
+                    with self.pace.backward(info, count, adds_up) if self.pace else nullcontext():
+                        loss.backward(seed)
         else:
-            gradient = block_gradient(loss, seed, self._trained())
+            gradient = block_gradient(*_seeded_mean(info, count), self.trained)
         if not (adds_up and self.pace and not self.pace.is_last_unroll):
             descend = partial(self._descend, progress, after_step)
-            together("an update", descend, _Report(terms, info.mask, gradient))
-        for name, values in terms.items():
-            self._summaries.add(
-                name, values, info.mask if values.shape == info.loss.shape else None
-            )
+            together("an update", descend, _Report(info, gradient))
+        if not backward:
+            add_loss_summaries(self._summaries, info)
+
+    def gradients(self, info: LossInfo, count: int | None) -> list[Tensor | None]:
+        """What this worker's backward pass would give each of `trained`."""
+        loss, seed = _seeded_mean(info, count)
+        gradients = torch.autograd.grad(loss, self.trained, seed, allow_unused=True)
+        return [None if gradient is None else gradient.contiguous() for gradient in gradients]
+
+    def check(self) -> None:
+        """Raises what the updates on a device could not, since that would have made them wait."""
+        if self._failed is not None and self._failed:
+            totals = self._summaries.totals().items()
+            mine = [
+                k for k, (total, _) in totals if k.startswith("loss") and not math.isfinite(total)
+            ]
+            raise NotFinite(f"{self._blame(mine)} is not finite")
 
     def _descend(
         self, progress: float, after_step: Callable[[], None], reports: list[_Report]
     ) -> None:
         if blocks := [report.gradient for report in reports if report.gradient is not None]:
             self._zero_gradients()
-            set_gradients(blocks, trained := self._trained())
+            set_gradients(blocks, trained := self.trained)
             if self.pace:
-                losses = [LossInfo(report.terms["loss"], mask=report.mask) for report in reports]
+                losses = [report.info for report in reports]
                 self.pace.measure_blocks(losses, [unpacked(block, trained) for block in blocks])
-        norms = list(map(_clip, self._groups, self._optimizers))
-        if not all(norm is None or norm.isfinite() for norm in norms):
-            raise NotFinite(f"{self._blame(reports)} is not finite")
+        norms = [
+            descent.clip(optimizer, group.parameters, group.settings.gradient_clipping)
+            for group, optimizer in zip(self._groups, self._optimizers, strict=True)
+        ]
+        self._guard([norm for norm in norms if norm is not None], reports)
         for group, optimizer, norm in zip(self._groups, self._optimizers, norms, strict=True):
             if norm is not None:
                 self._step(group, optimizer, norm, progress)
         after_step()
 
-    def _zero_gradients(self) -> None:
-        for optimizer in self._optimizers:
-            optimizer.zero_grad()
+    def _guard(self, norms: list[Tensor], reports: list[_Report]) -> None:
+        """Keeps a gradient that is not finite from the parameters."""
+        if norms and _is_queued(norms[0]) and all(map(descent.is_fused_adam, self._optimizers)):
+            failed = (~torch.stack(norms).isfinite().all()).float()
+            self._failed = failed if self._failed is None else self._failed.maximum(failed)
+            for optimizer in self._optimizers:
+                cast(Any, optimizer).found_inf = self._failed
+        elif not all(math.isfinite(norm.item()) for norm in norms):
+            terms = [(k, v, info.mask) for info, _ in reports for k, v in _terms(info).items()]
+            mine = [name for name, values, mask in terms if not _is_finite(values, mask)]
+            raise NotFinite(f"{self._blame(mine)} is not finite")
 
-    def _trained(self) -> list[nn.Parameter]:
-        return [p for group in self._groups for p in group.parameters if p.requires_grad]
+    def _zero_gradients(self) -> None:
+        for group, optimizer in zip(self._groups, self._optimizers, strict=True):
+            if type(optimizer) is torch.optim.Adam:  # the same, in a tenth of the time
+                for parameter in group.parameters:
+                    parameter.grad = None
+            else:
+                optimizer.zero_grad()
 
     def _step(
         self, group: Group, optimizer: torch.optim.Optimizer, norm: Tensor, progress: float
@@ -182,37 +217,44 @@ class Learner:
             rate *= self.pace.rate_factor(optimizer)
         for each in optimizer.param_groups:
             each["lr"] = rate
-        optimizer.step()
+        descent.step(optimizer)
         suffix = group.name and f"/{group.name}"
-        self._summaries.add(f"gradient_norm{suffix}", norm)
+        self._summaries.add(f"gradient_norm{suffix}", norm.item() if norm.is_cpu else norm)
         self._summaries.add(f"learning_rate{suffix}", rate)
 
-    def _blame(self, reports: list[_Report]) -> str:
-        def is_finite(values: Tensor, mask: Tensor | None = None) -> bool:
-            if mask is not None and values.shape == mask.shape:
-                values = torch.where(mask.bool(), values, 0)
-            return bool(values.sum().isfinite())
-
-        mine = [k for terms, mask, _ in reports for k, v in terms.items() if not is_finite(v, mask)]
+    def _blame(self, mine: list[str]) -> str:
+        """`mine` are this worker's terms of the loss that are not finite."""
         names = {name for part in all_gather(mine, "the other workers' losses") for name in part}
         if names:
             parts = ", ".join(sorted(names - {"loss"}))
             return f"the loss ({parts})" if parts else "the loss"
         for name, parameter in self._module.named_parameters():
-            if parameter.grad is not None and not is_finite(parameter.grad.flatten()):
+            if parameter.grad is not None and not _is_finite(parameter.grad.flatten()):
                 return f"the gradient of {name}"
         return "the norm of the gradient"
 
 
-def _clip(group: Group, optimizer: torch.optim.Optimizer) -> Tensor | None:
-    """The gradient's norm before clipping; None if no worker has a gradient."""
-    limit = group.settings.gradient_clipping
-    if isinstance(optimizer, PartitionedOptimizer) and optimizer.reduce_scatter:
-        norm = optimizer.clip_grad_norm_(limit or math.inf)
-        return norm if any(p.grad is not None for p in group.parameters) else None
-    if not (gradients := [p.grad for p in group.parameters if p.grad is not None]):
-        return None
-    norm = nn.utils.get_total_norm(gradients)
-    if limit is not None and norm.isfinite():
-        nn.utils.clip_grads_with_norm_(group.parameters, limit, norm)
-    return norm
+def add_loss_summaries(summaries: Summaries, info: LossInfo) -> None:
+    for name, values in _terms(info).items():
+        summaries.add(name, values, info.mask if values.shape == info.loss.shape else None)
+
+
+def _terms(info: LossInfo) -> dict[str, Tensor]:
+    return {"loss": info.loss} | {f"loss/{k}": v for k, v in (info.extra or {}).items()}
+
+
+def _seeded_mean(info: LossInfo, count: int | None) -> tuple[Tensor, Tensor]:
+    loss = global_mean_loss(info.loss, info.mask, count)
+    # The seed is 1, or NaN if this worker's loss is not finite. So the averaged gradient tells
+    # every worker about it, at no further collective.
+    return loss, 1 + 0 * loss.detach()
+
+
+def _is_finite(values: Tensor, mask: Tensor | None = None) -> bool:
+    if mask is not None and values.shape == mask.shape:
+        values = torch.where(mask.bool(), values, 0)
+    return bool(values.sum().isfinite())
+
+
+def _is_queued(tensor: Tensor) -> bool:
+    return not tensor.is_cpu

@@ -6,7 +6,8 @@ slot gives the same number of members, and the remainder rotates.
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -54,12 +55,18 @@ class Share(NamedTuple):
 def deal(first: int, size: int, slots: range, total_slots: int, shift: int = 0) -> Share:
     """What `slots` hold of the members `first` to `first + size`. `shift` rotates their order."""
     all_turns = range(first // total_slots, -(-(first + size) // total_slots))
-    places = (np.arange(slots.start, slots.stop) * _stride(total_slots) + shift) % total_slots
-    members = places[:, None] + np.arange(all_turns.start, all_turns.stop) * total_slots
-    rows, turns = np.nonzero((first <= members) & (members < first + size))
+    rows, turns = _members(first % total_slots, size, slots, total_slots, shift % total_slots)
     if is_padding := not len(rows):
         rows = turns = np.zeros(1, np.int64)
     return Share(rows, turns + all_turns.start, all_turns, size, is_padding)
+
+
+@lru_cache(maxsize=64)
+def _members(first: int, size: int, slots: range, total_slots: int, shift: int) -> Any:
+    """Rows and turns, for a `first` within the first turn."""
+    places = (np.arange(slots.start, slots.stop) * _stride(total_slots) + shift) % total_slots
+    members = places[:, None] + np.arange(0, first + size, total_slots)
+    return np.nonzero((first <= members) & (members < first + size))
 
 
 def _stride(total_slots: int) -> int:

@@ -1,27 +1,36 @@
 """The base class of algorithms that learn from replay."""
 
+import logging
 import math
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from gymnasium import Space, spaces
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from alf_ddp.algorithms.algorithm import Algorithm
 from alf_ddp.algorithms.frames import frames_needed, observation_bytes
 from alf_ddp.algorithms.learner import Partition
+from alf_ddp.algorithms.minibatch_update import learn_from
 from alf_ddp.algorithms.minibatches import Batching, MemberNoise, deal
 from alf_ddp.algorithms.optimizers import Optimizer
-from alf_ddp.algorithms.records import Transitions
+from alf_ddp.algorithms.records import Choice, Transitions, joined
 from alf_ddp.algorithms.replay import Replay
 from alf_ddp.algorithms.rollout import Rollout
+from alf_ddp.distributed.stopwatch import INFERENCE, LEARNING, stopwatch
+from alf_ddp.environments import TimeStep
 from alf_ddp.environments.environment import Environment
 from alf_ddp.errors import InputError, check_integer, check_number
+from alf_ddp.nesting import map_tensors
 from alf_ddp.networks.action_box import bounded_entries, is_continuous
 from alf_ddp.randomness import Noise
+from alf_ddp.transfers import send
 
+_log = logging.getLogger(__name__)
+
+_MOST_OF_A_GPU = 0.25  # the part of its free memory that replay may take
 _BOOKKEEPING_BYTES = 26  # for each step: its reward, how it ended, and where its frames are
 
 
@@ -51,10 +60,14 @@ class OffPolicyAlgorithm(Algorithm):
         environment = rollout.environment
         size, length = plan.mini_batch_size or 0, plan.mini_batch_length or 0
         random_steps = plan.initial_collect_steps / environment.total_slots
+        is_random_until = rollout.environment.steps - replay.steps + random_steps
+        stopwatch.switch(INFERENCE)
         with torch.no_grad():
-            rollout.begin_unroll(self._placed_initial_state)
-            for _ in range(unroll_length):
-                self._collect(at_random=replay.steps < random_steps)
+            for _ in self._take_slots_steps(
+                unroll_length, partial(self._explore_in_slots, is_random_until)
+            ):
+                pass
+        stopwatch.switch(LEARNING)
         self._update_normalizers()
         if replay.steps < max(random_steps, length):
             return
@@ -65,26 +78,31 @@ class OffPolicyAlgorithm(Algorithm):
             where = MemberNoise(noise, share).uniform(share.rows.shape)
             rows = share.rows + rollout.rows.start
             batch = replay.sample(rows, where, length, self.n_step, self.gamma)
-            self._update(*self._minibatch_loss(self._prepared(batch), share, noise))
+            if replay.device != environment.device:
+                batch = map_tensors(lambda x: send(x, environment.device), batch)
+            learn_from(self, batch, share, noise, prepare=self._normalized_batch)
 
-    def _collect(self, at_random: bool) -> None:
-        rollout = self._attached()
-        time_step, before = rollout.time_step, rollout.state
-        action, state, info = self._choose(self.normalizers.time_step(time_step), before)
-        if at_random:
-            action = _random_like(action, rollout.environment.action_space, rollout.noise)
-        self._advance_slots(action, state, (info, before))
+    def _explore_in_slots(self, is_random_until: float, rollout: Rollout) -> Choice:
+        choice = self._choose_for_slots(rollout)
+        if rollout.steps >= is_random_until:
+            return choice
+        space = rollout.environment.action_space
+        return choice._replace(action=_random_like(choice.action, space, rollout.noise))
 
-    def _store_slots_step(self, action: Tensor, stored: Any) -> None:
+    def _joined_choices(self, blocks: list[Choice]) -> Choice:
+        return (
+            blocks[0] if len(blocks) == 1 else joined([x._replace(observation=()) for x in blocks])
+        )
+
+    def _note_slots_step(self, before: TimeStep, choice: Choice) -> None:
         assert self._replay is not None
-        info, state = stored
-        self._replay.add(action, info, state, self._attached().time_step)
+        super()._note_slots_step(before, choice)
+        rollout = self._attached()
+        on_host = rollout.environment.latest_on_host()
+        self._replay.add(choice.action, choice.info, choice.before, rollout.time_step, on_host)
 
-    def _prepared(self, batch: Transitions) -> Transitions:
+    def _normalized_batch(self, batch: Transitions) -> Transitions:
         """Replay holds raw values, so that old steps get today's normalization."""
-        device = self._attached().environment.device
-        if device.type != "cpu":
-            batch = tree_map_only(Tensor, lambda x: x.to(device), batch)
         return batch._replace(
             observation=self.normalizers.observation(batch.observation),
             next_observation=self.normalizers.observation(batch.next_observation),
@@ -116,6 +134,7 @@ class OffPolicyAlgorithm(Algorithm):
             len(environment.slots),
             *_capacities(batching, environment),
             environment.frame_stack,
+            _replay_device(batching, environment),
         )
 
     def _slot_states(self) -> list[dict[str, Any]]:
@@ -141,6 +160,16 @@ def replay_bytes(plan: Batching, environment: Environment) -> int:
     return environment.total_slots * (steps * step + frames * frame)
 
 
+def _replay_device(plan: Batching, environment: Environment) -> torch.device:
+    device = environment.device
+    if device.type == "cuda":
+        mine = replay_bytes(plan, environment) * len(environment.slots) / environment.total_slots
+        if mine > _MOST_OF_A_GPU * torch.cuda.mem_get_info(device)[0]:
+            _log.info("Replay stays in the CPU's memory: it would crowd %s.", device)
+            return torch.device("cpu")
+    return device
+
+
 def _capacities(plan: Batching, environment: Environment) -> tuple[int, int]:
     """The steps and the frames that each slot keeps."""
     steps = -(-(plan.replay_buffer_length or 0) // environment.total_slots)
@@ -157,4 +186,4 @@ def _random_like(action: Tensor, space: Space[Any], noise: Noise) -> Tensor:
         values = space.low + uniform * (space.high - space.low)
     else:
         return action
-    return torch.from_numpy(values).to(action)
+    return send(values, action.device, action.dtype)

@@ -2,22 +2,26 @@
 
 from collections.abc import Iterator
 from contextlib import nullcontext
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from alf_ddp.algorithms.algorithm import Algorithm
+from alf_ddp.algorithms.minibatch_update import learn_from
 from alf_ddp.algorithms.minibatches import Batching, Share, deal
 from alf_ddp.algorithms.records import Experience, LossInfo, joined, stack_steps, take_rows
 from alf_ddp.algorithms.rollout import is_empty
 from alf_ddp.distributed import data_distributed, no_sync
+from alf_ddp.distributed.stopwatch import INFERENCE, LEARNING, stopwatch
 from alf_ddp.environments import TimeStep
 from alf_ddp.environments.environment import Environment
 from alf_ddp.errors import InputError
+from alf_ddp.nesting import map_tensors
 from alf_ddp.randomness import SlotNoise, derive_seed
+from alf_ddp.transfers import fetch, send
 
 
 class OnPolicyAlgorithm(Algorithm):
@@ -44,7 +48,9 @@ class OnPolicyAlgorithm(Algorithm):
         in_epochs = self._defines("train_step")
         waits = self._pace is not None and not self._pace.is_last_unroll
         with torch.set_grad_enabled(not in_epochs), no_sync(self) if waits else nullcontext():
+            stopwatch.switch(INFERENCE)
             experience = self.unroll(unroll_length)
+            stopwatch.switch(LEARNING)
             self._update_normalizers()
             reward = self.normalizers.reward(experience.reward)
             experience = self.preprocess_experience(experience._replace(reward=reward))
@@ -62,37 +68,36 @@ class OnPolicyAlgorithm(Algorithm):
         noise = self._attached().minibatch_noise
         for batch, share in self._minibatches(experience, unrolls):
             noise.seek(self.num_updates)
-            loss_info, known_count = self._minibatch_loss(batch, share, noise)
-            if self.should_stop(loss_info):
+            if not learn_from(self, batch, share, noise, should_stop=self.should_stop):
                 break
-            self._update(loss_info, known_count)
 
     @data_distributed
     def unroll(self, unroll_length: int) -> Experience:
         """Takes `unroll_length` steps in each of this worker's slots."""
         rollout = self._attached()
-        rollout.begin_unroll(self._placed_initial_state)
-        steps = []
-        time_step = self.normalizers.time_step(rollout.time_step)
-        for t in range(unroll_length):
-            observation, before = time_step.observation, rollout.state
-            action, state, info = self._choose(time_step, before)
-            self._advance_slots(action, state)
-            time_step = self.normalizers.time_step(rollout.time_step)
-            cut = ~time_step.terminated if t == unroll_length - 1 else time_step.truncated
-            value = self._bootstrap(time_step, state, cut)
-            reward, done = time_step.reward, time_step.is_first
-            steps.append(Experience(observation, action, reward, done, value, info, before))
-        return stack_steps(steps)
+        steps, ends = [], []
+        for observation, action, state, info, before in self._take_slots_steps(
+            unroll_length, self._choose_for_slots
+        ):
+            result = rollout.time_step
+            steps.append((observation, action, result.reward, result.is_first, info, before))
+            ends.append((result, state))
+        observation, action, reward, done, info, before = stack_steps(steps)
+        return Experience(observation, action, reward, done, self._bootstrap(ends), info, before)
 
     @torch.no_grad()
-    def _bootstrap(self, result: TimeStep, state: Any, cut: Tensor) -> Tensor:
-        """Values `[B]` of the observations that the last actions led to; 0 where not `cut`."""
-        values = torch.zeros_like(result.reward)
-        if cut.any():
-            no = torch.zeros_like(cut)
-            inputs = result._replace(observation=result.next_observation, is_first=no), state
-            values[cut] = self.estimate_value(*tree_map_only(Tensor, lambda x: x[cut], inputs))
+    def _bootstrap(self, ends: list[tuple[TimeStep, Any]]) -> Tensor:
+        """Values `[T, B]` of what the actions led to, where an episode goes on unseen; else 0."""
+        last = ends[-1][0]
+        values = last.reward.new_zeros(len(ends), len(last.reward))
+        # Asked once for the unroll, since on a GPU the answer has to be waited for.
+        cut = fetch(torch.stack([*(result.truncated for result, _ in ends[:-1]), ~last.terminated]))
+        for t in np.flatnonzero(cut.any(1)).tolist():
+            rows = send(np.flatnonzero(cut[t]), values.device)
+            result, state = map_tensors(itemgetter(rows), ends[t])
+            no = torch.zeros_like(result.is_first)
+            result = result._replace(observation=result.next_observation, is_first=no)
+            values[t, rows] = self.estimate_value(self.normalizers.time_step(result), state)
         return values
 
     def _plan(self, batching: Batching, unroll_length: int, environment: Environment) -> Batching:
@@ -118,7 +123,7 @@ class OnPolicyAlgorithm(Algorithm):
         assert size
         assert length
         per_slot = len(experience.done) // length
-        rows = tree_map_only(Tensor, lambda x: x.flatten(0, 1), experience)
+        rows = map_tensors(lambda x: x.flatten(0, 1), experience)
         noise = SlotNoise(rollout.seed, "epochs", slots)
         noise.seek(rollout.environment.steps)
         for epoch in range(plan.num_updates_per_train_iter or 0):

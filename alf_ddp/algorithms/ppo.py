@@ -1,6 +1,6 @@
 """Proximal policy optimization (Schulman et al., 2017)."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -129,3 +129,6 @@ class PPOAlgorithm(ActorAndValue):
             return False
         assert loss_info.extra is not None
         return global_mean(loss_info.extra["kl"], loss_info.mask) > 1.5 * self.target_kl
+
+    def _loss_variant(self) -> Hashable:
+        return None if callable(self.loss.importance_ratio_clipping) else ()

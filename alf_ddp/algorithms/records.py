@@ -1,15 +1,16 @@
 """The records that pass between an algorithm and its base class. Time comes first: `[T, B]`."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from alf_ddp.errors import InputError
+from alf_ddp.nesting import map_leaves, map_tensors
+from alf_ddp.transfers import send
 
 
 class AlgStep(NamedTuple):
@@ -85,33 +86,33 @@ class LossInfo(NamedTuple):
     mask: Tensor | None = None
 
 
+class Choice(NamedTuple):
+    """An `AlgStep` of the rollout, with the normalized observation and the state `before` it."""
+
+    observation: Any
+    action: Tensor
+    state: Any
+    info: Any
+    before: Any
+
+
 def stack_steps(steps: Sequence[Any]) -> Any:
     """`T` nests of `[B, ...]` as one of `[T, B, ...]`."""
-    return tree_map(_stack, *steps)
+    return map_leaves(_stack, *steps)
 
 
 def joined(nests: Sequence[Any]) -> Any:
     """Nests as one, end to end in their tensors' first dimension."""
     if len(nests) == 1:
         return nests[0]
-    return tree_map(lambda *x: torch.cat(x) if isinstance(x[0], Tensor) else x[0], *nests)
+    return map_leaves(lambda *x: torch.cat(x) if isinstance(x[0], Tensor) else x[0], *nests)
 
 
 def copied(nest: Any, rows: slice = slice(None)) -> Any:
     """The `rows` of each tensor in memory of their own: a kernel's bits can depend on alignment."""
-    return tree_map_only(
-        Tensor, lambda x: x[rows].detach().clone(memory_format=torch.contiguous_format), nest
+    return map_tensors(
+        lambda x: x[rows].detach().clone(memory_format=torch.contiguous_format), nest
     )
-
-
-def tensors_in(nest: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(nest) if isinstance(leaf, Tensor)]
-
-
-def with_tensors(nest: Any, tensors: Iterable[Tensor]) -> Any:
-    """`nest` with `tensors` in place of its own, in the order of `tensors_in`."""
-    remaining = iter(tensors)
-    return tree_map_only(Tensor, lambda _: next(remaining), nest)
 
 
 def split_steps(rows: Any, length: int, size: int) -> Any:
@@ -125,7 +126,7 @@ def split_steps(rows: Any, length: int, size: int) -> Any:
             )
         return leaf.unflatten(0, (length, size))
 
-    return tree_map_only(Tensor, split, rows)
+    return map_tensors(split, rows)
 
 
 def _stack(*leaves: Any) -> Tensor | None:
@@ -140,12 +141,13 @@ def _stack(*leaves: Any) -> Tensor | None:
 
 
 def take_rows(nest: Any, indices: NDArray[np.int64]) -> Any:
-    """The rows `indices`, of any shape, from each tensor in `nest`."""
+    """The rows `indices`, of any shape, from each tensor in `nest`. They share one device."""
     flat = torch.from_numpy(indices.ravel())
 
-    def rows(leaf: Tensor | None) -> Tensor | None:
-        if leaf is None:
-            return None
-        return leaf.index_select(0, flat.to(leaf.device)).unflatten(0, indices.shape)
+    def rows(leaf: Tensor) -> Tensor:
+        nonlocal flat
+        if not leaf.is_cpu:
+            flat = send(flat, leaf.device)
+        return leaf.index_select(0, flat).view(*indices.shape, *leaf.shape[1:])
 
-    return tree_map(rows, nest)
+    return map_tensors(rows, nest)

@@ -8,15 +8,16 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from alf_ddp.algorithms.frames import FrameStore, Indices
-from alf_ddp.algorithms.records import Transitions, take_rows, tensors_in, with_tensors
+from alf_ddp.algorithms.records import Transitions, take_rows
 from alf_ddp.algorithms.returns import n_step_returns
 from alf_ddp.algorithms.rings import fill_ring, ring_views
 from alf_ddp.distributed.tensor_files import Pieces
 from alf_ddp.environments import TimeStep
 from alf_ddp.errors import InputError
+from alf_ddp.nesting import map_tensors, tensors_in, with_tensors
+from alf_ddp.transfers import send
 
 _log = logging.getLogger(__name__)
 
@@ -25,7 +26,10 @@ _POSITIONS, _REWARD, _TERMINATED, _DONE, _CHOICES = range(5)
 
 
 class Replay:
-    """Belongs to slots, and lies in the CPU's memory. A time is a count of the steps added.
+    """Belongs to slots. A time is a count of the steps added.
+
+    Observations and choices lie on `device`. Rewards and ends stay with the host, which can thus
+    say what to gather without waiting for the device.
 
     Args:
         first_observation: `[B, ...]`, where the slots stand now.
@@ -41,32 +45,50 @@ class Replay:
         capacity: int,
         frame_capacity: int,
         frame_stack: int,
+        device: torch.device | str = "cpu",
     ) -> None:
         self.steps = 0
+        self.device = torch.device(device)
         self._capacity = capacity
         self._rows = np.arange(num_slots)
-        self._latest = _on_cpu(first_observation)
-        self._frames = FrameStore(self._latest, num_slots, frame_capacity, frame_stack)
+        self._first = self._placed(first_observation)
+        self._frames = FrameStore(self._first, num_slots, frame_capacity, frame_stack)
         self._oldest = np.zeros(num_slots, np.int64)
         self._columns: list[Tensor] = []  # each `[B * capacity, ...]`
+        self._arrays: list[NDArray[Any]] = []  # views of those that stay with the host
         self._choice: Any = None  # an action, info and state, for the shape of their nest
         self._has_warned = False
 
-    def add(self, action: Tensor, info: Any, state: Any, result: TimeStep) -> None:
-        """Adds a step of every slot: `action` was chosen with `state`, and led to `result`."""
-        result, choice = _on_cpu((result, (action, info, state)))
-        before = self._frames.written - 1
-        self._frames.add_following(result.next_observation, self._latest)
-        positions = torch.from_numpy(np.stack([before, self._frames.written - 1], 1))
-        if len(ended := np.flatnonzero(result.is_first.numpy())):
-            self._frames.add(result.observation, ended)
-        values = [positions, result.reward, result.terminated, result.is_first, *tensors_in(choice)]
+    def add(
+        self,
+        action: Tensor,
+        info: Any,
+        state: Any,
+        result: TimeStep,
+        on_host: TimeStep | None = None,
+    ) -> None:
+        """Adds a step of every slot: `action` was chosen with `state`, and led to `result`.
+
+        Args:
+            on_host: `result` in the CPU's memory. It needs observations only if they are stacked.
+        """
+        on_host = on_host or result
+        if self.device.type == "cpu" and on_host.observation is not None:
+            result = on_host
+        choice, before = self._placed((action, info, state)), self._frames.written - 1
+        self._frames.add_following(self._placed(result.next_observation), on_host)
+        positions = np.array([before, self._frames.written - 1]).T
+        if len(ended := on_host.is_first.numpy().nonzero()[0]):
+            self._frames.add(self._placed(result.observation), ended)
+        facts = [on_host.reward, on_host.terminated, on_host.is_first]
         if self._choice is None:
             self._choice = choice
-            self._allocate(values)
-        for column, value in zip(self._columns, values, strict=True):
-            column[self.steps % self._capacity :: self._capacity] = value
-        self._latest = result.observation
+            self._allocate([torch.from_numpy(positions), *facts, *tensors_in(choice)])
+        place = slice(self.steps % self._capacity, None, self._capacity)
+        for array, values in zip(self._arrays, [positions, *map(Tensor.numpy, facts)], strict=True):
+            array[place] = values
+        for column, tensor in zip(self._columns[_CHOICES:], tensors_in(choice), strict=True):
+            column[place] = tensor
         self.steps += 1
         self._forget_overwritten()
 
@@ -74,21 +96,27 @@ class Replay:
         self, rows: Indices, uniform: NDArray[np.float64], length: int, n_step: int, gamma: float
     ) -> Transitions:
         """Sequences `[length, N]` from the slots `rows`, `[N]`. `uniform`, `[N]`, says where."""
+        positions, rewards, terminated, done = self._arrays
         oldest = self._oldest[rows]
         starts = oldest + (uniform * (self.steps - length + 1 - oldest)).astype(np.int64)
         times = starts + np.arange(length)[:, None]
         ahead = np.minimum(times + np.arange(n_step)[:, None, None], self.steps - 1)
         indices = self._index(rows, ahead)
-        reward, terminated, done = take_rows(self._columns[_REWARD:_CHOICES], indices)
-        newest = torch.from_numpy(ahead == self.steps - 1)
-        reward, discount, steps = n_step_returns(reward, terminated, done | newest, gamma)
-        positions = self._columns[_POSITIONS].numpy()
-        observation = self._frames.get(rows, positions[indices[0], 0])
-        last = self._index(rows, times + steps.numpy() - 1)
-        following = self._frames.get(rows, positions[last, 1])
-        choices = take_rows(self._columns[_CHOICES:], indices[0])
+        cut = done[indices] | (ahead == self.steps - 1)
+        reward, discount, steps = n_step_returns(rewards[indices], terminated[indices], cut, gamma)
+        last = self._index(rows, times + steps - 1) if n_step > 1 else indices[0]
+        choices = take_rows(tuple(self._columns[_CHOICES:]), indices[0])
         action, info, state = with_tensors(self._choice, choices)
-        return Transitions(observation, action, reward, discount, following, done[0], info, state)
+        return Transitions(
+            observation=self._frames.get(rows, positions[indices[0], 0]),
+            action=action,
+            reward=send(reward, self.device),
+            discount=send(discount, self.device),
+            next_observation=self._frames.get(rows, positions[last, 1]),
+            done=send(done[indices[0]], self.device),
+            info=info,
+            state=state,
+        )
 
     def state_dict(self) -> list[dict[str, Any]]:
         """For each slot, its steps from the oldest on, as views of the storage."""
@@ -113,9 +141,12 @@ class Replay:
             self._oldest[row] = self.steps - len(slot["columns"][0])
             for column, saved in zip(self._columns, slot["columns"], strict=True):
                 fill_ring(column, row, self._capacity, self.steps, saved)
-        self._columns[_DONE].numpy()[self._index(restarted, self.steps - 1)] = True
-        self._frames.add(self._latest, restarted)
+        self._arrays[_DONE][self._index(restarted, self.steps - 1)] = True
+        self._frames.add(self._first, restarted)
         self._forget_overwritten()
+
+    def _placed(self, nest: Any) -> Any:
+        return map_tensors(lambda x: send(x, self.device), nest)
 
     def _index(self, rows: Indices, times: Indices | int) -> Indices:
         return rows * self._capacity + times % self._capacity
@@ -123,7 +154,12 @@ class Replay:
     def _allocate(self, like: Sequence[Any]) -> None:
         size = self._capacity * len(self._rows)
         if not self._columns:
-            self._columns = [torch.empty((size, *x.shape[1:]), dtype=x.dtype) for x in like]
+            for index, x in enumerate(like):
+                device = "cpu" if index < _CHOICES else self.device
+                self._columns.append(
+                    torch.empty((size, *x.shape[1:]), dtype=x.dtype, device=device)
+                )
+            self._arrays = [column.numpy() for column in self._columns[:_CHOICES]]
         if [x.shape[1:] for x in self._columns] != [x.shape[1:] for x in like]:
             raise InputError(
                 "rollout_step returns other tensors than the checkpoint's replay holds. Go back "
@@ -132,7 +168,7 @@ class Replay:
 
     def _forget_overwritten(self) -> None:
         np.maximum(self._oldest, self.steps - self._capacity, out=self._oldest)
-        first = self._columns[_POSITIONS].numpy()[:, 0]
+        first = self._arrays[_POSITIONS][:, 0]
         while (gone := first[self._index(self._rows, self._oldest)] < self._frames.oldest).any():
             self._oldest += gone
             if not self._has_warned:
@@ -141,7 +177,3 @@ class Replay:
                     "Episodes are so short that replay holds fewer steps than asked. To keep "
                     "more, raise TrainerConfig.replay_buffer_length."
                 )
-
-
-def _on_cpu(nest: Any) -> Any:
-    return tree_map_only(Tensor, Tensor.cpu, nest)

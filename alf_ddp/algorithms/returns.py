@@ -1,5 +1,8 @@
 """Returns and advantages, as pure functions."""
 
+from typing import Any
+
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -41,14 +44,13 @@ def generalized_advantages(
     return torch.stack(advantages[::-1])
 
 
-def n_step_returns(
-    reward: Tensor, terminated: Tensor, cut: Tensor, gamma: float
-) -> tuple[Tensor, Tensor, Tensor]:
+def n_step_returns(reward: Any, terminated: Any, cut: Any, gamma: float) -> tuple[Any, Any, Any]:
     """The known part of n-step returns (Sutton and Barto, 2018, equation 7.1).
 
         G = reward[0] + ... + gamma ** (k - 1) * reward[k - 1] + gamma ** k * V(observation k)
 
-    `k` is `n`, or the number of steps up to the first that is terminated or cut.
+    `k` is `n`, or the number of steps up to the first that is terminated or cut. It takes
+    tensors or NumPy's arrays, and gives the same kind.
 
     Args:
         reward: `[n, ...]`, of consecutive steps.
@@ -58,12 +60,13 @@ def n_step_returns(
     Returns:
         The sum of rewards, the factor of V (0 after a termination) and `k`, each `[...]`.
     """
-    total, discount = reward[0], gamma * (~terminated[0]).to(reward.dtype)
-    steps = torch.ones_like(cut[0], dtype=torch.long)
+    xp: Any = torch if isinstance(reward, Tensor) else np
+    total, discount = reward[0], gamma * (xp.ones_like(reward[0]) * ~terminated[0])
+    steps = xp.ones_like(cut[0], dtype=xp.int64)
     going = ~(terminated[0] | cut[0])
     for t in range(1, len(reward)):
-        total = torch.where(going, total + discount * reward[t], total)
-        discount = torch.where(going, discount * gamma * ~terminated[t], discount)
+        total = xp.where(going, total + discount * reward[t], total)
+        discount = xp.where(going, discount * gamma * ~terminated[t], discount)
         steps += going
         going = going & ~(terminated[t] | cut[t])
     return total, discount, steps

@@ -7,11 +7,11 @@ from typing import Any, cast
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map, tree_map_only
 
-from alf_ddp.algorithms.records import copied, tensors_in, with_tensors
+from alf_ddp.algorithms.records import copied
 from alf_ddp.environments import TimeStep
 from alf_ddp.environments.environment import Environment
+from alf_ddp.nesting import map_leaves, map_tensors, tensors_in, with_tensors
 from alf_ddp.randomness import SlotNoise
 
 
@@ -29,7 +29,7 @@ def restarted(state: Any, initial_state: Any, is_first: Tensor) -> Any:
             return None
         return torch.where(is_first.view(-1, *[1] * (current.dim() - 1)), initial, current)
 
-    return tree_map(choose, initial_state, state)
+    return map_leaves(choose, initial_state, state)
 
 
 class Rollout:
@@ -54,7 +54,8 @@ class Rollout:
         self.seed = seed
         self.slots, self.rows = environment.slots, slice(0, len(environment.slots))
         self.noise = SlotNoise(seed, "rollout", environment.slots)
-        self.noise.seek(environment.steps)
+        self.steps = environment.steps
+        self.noise.seek(self.steps)
         self.state = self._initial_state = initial_state
         self.restarted = np.zeros(0, np.int64)
         self.time_step: TimeStep
@@ -88,18 +89,20 @@ class Rollout:
 
     def advance(self, action: Tensor, state: Any) -> None:
         """Takes `action`, and keeps `state` for the slots whose episodes go on."""
-        self._arrive(self.environment.step(action), state)
+        self.arrive(self.environment.step(action), state)
 
-    def _arrive(self, time_step: TimeStep, state: Any) -> None:
+    def arrive(self, time_step: TimeStep, state: Any) -> None:
+        """The rest of `advance`, where another has stepped the environments."""
         self.time_step = time_step
-        self.noise.seek(self.environment.steps)
+        self.steps += 1
+        self.noise.seek(self.steps)
         self.state = restarted(state, self._initial_state, self.time_step.is_first)
 
     def begin_unroll(self, initial_state: Callable[[int], Any]) -> None:
         """Cuts the state's graph, and asks for the initial state again, which may be learned."""
         if not is_empty(self._initial_state):
             self._initial_state = initial_state(len(self.slots))
-            state = tree_map_only(Tensor, Tensor.detach, self.state)
+            state = map_tensors(Tensor.detach, self.state)
             self.state = restarted(state, self._initial_state, self.time_step.is_first)
 
 
@@ -117,11 +120,12 @@ class BlockRollout(Rollout):
 
     def follow(self, state: Any) -> None:
         """In place of `advance`, once the whole rollout has advanced."""
-        self._arrive(self._own_time_step(), state)
+        self.arrive(self._own_time_step(), state)
 
     def begin_unroll(self, initial_state: Callable[[int], Any]) -> None:
         self.time_step, self.state = self._own_time_step(), copied(self._whole.state, self.rows)
-        self.noise.seek(self.environment.steps)
+        self.steps = self._whole.steps
+        self.noise.seek(self.steps)
         super().begin_unroll(initial_state)
 
     def _own_time_step(self) -> TimeStep:

@@ -11,7 +11,7 @@ from torch.distributions import Normal
 from alf_ddp.algorithms.off_policy import OffPolicyAlgorithm
 from alf_ddp.algorithms.optimizers import Optimizer
 from alf_ddp.algorithms.records import AlgStep, LossInfo, Transitions
-from alf_ddp.algorithms.schedules import Schedule, check_schedule, value_at
+from alf_ddp.algorithms.schedules import Schedule, check_schedule
 from alf_ddp.algorithms.targets import check_tau, frozen, move_target, target_copy
 from alf_ddp.environments import TimeStep
 from alf_ddp.errors import InputError, check_integer, check_number
@@ -90,7 +90,9 @@ class Td3Algorithm(OffPolicyAlgorithm):
 
     def rollout_step(self, time_step: TimeStep, state: Any) -> AlgStep:
         action = self.predict_step(time_step, state).output
-        return AlgStep(self._perturbed(action, value_at(self.exploration_noise, self.progress)))
+        return AlgStep(
+            self._perturbed(action, self._scheduled_value(self.exploration_noise, action))
+        )
 
     def predict_step(self, time_step: TimeStep, state: Any) -> AlgStep:
         return AlgStep(self.actor(time_step.observation, ())[0].mode)
@@ -102,7 +104,7 @@ class Td3Algorithm(OffPolicyAlgorithm):
             next_value = _values(self.target_critics, batch.next_observation, action).amin(1)
         values = _values(self.critics, batch.observation, batch.action)
         policy_value = None
-        if (self.num_updates + 1) % self.policy_delay == 0:
+        if self._actor_is_due():
             action = self.actor(batch.observation, ())[0].mode
             with frozen(self.critics[0]):
                 policy_value, _ = self.critics[0]((batch.observation, action), ())
@@ -121,8 +123,16 @@ class Td3Algorithm(OffPolicyAlgorithm):
             move_target(self.target_actor, self.actor, self.target_update_tau)
             move_target(self.target_critics, self.critics, self.target_update_tau)
 
-    def _perturbed(self, action: Tensor, deviation: float, limit: float = torch.inf) -> Tensor:
-        noise = self.sample(Normal(torch.zeros_like(action), deviation, validate_args=False))
+    def _actor_is_due(self) -> bool:
+        return (self.num_updates + 1) % self.policy_delay == 0
+
+    _loss_variant = _actor_is_due
+
+    def _perturbed(
+        self, action: Tensor, deviation: float | Tensor, limit: float = torch.inf
+    ) -> Tensor:
+        normal = Normal(torch.zeros_like(action), torch.ones_like(action), validate_args=False)
+        noise = deviation * self.sample(normal)
         unit = self.box.to_unit(action) + noise.clamp(-limit, limit)
         return self.box.from_unit(unit.clamp(-1, 1))
 

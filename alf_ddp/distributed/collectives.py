@@ -13,10 +13,12 @@ from typing import Any, TypeVar, cast
 import torch
 import torch.distributed as dist
 
+from alf_ddp.distributed.stopwatch import stopwatch
 from alf_ddp.errors import InputError, TrainingError
 
 T = TypeVar("T")
 
+_CPU = torch.device("cpu")
 _HEARTBEAT_SECONDS = 0.2
 # When one collective times out, others in flight get the second text, which names no source file.
 _FROM_GLOO = re.compile("gloo/transport|Application timeout caused pair closure")
@@ -70,6 +72,13 @@ def waiting_for(what: str) -> Iterator[None]:
         raise WorkerLost(f"worker {rank()} lost the others while waiting for {what}.") from error
 
 
+@contextmanager
+def exchanging(what: str, device: torch.device = _CPU) -> Iterator[None]:
+    """`waiting_for`, around a block that does nothing but communicate."""
+    with waiting_for(what), stopwatch.begin_exchange(device):
+        yield
+
+
 def _timeout(what: str) -> WorkerTimeout:
     return WorkerTimeout(
         f"worker {rank()} timed out waiting for {what}: another worker is frozen. "
@@ -89,7 +98,7 @@ def all_max(tensor: torch.Tensor, what: str) -> torch.Tensor:
 
 def _all_reduce(tensor: torch.Tensor, op: Any, what: str) -> torch.Tensor:
     if world_size() > 1:
-        with waiting_for(what):
+        with exchanging(what, tensor.device):
             dist.all_reduce(tensor, op)
     return tensor
 
@@ -98,7 +107,7 @@ def all_gather(value: T, what: str) -> list[T]:
     """Every worker's `value`, by rank."""
     values = [value] * world_size()
     if len(values) > 1:
-        with waiting_for(what):
+        with exchanging(what):
             dist.all_gather_object(values, value)
     return values
 
@@ -129,8 +138,12 @@ def patiently(what: str, limit: float = math.inf) -> Iterator[None]:
     def beat() -> None:
         try:
             while True:
-                busy = not done.wait(_HEARTBEAT_SECONDS)
-                if abandoned or not all_max(torch.tensor(int(busy)), what):
+                busy = torch.tensor(int(not done.wait(_HEARTBEAT_SECONDS)))
+                if abandoned:
+                    return
+                with waiting_for(what):  # not timed: the worker's own thread is at work
+                    dist.all_reduce(busy, dist.ReduceOp.MAX)
+                if not busy:
                     return
         except Exception as error:
             errors.append(error)

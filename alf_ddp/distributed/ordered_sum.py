@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from alf_ddp.distributed.collectives import all_sum, rank, share, waiting_for, world_size
+from alf_ddp.distributed.collectives import all_sum, exchanging, rank, share, world_size
 
 _SMALL_BYTES = 2**19  # of all blocks; up to here, a second exchange costs more than the bytes do
 
@@ -35,7 +35,7 @@ def ordered_sum(parts: Sequence[Tensor], blocks: int, what: str) -> Tensor:
             sent[worker, index, len(piece) :] = 0
     received, sums = first.new_empty(blocks, width), first.new_empty(workers, width)
     counts = [len(share(blocks, worker, workers)) for worker in range(workers)]
-    with waiting_for(what):
+    with exchanging(what, sent.device):
         dist.all_to_all_single(received, sent.flatten(0, 1), counts, [len(parts)] * workers)
         dist.all_gather(list(sums), _in_order(received))
     return sums.view(-1)[: first.numel()].view(first.shape)

@@ -15,9 +15,9 @@ from alf_ddp.distributed.collectives import (
     all_gather,
     all_max,
     all_sum,
+    exchanging,
     rank,
     share,
-    waiting_for,
     world_size,
 )
 from alf_ddp.distributed.optimizer_state import (
@@ -226,7 +226,7 @@ class PartitionedOptimizer(torch.optim.Optimizer):
             slices, width = self._slices(bucket, flat)
             sent = [_packed(each, width) for each in slices]
             received = torch.empty_like(sent[0])
-            with waiting_for("the exchange of gradients"):
+            with exchanging("the exchange of gradients", received.device):
                 dist.reduce_scatter(received, sent)
             mean = _unpacked(received.div_(world_size()), slices[rank()])
             averaged.update(zip(bucket, mean, strict=True))
@@ -236,7 +236,7 @@ class PartitionedOptimizer(torch.optim.Optimizer):
         slices, width = self._slices(bucket, flat)
         sent = _packed(slices[rank()], width)
         received = [torch.empty_like(sent) for _ in slices]
-        with waiting_for("the updated parameters"):
+        with exchanging("the updated parameters", sent.device):
             dist.all_gather(received, sent)
         for worker, (targets, values) in enumerate(zip(slices, received, strict=True)):
             if worker != rank():

@@ -22,6 +22,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from alf_ddp.distributed.collectives import all_max, copy_from_first_worker
 from alf_ddp.distributed.results import map_tensors
+from alf_ddp.distributed.stopwatch import stopwatch
 
 
 class _Roster:
@@ -284,6 +285,9 @@ def _refuse_reentrant() -> None:
 def _end_pass(finished: int) -> None:
     reached = [proxy for proxy in _roster.alive() if proxy._pass == finished]
     due = [proxy for proxy in reached if proxy._accumulated]
+    if due:  # the reducers await their buckets in callbacks that lie between this one and that
+        ending = stopwatch.begin_exchange(due[0]._device)
+        torch.autograd.Variable._execution_engine.queue_callback(ending.close)
     try:
         if due and len(_roster.members) > 1:
             # Another worker's pass may have reached a module that ours did not.

@@ -1,7 +1,8 @@
 """Running means that can be merged over workers."""
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch import Tensor
 from alf_ddp.distributed.blocks import participants
 
 Totals = dict[str, tuple[float, float]]  # a sum and a count for each name
+Entry = tuple[str, Tensor | float, Tensor | float]  # the arguments of add_total
 
 _lock = threading.Lock()  # blocks may run at the same time
 
@@ -18,6 +20,7 @@ class Summaries:
 
     def __init__(self) -> None:
         self._totals: dict[str, tuple[Tensor | float, Tensor | float]] = {}
+        self._diverted: list[Entry] | None = None
 
     def add(self, name: str, values: Tensor | float, mask: Tensor | None = None) -> None:
         total: Tensor | float
@@ -25,9 +28,9 @@ class Summaries:
         if not isinstance(values, Tensor) or (not values.dim() and mask is None):
             # Every worker gives it, and together they count once, however many they are.
             count = 1 / participants()
-            total = count * (
-                values.detach().double() if isinstance(values, Tensor) else float(values)
-            )
+            total = values.detach().double() if isinstance(values, Tensor) else float(values)
+            if count != 1:
+                total = count * total
         elif mask is None:
             total, count = values.detach().sum(dtype=torch.float64), values.numel()
         else:
@@ -37,9 +40,23 @@ class Summaries:
         self.add_total(name, total, count)
 
     def add_total(self, name: str, total: Tensor | float, count: Tensor | float) -> None:
+        if self._diverted is not None:
+            self._diverted.append((name, total, count))
+            return
+        if isinstance(total, Tensor) and total.is_cpu:
+            total = total.item()  # numbers add far quicker
         with _lock:
             old_total, old_count = self._totals.get(name, (0.0, 0))
             self._totals[name] = old_total + total, old_count + count
+
+    @contextmanager
+    def diverted(self) -> Iterator[list[Entry]]:
+        """What the block adds goes into a list instead."""
+        self._diverted = []
+        try:
+            yield self._diverted
+        finally:
+            self._diverted = None
 
     def totals(self) -> Totals:
         return {name: (float(total), float(count)) for name, (total, count) in self._totals.items()}

@@ -59,11 +59,13 @@ class StoredTensor:
         return self.read_into(torch.empty(self.shape, dtype=self.dtype))
 
     def read_into(self, target: Tensor) -> Tensor:
-        """`target` is contiguous, on the CPU, and of this shape and type."""
+        """`target` is contiguous, and of this shape and type."""
         if (target.shape, target.dtype) != (self.shape, self.dtype) or not target.is_contiguous():
             raise ValueError(
                 f"{self.path} has {self.dtype} {list(self.shape)}, which does not fit."
             )
+        if not target.is_cpu:
+            return target.copy_(self.read())
         with self.path.open("rb") as file:
             file.seek(self.offset)
             if file.readinto(_memory(target)) != target.nbytes:

@@ -1,6 +1,7 @@
 """A worker's slots as an algorithm meets them: tensors in, a `TimeStep` out."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
+from alf_ddp.distributed.stopwatch import ENVIRONMENT, stopwatch
+from alf_ddp.environments.halves import HalvedSlots
 from alf_ddp.environments.recipe import EnvironmentRecipe, open_slots
-from alf_ddp.environments.slots import Episode
+from alf_ddp.environments.slots import Episode, Slots, Transition
 from alf_ddp.environments.time_step import TimeStep
+from alf_ddp.nesting import map_leaves, map_tensors
+from alf_ddp.transfers import fetch, send
+
+_FLOATS = {torch.float32: np.float32, torch.float64: np.float64}
 
 
 class Environment:
@@ -21,6 +28,7 @@ class Environment:
     Attributes:
         steps: how many steps each slot has taken.
         env_steps: the steps taken over all workers' slots.
+        halves: the two ranges of slots that can step apart, or none.
     """
 
     def __init__(
@@ -38,7 +46,18 @@ class Environment:
         self._recipe = recipe
         self.device, self.dtype = torch.device(device), dtype
         self._episodes: list[tuple[int, Episode]] = []
-        self._backend = open_slots(recipe, seed, slots, exact)
+        self.halves: Sequence[range] = ()
+        self._halves_on_host: list[TimeStep] = []
+        self._open(seed, exact)
+
+    def _open(self, seed: int, exact: bool) -> None:
+        open_part = partial(open_slots, self._recipe, seed, exact=exact)
+        self._backend: Slots
+        if self._recipe.overlap and len(self.slots) > 1:
+            self._backend = self._halved = HalvedSlots(open_part, self.slots)
+            self.halves = self._halved.ranges
+        else:
+            self._backend = open_part(self.slots)
         self.observation_space = self._backend.observation_space
         self.action_space = self._backend.action_space
         self.frame_stack = self._backend.frame_stack
@@ -56,23 +75,35 @@ class Environment:
 
     def step(self, action: Tensor) -> TimeStep:
         """Takes `action`, `[B, ...]`. Discrete actions count from 0; boxes are clipped."""
-        result = self._backend.step(self._to_valid(action.detach().cpu().numpy()))
-        self.steps += 1
-        self.env_steps += self.total_slots
-        self._episodes += [(self.env_steps, episode) for episode in result.episodes]
-        reward = result.reward
-        if (limit := self._recipe.reward_clip) is not None:
-            reward = reward.clip(-limit, limit)
-        observation = self._to_tensors(result.observation)
-        following = result.next_observation
-        return TimeStep(
-            observation=observation,
-            reward=self._to_tensor(reward * self._recipe.reward_scale),
-            terminated=self._to_tensor(result.terminated),
-            truncated=self._to_tensor(result.truncated & ~result.terminated),
-            is_first=self._to_tensor(result.terminated | result.truncated),
-            next_observation=observation if following is None else self._to_tensors(following),
-        )
+        actions = self._to_valid(fetch(action))
+        phase = stopwatch.switch(ENVIRONMENT)
+        self._latest = self._on_host(self._backend.step(actions))
+        self._count_step()
+        time_step = self._on_device(self._latest)
+        stopwatch.switch(phase)
+        return time_step
+
+    def start_half(self, index: int, action: Tensor) -> None:
+        """Begins a step of `halves[index]`, in the background."""
+        self._halved.start(index, self._to_valid(fetch(action)))
+
+    def finish_half(self) -> TimeStep:
+        """Waits for the half that was started first."""
+        phase = stopwatch.switch(ENVIRONMENT)
+        self._halves_on_host.append(self._on_host(self._halved.finish()))
+        time_step = self._on_device(self._halves_on_host[-1])
+        stopwatch.switch(phase)
+        return time_step
+
+    def join_halves(self, halves: Sequence[TimeStep]) -> TimeStep:
+        """Ends the step of which `finish_half` has given both `halves`."""
+        self._latest, self._halves_on_host = _joined(self._halves_on_host), []
+        self._count_step()
+        return self._latest if self.device.type == "cpu" else _joined(halves)
+
+    def latest_on_host(self) -> TimeStep:
+        """The result of the last step, in the CPU's memory."""
+        return self._latest
 
     def take_episodes(self) -> list[tuple[int, Episode]]:
         """The episodes finished since the last call, each with the `env_steps` at its end."""
@@ -82,10 +113,37 @@ class Environment:
     def close(self) -> None:
         self._backend.close()
 
+    def _count_step(self) -> None:
+        self.steps += 1
+        self.env_steps += self.total_slots
+
     def _first_step(self, observation: Any) -> TimeStep:
         observation = self._to_tensors(observation)
-        no = self._to_tensor(np.zeros(len(self.slots), bool))
-        return TimeStep(observation, no.to(self.dtype), no, no, ~no, observation)
+        no = torch.zeros(len(self.slots), dtype=torch.bool)
+        return self._on_device(TimeStep(observation, no.to(self.dtype), no, no, ~no, observation))
+
+    def _on_host(self, result: Transition) -> TimeStep:
+        if result.episodes:
+            self._episodes += [(self.env_steps + self.total_slots, x) for x in result.episodes]
+        reward = result.reward
+        if (limit := self._recipe.reward_clip) is not None:
+            reward = reward.clip(-limit, limit)
+        observation = self._to_tensors(result.observation)
+        following = result.next_observation
+        return TimeStep(
+            observation=observation,
+            reward=self._to_tensor(reward * self._recipe.reward_scale),
+            terminated=torch.from_numpy(result.terminated),
+            truncated=torch.from_numpy(result.truncated & ~result.terminated),
+            is_first=torch.from_numpy(result.terminated | result.truncated),
+            next_observation=observation if following is None else self._to_tensors(following),
+        )
+
+    def _on_device(self, time_step: TimeStep) -> TimeStep:
+        """Pixels travel as `uint8`, and only once."""
+        if self.device.type == "cpu":
+            return time_step
+        return _map_once(partial(map_tensors, partial(send, device=self.device)), time_step)
 
     def _to_valid(self, action: NDArray[Any]) -> NDArray[Any]:
         """Always a new array, since an environment may change the one that it is given."""
@@ -102,5 +160,18 @@ class Environment:
         return tree_map(self._to_tensor, nest)
 
     def _to_tensor(self, array: NDArray[Any]) -> Tensor:
-        dtype = self.dtype if array.dtype.kind == "f" else None
-        return torch.from_numpy(array).to(self.device, dtype)
+        if array.dtype.kind == "f":
+            array = array.astype(_FLOATS[self.dtype], copy=False)
+        return torch.from_numpy(array)
+
+
+def _joined(parts: Sequence[TimeStep]) -> TimeStep:
+    return _map_once(partial(map_leaves, lambda *tensors: torch.cat(tensors)), *parts)
+
+
+def _map_once(function: Callable[..., Any], *steps: TimeStep) -> TimeStep:
+    """`function` of each field. Where no episode ended, the two observations stay one."""
+    fields = list(zip(*steps, strict=True))
+    mapped = [function(*field) for field in fields[:-1]]
+    is_one = all(step.next_observation is step.observation for step in steps)
+    return TimeStep._make([*mapped, mapped[0] if is_one else function(*fields[-1])])

@@ -176,6 +176,11 @@ class GymnasiumSlots:
             slot.env.close()
 
     def _batch(self, observations: list[Any]) -> Any:
+        space = self.observation_space
+        if type(space) is Box:  # in a quarter of the time
+            array = np.array(observations)
+            if array.shape[1:] == space.shape:
+                return array.astype(space.dtype, casting="same_kind", copy=False)
         batch: Any = create_empty_array(self.observation_space, len(observations))
         return concatenate(self.observation_space, observations, batch)
 

@@ -11,7 +11,7 @@ from alf_ddp.environments.gymnasium_slots import GymnasiumSlots
 from alf_ddp.environments.loaders import Env, as_gymnasium, find_spec, load_gymnasium
 from alf_ddp.environments.slots import Slots
 from alf_ddp.environments.subprocess_slots import SubprocessSlots
-from alf_ddp.errors import InputError, check_constructor, check_integer, check_positive
+from alf_ddp.errors import InputError, check_constructor, check_flag, check_integer, check_positive
 from alf_ddp.randomness import seed_global_generators
 
 
@@ -28,6 +28,8 @@ class EnvironmentRecipe:
     reward_scale: float
     info_keys: Sequence[str]
     slots_per_process: int
+    overlap: bool = False
+    batched: bool = False
 
 
 def create_environment(
@@ -40,6 +42,8 @@ def create_environment(
     reward_scale: float = 1.0,
     info_keys: Sequence[str] = (),
     slots_per_process: int = 0,
+    overlap: bool = False,
+    batched: bool = False,
 ) -> EnvironmentRecipe:
     """Describes the environments of a run.
 
@@ -54,6 +58,9 @@ def create_environment(
         reward_scale: learn from rewards multiplied by this, after clipping.
         info_keys: keys of each episode's last `info` whose means are reported.
         slots_per_process: step the slots in child processes, this many in each; 0 for none.
+        overlap: step half of a worker's slots in a thread while the networks act for the others.
+        batched: `env_load_fn` also gets `num_envs` and `device`, and makes one vector environment
+            that takes and returns tensors.
     """
     if env_name is None and env_load_fn is None:
         raise InputError("No environment is chosen. Set create_environment.env_name.")
@@ -73,6 +80,13 @@ def create_environment(
             raise InputError(f"create_environment.{name} is {values!r}; it must be a list.")
     for wrapper in wrappers:
         check_constructor("An entry of create_environment.wrappers", wrapper)
+    check_flag("create_environment.overlap", overlap)
+    check_flag("create_environment.batched", batched)
+    if batched and (env_load_fn is None or wrappers or slots_per_process or overlap):
+        raise InputError(
+            "create_environment.batched needs an env_load_fn, which does any wrapping. Give one, "
+            "and leave out wrappers, slots_per_process and overlap."
+        )
     return EnvironmentRecipe(
         env_name,
         num_parallel_environments,
@@ -83,6 +97,8 @@ def create_environment(
         reward_scale,
         tuple(info_keys),
         slots_per_process,
+        overlap,
+        batched,
     )
 
 

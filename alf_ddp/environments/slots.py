@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import gymnasium
 import numpy as np
 from numpy.typing import NDArray
+from torch.utils._pytree import tree_map
 
 
 class Episode(NamedTuple):
@@ -53,3 +54,19 @@ class Slots(Protocol):
         """
 
     def close(self) -> None: ...
+
+
+def joined_arrays(parts: Sequence[Any]) -> Any:
+    """Nests of arrays `[B, ...]` from neighbouring ranges of slots, as one."""
+    return tree_map(lambda *arrays: np.concatenate(arrays), *parts)
+
+
+def joined_transition(parts: Sequence[Transition]) -> Transition:
+    following = None
+    if any(part.next_observation is not None for part in parts):
+        following = joined_arrays(
+            [p.observation if p.next_observation is None else p.next_observation for p in parts]
+        )
+    observation, reward, terminated, truncated = joined_arrays([part[:4] for part in parts])
+    episodes = [episode for part in parts for episode in part.episodes]
+    return Transition(observation, reward, terminated, truncated, following, episodes)

@@ -12,10 +12,9 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.utils._pytree import tree_map
 
 from alf_ddp.distributed.processes import STOP_SIGNALS, describe_exit, die_with_parent, exit_now
-from alf_ddp.environments.slots import Slots, Transition
+from alf_ddp.environments.slots import Slots, Transition, joined_arrays, joined_transition
 from alf_ddp.errors import TrainingError, describe
 
 _CLOSE_SECONDS = 2.0
@@ -85,19 +84,11 @@ class SubprocessSlots:
     def reset(self) -> Any:
         for child in self._children:
             child.send("reset")
-        return _join(self._receive())
+        return joined_arrays(self._receive())
 
     def step(self, actions: NDArray[Any]) -> Transition:
         self._deal("step", actions)
-        parts: list[Transition] = self._receive()
-        following = None
-        if any(part.next_observation is not None for part in parts):
-            following = _join(
-                [p.observation if p.next_observation is None else p.next_observation for p in parts]
-            )
-        observation, reward, terminated, truncated = _join([part[:4] for part in parts])
-        episodes = [episode for part in parts for episode in part.episodes]
-        return Transition(observation, reward, terminated, truncated, following, episodes)
+        return joined_transition(self._receive())
 
     def state_dict(self) -> list[Any]:
         for child in self._children:
@@ -106,7 +97,7 @@ class SubprocessSlots:
 
     def restore(self, states: Sequence[Any], steps: int) -> tuple[Any, NDArray[np.bool_]]:
         self._deal("restore", states, steps)
-        observation, restarted = _join(self._receive())
+        observation, restarted = joined_arrays(self._receive())
         return observation, restarted
 
     def close(self) -> None:
@@ -126,7 +117,3 @@ class SubprocessSlots:
 
     def _receive(self) -> list[Any]:
         return [child.receive() for child in self._children]
-
-
-def _join(parts: Sequence[Any]) -> Any:
-    return tree_map(lambda *arrays: np.concatenate(arrays), *parts)

@@ -33,12 +33,14 @@ class ActionBox(nn.Module):
         self.register_buffer("bounded", torch.tensor(bounded))
         self.register_buffer("centre", torch.tensor((high + low) / 2, dtype=torch.float32))
         self.register_buffer("radius", torch.tensor((high - low) / 2, dtype=torch.float32))
+        # As MuJoCo's are. The arithmetic would change nothing, and be a good part of a small step.
+        self._is_unit = bool((low == -1).all() and (high == 1).all())
 
     def from_unit(self, unit: Tensor) -> Tensor:
-        return self.centre + self.radius * unit
+        return unit if self._is_unit else self.centre + self.radius * unit
 
     def to_unit(self, action: Tensor) -> Tensor:
-        return (action - self.centre) / self.radius
+        return action if self._is_unit else (action - self.centre) / self.radius
 
 
 def bounded_box(algorithm: str, space: Space[Any]) -> ActionBox:

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from gymnasium import Space, spaces
 from torch import Tensor, nn
-from torch.distributions import Categorical, Distribution, Independent, Normal
+from torch.distributions import Distribution, Independent, Normal
 
 from alf_ddp.errors import InputError, check_flag, check_positive
 from alf_ddp.networks.action_box import ActionBox, is_continuous
+from alf_ddp.networks.categorical import Categorical
 from alf_ddp.networks.encoding import Encoder
 from alf_ddp.networks.layers import ConvParams, initialized
 
@@ -27,7 +28,7 @@ class _CategoricalHead(nn.Module):
         self.logits = initialized(nn.Linear(size, int(space.n)), _OUTPUT_GAIN)
 
     def forward(self, features: Tensor) -> Distribution:
-        return Categorical(logits=self.logits(features), validate_args=False)
+        return Categorical(self.logits(features))
 
 
 class _MultiCategoricalHead(nn.Module):
@@ -45,9 +46,7 @@ class _MultiCategoricalHead(nn.Module):
 
     def forward(self, features: Tensor) -> Distribution:
         logits = self.logits(features).index_select(1, self.columns).unflatten(1, self.exists.shape)
-        choices = Categorical(
-            logits=torch.where(self.exists, logits, _IMPOSSIBLE), validate_args=False
-        )
+        choices = Categorical(torch.where(self.exists, logits, _IMPOSSIBLE))
         return Independent(choices, self.exists.dim() - 1, validate_args=False)
 
 
@@ -57,6 +56,7 @@ class _NormalHead(ActionBox):
         entries = math.prod(space.shape)
         self.mean = initialized(nn.Linear(size, entries), _OUTPUT_GAIN)
         self.log_std = nn.Parameter(torch.full(space.shape, math.log(std)))
+        self._some_are_bounded = bool(self.bounded.any())
         self.log_std_change = None
         if state_dependent:
             self.log_std_change = initialized(nn.Linear(size, entries), _OUTPUT_GAIN)
@@ -65,7 +65,8 @@ class _NormalHead(ActionBox):
         shape = (-1, *self.log_std.shape)
         offset = self.mean(features).view(shape)
         # Beyond the box all samples are clipped alike, and nothing would bring the mean back.
-        offset = torch.where(self.bounded, offset.tanh(), offset)
+        if self._some_are_bounded:
+            offset = torch.where(self.bounded, offset.tanh(), offset)
         log_std: Tensor = self.log_std
         if self.log_std_change is not None:
             log_std = (log_std + self.log_std_change(features).view(shape)).clamp(*_LOG_STD_RANGE)

@@ -1,7 +1,9 @@
 """Turns observations of any ordinary space into feature vectors."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,18 @@ from alf_ddp.environments.nests import leaf_at, leaves
 from alf_ddp.errors import InputError
 from alf_ddp.networks.layers import ConvParams, conv_stack, dense_stack
 from alf_ddp.networks.recurrent import initial_state_of, recurrent_core
+
+_converted: ContextVar[dict[Any, tuple[Tensor, Tensor]] | None] = ContextVar("images", default=None)
+
+
+@contextmanager
+def sharing_images() -> Iterator[None]:
+    """The networks that read one tensor of images in this block convert it to floats once."""
+    token = _converted.set({})
+    try:
+        yield
+    finally:
+        _converted.reset(token)
 
 
 class _Flatten(nn.Module):
@@ -51,13 +65,22 @@ class _Convolutions(nn.Module):
         self.layers, self.size = conv_stack(order, params, activation)
 
     def forward(self, images: Tensor, dtype: torch.dtype) -> Tensor:
+        if torch.compiler.is_compiling() or (shared := _converted.get()) is None:
+            inputs = self._as_input(images, dtype)
+        else:
+            if (key := (id(images), self._pixels, dtype)) not in shared:
+                shared[key] = images, self._as_input(images, dtype)  # the first keeps its id taken
+            inputs = shared[key][1]
+        return self.layers(inputs).permute(0, 2, 3, 1).flatten(1)
+
+    def _as_input(self, images: Tensor, dtype: torch.dtype) -> Tensor:
         images = images.reshape(-1, *self._shape)
         # Convolutions run faster on channels-last memory. The weights stay contiguous: fused
         # Adam goes wrong, in silence, when a gradient's layout is not its parameter's.
         if self._channels_first:
             images = torch.stack(images.unbind(1), dim=-1)
         images = images.to(dtype, copy=True).mul_(1 / 255) if self._pixels else images.to(dtype)
-        return self.layers(images.permute(0, 3, 1, 2)).permute(0, 2, 3, 1).flatten(1)
+        return images.permute(0, 3, 1, 2)
 
 
 class EncodingNetwork(nn.Module):
@@ -99,7 +122,12 @@ class EncodingNetwork(nn.Module):
 
 
 class Encoder(nn.Module):
-    """The layers of `EncodingNetwork`, for use inside networks that gin configures otherwise."""
+    """The layers of `EncodingNetwork`, for use inside networks that gin configures otherwise.
+
+    With `in_bfloat16`, convolutions and dense layers compute so. Weights and results stay float32.
+    """
+
+    in_bfloat16 = False
 
     def __init__(
         self,
@@ -132,12 +160,20 @@ class Encoder(nn.Module):
         return initial_state_of(self.core, batch_size)
 
     def forward(self, observation: Any, state: Any) -> tuple[Tensor, Any]:
+        like = self.like
+        if self.in_bfloat16:
+            with torch.autocast(like.device.type, torch.bfloat16, cache_enabled=False):
+                features = self._features(observation, like.dtype).to(like.dtype)
+        else:
+            features = self._features(observation, like.dtype)
+        return (features, state) if self.core is None else self.core.step(features, state)
+
+    def _features(self, observation: Any, dtype: torch.dtype) -> Tensor:
         parts = [
-            layer(leaf_at(observation, path), self.like.dtype)
+            layer(leaf_at(observation, path), dtype)
             for path, layer in zip(self._paths, self.inputs, strict=True)
         ]
-        features = self.dense(parts[0] if len(parts) == 1 else torch.cat(parts, dim=1))
-        return (features, state) if self.core is None else self.core.step(features, state)
+        return self.dense(parts[0] if len(parts) == 1 else torch.cat(parts, dim=1))
 
 
 def _input_layer(

@@ -102,7 +102,7 @@ class Normalizers(nn.Module):
         self.observations = nn.ModuleList(floats.values())
         self.returns = None if gamma is None else Moments(())
         self.open_returns: Tensor | float = 0.0
-        self._seen: list[list[Tensor]] = []
+        self._seen: list[tuple[Any, Tensor, Tensor]] = []
 
     def observation(self, observation: Any) -> Any:
         """A nest of `[..., *shape]`, normalized."""
@@ -128,12 +128,8 @@ class Normalizers(nn.Module):
 
     def record(self, observation: Any, result: TimeStep) -> None:
         """Notes an observation, and the `result` of acting on it, for the next `update`."""
-        row = [leaf_at(observation, path) for path in self._by_path]
-        if self._gamma is not None:
-            row.append(self._gamma * self.open_returns + result.reward.double())
-            self.open_returns = torch.where(result.is_first, 0, row[-1])
-        if row:
-            self._seen.append(row)
+        if self._by_path or self._gamma is not None:
+            self._seen.append((observation, result.reward, result.is_first))
 
     @property
     def has_news(self) -> bool:
@@ -141,9 +137,21 @@ class Normalizers(nn.Module):
 
     def update(self, blocks: Sequence[slice] = (slice(None),)) -> None:
         """`blocks` are the rows of each."""
-        seen, self._seen = self._seen, []
-        if seen:
-            moments = [*self._by_path.values(), *([] if self.returns is None else [self.returns])]
-            columns = list(zip(*seen, strict=True))
-            samples = [[torch.cat([x[rows] for x in each]) for each in columns] for rows in blocks]
-            update_moments(moments, *samples)
+        if not self._seen:
+            return
+        observations, rewards, are_first = zip(*self._seen, strict=True)
+        self._seen = []
+        moments = list(self._by_path.values())
+        columns = [torch.stack([leaf_at(x, path) for x in observations]) for path in self._by_path]
+        if self.returns is not None:
+            moments.append(self.returns)
+            columns.append(self._discounted(torch.stack(rewards).double(), are_first))
+        update_moments(moments, *([x[:, rows].flatten(0, 1) for x in columns] for rows in blocks))
+
+    def _discounted(self, rewards: Tensor, are_first: Sequence[Tensor]) -> Tensor:
+        """The open episodes' returns after each of `rewards`, `[T, B]`, written over those."""
+        gamma, returns = rewards.new_full((), self._gamma or 0), self.open_returns
+        for reward, is_first in zip(rewards, are_first, strict=True):
+            returns = reward.add_(gamma * returns).masked_fill(is_first, 0)
+        self.open_returns = returns
+        return rewards

@@ -87,6 +87,7 @@ class WideLinear(nn.Linear):
         weight = self.weight
         if not (
             torch.is_grad_enabled()
+            and not torch.compiler.is_compiling()
             and type(weight) is nn.Parameter
             and weight.requires_grad
             and weight.is_cpu

@@ -10,7 +10,7 @@ import gin
 from alf_ddp import run_folder
 from alf_ddp.algorithms import Algorithm
 from alf_ddp.environments import EnvironmentRecipe
-from alf_ddp.environments.environment import Environment
+from alf_ddp.environments.batched import open_environment
 from alf_ddp.errors import InputError, printable
 from alf_ddp.randomness import global_generators_kept
 from alf_ddp.training import TrainerConfig, gin_names
@@ -59,7 +59,7 @@ class StoredRun:
             global_generators_kept(),
             as_bad_input("The environment cannot be made"),
         ):
-            environment = Environment(recipe, self.seed, range(1))
+            environment = open_environment(recipe, self.seed, range(1))
         with closing(environment):
             return environment.observation_space, environment.action_space
 

@@ -77,6 +77,8 @@ class _Camera(gymnasium.Wrapper[Any, Any, Any, Any]):
 def record_episode(
     algorithm: Algorithm, recipe: EnvironmentRecipe, seed: int, greedy: bool, path: Path
 ) -> None:
+    if recipe.batched:
+        raise InputError("A batched environment cannot be filmed here. Leave out --video.")
     for name in ("SDL_AUDIODRIVER", "SDL_VIDEODRIVER"):  # pygame would look for a screen and sound
         os.environ.setdefault(name, "dummy")
     with output_file(path, _CODECS) as partial, ExitStack() as stack:

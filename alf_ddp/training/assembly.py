@@ -22,12 +22,14 @@ from alf_ddp.distributed.hardware import usable_memory
 from alf_ddp.distributed.nested_state import split_state
 from alf_ddp.distributed.summaries import Summaries
 from alf_ddp.environments import EnvironmentRecipe
+from alf_ddp.environments.batched import open_environment
 from alf_ddp.environments.environment import Environment
 from alf_ddp.errors import InputError, describe
 from alf_ddp.networks.normalizers import Normalizers
 from alf_ddp.randomness import seed_global_generators
+from alf_ddp.training.acceleration import check_acceleration
 from alf_ddp.training.config import TrainerConfig
-from alf_ddp.training.exact import check_blocks, check_layers
+from alf_ddp.training.exact import OFF, check_blocks, check_layers
 from alf_ddp.training.reading import take_weights
 
 
@@ -116,6 +118,7 @@ def check_run(
     workers: int,
     local_workers: int,
     init_from: Path | None,
+    device: str,
 ) -> None:
     """Builds one environment and the algorithm, to find bad input before anything starts."""
     slots = recipe.num_parallel_environments
@@ -125,13 +128,21 @@ def check_run(
             "workers, or raise create_environment.num_parallel_environments."
         )
     check_blocks(config.exact_blocks, slots, workers)
+    for option in ("overlap", "batched"):
+        if config.exact_blocks and getattr(recipe, option):
+            raise InputError(
+                f"Exact mode cannot take create_environment.{option}. Remove it, {OFF}."
+            )
     with as_bad_input("The environment cannot be made"):
-        environment = Environment(recipe, seed, range(1), dtype=getattr(torch, config.dtype))
+        # A GPU simulator may run nowhere else.
+        place = device if recipe.batched else "cpu", getattr(torch, config.dtype)
+        environment = open_environment(recipe, seed, range(1), *place)
     with closing(environment), as_bad_input("The algorithm cannot be made"):
         spaces = environment.observation_space, environment.action_space
         algorithm = build_algorithm(config, *spaces, seed)
         plan = plan_batches(config, algorithm, environment)
     plan_pace(config, algorithm, plan, slots, None)
+    check_acceleration(config, algorithm)
     if config.exact_blocks:
         check_layers(algorithm, config.partition_optimizer)
     name = type(algorithm).__name__

@@ -16,10 +16,11 @@ _FREE = {
             *("num_iterations", "num_env_steps", "summary_interval", "summarize_grads_and_vars"),
             *("evaluate", "eval_interval", "num_eval_episodes", "summarize_noise_scale"),
             *("checkpoint_interval", "num_checkpoints"),
-            *("partition_optimizer", "reduce_scatter_gradients"),
+            *("partition_optimizer", "reduce_scatter_gradients", "record_steps", "compile"),
         )
     ),
     "create_environment.info_keys",
+    "create_environment.overlap",
     "create_environment.slots_per_process",
 }
 _OPEN_MACRO = re.compile(r"^# To train from this file, define (\w+)\. It was (.*?) *$", re.M)

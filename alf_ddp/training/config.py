@@ -33,6 +33,9 @@ _FLAGS = (
     "evaluate",
     "partition_optimizer",
     "reduce_scatter_gradients",
+    "record_steps",
+    "compile",
+    "bfloat16",
 )
 
 
@@ -61,6 +64,9 @@ class TrainerConfig:
             the same bits; 0 for off.
         max_unrolls_per_update: on-policy batches may grow to this many unrolls, where that pays.
         batch_sizes_from: with that, a run's folder whose choices to take in place of timing.
+        record_steps: run the bundled algorithms' steps from recordings, which give the same bits.
+        compile: run the steps, or else the networks, through `torch.compile`.
+        bfloat16: the bundled networks' convolutions and dense layers compute in bfloat16.
         mini_batch_size: the sequences in a minibatch.
         mini_batch_length: the consecutive steps in each.
         num_updates_per_train_iter: minibatches from replay in an iteration; for PPO, epochs.
@@ -91,6 +97,9 @@ class TrainerConfig:
     exact_blocks: int = 0
     max_unrolls_per_update: int = 1
     batch_sizes_from: str | None = None
+    record_steps: bool = True
+    compile: bool = False
+    bfloat16: bool = False
     mini_batch_size: int | None = None
     mini_batch_length: int | None = None
     num_updates_per_train_iter: int | None = None
@@ -138,6 +147,13 @@ class TrainerConfig:
                 "TrainerConfig.reduce_scatter_gradients adds in an order that depends on the "
                 "workers, so it cannot be exact. Remove it, or set TrainerConfig.exact_blocks = 0."
             )
+        if self.exact_blocks and self.compile:
+            raise InputError(
+                "TrainerConfig.compile chooses kernels by the machine and by timing, so it cannot "
+                "be exact. Remove it, or set TrainerConfig.exact_blocks = 0."
+            )
+        if self.bfloat16 and self.dtype != "float32":
+            raise InputError("TrainerConfig.bfloat16 needs TrainerConfig.dtype = 'float32'.")
         if self.batch_sizes_from is not None:
             if not isinstance(self.batch_sizes_from, str | os.PathLike):
                 raise InputError("TrainerConfig.batch_sizes_from must name a folder, in quotes.")

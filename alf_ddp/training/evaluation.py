@@ -18,7 +18,7 @@ from alf_ddp.distributed.collectives import all_gather, patiently, rank, share, 
 from alf_ddp.distributed.processes import StopRequest
 from alf_ddp.distributed.summaries import Summaries
 from alf_ddp.environments import EnvironmentRecipe
-from alf_ddp.environments.environment import Environment
+from alf_ddp.environments.batched import open_environment
 from alf_ddp.environments.loaders import Env
 from alf_ddp.environments.recipe import is_native_atari
 from alf_ddp.environments.slots import Episode
@@ -81,7 +81,8 @@ def play_episodes(
     slots = share(total_slots, *part)
     if not slots:
         return []
-    if not is_native_atari(recipe):
+    recipe = replace(recipe, overlap=False)
+    if not is_native_atari(recipe) and not recipe.batched:
         recipe = replace(recipe, wrappers=(*recipe.wrappers, _with_an_end))
     like = algorithm._like()
     played: dict[int, list[Episode]] = {slot: [] for slot in slots}
@@ -89,7 +90,8 @@ def play_episodes(
     seed = evaluation_seed(seed)
     with global_generators_kept(), _only_acting(algorithm):
         seed_global_generators(seed, "environments", slots.start, gpus=False)
-        with closing(Environment(recipe, seed, slots, like.device, like.dtype)) as environment:
+        environment = open_environment(recipe, seed, slots, like.device, like.dtype)
+        with closing(environment):
             rollout = Rollout(environment, seed, algorithm._placed_initial_state(len(slots)))
             with drawing_from(rollout.noise):
                 while any(missing.values()):

@@ -2,18 +2,20 @@
 
 import logging
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from alf_ddp.algorithms import Algorithm
 from alf_ddp.distributed.collectives import all_gather, patiently, rank
+from alf_ddp.distributed.stopwatch import mean_split, stopwatch
 from alf_ddp.distributed.summaries import Totals, merged
 from alf_ddp.environments.environment import Environment
 from alf_ddp.environments.slots import Episode
 from alf_ddp.run_folder import RECENT_EPISODES
 from alf_ddp.training.progress import Progress
+from alf_ddp.training.timeline import fractions
 from alf_ddp.training.writer import RunWriter
 
 _log = logging.getLogger(__name__)
@@ -34,6 +36,8 @@ class Reporter:
     ) -> None:
         self.iteration = 0
         self.seconds = 0.0
+        self.split: dict[str, float] = defaultdict(float)  # seconds by phase, since this start
+        self._recent_split: dict[str, float] = defaultdict(float)  # since the last summary
         self._algorithm = algorithm
         self._environment = environment
         self._unseen_keys = set(info_keys)
@@ -54,7 +58,8 @@ class Reporter:
     def off_the_clock(self) -> Iterator[None]:
         """A block that does not count as training time."""
         start = time.monotonic()
-        yield
+        with stopwatch.paused():
+            yield
         self._start += time.monotonic() - start
 
     def add_evaluation(self, episodes: list[Episode]) -> None:
@@ -74,10 +79,14 @@ class Reporter:
             self._environment.take_episodes(),
             self._algorithm._summaries.totals(),
             time.monotonic() - self._start,
+            stopwatch.take_lap(),
         )
-        episodes, totals, seconds = zip(
+        episodes, totals, seconds, laps = zip(
             *all_gather(mine, "the other workers' metrics"), strict=True
         )
+        for phase, spent in mean_split(laps).items():
+            self.split[phase] += spent
+            self._recent_split[phase] += spent
         self._totals = {} if summarize else merged(totals)
         if summarize:
             self._algorithm._summaries.start_from({})
@@ -95,6 +104,8 @@ class Reporter:
                 metrics = self._metrics()
                 extra = {k: total / count for k, (total, count) in merged(totals).items() if count}
                 self._writer.add_summary(metrics | {k: extra[k] for k in extra if k not in metrics})
+                self._writer.add_split(fractions(self._recent_split), iteration)
+                self._recent_split.clear()
         if self._progress:
             self._progress.update(self._environment.env_steps, self.seconds, self.average_return)
 

@@ -40,6 +40,7 @@ class Placement:
     max_restarts: int = 0
     init_from: str | os.PathLike[str] | None = None
     allow_config_change: bool = False
+    profile: bool = False
 
     def __post_init__(self) -> None:
         for name in ("num_workers", "threads_per_worker"):
@@ -65,6 +66,7 @@ def train(
     max_restarts: int = 0,
     init_from: str | os.PathLike[str] | None = None,
     allow_config_change: bool = False,
+    profile: bool = False,
 ) -> RunResult:
     """Trains, as `python -m alf_ddp.train` does, or resumes the run in `root_dir`.
 
@@ -85,7 +87,7 @@ def train(
     if not isinstance(config, TrainerConfig) or not isinstance(environment, EnvironmentRecipe):
         raise InputError("train takes a TrainerConfig, then the result of create_environment.")
     workers = num_workers, threads_per_worker, device, collective_timeout, max_restarts
-    placement = Placement(root_dir, *workers, init_from, allow_config_change)
+    placement = Placement(root_dir, *workers, init_from, allow_config_change, profile)
     return start(
         partial(tuple, (config, environment)),  # type: ignore[arg-type]
         partial(settings_as_gin, config, environment),
@@ -117,12 +119,13 @@ def start(
         earlier = _earlier_description(root_dir)
         seed = _choose_seed(config, earlier)
         init_from = _choose_origin(init_from, root_dir, earlier)
-    check_run(config, recipe, seed, workers, local_workers, init_from)
     devices = choose_devices(placement.device, local_workers)
+    check_run(config, recipe, seed, workers, local_workers, init_from, devices[local_rank])
     threads = placement.threads_per_worker or max(1, usable_cores() // local_workers)
     backend, timeout = choose_backend(devices), placement.collective_timeout
     text, use_ddp = as_gin(seed), joining or workers > 1
     job = Job(settings, seed, Path(), devices, threads, timeout, text, init_from, use_ddp)
+    job = replace(job, profile=placement.profile)
     claim = partial(claim_folder, root_dir, name, text, placement.allow_config_change)
     if joining:
         return _join(job, claim, placement, local_rank)

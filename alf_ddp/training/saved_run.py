@@ -12,7 +12,6 @@ from typing import Any
 from alf_ddp import run_folder
 from alf_ddp.algorithms import Algorithm
 from alf_ddp.algorithms.minibatches import Batching
-from alf_ddp.algorithms.records import tensors_in
 from alf_ddp.algorithms.rollout import Rollout
 from alf_ddp.distributed.blocks import owned
 from alf_ddp.distributed.checkpoints import Checkpoint
@@ -21,6 +20,7 @@ from alf_ddp.distributed.nested_state import read_tensors
 from alf_ddp.environments.environment import Environment
 from alf_ddp.environments.nests import leaves
 from alf_ddp.errors import InputError
+from alf_ddp.nesting import tensors_in
 from alf_ddp.randomness import get_global_generators, seed_global_generators, set_global_generators
 from alf_ddp.training.assembly import has_schedule
 from alf_ddp.training.horizon import Horizon

@@ -1,9 +1,9 @@
 """The training loop. Every worker runs it, and takes the same branches."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -11,6 +11,7 @@ import torch
 from alf_ddp.algorithms import Algorithm
 from alf_ddp.distributed.collectives import all_max
 from alf_ddp.distributed.processes import StopRequest
+from alf_ddp.distributed.stopwatch import LEARNING, OTHER, stopwatch
 from alf_ddp.errors import Interrupted, NotFinite
 from alf_ddp.training.checkpointer import Checkpointer
 from alf_ddp.training.config import TrainerConfig
@@ -18,19 +19,26 @@ from alf_ddp.training.drift import DriftWatch
 from alf_ddp.training.evaluation import Evaluator
 from alf_ddp.training.horizon import Horizon
 from alf_ddp.training.reporter import Reporter
+from alf_ddp.training.timeline import Profiler
 
 _REPORT_SECONDS = 1
 
 
 @dataclass(frozen=True)
 class RunResult:
-    """How a run ended. `average_return` is over its last 100 episodes; None if none ended."""
+    """How a run ended.
+
+    Attributes:
+        average_return: over its last 100 episodes; None if none ended.
+        time_split: the fraction of the time since its last start that went to each phase.
+    """
 
     root_dir: Path
     iterations: int
     env_steps: int
     seconds: float
     average_return: float | None
+    time_split: Mapping[str, float] = field(default_factory=dict, compare=False)
 
 
 def run_loop(
@@ -41,6 +49,7 @@ def run_loop(
     reporter: Reporter,
     evaluator: Evaluator,
     checkpointer: Checkpointer,
+    profiler: Profiler | None,
     stop: StopRequest,
 ) -> None:
     """Trains up to the horizon, or until a signal reaches any worker."""
@@ -53,8 +62,11 @@ def run_loop(
         iteration += 1
         algorithm.progress = horizon.progress(environment.env_steps)
         try:
+            stopwatch.switch(LEARNING)
             with unroll:
                 train_iter(config.unroll_length)
+                algorithm._check_updates()
+            stopwatch.switch(OTHER)
         except NotFinite as error:
             reporter.report(iteration, summarize=True)
             raise NotFinite(
@@ -73,6 +85,9 @@ def run_loop(
         finished = horizon.is_reached(iteration)
         last = finished or signal_number > 0
         watch.check(iteration, now=last or save)
+        if profiler:
+            with reporter.off_the_clock():
+                profiler.after_iteration(last)
         evaluate = not signal_number and evaluator.is_due(iteration, last)
         if evaluate:
             reporter.save_model(force=last)  # an evaluation that fails must not lose the model

@@ -23,10 +23,13 @@ from alf_ddp.distributed.decorator import take_first_workers_tensors
 from alf_ddp.distributed.group import elastic_warning
 from alf_ddp.distributed.hardware import keep_freed_memory
 from alf_ddp.distributed.processes import StopRequest, deferred_signals
+from alf_ddp.distributed.stopwatch import stopwatch
 from alf_ddp.environments import EnvironmentRecipe
+from alf_ddp.environments.batched import open_environment
 from alf_ddp.environments.environment import Environment
 from alf_ddp.errors import InputError, Interrupted, TrainingError, describe
 from alf_ddp.randomness import seed_global_generators
+from alf_ddp.training.acceleration import accelerate
 from alf_ddp.training.assembly import build_algorithm, plan_batches, plan_pace
 from alf_ddp.training.checkpointer import Checkpointer
 from alf_ddp.training.claim import has_trained
@@ -41,6 +44,7 @@ from alf_ddp.training.progress import Progress
 from alf_ddp.training.reading import take_weights
 from alf_ddp.training.reporter import Reporter
 from alf_ddp.training.saved_run import SavedRun, announce_resume
+from alf_ddp.training.timeline import Profiler, fractions, split_line
 from alf_ddp.training.trainer import RunResult, run_loop
 from alf_ddp.training.worker_log import worker_log
 from alf_ddp.training.writer import RunWriter
@@ -67,6 +71,7 @@ class Job:
     init_from: Path | None
     use_ddp: bool
     inheritance: Inheritance | None = None
+    profile: bool = False
 
 
 def work(job: Job) -> RunResult:
@@ -91,6 +96,8 @@ def work(job: Job) -> RunResult:
             raise TrainingError(
                 f"worker {rank} failed: {describe(error)}. The traceback is in {log}"
             ) from error
+        if result.time_split:
+            _log.info("%s", split_line(result.time_split, len(job.devices)))
         _log.info("%s", _closing_line(result))
         return result
 
@@ -115,7 +122,7 @@ def _train(job: Job, stop: StopRequest, stack: ExitStack) -> RunResult:
         _log.info("Worker %d has slots %s on %s", rank, slots, device, extra={"console": False})
         seed_global_generators(job.seed, "environments", slots.start)
         dtype, is_exact = getattr(torch, config.dtype), config.exact_blocks > 0
-        environment = Environment(recipe, job.seed, slots, device, dtype, exact=is_exact)
+        environment = open_environment(recipe, job.seed, slots, device, dtype, exact=is_exact)
         stack.enter_context(_closing_environment(environment))
     if is_exact:
         stack.enter_context(repeatable_kernels(device))
@@ -123,6 +130,8 @@ def _train(job: Job, stop: StopRequest, stack: ExitStack) -> RunResult:
     with patiently("the other workers to get ready", limit=math.inf if checkpoint else patience):
         saved = SavedRun(checkpoint) if checkpoint else None
         algorithm = _ready_algorithm(job, config, environment, saved)
+    with patiently("the other workers' compilers") if config.compile else nullcontext():
+        accelerate(config, algorithm)
     train_iter = algorithm.train_iter
     if is_exact:  # the blocks' gradients are exchanged in a fixed order, and not by DDP's reducer
         if job.use_ddp:
@@ -152,7 +161,12 @@ def _train(job: Job, stop: StopRequest, stack: ExitStack) -> RunResult:
         reporter.save_model(force=True)  # the file may be from after the checkpoint
     evaluator = Evaluator(config, recipe, job.seed, algorithm)
     checkpointer = Checkpointer(job.folder, config, horizon, algorithm, reporter)
-    run_loop(config, horizon, algorithm, train_iter, reporter, evaluator, checkpointer, stop)
+    profiler = (
+        stack.enter_context(closing(Profiler(job.folder, algorithm))) if job.profile else None
+    )
+    parts = reporter, evaluator, checkpointer, profiler
+    with stopwatch.running():
+        run_loop(config, horizon, algorithm, train_iter, *parts, stop)
     reporter.warn_of_unseen_keys()
     if rank == 0 and not algorithm.num_updates:
         _log.warning(
@@ -165,6 +179,7 @@ def _train(job: Job, stop: StopRequest, stack: ExitStack) -> RunResult:
         environment.env_steps,
         reporter.seconds,
         reporter.average_return,
+        fractions(reporter.split),
     )
 
 

@@ -95,6 +95,10 @@ class RunWriter:
                     if values is not None and values.numel() and values.isfinite().all():
                         self._board.add_histogram(f"summarize_{kind}/{name}", values, iteration)
 
+    def add_split(self, split: Mapping[str, float], iteration: int) -> None:
+        for phase, fraction in split.items():
+            self._board.add_scalar(f"time/{phase}", fraction, iteration)
+
     def save_model(self) -> None:
         save_model(self._folder / run_folder.MODEL, self._module, self._spaces)
 

@@ -20,6 +20,7 @@ from alf_ddp.algorithms import (
     move_target,
     target_copy,
 )
+from alf_ddp.algorithms.minibatch_update import train_steps
 from alf_ddp.algorithms.sampling import drawing_from
 from alf_ddp.environments import TimeStep, create_environment
 from alf_ddp.randomness import Noise, SlotNoise
@@ -65,7 +66,7 @@ def terms(algorithm, action, discount=0.5):
     action = torch.tensor([[action]])
     batch = Transitions(one[None], action, one, discount * one, 2 * one[None], one < 0)
     with drawing_from(Ones()):
-        result = algorithm.calc_loss(batch._replace(info=algorithm._train_steps(batch)))
+        result = algorithm.calc_loss(batch._replace(info=train_steps(algorithm, batch)))
     result.loss.sum().backward()
     named = {"loss": result.loss} | (result.extra or {})
     return {name: value.item() for name, value in named.items()}

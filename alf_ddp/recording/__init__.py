@@ -1,0 +1,1 @@
+"""Records the kernels that a function calls, to call them again without Python and autograd."""

@@ -1,0 +1,97 @@
+"""Plays a tape: the same kernels on the same memory, and so with the same bits.
+
+A view needs no playing, since its memory stays where it is. That halves the operations.
+"""
+
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from alf_ddp.recording.tape import Operation, address
+
+_WITH_NUMBERS = {"add", "sub", "rsub", "mul", "div", "ge", "gt", "le", "lt"}
+
+
+def bind(operations: list[Operation], outputs: list[Tensor]) -> Callable[[], None]:
+    """A function that runs `operations` again, each into the tensors that it gave before."""
+    # Whoever gets an output may change it.
+    writers = Counter([*(x for each in operations for x in each.writes), *map(address, outputs)])
+    constants: set[int] = set()
+    calls = []
+    for operation in operations:
+        if operation.reads <= constants and all(writers[x] == 1 for x in operation.writes):
+            constants |= operation.writes
+        else:
+            calls.append(_quickest(operation))
+
+    def play() -> None:
+        for call in calls:
+            call()
+
+    return play
+
+
+def _quickest(operation: Operation) -> Callable[[], object]:
+    """Python's own bindings are some times quicker to call than the dispatcher, where they fit."""
+    kernel, name = operation.kernel, operation.kernel.overloadpacket.__name__
+    args, results = _plain(operation.args), _plain(operation.results)
+    kwargs = {key: _plain(value) for key, value in operation.kwargs.items()}
+    for call in _candidates(name, args, kwargs, results, bool(operation.creates)):
+        try:
+            with warnings.catch_warnings(action="error"):
+                call()
+        except (TypeError, RuntimeError, Warning):
+            continue
+        return call
+    if not operation.creates:
+        return partial(kernel, *args, **kwargs)
+
+    def compute_and_copy() -> None:
+        values = kernel(*args, **kwargs)
+        for result, value in zip(results, [values] if len(results) == 1 else values, strict=True):
+            if result is not None:
+                result.copy_(value)
+
+    return compute_and_copy
+
+
+def _candidates(
+    name: str, args: list[Any], kwargs: dict[str, Any], results: list[Any], creates: bool
+) -> Iterator[Callable[[], object]]:
+    out = results[0]
+    if name.rstrip("_") in _WITH_NUMBERS and type(args[1]) in (int, float) and _is_float(args[0]):
+        # Otherwise each call makes a tensor of the number, and then converts it.
+        args = [args[0], torch.tensor(args[1], dtype=args[0].dtype), *args[2:]]
+    if name == "rsub":
+        name, args = "sub", [args[1], args[0], *args[2:]]
+    elif name == "sum" and len(args) == 1:
+        args = [*args, None]  # with `out`, it needs to be told the dimensions
+    if not creates:
+        if method := getattr(Tensor, name, None):
+            yield partial(method, *args, **kwargs)
+    elif name in ("_to_copy", "clone"):
+        yield partial(out.copy_, args[0])
+    elif name in ("zeros", "zeros_like", "new_zeros"):
+        yield out.zero_
+    elif overload := getattr(getattr(torch.ops.aten, name), "grad_input", None):
+        yield partial(overload._op, *args, **kwargs, grad_input=out)
+    else:
+        for home in (torch._C._VariableFunctions, torch._C._nn):
+            if function := getattr(home, name, None):
+                yield partial(function, *args, **kwargs, out=out if len(results) == 1 else results)
+
+
+def _is_float(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.dtype in (torch.float32, torch.float64)
+
+
+def _plain(value: Any) -> Any:
+    """Without autograd's history, which would live as long as the recording."""
+    if isinstance(value, list | tuple):
+        return [_plain(each) for each in value]
+    return value.detach() if isinstance(value, Tensor) else value

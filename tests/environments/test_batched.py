@@ -1,0 +1,95 @@
+import shutil
+
+import gymnasium
+import pytest
+import torch
+
+from alf_ddp import InputError, evaluate
+from alf_ddp.environments import create_environment
+from alf_ddp.environments.batched import open_environment
+from examples.batched_environment import Pucks
+from tests.commands import ROOT, TRAIN, assert_same_run, gin_flags, metrics, run, train_here
+
+EXAMPLE = ROOT / "examples/batched_environment.gin"
+
+
+class Clocks(Pucks):
+    """Slot `i` counts up, and its episodes end at `i + 2`. All results share their memory."""
+
+    def reset(self, *, seed, options):
+        self.now = torch.zeros(self.num_envs, 2)
+        return self.now, {}
+
+    def step(self, action):
+        self.action = action
+        self.now += 1
+        final, ended = self.now.clone(), self.now[:, 0] == torch.arange(self.num_envs) + 2
+        self.now[ended] = 0
+        info = {"final_obs": final, "size": final[:, 0]} if self.steps else {}
+        return self.now, final[:, 0], torch.zeros_like(ended), ended, info
+
+
+def clocks(says_how_it_ended=True, **options):
+    settings = {"env_load_fn": Clocks, "env_kwargs": {"steps": says_how_it_ended}} | options
+    recipe = create_environment(None, 5, batched=True, **settings)
+    environment = open_environment(recipe, 0, range(3, 5))
+    environment.reset()
+    return environment
+
+
+def test_steps_and_episodes_by_hand():
+    environment = clocks(reward_clip=2, reward_scale=0.5, info_keys=["size"])
+    steps = [environment.step(torch.full((2, 2), 9.0)) for _ in range(4)]
+    assert environment._env.action.tolist() == [[1, 1], [1, 1]]
+    assert [x.observation[:, 0].tolist() for x in steps] == [[1, 1], [0, 2], [1, 0], [0, 1]]
+    assert [x.next_observation[:, 0].tolist() for x in steps] == [[1, 1], [2, 2], [1, 3], [2, 1]]
+    assert [x.reward[1].item() for x in steps] == [0.5, 1, 1, 0.5]
+    assert [x.truncated.tolist() for x in steps] == [[0, 0], [1, 0], [0, 1], [1, 0]]
+    assert environment.take_episodes() == [
+        (10, (3, 3.0, 2, {"size": 2.0})),
+        (15, (4, 6.0, 3, {"size": 3.0})),
+        (20, (3, 3.0, 2, {"size": 2.0})),
+    ]
+
+
+def test_without_a_final_observation_the_one_before_stands_in():
+    environment = clocks(says_how_it_ended=False)
+    steps = [environment.step(torch.zeros(2, 2)) for _ in range(2)]
+    assert steps[1].next_observation[:, 0].tolist() == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda **_: gymnasium.make("CartPole-v1"), "needs a vector environment"),
+        (lambda **_: gymnasium.make_vec("CartPole-v1", 2), "SAME_STEP"),
+        (
+            lambda **_: gymnasium.make_vec(
+                "CartPole-v1", 1, "sync", {"autoreset_mode": "SameStep"}
+            ),
+            "must return tensors",
+        ),
+    ],
+)
+def test_what_is_not_a_batched_environment_is_refused(make, cause):
+    with pytest.raises(InputError, match=cause):
+        clocks(env_load_fn=make)
+
+
+def test_the_example_learns_resumes_and_can_be_evaluated(capsys):
+    flags = gin_flags(EXAMPLE, "TrainerConfig.checkpoint_interval=20")
+    train_here(flags, "run")
+    shutil.rmtree("run/checkpoints/000000030")
+    train_here(flags, "run")
+    assert metrics("run")[-1]["info/success"] > 0.9
+    assert evaluate.main(["--root_dir=run"]) == 0
+    assert evaluate.main(["--root_dir=run", "--video=film.gif"]) == 2
+    assert "batched" in capsys.readouterr().err
+
+
+def test_a_simulator_that_draws_by_slot_is_the_same_run_on_two_workers():
+    settings = "TrainerConfig.dtype='float64'", "TrainerConfig.num_iterations=6"
+    flags = gin_flags(EXAMPLE, *settings, "create_environment.num_parallel_environments=7")
+    train_here(flags, "one")
+    run(*TRAIN, *flags, "--root_dir=two", "--num_workers=2")
+    assert_same_run("two", "one")

@@ -1,0 +1,142 @@
+"""What makes a run faster leaves it the same run."""
+
+import shutil
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+from gymnasium import spaces
+
+from alf_ddp.algorithms import PPOAlgorithm, PPOLoss, descent
+from alf_ddp.algorithms.recordings import is_bundled
+from alf_ddp.networks import ValueNetwork
+from alf_ddp.recording.recorded import _Recording
+from alf_ddp.train import main
+from tests.commands import assert_same_run, gin_flags, metrics, train_here, weights
+from tests.training.test_equivalence import EPOCHS, FLAGS
+
+RECORDED = [name for name in FLAGS if name.startswith(("ppo", "dqn", "sac", "td3"))]
+RECORDED.remove("dqn-own-network")
+FLOAT32 = "--gin_param=TrainerConfig.dtype='float32'"
+OVERLAP = "--gin_param=create_environment.overlap=True"
+COMPILE = "--gin_param=TrainerConfig.compile=True"
+
+
+@pytest.fixture
+def plays(monkeypatch):
+    """An entry for each call that a recording answered."""
+    calls, play = [], _Recording.play
+    monkeypatch.setattr(_Recording, "play", lambda *args: calls.append(1) or play(*args))
+    return calls
+
+
+@pytest.mark.parametrize("name", RECORDED)
+def test_recordings_give_the_bits_of_python(name, plays):
+    flags = [*FLAGS[name], FLOAT32]
+    train_here([*flags, "--gin_param=TrainerConfig.record_steps=False"], "python")
+    assert not plays
+    train_here(flags, "recorded")
+    assert len(plays) > 25
+    assert "runs as Python" not in Path("recorded/logs/worker-0.log").read_text()
+    assert_same_run("recorded", "python", tolerance=0)
+
+
+def test_a_scheduled_clipping_range_is_not_frozen_into_a_recording():
+    schedule = "PPOLoss.importance_ratio_clipping=@LinearSchedule()"
+    flags = gin_flags("ppo_cartpole.gin", *EPOCHS, schedule)
+    train_here([*flags, "--gin_param=TrainerConfig.record_steps=False"], "python")
+    train_here(flags, "recorded")
+    assert_same_run("recorded", "python", tolerance=0)
+
+
+def test_no_code_of_the_users_is_recorded():
+    def make(kind=PPOAlgorithm, **options):
+        return kind(spaces.Box(-1, 1, (2,)), spaces.Discrete(2), **options)
+
+    patched, hooked, with_gradient_hook = make(), make(), make()
+    patched.calc_loss = lambda experience: None
+    hooked.actor.body.register_forward_hook(lambda *_: None)
+    with_gradient_hook.critic.head.bias.register_hook(lambda gradient: gradient)
+    own = [
+        make(type("Own", (PPOAlgorithm,), {"__module__": __name__})),
+        make(loss=type("Own", (PPOLoss,), {"__module__": __name__})()),
+        make(value_network_ctor=type("Own", (ValueNetwork,), {"__module__": __name__})),
+    ]
+    assert is_bundled(make())
+    assert not any(map(is_bundled, [patched, hooked, with_gradient_hook, *own]))
+
+
+@pytest.mark.parametrize("scale", [0.01, 100])
+def test_our_clipping_and_adam_step_give_the_bits_of_torchs(scale):
+    torch.manual_seed(0)
+    ours = [torch.nn.Parameter(torch.randn(size)) for size in (5, 70, 3)]
+    theirs = [torch.nn.Parameter(each.detach().clone()) for each in ours]
+    adam = partial(torch.optim.Adam, lr=0.1, betas=(0.8, 0.9), weight_decay=0.1, fused=True)
+    our_adam, their_adam = adam(ours), adam(theirs)
+    for used in (2, 2, 3, 1, 3):
+        for index, (one, other) in enumerate(zip(ours, theirs, strict=True)):
+            one.grad = scale * torch.randn_like(one) if index < used else None
+            other.grad = one.grad.clone() if index < used else None
+        assert descent.clip(our_adam, ours, 1.0) == torch.nn.utils.clip_grad_norm_(theirs, 1.0)
+        descent.step(our_adam)
+        their_adam.step()
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "name", ["ac-gru-normalized", "ppo-lstm", "dqn", "sac-mixed-normalized-sequences", "breakout"]
+)
+def test_overlapping_the_halves_changes_nothing_but_rounding(name):
+    train_here(FLAGS[name], "whole")
+    train_here([*FLAGS[name], OVERLAP], "halves")
+    assert_same_run("halves", "whole")
+
+
+def test_an_overlapped_run_resumes_without_the_overlap():
+    flags = [*FLAGS["dqn"], "--gin_param=TrainerConfig.checkpoint_interval=10"]
+    train_here([*flags, OVERLAP], "run")
+    shutil.copytree("run", "unbroken")
+    shutil.rmtree("run/checkpoints/000000013")
+    train_here(flags, "run")
+    assert_same_run("run", "unbroken")
+
+
+@pytest.mark.parametrize("name", ["td3-normalized", "ppo-multi-discrete", "cartpole"])
+def test_compiled_steps_give_the_same_run(name, monkeypatch):
+    graphs = []
+
+    def backend(graph, inputs):  # all of torch.compile but its code generator, which takes minutes
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    train_here(FLAGS[name], "plain")
+    train_here([*FLAGS[name], COMPILE], "compiled")
+    assert len(graphs) >= 3
+    assert_same_run("compiled", "plain")
+
+
+def test_bfloat16_rounds_the_layers_and_keeps_float32_weights():
+    flags = gin_flags("ppo_pendulum.gin", *EPOCHS, "TrainerConfig.dtype='float32'")
+    train_here(flags, "full")
+    train_here([*flags, "--gin_param=TrainerConfig.bfloat16=True"], "half")
+    assert weights("half")["actor.body.dense.0.weight"].dtype == torch.float32
+    full, half = (metrics(folder)[-1]["loss/value"] for folder in ("full", "half"))
+    assert 1e-5 < abs(half / full - 1) < 0.05
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        (["TrainerConfig.bfloat16=True", "TrainerConfig.dtype='float64'"], "needs"),
+        (["TrainerConfig.compile=True", "TrainerConfig.exact_blocks=2"], "cannot be exact"),
+        (["create_environment.overlap=True", "TrainerConfig.exact_blocks=2"], "overlap"),
+        (["create_environment.batched=True"], "env_load_fn"),
+    ],
+)
+def test_options_that_do_not_go_together_are_refused(settings, cause, capsys):
+    assert main([*gin_flags("ac_cartpole.gin", *settings), "--root_dir=run"]) == 2
+    assert cause in capsys.readouterr().err
+    assert not Path("run").exists()
