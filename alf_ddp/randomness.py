@@ -13,6 +13,7 @@ import torch
 from numpy.typing import NDArray
 
 _WORDS_PER_COUNT = 4  # what Philox yields each time its counter advances
+_SPARE_BITS = np.uint64(12)  # of a word, beyond those that a float64 holds exactly
 
 
 def derive_seed(seed: int, purpose: str, *indices: int, bits: int = 63) -> int:
@@ -87,7 +88,10 @@ class SlotNoise(Noise):
     def __init__(self, seed: int, purpose: str, slots: range) -> None:
         self.slots = slots
         self._philox = np.random.Philox(key=derive_seed(seed, purpose, bits=128))
-        self._state = self._philox.state
+        self._state: Any = self._philox.state
+        # Philox reads its state back number by number, which is slow from arrays.
+        self._state["buffer"] = self._state["buffer"].tolist()
+        self._state["state"]["key"] = self._state["state"]["key"].tolist()
         self.seek(0)
 
     def seek(self, step: int) -> None:
@@ -98,8 +102,8 @@ class SlotNoise(Noise):
         check_rows(shape, rows)
         size = math.prod(shape[1:])
         counts = -(-size // _WORDS_PER_COUNT)
-        self._state["state"]["counter"][:] = self.slots.start * counts, 0, self._draw, self._step
+        self._state["state"]["counter"] = self.slots.start * counts, 0, self._draw, self._step
         self._philox.state = self._state
         self._draw += 1
         words = self._philox.random_raw((rows, counts * _WORDS_PER_COUNT))[:, :size]
-        return (((words >> np.uint64(12)) + 0.5) * 2.0**-52).reshape(shape)
+        return (((words >> _SPARE_BITS) + 0.5) * 2.0**-52).reshape(shape)

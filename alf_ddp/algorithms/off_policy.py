@@ -60,12 +60,10 @@ class OffPolicyAlgorithm(Algorithm):
         environment = rollout.environment
         size, length = plan.mini_batch_size or 0, plan.mini_batch_length or 0
         random_steps = plan.initial_collect_steps / environment.total_slots
-        is_random_until = rollout.environment.steps - replay.steps + random_steps
+        act = partial(self._explore_in_slots, environment.steps - replay.steps + random_steps)
         stopwatch.switch(INFERENCE)
         with torch.no_grad():
-            for _ in self._take_slots_steps(
-                unroll_length, partial(self._explore_in_slots, is_random_until)
-            ):
+            for _ in self._take_slots_steps(unroll_length, act):
                 pass
         stopwatch.switch(LEARNING)
         self._update_normalizers()
@@ -90,9 +88,9 @@ class OffPolicyAlgorithm(Algorithm):
         return choice._replace(action=_random_like(choice.action, space, rollout.noise))
 
     def _joined_choices(self, blocks: list[Choice]) -> Choice:
-        return (
-            blocks[0] if len(blocks) == 1 else joined([x._replace(observation=()) for x in blocks])
-        )
+        if len(blocks) == 1:
+            return blocks[0]
+        return joined([choice._replace(observation=()) for choice in blocks])
 
     def _note_slots_step(self, before: TimeStep, choice: Choice) -> None:
         assert self._replay is not None

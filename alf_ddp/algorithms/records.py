@@ -12,6 +12,8 @@ from alf_ddp.errors import InputError
 from alf_ddp.nesting import map_leaves, map_tensors
 from alf_ddp.transfers import send
 
+_NUMPYS = (torch.float32, torch.float64, torch.int64, torch.bool)
+
 
 class AlgStep(NamedTuple):
     """The result of one step on a batch.
@@ -142,12 +144,13 @@ def _stack(*leaves: Any) -> Tensor | None:
 
 def take_rows(nest: Any, indices: NDArray[np.int64]) -> Any:
     """The rows `indices`, of any shape, from each tensor in `nest`. They share one device."""
-    flat = torch.from_numpy(indices.ravel())
+    flat: Any = indices.ravel()
 
     def rows(leaf: Tensor) -> Tensor:
         nonlocal flat
-        if not leaf.is_cpu:
-            flat = send(flat, leaf.device)
-        return leaf.index_select(0, flat).view(*indices.shape, *leaf.shape[1:])
+        if leaf.dim() == 1 and leaf.is_cpu and leaf.dtype in _NUMPYS and not leaf.requires_grad:
+            return torch.from_numpy(leaf.numpy()[indices])  # in a third of the time
+        flat = send(flat, leaf.device)
+        return leaf.index_select(0, flat).view(indices.shape + leaf.shape[1:])
 
     return map_tensors(rows, nest)

@@ -45,6 +45,7 @@ class Environment:
         self.steps = self.env_steps = 0
         self._recipe = recipe
         self.device, self.dtype = torch.device(device), dtype
+        self._is_on_host = self.device.type == "cpu"
         self._episodes: list[tuple[int, Episode]] = []
         self.halves: Sequence[range] = ()
         self._halves_on_host: list[TimeStep] = []
@@ -99,7 +100,7 @@ class Environment:
         """Ends the step of which `finish_half` has given both `halves`."""
         self._latest, self._halves_on_host = _joined(self._halves_on_host), []
         self._count_step()
-        return self._latest if self.device.type == "cpu" else _joined(halves)
+        return self._latest if self._is_on_host else _joined(halves)
 
     def latest_on_host(self) -> TimeStep:
         """The result of the last step, in the CPU's memory."""
@@ -141,7 +142,7 @@ class Environment:
 
     def _on_device(self, time_step: TimeStep) -> TimeStep:
         """Pixels travel as `uint8`, and only once."""
-        if self.device.type == "cpu":
+        if self._is_on_host:
             return time_step
         return _map_once(partial(map_tensors, partial(send, device=self.device)), time_step)
 

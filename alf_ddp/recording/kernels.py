@@ -9,9 +9,11 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from alf_ddp.recording.arrays import numpy_call
 from alf_ddp.recording.tape import Operation, address
 
 _WITH_NUMBERS = {"add", "sub", "rsub", "mul", "div", "ge", "gt", "le", "lt"}
@@ -30,8 +32,9 @@ def bind(operations: list[Operation], outputs: list[Tensor]) -> Callable[[], Non
             calls.append(_quickest(operation))
 
     def play() -> None:
-        for call in calls:
-            call()
+        with np.errstate(all="ignore"):  # as torch does
+            for call in calls:
+                call()
 
     return play
 
@@ -43,7 +46,7 @@ def _quickest(operation: Operation) -> Callable[[], object]:
     kwargs = {key: _plain(value) for key, value in operation.kwargs.items()}
     for call in _candidates(name, args, kwargs, results, bool(operation.creates)):
         try:
-            with warnings.catch_warnings(action="error"):
+            with warnings.catch_warnings(action="error"), np.errstate(all="ignore"):
                 call()
         except (TypeError, RuntimeError, Warning):
             continue
@@ -71,6 +74,8 @@ def _candidates(
         name, args = "sub", [args[1], args[0], *args[2:]]
     elif name == "sum" and len(args) == 1:
         args = [*args, None]  # with `out`, it needs to be told the dimensions
+    if not kwargs and (call := numpy_call(name, args, out)):
+        yield call
     if not creates:
         if method := getattr(Tensor, name, None):
             yield partial(method, *args, **kwargs)
@@ -78,8 +83,10 @@ def _candidates(
         yield partial(out.copy_, args[0])
     elif name in ("zeros", "zeros_like", "new_zeros"):
         yield out.zero_
-    elif overload := getattr(getattr(torch.ops.aten, name), "grad_input", None):
-        yield partial(overload._op, *args, **kwargs, grad_input=out)
+    elif name.endswith("_backward"):
+        for kind in ("grad_input", "out"):
+            if overload := getattr(getattr(torch.ops.aten, name), kind, None):
+                yield partial(overload._op, *args, **kwargs, grad_input=out)
     else:
         for home in (torch._C._VariableFunctions, torch._C._nn):
             if function := getattr(home, name, None):
