@@ -1,0 +1,108 @@
+"""Runs a command, or our training, and watches it from outside."""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+@dataclass(frozen=True)
+class Run:
+    """`memory` is in bytes, and `metrics` are the rows of our metrics.jsonl."""
+
+    launched: float
+    seconds: float
+    memory: int
+    output: str
+    metrics: Sequence[dict[str, float]] = ()
+
+    @property
+    def printed(self) -> list[dict[str, float]]:
+        return [json.loads(line) for line in self.output.splitlines() if line.startswith('{"')]
+
+    @property
+    def start_up(self) -> float:
+        """The seconds from the launch until every worker had ended its first update."""
+        return max(line["first_update"] for line in self.printed) - self.launched
+
+    def after_warm_up(self, name: str) -> float:
+        """How much a metric grew from the first summary to the last."""
+        return self.metrics[-1][name] - self.metrics[0][name]
+
+
+def watch(command: Sequence[object]) -> Run:
+    """Runs `command` in an empty folder, since MuJoCo leaves a log. Exits if it fails."""
+    words = list(map(str, command))
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    ended = threading.Event()
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(1) as pool:
+        launched = time.time()
+        with subprocess.Popen(
+            words,
+            cwd=folder,
+            env=os.environ | {"PYTHONPATH": path},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        ) as job:
+            memory = pool.submit(_peak_memory, psutil.Process(job.pid), ended)
+            try:
+                output, errors = job.communicate()
+            finally:
+                ended.set()
+        seconds = time.time() - launched
+    if job.returncode:
+        sys.exit(f"{output}{errors}\nThis ended with status {job.returncode}: {shlex.join(words)}")
+    return Run(launched, seconds, memory.result(), output)
+
+
+def _peak_memory(root: psutil.Process, ended: threading.Event) -> int:
+    """Of the whole process tree. PSS counts a page once, however many processes share it."""
+    peak, pause = 0, 0.25
+    while not ended.wait(pause):
+        start, total = time.thread_time(), 0
+        with suppress(psutil.Error):
+            for process in [root, *root.children(recursive=True)]:
+                with suppress(psutil.Error):
+                    total += process.memory_full_info().pss
+        peak = max(peak, total)
+        # About 1% of a core. A fixed rate would slow a library that has 64 subprocesses.
+        pause = min(max(100 * (time.thread_time() - start), 0.25), 5)
+    return peak
+
+
+def length(warm_up: int, timed: int) -> list[str]:
+    """Gin settings for a run whose first summary ends its warm-up."""
+    return [
+        "TrainerConfig.num_env_steps=0",
+        f"TrainerConfig.num_iterations={warm_up + timed}",
+        f"TrainerConfig.summary_interval={warm_up}",
+    ]
+
+
+def train(name: str, gin: Sequence[str], flags: Sequence[str]) -> Run:
+    """`python -m alf_ddp.train` on a bundled file."""
+    settings = ["import benchmarks.peers.first_update", *gin]
+    with tempfile.TemporaryDirectory() as folder:
+        run = watch(
+            [
+                *(sys.executable, "-m", "alf_ddp.train", f"--gin_file={name}.gin"),
+                *(f"--gin_param={setting}" for setting in settings),
+                *(f"--root_dir={folder}", *flags),
+            ]
+        )
+        rows = Path(folder, "metrics.jsonl").read_text().splitlines()
+    return replace(run, metrics=list(map(json.loads, rows)))

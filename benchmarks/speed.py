@@ -1,0 +1,203 @@
+"""Steps/s, start-up and memory beside Stable-Baselines3 and skrl, each at its best setting.
+
+    python benchmarks/speed.py [--device cuda]
+
+An uncounted trial picks each library's setting. Each round then runs every library once, in turn.
+Run nothing else meanwhile. Given again, the command goes on where it stopped.
+"""
+
+import argparse
+import json
+import platform
+import re
+import subprocess
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from peers import report, runs
+from peers.report import LIBRARIES, OURS, SB3, Record
+from peers.workloads import WORKLOADS
+
+PEER_PACKAGES = [
+    "torch==2.13.0",
+    "stable_baselines3==2.9.2",
+    "skrl==2.1.1",
+    "gymnasium==1.4.0",
+    "ale-py==0.12.1",
+    "mujoco==4.2.0",
+    "imageio==2.39.0",
+    "opencv-python-headless==5.1.0.95",
+    "numpy==2.4.6",
+]
+OPTIONS = {
+    "subprocesses": "--subprocesses",
+    "compile": "--gin_param=TrainerConfig.compile=True",
+    "overlap": "--gin_param=create_environment.overlap=True",
+}
+
+Measurement = dict[str, float]
+
+
+class Setting(NamedTuple):
+    """Only ours has `workers`."""
+
+    threads: int
+    workers: int = 0
+    options: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        counts = {"worker": self.workers, "thread": self.threads}
+        words = [f"{n} {word}{'s' * (n > 1)}" for word, n in counts.items() if n]
+        return ", ".join([*words, *self.options])
+
+
+def candidates(name: str, library: str, cores: int, device: str) -> list[Setting]:
+    work = WORKLOADS[name]
+    threads = [cores] if work.is_atari else [1, cores]
+    is_halfcheetah = name == "ppo_halfcheetah"
+    if library != OURS:
+        settings = [Setting(count) for count in threads]
+        if is_halfcheetah or (work.is_atari and library == SB3):
+            settings.append(Setting(cores, options=("subprocesses",)))
+        return settings
+    settings = [Setting(count, workers=1) for count in threads]
+    if device == "cuda":
+        overlapped = [("overlap",), ("compile", "overlap")] if work.is_atari else []
+        settings += [Setting(threads[0], 1, options) for options in [("compile",), *overlapped]]
+    elif work.is_atari or is_halfcheetah:
+        settings.append(Setting(1, workers=min(cores, work.slots)))
+    return settings
+
+
+def measure(python: Path, device: str, name: str, library: str, setting: Setting) -> Measurement:
+    work = WORKLOADS[name]
+    flags = [f"--device={device}", *(OPTIONS[option] for option in setting.options)]
+    if library == OURS:
+        flags += [f"--num_workers={setting.workers}", f"--threads_per_worker={setting.threads}"]
+        run = runs.train(name, [*work.gin, *runs.length(work.warm_up, work.timed)], flags)
+        for key, expected in (("updates", work.updates), ("env_steps", work.slots * work.unroll)):
+            if (found := run.after_warm_up(key) / work.timed) != expected:
+                sys.exit(f"{name} did {found} {key} per iteration instead of {expected}.")
+        speed = run.after_warm_up("env_steps") / run.after_warm_up("seconds")
+    else:
+        script = runs.ROOT / "benchmarks" / "peers" / f"run_{library.lower()}.py"
+        run = runs.watch([python, script, name, f"--threads={setting.threads}", *flags])
+        speed = run.printed[-1]["steps_per_second"]
+    print(f"{name}, {library}, {setting}: {speed:,.0f} steps/s", file=sys.stderr)
+    return {"steps_per_second": speed, "start_up": run.start_up, "memory": run.memory}
+
+
+def complete(
+    name: str,
+    record: Record,
+    flags: argparse.Namespace,
+    cores: int,
+    run: Callable[[str, str, Setting], Measurement],
+    save: Callable[[], None],
+) -> None:
+    """Takes the measurements that a workload's record lacks."""
+
+    def fill(measured: dict[str, Any], settings: dict[str, list[Setting]]) -> None:
+        for library in LIBRARIES:
+            for setting in settings[library]:
+                if str(setting) not in measured.setdefault(library, {}):
+                    measured[library][str(setting)] = run(name, library, setting)
+                    save()
+
+    tried = {library: candidates(name, library, cores, flags.device) for library in LIBRARIES}
+    fill(record["trial"], tried)
+    settings = {}
+    for library, trial in record["trial"].items():
+        speeds = {each: trial[str(each)]["steps_per_second"] for each in tried[library]}
+        settings[library] = [max(speeds, key=speeds.__getitem__)]
+    record["chosen"] = {library: str(best) for library, (best,) in settings.items()}
+    if name == "ac_breakout" and flags.device == "cpu":
+        settings[OURS] = [Setting(1, workers=1), Setting(1, workers=2), *settings[OURS]]
+    record["rounds"] += [{} for _ in range(flags.rounds - len(record["rounds"]))]
+    for measured in record["rounds"][: flags.rounds]:
+        fill(measured, settings)
+
+
+def peer_python(folder: Path, install: bool) -> Path:
+    python = folder.absolute() / "bin" / "python"
+    if install:
+        if not python.exists():
+            subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        subprocess.run([python, "-m", "pip", "install", "--quiet", *PEER_PACKAGES], check=True)
+    return python
+
+
+def describe_machine(python: Path, device: str) -> dict[str, Any]:
+    def ask(python: object, imports: str, expression: str) -> Any:
+        code = f"import json, {imports}; print(json.dumps({expression}))"
+        return json.loads(runs.watch([python, "-c", code]).output.splitlines()[-1])
+
+    # In other processes, so that this one shares none of torch's pages with the contestants.
+    gpu = "torch.cuda.get_device_name()" if device == "cuda" else "None"
+    cores, gpu, ours, torch = ask(
+        sys.executable,
+        "torch, alf_ddp.distributed.hardware as hardware, alf_ddp",
+        f"[hardware.usable_cores(), {gpu}, alf_ddp.__version__, torch.__version__]",
+    )
+    names = ["stable_baselines3", "skrl", "torch"]
+    sb3, skrl, theirs = ask(python, "importlib.metadata as m", f"list(map(m.version, {names}))")
+    versions = {OURS: ours, "Stable-Baselines3 (SB3)": sb3, "skrl": skrl, "torch": torch}
+    if theirs.split("+")[0] != torch.split("+")[0]:
+        versions["the peers' torch"] = theirs
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    cpu = model[1] if model else platform.machine()
+    return {"cpu": cpu, "gpu": gpu, "cores": cores, "versions": versions}
+
+
+def take_measurements(results: dict[str, Any], path: Path, flags: argparse.Namespace) -> None:
+    def save() -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.with_suffix(".part").write_text(json.dumps(results, indent=1) + "\n")
+        path.with_suffix(".part").replace(path)
+
+    python = peer_python(flags.peer_venv, not flags.no_install)
+    machine = describe_machine(python, flags.device)
+    if results.setdefault("machine", machine) != machine:
+        sys.exit(f"{path} is from {results['machine']}, not {machine}. Give other --results.")
+    for name in flags.again:
+        results["workloads"].pop(name, None)
+    run = partial(measure, python, flags.device)
+    for name in dict.fromkeys([*flags.again, *flags.workloads]):
+        record = results["workloads"].setdefault(name, {"trial": {}, "rounds": []})
+        complete(name, record, flags, machine["cores"], run, save)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    names: dict[str, Any] = {"nargs": "+", "choices": WORKLOADS, "metavar": "WORKLOAD"}
+    parser.add_argument("--workloads", default=list(WORKLOADS), help=", ".join(WORKLOADS), **names)
+    parser.add_argument("--again", default=[], help="drop their measurements first", **names)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--output", type=Path, default=runs.ROOT / "docs")
+    parser.add_argument("--results", type=Path, help="all measurements; default: under runs/")
+    parser.add_argument("--report_only", action="store_true", help="measure nothing")
+    parser.add_argument("--peer_venv", type=Path, default=runs.ROOT / ".venv-peers")
+    parser.add_argument("--no_install", action="store_true", help="take that venv as it is")
+    flags = parser.parse_args()
+
+    path = flags.results or runs.ROOT / "runs" / f"speed-{flags.device}.json"
+    results = json.loads(path.read_text()) if path.exists() else {"workloads": {}}
+    if not flags.report_only:
+        take_measurements(results, path, flags)
+    if not (records := report.whole_rounds(results["workloads"])):
+        sys.exit(f"{path} holds no whole round.")
+    machine = results["machine"]
+    page = flags.output / ("speed-gpu.md" if machine["gpu"] else "speed.md")
+    page.parent.mkdir(parents=True, exist_ok=True)
+    text = report.markdown(machine, records)
+    page.write_text(report.with_table(page.read_text() if page.exists() else "# Speed\n", text))
+    report.draw(machine, records, page.with_suffix(".png"))
+    print(f"{text}\n\nThe measurements are in {path}. Delete it to measure anew.")
+
+
+if __name__ == "__main__":
+    main()
