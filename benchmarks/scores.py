@@ -1,6 +1,6 @@
-"""Trains the small bundled configurations on 3 seeds, and evaluates each greedily on 100 episodes.
+"""Trains bundled configurations on 3 seeds, and evaluates each greedily on 100 episodes.
 
-    python benchmarks/scores.py runs/scores
+    python benchmarks/scores.py runs/scores [NAME...]
 
 Runs that are finished are not repeated. The status is 1 if a median misses its target.
 """
@@ -24,6 +24,7 @@ TASKS = {
     "td3_pendulum": ("td3_pendulum.gin", [], -180, None),
     "ppo_lstm_cartpole": ("ppo_lstm_cartpole.gin", [], 400, None),
     "without_lstm": ("ppo_lstm_cartpole.gin", ["EncodingNetwork.lstm_hidden_size=None"], None, 100),
+    "ppo_halfcheetah": ("ppo_halfcheetah.gin", [], None, None),
 }
 
 
@@ -41,18 +42,23 @@ def train(folder: Path, file: str, params: list[str]) -> dict[str, float]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    root, missed = parser.parse_args().folder, False
+    parser.add_argument("names", nargs="*", default=TASKS)
+    flags, missed = parser.parse_args(), False
 
     print("| Configuration | Steps | Seeds 0, 1, 2 | Median | Target |\n|---|---|---|---|---|")
-    for name, (file, params, least, most) in TASKS.items():
+    for name in flags.names:
+        file, params, least, most = TASKS[name]
         means = []
         for seed in SEEDS:
-            folder = root / name / f"seed-{seed}"
+            folder = flags.folder / name / f"seed-{seed}"
             last = train(folder, file, [*params, f"TrainerConfig.random_seed={seed}"])
             means.append(load_policy(folder).evaluate(100).mean)
         median = statistics.median(means)
-        missed |= median < least if most is None else median > most
-        target = f"at least {least}" if most is None else f"at most {most}"
+        target = ""
+        if least is not None:
+            missed, target = missed or median < least, f"at least {least}"
+        elif most is not None:
+            missed, target = missed or median > most, f"at most {most}"
         each = ", ".join(f"{mean:.0f}" for mean in means)
         print(
             f"| `{name}` | {last['env_steps']:,} | {each} | {median:.0f} | {target} |", flush=True

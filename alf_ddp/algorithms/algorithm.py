@@ -1,7 +1,6 @@
 """The base class of all algorithms."""
 
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import nullcontext
+from collections.abc import Callable, Hashable
 from typing import Any, ClassVar
 
 import torch
@@ -14,10 +13,9 @@ from alf_ddp.algorithms.groups import Claim, Group, make_groups
 from alf_ddp.algorithms.learner import Learner, Partition
 from alf_ddp.algorithms.minibatches import Batching
 from alf_ddp.algorithms.optimizers import Adam, Optimizer
-from alf_ddp.algorithms.overlap import overlapped_steps
 from alf_ddp.algorithms.pace import Pace
 from alf_ddp.algorithms.recordings import Recordings
-from alf_ddp.algorithms.records import AlgStep, Choice, LossInfo, joined
+from alf_ddp.algorithms.records import AlgStep, LossInfo
 from alf_ddp.algorithms.rollout import BlockRollout, Rollout
 from alf_ddp.algorithms.schedules import Schedule
 from alf_ddp.distributed import activate_ddp, data_distributed
@@ -224,50 +222,6 @@ class Algorithm(nn.Module):
                 "It must return AlgStep(output=action, state=state)."
             )
         return step
-
-    def _take_slots_steps(self, count: int, act: Callable[[Rollout], Choice]) -> Iterator[Choice]:
-        """Takes `count` steps in the caller's slots, and gives each choice once it is taken."""
-        rollout = self._attached()
-        rollout.begin_unroll(self._placed_initial_state)
-        if rollout.environment.halves:
-            before = rollout.time_step
-            for choice in overlapped_steps(rollout, count, act, self._placed_initial_state):
-                self._note_slots_step(before, choice)
-                before = rollout.time_step
-                yield choice
-            return
-        for _ in range(count):
-            choice = act(rollout)
-            together("a step of the environments", self._advance_all_slots, choice)
-            if isinstance(rollout, BlockRollout):
-                rollout.follow(choice.state)
-            yield choice
-
-    def _choose_for_slots(self, rollout: Rollout) -> Choice:
-        def act(now: tuple[TimeStep, Any]) -> tuple[Any, AlgStep]:
-            time_step = self.normalizers.time_step(now[0])
-            return time_step.observation, self._choose(time_step, now[1])
-
-        now = rollout.time_step, rollout.state
-        observation, step = self._recordings.act(act, now) if self._recordings else act(now)
-        return Choice(observation, step.output, step.state, step.info, rollout.state)
-
-    def _advance_all_slots(self, blocks: list[Choice]) -> None:
-        rollout = self._attached()
-        before = rollout.time_step
-        # Blocks keep their own graphs.
-        with torch.no_grad() if self._block_rollouts else nullcontext():
-            choice = self._joined_choices(blocks)
-            rollout.advance(choice.action, choice.state)
-        self._note_slots_step(before, choice)
-
-    def _joined_choices(self, blocks: list[Choice]) -> Choice:
-        """What `_note_slots_step` and the environments need of the blocks' choices."""
-        return joined([Choice((), each.action, each.state, (), ()) for each in blocks])
-
-    def _note_slots_step(self, before: TimeStep, choice: Choice) -> None:
-        """After each step of all this worker's slots."""
-        self.normalizers.record(before.observation, self._attached().time_step)
 
     def _update_normalizers(self) -> None:
         if self.normalizers.has_news:

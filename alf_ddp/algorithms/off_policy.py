@@ -16,11 +16,11 @@ from alf_ddp.algorithms.learner import Partition
 from alf_ddp.algorithms.minibatch_update import learn_from
 from alf_ddp.algorithms.minibatches import Batching, MemberNoise, deal
 from alf_ddp.algorithms.optimizers import Optimizer
-from alf_ddp.algorithms.records import Choice, Transitions, joined
+from alf_ddp.algorithms.records import Choice, Transitions
 from alf_ddp.algorithms.replay import Replay
 from alf_ddp.algorithms.rollout import Rollout
+from alf_ddp.algorithms.stepping import choose, take_steps
 from alf_ddp.distributed.stopwatch import INFERENCE, LEARNING, stopwatch
-from alf_ddp.environments import TimeStep
 from alf_ddp.environments.environment import Environment
 from alf_ddp.errors import InputError, check_integer, check_number
 from alf_ddp.nesting import map_tensors
@@ -63,7 +63,7 @@ class OffPolicyAlgorithm(Algorithm):
         act = partial(self._explore_in_slots, environment.steps - replay.steps + random_steps)
         stopwatch.switch(INFERENCE)
         with torch.no_grad():
-            for _ in self._take_slots_steps(unroll_length, act):
+            for _ in take_steps(self, unroll_length, act, self._store_slots_step):
                 pass
         stopwatch.switch(LEARNING)
         self._update_normalizers()
@@ -81,20 +81,14 @@ class OffPolicyAlgorithm(Algorithm):
             learn_from(self, batch, share, noise, prepare=self._normalized_batch)
 
     def _explore_in_slots(self, is_random_until: float, rollout: Rollout) -> Choice:
-        choice = self._choose_for_slots(rollout)
+        choice = choose(self, rollout)
         if rollout.steps >= is_random_until:
             return choice
         space = rollout.environment.action_space
         return choice._replace(action=_random_like(choice.action, space, rollout.noise))
 
-    def _joined_choices(self, blocks: list[Choice]) -> Choice:
-        if len(blocks) == 1:
-            return blocks[0]
-        return joined([choice._replace(observation=()) for choice in blocks])
-
-    def _note_slots_step(self, before: TimeStep, choice: Choice) -> None:
+    def _store_slots_step(self, choice: Choice) -> None:
         assert self._replay is not None
-        super()._note_slots_step(before, choice)
         rollout = self._attached()
         on_host = rollout.environment.latest_on_host()
         self._replay.add(choice.action, choice.info, choice.before, rollout.time_step, on_host)

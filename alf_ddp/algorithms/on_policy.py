@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import nullcontext
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
@@ -14,6 +15,7 @@ from alf_ddp.algorithms.minibatch_update import learn_from
 from alf_ddp.algorithms.minibatches import Batching, Share, deal
 from alf_ddp.algorithms.records import Experience, LossInfo, joined, stack_steps, take_rows
 from alf_ddp.algorithms.rollout import is_empty
+from alf_ddp.algorithms.stepping import choose, take_steps
 from alf_ddp.distributed import data_distributed, no_sync
 from alf_ddp.distributed.stopwatch import INFERENCE, LEARNING, stopwatch
 from alf_ddp.environments import TimeStep
@@ -76,9 +78,8 @@ class OnPolicyAlgorithm(Algorithm):
         """Takes `unroll_length` steps in each of this worker's slots."""
         rollout = self._attached()
         steps, ends = [], []
-        for observation, action, state, info, before in self._take_slots_steps(
-            unroll_length, self._choose_for_slots
-        ):
+        choices = take_steps(self, unroll_length, partial(choose, self))
+        for observation, action, state, info, before in choices:
             result = rollout.time_step
             steps.append((observation, action, result.reward, result.is_first, info, before))
             ends.append((result, state))
