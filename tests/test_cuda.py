@@ -1,3 +1,4 @@
+import logging
 import shutil
 import warnings
 from functools import partial
@@ -124,17 +125,20 @@ def train_on_a_card(settings, folder):
         "create_environment.overlap=True",
     ],
 )
-def test_each_way_to_be_faster_on_a_card_gives_the_run_of_the_cpu(name, option):
+def test_each_way_to_be_faster_on_a_card_gives_the_run_of_the_cpu(name, option, monkeypatch):
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda x: replays.append(1) or replay(x))
     torch.compiler.reset()
-    torch._dynamo.utils.counters.clear()
     train_here(FLAGS[name], "cpu")
     train_on_a_card([*FLAGS[name], f"--gin_param={option}"], "card")
     assert_same_run("card", "cpu")
-    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+    assert bool(replays) == ("compile" in option and name in ("ppo-lstm", "dqn", "sac"))
 
 
 @pytest.mark.parametrize("kind", [ActorCriticAlgorithm, PPOAlgorithm, SacAlgorithm])
-def test_a_step_waits_for_the_card_only_to_fetch_its_actions(kind):
+def test_a_step_waits_for_the_card_only_to_fetch_its_actions(kind, monkeypatch):
+    monkeypatch.setattr(logging, "captureWarnings", lambda capture: None)
+
     def waits(iterations):
         config = TrainerConfig(algorithm_ctor=kind, unroll_length=20, num_iterations=iterations)
         torch.cuda.set_sync_debug_mode("warn")

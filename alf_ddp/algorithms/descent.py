@@ -21,7 +21,7 @@ def clip(
     if not gradients:
         return None
     norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
-    # A gradient that is not finite stays as it is, so that the error can name the parameter.
+    # On the CPU, a gradient that is not finite stays as it is: the error names its parameter.
     if limit is not None and (not norm.is_cpu or limit - 2 * _MARGIN < norm.item() < math.inf):
         torch._foreach_mul_(gradients, (limit / (norm + _MARGIN)).clamp_(max=1))
     return norm

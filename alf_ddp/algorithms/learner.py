@@ -23,6 +23,7 @@ from alf_ddp.distributed.optimizer_state import Piece, load_stretches, save_stre
 from alf_ddp.distributed.partitioned import holdings
 from alf_ddp.distributed.summaries import Summaries
 from alf_ddp.errors import NotFinite
+from alf_ddp.recording.tape import address
 
 _log = logging.getLogger(__name__)
 
@@ -84,6 +85,12 @@ class Learner:
     @property
     def trained(self) -> list[nn.Parameter]:
         return [p for group in self._groups for p in group.parameters if p.requires_grad]
+
+    @property
+    def has_torchs_optimizers(self) -> bool:
+        """Those leave parameters where they are. Another may give them new memory in each step."""
+        kinds = [type(holdings(optimizer)[0]) for optimizer in self._optimizers]
+        return all(kind.__module__.startswith("torch.optim.") for kind in kinds)
 
     def set_pace(self, settings: PaceSettings) -> None:
         self.pace = Pace(self._module, self._optimizers, self._summaries, settings)
@@ -159,7 +166,15 @@ class Learner:
         """What this worker's backward pass would give each of `trained`."""
         loss, seed = _seeded_mean(info, count)
         gradients = torch.autograd.grad(loss, self.trained, seed, allow_unused=True)
-        return [None if gradient is None else gradient.contiguous() for gradient in gradients]
+        own: list[Tensor | None] = []
+        for gradient in gradients:
+            # Two may share their memory, as an LSTM's biases do on CUDA, and be clipped twice.
+            if gradient is not None and any(
+                x is not None and address(x) == address(gradient) for x in own
+            ):
+                gradient = gradient.clone()
+            own.append(None if gradient is None else gradient.contiguous())
+        return own
 
     def check(self) -> None:
         """Raises what the updates on a device could not, since that would have made them wait."""
@@ -168,7 +183,8 @@ class Learner:
             mine = [
                 k for k, (total, _) in totals if k.startswith("loss") and not math.isfinite(total)
             ]
-            raise NotFinite(f"{self._blame(mine)} is not finite")
+            # Later updates have replaced the gradient that could name a parameter.
+            raise NotFinite(f"{_blamed_terms(mine) or 'the gradient'} is not finite")
 
     def _descend(
         self, progress: float, after_step: Callable[[], None], reports: list[_Report]
@@ -199,7 +215,7 @@ class Learner:
         elif not all(math.isfinite(norm.item()) for norm in norms):
             terms = [(k, v, info.mask) for info, _ in reports for k, v in _terms(info).items()]
             mine = [name for name, values, mask in terms if not _is_finite(values, mask)]
-            raise NotFinite(f"{self._blame(mine)} is not finite")
+            raise NotFinite(f"{_blamed_terms(mine) or self._blamed_gradient()} is not finite")
 
     def _zero_gradients(self) -> None:
         for group, optimizer in zip(self._groups, self._optimizers, strict=True):
@@ -222,12 +238,7 @@ class Learner:
         self._summaries.add(f"gradient_norm{suffix}", norm.item() if norm.is_cpu else norm)
         self._summaries.add(f"learning_rate{suffix}", rate)
 
-    def _blame(self, mine: list[str]) -> str:
-        """`mine` are this worker's terms of the loss that are not finite."""
-        names = {name for part in all_gather(mine, "the other workers' losses") for name in part}
-        if names:
-            parts = ", ".join(sorted(names - {"loss"}))
-            return f"the loss ({parts})" if parts else "the loss"
+    def _blamed_gradient(self) -> str:
         for name, parameter in self._module.named_parameters():
             if parameter.grad is not None and not _is_finite(parameter.grad.flatten()):
                 return f"the gradient of {name}"
@@ -248,6 +259,14 @@ def _seeded_mean(info: LossInfo, count: int | None) -> tuple[Tensor, Tensor]:
     # The seed is 1, or NaN if this worker's loss is not finite. So the averaged gradient tells
     # every worker about it, at no further collective.
     return loss, 1 + 0 * loss.detach()
+
+
+def _blamed_terms(mine: list[str]) -> str | None:
+    """Names the terms that are not finite on any worker. `mine` are this one's."""
+    names = {name for part in all_gather(mine, "the other workers' losses") for name in part}
+    if parts := ", ".join(sorted(names - {"loss"})):
+        return f"the loss ({parts})"
+    return "the loss" if names else None
 
 
 def _is_finite(values: Tensor, mask: Tensor | None = None) -> bool:

@@ -36,7 +36,10 @@ def is_bundled(algorithm: nn.Module) -> bool:
 
 
 class Recordings:
-    def __init__(self, learner: Learner, summaries: Summaries, compiles: bool) -> None:
+    """With `lasting`, each `.grad` stays as it is until the next update, at the cost of a copy."""
+
+    def __init__(self, learner: Learner, summaries: Summaries, compiles: bool, lasting: bool):
+        self._lasting = lasting
         self._learner, self._summaries = learner, summaries
         self._trained = learner.trained
         self._acting = Recorded("rollout_step", compiles)
@@ -79,7 +82,7 @@ class Recordings:
                 torch.autograd.backward(used, gradients)
             else:
                 for parameter, gradient in zip(used, gradients, strict=True):
-                    parameter.grad = gradient
+                    parameter.grad = gradient.clone() if self._lasting else gradient
             for entry in entries:
                 self._summaries.add_total(*entry)
 

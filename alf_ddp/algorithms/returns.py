@@ -60,6 +60,7 @@ def n_step_returns(reward: Any, terminated: Any, cut: Any, gamma: float) -> tupl
     Returns:
         The sum of rewards, the factor of V (0 after a termination) and `k`, each `[...]`.
     """
+    gamma = float(gamma)  # a NumPy scalar would decide the results' dtype
     xp: Any = torch if isinstance(reward, Tensor) else np
     total, discount = reward[0], gamma * (xp.ones_like(reward[0]) * ~terminated[0])
     steps = xp.ones_like(cut[0], dtype=xp.int64)

@@ -50,8 +50,8 @@ def take_steps(
         # Blocks keep their own graphs.
         with torch.no_grad() if algorithm._block_rollouts else nullcontext():
             if len(blocks) > 1:
-                unneeded = ("observation",) if store else ("observation", "info", "before")
-                choice = joined([each._replace(**dict.fromkeys(unneeded)) for each in blocks])
+                unneeded: dict[str, Any] = {} if store else {"info": (), "before": ()}
+                choice = joined([each._replace(observation=(), **unneeded) for each in blocks])
             whole.advance(choice.action, choice.state)
         note(before, choice)
 

@@ -12,11 +12,12 @@ from torch import Tensor
 
 from alf_ddp.distributed.stopwatch import ENVIRONMENT, stopwatch
 from alf_ddp.environments.environment import Environment
+from alf_ddp.environments.nests import build_nest, leaf_at
 from alf_ddp.environments.recipe import EnvironmentRecipe
 from alf_ddp.environments.slots import Episode
 from alf_ddp.environments.time_step import TimeStep
 from alf_ddp.errors import InputError
-from alf_ddp.nesting import map_leaves, tensors_in
+from alf_ddp.nesting import map_leaves
 from alf_ddp.randomness import derive_seed
 from alf_ddp.transfers import fetch, send
 
@@ -59,7 +60,7 @@ class BatchedEnvironment(Environment):
     def reset(self) -> TimeStep:
         seeds = [derive_seed(self._seed, "batch", slot, self.steps, bits=31) for slot in self.slots]
         observation, _ = self._env.reset(seed=seeds[0], options={"slot_seeds": seeds})
-        self._observation = self._taken(observation)
+        self._observation = self._observed(observation)
         no = torch.zeros(len(self.slots), dtype=torch.bool, device=self.device)
         return TimeStep(self._observation, no.to(self.dtype), no, no, ~no, self._observation)
 
@@ -74,8 +75,9 @@ class BatchedEnvironment(Environment):
         action = action.detach()
         action = action.clamp(*self._limits) if len(self._limits) == 2 else action + self._limits[0]
         with torch.no_grad():
-            *result, info = self._env.step(action.to(self._action_dtype))
-        observation, reward, terminated, truncated = map(self._taken, result)
+            observation, *result, info = self._env.step(action.to(self._action_dtype))
+        observation = self._observed(observation)
+        reward, terminated, truncated = map(self._taken, result)
         if not reward.shape == terminated.shape == truncated.shape == (len(self.slots),):
             raise InputError(
                 "The batched environment's reward, terminated and truncated must each have the "
@@ -92,7 +94,7 @@ class BatchedEnvironment(Environment):
             return torch.where(done.view(-1, *[1] * (final.dim() - 1)), final, following)
 
         # Where the simulator does not say how an episode ended, the step before is the nearest.
-        final = self._taken(info["final_obs"]) if "final_obs" in info else self._observation
+        final = self._observed(info["final_obs"]) if "final_obs" in info else self._observation
         self._observation = observation
         if (limit := self._recipe.reward_clip) is not None:
             reward = reward.clamp(-limit, limit)
@@ -132,14 +134,15 @@ class BatchedEnvironment(Environment):
     def close(self) -> None:
         self._env.close()
 
-    def _taken(self, nest: Any) -> Any:
-        """Copies, since simulators write each step into the same tensors."""
-        if not tensors_in(nest):
+    def _observed(self, nest: Any) -> Any:
+        """In the order of the space, whatever that of the simulator's dicts."""
+        return build_nest(self.observation_space, lambda path, _: self._taken(leaf_at(nest, path)))
+
+    def _taken(self, value: Any) -> Tensor:
+        """A copy, since simulators write each step into the same tensors."""
+        if not isinstance(value, Tensor):
             raise InputError(
-                f"The batched environment returned a {type(nest).__name__}; it must return "
+                f"The batched environment returned a {type(value).__name__}; it must return "
                 "tensors. For a Gymnasium environment, set create_environment.batched = False."
             )
-        return map_leaves(
-            lambda x: x.to(self.device, self.dtype if x.is_floating_point() else None, copy=True),
-            nest,
-        )
+        return value.to(self.device, self.dtype if value.is_floating_point() else None, copy=True)

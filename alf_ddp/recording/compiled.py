@@ -49,4 +49,9 @@ def compile_tape(operations: list[Operation], outputs: list[Tensor]) -> Callable
     mode = "reduce-overhead" if computed[0].is_cuda else None
     function = torch.compile(fx.GraphModule(torch.nn.Module(), graph), mode=mode, dynamic=False)
     targets = [tensor.detach() for tensor in computed]
-    return lambda: torch._foreach_copy_(targets, function(*inputs))
+
+    @torch.no_grad()  # in another mode it would be compiled again
+    def run() -> None:
+        torch._foreach_copy_(targets, function(*inputs))
+
+    return run

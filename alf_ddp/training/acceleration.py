@@ -30,8 +30,14 @@ def accelerate(config: TrainerConfig, algorithm: Algorithm) -> None:
         _check_compiler(algorithm._like().device)
     # Without train_step, the rollout's own graph is learned from. Blocks meet amid their steps.
     can_record = algorithm._defines("train_step") and not config.exact_blocks
-    if config.record_steps and can_record and is_bundled(algorithm):
-        algorithm._recordings = Recordings(algorithm._learner, algorithm._summaries, config.compile)
+    is_known = is_bundled(algorithm) and algorithm._learner.has_torchs_optimizers
+    if config.record_steps and can_record and is_known:
+        algorithm._recordings = Recordings(
+            algorithm._learner,
+            algorithm._summaries,
+            config.compile,
+            config.summarize_grads_and_vars,
+        )
     elif config.compile:
         for network in _networks(algorithm):
             network.compile()

@@ -22,6 +22,7 @@ from alf_ddp.environments.batched import open_environment
 from alf_ddp.environments.loaders import Env
 from alf_ddp.environments.recipe import is_native_atari
 from alf_ddp.environments.slots import Episode
+from alf_ddp.errors import InputError
 from alf_ddp.randomness import derive_seed, global_generators_kept, seed_global_generators
 from alf_ddp.training.config import TrainerConfig
 
@@ -99,6 +100,13 @@ def play_episodes(
                     action, state, _ = algorithm._choose(time_step, rollout.state, greedy)
                     if not go_on(action):
                         break
+                    if recipe.batched and environment.steps > _MOST_STEPS * -(
+                        -count // total_slots
+                    ):
+                        raise InputError(
+                            f"An episode of the evaluation has gone on for {_MOST_STEPS:,} steps. "
+                            "Give the batched environment a time limit."
+                        )
                     rollout.advance(action, state)
                     for _, episode in environment.take_episodes():
                         if missing[episode.slot]:

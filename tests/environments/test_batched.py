@@ -4,9 +4,10 @@ import gymnasium
 import pytest
 import torch
 
-from alf_ddp import InputError, evaluate
+from alf_ddp import InputError, evaluate, train
 from alf_ddp.environments import create_environment
 from alf_ddp.environments.batched import open_environment
+from alf_ddp.training import evaluation
 from examples.batched_environment import Pucks
 from tests.commands import ROOT, TRAIN, assert_same_run, gin_flags, metrics, run, train_here
 
@@ -74,6 +75,29 @@ def test_without_a_final_observation_the_one_before_stands_in():
 def test_what_is_not_a_batched_environment_is_refused(make, cause):
     with pytest.raises(InputError, match=cause):
         clocks(env_load_fn=make)
+
+
+class Shuffled(Pucks):
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.single_observation_space = gymnasium.spaces.Dict(
+            dict.fromkeys("ab", self.single_observation_space)
+        )
+
+    def reset(self, **options):
+        position, info = super().reset(**options)
+        return {"b": position, "a": -position}, info
+
+
+def test_dicts_come_in_the_order_of_the_space():
+    assert list(clocks(env_load_fn=Shuffled).reset().observation) == ["a", "b"]
+
+
+def test_an_evaluation_without_an_end_is_stopped(monkeypatch, capsys):
+    monkeypatch.setattr(evaluation, "_MOST_STEPS", 5)
+    flags = gin_flags(EXAMPLE, "TrainerConfig.num_iterations=1", "TrainerConfig.evaluate=True")
+    assert train.main([*flags, "--root_dir=run"]) == 2
+    assert "Give the batched environment a time limit" in capsys.readouterr().err
 
 
 def test_the_example_learns_resumes_and_can_be_evaluated(capsys):

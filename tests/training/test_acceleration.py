@@ -4,20 +4,36 @@ import shutil
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
 
-from alf_ddp.algorithms import PPOAlgorithm, PPOLoss, descent
+from alf_ddp.algorithms import (
+    Adam,
+    DqnAlgorithm,
+    LossInfo,
+    Optimizer,
+    PPOAlgorithm,
+    PPOLoss,
+    descent,
+)
+from alf_ddp.algorithms.groups import Group
+from alf_ddp.algorithms.learner import Learner
 from alf_ddp.algorithms.recordings import is_bundled
+from alf_ddp.distributed.summaries import Summaries
+from alf_ddp.environments import create_environment
 from alf_ddp.networks import ValueNetwork
 from alf_ddp.recording.recorded import _Recording
 from alf_ddp.train import main
+from alf_ddp.training import TrainerConfig, train
+from alf_ddp.training.writer import RunWriter
 from tests.commands import assert_same_run, gin_flags, metrics, train_here, weights
 from tests.training.test_equivalence import EPOCHS, FLAGS
 
 RECORDED = [name for name in FLAGS if name.startswith(("ppo", "dqn", "sac", "td3"))]
 RECORDED.remove("dqn-own-network")
+CARTPOLE = create_environment("CartPole-v1", 2)
 FLOAT32 = "--gin_param=TrainerConfig.dtype='float32'"
 OVERLAP = "--gin_param=create_environment.overlap=True"
 COMPILE = "--gin_param=TrainerConfig.compile=True"
@@ -48,6 +64,50 @@ def test_a_scheduled_clipping_range_is_not_frozen_into_a_recording():
     train_here([*flags, "--gin_param=TrainerConfig.record_steps=False"], "python")
     train_here(flags, "recorded")
     assert_same_run("recorded", "python", tolerance=0)
+
+
+class Moving(torch.optim.SGD):
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            parameter.data = parameter.data - 0.1 * parameter.grad
+
+
+class MovingSettings(Optimizer):
+    def build(self, parameters):
+        return Moving(parameters)
+
+
+def test_an_optimizer_that_moves_the_parameters_is_not_recorded_past(plays):
+    ctor = partial(PPOAlgorithm, optimizer=MovingSettings())
+    train(TrainerConfig(algorithm_ctor=ctor, num_iterations=2), CARTPOLE, "run", device="cpu")
+    assert not plays
+
+
+def test_gradients_outlive_a_minibatch_that_is_skipped(monkeypatch):
+    norms = []
+
+    def note(writer, _):
+        gradients = [parameter.grad for parameter in writer._module.parameters()]
+        norms.append(torch.nn.utils.get_total_norm(gradients).item())
+
+    monkeypatch.setattr(RunWriter, "add_summary", note)
+    settings = "summarize_grads_and_vars=True", "summary_interval=1"
+    train_here([*FLAGS["ppo-kl"], *(f"--gin_param=TrainerConfig.{x}" for x in settings)], "run")
+    assert norms == pytest.approx([0.5] * 5, rel=1e-4)
+
+
+def test_parameters_with_the_same_gradient_get_one_each():
+    pair = torch.nn.ParameterList([torch.zeros(1, 2), torch.zeros(1, 2)])
+    learner = Learner(pair, [Group("", Adam(), list(pair))], Summaries())
+    first, second = learner.gradients(LossInfo((pair[0] + pair[1]) * 2), 2)
+    first.zero_()
+    assert second.tolist() == [[1, 1]]
+
+
+def test_a_discount_from_numpy_leaves_the_dtype_alone():
+    ctor = partial(DqnAlgorithm, gamma=np.float64(0.9), n_step=2)
+    train(TrainerConfig(algorithm_ctor=ctor, num_iterations=2), CARTPOLE, "run", device="cpu")
+    assert metrics("run")[-1]["updates"] == 8
 
 
 def test_no_code_of_the_users_is_recorded():
@@ -111,6 +171,7 @@ def test_compiled_steps_give_the_same_run(name, monkeypatch):
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
     torch.compiler.reset()
+    monkeypatch.setattr(torch._dynamo.config, "error_on_recompile", name in RECORDED)
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
     train_here(FLAGS[name], "plain")
     train_here([*FLAGS[name], COMPILE], "compiled")
