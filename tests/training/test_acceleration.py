@@ -171,10 +171,10 @@ def test_compiled_steps_give_the_same_run(name, monkeypatch):
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
     torch.compiler.reset()
-    monkeypatch.setattr(torch._dynamo.config, "error_on_recompile", name in RECORDED)
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
     train_here(FLAGS[name], "plain")
-    train_here([*FLAGS[name], COMPILE], "compiled")
+    with torch._dynamo.config.patch(error_on_recompile=name in RECORDED):
+        train_here([*FLAGS[name], COMPILE], "compiled")
     assert len(graphs) >= 3
     assert_same_run("compiled", "plain")
 
