@@ -3,6 +3,7 @@
 usage: python -m alf_ddp.train --gin_file ac_cartpole.gin [--num_workers 2] [--root_dir DIR]
 """
 
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -69,6 +70,9 @@ def _train(arguments: list[str]) -> None:
     if not _FLAGS.gin_file:
         raise InputError("No --gin_file was given. Try --gin_file ac_cartpole.gin.")
     find_users_modules()
+    if "OMP_WAIT_POLICY" not in os.environ:
+        # Read as torch loads. Its idle threads would spin for milliseconds on the emulators' cores.
+        os.environ.setdefault("GOMP_SPINCOUNT", "1000")
 
     # Imported late, so that --help and a wrong flag do not wait for torch.
     from alf_ddp.distributed.hardware import workers_for_mode
