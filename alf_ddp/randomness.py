@@ -94,8 +94,8 @@ class SlotNoise(Noise):
         self._state["state"]["key"] = self._state["state"]["key"].tolist()
         self.seek(0)
 
-    def seek(self, step: int) -> None:
-        self._step, self._draw = step, 0
+    def seek(self, step: int, draw: int = 0) -> None:
+        self._step, self._draw = step, draw
 
     def uniform(self, shape: tuple[int, ...]) -> NDArray[np.float64]:
         rows = len(self.slots)

@@ -88,11 +88,15 @@ class FrameStore:
         if not shifted.all():
             self.add(observation, rows[~shifted])
 
-    def get(self, rows: Indices, positions: Indices) -> Any:
-        """Observations `[T, N, ...]` for `rows`, `[N]`, and `positions`, `[T, N]`."""
+    def places(self, rows: Indices, positions: Indices) -> Indices:
+        """Where the frames lie of the observations of `rows`, `[N]`, at `positions`, `[T, N]`."""
         if self._stack > 1:
             rows, positions = rows[:, None], positions[..., None] + np.arange(1 - self._stack, 1)
-        return take_rows(self._frames, rows * self._capacity + positions % self._capacity)
+        return rows * self._capacity + positions % self._capacity
+
+    def get(self, places: Indices) -> Any:
+        """Observations `[T, N, ...]`."""
+        return take_rows(self._frames, places)
 
     def state_dict(self, row: int) -> dict[str, Any]:
         written = int(self.written[row])

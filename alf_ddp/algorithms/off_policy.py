@@ -58,7 +58,6 @@ class OffPolicyAlgorithm(Algorithm):
         rollout, plan, replay = self._attached(), self._batching, self._replay
         assert replay is not None
         environment = rollout.environment
-        size, length = plan.mini_batch_size or 0, plan.mini_batch_length or 0
         random_steps = plan.initial_collect_steps / environment.total_slots
         act = partial(self._explore_in_slots, environment.steps - replay.steps + random_steps)
         stopwatch.switch(INFERENCE)
@@ -67,15 +66,22 @@ class OffPolicyAlgorithm(Algorithm):
                 pass
         stopwatch.switch(LEARNING)
         self._update_normalizers()
-        if replay.steps < max(random_steps, length):
-            return
-        noise = rollout.minibatch_noise
-        for _ in range(plan.num_updates_per_train_iter or 0):
-            share = deal(self.num_updates * size, size, rollout.slots, environment.total_slots)
-            noise.seek(self.num_updates)
-            where = MemberNoise(noise, share).uniform(share.rows.shape)
-            rows = share.rows + rollout.rows.start
-            batch = replay.sample(rows, where, length, self.n_step, self.gamma)
+        if replay.steps >= max(random_steps, plan.mini_batch_length or 0):
+            self._learn_from_replay(replay, rollout)
+
+    def _learn_from_replay(self, replay: Replay, rollout: Rollout) -> None:
+        plan, environment, noise = self._batching, rollout.environment, rollout.minibatch_noise
+        size, length = plan.mini_batch_size or 0, plan.mini_batch_length or 0
+        updates = range(self.num_updates, self.num_updates + (plan.num_updates_per_train_iter or 0))
+        shares, uniforms = [], []
+        for update in updates:
+            shares.append(deal(update * size, size, rollout.slots, environment.total_slots))
+            noise.seek(update)
+            uniforms.append(MemberNoise(noise, shares[-1]).uniform(shares[-1].rows.shape))
+        rows = [share.rows + rollout.rows.start for share in shares]
+        batches = replay.samples(rows, uniforms, length, self.n_step, self.gamma)
+        for update, share, batch in zip(updates, shares, batches, strict=True):
+            noise.seek(update, draw=1)  # the first chose the members
             if replay.device != environment.device:
                 batch = map_tensors(lambda x: send(x, environment.device), batch)
             learn_from(self, batch, share, noise, prepare=self._normalized_batch)

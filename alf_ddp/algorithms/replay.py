@@ -1,7 +1,7 @@
 """The latest steps of each slot, from which sequences with n-step returns are drawn."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -96,7 +96,19 @@ class Replay:
         self, rows: Indices, uniform: NDArray[np.float64], length: int, n_step: int, gamma: float
     ) -> Transitions:
         """Sequences `[length, N]` from the slots `rows`, `[N]`. `uniform`, `[N]`, says where."""
+        return next(self.samples([rows], [uniform], length, n_step, gamma))
+
+    def samples(
+        self,
+        all_rows: Sequence[Indices],
+        uniforms: Sequence[NDArray[np.float64]],
+        length: int,
+        n_step: int,
+        gamma: float,
+    ) -> Iterator[Transitions]:
+        """Several `sample`s. The arithmetic is done for all at once, the gathering for each."""
         positions, rewards, terminated, done = self._arrays
+        rows, uniform = np.concatenate(all_rows), np.concatenate(uniforms)
         oldest = self._oldest[rows]
         starts = oldest + (uniform * (self.steps - length + 1 - oldest)).astype(np.int64)
         times = starts + np.arange(length)[:, None]
@@ -104,19 +116,17 @@ class Replay:
         indices = self._index(rows, ahead)
         cut = done[indices] | (ahead == self.steps - 1)
         reward, discount, steps = n_step_returns(rewards[indices], terminated[indices], cut, gamma)
-        last = self._index(rows, times + steps - 1) if n_step > 1 else indices[0]
-        choices = take_rows(tuple(self._columns[_CHOICES:]), indices[0])
-        action, info, state = with_tensors(self._choice, choices)
-        return Transitions(
-            observation=self._frames.get(rows, positions[indices[0], 0]),
-            action=action,
-            reward=send(reward, self.device),
-            discount=send(discount, self.device),
-            next_observation=self._frames.get(rows, positions[last, 1]),
-            done=send(done[indices[0]], self.device),
-            info=info,
-            state=state,
-        )
+        now = self._frames.places(rows, positions[indices[0], 0])
+        following = self._frames.places(rows, positions[self._index(rows, times + steps - 1), 1])
+        columns = indices[0], now, following, reward, discount, done[indices[0]]
+        choices, stop = tuple(self._columns[_CHOICES:]), 0
+        for size in map(len, all_rows):
+            start, stop = stop, stop + size
+            index, now, following, *facts = [x[:, start:stop].copy() for x in columns]
+            action, info, state = with_tensors(self._choice, take_rows(choices, index))
+            reward, discount, is_last = [send(each, self.device) for each in facts]
+            first, second = self._frames.get(now), self._frames.get(following)
+            yield Transitions(first, action, reward, discount, second, is_last, info, state)
 
     def state_dict(self) -> list[dict[str, Any]]:
         """For each slot, its steps from the oldest on, as views of the storage."""
