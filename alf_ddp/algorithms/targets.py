@@ -7,7 +7,7 @@ from functools import partial
 from typing import TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from alf_ddp.distributed.blocks import once
 from alf_ddp.errors import InputError, check_number, check_positive
@@ -28,11 +28,22 @@ def check_tau(name: str, tau: float) -> None:
 @torch.no_grad()
 def move_target(target: nn.Module, network: nn.Module, tau: float) -> None:
     """`target += tau * (network - target)`. Buffers are copied."""
-    if any(parameter.requires_grad for parameter in target.parameters()):
+    (parameters, buffers), (sources, originals) = _tensors(target), _tensors(network)
+    if any(parameter.requires_grad for parameter in parameters):
         raise InputError("move_target takes first the target, as target_copy made it.")
-    torch._foreach_lerp_(list(target.parameters()), list(network.parameters()), tau)
-    for old, new in zip(target.buffers(), network.buffers(), strict=True):
+    torch._foreach_lerp_(parameters, sources, tau)
+    for old, new in zip(buffers, originals, strict=True):
         old.copy_(new)
+
+
+def _tensors(root: nn.Module) -> tuple[list[Tensor], list[Tensor]]:
+    """Its parameters and its buffers, each once. torch's own walks are slow: they build names."""
+    modules = [root]
+    for module in modules:
+        modules += [x for x in module._modules.values() if x is not None and x not in modules]
+    parameters = {id(x): x for m in modules for x in m._parameters.values() if x is not None}
+    buffers = {id(x): x for m in modules for x in m._buffers.values() if x is not None}
+    return list(parameters.values()), list(buffers.values())
 
 
 @contextmanager

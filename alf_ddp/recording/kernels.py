@@ -72,6 +72,8 @@ def _candidates(
         args = [args[0], torch.tensor(args[1], dtype=args[0].dtype), *args[2:]]
     if name == "rsub":
         name, args = "sub", [args[1], args[0], *args[2:]]
+    elif name == "mm" and args[0].shape[1] == 1:
+        name = "mul"  # as in the gradient of a value's head; there is nothing to add up
     elif name == "sum" and len(args) == 1:
         args = [*args, None]  # with `out`, it needs to be told the dimensions
     if not kwargs and (call := numpy_call(name, args, out)):
