@@ -37,10 +37,13 @@ def learn_from(
         return info, count
 
     steps_per_call = batch.done.shape[0] if is_empty(batch.state) else 1
-    recordings, variant = algorithm._recordings, algorithm._loss_variant()
-    backward = None
+    recordings, backward = algorithm._recordings, None
     with sampling.drawing_from(MemberNoise(noise, share, steps_per_call), not share.is_padding):
-        if recordings and variant is not None and not algorithm._pace:
+        if (
+            recordings
+            and not algorithm._pace
+            and (variant := algorithm._loss_variant()) is not None
+        ):
             key = variant, share.size, share.is_padding
             in_ddp = algorithm._call_in_ddp if algorithm._ddp_activated_rank >= 0 else None
             info, count, backward = recordings.differentiate(loss_of, batch, key, in_ddp)

@@ -33,8 +33,16 @@ class ActionBox(nn.Module):
         self.register_buffer("bounded", torch.tensor(bounded))
         self.register_buffer("centre", torch.tensor((high + low) / 2, dtype=torch.float32))
         self.register_buffer("radius", torch.tensor((high - low) / 2, dtype=torch.float32))
-        # As MuJoCo's are. The arithmetic would change nothing, and be a good part of a small step.
-        self._is_unit = bool((low == -1).all() and (high == 1).all())
+        self._find_short_cuts()
+
+    def _find_short_cuts(self) -> None:
+        """Arithmetic that changes nothing is still a good part of a small step."""
+        self._is_unit = bool((self.centre == 0).all() and (self.radius == 1).all())
+        self._some_are_bounded = bool(self.bounded.any())
+
+    def _load_from_state_dict(self, *args: Any, **options: Any) -> None:
+        super()._load_from_state_dict(*args, **options)
+        self._find_short_cuts()
 
     def from_unit(self, unit: Tensor) -> Tensor:
         return unit if self._is_unit else self.centre + self.radius * unit

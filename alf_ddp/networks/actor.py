@@ -56,7 +56,6 @@ class _NormalHead(ActionBox):
         entries = math.prod(space.shape)
         self.mean = initialized(nn.Linear(size, entries), _OUTPUT_GAIN)
         self.log_std = nn.Parameter(torch.full(space.shape, math.log(std)))
-        self._some_are_bounded = bool(self.bounded.any())
         self.log_std_change = None
         if state_dependent:
             self.log_std_change = initialized(nn.Linear(size, entries), _OUTPUT_GAIN)

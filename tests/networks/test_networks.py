@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from alf_ddp import InputError
 from alf_ddp.networks import ActorDistributionNetwork, EncodingNetwork, QNetwork, ValueNetwork
+from alf_ddp.networks.action_box import ActionBox
 from alf_ddp.networks.wide_linear import WideLinear
 
 FRAMES = spaces.Box(0, 255, (4, 84, 84), np.uint8)
@@ -154,3 +155,9 @@ def test_a_recurrent_core_remembers_through_its_state_alone(core):
     first, state = network(seen, network.initial_state(1))
     assert network(seen, state)[0] != first
     assert network(seen, network.initial_state(1))[0] == first
+
+
+def test_a_loaded_box_converts_by_its_stored_bounds():
+    box = ActionBox(spaces.Box(-1, 1, (1,)))
+    box.load_state_dict(ActionBox(spaces.Box(0, 4, (1,))).state_dict())
+    assert box.from_unit(torch.ones(1)).item() == 4
