@@ -1,0 +1,106 @@
+"""Which steps of the bundled files run from recordings. Both ways give the same results, so
+nothing else would show that a fast path has been lost."""
+
+import inspect
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+import alf_ddp
+from alf_ddp.algorithms import (
+    ActorCriticAlgorithm,
+    DqnAlgorithm,
+    PPOAlgorithm,
+    SacAlgorithm,
+    Td3Algorithm,
+)
+from tests.commands import metrics, train_gin
+
+RECORDED, PYTHON = "recorded", "Python"
+SLOTS = 2
+
+
+def actor_critic(updates):
+    return ActorCriticAlgorithm, updates, {"unroll_length": 2, "num_iterations": updates}
+
+
+def ppo(steps, updates=24):
+    """One unroll of the `steps` that fill a bundled minibatch, so that all have one shape."""
+    settings = {"unroll_length": steps // SLOTS, "num_updates_per_train_iter": updates}
+    return PPOAlgorithm, updates, settings | {"num_iterations": 1}
+
+
+def replay(algorithm, updates=32):
+    settings = {"unroll_length": 16, "num_iterations": 2, "replay_buffer_length": 64}
+    settings |= {"initial_collect_steps": 0, "num_updates_per_train_iter": updates // 2}
+    return algorithm, updates, settings
+
+
+# Acting, learning, and a short run that keeps the file's networks and minibatch size.
+TABLE = {
+    # Actor-critic learns through the graph of its own rollout.
+    "ac_breakout.gin": (PYTHON, PYTHON, actor_critic(12)),
+    "ac_cartpole.gin": (PYTHON, PYTHON, actor_critic(32)),
+    "ac_pendulum.gin": (PYTHON, PYTHON, actor_critic(32)),
+    "dqn_breakout.gin": (RECORDED, RECORDED, replay(DqnAlgorithm, 12)),
+    "dqn_cartpole.gin": (RECORDED, RECORDED, replay(DqnAlgorithm)),
+    # The tensors of an update take over 64 MB.
+    "ppo_breakout.gin": (RECORDED, PYTHON, ppo(256, 12)),
+    "ppo_cartpole.gin": (RECORDED, RECORDED, ppo(200)),
+    "ppo_halfcheetah.gin": (RECORDED, RECORDED, ppo(250)),
+    "ppo_lstm_cartpole.gin": (RECORDED, RECORDED, ppo(64 * 8)),
+    "ppo_pendulum.gin": (RECORDED, RECORDED, ppo(250)),
+    "sac_halfcheetah.gin": (RECORDED, RECORDED, replay(SacAlgorithm)),
+    "sac_pendulum.gin": (RECORDED, RECORDED, replay(SacAlgorithm)),
+    "td3_pendulum.gin": (RECORDED, RECORDED, replay(Td3Algorithm, 48)),  # two kinds of update
+}
+
+
+def verdict(calls, steps):
+    """A recorded step may run as Python now and then, to be made and checked: 6 of the first 12."""
+    if calls >= steps:
+        return PYTHON
+    return RECORDED if 0 < calls <= steps * 2 / 3 else f"unclear: {calls} calls in {steps} steps"
+
+
+def observe(file, *params):
+    """How the run acted and learned. A patch or a hook would itself turn recording off."""
+    algorithm, updates, settings = TABLE[file][2]
+    acting, learning = (
+        inspect.unwrap(method).__code__ for method in (algorithm.rollout_step, algorithm.calc_loss)
+    )
+    calls = Counter()
+
+    def count(frame, *_):
+        """Returns nothing, so Python reports only calls: quicker than `sys.setprofile`."""
+        if frame.f_code is acting or frame.f_code is learning:
+            calls[frame.f_code] += 1
+
+    short = [f"TrainerConfig.{name}={value}" for name, value in settings.items()]
+    short.append(f"create_environment.num_parallel_environments={SLOTS}")
+    before = sys.gettrace()
+    sys.settrace(count)
+    try:
+        train_gin("run", file, *short, *params)
+    finally:
+        sys.settrace(before)
+    last = metrics("run")[-1]
+    assert last["updates"] == updates
+    return verdict(calls[acting], last["env_steps"] // SLOTS), verdict(calls[learning], updates)
+
+
+def test_the_table_has_every_bundled_file():
+    bundled = {path.name for path in Path(alf_ddp.__file__).parent.rglob("*.gin")}
+    assert set(TABLE) == bundled - {"atari.gin"}  # which is only included
+
+
+@pytest.mark.parametrize("file", TABLE)
+def test_a_bundled_file_acts_and_learns_as_the_table_says(file):
+    assert observe(file) == TABLE[file][:2]
+
+
+@pytest.mark.parametrize("file", ["ppo_cartpole.gin", "dqn_cartpole.gin"])
+def test_without_record_steps_every_step_runs_as_python(file):
+    assert observe(file, "TrainerConfig.record_steps=False") == (PYTHON, PYTHON)
