@@ -15,6 +15,7 @@ if TYPE_CHECKING:
         no_sync,
     )
     from alf_ddp.policies import load_policy
+    from alf_ddp.recording import recordable
 
 __version__ = "0.1.0"
 
@@ -29,6 +30,7 @@ __all__ = [
     "global_mean_loss",
     "load_policy",
     "no_sync",
+    "recordable",
 ]
 
 
@@ -36,5 +38,5 @@ def __getattr__(name: str) -> Any:
     # Importing torch takes seconds, which `--help` and `compare` should not pay.
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    home = {"Algorithm": "algorithms", "load_policy": "policies"}.get(name, "distributed")
-    return getattr(import_module(f"{__name__}.{home}"), name)
+    homes = {"Algorithm": "algorithms", "load_policy": "policies", "recordable": "recording"}
+    return getattr(import_module(f"{__name__}.{homes.get(name, 'distributed')}"), name)

@@ -41,7 +41,7 @@ def _launch(command: Sequence[str], _: list[str]) -> None:
     if _FLAGS.threads_per_worker is not None:
         check_integer("--threads_per_worker", _FLAGS.threads_per_worker, 1)
 
-    from alf_ddp.adaptive.script import launch_script  # late, so that --help does not load torch
+    from alf_ddp.adaptive.workers import launch_script
 
     settings = _FLAGS.threads_per_worker, _FLAGS.collective_timeout, _FLAGS.max_restarts
     launch_script(command, _FLAGS.num_workers, *settings)

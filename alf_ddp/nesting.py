@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+from alf_ddp.torch_internals import tree_leaves, tree_map, tree_map_only
 
 
 def map_tensors(function: Callable[[Tensor], Any], nest: Any) -> Any:

@@ -76,7 +76,7 @@ def _train(arguments: list[str]) -> None:
 
     # Imported late, so that --help and a wrong flag do not wait for torch.
     from alf_ddp.distributed.hardware import workers_for_mode
-    from alf_ddp.training.gin_run import train_from_gin
+    from alf_ddp.settings.gin_run import train_from_gin
     from alf_ddp.training.run import Placement
 
     workers = workers_for_mode(_FLAGS.distributed, _FLAGS.num_workers, _FLAGS.device)

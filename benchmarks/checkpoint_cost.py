@@ -19,11 +19,11 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from alf_ddp.algorithms.frames import frames_needed
-from alf_ddp.algorithms.replay import Replay
+from alf_ddp.data.frames import frames_needed
+from alf_ddp.data.replay import Replay
 from alf_ddp.distributed.checkpoints import CheckpointFolder
+from alf_ddp.distributed.stop_vote import SAVE_SECONDS
 from alf_ddp.environments import TimeStep
-from alf_ddp.training.checkpointer import DEFAULT_SECONDS
 
 SLOTS, ROUNDS = 8, 3
 
@@ -40,7 +40,7 @@ def breakout(folder: Path) -> None:
     size = sum(path.stat().st_size for path in folder.glob("checkpoints/000000009/*"))
     print(
         f"Breakout: {size / 1e6:.0f} MB in {statistics.median(times):.2f} s ({min(times):.2f} to "
-        f"{max(times):.2f}), {statistics.median(times) / DEFAULT_SECONDS:.3%} of the interval"
+        f"{max(times):.2f}), {statistics.median(times) / SAVE_SECONDS:.3%} of the interval"
     )
 
 
@@ -58,7 +58,7 @@ def save(folder: Path, steps: int) -> tuple[float, int]:
     """The seconds, and by how much the peak of memory rose."""
     replay, observation = empty_replay(steps)
     no = torch.zeros(SLOTS, dtype=torch.bool)
-    for _ in range(steps // SLOTS * 5 // 4):  # so that the rings wrap
+    for _ in range(steps // SLOTS * 5 // 4):  # so that the buffers wrap
         replay.add(no.long(), (), (), TimeStep(observation, no.float(), no, no, no, observation))
     before, start = peak_bytes(), time.perf_counter()
     CheckpointFolder(folder).save(1, lambda: {"replay": replay.state_dict()}, keep=1)

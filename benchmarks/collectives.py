@@ -26,11 +26,10 @@ import torch
 from peers import runs
 from peers.report import table
 
-from alf_ddp.algorithms import off_policy, on_policy
-from alf_ddp.algorithms.learner import Learner
 from alf_ddp.distributed.launch import launch
+from alf_ddp.engine.update import Update
+from alf_ddp.settings.gin_run import train_from_gin
 from alf_ddp.training.drift import DriftWatch
-from alf_ddp.training.gin_run import train_from_gin
 from alf_ddp.training.reporter import Reporter
 from alf_ddp.training.run import Placement
 
@@ -44,12 +43,7 @@ SHRUNK = {
 WARM_UP, COUNTED = 3, 3  # iterations
 UPDATE, ITERATION, REPORT = "update", "iteration", "report"
 # Whatever is made outside these calls belongs to the iteration.
-CALLS = [
-    (Learner, "update", UPDATE),
-    (on_policy, "learn_from", UPDATE),
-    (off_policy, "learn_from", UPDATE),
-    (Reporter, "report", REPORT),
-]
+CALLS = [(Update, "__call__", UPDATE), (Reporter, "report", REPORT)]
 
 Collective = tuple[str, int]  # its name, and bytes
 Span = tuple[int, int]  # nanoseconds, by the recorder's clock

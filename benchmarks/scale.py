@@ -59,7 +59,7 @@ def growth(name: str, timed: int, rounds: int) -> list[list[str]]:
 
 def own_cost(gin: list[str], folder: str) -> tuple[float, float, float]:
     """Trains as a worker. Gives its CPU seconds with and without gloo's threads, and its MB."""
-    from alf_ddp.training.gin_run import train_from_gin
+    from alf_ddp.settings.gin_run import train_from_gin
     from alf_ddp.training.reporter import Reporter
     from alf_ddp.training.run import Placement
 

@@ -1,12 +1,14 @@
 """Runs the commands as users do, and reads what they wrote."""
 
+import inspect
 import json
 import os
 import subprocess
 import sys
 import time
 import uuid
-from contextlib import suppress
+from collections import Counter
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import gin
@@ -113,6 +115,27 @@ def run(*arguments):
         return command.output
 
 
+@contextmanager
+def counting_calls(*functions):
+    """By name. It observes from outside, since a patch or a hook would turn recording off."""
+    names, calls = {inspect.unwrap(each).__code__: each.__name__ for each in functions}, Counter()
+
+    def note(frame, *_):
+        if frame.f_code in names:
+            calls[names[frame.f_code]] += 1
+
+    before = sys.gettrace()
+    sys.settrace(note)
+    try:
+        yield calls
+    finally:
+        sys.settrace(before)
+
+
+def execution(folder):
+    return json.loads(Path(folder, "run.json").read_text())["starts"][-1]["execution"]
+
+
 def episodes(folder):
     return np.loadtxt(Path(folder, "episodes.csv"), delimiter=",", skiprows=1, ndmin=2)
 
@@ -125,14 +148,14 @@ def weights(folder):
     return load_file(Path(folder, "model.safetensors"))
 
 
-def assert_same_run(actual, expected, tolerance=1e-9, weights_tolerance=None, ignored=None):
+def assert_same_run(actual, expected, tolerance=1e-9, weights_tolerance=None, ignored=()):
     assert len(episodes(expected)) > 0
     np.testing.assert_allclose(episodes(actual), episodes(expected), rtol=0, atol=tolerance)
     most = tolerance if weights_tolerance is None else weights_tolerance
     torch.testing.assert_close(weights(actual), weights(expected), rtol=0, atol=most)
     untimed = [
         [
-            {k: v for k, v in row.items() if "second" not in k and k != ignored}
+            {k: v for k, v in row.items() if "second" not in k and k not in ignored}
             for row in metrics(folder)
         ]
         for folder in (actual, expected)

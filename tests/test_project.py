@@ -1,6 +1,7 @@
 """The package as a whole: its layers, its weight, and its wheel."""
 
 import ast
+import re
 import shutil
 import subprocess
 import sys
@@ -14,9 +15,18 @@ from tests.commands import ROOT, run
 PACKAGE = ROOT / "alf_ddp"
 LAYERS = [
     *("__main__", "train", "compare", "evaluate", "export", "launch", "command"),
-    *("comparison", "policies", "training", "algorithms"),
+    *("comparison", "policies", "settings", "training", "storage"),
+    *("engine", "algorithms", "optim", "data"),
     *("networks", "environments", "adaptive", "distributed", "recording"),
-    *("gin_settings", "run_folder", "nesting", "transfers", "randomness", "errors"),
+    *(
+        "gin_settings",
+        "run_folder",
+        "nesting",
+        "transfers",
+        "randomness",
+        "torch_internals",
+        "errors",
+    ),
 ]
 
 
@@ -34,6 +44,29 @@ def test_imports_go_one_way():
         for name in imported_names(path):
             if name.startswith("alf_ddp."):
                 assert LAYERS.index(name.split(".")[1]) >= layer, f"{path} imports {name}"
+
+
+def private_names_used(path):
+    """Those that it takes from a module, or from an object other than `self`."""
+    names = {part for name in imported_names(path) for part in name.split(".")}
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Attribute) and not re.match(
+            r"self$|gin\.|os$", ast.unparse(node.value)
+        ):
+            names.add(node.attr)
+    return {name for name in names if re.match("_[^_]", name)} - {
+        "_replace",
+        "_make",
+        "_asdict",
+        "_fields",
+    }
+
+
+def test_private_names_are_used_only_where_they_are_defined_and_torchs_in_one_file():
+    for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "torch_internals.py"}:
+        own = set(re.findall(r"(?:def |self\.|kind\.)(_\w+)", path.read_text()))
+        own.add("_ddp_activated_rank" if path.name == "decorator.py" else "")  # documented
+        assert private_names_used(path) <= own, path
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from alf_ddp.distributed.processes import exit_now
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    ["alf_ddp.training.gin_run", "torch._dynamo", "torch.utils.tensorboard", "pytest"]
+    ["alf_ddp.settings.gin_run", "torch._dynamo", "torch.utils.tensorboard", "pytest"]
 )
 
 

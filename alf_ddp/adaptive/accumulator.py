@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from alf_ddp.adaptive.noise_scale import NoiseScale
 from alf_ddp.errors import InputError
+from alf_ddp.torch_internals import after_backward_pass, version
 
 _log = logging.getLogger(__name__)
 
@@ -25,7 +26,6 @@ class Part(NamedTuple):
         size: its samples; 0 if it is only padding.
         total: the samples of the whole step, over all parts and workers.
         weight: what to multiply its gradient by, so that DDP's average is the global mean.
-        scale: by what its loss exceeds the mean over its samples.
     """
 
     size: float
@@ -33,7 +33,6 @@ class Part(NamedTuple):
     is_first: bool
     is_last: bool
     weight: float
-    scale: float = 1.0
 
 
 class Accumulator:
@@ -93,15 +92,14 @@ class Accumulator:
             self._refuse_if_cleared(part)
             self._in_pass = True
             # A callback that a callback queues runs after all others, DDP's among them.
-            queue = torch.autograd.Variable._execution_engine.queue_callback
-            queue(partial(queue, partial(self._end_pass, parameter)))
+            after_backward_pass(partial(after_backward_pass, partial(self._end_pass, parameter)))
         (gradient,) = gradients
         if part.is_last:
             self._release(parameter)
         if gradient is None:
             return None
         if part.size and self._noise:
-            self._noise.add(parameter, gradient.detach(), part.size / part.scale**2)
+            self._noise.add(parameter, gradient.detach(), part.size)
         if part.is_last and not part.size:
             return (None,)  # padding's gradient may be NaN, as is the mean of nothing
         if part.is_last:
@@ -148,7 +146,7 @@ class Accumulator:
 
 
 def _version_of_gradient(parameter: Tensor) -> object:
-    return None if parameter.grad is None else (id(parameter.grad), parameter.grad._version)
+    return None if parameter.grad is None else (id(parameter.grad), version(parameter.grad))
 
 
 def _is_differentiable(parameter: Tensor) -> bool:

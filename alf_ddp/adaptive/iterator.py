@@ -4,20 +4,69 @@ import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import closing
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map
 
-from alf_ddp.adaptive.cursor import Cursor, Portion
-from alf_ddp.adaptive.joining import join
-from alf_ddp.adaptive.limits import Limits
+from alf_ddp.adaptive.batch_size import Candidates
+from alf_ddp.adaptive.position import Cursor, LocalBatch
 from alf_ddp.adaptive.run import Loop, Run
+from alf_ddp.adaptive.workers import join
 from alf_ddp.distributed.collectives import world_size
-from alf_ddp.errors import InputError, check_flag, suggest
+from alf_ddp.errors import InputError, check_flag, check_integer, suggest
+from alf_ddp.torch_internals import tree_map
 
 TRAIN = "train"
+
+
+@dataclass(frozen=True)
+class Limits:
+    batch_size: int
+    max_batch_size: int | None
+    local_bsz_bounds: tuple[int | None, int | None] | None
+
+    def __post_init__(self) -> None:
+        check_integer("batch_size", self.batch_size, 1)
+        if self.max_batch_size is not None:
+            check_integer("max_batch_size", self.max_batch_size, self.batch_size)
+        if (bounds := self.local_bsz_bounds) is None:
+            return
+        if not isinstance(bounds, tuple | list) or len(bounds) != 2:
+            raise InputError(
+                f"local_bsz_bounds is {bounds!r}; it must be the least and the most that a worker "
+                "takes at once, such as (8, 128). Either may be None."
+            )
+        if bounds[0] is not None:
+            check_integer("The lower of local_bsz_bounds", bounds[0], 1)
+        if bounds[1] is not None:
+            check_integer("The upper of local_bsz_bounds", bounds[1], bounds[0] or 1)
+
+    def parts(self, size: int, workers: int, measured: bool) -> int:
+        """In how many parts each worker takes its share. The noise scale needs two in all."""
+        least, most = self.local_bsz_bounds or (None, None)
+        fewest = 2 if measured and workers == 1 and size >= 2 * (least or 1) else 1
+        return max(-(-size // (workers * (most or size))), fewest)
+
+    def candidates(self, workers: int, available: int) -> Candidates:
+        """The sizes that fit: the first, doubled again and again, but not beyond the data."""
+        top = max(min(self.max_batch_size or 0, available), self.batch_size)
+        doublings = range((top // self.batch_size).bit_length())
+        sizes = sorted({top, *(self.batch_size << doubling for doubling in doublings)})
+        least = (self.local_bsz_bounds or (None, None))[0] or 0
+        candidates = {size: self.parts(size, workers, measured=False) for size in sizes}
+        fitting = {size: n for size, n in candidates.items() if size >= least * workers * n}
+        if self.max_batch_size is not None and workers == 1:
+            measurable = {size: n for size, n in fitting.items() if self.parts(size, 1, True) > 1}
+            fitting = measurable or fitting
+        if fitting:
+            return fitting
+        raise InputError(
+            f"A batch of {top} over {workers} worker(s) cannot be cut into parts within "
+            f"local_bsz_bounds={self.local_bsz_bounds}. Lower the first bound, raise the batch "
+            "size, or use fewer workers."
+        )
 
 
 class AdaptiveIterator(ABC):
@@ -37,7 +86,7 @@ class AdaptiveIterator(ABC):
         self._passes = 0
         self._cursor: Cursor | None = None  # of the latest training loop
         self._goes_on = False  # whether the next one takes that cursor
-        self._portion: Portion | None = None
+        self._local_batch: LocalBatch | None = None
 
     def switch(self, name: str) -> "Split":
         """Makes `name` the dataset of later loops. The result keeps to it, whatever comes next."""
@@ -101,10 +150,10 @@ class AdaptiveIterator(ABC):
             return self._train(Run.current)
         return self._evaluate(self._new_cursor(name, (0, 0), trains=False), Run.current)
 
-    def _current(self) -> Portion:
-        if self._portion is None:
+    def _current(self) -> LocalBatch:
+        if self._local_batch is None:
             raise InputError("There is no current batch. Use this inside a loop over the iterator.")
-        return self._portion
+        return self._local_batch
 
     def _train(self, run: Run | None) -> Iterator[Any]:
         if self._cursor is None or not self._goes_on:
@@ -113,11 +162,11 @@ class AdaptiveIterator(ABC):
         cursor, self._goes_on = self._cursor, self._repeat
         cursor.taken = 0  # a step that was handed out and never made comes again
         base, adapts = self._limits.batch_size, self._limits.max_batch_size is not None
-        ladder = self._limits.ladder(world_size(), self._count(TRAIN))
+        candidates = self._limits.candidates(world_size(), self._count(TRAIN))
         if run is None:
             yield from self._steps(Loop(TRAIN, cursor, base), None)
             return
-        with run.training(cursor, self._repeat, base, ladder if adapts else {}) as loop:
+        with run.training(cursor, self._repeat, base, candidates if adapts else {}) as loop:
             if loop.name:
                 yield from self._steps(loop, run)
 
@@ -129,39 +178,39 @@ class AdaptiveIterator(ABC):
             size, steps = loop.batch_size, itertools.count(run.steps if run else 0)
             cut = partial(self._limits.parts, size, world_size())
             parts = map(cut, map(loop.measures, steps))
-            with closing(cursor.portions(size, parts)) as portions:
-                for portion in portions:
-                    cursor.taken = size if portion.is_last else 0
-                    self._portion = portion
+            with closing(cursor.local_batches(size, parts)) as local_batches:
+                for local_batch in local_batches:
+                    cursor.taken = size if local_batch.is_last else 0
+                    self._local_batch = local_batch
                     if run is None:
                         cursor.commit()
-                        yield portion.batch
+                        yield local_batch.batch
                         continue
-                    run.begin_batch(loop, portion)
-                    yield _placed(portion.batch, run)
-                    run.after_batch(loop, portion)
+                    run.begin_batch(loop, local_batch)
+                    yield _placed(local_batch.batch, run)
+                    run.after_batch(loop, local_batch)
                     if loop.batch_size != size:
                         break
 
     def _evaluate(self, cursor: Cursor, run: Run | None) -> Iterator[Any]:
         size = self._limits.batch_size
         # It may run inside a training loop, whose batch is current again afterwards.
-        outer, runs_outer, portion = self._portion, run.portion if run else None, None
+        outer, runs_outer, local_batch = self._local_batch, run.local_batch if run else None, None
         try:
             parts = itertools.repeat(self._limits.parts(size, world_size(), measured=False))
-            with closing(cursor.portions(size, parts)) as portions:
-                for portion in portions:
-                    cursor.taken = size if portion.is_last else 0
+            with closing(cursor.local_batches(size, parts)) as local_batches:
+                for local_batch in local_batches:
+                    cursor.taken = size if local_batch.is_last else 0
                     cursor.commit()
-                    self._portion = portion
+                    self._local_batch = local_batch
                     if run is not None:
-                        run.portion = portion
-                    yield _placed(portion.batch, run)
+                        run.local_batch = local_batch
+                    yield _placed(local_batch.batch, run)
         finally:
-            if self._portion is portion:
-                self._portion = outer
-            if run is not None and run.portion is portion:
-                run.portion = runs_outer
+            if self._local_batch is local_batch:
+                self._local_batch = outer
+            if run is not None and run.local_batch is local_batch:
+                run.local_batch = runs_outer
 
 
 class Split:

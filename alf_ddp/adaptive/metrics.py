@@ -25,7 +25,7 @@ class Metrics:
     def add(self, name: str, values: Tensor | float, mask: Tensor | None = None) -> None:
         """Adds each of `values`, of any shape, where `mask` holds."""
         if self._batch_size() == 0:
-            self._summaries.add_total(name, 0.0, 0.0)
+            self._summaries.add_entries([(name, 0.0, 0.0)])
         else:
             dtype = None if isinstance(values, Tensor) else torch.float64
             self._summaries.add(name, torch.atleast_1d(torch.as_tensor(values, dtype=dtype)), mask)
@@ -37,7 +37,7 @@ class Metrics:
                 raise InputError(f"{name!r} is {list(mean.shape)} values, not a mean. Use add.")
             mean = mean.detach().double().reshape(())
         size = 1.0 if (given := self._batch_size()) is None else given
-        self._summaries.add_total(name, mean * size if size else 0.0, size)
+        self._summaries.add_entries([(name, mean * size if size else 0.0, size)])
 
     def sums(self) -> dict[str, float]:
         """The sum for each name, since `clear`."""

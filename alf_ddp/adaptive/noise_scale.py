@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from alf_ddp.distributed.collectives import all_sum, world_size
-from alf_ddp.distributed.partitioned import holdings
+from alf_ddp.distributed.partitioned import PartitionedOptimizer, local_optimizer, local_pieces
 from alf_ddp.errors import InputError
 
 _WARM_UP = 2  # steps in which Adam's second moment is missing, or mere noise
@@ -74,7 +74,7 @@ class NoiseScale:
         in_parts, in_whole = self._norms(squares)
         # A partitioned worker has measured its slices alone, so the workers' norms add up.
         workers = world_size()
-        slices = workers if holdings(self._optimizers[0])[0] is not self._optimizers[0] else 1
+        slices = workers if isinstance(self._optimizers[0], PartitionedOptimizer) else 1
         sample = in_whole.new_tensor(
             [0, (parts - own / total) / slices, 0, 1 / workers, total / workers]
         )
@@ -93,7 +93,7 @@ class NoiseScale:
         They would take a thousand steps to get there, and until then its steps would be too short.
         """
         ratio = (1 + noise_scale / new) / (1 + noise_scale / old)
-        for optimizer, _ in map(holdings, self._optimizers):
+        for optimizer in map(local_optimizer, self._optimizers):
             for state in optimizer.state.values():
                 for name in state.keys() & {"exp_avg_sq", "max_exp_avg_sq"}:
                     state[name].mul_(ratio)
@@ -108,9 +108,9 @@ class NoiseScale:
     def _norms(self, squares: Mapping[Tensor, Tensor]) -> Tensor:
         """`[2]`: the sum of `size |g|²` over this worker's parts, and `|g|²` of the whole batch."""
         norms = []
-        for optimizer, pieces in map(holdings, self._optimizers):
-            moments = _second_moments(optimizer)
-            for parameter, span, holder in pieces:
+        for optimizer in self._optimizers:
+            moments = _second_moments(local_optimizer(optimizer))
+            for parameter, span, holder in local_pieces(optimizer):
                 if parameter.grad is None or (moments and holder not in moments):
                     continue
                 mine = slice(span.start, span.stop)

@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from alf_ddp.adaptive.choices import read_choices
-from alf_ddp.adaptive.joining import DEFAULT_TIMEOUT, join, join_on
+from alf_ddp.adaptive.batch_size import read_choices
 from alf_ddp.adaptive.metrics import Metrics
+from alf_ddp.adaptive.optimizer import check_parts
 from alf_ddp.adaptive.run import Run
-from alf_ddp.adaptive.stepper import check_parts
+from alf_ddp.adaptive.workers import DEFAULT_TIMEOUT, join, join_on
 from alf_ddp.distributed import activate_ddp, collectives, data_distributed, no_sync
 from alf_ddp.distributed.group import torchrun_count
 from alf_ddp.errors import InputError, check_flag, check_integer, check_positive
@@ -113,7 +113,7 @@ class AdaptiveDataParallel(nn.Module):
         Args:
             state: a dict, or an object with `state_dict` and `load_state_dict`. It is returned.
         """
-        self._run.saver.register(name, state)
+        self._run.checkpoints.register(name, state)
         return state
 
     def save(self) -> None:
@@ -153,7 +153,7 @@ class AdaptiveDataParallel(nn.Module):
     @property
     def noise_scale(self) -> float | None:
         """The gradient noise scale, in samples; None unless an iterator has `max_batch_size`."""
-        return self._run.growth.noise.value
+        return self._run.tuner.noise.value
 
     @property
     def rank(self) -> int:

@@ -12,20 +12,17 @@ import torch
 from torch import nn
 
 from alf_ddp.adaptive.accumulator import Accumulator, Part
-from alf_ddp.adaptive.agreement import check_first_step, check_same_loop, share_running_statistics
-from alf_ddp.adaptive.choices import Choice
-from alf_ddp.adaptive.cursor import Cursor, Portion
-from alf_ddp.adaptive.goodput import Ladder, gain, rate_factor
-from alf_ddp.adaptive.growth import Growth
+from alf_ddp.adaptive.batch_size import BatchSize, BatchSizeTuner, Candidates, gain, rate_factor
+from alf_ddp.adaptive.checkpoints import Checkpoints
 from alf_ddp.adaptive.metrics import Metrics
 from alf_ddp.adaptive.noise_scale import NoiseScale
-from alf_ddp.adaptive.places import Places
-from alf_ddp.adaptive.saver import Saver
-from alf_ddp.adaptive.stepper import Stepper, Stride
-from alf_ddp.adaptive.stopping import Meetings
-from alf_ddp.distributed.collectives import rank, world_size
-from alf_ddp.distributed.partitioned import holdings
+from alf_ddp.adaptive.optimizer import OptimizerWrapper, StepWeight
+from alf_ddp.adaptive.position import Cursor, LocalBatch, ScriptPosition
+from alf_ddp.distributed.collectives import all_gather, copy_from_first_worker, rank, world_size
+from alf_ddp.distributed.consistency import batch_dependent_layers, check_parameters_agree
+from alf_ddp.distributed.stop_vote import StopVote
 from alf_ddp.errors import InputError, Interrupted
+from alf_ddp.torch_internals import NormWithStatistics
 
 _log = logging.getLogger(__name__)
 
@@ -63,22 +60,22 @@ class Run:
         root_dir: Path | None,
         interval: int,
         keep: int,
-        replayed: Sequence[Choice],
+        replayed: Sequence[BatchSize],
     ) -> None:
         self.module, self.root_dir = module, root_dir
         self.steps, self.progress, self.batch_size = 0, 0.0, 0
-        self.portion: Portion | None = None  # of the innermost loop, training or not
-        self.metrics = Metrics(lambda: None if self.portion is None else self.portion.size)
+        self.local_batch: LocalBatch | None = None  # of the innermost loop, training or not
+        self.metrics = Metrics(lambda: None if self.local_batch is None else self.local_batch.size)
         self.accumulator = Accumulator(module)
-        self._stepper = Stepper(
+        self._optimizer = OptimizerWrapper(
             module, optimizer, scheduler, partition, self._before_step, self._after_step
         )
-        self.growth = Growth(NoiseScale([self._stepper.optimizer]), root_dir, replayed)
-        self.saver = Saver(module, self._stepper, self.metrics, keep)
-        self._places, self._meetings = Places(), Meetings(interval)
+        self.tuner = BatchSizeTuner(NoiseScale([self._optimizer.optimizer]), root_dir, replayed)
+        self.checkpoints = Checkpoints(module, self._optimizer, self.metrics, keep)
+        self._position, self._vote = ScriptPosition(), StopVote(interval)
         self._must_replay = bool(replayed)
         self._loop: Loop | None = None
-        self._trained_on: Portion | None = None
+        self._trained_on: LocalBatch | None = None
         self._is_resuming = False  # until the script is back where it was saved
         self._save_is_owed = False
         self._steps_at_start = self._steps_at_batch = self._steps_at_save = 0
@@ -87,82 +84,86 @@ class Run:
 
     def open(self, timeout: float) -> None:
         """Takes the folder, and goes on from its checkpoint."""
-        if self.root_dir and (state := self.saver.open(self.root_dir, timeout)):
+        if self.root_dir and (state := self.checkpoints.open(self.root_dir, timeout)):
             self.steps, self.progress = state["steps"], state["progress"]
-            self._places.load_state_dict(state["places"])
-            self.growth.load_state_dict(state["growth"])
+            self._position.load_state_dict(state["places"])
+            self.tuner.load_state_dict(state["growth"])
             self._is_resuming, self._steps_at_start = True, self.steps
             self._steps_at_save = self.steps
             if rank() == 0:
                 _log.warning("Resuming %s after step %d.", self.root_dir, self.steps)
 
     def close(self) -> None:
-        self._stepper.close()
+        self._optimizer.close()
         self.accumulator.close()
-        self.saver.close()
+        self.checkpoints.close()
 
     def epochs(self, count: int) -> Iterator[int]:
-        places = self._places
-        if not places.open_epochs():
+        position = self._position
+        if not position.open_epochs():
             return
-        if self._is_resuming and places.latest is None and places.epochs <= count:
+        if self._is_resuming and position.latest is None and position.epochs <= count:
             self._restore()
-        with self._meetings.noting_signals():
-            while places.epochs < count:
-                if self._is_resuming and places.stopped_in_epoch:
-                    self.saver.restore_epoch()
-                self.saver.generators.note_epoch()
-                places.in_epoch = True
+        with self._vote.noting_signals():
+            while position.epochs < count:
+                if self._is_resuming and position.stopped_in_epoch:
+                    self.checkpoints.restore_epoch()
+                self.checkpoints.generators.note_epoch()
+                position.in_epoch = True
                 try:
-                    yield places.epochs
+                    yield position.epochs
                 finally:
-                    places.in_epoch = False
+                    position.in_epoch = False
                 self._end_batch()
-                self.saver.generators.leave_loop()
-                self.saver.forget_loop_end()
-                places.end_epoch()
-                self._meet(save=True)
+                self.checkpoints.generators.leave_loop()
+                self.checkpoints.forget_loop_end()
+                position.end_epoch()
+                self._hold_vote(save=True)
 
     @contextmanager
-    def training(self, cursor: Cursor, repeats: bool, base: int, ladder: Ladder) -> Iterator[Loop]:
-        """Opens a `Loop`, in place of any that is open. With a `ladder`, the size adapts."""
-        if self._must_replay and not ladder:
+    def training(
+        self, cursor: Cursor, repeats: bool, base: int, candidates: Candidates
+    ) -> Iterator[Loop]:
+        """Opens a `Loop`, in place of any that is open. With `candidates`, the size adapts."""
+        if self._must_replay and not candidates:
             raise InputError("batch_sizes_from needs an iterator with max_batch_size. Give it one.")
-        loop = Loop(self._places.open(cursor, repeats), cursor, base, len(ladder))
-        self.saver.generators.leave_loop()
-        if self._is_resuming and loop.name and loop.name == self._places.latest:
+        loop = Loop(self._position.open(cursor, repeats), cursor, base, len(candidates))
+        self.checkpoints.generators.leave_loop()
+        if self._is_resuming and loop.name and loop.name == self._position.latest:
             self._restore()
-        if ladder and loop.name:
-            self.growth.limit(self.steps, base, ladder)
-            loop.batch_size = self.growth.choice.batch_size
+        if candidates and loop.name:
+            self.tuner.limit(self.steps, base, candidates)
+            loop.batch_size = self.tuner.choice.batch_size
         self._end_batch()
         self._loop, self._step_began = loop, time.perf_counter()
-        with self._meetings.noting_signals():
+        with self._vote.noting_signals():
             try:
                 yield loop
             finally:
                 if self._loop is loop:
                     self._end_batch()
                     self._loop = None
-                    self.saver.generators.leave_loop()
+                    self.checkpoints.generators.leave_loop()
             if loop.has_stepped:
-                share_running_statistics(self.module)
-                if not self._places.in_epoch and self._steps_at_save != self.steps:
-                    self._meet(save=True)
-            if loop.name and loop.name == self._places.latest:
-                self.saver.note_loop_end()
+                _share_running_statistics(self.module)
+                if not self._position.in_epoch and self._steps_at_save != self.steps:
+                    self._hold_vote(save=True)
+            if loop.name and loop.name == self._position.latest:
+                self.checkpoints.note_loop_end()
 
-    def begin_batch(self, loop: Loop, portion: Portion) -> None:
-        self.saver.generators.enter_loop(self.steps)
-        size, total = portion.size, portion.total
-        part = Part(size, total, portion.is_first, portion.is_last, size * world_size() / total)
+    def begin_batch(self, loop: Loop, local_batch: LocalBatch) -> None:
+        self.checkpoints.generators.enter_loop(self.steps)
+        size, total = local_batch.size, local_batch.total
+        part = Part(
+            size, total, local_batch.is_first, local_batch.is_last, size * world_size() / total
+        )
         measured = loop.measures(self.steps) and self._gradients_are_clean
-        self.accumulator.begin(part, self.growth.noise if measured else None)
-        self._stepper.stride = self._stride(loop, portion)
-        self.portion = self._trained_on = portion
+        self.accumulator.begin(part, self.tuner.noise if measured else None)
+        self._optimizer.step_weight = self._step_weight(loop, local_batch)
+        self.local_batch = self._trained_on = local_batch
         self.batch_size, self._steps_at_batch = loop.batch_size, self.steps
 
-    def after_batch(self, loop: Loop, portion: Portion) -> None:
+    def after_batch(self, loop: Loop, local_batch: LocalBatch) -> None:
         """The loop has come back for more. Between two steps, the run may save, stop or adapt."""
         if self._loop is not loop:
             raise InputError(
@@ -170,7 +171,7 @@ class Run:
                 "or if it only evaluates, put it under torch.no_grad()."
             )
         self._end_batch()
-        if not portion.is_last:
+        if not local_batch.is_last:
             return
         loop.cursor.commit()
         # A loop that adds up batches itself has gradients that no checkpoint holds.
@@ -179,17 +180,17 @@ class Run:
             return
         if loop.sizes:
             seconds = time.perf_counter() - self._step_began
-            is_usual = portion.total > loop.batch_size - 1 and not loop.measures(self.steps - 1)
-            self.growth.after_step(self.steps, seconds if is_usual else None)
-            loop.batch_size = self.growth.choice.batch_size
+            is_usual = local_batch.total > loop.batch_size - 1 and not loop.measures(self.steps - 1)
+            self.tuner.after_step(self.steps, seconds if is_usual else None)
+            loop.batch_size = self.tuner.choice.batch_size
         if self.steps == self._steps_at_start + 1:
-            check_first_step(self.module)
-        if self._save_is_owed or self._meetings.is_due(self.steps):
-            self._meet(self._save_is_owed)
+            _check_first_step(self.module)
+        if self._save_is_owed or self._vote.is_due(self.steps):
+            self._hold_vote(self._save_is_owed)
         self._step_began = time.perf_counter()
 
     def save(self) -> None:
-        if self._is_resuming and self._places.latest is not None:
+        if self._is_resuming and self._position.latest is not None:
             return  # the script is going through what the checkpoint has already
         if (
             self._trained_on
@@ -200,57 +201,85 @@ class Run:
             return
         self._save_is_owed = self._is_resuming = False
         state = {"steps": self.steps, "progress": self.progress}
-        self.growth.noise.merge()
-        places, growth = self._places.state_dict(), self.growth.state_dict()
-        self.saver.save(self.steps, state | {"places": places, "growth": growth})
-        self._meetings.note_save()
+        self.tuner.noise.merge()
+        position, tuner = self._position.state_dict(), self.tuner.state_dict()
+        self.checkpoints.save(self.steps, state | {"places": position, "growth": tuner})
+        self._vote.note_save()
         self._steps_at_save = self.steps
 
-    def _meet(self, save: bool) -> None:
-        signal_number, is_due = self._meetings.meet(self.steps)
+    def _hold_vote(self, save: bool) -> None:
+        signal_number, is_due = self._vote.vote(self.steps, f"the end of step {self.steps}")
         if save or is_due or signal_number:
             self.save()
         if signal_number:
-            self._meetings.note_stop()
+            self._vote.note_stop()
             if rank() == 0:
                 rest = "Run it again to go on." if self.root_dir else "It has no root_dir."
                 _log.warning("The run was %s. %s", Interrupted(signal_number), rest)
             raise SystemExit(128 + signal_number)
 
     def _restore(self) -> None:
-        self.saver.restore()
+        self.checkpoints.restore()
         self._is_resuming = False
 
-    def _stride(self, loop: Loop, portion: Portion) -> Stride:
-        if not (portion.is_last and loop.sizes):
-            return Stride(float(portion.is_last))
-        sizes = portion.total, self.growth.choice.base, self.growth.choice.noise_scale
-        return Stride(gain(*sizes), rate_factor(holdings(self._stepper.optimizer)[0], *sizes))
+    def _step_weight(self, loop: Loop, local_batch: LocalBatch) -> StepWeight:
+        if not (local_batch.is_last and loop.sizes):
+            return StepWeight(float(local_batch.is_last))
+        sizes = local_batch.total, self.tuner.choice.base, self.tuner.choice.noise_scale
+        return StepWeight(gain(*sizes), rate_factor(self._optimizer.optimizer, *sizes))
 
     def _end_batch(self) -> None:
-        self.portion = self._trained_on = self._stepper.stride = self.accumulator.part = None
+        self.local_batch = self._trained_on = self._optimizer.step_weight = (
+            self.accumulator.part
+        ) = None
 
     def _before_step(self) -> None:
-        if self.portion is not self._trained_on:
+        if self.local_batch is not self._trained_on:
             raise InputError(
                 "The optimizer stepped in a loop that is taken for evaluation, and cannot resume. "
                 'Train on the dataset named "train", and not under torch.no_grad().'
             )
-        if self._is_resuming and self._places.latest is not None:
+        if self._is_resuming and self._position.latest is not None:
             raise InputError(
                 "The script trains before it has come to the loop in which it was stopped. Open "
                 "the same loops over training data on every start, or choose another root_dir."
             )
 
     def _after_step(self) -> None:
-        stride, loop = self._stepper.stride, self._loop
+        step_weight, loop = self._optimizer.step_weight, self._loop
         self.steps += 1
-        self.progress += stride.gain if stride else 1
+        self.progress += step_weight.gain if step_weight else 1
         self._is_resuming = False
-        self.saver.forget_loop_end()
-        if stride and loop and loop.name:
+        self.checkpoints.forget_loop_end()
+        if step_weight and loop and loop.name:
             if not loop.has_stepped:
-                check_same_loop((loop.name, loop.cursor.epoch))
+                _check_same_loop((loop.name, loop.cursor.epoch))
             loop.has_stepped = True
             loop.cursor.commit()
-            self._places.note_step(loop.name, loop.cursor)
+            self._position.note_step(loop.name, loop.cursor)
+
+
+def _check_first_step(module: nn.Module) -> None:
+    check_parameters_agree(module)
+    if world_size() > 1 and rank() == 0 and (layers := batch_dependent_layers(module)):
+        _log.warning(
+            "The model has dropout or batch normalization, as in %s. This run will differ from "
+            "one on another number of workers.",
+            layers[0],
+        )
+
+
+def _check_same_loop(loop: object) -> None:
+    if any(other != loop for other in all_gather(loop, "the other workers' loops")):
+        raise InputError(
+            "The workers have not opened the same loops over training data, so their shares "
+            "overlap. To look at a batch on one worker alone, do so under torch.no_grad()."
+        )
+
+
+def _share_running_statistics(module: nn.Module) -> None:
+    """So that all workers evaluate one model: that which a checkpoint holds."""
+    if world_size() > 1:
+        layers = [m for m in module.modules() if isinstance(m, NormWithStatistics)]
+        buffers = [buffer for layer in layers for buffer in layer.buffers()]
+        copy_from_first_worker(buffers, "rank 0's running statistics")

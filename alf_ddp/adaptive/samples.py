@@ -1,23 +1,35 @@
-"""`AdaptiveDataIterator`: batches of a dataset's samples."""
+"""`AdaptiveDataIterator`: batches of a dataset's samples, shuffled and loaded."""
 
-from collections.abc import Callable, Generator, Iterator
+import os
+import signal
+import threading
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
-from torch.utils.data import IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset, default_collate
 
-from alf_ddp.adaptive.cursor import Cursor, Portion
-from alf_ddp.adaptive.iterator import TRAIN, AdaptiveIterator
-from alf_ddp.adaptive.limits import Limits
-from alf_ddp.adaptive.loading import Order, load
-from alf_ddp.adaptive.shuffle import shuffled
+from alf_ddp.adaptive.iterator import TRAIN, AdaptiveIterator, Limits
+from alf_ddp.adaptive.position import Cursor, LocalBatch
 from alf_ddp.distributed.collectives import rank, share, world_size
+from alf_ddp.distributed.processes import STOP_SIGNALS, die_with_parent
 from alf_ddp.errors import InputError, check_constructor, check_flag, check_integer
-from alf_ddp.randomness import derive_seed
+from alf_ddp.randomness import derive_seed, global_generators_kept, seed_global_generators
 
-_CHUNK = 2**14  # places that are shuffled at once
+_CHUNK = 2**14  # positions that are shuffled at once
+_ROUNDS = 8
+
+
+class BatchRequest(NamedTuple):
+    """A batch to load. `seed` is for what the dataset draws; `label` comes back with the batch."""
+
+    indices: NDArray[np.int64]
+    seed: int
+    label: Any
 
 
 class AdaptiveDataIterator(AdaptiveIterator):
@@ -84,7 +96,7 @@ class AdaptiveDataIterator(AdaptiveIterator):
 
 
 class _Samples(Cursor):
-    """The position is the number of places in the epoch's order that are done."""
+    """The position is the number of positions in the epoch's order that are done."""
 
     def __init__(
         self,
@@ -92,7 +104,7 @@ class _Samples(Cursor):
         length: int,
         seed: int,
         shuffle: bool,
-        loader: Callable[[Iterator[Order]], Iterator[tuple[Any, Any]]],
+        loader: Callable[[Iterator[BatchRequest]], Iterator[tuple[Any, Any]]],
     ) -> None:
         super().__init__(epoch)
         self._length, self._seed, self._shuffle, self._loader = length, seed, shuffle, loader
@@ -102,11 +114,11 @@ class _Samples(Cursor):
     def is_finished(self) -> bool:
         return self._done >= self._length
 
-    def portions(self, size: int, parts: Iterator[int]) -> Generator[Portion, None, None]:
-        for batch, label in self._loader(self._orders(self._done, size, parts)):
-            yield Portion(batch, *label)
+    def local_batches(self, size: int, parts: Iterator[int]) -> Generator[LocalBatch, None, None]:
+        for batch, label in self._loader(self._requests(self._done, size, parts)):
+            yield LocalBatch(batch, *label)
 
-    def _orders(self, start: int, size: int, parts: Iterator[int]) -> Iterator[Order]:
+    def _requests(self, start: int, size: int, parts: Iterator[int]) -> Iterator[BatchRequest]:
         seed, workers = derive_seed(self._seed, "order", *self.epoch), world_size()
         known, order = range(0), np.zeros(0, np.int64)
         for first in range(start, self._length, size):
@@ -124,12 +136,12 @@ class _Samples(Cursor):
                 indices = order[first - known.start + part.start :][: len(part) or 1]
                 indices = indices if part else indices.repeat(min(largest, 2))
                 label = indices, len(part), total, index == 0, index == count - 1
-                yield Order(indices, seed + first + part.start, label)
+                yield BatchRequest(indices, seed + first + part.start, label)
 
-    def _order(self, places: range, seed: int) -> NDArray[np.int64]:
+    def _order(self, positions: range, seed: int) -> NDArray[np.int64]:
         if self._shuffle:
-            return shuffled(places, self._length, seed)
-        return np.arange(places.start, places.stop, dtype=np.int64)
+            return shuffled(positions, self._length, seed)
+        return np.arange(positions.start, positions.stop, dtype=np.int64)
 
     def _advance(self, size: int) -> None:
         self._done = min(self._done + size, self._length)
@@ -146,3 +158,93 @@ class _Samples(Cursor):
 
     def _seek(self, position: int) -> None:
         self._done = position
+
+
+def shuffled(positions: range, length: int, seed: int) -> NDArray[np.int64]:
+    """What a permutation of `range(length)` has at `positions`. It takes no memory for the rest.
+
+    A Feistel network permutes the numbers below a power of four. Applying it again to those that
+    land beyond `length` leaves a permutation of the rest (Black and Rogaway, 2002).
+    """
+    half = max(((length - 1).bit_length() + 1) // 2, 2)
+    keys = [np.uint64(derive_seed(seed, "round", index, bits=64)) for index in range(_ROUNDS)]
+    values = np.arange(positions.start, positions.stop, dtype=np.uint64)
+    outside = np.arange(len(values))
+    while len(outside):
+        left, right = np.divmod(values[outside], np.uint64(2**half))
+        for key in keys:
+            left, right = right, left ^ (_mixed(right + key) >> np.uint64(64 - half))
+        values[outside] = left << np.uint64(half) | right
+        outside = outside[values[outside] >= length]
+    return values.astype(np.int64)
+
+
+def _mixed(words: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """Each high bit depends on all bits of `words`. The constants are SplitMix64's."""
+    words = (words ^ (words >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    return (words ^ (words >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+
+
+class _Batches(Dataset[Any]):
+    def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any] | None) -> None:
+        self._dataset, self._collate = dataset, collate
+
+    def __getitem__(self, request: BatchRequest) -> tuple[Any, Any]:
+        return self._load(request), request.label
+
+    def _load(self, request: BatchRequest) -> Any:
+        dataset = self._dataset
+        if self._collate is None:  # the same as below, without a call for each row
+            if type(dataset) is TensorDataset:
+                return list(dataset[torch.from_numpy(request.indices)])
+            if isinstance(dataset, np.ndarray) and dataset.dtype.kind in "biuf":
+                return torch.from_numpy(np.asarray(dataset[request.indices]))
+        with ExitStack() as stack:
+            if torch.utils.data.get_worker_info() is None:
+                stack.enter_context(global_generators_kept())
+            # So that augmentation is the same after a restart, with loader processes or without.
+            seed_global_generators(request.seed, "batch", gpus=False)
+            indices = request.indices.tolist()
+            many = getattr(dataset, "__getitems__", None)
+            samples = many(indices) if many else [dataset[index] for index in indices]
+            return (self._collate or default_collate)(samples)
+
+
+def load(
+    dataset: Any,
+    collate: Callable[[list[Any]], Any] | None,
+    requests: Iterable[BatchRequest],
+    processes: int,
+) -> Iterator[tuple[Any, Any]]:
+    """Each request's batch and label. Loader processes read a little ahead."""
+    batches = _Batches(dataset, collate)
+    if not processes:
+        return map(batches.__getitem__, requests)
+    loader = DataLoader(
+        batches,
+        batch_size=None,
+        sampler=requests,
+        num_workers=processes,
+        collate_fn=_unchanged,
+        worker_init_fn=_start_loader,
+        multiprocessing_context="fork",  # spawning would copy a memory-mapped dataset whole
+        generator=torch.Generator(),  # or it would draw from the global one
+    )
+    return iter(loader)
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+def _start_loader(_: int) -> None:
+    """A scheduler signals all processes, and a loader that died would fail the last save."""
+    die_with_parent()
+    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+
+    def obey_parent_alone() -> None:
+        while signal.sigwaitinfo(STOP_SIGNALS).si_pid != os.getppid():
+            pass
+        os._exit(0)
+
+    threading.Thread(target=obey_parent_alone, daemon=True).start()

@@ -7,21 +7,20 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
-from alf_ddp.adaptive.cursor import Cursor, Portion
-from alf_ddp.adaptive.iterator import TRAIN, AdaptiveIterator
-from alf_ddp.adaptive.limits import Limits
-from alf_ddp.adaptive.row_states import RowStates
+from alf_ddp.adaptive.iterator import TRAIN, AdaptiveIterator, Limits
+from alf_ddp.adaptive.position import Cursor, LocalBatch
 from alf_ddp.adaptive.run import Run
-from alf_ddp.adaptive.stretches import Cut, Integers
-from alf_ddp.distributed.collectives import rank, share, world_size
+from alf_ddp.distributed.collectives import all_gather, rank, share, world_size
 from alf_ddp.errors import InputError, check_flag, check_integer
+from alf_ddp.torch_internals import tree_leaves, tree_map, tree_map_only
 
 _log = logging.getLogger(__name__)
 
 _IGNORED = -100  # the target that torch's losses skip
+Integers = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
@@ -100,6 +99,56 @@ class AdaptiveBPTTIterator(AdaptiveIterator):
         return _Windows(epoch, self._datasets[name], self._length, self._batch_first)
 
 
+@dataclass(frozen=True)
+class RowLayout:
+    """Lays `spans` end to end, and gives each of `rows` rows an equal piece of that.
+
+    Attributes:
+        spans: `[S, 2]`, the first window of each and the one after its last.
+    """
+
+    spans: Integers
+    rows: int
+
+    @property
+    def steps(self) -> int:
+        return -(-int(self._offsets()[-1]) // self.rows)
+
+    def windows(self, step: int) -> Integers:
+        """`[rows]`: what each reads in `step`, or -1."""
+        bounds = self._bounds()
+        positions = bounds[:-1] + step
+        is_read = (positions < bounds[1:]) & (step >= 0)
+        return np.where(is_read, self._window_at(positions * is_read), -1)
+
+    def unread(self, step: int) -> Integers:
+        """The spans that are left after `step` steps."""
+        bounds = self._bounds()
+        heads = np.minimum(bounds[:-1] + step, bounds[1:])
+        points = np.unique(np.concatenate([heads, bounds, self._offsets()]))
+        starts, lengths = points[:-1], np.diff(points)
+        is_left = starts >= heads[np.searchsorted(bounds, starts, "right") - 1]
+        first = self._window_at(starts[is_left])
+        last = first + lengths[is_left]
+        is_gap = first[1:] != last[:-1]
+        starts, stops = np.append(first[:1], first[1:][is_gap]), last[:-1][is_gap]
+        return np.stack([starts, np.append(stops, last[-1:])], 1)
+
+    def _offsets(self) -> Integers:
+        return np.append(0, np.cumsum(self.spans[:, 1] - self.spans[:, 0]))
+
+    def _bounds(self) -> Integers:
+        """`[rows + 1]`: where each row's piece begins, and the last ends."""
+        size, extra = divmod(int(self._offsets()[-1]), self.rows)
+        rows = np.arange(self.rows + 1)
+        return rows * size + np.minimum(rows, extra)
+
+    def _window_at(self, positions: Integers) -> Integers:
+        offsets = self._offsets()
+        span = np.searchsorted(offsets, positions, "right") - 1
+        return np.asarray(self.spans[span, 0] + positions - offsets[span])
+
+
 class _Windows(Cursor):
     """Window `w` has the targets from `w * length + 1` on. Only the stream's last is short."""
 
@@ -110,14 +159,14 @@ class _Windows(Cursor):
 
     @property
     def is_finished(self) -> bool:
-        return self._step >= self._cut.steps
+        return self._step >= self._layout.steps
 
-    def portions(self, size: int, parts: Iterator[int]) -> Generator[Portion, None, None]:
-        if size != self._cut.rows:
-            self._take(Cut(self._cut.unread(self._step), size), 0)
+    def local_batches(self, size: int, parts: Iterator[int]) -> Generator[LocalBatch, None, None]:
+        if size != self._layout.rows:
+            self._take(RowLayout(self._layout.unread(self._step), size), 0)
         mine = share(size, rank(), world_size())
-        for step in range(self._step, self._cut.steps):
-            windows, before = self._cut.windows(step), self._cut.windows(step - 1)
+        for step in range(self._step, self._layout.steps):
+            windows, before = self._layout.windows(step), self._layout.windows(step - 1)
             continues = (before >= 0) & (windows == before + 1)
             left = len(self._tokens) - 1 - windows * self._length
             sizes = np.where(windows < 0, 0, np.minimum(left, self._length))
@@ -132,7 +181,7 @@ class _Windows(Cursor):
                 batch = self._batch(rows, windows[chosen], sizes[chosen], continues[chosen])
                 own = int(sizes[chosen].sum()) / self._length
                 origin = self._states, rows
-                yield Portion(batch, origin, own, total, index == 0, index == count - 1)
+                yield LocalBatch(batch, origin, own, total, index == 0, index == count - 1)
 
     def _batch(self, rows: range, windows: Integers, sizes: Integers, continues: Any) -> BPTTBatch:
         if not rows:
@@ -151,30 +200,30 @@ class _Windows(Cursor):
         goes_on = torch.from_numpy(continues)
         return BPTTBatch(text, target, real, goes_on, self._states.recall(rows, goes_on))
 
-    def _take(self, cut: Cut, step: int) -> None:
-        self._cut, self._step = cut, step
-        self._states = RowStates(share(cut.rows, rank(), world_size()))
+    def _take(self, layout: RowLayout, step: int) -> None:
+        self._layout, self._step = layout, step
+        self._states = RowStates(share(layout.rows, rank(), world_size()))
 
     def _advance(self, size: int) -> None:
         self._step += 1
 
     def _rewind(self) -> None:
-        self._take(Cut(np.array([[0, _count_windows(self._tokens, self._length)]]), 1), 0)
+        self._take(RowLayout(np.array([[0, _count_windows(self._tokens, self._length)]]), 1), 0)
 
     def _describe(self) -> str:
         return f"{len(self._tokens)} tokens in windows of {self._length}"
 
     def _position(self) -> dict[str, Any]:
         return {
-            "stretches": self._cut.stretches.tolist(),
-            "rows": self._cut.rows,
+            "stretches": self._layout.spans.tolist(),
+            "rows": self._layout.rows,
             "step": self._step,
             "hidden": self._states.state_dict(),
         }
 
     def _seek(self, position: Mapping[str, Any]) -> None:
-        stretches = np.array(position["stretches"], np.int64).reshape(-1, 2)
-        self._take(Cut(stretches, position["rows"]), position["step"])
+        spans = np.array(position["stretches"], np.int64).reshape(-1, 2)
+        self._take(RowLayout(spans, position["rows"]), position["step"])
         self._states.load_state_dict(position["hidden"])
 
 
@@ -212,3 +261,71 @@ def _warn_of_lost_state() -> None:
             "A step comes in several batches, so the next batch has other rows. To carry hidden "
             "state over, give it to the iterator's keep(), and take it from batch.hidden."
         )
+
+
+class RowStates:
+    """It belongs to rows, so a restart can deal it out to other workers."""
+
+    def __init__(self, rows: range) -> None:
+        self._rows = rows
+        self._kept: Any = None  # a nest of [rows, ...]
+        self._dim = 0
+
+    @property
+    def is_empty(self) -> bool:
+        return self._kept is None
+
+    def keep(self, rows: range, state: Any, dim: int) -> None:
+        """`state` is a nest with `rows` along `dim`. Without rows, it has one of padding."""
+        for leaf in tree_leaves(state):
+            has_dim = isinstance(leaf, Tensor) and -leaf.dim() <= dim < leaf.dim()
+            if not has_dim or leaf.shape[dim] != max(len(rows), 1):
+                found = list(leaf.shape) if isinstance(leaf, Tensor) else type(leaf).__name__
+                raise InputError(
+                    f"keep takes tensors with the batch's {max(len(rows), 1)} rows along dim={dim},"
+                    f" and was given {found}. Give the dimension of the rows as dim."
+                )
+        state = tree_map(lambda leaf: leaf.detach().movedim(dim, 0)[: len(rows)], state)
+        self._dim = dim
+        self._put(rows.start, state)
+
+    def recall(self, rows: range, continues: Tensor) -> Any:
+        """What was kept for `rows`, with zeros where `continues` does not hold; None if nothing."""
+        if self._kept is None:
+            return None
+
+        def recalled(kept: Tensor) -> Tensor:
+            first = rows.start - self._rows.start
+            state = kept[first : first + len(rows)] if rows else kept.new_zeros(1, *kept.shape[1:])
+            chosen = continues.to(state.device).view(-1, *[1] * (state.dim() - 1))
+            state = torch.where(chosen, state, state.new_zeros(()))
+            return state.movedim(0, self._dim).contiguous()
+
+        return tree_map(recalled, self._kept)
+
+    def state_dict(self) -> dict[str, Any]:
+        """All workers' rows. Every worker calls this."""
+        mine = None
+        if self._kept is not None:
+            mine = self._rows.start, tree_map(lambda x: x.to("cpu", copy=True), self._kept)
+        return {"dim": self._dim, "parts": [p for p in all_gather(mine, "the hidden state") if p]}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._dim = state["dim"]
+        for first, part in state["parts"]:
+            self._put(first, part)
+
+    def _put(self, first: int, state: Any) -> None:
+        """Takes, of the rows of `state` that count from `first`, those that are this worker's."""
+        if self._kept is None:
+            self._kept = tree_map(lambda x: x.new_zeros(len(self._rows), *x.shape[1:]), state)
+
+        def put(kept: Tensor, new: Tensor) -> Tensor:
+            start, stop = max(first, self._rows.start), min(first + len(new), self._rows.stop)
+            kept = kept.to(new.device)
+            if start < stop:
+                offset = self._rows.start
+                kept[start - offset : stop - offset] = new[start - first : stop - first]
+            return kept
+
+        self._kept = tree_map(put, self._kept, state)

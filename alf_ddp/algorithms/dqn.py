@@ -8,16 +8,17 @@ from gymnasium import Space, spaces
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from alf_ddp.algorithms.off_policy import OffPolicyAlgorithm
-from alf_ddp.algorithms.optimizers import Optimizer
-from alf_ddp.algorithms.records import AlgStep, LossInfo, Transitions
-from alf_ddp.algorithms.schedules import Schedule, check_schedule
-from alf_ddp.algorithms.targets import check_tau, move_target, target_copy
+from alf_ddp.algorithms.base import OffPolicyAlgorithm
+from alf_ddp.data.records import AlgStep, LossInfo, Transitions
 from alf_ddp.environments import TimeStep
 from alf_ddp.errors import check_flag, check_integer, check_positive
 from alf_ddp.networks import QNetwork
-from alf_ddp.networks.categorical import Categorical
+from alf_ddp.networks.distributions import Categorical
 from alf_ddp.networks.roles import make_network
+from alf_ddp.optim.optimizers import Optimizer
+from alf_ddp.optim.schedules import Schedule, check_schedule, value_at
+from alf_ddp.optim.targets import check_tau, move_target, target_copy
+from alf_ddp.recording import recordable, varying
 
 
 class DqnInfo(NamedTuple):
@@ -25,6 +26,7 @@ class DqnInfo(NamedTuple):
     next_value: Tensor
 
 
+@recordable(parts=False)
 class DqnAlgorithm(OffPolicyAlgorithm):
     """Descends the Huber loss of `Q(s, a) - (r + discount Q'(s', a'))`, for discrete actions.
 
@@ -68,10 +70,10 @@ class DqnAlgorithm(OffPolicyAlgorithm):
 
     def rollout_step(self, time_step: TimeStep, state: Any) -> AlgStep:
         values, _ = self.q(time_step.observation, ())
-        epsilon, actions = self._scheduled_value(self.epsilon_greedy, values), values.shape[1]
+        epsilon = varying(lambda: value_at(self.epsilon_greedy, self.progress))
         self.summarize("epsilon", epsilon)
         is_best = torch.zeros_like(values).scatter_(1, values.argmax(1, keepdim=True), 1)
-        chances = epsilon / actions + (1 - epsilon) * is_best
+        chances = epsilon / values.shape[1] + (1 - epsilon) * is_best
         return AlgStep(self.sample(Categorical(chances.log())))
 
     def predict_step(self, time_step: TimeStep, state: Any) -> AlgStep:

@@ -1,6 +1,6 @@
 """Proximal policy optimization (Schulman et al., 2017)."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -8,15 +8,16 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
-from alf_ddp.algorithms.actor_and_value import ActorAndValue
-from alf_ddp.algorithms.optimizers import Optimizer
-from alf_ddp.algorithms.records import AlgStep, Experience, LossInfo
-from alf_ddp.algorithms.returns import generalized_advantages
-from alf_ddp.algorithms.schedules import Schedule, check_schedule, value_at
+from alf_ddp.algorithms.actor_critic import ActorAndValue
+from alf_ddp.data.records import AlgStep, Experience, LossInfo
+from alf_ddp.data.returns import generalized_advantages
 from alf_ddp.distributed import global_mean, standardize
 from alf_ddp.environments import TimeStep
 from alf_ddp.errors import InputError, check_flag, check_number, check_positive
 from alf_ddp.networks import ActorDistributionNetwork, ValueNetwork
+from alf_ddp.optim.optimizers import Optimizer
+from alf_ddp.optim.schedules import Schedule, check_schedule, value_at
+from alf_ddp.recording import recordable, varying
 
 
 class PPOTargets(NamedTuple):
@@ -34,6 +35,7 @@ class PPOInfo(NamedTuple):
     old: PPOTargets
 
 
+@recordable(parts=False)
 @dataclass(frozen=True, kw_only=True)
 class PPOLoss:
     """`-min(r A, clip(r, 1 - e, 1 + e) A) + td_loss_weight (R - V)² - entropy_regularization H`.
@@ -71,6 +73,7 @@ class PPOLoss:
         return LossInfo(loss, terms | {"kl": kl, "clip_fraction": ratio != clipped})
 
 
+@recordable(parts=False)
 class PPOAlgorithm(ActorAndValue):
     """PPO for discrete and continuous actions. `TrainerConfig` sets its epochs and minibatches.
 
@@ -122,13 +125,10 @@ class PPOAlgorithm(ActorAndValue):
         return AlgStep(state=state, info=info)
 
     def calc_loss(self, experience: Experience) -> LossInfo:
-        return self.loss(experience.info, self.progress)
+        return self.loss(experience.info, varying(lambda: self.progress))
 
     def should_stop(self, loss_info: LossInfo) -> bool:
         if self.target_kl is None:
             return False
         assert loss_info.extra is not None
         return global_mean(loss_info.extra["kl"], loss_info.mask) > 1.5 * self.target_kl
-
-    def _loss_variant(self) -> Hashable:
-        return None if callable(self.loss.importance_ratio_clipping) else ()

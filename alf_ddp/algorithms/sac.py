@@ -10,15 +10,16 @@ from gymnasium import Space, spaces
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from alf_ddp.algorithms.off_policy import OffPolicyAlgorithm
-from alf_ddp.algorithms.optimizers import Optimizer
-from alf_ddp.algorithms.records import AlgStep, LossInfo, Transitions
-from alf_ddp.algorithms.targets import check_tau, frozen, move_target, target_copy
+from alf_ddp.algorithms.base import OffPolicyAlgorithm
+from alf_ddp.data.records import AlgStep, LossInfo, Transitions
 from alf_ddp.environments import TimeStep
 from alf_ddp.errors import check_number, check_positive
 from alf_ddp.networks import ActorDistributionNetwork, CriticNetwork, QNetwork
 from alf_ddp.networks.action_box import bounded_box
 from alf_ddp.networks.roles import Role, make_network
+from alf_ddp.optim.optimizers import Optimizer
+from alf_ddp.optim.targets import check_tau, frozen, move_target, target_copy
+from alf_ddp.recording import recordable
 
 
 class SacInfo(NamedTuple):
@@ -29,6 +30,7 @@ class SacInfo(NamedTuple):
     next_entropy: Tensor
 
 
+@recordable(parts=False)
 class SacAlgorithm(OffPolicyAlgorithm):
     """Maximizes the return plus alpha times the entropy, and learns alpha.
 

@@ -8,16 +8,17 @@ from gymnasium import Space, spaces
 from torch import Tensor, nn
 from torch.distributions import Normal
 
-from alf_ddp.algorithms.off_policy import OffPolicyAlgorithm
-from alf_ddp.algorithms.optimizers import Optimizer
-from alf_ddp.algorithms.records import AlgStep, LossInfo, Transitions
-from alf_ddp.algorithms.schedules import Schedule, check_schedule
-from alf_ddp.algorithms.targets import check_tau, frozen, move_target, target_copy
+from alf_ddp.algorithms.base import OffPolicyAlgorithm
+from alf_ddp.data.records import AlgStep, LossInfo, Transitions
 from alf_ddp.environments import TimeStep
 from alf_ddp.errors import InputError, check_integer, check_number
 from alf_ddp.networks import ActorDistributionNetwork, CriticNetwork
 from alf_ddp.networks.action_box import bounded_box
 from alf_ddp.networks.roles import make_network
+from alf_ddp.optim.optimizers import Optimizer
+from alf_ddp.optim.schedules import Schedule, check_schedule, value_at
+from alf_ddp.optim.targets import check_tau, frozen, move_target, target_copy
+from alf_ddp.recording import branch, recordable, varying
 
 
 class Td3Info(NamedTuple):
@@ -26,6 +27,7 @@ class Td3Info(NamedTuple):
     policy_value: Tensor | None  # None in the updates that leave the actor alone
 
 
+@recordable(parts=False)
 class Td3Algorithm(OffPolicyAlgorithm):
     """A deterministic policy for a bounded `Box`. Noise is in units of half the box's width.
 
@@ -90,9 +92,8 @@ class Td3Algorithm(OffPolicyAlgorithm):
 
     def rollout_step(self, time_step: TimeStep, state: Any) -> AlgStep:
         action = self.predict_step(time_step, state).output
-        return AlgStep(
-            self._perturbed(action, self._scheduled_value(self.exploration_noise, action))
-        )
+        deviation = varying(lambda: value_at(self.exploration_noise, self.progress))
+        return AlgStep(self._perturbed(action, deviation))
 
     def predict_step(self, time_step: TimeStep, state: Any) -> AlgStep:
         return AlgStep(self.actor(time_step.observation, ())[0].mode)
@@ -104,7 +105,7 @@ class Td3Algorithm(OffPolicyAlgorithm):
             next_value = _values(self.target_critics, batch.next_observation, action).amin(1)
         values = _values(self.critics, batch.observation, batch.action)
         policy_value = None
-        if self._actor_is_due():
+        if branch(lambda: (self.num_updates + 1) % self.policy_delay == 0):
             action = self.actor(batch.observation, ())[0].mode
             with frozen(self.critics[0]):
                 policy_value, _ = self.critics[0]((batch.observation, action), ())
@@ -123,14 +124,7 @@ class Td3Algorithm(OffPolicyAlgorithm):
             move_target(self.target_actor, self.actor, self.target_update_tau)
             move_target(self.target_critics, self.critics, self.target_update_tau)
 
-    def _actor_is_due(self) -> bool:
-        return (self.num_updates + 1) % self.policy_delay == 0
-
-    _loss_variant = _actor_is_due
-
-    def _perturbed(
-        self, action: Tensor, deviation: float | Tensor, limit: float = torch.inf
-    ) -> Tensor:
+    def _perturbed(self, action: Tensor, deviation: float, limit: float = torch.inf) -> Tensor:
         normal = Normal(torch.zeros_like(action), torch.ones_like(action), validate_args=False)
         noise = deviation * self.sample(normal)
         unit = self.box.to_unit(action) + noise.clamp(-limit, limit)

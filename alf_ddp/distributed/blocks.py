@@ -1,50 +1,43 @@
 """Runs the same code for each of a worker's blocks, as if each block were a worker of its own.
 
 A computation that is cut into a fixed number of blocks makes the same kernel calls whoever owns
-them. Each block has a thread, so that it can wait for the others in the middle of any function, and
-so that autograd orders its graph as if it were alone. Outside a block, the functions here treat the
-whole worker as one.
+them. `Blocks.map` is a loop over them. Each call runs in a greenlet, which is a call stack that can
+be put aside: a block that needs all blocks' values waits in `together`, and the loop goes on to the
+next. No other file knows of that waiting.
 """
 
-import threading
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from queue import SimpleQueue
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextvars import ContextVar, copy_context
+from functools import partial
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
+from greenlet import greenlet
 from torch import Tensor
 
 from alf_ddp.distributed.collectives import all_sum, rank, share, world_size
 from alf_ddp.distributed.ordered_sum import ordered_sum
 from alf_ddp.errors import InputError
+from alf_ddp.recording.tape import off_the_tape
 
 T = TypeVar("T")
 R = TypeVar("R")
+Context = Callable[[], AbstractContextManager[object]]
 
-_JOIN_SECONDS = 2
-
-
-class _Here(threading.local):
-    blocks: "Blocks | None" = None  # also in the worker's own thread, while it serves them
-    index: int | None = None
+_current: ContextVar["_Call | None"] = ContextVar("block", default=None)
 
 
-_here = _Here()
+class _Stop(NamedTuple):
+    """Where a block's call has come to. Without an `action` it has ended, and returned `value`."""
 
-
-class _Meeting(NamedTuple):
     what: str
-    action: Callable[[list[Any]], Any] | None = None
+    action: Callable[[list[Any]], Sequence[Any]] | None = None
     value: Any = None
-    grad_is_enabled: bool = True
 
 
-_END = _Meeting("the end")
-
-
-class _Cancelled(BaseException):
-    """Unwinds a block after another has failed."""
+_TURN = _Stop("its turn")
 
 
 def owned(total: int, worker: int, workers: int, blocks: int) -> range:
@@ -56,124 +49,159 @@ def owned(total: int, worker: int, workers: int, blocks: int) -> range:
 
 
 class Blocks:
-    """This worker's share of `total` blocks, of which up to `at_once` run at the same time."""
+    """This worker's share of `total` blocks. With a `total` of 0, the whole worker acts as one.
 
-    def __init__(self, total: int, device: torch.device, at_once: int = 1) -> None:
+    Args:
+        threads: how many blocks may run side by side. Each keeps to one thread, since autograd
+            orders a graph by a count of the thread that made it.
+
+    Attributes:
+        watch: surrounds the blocks' own code, and not what they have done `together`.
+    """
+
+    def __init__(self, total: int = 0, threads: int = 1) -> None:
         self.total, self.mine = total, share(total, rank(), world_size())
-        self._at_once = at_once
-        self._is_closed = False
-        self._inboxes: list[SimpleQueue[Any]] = [SimpleQueue() for _ in self.mine]
-        self._outbox: SimpleQueue[tuple[int, _Meeting | BaseException]] = SimpleQueue()
+        self.watch: Context = nullcontext
+        count = min(threads, len(self.mine))
         self._threads = [
-            threading.Thread(target=self._work, args=(i, device), name=f"block-{b}", daemon=True)
-            for i, b in enumerate(self.mine)
+            ThreadPoolExecutor(1, f"block-{index}", torch.set_num_threads, (1,))
+            for index in range(count if count > 1 else 0)
         ]
-        for thread in self._threads:
-            thread.start()
 
-    def run(
-        self,
-        function: Callable[[], object],
-        watch: Callable[[], AbstractContextManager[object]] = nullcontext,
-    ) -> None:
-        """Calls `function` in each block. `watch` surrounds each stretch between two meetings."""
-        _here.blocks, reply = self, cast(Any, function)
+    def map(self, function: Callable[..., R], *columns: Iterable[Any]) -> list[R]:
+        """Python's `map`, where each column has an entry for each of this worker's blocks."""
+        rows = zip(*columns, strict=True)
+        if not self.total:
+            return [function(*row) for row in rows]
+        calls = [_Call(self, index, partial(function, *row)) for index, row in enumerate(rows)]
         try:
+            with self.watch():
+                stops = self._start(calls)
             while True:
-                with watch():
-                    meetings = self._resume(reply)
-                what, action, _, grad_is_enabled = meetings[0]
-                if other := next((each for each in meetings if each.what != what), None):
+                what, action, _ = stops[0]
+                if other := next((stop for stop in stops if stop.what != what), None):
                     raise InputError(
                         f"One block came to {what} while another came to {other.what}. Make such "
                         "calls for every batch, whatever it holds."
                     )
+                values = [stop.value for stop in stops]
                 if action is None:
-                    return
-                with torch.set_grad_enabled(grad_is_enabled):
-                    reply = action([each.value for each in meetings])
+                    return values
+                replies = zip(calls, action(values), strict=True)
+                with self.watch():
+                    stops = [self._in_thread(call, call.resume, reply) for call, reply in replies]
         except BaseException:
-            self.close()
+            for call in calls:
+                self._in_thread(call, call.cancel)
             raise
-        finally:
-            _here.blocks = None
+
+    def sum(self, parts: Sequence[Tensor], what: str) -> Tensor:
+        """The sum of all workers' `parts`, one from each block."""
+        return ordered_sum(parts, self.total, what) if self.total else all_sum(parts[0], what)
 
     def close(self) -> None:
-        self._is_closed = True
-        for inbox in self._inboxes:
-            inbox.put(None)
         for thread in self._threads:
-            thread.join(_JOIN_SECONDS)
+            thread.shutdown()
 
-    def _resume(self, reply: Any) -> list[_Meeting]:
-        """Lets every block run on to its next meeting."""
-        waiting, meetings = list(reversed(self._inboxes)), [_END] * len(self._inboxes)
-        for _ in range(min(self._at_once, len(waiting))):
-            waiting.pop().put(reply)
-        for _ in meetings:
-            index, message = self._outbox.get()
-            if isinstance(message, BaseException):
-                raise message
-            meetings[index] = message
-            if waiting:
-                waiting.pop().put(reply)
-        return meetings
+    def _start(self, calls: list["_Call"]) -> list[_Stop]:
+        if not self._threads:
+            return [call.start(is_alone=True) for call in calls]
+        started = [self._thread(call).submit(call.start, is_alone=False) for call in calls]
+        stops = zip(calls, [future.result() for future in started], strict=True)
+        return [self._in_thread(c, c.resume, None) if stop is _TURN else stop for c, stop in stops]
 
-    def _work(self, index: int, device: torch.device) -> None:
-        _here.blocks, _here.index = self, index
+    def _thread(self, call: "_Call") -> ThreadPoolExecutor:
+        return self._threads[call.index % len(self._threads)]
+
+    def _in_thread(self, call: "_Call", method: Callable[..., R], *args: Any) -> R:
+        return self._thread(call).submit(method, *args).result() if self._threads else method(*args)
+
+
+class _Call:
+    """One block's call of a function, which begins in the caller's context and gradient mode."""
+
+    def __init__(self, blocks: Blocks, index: int, function: Callable[[], Any]) -> None:
+        self.blocks, self.index, self.is_alone = blocks, index, True
+        self.while_waiting: list[Context] = []
+        self._function, self._context = function, copy_context()
+        self._grad_is_enabled = torch.is_grad_enabled()
+        self._stack: greenlet | None = None
+
+    def start(self, is_alone: bool) -> _Stop:
+        self.is_alone, self._stack = is_alone, greenlet(self._run)
+        self._stack.gr_context = self._context
+        return cast(_Stop, self._stack.switch())
+
+    def resume(self, reply: Any) -> _Stop:
+        assert self._stack is not None
+        self.is_alone = True
+        return cast(_Stop, self._stack.switch(reply))
+
+    def cancel(self) -> None:
+        if self._stack:  # it has started, and not ended
+            self._stack.throw()
+
+    def wait(self, stop: _Stop) -> Any:
+        assert self._stack is not None
+        assert self._stack.parent is not None
+        # torch keeps its modes for each thread, and the next block must not find this one's.
+        with ExitStack() as stack:
+            stack.enter_context(off_the_tape(f"waits for {stop.what}"))
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(torch.set_grad_enabled(self._grad_is_enabled))
+            for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+                stack.enter_context(torch.autocast(device, enabled=False))
+            for context in self.while_waiting:
+                stack.enter_context(context())
+            return self._stack.parent.switch(stop)
+
+    def _run(self) -> _Stop:
+        _current.set(self)
         try:
-            torch.set_num_threads(1)  # OpenMP keeps this for each thread
-            if device.type == "cuda":
-                torch.cuda.set_device(device)
-            function = self._inboxes[index].get()
-            while not self._is_closed:
-                function()
-                function = self._meet(index, _END)
-        except BaseException as error:
-            self._outbox.put((index, error))
-
-    def _meet(self, index: int, meeting: _Meeting) -> Any:
-        if not self._is_closed:
-            self._outbox.put((index, meeting))
-            reply = self._inboxes[index].get()
-        if self._is_closed:
-            raise _Cancelled
-        return reply
+            with torch.set_grad_enabled(self._grad_is_enabled):
+                return _Stop("the end", value=self._function())
+        finally:
+            _current.set(None)  # or this cycle would keep the call's tensors
 
 
 def block_index() -> int | None:
     """Which of this worker's blocks the caller is in, counting from 0; None outside any."""
-    return _here.index
+    return call.index if (call := _current.get()) else None
 
 
 def participants() -> int:
     """How many run the caller's code: all workers, or inside a block, all blocks."""
-    return world_size() if _here.blocks is None or _here.index is None else _here.blocks.total
+    return call.blocks.total if (call := _current.get()) else world_size()
 
 
-def together(what: str, action: Callable[[list[T]], R], value: T) -> R:
-    """Calls `action` once for this worker, in its own thread, with each of its blocks' `value`."""
-    if _here.blocks is None or _here.index is None:
-        return action([value])
-    meeting = _Meeting(what, action, value, torch.is_grad_enabled())
-    return cast(R, _here.blocks._meet(_here.index, meeting))
-
-
-def once(what: str, action: Callable[[], R]) -> R:
-    """Calls `action` once for this worker, when all of its blocks have come here."""
-    return together(what, lambda _: action(), None)
-
-
-def sum_parts(parts: Sequence[Tensor], what: str) -> Tensor:
-    """For an action of `together`: the sum of all workers' `parts`, one from each block."""
-    if _here.blocks is not None:
-        return ordered_sum(parts, _here.blocks.total, what)
-    (whole,) = parts
-    return all_sum(whole, what)
+def together(what: str, action: Callable[[list[T]], Sequence[R]], value: T) -> R:
+    """Calls `action` once for this worker. It maps the blocks' `value`s to their results."""
+    if (call := _current.get()) is None:
+        return action([value])[0]
+    in_this_mode = torch.enable_grad() if torch.is_grad_enabled() else torch.no_grad()
+    return cast(R, call.wait(_Stop(what, in_this_mode(action), value)))
 
 
 def add_up(tensor: Tensor, what: str) -> Tensor:
     """The sum over all blocks of all workers. It may be `tensor` itself; do not change it."""
-    if _here.index is None:
-        return all_sum(tensor, what)
-    return together(what, lambda parts: sum_parts(parts, what), tensor)
+    if (call := _current.get()) is None:
+        with off_the_tape(f"waits for {what}") if world_size() > 1 else nullcontext():
+            return all_sum(tensor, what)
+    return together(what, lambda parts: [call.blocks.sum(parts, what)] * len(parts), tensor)
+
+
+def run_alone() -> None:
+    """No other block runs beside the rest of the caller's call."""
+    if (call := _current.get()) and not call.is_alone:
+        call.wait(_TURN)
+
+
+@contextmanager
+def undone_while_waiting(undo: Context) -> Iterator[None]:
+    """For a change to what blocks share: `undo` surrounds the others' runs meanwhile."""
+    contexts = call.while_waiting if (call := _current.get()) else []
+    contexts.append(undo)
+    try:
+        yield
+    finally:
+        contexts.pop()

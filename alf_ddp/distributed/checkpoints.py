@@ -28,7 +28,6 @@ _log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 FORMAT_VERSION = 1
-DEFAULT_SECONDS = 300  # between two checkpoints, where no interval is given
 
 _MANIFEST = "manifest.json"
 _DAMAGED = "DAMAGED"  # a note in a checkpoint that is neither used nor removed

@@ -9,6 +9,7 @@ from torch import nn
 
 from alf_ddp.distributed.collectives import all_gather, world_size
 from alf_ddp.errors import TrainingError
+from alf_ddp.torch_internals import BatchNorm, Dropout
 
 
 def check_parameters_agree(module: nn.Module) -> None:
@@ -38,10 +39,7 @@ def batch_dependent_layers(module: nn.Module) -> list[str]:
         f"{name} ({type(layer).__name__})"
         for name, layer in module.named_modules()
         if layer.training
-        and (
-            isinstance(layer, nn.modules.batchnorm._BatchNorm)
-            or (isinstance(layer, nn.modules.dropout._DropoutNd) and layer.p > 0)
-        )
+        and (isinstance(layer, BatchNorm) or (isinstance(layer, Dropout) and layer.p > 0))
     ]
 
 

@@ -106,6 +106,13 @@ def activate_ddp(
     cast(Any, module)._ddp_activated_rank = rank
 
 
+def average_gradients(module: nn.Module) -> None:
+    """Has an activated module's DDP average each `.grad` as it stands. Every worker calls this."""
+    if getattr(module, "_ddp_activated_rank", -1) >= 0:
+        with collectives.waiting_for("the exchange of gradients"):
+            _proxy(module).average()
+
+
 def take_first_workers_tensors(module: nn.Module) -> None:
     """Gives `module` rank 0's parameters and buffers. Every worker calls this."""
     tensors = {

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO
 
 from alf_ddp.distributed.collectives import all_gather, patiently, rank, world_size
-from alf_ddp.errors import InputError
+from alf_ddp.errors import InputError, printable
 
 _VISIBLE_SECONDS = 10  # for a new file to show on another host
 
@@ -70,14 +70,33 @@ def write_atomically(path: Path, content: bytes) -> None:
         partial.write_bytes(content)
 
 
-def lock_folder(folder: Path, patience: float) -> IO[bytes]:
-    """Keeps other runs out until the file is closed. Waits `patience` seconds for one to leave."""
+def take_folder(folder: Path, patience: float, setting: str) -> IO[bytes]:
+    """Makes it, and keeps other runs out until the file is closed.
+
+    Args:
+        patience: the seconds to wait for another run to leave.
+        setting: by which the user can choose another folder.
+    """
     deadline = time.monotonic() + patience
-    while (lock := try_lock(folder / ".lock")) is None:
-        if time.monotonic() >= deadline:
-            raise InputError(f"Another run is training in {folder}. Choose another --root_dir.")
-        time.sleep(0.2)
+    with writing_into(folder, setting):
+        folder.mkdir(parents=True, exist_ok=True)
+        while (lock := try_lock(folder / ".lock")) is None:
+            if time.monotonic() >= deadline:
+                raise InputError(f"Another run is training in {folder}. Choose another {setting}.")
+            time.sleep(0.2)
     return lock
+
+
+@contextmanager
+def writing_into(folder: Path, setting: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        reason = "It is a file" if isinstance(error, FileExistsError) else error.strerror
+        raise InputError(
+            f"The run cannot be written to {printable(str(folder))}: {reason}. "
+            f"Choose another {setting}."
+        ) from error
 
 
 def try_lock(path: Path) -> IO[bytes] | None:

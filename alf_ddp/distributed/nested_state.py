@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from alf_ddp.distributed.tensor_files import Pieces, StoredTensor, is_storable
 from alf_ddp.errors import InputError
+from alf_ddp.torch_internals import tree_map_only
 
 
 def split_state(state: Any) -> tuple[Any, dict[str, Tensor | Pieces]]:

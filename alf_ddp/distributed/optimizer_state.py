@@ -1,4 +1,4 @@
-"""An optimizer's state as stretches of flat parameters, which can be cut again in any other way."""
+"""An optimizer's state as shards of flat parameters, which can be cut again in any other way."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -24,7 +24,7 @@ def whole_pieces(optimizer: torch.optim.Optimizer) -> list[Piece]:
     return [Piece(p, range(p.numel()), p) for g in optimizer.param_groups for p in g["params"]]
 
 
-def stretch_of(state: Mapping[str, Any], span: range, shape: torch.Size) -> dict[str, Any]:
+def shard_of(state: Mapping[str, Any], span: range, shape: torch.Size) -> dict[str, Any]:
     """The `state` of a holder of `shape`: what it has for each element, and what it has once."""
     flat = {
         key: value.reshape(-1)
@@ -37,14 +37,14 @@ def stretch_of(state: Mapping[str, Any], span: range, shape: torch.Size) -> dict
     return {"start": span.start, "stop": span.stop, "elements": flat, "once": once}
 
 
-def state_from(stretches: Sequence[Mapping[str, Any]], span: range, shape: torch.Size) -> Any:
+def state_from(shards: Sequence[Mapping[str, Any]], span: range, shape: torch.Size) -> Any:
     """The state for a holder of `span`. Of stored tensors, only what it needs is read."""
     state = {
         key: value.clone() if isinstance(value, Tensor) else value
-        for key, value in read_tensors(dict(stretches[0]["once"])).items()
+        for key, value in read_tensors(dict(shards[0]["once"])).items()
     }
-    ordered = sorted(stretches, key=lambda stretch: stretch["start"])
-    for key in stretches[0]["elements"]:
+    ordered = sorted(shards, key=lambda shard: shard["start"])
+    for key in shards[0]["elements"]:
         parts = [
             each["elements"][key][max(span.start - each["start"], 0) : span.stop - each["start"]]
             for each in ordered
@@ -54,32 +54,32 @@ def state_from(stretches: Sequence[Mapping[str, Any]], span: range, shape: torch
     return state
 
 
-def save_stretches(
+def save_shards(
     optimizer: torch.optim.Optimizer, pieces: Sequence[Piece], names: Mapping[Tensor, Any]
 ) -> dict[Any, Any]:
     """What `optimizer` has for `pieces`, by the names of their parameters."""
     return {
-        names[piece.parameter]: stretch_of(state, piece.span, piece.holder.shape)
+        names[piece.parameter]: shard_of(state, piece.span, piece.holder.shape)
         for piece in pieces
         if (state := optimizer.state.get(piece.holder))
     }
 
 
-def load_stretches(
+def load_shards(
     optimizer: torch.optim.Optimizer,
     pieces: Sequence[Piece],
     names: Mapping[Tensor, Any],
     saved: Sequence[Mapping[Any, Any]],
 ) -> None:
-    """Gives `pieces` their state, from all workers' `save_stretches`. Settings stay as they are."""
-    places = {piece.holder: index for index, piece in enumerate(whole_pieces(optimizer))}
+    """Gives `pieces` their state, from all workers' `save_shards`. Settings stay as they are."""
+    indices = {piece.holder: index for index, piece in enumerate(whole_pieces(optimizer))}
     state = {}
     for parameter, span, holder in pieces:
-        if stretches := [part[names[parameter]] for part in saved if names[parameter] in part]:
-            state[places[holder]] = state_from(stretches, span, holder.shape)
+        if shards := [part[names[parameter]] for part in saved if names[parameter] in part]:
+            state[indices[holder]] = state_from(shards, span, holder.shape)
     # Through torch, which knows the device and the type that each entry needs.
     optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
-    for holder, index in places.items():
+    for holder, index in indices.items():
         for key in state.get(index, {}).keys() & (_NOT_ELEMENTWISE - {"step"}):
             # torch has cast these to the parameter's type, and would round them otherwise.
             optimizer.state[holder][key] = state[index][key].to(holder.device)

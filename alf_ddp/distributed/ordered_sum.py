@@ -12,6 +12,8 @@ from torch import Tensor
 
 from alf_ddp.distributed.collectives import all_sum, exchanging, rank, share, world_size
 
+Gradient = tuple[Tensor | None, ...]  # for each parameter; None for one that is not used
+
 _SMALL_BYTES = 2**19  # of all blocks; up to here, a second exchange costs more than the bytes do
 
 
@@ -39,6 +41,28 @@ def ordered_sum(parts: Sequence[Tensor], blocks: int, what: str) -> Tensor:
         dist.all_to_all_single(received, sent.flatten(0, 1), counts, [len(parts)] * workers)
         dist.all_gather(list(sums), _in_order(received))
     return sums.view(-1)[: first.numel()].view(first.shape)
+
+
+def ordered_gradient_sum(
+    parts: Sequence[Gradient], parameters: Sequence[Tensor], blocks: int
+) -> Gradient:
+    """`ordered_sum` of gradients. Each travels flat, and ends with a 1 for each parameter used."""
+    sizes = [parameter.numel() * parameter.requires_grad for parameter in parameters]
+
+    def flat(gradient: Gradient) -> Tensor:
+        pieces = [
+            parameter.new_zeros(size) if tensor is None else tensor.reshape(-1)
+            for parameter, tensor, size in zip(parameters, gradient, sizes, strict=True)
+            if size
+        ]
+        return torch.cat([*pieces, pieces[0].new_tensor([x is not None for x in gradient])])
+
+    total = ordered_sum(list(map(flat, parts)), blocks, "the exchange of gradients")
+    *pieces, uses = total.split([*sizes, len(parameters)])
+    return tuple(
+        piece.view_as(parameter).to(parameter.dtype) if used else None
+        for parameter, piece, used in zip(parameters, pieces, uses.tolist(), strict=True)
+    )
 
 
 def _in_order(parts: Iterable[Tensor]) -> Tensor:

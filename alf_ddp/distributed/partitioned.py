@@ -9,7 +9,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.utils._pytree import tree_map_only
 
 from alf_ddp.distributed.collectives import (
     all_gather,
@@ -22,13 +21,14 @@ from alf_ddp.distributed.collectives import (
 )
 from alf_ddp.distributed.optimizer_state import (
     Piece,
-    load_stretches,
-    save_stretches,
+    load_shards,
+    save_shards,
+    shard_of,
     state_from,
-    stretch_of,
     whole_pieces,
 )
 from alf_ddp.errors import InputError
+from alf_ddp.torch_internals import UNSCALES_ITSELF, foreach_copy_, tree_map_only, version
 
 _ELEMENTWISE = (
     *("Adadelta", "Adagrad", "Adam", "Adamax", "AdamW", "ASGD"),
@@ -74,7 +74,7 @@ class PartitionedOptimizer(torch.optim.Optimizer):
             )
         self.reduce_scatter = reduce_scatter
         # So that a GradScaler always calls step, where it is refused, and not on some workers only.
-        self._step_supports_amp_scaling = reduce_scatter
+        setattr(self, UNSCALES_ITSELF, reduce_scatter)
         self._sliced: list[tuple[Tensor | None, int]] = []  # the gradients, and their versions
         self._spans: dict[Tensor, list[range]] = {}  # by rank
         self._unit = _VECTOR_ELEMENTS if exact else 1
@@ -158,12 +158,12 @@ class PartitionedOptimizer(torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """That of the plain optimizer, whole and on the CPU, on every worker."""
         names = {piece.parameter: index for index, piece in enumerate(whole_pieces(self))}
-        mine = save_stretches(self.local, self.pieces, names)
+        mine = save_shards(self.local, self.pieces, names)
         saved = all_gather(tree_map_only(Tensor, Tensor.cpu, mine), "the optimizer's state")
         state = {
-            index: state_from(stretches, range(parameter.numel()), parameter.shape)
+            index: state_from(shards, range(parameter.numel()), parameter.shape)
             for parameter, index in names.items()
-            if (stretches := [part[index] for part in saved if index in part])
+            if (shards := [part[index] for part in saved if index in part])
         }
         return super().state_dict() | {"state": state}
 
@@ -179,16 +179,16 @@ class PartitionedOptimizer(torch.optim.Optimizer):
 
     def _take_state(self, state: dict[Tensor, Any]) -> None:
         whole = {
-            id(p): stretch_of(each, range(p.numel()), p.shape) for p, each in state.items() if each
+            id(p): shard_of(each, range(p.numel()), p.shape) for p, each in state.items() if each
         }
         for ours, theirs in zip(self.param_groups, self.local.param_groups, strict=True):
             theirs.update(_settings(ours))
-        load_stretches(self.local, self.pieces, {p: id(p) for p in self._spans}, [whole])
+        load_shards(self.local, self.pieces, {p: id(p) for p in self._spans}, [whole])
 
     def _slice_gradients(self) -> None:
         if self._sliced and all(
-            old is new and version == now
-            for (old, version), (new, now) in itertools.zip_longest(
+            old is new and then == now
+            for (old, then), (new, now) in itertools.zip_longest(
                 self._sliced, self._gradients(), fillvalue=(None, -1)
             )
         ):
@@ -205,7 +205,7 @@ class PartitionedOptimizer(torch.optim.Optimizer):
         self._sliced = self._gradients() if self.reduce_scatter else []
 
     def _gradients(self) -> list[tuple[Tensor | None, int]]:
-        return [(p.grad, 0 if p.grad is None else p.grad._version) for p in self._spans]
+        return [(p.grad, 0 if p.grad is None else version(p.grad)) for p in self._spans]
 
     def _drop_slices(self) -> None:
         self._sliced = []
@@ -240,7 +240,7 @@ class PartitionedOptimizer(torch.optim.Optimizer):
             dist.all_gather(received, sent)
         for worker, (targets, values) in enumerate(zip(slices, received, strict=True)):
             if worker != rank():
-                torch._foreach_copy_(targets, _unpacked(values, targets))
+                foreach_copy_(targets, _unpacked(values, targets))
 
     def _slices(
         self, bucket: Sequence[Tensor], flat: dict[Tensor, Tensor]
@@ -250,11 +250,34 @@ class PartitionedOptimizer(torch.optim.Optimizer):
         return slices, max(sum(map(len, each)) for each in slices)
 
 
-def holdings(optimizer: torch.optim.Optimizer) -> tuple[torch.optim.Optimizer, list[Piece]]:
-    """The optimizer that has this worker's state, and the parts of parameters that it is for."""
-    if isinstance(optimizer, PartitionedOptimizer):
-        return optimizer.local, optimizer.pieces
-    return optimizer, whole_pieces(optimizer)
+def local_optimizer(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
+    """The one that has this worker's state."""
+    return optimizer.local if isinstance(optimizer, PartitionedOptimizer) else optimizer
+
+
+def local_pieces(optimizer: torch.optim.Optimizer) -> list[Piece]:
+    """The parts of parameters that this worker's state is for."""
+    return (
+        optimizer.pieces if isinstance(optimizer, PartitionedOptimizer) else whole_pieces(optimizer)
+    )
+
+
+def own_optimizer_state(optimizer: torch.optim.Optimizer, module: nn.Module) -> Any:
+    """What this worker must save, by the names of `module`'s parameters; None if rank 0 has all."""
+    if rank() != 0 and not isinstance(optimizer, PartitionedOptimizer):
+        return None
+    return save_shards(local_optimizer(optimizer), local_pieces(optimizer), parameter_names(module))
+
+
+def load_optimizer_state(
+    optimizer: torch.optim.Optimizer, module: nn.Module, parts: Sequence[Any]
+) -> None:
+    """Takes what any number of workers saved, whether they or we are partitioned or not."""
+    load_shards(local_optimizer(optimizer), local_pieces(optimizer), parameter_names(module), parts)
+
+
+def parameter_names(module: nn.Module) -> dict[Tensor, str]:
+    return {parameter: name for name, parameter in module.named_parameters()}
 
 
 def _slice(flat: Tensor, span: range) -> Tensor:

@@ -12,9 +12,8 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import NoReturn
 
-import torch.multiprocessing
-
 from alf_ddp.errors import Interrupted
+from alf_ddp.torch_internals import signal_when_parent_dies
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 
@@ -59,7 +58,7 @@ def deferred_signals() -> Iterator[StopRequest]:
 
 def die_with_parent() -> None:
     """Has Linux kill this process, even a frozen one, when the one that started it dies."""
-    torch.multiprocessing._prctl_pr_set_pdeathsig(signal.SIGKILL)  # type: ignore[attr-defined]
+    signal_when_parent_dies(signal.SIGKILL)
     parent = multiprocessing.parent_process()
     if parent is not None and os.getppid() != parent.pid:  # it died before we asked
         os._exit(1)

@@ -23,6 +23,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 from alf_ddp.distributed.collectives import all_max, copy_from_first_worker
 from alf_ddp.distributed.results import map_tensors
 from alf_ddp.distributed.stopwatch import stopwatch
+from alf_ddp.torch_internals import (
+    after_backward_pass,
+    current_backward_pass,
+    mark_gradient_ready,
+    reset_reducer,
+)
 
 
 class _Roster:
@@ -129,7 +135,7 @@ class Proxy:
         self._refresh()
 
     def call(self, function: Callable[[], Any]) -> Any:
-        if torch._C._current_graph_task_id() >= 0:
+        if current_backward_pass() >= 0:
             # Checkpointing repeats the call, which was tied when it was first made.
             return self._tie(function(), _refuse_reentrant, repeated=True)
         self._refresh()
@@ -146,6 +152,24 @@ class Proxy:
         finally:
             self._untied = untied and self.synchronize
         return self._tie(results[0], self._begin_pass if self.synchronize else None)
+
+    def average(self) -> None:
+        """Exchanges gradients that are in `.grad` already."""
+        self._refresh()
+        if (ddp := self._ddp) is None:
+            return
+
+        def report_all(_: Tensor) -> None:
+            self._arm()
+            self._forget_pass()
+            for index in range(len(self._parameters)):
+                mark_gradient_ready(ddp, index)
+
+        # The reducer ends its work with a backward pass. This one runs no parameter's own hooks.
+        trigger = torch.zeros((), device=self._device, requires_grad=True)
+        trigger.register_hook(report_all)
+        with stopwatch.begin_exchange(self._device):
+            trigger.backward()
 
     def expect_nothing(self) -> None:
         self._untied = False
@@ -220,19 +244,19 @@ class Proxy:
         _roster.add(self, self._device)
 
     def _begin_pass(self) -> None:
-        current = torch._C._current_graph_task_id()
+        current = current_backward_pass()
         if self._pass == current:
             return
         self._forget_pass()
         self._pass = current
         # Two reducers exchanging as they go could do so in another order on another worker.
         self._overlap = len(_roster.members) == 1 and self._survey()[1] == self._signature
-        torch.autograd.Variable._execution_engine.queue_callback(partial(_end_pass, current))
+        after_backward_pass(partial(_end_pass, current))
 
     def _before_accumulation(self, index: int) -> None:
         if self._untied and self._pass is None:
             self._begin_pass()
-        if self._pass != torch._C._current_graph_task_id():
+        if self._pass != current_backward_pass():
             if self._reported is not None:
                 self._forget_pass()
                 _refuse_reentrant()
@@ -245,7 +269,7 @@ class Proxy:
         if self._reported is None:
             assert self._ddp is not None
             # Local passes since the last exchange have marked parameters as used.
-            self._ddp.reducer._reset_state()
+            reset_reducer(self._ddp)
             self._ddp.require_backward_grad_sync = True  # it is off inside a call
             with torch.enable_grad():
                 self._ddp(lambda: _Anchor.apply(None, *self._parameters))
@@ -287,7 +311,7 @@ def _end_pass(finished: int) -> None:
     due = [proxy for proxy in reached if proxy._accumulated]
     if due:  # the reducers await their buckets in callbacks that lie between this one and that
         ending = stopwatch.begin_exchange(due[0]._device)
-        torch.autograd.Variable._execution_engine.queue_callback(ending.close)
+        after_backward_pass(ending.close)
     try:
         if due and len(_roster.members) > 1:
             # Another worker's pass may have reached a module that ours did not.

@@ -1,8 +1,7 @@
 """Running means that can be merged over workers."""
 
 import threading
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -10,9 +9,21 @@ from torch import Tensor
 from alf_ddp.distributed.blocks import participants
 
 Totals = dict[str, tuple[float, float]]  # a sum and a count for each name
-Entry = tuple[str, Tensor | float, Tensor | float]  # the arguments of add_total
+Entry = tuple[str, Tensor | float, Tensor | float]  # a name, with a sum and a count
 
 _lock = threading.Lock()  # blocks may run at the same time
+
+
+def entry(name: str, values: Tensor | float, mask: Tensor | None = None) -> Entry:
+    if not isinstance(values, Tensor) or (not values.dim() and mask is None):
+        # Every worker gives it, and together they count once, however many they are.
+        count = 1 / participants()
+        total = values.detach().double() if isinstance(values, Tensor) else float(values)
+        return name, total if count == 1 else count * total, count
+    if mask is None:
+        return name, values.detach().sum(dtype=torch.float64), values.numel()
+    mask = mask.bool().expand_as(values)
+    return name, torch.where(mask, values.detach(), 0).sum(dtype=torch.float64), mask.sum()
 
 
 class Summaries:
@@ -20,43 +31,17 @@ class Summaries:
 
     def __init__(self) -> None:
         self._totals: dict[str, tuple[Tensor | float, Tensor | float]] = {}
-        self._diverted: list[Entry] | None = None
 
     def add(self, name: str, values: Tensor | float, mask: Tensor | None = None) -> None:
-        total: Tensor | float
-        count: Tensor | float
-        if not isinstance(values, Tensor) or (not values.dim() and mask is None):
-            # Every worker gives it, and together they count once, however many they are.
-            count = 1 / participants()
-            total = values.detach().double() if isinstance(values, Tensor) else float(values)
-            if count != 1:
-                total = count * total
-        elif mask is None:
-            total, count = values.detach().sum(dtype=torch.float64), values.numel()
-        else:
-            mask = mask.bool().expand_as(values)
-            total = torch.where(mask, values.detach(), 0).sum(dtype=torch.float64)
-            count = mask.sum()
-        self.add_total(name, total, count)
+        self.add_entries([entry(name, values, mask)])
 
-    def add_total(self, name: str, total: Tensor | float, count: Tensor | float) -> None:
-        if self._diverted is not None:
-            self._diverted.append((name, total, count))
-            return
-        if isinstance(total, Tensor) and total.is_cpu:
-            total = total.item()  # numbers add far quicker
+    def add_entries(self, entries: Iterable[Entry]) -> None:
         with _lock:
-            old_total, old_count = self._totals.get(name, (0.0, 0))
-            self._totals[name] = old_total + total, old_count + count
-
-    @contextmanager
-    def diverted(self) -> Iterator[list[Entry]]:
-        """What the block adds goes into a list instead."""
-        self._diverted = []
-        try:
-            yield self._diverted
-        finally:
-            self._diverted = None
+            for name, total, count in entries:
+                if isinstance(total, Tensor) and total.is_cpu:
+                    total = total.item()  # numbers add far quicker
+                old_total, old_count = self._totals.get(name, (0.0, 0))
+                self._totals[name] = old_total + total, old_count + count
 
     def totals(self) -> Totals:
         return {name: (float(total), float(count)) for name, (total, count) in self._totals.items()}

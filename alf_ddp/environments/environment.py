@@ -9,14 +9,14 @@ import torch
 from gymnasium import spaces
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
 from alf_ddp.distributed.stopwatch import ENVIRONMENT, stopwatch
-from alf_ddp.environments.halves import HalvedSlots
+from alf_ddp.environments.overlapped_slots import OverlappedSlots
 from alf_ddp.environments.recipe import EnvironmentRecipe, open_slots
 from alf_ddp.environments.slots import Episode, Slots, Transition
 from alf_ddp.environments.time_step import TimeStep
 from alf_ddp.nesting import map_leaves, map_tensors
+from alf_ddp.torch_internals import tree_map
 from alf_ddp.transfers import fetch, send
 
 _FLOATS = {torch.float32: np.float32, torch.float64: np.float64}
@@ -55,8 +55,8 @@ class Environment:
         open_part = partial(open_slots, self._recipe, seed, exact=exact)
         self._backend: Slots
         if self._recipe.overlap and len(self.slots) > 1:
-            self._backend = self._halved = HalvedSlots(open_part, self.slots)
-            self.halves = self._halved.ranges
+            self._backend = self._overlapped = OverlappedSlots(open_part, self.slots)
+            self.halves = self._overlapped.ranges
         else:
             self._backend = open_part(self.slots)
         self.observation_space = self._backend.observation_space
@@ -86,12 +86,12 @@ class Environment:
 
     def start_half(self, index: int, action: Tensor) -> None:
         """Begins a step of `halves[index]`, in the background."""
-        self._halved.start(index, self._to_valid(fetch(action)))
+        self._overlapped.start(index, self._to_valid(fetch(action)))
 
     def finish_half(self) -> TimeStep:
         """Waits for the half that was started first."""
         phase = stopwatch.switch(ENVIRONMENT)
-        self._halves_on_host.append(self._on_host(self._halved.finish()))
+        self._halves_on_host.append(self._on_host(self._overlapped.finish()))
         time_step = self._on_device(self._halves_on_host[-1])
         stopwatch.switch(phase)
         return time_step

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple, Protocol
 import gymnasium
 import numpy as np
 from numpy.typing import NDArray
-from torch.utils._pytree import tree_map
+
+from alf_ddp.torch_internals import tree_map
 
 
 class Episode(NamedTuple):

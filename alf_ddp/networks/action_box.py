@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from alf_ddp.errors import InputError
+from alf_ddp.recording import recordable
 
 
 def is_continuous(space: Space[Any]) -> bool:
@@ -20,6 +21,7 @@ def bounded_entries(space: spaces.Box) -> NDArray[np.bool_]:
     return (np.abs(space.low) < 1e30) & (np.abs(space.high) < 1e30)
 
 
+@recordable(parts=False)
 class ActionBox(nn.Module):
     """An entry without bounds, or without width, keeps its units."""
 
@@ -34,15 +36,12 @@ class ActionBox(nn.Module):
         self.register_buffer("centre", torch.tensor((high + low) / 2, dtype=torch.float32))
         self.register_buffer("radius", torch.tensor((high - low) / 2, dtype=torch.float32))
         self._find_short_cuts()
+        self.register_load_state_dict_post_hook(ActionBox._find_short_cuts)
 
-    def _find_short_cuts(self) -> None:
+    def _find_short_cuts(self, *_: object) -> None:
         """Arithmetic that changes nothing is still a good part of a small step."""
         self._is_unit = bool((self.centre == 0).all() and (self.radius == 1).all())
         self._some_are_bounded = bool(self.bounded.any())
-
-    def _load_from_state_dict(self, *args: Any, **options: Any) -> None:
-        super()._load_from_state_dict(*args, **options)
-        self._find_short_cuts()
 
     def from_unit(self, unit: Tensor) -> Tensor:
         return unit if self._is_unit else self.centre + self.radius * unit

@@ -11,9 +11,10 @@ from torch.distributions import Distribution, Independent, Normal
 
 from alf_ddp.errors import InputError, check_flag, check_positive
 from alf_ddp.networks.action_box import ActionBox, is_continuous
-from alf_ddp.networks.categorical import Categorical
+from alf_ddp.networks.distributions import Categorical
 from alf_ddp.networks.encoding import Encoder
 from alf_ddp.networks.layers import ConvParams, initialized
+from alf_ddp.recording import recordable
 
 # Small, so that the policy starts uniform, or centred; not 0, which would stop its gradient.
 _OUTPUT_GAIN = 0.01
@@ -22,6 +23,7 @@ _LOG_STD_RANGE = (-20, 2)
 _IMPOSSIBLE = -1e9  # a logit; minus infinity would make the entropy's gradient NaN
 
 
+@recordable(parts=False)
 class _CategoricalHead(nn.Module):
     def __init__(self, size: int, space: spaces.Discrete[Any]) -> None:
         super().__init__()
@@ -31,6 +33,7 @@ class _CategoricalHead(nn.Module):
         return Categorical(self.logits(features))
 
 
+@recordable(parts=False)
 class _MultiCategoricalHead(nn.Module):
     """One categorical for each entry, padded to the largest so that they are one tensor."""
 
@@ -50,6 +53,7 @@ class _MultiCategoricalHead(nn.Module):
         return Independent(choices, self.exists.dim() - 1, validate_args=False)
 
 
+@recordable(parts=False)
 class _NormalHead(ActionBox):
     def __init__(self, size: int, space: spaces.Box, std: float, state_dependent: bool) -> None:
         super().__init__(space)
@@ -73,6 +77,7 @@ class _NormalHead(ActionBox):
         return Independent(normal, self.log_std.dim(), validate_args=False)
 
 
+@recordable(parts=False)
 class ActorDistributionNetwork(nn.Module):
     """A categorical policy for (multi-)discrete actions, and a diagonal normal one for a `Box`.
 

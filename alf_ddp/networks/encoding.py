@@ -15,6 +15,7 @@ from alf_ddp.environments.nests import leaf_at, leaves
 from alf_ddp.errors import InputError
 from alf_ddp.networks.layers import ConvParams, conv_stack, dense_stack
 from alf_ddp.networks.recurrent import initial_state_of, recurrent_core
+from alf_ddp.recording import recordable
 
 _converted: ContextVar[dict[Any, tuple[Tensor, Tensor]] | None] = ContextVar("images", default=None)
 
@@ -29,6 +30,7 @@ def sharing_images() -> Iterator[None]:
         _converted.reset(token)
 
 
+@recordable(parts=False)
 class _Flatten(nn.Module):
     def __init__(self, space: Space[Any]) -> None:
         super().__init__()
@@ -40,6 +42,7 @@ class _Flatten(nn.Module):
         return values / 255 if self._pixels else values
 
 
+@recordable(parts=False)
 class _OneHot(nn.Module):
     def __init__(self, space: spaces.Discrete[Any] | spaces.MultiDiscrete) -> None:
         super().__init__()
@@ -54,6 +57,7 @@ class _OneHot(nn.Module):
         return columns.new_zeros((columns.shape[0], self.size), dtype=dtype).scatter_(1, columns, 1)
 
 
+@recordable(parts=False)
 class _Convolutions(nn.Module):
     def __init__(self, space: Space[Any], params: ConvParams, activation: str) -> None:
         super().__init__()
@@ -83,6 +87,7 @@ class _Convolutions(nn.Module):
         return images.permute(0, 3, 1, 2)
 
 
+@recordable(parts=False)
 class EncodingNetwork(nn.Module):
     """Convolutions on each image in the observation, then dense layers on everything.
 
@@ -121,6 +126,7 @@ class EncodingNetwork(nn.Module):
         return self.body(observation, state)
 
 
+@recordable(parts=False)
 class Encoder(nn.Module):
     """The layers of `EncodingNetwork`, for use inside networks that gin configures otherwise.
 

@@ -1,6 +1,7 @@
 """Scales observations and rewards by statistics of all the data that all workers have seen."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,15 +9,18 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
-from alf_ddp.distributed.blocks import sum_parts
 from alf_ddp.environments import TimeStep
 from alf_ddp.environments.nests import build_nest, leaf_at, leaves
 from alf_ddp.errors import InputError, NotFinite
+from alf_ddp.recording import recordable
+
+Sum = Callable[[Sequence[Tensor], str], Tensor]  # of each block's tensor, over all workers
 
 _CLIP = 10
 _EPSILON = 1e-8
 
 
+@recordable(parts=False)
 class Moments(nn.Module):
     """A running mean and variance in float64. They are the same on all workers."""
 
@@ -52,7 +56,7 @@ class Moments(nn.Module):
         self.variance.copy_((squares / self.count - shift.square()).clamp(min=0))
 
 
-def update_moments(moments: list[Moments], *blocks: list[Tensor]) -> None:
+def update_moments(moments: list[Moments], sum_parts: Sum, *blocks: list[Tensor]) -> None:
     """Adds all workers' samples in one exchange. Every worker calls this.
 
     Args:
@@ -73,6 +77,7 @@ def update_moments(moments: list[Moments], *blocks: list[Tensor]) -> None:
         each.add(sums)
 
 
+@recordable(parts=False)
 class Normalizers(nn.Module):
     """Standardizes floating-point observations, and divides rewards by the returns' deviation.
 
@@ -85,7 +90,7 @@ class Normalizers(nn.Module):
 
     def __init__(self, observation_space: Space[Any] | None = None, gamma: float | None = None):
         super().__init__()
-        self._space, self._gamma = observation_space, gamma
+        self._gamma = gamma
         floats = {}
         if observation_space is not None:
             floats = {
@@ -99,6 +104,7 @@ class Normalizers(nn.Module):
                     "environment has none. Set it to False: the networks scale images themselves."
                 )
         self._by_path = floats
+        self._build = None if observation_space is None else partial(build_nest, observation_space)
         self.observations = nn.ModuleList(floats.values())
         self.returns = None if gamma is None else Moments(())
         self.open_returns: Tensor | float = 0.0
@@ -106,20 +112,20 @@ class Normalizers(nn.Module):
 
     def observation(self, observation: Any) -> Any:
         """A nest of `[..., *shape]`, normalized."""
-        if self._space is None:
+        if self._build is None:
             return observation
 
         def normalized(path: tuple[Any, ...], _: object) -> Tensor:
             leaf = leaf_at(observation, path)
             return self._by_path[path].standardize(leaf) if path in self._by_path else leaf
 
-        return build_nest(self._space, normalized)
+        return self._build(normalized)
 
     def reward(self, reward: Tensor) -> Tensor:
         return reward if self.returns is None else self.returns.scale(reward)
 
     def time_step(self, time_step: TimeStep) -> TimeStep:
-        if self._space is None:
+        if self._build is None:
             return time_step
         observation = following = self.observation(time_step.observation)
         if time_step.next_observation is not time_step.observation:
@@ -131,11 +137,7 @@ class Normalizers(nn.Module):
         if self._by_path or self._gamma is not None:
             self._seen.append((observation, result.reward, result.is_first))
 
-    @property
-    def has_news(self) -> bool:
-        return bool(self._seen)
-
-    def update(self, blocks: Sequence[slice] = (slice(None),)) -> None:
+    def update(self, blocks: Sequence[slice], sum_parts: Sum) -> None:
         """`blocks` are the rows of each."""
         if not self._seen:
             return
@@ -146,7 +148,8 @@ class Normalizers(nn.Module):
         if self.returns is not None:
             moments.append(self.returns)
             columns.append(self._discounted(torch.stack(rewards).double(), are_first))
-        update_moments(moments, *([x[:, rows].flatten(0, 1) for x in columns] for rows in blocks))
+        samples = [[x[:, rows].flatten(0, 1) for x in columns] for rows in blocks]
+        update_moments(moments, sum_parts, *samples)
 
     def _discounted(self, rewards: Tensor, are_first: Sequence[Tensor]) -> Tensor:
         """The open episodes' returns after each of `rewards`, `[T, B]`, written over those."""

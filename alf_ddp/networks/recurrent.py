@@ -5,8 +5,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from alf_ddp.errors import InputError, check_integer
+from alf_ddp.recording import recordable
 
 
+@recordable(parts=False)
 class _Lstm(nn.LSTMCell):
     def initial_state(self, batch_size: int) -> Any:
         return tuple(self.weight_hh.new_zeros(batch_size, self.hidden_size) for _ in range(2))
@@ -16,6 +18,7 @@ class _Lstm(nn.LSTMCell):
         return state[0], state
 
 
+@recordable(parts=False)
 class _Gru(nn.GRUCell):
     def initial_state(self, batch_size: int) -> Any:
         return self.weight_hh.new_zeros(batch_size, self.hidden_size)

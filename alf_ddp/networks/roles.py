@@ -1,4 +1,4 @@
-"""Makes an algorithm's networks, and checks that a user's own has the output of its role."""
+"""Makes an algorithm's networks, and checks that each has the output of its role."""
 
 import copy
 from collections.abc import Callable
@@ -8,12 +8,12 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 from torch.distributions import Distribution
-from torch.utils._pytree import tree_leaves
 
 from alf_ddp.environments.nests import example_batch
 from alf_ddp.errors import InputError, check_constructor
 from alf_ddp.networks.recurrent import initial_state_of
 from alf_ddp.randomness import global_generators_kept
+from alf_ddp.torch_internals import tree_leaves
 
 Role = Literal["encoder", "actor", "value", "q", "critic"]
 
@@ -38,8 +38,7 @@ def make_network(
             f"{setting} made a recurrent network, which this algorithm cannot train. Remove the "
             "recurrent core, or use PPOAlgorithm or ActorCriticAlgorithm."
         )
-    if not type(network).__module__.startswith("alf_ddp."):
-        _check_output(setting, role, network, spaces)
+    _check_output(setting, role, network, spaces)
     return network
 
 

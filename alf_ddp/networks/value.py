@@ -10,10 +10,12 @@ from alf_ddp.errors import InputError, check_flag
 from alf_ddp.networks.action_box import ActionBox, is_continuous
 from alf_ddp.networks.encoding import Encoder
 from alf_ddp.networks.layers import ConvParams, initialized
+from alf_ddp.recording import recordable
 
 _OUTPUT_GAIN = 0.1
 
 
+@recordable(parts=False)
 class ValueNetwork(nn.Module):
     """Estimates the return from an observation. The arguments are those of `EncodingNetwork`."""
 
@@ -40,6 +42,7 @@ class ValueNetwork(nn.Module):
         return self.head(features).squeeze(-1), state
 
 
+@recordable(parts=False)
 class CriticNetwork(nn.Module):
     """Estimates the return after a continuous action, which joins before the dense layers."""
 
@@ -69,6 +72,7 @@ class CriticNetwork(nn.Module):
         return self.head(features).squeeze(-1), state
 
 
+@recordable(parts=False)
 class QNetwork(nn.Module):
     """Estimates the return after each discrete action.
 

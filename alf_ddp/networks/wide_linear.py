@@ -4,7 +4,6 @@ Autograd would make a full-sized gradient for each step and add them up. With th
 one step, that costs more than the arithmetic.
 """
 
-import threading
 from typing import Any
 
 import torch
@@ -12,15 +11,12 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.weak import WeakIdKeyDictionary
 
+from alf_ddp.distributed.blocks import block_index
+from alf_ddp.recording import recordable
+from alf_ddp.torch_internals import after_backward_pass, current_backward_pass, version
 
-class _Collectors(threading.local):
-    """For each layer: the state of its weight, and the link and factors of the calls made in it."""
-
-    def __init__(self) -> None:
-        self.by_layer = WeakIdKeyDictionary()
-
-
-_collectors = _Collectors()  # each block's own, in exact mode
+# By layer and block: the state of the weight, and the link and factors of the calls made in it.
+_collectors = WeakIdKeyDictionary()
 
 
 class _Factors:
@@ -30,11 +26,11 @@ class _Factors:
         self._pairs: dict[int, list[tuple[Tensor, Tensor]]] = {}
 
     def current(self) -> list[tuple[Tensor, Tensor]]:
-        now = torch._C._current_graph_task_id()
+        now = current_backward_pass()
         if now not in self._pairs:
             self._pairs[now] = []
             # A pass that does not ask for the weight's gradient would leave its factors behind.
-            torch.autograd.Variable._execution_engine.queue_callback(lambda: self._drop(now))
+            after_backward_pass(lambda: self._drop(now))
         return self._pairs[now]
 
     def _drop(self, finished: int) -> None:
@@ -80,6 +76,7 @@ class _Step(torch.autograd.Function):
         return to_inputs, None, gradient.sum(0), None, None
 
 
+@recordable(parts=False)
 class WideLinear(nn.Linear):
     """`nn.Linear`, faster on the CPU when it is called many times before one backward pass."""
 
@@ -95,8 +92,9 @@ class WideLinear(nn.Linear):
             and not torch.is_autocast_enabled("cpu")
         ):
             return super().forward(inputs)
-        state = id(weight), weight._version, weight.data_ptr(), weight.dtype
-        if _collectors.by_layer.get(self, (None,))[0] != state:
+        state = id(weight), version(weight), weight.data_ptr(), weight.dtype
+        by_block, block = _collectors.setdefault(self, {}), block_index()
+        if by_block.get(block, (None,))[0] != state:
             factors = _Factors()
-            _collectors.by_layer[self] = state, _Collect.apply(weight, factors), factors
-        return _Step.apply(inputs, weight, self.bias, *_collectors.by_layer[self][1:])
+            by_block[block] = state, _Collect.apply(weight, factors), factors
+        return _Step.apply(inputs, weight, self.bias, *by_block[block][1:])

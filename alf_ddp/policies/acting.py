@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from gymnasium import Space, spaces
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
-from alf_ddp.algorithms import Algorithm
+from alf_ddp.algorithms.base import Algorithm, act, first_weight
 from alf_ddp.environments import TimeStep
+from alf_ddp.torch_internals import tree_leaves
 
 
 class Acting(nn.Module):
@@ -26,7 +26,7 @@ class Acting(nn.Module):
             value = np.asarray(getattr(action_space, name, 0))
             self.register_buffer(name, torch.tensor(value), persistent=False)
         self.like: Tensor
-        self.register_buffer("like", algorithm._like().new_empty(0), persistent=False)
+        self.register_buffer("like", first_weight(algorithm).new_empty(0), persistent=False)
 
     def forward(
         self, observation: Any, state: Any, is_first: bool = False, greedy: bool = True
@@ -36,7 +36,7 @@ class Acting(nn.Module):
         reward = self.like.new_zeros(tree_leaves(observation)[0].shape[0])
         no = torch.zeros_like(reward, dtype=torch.bool)
         time_step = TimeStep(observation, reward, no, no, ~no if is_first else no, observation)
-        action, state, _ = self.algorithm._choose(time_step, state, greedy)
+        action, state, _ = act(self.algorithm, time_step, state, greedy)
         if self._clipped:
             return action.clamp(self.low.to(action.dtype), self.high.to(action.dtype)), state
         return action + self.start.to(action.dtype), state

@@ -12,12 +12,13 @@ from typing import Any
 import torch
 from gymnasium import Space
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten_with_path, tree_leaves, tree_map_only
 
+from alf_ddp.algorithms.base import initial_state
 from alf_ddp.environments.nests import build_nest, example_batch, leaves
 from alf_ddp.errors import InputError, describe, import_extra, printable
 from alf_ddp.policies.acting import Acting
 from alf_ddp.policies.outputs import output_file
+from alf_ddp.torch_internals import tree_flatten_with_path, tree_leaves, tree_map_only
 
 FORMAT_VERSION = 1
 
@@ -46,7 +47,7 @@ def export_onnx(acting: Acting, space: Space[Any], path: Path) -> str:
     """Floats become float32: onnxruntime has no float64 convolution."""
     import_extra("onnxscript", "Export", "onnx")
     acting = copy.deepcopy(acting).requires_grad_(False).float().eval()
-    state = acting.algorithm._placed_initial_state(_EXAMPLE_ROWS)
+    state = initial_state(acting.algorithm, _EXAMPLE_ROWS)
     observation = {
         _name("observation", keys): example_batch(leaf, _EXAMPLE_ROWS)
         for keys, leaf in leaves(space)

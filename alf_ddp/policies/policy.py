@@ -11,10 +11,9 @@ import torch
 from gymnasium import Space
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from alf_ddp.algorithms import Algorithm
-from alf_ddp.algorithms.sampling import drawing_from
+from alf_ddp.algorithms.base import context, defines, initial_state
 from alf_ddp.environments import EnvironmentRecipe
 from alf_ddp.environments.nests import build_nest, leaf_at, leaves
 from alf_ddp.errors import InputError, TrainingError, check_integer, describe, what_is_wrong
@@ -24,6 +23,7 @@ from alf_ddp.policies.scores import Scores
 from alf_ddp.policies.stored_run import StoredRun
 from alf_ddp.policies.video import record_episode
 from alf_ddp.randomness import SlotNoise
+from alf_ddp.torch_internals import tree_leaves, tree_map_only
 from alf_ddp.training.evaluation import play_episodes
 
 # Parameters. Below this, threads gain nothing, and beside a busy run they wait for each other.
@@ -89,7 +89,7 @@ class Policy:
         noise = SlotNoise(self._run.seed, "act", range(size))
         noise.seek(self._calls)
         self._calls += 1
-        with self._run.bindings(), torch.no_grad(), drawing_from(noise):
+        with self._run.bindings(), torch.no_grad(), context(noise=noise):
             state = tree_map_only(np.ndarray, torch.tensor, state)
             action, state = self._acting(batch, state, is_first, greedy)
         actions = action.numpy().astype(self.action_space.dtype)
@@ -99,7 +99,7 @@ class Policy:
 
     def initial_state(self, batch_size: int = 1) -> Any:
         """The state at the start of an episode, a nest of arrays `[batch_size, ...]`."""
-        state = self.algorithm._placed_initial_state(batch_size)
+        state = initial_state(self.algorithm, batch_size)
         return tree_map_only(Tensor, lambda x: x.detach().numpy().copy(), state)
 
     def evaluate(
@@ -121,14 +121,14 @@ class Policy:
 
     def export(self, path: str | os.PathLike[str]) -> str:
         """Writes the greedy policy as an ONNX model, and gives a text on its inputs and outputs."""
-        if not self.algorithm._defines("predict_step"):
+        if not defines(self.algorithm, "predict_step"):
             name = type(self.algorithm).__name__
             raise InputError(f"Export needs {name}.predict_step. Define it.")
         with self._run.bindings():
             return export_onnx(self._acting, self.observation_space, Path(path).expanduser())
 
     def _require(self, greedy: bool) -> None:
-        if greedy and not self.algorithm._defines("predict_step"):
+        if greedy and not defines(self.algorithm, "predict_step"):
             raise InputError(
                 f"{type(self.algorithm).__name__} has no predict_step, and so no greedy actions. "
                 "Define it, or sample: --sampled, or greedy=False in Python."

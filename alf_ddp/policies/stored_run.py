@@ -13,13 +13,13 @@ from alf_ddp.environments import EnvironmentRecipe
 from alf_ddp.environments.batched import open_environment
 from alf_ddp.errors import InputError, printable
 from alf_ddp.randomness import global_generators_kept
-from alf_ddp.training import TrainerConfig, gin_names
-from alf_ddp.training.assembly import as_bad_input, build_algorithm
-from alf_ddp.training.description import read_description
-from alf_ddp.training.gin_files import GinReader
-from alf_ddp.training.gin_tables import GinTables
-from alf_ddp.training.model_file import Spaces
-from alf_ddp.training.reading import load_weights, read_model
+from alf_ddp.settings import gin_names
+from alf_ddp.settings.gin_files import GinReader
+from alf_ddp.settings.gin_tables import GinTables
+from alf_ddp.storage.folder import read_description
+from alf_ddp.storage.model_file import Spaces, load_weights, read_model
+from alf_ddp.training import TrainerConfig
+from alf_ddp.training.build import as_bad_input, build_algorithm
 
 _ENVIRONMENT = f"{gin_names.MODULE}.create_environment"
 

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from alf_ddp.recording.tape import Operation, address
+from alf_ddp.recording.tape import Operation
+from alf_ddp.torch_internals import foreach_copy_, mark_static, schema, storage_id
 
 
 def compile_tape(operations: list[Operation], outputs: list[Tensor]) -> Callable[[], None]:
@@ -23,7 +24,7 @@ def compile_tape(operations: list[Operation], outputs: list[Tensor]) -> Callable
         if not isinstance(value, Tensor):
             return value
         if id(value) not in nodes:
-            assert address(value) not in created, "a tensor came from nowhere"
+            assert storage_id(value) not in created, "a tensor came from nowhere"
             with graph.inserting_before(first):
                 nodes[id(value)] = graph.placeholder(f"input{len(inputs)}")
             inputs.append(value.detach())
@@ -35,23 +36,23 @@ def compile_tape(operations: list[Operation], outputs: list[Tensor]) -> Callable
             continue
         options = {key: node_of(value) for key, value in kwargs.items()}
         node = graph.call_function(kernel, tuple(node_of(args)), options)
-        returns = kernel._schema.returns
+        returns = schema(kernel).returns
         is_one = len(returns) == 1 and isinstance(returns[0].type, torch.TensorType)
         for index, result in enumerate(results):
             if result is not None:
                 nodes[id(result)] = node if is_one else graph.call_function(getitem, (node, index))
-    computed = [tensor for tensor in outputs if address(tensor) in created]
+    computed = [tensor for tensor in outputs if storage_id(tensor) in created]
     graph.output(node_of(computed))
     graph.erase_node(first)
 
     for tensor in inputs:
-        torch._dynamo.mark_static_address(tensor)  # or a CUDA graph would copy it for each call
+        mark_static(tensor)  # or a CUDA graph would copy it for each call
     mode = "reduce-overhead" if computed[0].is_cuda else None
     function = torch.compile(fx.GraphModule(torch.nn.Module(), graph), mode=mode, dynamic=False)
     targets = [tensor.detach() for tensor in computed]
 
     @torch.no_grad()  # in another mode it would be compiled again
     def run() -> None:
-        torch._foreach_copy_(targets, function(*inputs))
+        foreach_copy_(targets, function(*inputs))
 
     return run

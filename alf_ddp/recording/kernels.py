@@ -13,16 +13,31 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from alf_ddp.recording.arrays import numpy_call
-from alf_ddp.recording.tape import Operation, address
+from alf_ddp.recording.tape import Operation
+from alf_ddp.torch_internals import KERNEL_BINDINGS, storage_id, unwrapped
 
 _WITH_NUMBERS = {"add", "sub", "rsub", "mul", "div", "ge", "gt", "le", "lt"}
+# On small tensors NumPy takes a third of the time to call. IEEE 754 fixes these to the bit.
+_MOST_ELEMENTS = 1024
+_IN_NUMPY = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": np.divide,
+    "neg": np.negative,
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "ge": np.greater_equal,
+    "gt": np.greater,
+    "le": np.less_equal,
+    "lt": np.less,
+}
 
 
 def bind(operations: list[Operation], outputs: list[Tensor]) -> Callable[[], None]:
     """A function that runs `operations` again, each into the tensors that it gave before."""
     # Whoever gets an output may change it.
-    writers = Counter([*(x for each in operations for x in each.writes), *map(address, outputs)])
+    writers = Counter([*(x for each in operations for x in each.writes), *map(storage_id, outputs)])
     constants: set[int] = set()
     calls = []
     for operation in operations:
@@ -76,7 +91,7 @@ def _candidates(
         name = "mul"  # as in the gradient of a value's head; there is nothing to add up
     elif name == "sum" and len(args) == 1:
         args = [*args, None]  # with `out`, it needs to be told the dimensions
-    if not kwargs and (call := numpy_call(name, args, out)):
+    if not kwargs and (call := _numpy_call(name, args, out)):
         yield call
     if not creates:
         if method := getattr(Tensor, name, None):
@@ -88,9 +103,9 @@ def _candidates(
     elif name.endswith("_backward"):
         for kind in ("grad_input", "out"):
             if overload := getattr(getattr(torch.ops.aten, name), kind, None):
-                yield partial(overload._op, *args, **kwargs, grad_input=out)
+                yield partial(unwrapped(overload), *args, **kwargs, grad_input=out)
     else:
-        for home in (torch._C._VariableFunctions, torch._C._nn):
+        for home in KERNEL_BINDINGS:
             if function := getattr(home, name, None):
                 yield partial(function, *args, **kwargs, out=out if len(results) == 1 else results)
 
@@ -104,3 +119,17 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_plain(each) for each in value]
     return value.detach() if isinstance(value, Tensor) else value
+
+
+def _numpy_call(name: str, args: list[Any], out: Tensor) -> Callable[[], object] | None:
+    """The kernel `name`, without options, into `out`; None if NumPy is not known to match it."""
+    if name == "pow" and type(args[1]) is int and args[1] == 2:
+        name, args = "mul", [args[0], args[0]]
+    function = _IN_NUMPY.get(name)
+    if function is None or len(args) != function.nin or out.numel() > _MOST_ELEMENTS:
+        return None
+    if not all(isinstance(each, Tensor) and each.is_cpu for each in [*args, out]):
+        return None
+    if {each.dtype for each in args} not in ({torch.float32}, {torch.float64}):
+        return None
+    return partial(function, *(each.numpy() for each in [*args, out]))

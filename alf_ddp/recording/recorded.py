@@ -1,93 +1,187 @@
 """A function of tensors that runs as Python once, and from then on as a list of kernels."""
 
-import logging
 import math
-from collections.abc import Callable, Hashable
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from enum import IntEnum
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from alf_ddp.errors import InputError
 from alf_ddp.nesting import map_tensors, tensors_in, with_tensors
 from alf_ddp.recording.compiled import compile_tape
+from alf_ddp.recording.declarations import parts_of
+from alf_ddp.recording.fingerprints import AttributeGuard, changed, fingerprints
 from alf_ddp.recording.kernels import bind
-from alf_ddp.recording.tape import Tape, address
+from alf_ddp.recording.tape import Tape, listening
+from alf_ddp.torch_internals import storage_id, tree_leaves
 from alf_ddp.transfers import send
 
-_log = logging.getLogger(__name__)
-
 _MOST_BYTES = 2**26  # a recording keeps all of its tensors, so large ones would only cost memory
-_MOST_RECORDINGS = 16
+_MOST_BYTES_IN_ALL = 2**30
+_MOST_BRANCHES = 32  # recordings for one shape
+_CHECK_INTERVAL = 256  # plays; before that, the intervals double from 1
+_ROUNDING = 1e-3  # of a tensor's largest value: more than another order of adding would explain
+
+_REMEDY = "Read a changing value through alf_ddp.recording.varying or branch"
+
+
+class _Match(IntEnum):
+    SAME_BITS, ROUNDED, DIFFERENT = range(3)
 
 
 class Recorded:
-    """Calls functions that change nothing, and return a nest of tensors without gradients.
+    """Calls a function that changes nothing, and returns a nest of tensors without gradients.
 
-    A function may read its argument, tensors that stay in place such as parameters, and what it
-    gets through `from_host`. All else that it depends on must be in the key.
+    It may read its arguments, tensors that stay in place such as parameters, and what it gets
+    through `from_host`, `varying` and `branch`. If it does more, it runs as Python from then on.
 
     Args:
-        name: for the log.
+        name: for messages.
+        module: the one whose code and attributes `function` uses.
         compiles: use `torch.compile` in place of the kernels as they are.
+        copies: give results in tensors of their own. Otherwise the next call may overwrite them.
+        before_recording: must keep other threads away from `module`.
+
+    Attributes:
+        refusal: why the function runs as Python; None unless it does.
+        is_broken: that is for what the module's `@recordable` had ruled out.
     """
 
-    def __init__(self, name: str, compiles: bool = False) -> None:
-        self._name, self._compiles = name, compiles
-        self._recordings: dict[Hashable, _Recording | None] = {}
+    def __init__(
+        self,
+        name: str,
+        function: Callable[..., Any],
+        module: nn.Module,
+        compiles: bool = False,
+        copies: bool = False,
+        before_recording: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.refusal: str | None = None
+        self.is_broken = False
+        self._name, self._function, self._module = name, function, module
+        self._compiles, self._copies, self._before_recording = compiles, copies, before_recording
+        self._recordings: dict[Hashable, list[_Recording]] = defaultdict(list)
+        self._room = _MOST_BYTES_IN_ALL
+        self._has_filled_caches = False
 
-    def __call__(self, function: Callable[[Any], Any], argument: Any, key: Hashable = ()) -> Any:
-        """`function(argument)`. The next call may overwrite the result."""
+    def __call__(self, argument: Any, *constants: Hashable, key: Hashable = None) -> Any:
+        """`function(argument, *constants)`. Calls share a recording only if they share a `key`."""
+        if self.refusal:
+            return self._function(argument, *constants)
         inputs = tensors_in(argument)
-        key = key, *[tensor.shape for tensor in inputs]
-        if recording := self._recordings.get(key):
-            return recording.play(inputs)
-        if key in self._recordings or len(self._recordings) == _MOST_RECORDINGS:
-            return function(argument)
+        variants = self._recordings[key, constants, *[tensor.shape for tensor in inputs]]
+        for recording in variants:
+            if all(compute() == result for compute, result in recording.branches):
+                break
+        else:
+            return self._record(variants, argument, constants)
+        if name := recording.guard.find_change():
+            self._refuse(f"reads {name}, which changes. {_REMEDY}", is_broken=True)
+        elif name := recording.find_moved():
+            self._refuse(f"reads {name}, which does not stay in its memory")
+        if name:
+            return self._function(argument, *constants)
+        recording.plays = plays = recording.plays + 1
+        if plays & (plays - 1) == 0 or plays % _CHECK_INTERVAL == 0:
+            host_values: list[Any] = []
+            with listening(host_values):
+                expected = self._function(argument, *constants)
+            if not self._check(recording, inputs, host_values, expected):
+                return expected
+        else:
+            recording.fill(inputs, [compute() for compute in recording.sources])
+            recording.run()
+        return map_tensors(Tensor.clone, recording.result) if self._copies else recording.result
 
-        inputs = [tensor.detach().clone() for tensor in inputs]
-        tape = Tape(math.inf if self._compiles else _MOST_BYTES)
-        with tape.running():
-            result = map_tensors(Tensor.contiguous, function(with_tensors(argument, inputs)))
-        self._recordings[key] = None
-        reason = tape.refusal
-        if reason is None:
-            made = _Recording(tape, inputs, result, self._compiles)
-            if self._compiles or made.is_faithful:
-                self._recordings[key] = made
-                return made.result
-            reason, result = "its kernels gave other bits the second time", made.first_result
-        _log.info("%s runs as Python: %s.", self._name, reason, extra={"console": False})
-        return result
+    def _record(self, variants: list["_Recording"], argument: Any, constants: Sequence[Any]) -> Any:
+        self._before_recording()
+        inputs = [tensor.detach().clone() for tensor in tensors_in(argument)]
+        tape = Tape(inputs[0].device, math.inf if self._compiles else min(_MOST_BYTES, self._room))
+        before = fingerprints(self._module)
+        with tape.running(parts_of(self._module)):
+            result = self._function(with_tensors(argument, inputs), *constants)
+            result = map_tensors(Tensor.contiguous, result)
+        if len(variants) == _MOST_BRANCHES:
+            tape.refuse(f"has a branch with over {_MOST_BRANCHES} results")
+        if tape.refusal:
+            self._refuse(tape.refusal)
+            return result
+        if names := changed(before, fingerprints(self._module)):
+            if self._has_filled_caches:
+                self._refuse(f"changes {names[0]}. Do that in after_update", is_broken=True)
+            self._has_filled_caches = True
+            return result
+        expected = map_tensors(Tensor.clone, result)
+        recording = _Recording(tape, inputs, result, self._module, self._compiles)
+        if not self._check(recording, inputs, tape.host_values, expected):
+            return expected
+        variants.append(recording)
+        self._room -= tape.nbytes
+        return map_tensors(Tensor.clone, recording.result)
+
+    def _check(
+        self, recording: "_Recording", inputs: list[Tensor], host_values: list[Any], expected: Any
+    ) -> bool:
+        """Plays on what Python had, and says whether the recording may go on being used."""
+        match = _Match.DIFFERENT
+        if list(map(np.shape, host_values)) == list(map(np.shape, recording.first_values)):
+            recording.fill(inputs, host_values)
+            recording.run_kernels()  # never compiled, so the bits must be Python's
+            match = _compare(recording.result, expected)
+        if match <= (_Match.ROUNDED if self._compiles else _Match.SAME_BITS):
+            recording.checked = recording.plays
+            if self._compiles:
+                recording.run()
+            return True
+        if match is _Match.DIFFERENT and (unchecked := recording.plays - recording.checked - 1) > 0:
+            raise InputError(
+                f"{self._name} depends on a Python value that has changed, in a closure or "
+                f"another module, so up to {unchecked} recorded calls used the old one. {_REMEDY}, "
+                "or remove @recordable; then start a new run."
+            )
+        self._refuse(
+            "gives other bits than its recording: it reads a Python value that changes, or a "
+            "kernel does not repeat its rounding",
+            is_broken=recording.plays > 0,
+        )
+        return False
+
+    def _refuse(self, reason: str, is_broken: bool = False) -> None:
+        self.refusal, self.is_broken = f"{self._name} {reason}", is_broken
+        self._recordings.clear()
 
 
 class _Recording:
-    def __init__(self, tape: Tape, inputs: list[Tensor], result: Any, compiles: bool) -> None:
+    def __init__(
+        self, tape: Tape, inputs: list[Tensor], result: Any, module: nn.Module, compiles: bool
+    ) -> None:
         outputs = tensors_in(result)
         operations, needed = tape.needed_for(outputs)
+        owned = dict([*module.named_parameters(), *module.named_buffers()])
+        self._used = [(x, x.data_ptr(), k) for k, x in owned.items() if storage_id(x) in needed]
+        self.guard, self.branches = AttributeGuard(tape.attributes), tape.branches
         self.result = map_tensors(Tensor.detach, result)
-        self.first_result = map_tensors(Tensor.clone, self.result)
-        self._inputs = [(i, x) for i, x in enumerate(inputs) if address(x) in needed]
-        self._refills = [(_filler(tensor), compute) for tensor, compute in tape.refills]
+        self.plays = self.checked = 0
+        self.sources, self.first_values = list(tape.refills.values()), tape.host_values
+        self._fillers = list(map(_filler, tape.refills))
+        self._inputs = [(i, x) for i, x in enumerate(inputs) if storage_id(x) in needed]
         with torch.no_grad():
+            self.run = self.run_kernels = bind(operations, outputs)
             if compiles:
-                self._run = compile_tape(tape.operations, outputs)
-            else:
-                self._run = bind(operations, outputs)
-            self._run()
+                self.run = compile_tape(tape.operations, outputs)
 
-    @property
-    def is_faithful(self) -> bool:
-        pairs = zip(tensors_in(self.result), tensors_in(self.first_result), strict=True)
-        return all(torch.equal(again, first) for again, first in pairs)
+    def find_moved(self) -> str | None:
+        return next((name for x, address, name in self._used if x.data_ptr() != address), None)
 
-    def play(self, inputs: list[Tensor]) -> Any:
-        for fill, compute in self._refills:
-            fill(compute())
+    def fill(self, inputs: list[Tensor], host_values: list[Any]) -> None:
+        for fill, values in zip(self._fillers, host_values, strict=True):
+            fill(values)
         for index, tensor in self._inputs:
             tensor.copy_(inputs[index])
-        self._run()
-        return self.result
 
 
 def _filler(tensor: Tensor) -> Callable[[Any], object]:
@@ -95,3 +189,19 @@ def _filler(tensor: Tensor) -> Callable[[Any], object]:
         array = tensor.numpy()
         return lambda values: np.copyto(array, values, casting="same_kind")
     return lambda values: tensor.copy_(send(np.asarray(values), tensor.device, tensor.dtype))
+
+
+def _compare(played: Any, expected: Any) -> _Match:
+    """It waits for a device once. Python may have a number where `varying` gave a tensor."""
+    ours, theirs, worst = tree_leaves(played), tree_leaves(expected), torch.tensor(0)
+    if list(map(np.shape, ours)) != list(map(np.shape, theirs)):
+        return _Match.DIFFERENT
+    for one, other in zip(ours, theirs, strict=True):
+        if not isinstance(one, Tensor) or other is None:
+            if repr(one) != repr(other):
+                return _Match.DIFFERENT
+        elif one.numel():
+            differs = (one != other) & ((one == one) | (other == other))  # NaN equals NaN here
+            is_close = (1.0 * one - 1.0 * other).abs() <= _ROUNDING * (1.0 * one).abs().max()
+            worst = torch.maximum(worst, differs.any().long() + (differs & ~is_close).any())
+    return _Match(int(worst))

@@ -1,27 +1,41 @@
 """Notes each operation of one call, with the very tensors that it read and wrote."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tag, Tensor
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.distributions import Distribution
 
+from alf_ddp.torch_internals import (
+    TorchDispatchMode,
+    schema,
+    storage_id,
+    validates_distributions,
+    without_dispatch_modes,
+)
 from alf_ddp.transfers import send
 
+T = TypeVar("T")
+
 # What these do depends on more than their arguments' shapes, or steers the Python around them.
-_UNREPEATABLE = {Tag.data_dependent_output, Tag.dynamic_output_shape, Tag.nondeterministic_seeded}
+_UNREPEATABLE = {
+    Tag.data_dependent_output: "reads a tensor's value in Python",
+    Tag.dynamic_output_shape: "makes a tensor whose shape depends on values",
+    Tag.nondeterministic_seeded: "draws from torch's generator",
+}
 # These read no more than the shape of a tensor that they are given.
 _FACTORIES = {"ones_like", "zeros_like", "full_like", "empty_like", "new_zeros", "new_empty"}
 
-_current: ContextVar["Tape | None"] = ContextVar("tape", default=None)
+# A tape while a call is recorded, and a list for the host's values while a recording is checked.
+_listener: ContextVar["Tape | list[Any] | None"] = ContextVar("listener", default=None)
 
 
 class Operation(NamedTuple):
-    """One call of a kernel. `reads`, `writes` and `creates` are addresses of storages."""
+    """One call of a kernel. `reads`, `writes` and `creates` are ids of storages."""
 
     kernel: Any
     args: tuple[Any, ...]
@@ -33,33 +47,61 @@ class Operation(NamedTuple):
 
 
 class Tape(TorchDispatchMode):
-    """Keeps every tensor alive, so an address stands for one storage.
+    """Keeps every tensor alive, so an id stands for one storage.
 
     Attributes:
-        refills: tensors that `from_host` made, each with the function that gives its next value.
-        refusal: why the call cannot be repeated; None if it can.
+        refills: tensors that came from the host, each with the function that gives its next value.
+        host_values: their first values.
+        branches: the functions given to `branch`, each with its result.
+        attributes: the names read of the objects that `running` was given, with those objects.
+        refusal: what the call does that cannot be repeated; None if it can.
     """
 
-    def __init__(self, most_bytes: float) -> None:
+    def __init__(self, device: torch.device, most_bytes: float) -> None:
         super().__init__()
+        self.device, self.nbytes, self._most_bytes = device, 0, most_bytes
         self.operations: list[Operation] = []
-        self.refills: list[tuple[Tensor, Callable[[], Any]]] = []
+        self.refills: dict[Tensor, Callable[[], Any]] = {}
+        self.host_values: list[Any] = []
+        self.branches: list[tuple[Callable[[], Any], Any]] = []
+        self.attributes: dict[tuple[int, str], object] = {}
         self.refusal: str | None = None
-        self.created: set[int] = set()
-        self._room = most_bytes
+        self._created: set[int] = set()
 
     @contextmanager
-    def running(self) -> Iterator[None]:
-        token = _current.set(self)
+    def running(self, holders: Iterable[object]) -> Iterator[None]:
+        by_id = {id(holder): holder for holder in holders}
+
+        def noted(holder: object, name: str) -> Any:
+            if _listener.get() is self and id(holder) in by_id:
+                self.attributes[id(holder), name] = holder
+            return object.__getattribute__(holder, name)
+
+        # Python has no other way to see reads, and this one is too slow to leave in place.
+        kinds: set[Any] = {type(holder) for holder in by_id.values()}
+        kinds = {kind for kind in kinds if kind.__getattribute__ is object.__getattribute__}
+        for kind in kinds:
+            kind.__getattribute__ = noted
+        # A distribution would read its arguments' values, which changes no result.
+        validates = validates_distributions()
+        Distribution.set_default_validate_args(False)
         try:
-            with self:
+            with listening(self), self:
                 yield
         finally:
-            _current.reset(token)
+            if validates:
+                Distribution.set_default_validate_args(True)
+            for kind in kinds:
+                del kind.__getattribute__
+
+    def refuse(self, reason: str | None) -> None:
+        if reason and not self.refusal:
+            self.refusal = reason
+            self.operations.clear()
 
     def needed_for(self, outputs: list[Tensor]) -> tuple[list[Operation], set[int]]:
         """The operations that write what `outputs` depend on, and all storages that these read."""
-        needed, kept = {address(tensor) for tensor in outputs}, []
+        needed, kept = set(map(storage_id, outputs)), []
         for operation in reversed(self.operations):
             if not needed.isdisjoint(operation.writes):
                 kept.append(operation)
@@ -70,27 +112,28 @@ class Tape(TorchDispatchMode):
         self, kernel: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         result = kernel(*args, **(kwargs or {}))
-        if self.refusal is None:
-            self.refusal = self._note(kernel, args, kwargs or {}, result)
-            if self.refusal:
-                self.operations.clear()
+        if self.refusal is None and kernel.namespace != "profiler":  # DDP labels its calls
+            self.refuse(self._note(kernel, args, kwargs or {}, result))
         return result
 
     def _note(self, kernel: Any, args: Any, kwargs: dict[str, Any], result: Any) -> str | None:
-        if kernel.namespace != "aten" or not _UNREPEATABLE.isdisjoint(kernel.tags):
-            return f"it calls {kernel}"
-        parameters = kernel._schema.arguments
+        if kernel.namespace != "aten":
+            return f"calls {kernel}"
+        parameters = schema(kernel).arguments
         given = dict(zip((each.name for each in parameters), args, strict=False)) | kwargs
+        if (tags := _UNREPEATABLE.keys() & kernel.tags) and not _repeats(kernel, given):
+            return f"{_UNREPEATABLE[tags.pop()]} ({kernel})"
         changed = [given.get(p.name) for p in parameters if p.alias_info and p.alias_info.is_write]
-        reads, writes = _addresses(list(given.values())), _addresses(changed)
-        if Tag.inplace_view in kernel.tags or not writes <= self.created:
-            return f"{kernel} changes a tensor's shape, or one that the call did not make"
+        reads, writes = _storages(list(given.values())), _storages(changed)
+        if Tag.inplace_view in kernel.tags or not writes <= self._created:
+            return f"changes a tensor's shape, or one that it did not make ({kernel})"
         results = list(result) if isinstance(result, tuple | list) else [result]
-        new = {address(x): x for x in results if isinstance(x, Tensor) and address(x) not in reads}
-        self.created.update(new)
-        self._room -= sum(tensor.untyped_storage().nbytes() for tensor in new.values())
-        if self._room < 0:
-            return "its tensors are so large that their arithmetic takes the time"
+        new = {storage_id(x): x for x in results if isinstance(x, Tensor)}
+        new = {key: tensor for key, tensor in new.items() if key not in reads}
+        self._created.update(new)
+        self.nbytes += sum(tensor.untyped_storage().nbytes() for tensor in new.values())
+        if self.nbytes > self._most_bytes:
+            return "has tensors so large that a recording would cost memory and save no time"
         if kernel.overloadpacket.__name__ in _FACTORIES:
             reads = set()
         self.operations.append(
@@ -99,24 +142,79 @@ class Tape(TorchDispatchMode):
         return None
 
 
-def from_host(compute: Callable[[], Any], like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+@contextmanager
+def listening(listener: Tape | list[Any] | None) -> Iterator[None]:
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
+
+
+@contextmanager
+def off_the_tape(refusal: str | None = None) -> Iterator[None]:
+    """No recording notes this block. With a `refusal`, one that is being made is given up."""
+    tape = _listener.get()
+    if isinstance(tape, Tape):
+        tape.refuse(refusal)
+    with listening(None), without_dispatch_modes() if isinstance(tape, Tape) else nullcontext():
+        yield
+
+
+def from_host(compute: Callable[[], Any], device: torch.device, dtype: torch.dtype) -> Tensor:
     """`compute()`, a number or an array, as a tensor. A recording calls `compute` every time."""
-    dtype = dtype or like.dtype
-    if (tape := _current.get()) is None:
-        return send(np.asarray(compute()), like.device, dtype)
-    with _disable_current_modes():
-        tensor = send(np.array(compute()), like.device, dtype)
-    tape.refills.append((tensor, compute))
+    if (listener := _listener.get()) is None:
+        return send(np.asarray(compute()), device, dtype)
+    with off_the_tape():
+        tensor = send(np.array(values := compute()), device, dtype)
+    if isinstance(listener, Tape):
+        listener.refills[tensor], listener = compute, listener.host_values
+    listener.append(values)
     return tensor
 
 
-def address(tensor: Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)
+def varying(compute: Callable[..., float], *numbers: Any) -> Any:
+    """`compute(*numbers)`, for a number that changes between steps: `varying(lambda: self.beta)`.
+
+    While a step is being recorded it is a scalar tensor, which is computed anew before each play.
+    `numbers` may be earlier results of `varying`.
+    """
+    if (listener := _listener.get()) is None:
+        return compute(*numbers)
+    if not isinstance(listener, Tape):
+        with off_the_tape():
+            listener.append(number := compute(*numbers))
+        return number
+    sources = [listener.refills.get(each) or float(each) for each in numbers]
+    return from_host(
+        lambda: compute(*(each() if callable(each) else each for each in sources)),
+        listener.device,
+        torch.float64,
+    )
 
 
-def _addresses(values: Any) -> set[int]:
+def branch(compute: Callable[[], T]) -> T:
+    """`compute()`, for a choice between a few courses: `if branch(lambda: self.is_warm):`.
+
+    Each result gets a recording of its own, and `compute` picks the one to play.
+    """
+    if not isinstance(tape := _listener.get(), Tape):
+        return compute()
+    with off_the_tape():
+        tape.branches.append((compute, result := compute()))
+    return result
+
+
+def _repeats(kernel: Any, given: dict[str, Any]) -> bool:
+    """Indexing is tagged for its masks, and attention for its dropout."""
+    if kernel is torch.ops.aten.index.Tensor:
+        return all(x is None or x.dtype in (torch.int32, torch.int64) for x in given["indices"])
+    return "attention" in kernel.name() and not given.get("dropout_p")
+
+
+def _storages(values: Any) -> set[int]:
     if isinstance(values, Tensor):
-        return {address(values)}
+        return {storage_id(values)}
     if isinstance(values, list | tuple):
-        return set().union(*map(_addresses, values))
+        return set().union(*map(_storages, values))
     return set()

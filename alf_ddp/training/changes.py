@@ -2,10 +2,12 @@
 
 import inspect
 import re
-from collections.abc import Mapping
+from pathlib import Path
 
 from alf_ddp import algorithms, environments, networks
+from alf_ddp.errors import InputError, printable
 from alf_ddp.gin_settings import read_settings
+from alf_ddp.storage.folder import read_description
 from alf_ddp.training import config
 
 # These leave what has been learned, and how it goes on, as it is.
@@ -31,14 +33,24 @@ def settings_of(config_text: str) -> dict[str, str]:
     return read_settings(config_text) | {f"%{k}": v for k, v in _OPEN_MACRO.findall(config_text)}
 
 
-def changes(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
+def changes(folder: Path, config_text: str) -> list[str]:
     """Those that need `--allow_config_change`. A setting that one side lacks has its default."""
+    old, new = read_description(folder).settings, settings_of(config_text)
     found = []
     for name in sorted((old.keys() | new.keys()) - _FREE):
         before, now = (side[name] if name in side else _default(name) for side in (old, new))
         if before != now:
             found.append(f"{name} from {before} to {now}")
     return found
+
+
+def require_same_run(config_text: str, allow_change: bool, folder: Path) -> None:
+    if (changed := changes(folder, config_text)) and not allow_change:
+        raise InputError(
+            f"{folder} holds a run with other settings: this would change "
+            f"{printable('; '.join(changed))}. To go on with them, add --allow_config_change; for "
+            "a new run, choose another --root_dir."
+        )
 
 
 def _default(setting: str) -> str:

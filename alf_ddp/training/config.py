@@ -64,7 +64,7 @@ class TrainerConfig:
             the same bits; 0 for off.
         max_unrolls_per_update: on-policy batches may grow to this many unrolls, where that pays.
         batch_sizes_from: with that, a run's folder whose choices to take in place of timing.
-        record_steps: run the bundled algorithms' steps from recordings, which give the same bits.
+        record_steps: run `@recordable` classes' steps from recordings, which give the same bits.
         compile: run the steps, or else the networks, through `torch.compile`.
         bfloat16: the bundled networks' convolutions and dense layers compute in bfloat16.
         mini_batch_size: the sequences in a minibatch.
@@ -132,7 +132,9 @@ class TrainerConfig:
                 "TrainerConfig.reduce_scatter_gradients needs TrainerConfig.partition_optimizer. "
                 "Set both to True, or neither."
             )
-        if self.reduce_scatter_gradients and self._measures_noise:
+        if self.reduce_scatter_gradients and (
+            self.summarize_noise_scale or self.max_unrolls_per_update > 1
+        ):
             raise InputError(
                 "The noise scale needs whole gradients, which no worker has with "
                 "TrainerConfig.reduce_scatter_gradients. Set that to False."
@@ -163,7 +165,3 @@ class TrainerConfig:
                     "TrainerConfig.batch_sizes_from needs TrainerConfig.max_unrolls_per_update. "
                     "Set that as the other run had it."
                 )
-
-    @property
-    def _measures_noise(self) -> bool:
-        return self.summarize_noise_scale or self.max_unrolls_per_update > 1

@@ -1,25 +1,17 @@
 """Watches a run for what would make it depend on the number of workers."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 
-import torch
 from torch import nn
 
 from alf_ddp.distributed import check_parameters_agree
 from alf_ddp.distributed.collectives import all_gather, rank, world_size
 from alf_ddp.distributed.consistency import batch_dependent_layers, global_generator_states
-from alf_ddp.errors import InputError
-from alf_ddp.training.exact import OFF
+from alf_ddp.engine.exact import DRAWS, inexact_draws
 
 _log = logging.getLogger(__name__)
 
 _INTERVAL = 50  # iterations
-_DRAWS = (
-    "Training draws from the global generator of {}, where algorithms should use self.sample and "
-    "environments self.np_random"
-)
 
 
 class DriftWatch:
@@ -40,21 +32,8 @@ class DriftWatch:
         for name in sorted({n for part in all_gather(mine, "the generators' check") for n in part}):
             del self._untouched[name]
             if self._is_exact:
-                raise _inexact(name)
-            _warn(_DRAWS.format(name))
-
-
-@contextmanager
-def without_global_draws(device: torch.device) -> Iterator[None]:
-    before = global_generator_states(device)
-    yield
-    for name, state in global_generator_states(device).items():
-        if state != before[name]:
-            raise _inexact(name)
-
-
-def _inexact(generator: str) -> InputError:
-    return InputError(f"{_DRAWS.format(generator)}. That cannot be exact. Change it, {OFF}.")
+                raise inexact_draws(name)
+            _warn(DRAWS.format(name))
 
 
 def _warn(finding: str) -> None:

@@ -11,12 +11,10 @@ from gymnasium import Wrapper
 from gymnasium.wrappers import TimeLimit
 from torch import Tensor
 
-from alf_ddp.algorithms import Algorithm
-from alf_ddp.algorithms.rollout import Rollout
-from alf_ddp.algorithms.sampling import drawing_from
+from alf_ddp.algorithms.base import Algorithm, Context, act, context, first_weight, initial_state
+from alf_ddp.data.rollout import Rollout
 from alf_ddp.distributed.collectives import all_gather, patiently, rank, share, world_size
 from alf_ddp.distributed.processes import StopRequest
-from alf_ddp.distributed.summaries import Summaries
 from alf_ddp.environments import EnvironmentRecipe
 from alf_ddp.environments.batched import open_environment
 from alf_ddp.environments.loaders import Env
@@ -85,29 +83,28 @@ def play_episodes(
     recipe = replace(recipe, overlap=False)
     if not is_native_atari(recipe) and not recipe.batched:
         recipe = replace(recipe, wrappers=(*recipe.wrappers, _with_an_end))
-    like = algorithm._like()
+    like = first_weight(algorithm)
     played: dict[int, list[Episode]] = {slot: [] for slot in slots}
     missing = {slot: len(share(count, slot, total_slots)) for slot in slots}
-    seed = evaluation_seed(seed)
+    seed, most_steps = evaluation_seed(seed), _MOST_STEPS * -(-count // total_slots)
     with global_generators_kept(), _only_acting(algorithm):
         seed_global_generators(seed, "environments", slots.start, gpus=False)
         environment = open_environment(recipe, seed, slots, like.device, like.dtype)
         with closing(environment):
-            rollout = Rollout(environment, seed, algorithm._placed_initial_state(len(slots)))
-            with drawing_from(rollout.noise):
+            rollout = Rollout(seed, slots, initial_state(algorithm, len(slots)))
+            rollout.move_to(0, environment.reset(), rollout.initial_state)
+            with context(noise=rollout.noise):
                 while any(missing.values()):
                     time_step = algorithm.normalizers.time_step(rollout.time_step)
-                    action, state, _ = algorithm._choose(time_step, rollout.state, greedy)
+                    action, state, _ = act(algorithm, time_step, rollout.current_state(), greedy)
                     if not go_on(action):
                         break
-                    if recipe.batched and environment.steps > _MOST_STEPS * -(
-                        -count // total_slots
-                    ):
+                    if recipe.batched and environment.steps > most_steps:
                         raise InputError(
                             f"An episode of the evaluation has gone on for {_MOST_STEPS:,} steps. "
                             "Give the batched environment a time limit."
                         )
-                    rollout.advance(action, state)
+                    rollout.move_to(rollout.steps + 1, environment.step(action), state)
                     for _, episode in environment.take_episodes():
                         if missing[episode.slot]:
                             missing[episode.slot] -= 1
@@ -132,12 +129,10 @@ def _with_an_end(env: Env) -> Env:
 @contextmanager
 def _only_acting(algorithm: Algorithm) -> Iterator[None]:
     modes = [(module, module.training) for module in algorithm.modules()]
-    summaries, algorithm._summaries = algorithm._summaries, Summaries()
     algorithm.eval()
     try:
-        with torch.no_grad():
+        with torch.no_grad(), context(**Context()._asdict()):
             yield
     finally:
-        algorithm._summaries = summaries
         for module, training in modes:
             module.training = training

@@ -7,16 +7,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from alf_ddp.algorithms import Algorithm
 from alf_ddp.distributed.collectives import all_gather, patiently, rank
 from alf_ddp.distributed.stopwatch import mean_split, stopwatch
 from alf_ddp.distributed.summaries import Totals, merged
-from alf_ddp.environments.environment import Environment
+from alf_ddp.engine.engine import Engine
 from alf_ddp.environments.slots import Episode
 from alf_ddp.run_folder import RECENT_EPISODES
-from alf_ddp.training.progress import Progress
-from alf_ddp.training.timeline import fractions
-from alf_ddp.training.writer import RunWriter
+from alf_ddp.storage.writer import RunWriter
+from alf_ddp.training.console import Progress
+from alf_ddp.training.profiler import fractions
 
 _log = logging.getLogger(__name__)
 
@@ -28,8 +27,7 @@ class Reporter:
 
     def __init__(
         self,
-        algorithm: Algorithm,
-        environment: Environment,
+        engine: Engine,
         info_keys: Sequence[str],
         writer: RunWriter | None,
         progress: Progress | None,
@@ -38,8 +36,9 @@ class Reporter:
         self.seconds = 0.0
         self.split: dict[str, float] = defaultdict(float)  # seconds by phase, since this start
         self._recent_split: dict[str, float] = defaultdict(float)  # since the last summary
-        self._algorithm = algorithm
-        self._environment = environment
+        self._engine, self._environment = engine, engine.environment
+        self._first_update = engine.algorithm.num_updates
+        self._execution: dict[str, str] = {}  # as last reported
         self._unseen_keys = set(info_keys)
         self._writer, self._progress = writer, progress
         self._recent: deque[Episode] = deque(maxlen=RECENT_EPISODES)
@@ -73,11 +72,23 @@ class Reporter:
                 len(episodes),
             )
 
+    def report_execution(self, last: bool) -> None:
+        """Says how the steps run, once both have, and again if that changes."""
+        engine = self._engine
+        if not self._writer or not (last or engine.algorithm.num_updates > self._first_update):
+            return
+        if (execution := engine.execution.describe()) != self._execution:
+            self._execution = execution
+            self._writer.add_execution(execution)
+            line = "Acting: {acting}. Learning: {learning}.".format_map(execution)
+            line += execution["reason"] and f" Why: {execution['reason']}."
+            _log.log(logging.WARNING if engine.execution.is_broken else logging.INFO, "%s", line)
+
     def report(self, iteration: int, summarize: bool) -> None:
         """Records the episodes that have ended, and if `summarize`, the metrics."""
         mine = (
             self._environment.take_episodes(),
-            self._algorithm._summaries.totals(),
+            self._engine.summaries.totals(),
             time.monotonic() - self._start,
             stopwatch.take_lap(),
         )
@@ -89,7 +100,7 @@ class Reporter:
             self._recent_split[phase] += spent
         self._totals = {} if summarize else merged(totals)
         if summarize:
-            self._algorithm._summaries.start_from({})
+            self._engine.summaries.start_from({})
         # One clock for all, so that they agree on when to save.
         self.iteration, self.seconds = iteration, seconds[0]
         ended = sorted((row for part in episodes for row in part), key=lambda r: (r[0], r[1].slot))
@@ -137,7 +148,7 @@ class Reporter:
         self._recent.extend(Episode(*episode) for episode in state["recent"])
         self._unseen_keys.difference_update(*(episode.info for episode in self._recent))
         if rank() == 0:
-            self._algorithm._summaries.start_from(state["totals"])
+            self._engine.summaries.start_from(state["totals"])
 
     def _metrics(self) -> dict[str, float | None]:
         steps = self._environment.env_steps
@@ -149,7 +160,7 @@ class Reporter:
             "seconds": self.seconds,
             "steps_per_second": (steps - old_steps) / (self.seconds - old_seconds),
             "episodes": self._num_episodes,
-            "updates": self._algorithm.num_updates,
+            "updates": self._engine.algorithm.num_updates,
         }
         evaluation, self._evaluation = self._evaluation, []
         if evaluation:

@@ -18,12 +18,18 @@ from alf_ddp.distributed.hardware import choose_backend, choose_devices, usable_
 from alf_ddp.distributed.launch import launch, serialize
 from alf_ddp.environments import EnvironmentRecipe
 from alf_ddp.errors import InputError, check_integer, check_positive
-from alf_ddp.training.assembly import as_bad_input, check_run
-from alf_ddp.training.claim import claim_folder, has_checkpoint, has_trained
+from alf_ddp.storage.folder import (
+    Description,
+    has_checkpoint,
+    has_trained,
+    read_description,
+    taken_folder,
+)
+from alf_ddp.training.build import as_bad_input, check_run
+from alf_ddp.training.changes import require_same_run
 from alf_ddp.training.config import TrainerConfig
-from alf_ddp.training.description import Description, read_description
 from alf_ddp.training.gin_text import settings_as_gin
-from alf_ddp.training.inheritance import Inheritance
+from alf_ddp.training.global_state import GlobalState
 from alf_ddp.training.trainer import RunResult
 from alf_ddp.training.worker import Job, Settings, work
 
@@ -126,15 +132,16 @@ def start(
     text, use_ddp = as_gin(seed), joining or workers > 1
     job = Job(settings, seed, Path(), devices, threads, timeout, text, init_from, use_ddp)
     job = replace(job, profile=placement.profile)
-    claim = partial(claim_folder, root_dir, name, text, placement.allow_config_change)
+    check_resume = partial(require_same_run, text, placement.allow_config_change)
+    take_folder = partial(taken_folder, root_dir, name, check_resume)
     if joining:
-        return _join(job, claim, placement, local_rank)
+        return _join(job, take_folder, placement, local_rank)
     if workers == 1 and not placement.max_restarts:
-        with claim() as folder:
+        with take_folder() as folder:
             return work(replace(job, folder=folder))
     serialize(settings)  # refuse what cannot be sent before there is a folder
-    job = replace(job, inheritance=Inheritance.capture())
-    with claim() as folder:
+    job = replace(job, global_state=GlobalState.capture())
+    with take_folder() as folder:
         function = partial(work, replace(job, folder=folder))
         return launch(function, workers, backend, timeout, placement.max_restarts)[0]
 
@@ -172,7 +179,7 @@ def _choose_origin(
 
 def _join(
     job: Job,
-    claim: Callable[[float], AbstractContextManager[Path]],
+    take_folder: Callable[[float], AbstractContextManager[Path]],
     placement: Placement,
     index: int,
 ) -> RunResult:
@@ -190,7 +197,7 @@ def _join(
     with ExitStack() as stack:
         folder, seed = collectives.on_first_worker(
             "the run folder",
-            lambda: (stack.enter_context(claim(group.lock_patience(job.timeout))), job.seed),
+            lambda: (stack.enter_context(take_folder(group.lock_patience(job.timeout))), job.seed),
         )
         require_shared(folder)
         return work(replace(job, folder=folder, seed=seed, devices=devices))

@@ -1,25 +1,19 @@
 """The training loop. Every worker runs it, and takes the same branches."""
 
-import time
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import torch
-
-from alf_ddp.algorithms import Algorithm
-from alf_ddp.distributed.collectives import all_max
 from alf_ddp.distributed.processes import StopRequest
-from alf_ddp.distributed.stopwatch import LEARNING, OTHER, stopwatch
+from alf_ddp.distributed.stop_vote import StopVote
+from alf_ddp.engine.engine import Engine
 from alf_ddp.errors import Interrupted, NotFinite
-from alf_ddp.training.checkpointer import Checkpointer
+from alf_ddp.storage.checkpoints import save_checkpoint
 from alf_ddp.training.config import TrainerConfig
 from alf_ddp.training.drift import DriftWatch
 from alf_ddp.training.evaluation import Evaluator
-from alf_ddp.training.horizon import Horizon
+from alf_ddp.training.profiler import Profiler
 from alf_ddp.training.reporter import Reporter
-from alf_ddp.training.timeline import Profiler
 
 _REPORT_SECONDS = 1
 
@@ -41,32 +35,72 @@ class RunResult:
     time_split: Mapping[str, float] = field(default_factory=dict, compare=False)
 
 
+@dataclass(frozen=True)
+class Horizon:
+    """Each is None in a run without a limit.
+
+    Attributes:
+        last_iteration: that in which the first limit is reached.
+        last_step: the environment steps by then.
+        schedule_steps: `last_step` as it was first set. A resumed run may go on beyond it.
+    """
+
+    last_iteration: int | None
+    last_step: int | None
+    schedule_steps: int | None
+
+    def progress(self, env_steps: int) -> float:
+        return min(env_steps / self.schedule_steps, 1.0) if self.schedule_steps else 0.0
+
+    def remaining(self, iteration: int) -> int | None:
+        return None if self.last_iteration is None else self.last_iteration - iteration
+
+    def is_reached(self, iteration: int) -> bool:
+        return self.last_iteration is not None and iteration >= self.last_iteration
+
+
+def find_horizon(
+    config: TrainerConfig,
+    num_slots: int,
+    iteration: int = 0,
+    env_steps: int = 0,
+    schedule_steps: int | None = None,
+) -> Horizon:
+    """For a run that has come as far as the last three arguments say."""
+    per_iteration, remaining = config.unroll_length * num_slots, []
+    if config.num_iterations:
+        remaining.append(config.num_iterations - iteration)
+    if config.num_env_steps:
+        remaining.append(-((env_steps - config.num_env_steps) // per_iteration))
+    if not remaining:
+        return Horizon(None, None, schedule_steps)
+    more = max(min(remaining), 0)
+    last_step = env_steps + more * per_iteration
+    return Horizon(iteration + more, last_step, schedule_steps or last_step)
+
+
 def run_loop(
+    folder: Path,
     config: TrainerConfig,
     horizon: Horizon,
-    algorithm: Algorithm,
-    train_iter: Callable[[int], None],
+    engine: Engine,
     reporter: Reporter,
     evaluator: Evaluator,
-    checkpointer: Checkpointer,
     profiler: Profiler | None,
     stop: StopRequest,
 ) -> None:
     """Trains up to the horizon, or until a signal reaches any worker."""
-    watch = DriftWatch(algorithm, is_exact=config.exact_blocks > 0)
-    environment = algorithm._attached().environment
-    iteration, last_report = reporter.iteration, time.monotonic()
-    pace, save_is_owed = algorithm._pace, False
+    watch = DriftWatch(engine.algorithm, is_exact=config.exact_blocks > 0)
+    vote = StopVote(config.checkpoint_interval, stop)
+    iteration, last_report, save_is_owed = reporter.iteration, 0.0, False
     while not horizon.is_reached(iteration):
-        unroll = pace.unroll(horizon.remaining(iteration)) if pace else nullcontext()
+        progress, remaining = (
+            horizon.progress(engine.environment.env_steps),
+            horizon.remaining(iteration),
+        )
         iteration += 1
-        algorithm.progress = horizon.progress(environment.env_steps)
         try:
-            stopwatch.switch(LEARNING)
-            with unroll:
-                train_iter(config.unroll_length)
-                algorithm._check_updates()
-            stopwatch.switch(OTHER)
+            engine.iterate(progress, remaining)
         except NotFinite as error:
             reporter.report(iteration, summarize=True)
             raise NotFinite(
@@ -74,17 +108,14 @@ def run_loop(
                 "environment's observations and rewards, or lower the learning rate."
             ) from None
 
-        # Signals and clocks differ between workers, so they agree on both.
-        is_late = time.monotonic() - last_report > _REPORT_SECONDS
-        is_due = checkpointer.is_due(iteration) or save_is_owed
-        mine = torch.tensor([stop.signal_number, is_late, is_due])
-        signal_number, report, save = all_max(mine, f"the end of iteration {iteration}").tolist()
-        save_is_owed = False
-        if pace and pace.is_amid_round:  # no checkpoint holds a round's unrolls
+        signal_number, save = vote.vote(iteration, f"the end of iteration {iteration}")
+        save, save_is_owed = save or save_is_owed, False
+        if engine.growth.done:  # no checkpoint holds the unrolls of an open round
             save_is_owed, save, signal_number = save, False, 0
         finished = horizon.is_reached(iteration)
         last = finished or signal_number > 0
         watch.check(iteration, now=last or save)
+        reporter.report_execution(last)
         if profiler:
             with reporter.off_the_clock():
                 profiler.after_iteration(last)
@@ -94,11 +125,13 @@ def run_loop(
             with reporter.off_the_clock():
                 reporter.add_evaluation(evaluator.evaluate(stop))
         summarize = last or evaluate or iteration % config.summary_interval == 0
-        if summarize or report or save:
+        if summarize or save or vote.seconds - last_report > _REPORT_SECONDS:
             reporter.report(iteration, summarize)
             reporter.save_model(force=last or save)
-            last_report = time.monotonic()
+            last_report = vote.seconds
         if last or save:
-            checkpointer.save()
+            keep, schedule_steps = config.num_checkpoints, horizon.schedule_steps
+            save_checkpoint(folder, engine, keep, schedule_steps, reporter.state_dict())
+            vote.note_save()
         if signal_number and not finished:
             raise Interrupted(signal_number)

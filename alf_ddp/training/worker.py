@@ -12,42 +12,34 @@ from pathlib import Path
 import torch
 
 from alf_ddp import run_folder
-from alf_ddp.algorithms import Algorithm
-from alf_ddp.algorithms.learner import Partition
-from alf_ddp.algorithms.rollout import Rollout
-from alf_ddp.distributed import collectives, no_sync
+from alf_ddp.distributed import collectives
 from alf_ddp.distributed.blocks import owned
 from alf_ddp.distributed.checkpoints import CheckpointFolder
 from alf_ddp.distributed.collectives import patiently
-from alf_ddp.distributed.decorator import take_first_workers_tensors
 from alf_ddp.distributed.group import elastic_warning
 from alf_ddp.distributed.hardware import keep_freed_memory
 from alf_ddp.distributed.processes import StopRequest, deferred_signals
 from alf_ddp.distributed.stopwatch import stopwatch
+from alf_ddp.engine.engine import Engine
+from alf_ddp.engine.exact import repeatable_kernels, without_global_draws
 from alf_ddp.environments import EnvironmentRecipe
 from alf_ddp.environments.batched import open_environment
 from alf_ddp.environments.environment import Environment
 from alf_ddp.errors import InputError, Interrupted, TrainingError, describe
 from alf_ddp.randomness import seed_global_generators
-from alf_ddp.training.acceleration import accelerate
-from alf_ddp.training.assembly import build_algorithm, plan_batches, plan_pace
-from alf_ddp.training.checkpointer import Checkpointer
-from alf_ddp.training.claim import has_trained
+from alf_ddp.storage.checkpoints import SavedRun
+from alf_ddp.storage.folder import has_trained, record_start
+from alf_ddp.storage.model_file import take_weights
+from alf_ddp.storage.writer import RunWriter
+from alf_ddp.training.build import build_algorithm, has_schedule, make_plan
+from alf_ddp.training.changes import changes, settings_of
 from alf_ddp.training.config import TrainerConfig
-from alf_ddp.training.description import record_start
-from alf_ddp.training.drift import without_global_draws
+from alf_ddp.training.console import Progress, worker_log
 from alf_ddp.training.evaluation import Evaluator
-from alf_ddp.training.exact import BlockRunner, repeatable_kernels
-from alf_ddp.training.horizon import Horizon, find_horizon
-from alf_ddp.training.inheritance import Inheritance
-from alf_ddp.training.progress import Progress
-from alf_ddp.training.reading import take_weights
+from alf_ddp.training.global_state import GlobalState
+from alf_ddp.training.profiler import Profiler, fractions, split_line
 from alf_ddp.training.reporter import Reporter
-from alf_ddp.training.saved_run import SavedRun, announce_resume
-from alf_ddp.training.timeline import Profiler, fractions, split_line
-from alf_ddp.training.trainer import RunResult, run_loop
-from alf_ddp.training.worker_log import worker_log
-from alf_ddp.training.writer import RunWriter
+from alf_ddp.training.trainer import Horizon, RunResult, find_horizon, run_loop
 
 _log = logging.getLogger(__name__)
 
@@ -70,7 +62,7 @@ class Job:
     config_text: str
     init_from: Path | None
     use_ddp: bool
-    inheritance: Inheritance | None = None
+    global_state: GlobalState | None = None
     profile: bool = False
 
 
@@ -114,8 +106,8 @@ def _train(job: Job, stop: StopRequest, stack: ExitStack) -> RunResult:
     checkpoint = CheckpointFolder(job.folder / run_folder.CHECKPOINTS).latest()
     patience = max(job.timeout, _SET_UP_SECONDS)
     with patiently("the other workers to set up", limit=patience):
-        if job.inheritance:
-            job.inheritance.restore()
+        if job.global_state:
+            job.global_state.restore()
         config, recipe = job.settings()
         slots = owned(recipe.num_parallel_environments, rank, workers, config.exact_blocks)
         _log.info("Training into %s with %s", job.folder, _layout(job))
@@ -126,47 +118,35 @@ def _train(job: Job, stop: StopRequest, stack: ExitStack) -> RunResult:
         stack.enter_context(_closing_environment(environment))
     if is_exact:
         stack.enter_context(repeatable_kernels(device))
-    # Playing episodes again takes as long as they were, which differs between workers.
-    with patiently("the other workers to get ready", limit=math.inf if checkpoint else patience):
+    # Playing episodes again, and starting a compiler, take times that differ between workers.
+    limit = math.inf if checkpoint or config.compile else patience
+    with patiently("the other workers to get ready", limit):
         saved = SavedRun(checkpoint) if checkpoint else None
-        algorithm = _ready_algorithm(job, config, environment, saved)
-    with patiently("the other workers' compilers") if config.compile else nullcontext():
-        accelerate(config, algorithm)
-    train_iter = algorithm.train_iter
-    if is_exact:  # the blocks' gradients are exchanged in a fixed order, and not by DDP's reducer
-        if job.use_ddp:
-            take_first_workers_tensors(algorithm)
-        runner = BlockRunner(algorithm, config.exact_blocks, job.threads)
-        train_iter = stack.enter_context(closing(runner)).train_iter
-    elif job.use_ddp:
-        algorithm.activate_ddp(rank, gradient_as_bucket_view=True)
-        if config.reduce_scatter_gradients:
-            stack.enter_context(no_sync(algorithm))
+        engine = stack.enter_context(closing(_ready_engine(job, config, environment, saved)))
+    if job.use_ddp:
+        engine.distribute()
+    algorithm = engine.algorithm
 
     so_far = (saved.iteration, environment.env_steps, saved.schedule_steps) if saved else ()
     horizon = find_horizon(config, environment.total_slots, *so_far)
     if saved:
-        announce_resume(saved, horizon, algorithm, is_exact)
+        _announce_resume(saved, horizon, engine)
     writer = progress = None
     with patiently("the run folder to be opened"):
         if rank == 0:
             _warn_of_settings(config)
-            writer = stack.enter_context(
-                closing(_open_folder(job, config, algorithm, saved, horizon))
-            )
+            writer = stack.enter_context(closing(_open_folder(job, engine, saved, horizon)))
             progress = stack.enter_context(closing(Progress(horizon.last_step)))
-    reporter = Reporter(algorithm, environment, recipe.info_keys, writer, progress)
+    reporter = Reporter(engine, recipe.info_keys, writer, progress)
     if saved:
         reporter.load_state_dict(saved.reporter_state)
         reporter.save_model(force=True)  # the file may be from after the checkpoint
     evaluator = Evaluator(config, recipe, job.seed, algorithm)
-    checkpointer = Checkpointer(job.folder, config, horizon, algorithm, reporter)
     profiler = (
         stack.enter_context(closing(Profiler(job.folder, algorithm))) if job.profile else None
     )
-    parts = reporter, evaluator, checkpointer, profiler
     with stopwatch.running():
-        run_loop(config, horizon, algorithm, train_iter, *parts, stop)
+        run_loop(job.folder, config, horizon, engine, reporter, evaluator, profiler, stop)
     reporter.warn_of_unseen_keys()
     if rank == 0 and not algorithm.num_updates:
         _log.warning(
@@ -183,31 +163,12 @@ def _train(job: Job, stop: StopRequest, stack: ExitStack) -> RunResult:
     )
 
 
-def _open_folder(
-    job: Job, config: TrainerConfig, algorithm: Algorithm, saved: SavedRun | None, horizon: Horizon
-) -> RunWriter:
-    if saved:
-        saved.keep_later_results(job.folder)
-    elif has_trained(job.folder):
-        _log.info("The run had no checkpoint yet, and starts again from the beginning.")
-    iteration = saved.iteration if saved else 0
-    if not horizon.is_reached(iteration):  # else config.gin must go on describing what was done
-        origin = {"init_from": str(job.init_from.resolve())} if job.init_from else {}
-        record_start(
-            job.folder, job.config_text, job.seed, job.devices, iteration=iteration, **origin
-        )
-    environment = algorithm._attached().environment
-    spaces = environment.observation_space, environment.action_space
-    lengths = saved.reporter_state["files"] if saved else None
-    return RunWriter(job.folder, algorithm, spaces, config.summarize_grads_and_vars, lengths)
-
-
-def _ready_algorithm(
+def _ready_engine(
     job: Job, config: TrainerConfig, environment: Environment, saved: SavedRun | None
-) -> Algorithm:
+) -> Engine:
     spaces = environment.observation_space, environment.action_space
     algorithm = build_algorithm(config, *spaces, job.seed)
-    plan = plan_batches(config, algorithm, environment)
+    plan = make_plan(config, algorithm, environment.total_slots)
     if saved:
         saved.load_model(algorithm)
     elif job.init_from:
@@ -215,19 +176,66 @@ def _ready_algorithm(
     algorithm.to(environment.device)
     seed_global_generators(job.seed, "training", environment.slots.start)
     with without_global_draws(environment.device) if config.exact_blocks else nullcontext():
-        if saved:
-            rollout = saved.rollout(algorithm, environment, plan, job.seed)
-        else:
-            state = algorithm._placed_initial_state(len(environment.slots))
-            rollout = Rollout(environment, job.seed, state)
-    partition = Partition(config.reduce_scatter_gradients, exact=config.exact_blocks > 0)
-    algorithm._attach(rollout, plan, partition if config.partition_optimizer else None)
-    assert algorithm._learner is not None
-    if pace := plan_pace(config, algorithm, plan, environment.total_slots, job.folder):
-        algorithm._learner.set_pace(pace)
+        engine = Engine(algorithm, environment, plan, job.seed, job.threads, job.folder)
+        saved.load_engine(engine) if saved else engine.start()
     if saved:
-        saved.load_rest(algorithm, job.seed)
-    return algorithm
+        saved.load_generators(engine, job.seed)
+    return engine
+
+
+def _announce_resume(saved: SavedRun, horizon: Horizon, engine: Engine) -> None:
+    """Every worker calls this, and rank 0 speaks for all."""
+    restarted = sum(collectives.all_gather(len(engine.restarted), "the other workers' episodes"))
+    is_exact = engine.plan.exact_blocks and saved.was_exact and saved.has_slots
+    if restarted and is_exact and not horizon.is_reached(saved.iteration):
+        raise InputError(
+            f"{restarted} open episodes could not be brought back, so the run cannot go on exactly:"
+            " the environment does not repeat from a seed, has changed, or has very long episodes, "
+            "or a wrapper keeps statistics. To go on with new episodes, set "
+            "TrainerConfig.exact_blocks = 0, with --allow_config_change."
+        )
+    if collectives.rank() != 0:
+        return
+    if horizon.is_reached(saved.iteration):
+        _log.info("The run has reached its limit already. To go on, raise the limit.")
+        return
+    steps = engine.environment.env_steps
+    _log.info("Resuming after iteration %d, at %s steps", saved.iteration, f"{steps:,}")
+    if restarted and saved.has_slots:
+        _log.warning(
+            "%d of %d open episodes could not be brought back, as happens with Atari outside exact "
+            "mode, with environments that do not repeat from a seed, and with wrappers that keep "
+            "statistics (use TrainerConfig's normalizers). They count as cut short, and new ones "
+            "start, so this run will differ from an unbroken one.",
+            restarted,
+            engine.environment.total_slots,
+        )
+    if (horizon.last_step or 0) > (horizon.schedule_steps or 0) and has_schedule(engine.algorithm):
+        _log.warning(
+            "Schedules keep their first horizon, and stay at their end from step %s on. A "
+            "learning rate may then be 0; to set another, use --allow_config_change.",
+            f"{horizon.schedule_steps:,}",
+        )
+
+
+def _open_folder(job: Job, engine: Engine, saved: SavedRun | None, horizon: Horizon) -> RunWriter:
+    folder, text, iteration = job.folder, job.config_text, saved.iteration if saved else 0
+    if saved:
+        saved.keep_later_results(folder)
+    elif has_trained(folder):
+        _log.info("The run had no checkpoint yet, and starts again from the beginning.")
+    if not horizon.is_reached(iteration):  # else config.gin must go on describing what was done
+        start = {"workers": len(job.devices), "devices": job.devices, "iteration": iteration}
+        start["execution"] = engine.execution.describe()
+        if job.init_from:
+            start["init_from"] = str(job.init_from.resolve())
+        if (folder / run_folder.DESCRIPTION).exists() and (changed := changes(folder, text)):
+            start["changes"] = changed
+        record_start(folder, text, job.seed, settings_of(text), **start)
+    spaces = engine.environment.observation_space, engine.environment.action_space
+    lengths = saved.reporter_state["files"] if saved else None
+    histograms = engine.plan.summarize_grads_and_vars
+    return RunWriter(folder, engine.algorithm, spaces, histograms, lengths)
 
 
 @contextmanager

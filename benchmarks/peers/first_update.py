@@ -10,18 +10,18 @@ from typing import Any
 
 import torch
 
-from alf_ddp.algorithms.learner import Learner
+from alf_ddp.optim.step import Optimizers
 
-_update = Learner.update
+_step = Optimizers.step
 
 
 def _first_update(*arguments: Any, **options: Any) -> None:
-    Learner.update = _update  # so that no later update pays for this
-    _update(*arguments, **options)
+    Optimizers.step = _step  # so that no later update pays for this
+    _step(*arguments, **options)
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
     sys.stdout.write(json.dumps({"first_update": time.time()}) + "\n")
     sys.stdout.flush()
 
 
-Learner.update = _first_update
+Optimizers.step = _first_update

@@ -16,9 +16,8 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from alf_ddp.adaptive import AdaptiveDataIterator, AdaptiveDataParallel
-from alf_ddp.adaptive.goodput import gain, step_seconds
-from alf_ddp.adaptive.growth import Growth
-from alf_ddp.adaptive.limits import Limits
+from alf_ddp.adaptive.batch_size import BatchSizeTuner, gain, step_seconds
+from alf_ddp.adaptive.iterator import Limits
 from tests.adaptive import loops
 from tests.workers import in_workers, outcomes
 
@@ -81,15 +80,17 @@ def test_gain_by_hand():
 
 
 def test_the_time_of_a_step_is_found_from_three_sizes():
-    ladder = {8: 1, 16: 1, 32: 2, 64: 4}
-    truth = {size: 5 + 2 * parts + 0.5 * size for size, parts in ladder.items()}
-    assert step_seconds(ladder, {size: truth[size] for size in (8, 16, 32)}) == pytest.approx(truth)
+    candidates = {8: 1, 16: 1, 32: 2, 64: 4}
+    truth = {size: 5 + 2 * parts + 0.5 * size for size, parts in candidates.items()}
+    assert step_seconds(candidates, {size: truth[size] for size in (8, 16, 32)}) == pytest.approx(
+        truth
+    )
 
 
 def test_sizes_keep_within_the_bounds():
-    assert Limits(6, 100, (4, 16)).ladder(2, 1000) == {12: 1, 24: 1, 48: 2, 96: 3, 100: 4}
-    assert Limits(6, 100, None).ladder(1, 20) == {6: 1, 12: 1, 20: 1}
-    assert Limits(6, 100, (6, None)).ladder(1, 24) == {12: 1, 24: 1}  # 6 has no two parts
+    assert Limits(6, 100, (4, 16)).candidates(2, 1000) == {12: 1, 24: 1, 48: 2, 96: 3, 100: 4}
+    assert Limits(6, 100, None).candidates(1, 20) == {6: 1, 12: 1, 20: 1}
+    assert Limits(6, 100, (6, None)).candidates(1, 24) == {12: 1, 24: 1}  # 6 has no two parts
 
 
 @pytest.mark.parametrize(("noise_scale", "best"), [(1, [8, 16]), (256, [128, 256]), (1e5, [1024])])
@@ -97,7 +98,7 @@ def test_the_size_settles_near_the_best_and_does_not_flap(noise_scale, best):
     """A step costs as much as 128 samples more, so the best size is `sqrt(128 * noise_scale)`."""
     jitter = partial(random.Random(0).lognormvariate, 0, 0.3)
     noise = SimpleNamespace(value=None, merge=lambda: None, follow_batch_size=lambda *_: None)
-    growth, sizes = Growth(noise, None), []
+    growth, sizes = BatchSizeTuner(noise, None), []
     growth.limit(0, 8, {8 * 2**n: 1 for n in range(8)})
     for step in range(1, 3000):
         noise.value = noise_scale * jitter()

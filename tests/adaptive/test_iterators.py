@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from alf_ddp import InputError
 from alf_ddp.adaptive import AdaptiveBPTTIterator, AdaptiveDataIterator
-from alf_ddp.adaptive.shuffle import shuffled
+from alf_ddp.adaptive.samples import shuffled
 
 
 @contextmanager

@@ -20,11 +20,11 @@ from alf_ddp.algorithms import (
     move_target,
     target_copy,
 )
-from alf_ddp.algorithms.minibatch_update import train_steps
-from alf_ddp.algorithms.sampling import drawing_from
+from alf_ddp.algorithms.base import context
+from alf_ddp.engine.update import train_steps
 from alf_ddp.environments import TimeStep, create_environment
 from alf_ddp.randomness import Noise, SlotNoise
-from tests.algorithms.attach import attach
+from tests.engines import start_engine
 
 OBSERVATION = spaces.Box(-9, 9, (1,))
 TWO, BOX = spaces.Discrete(2), spaces.Box(0, 4, (1,))
@@ -65,7 +65,7 @@ def terms(algorithm, action, discount=0.5):
     one = torch.ones(1, 1)
     action = torch.tensor([[action]])
     batch = Transitions(one[None], action, one, discount * one, 2 * one[None], one < 0)
-    with drawing_from(Ones()):
+    with context(noise=Ones()):
         result = algorithm.calc_loss(batch._replace(info=train_steps(algorithm, batch)))
     result.loss.sum().backward()
     named = {"loss": result.loss} | (result.extra or {})
@@ -93,7 +93,7 @@ def test_dqn(options, discount, loss, slope):
 def test_dqn_takes_the_worse_of_two_actions_half_as_often_as_epsilon(epsilon, share):
     algorithm = DqnAlgorithm(OBSERVATION, TWO, TABLE, epsilon_greedy=epsilon)
     give([algorithm.q], [2, 1])
-    with drawing_from(SlotNoise(0, "test", range(10_000))):
+    with context(noise=SlotNoise(0, "test", range(10_000))):
         action = algorithm.rollout_step(TimeStep(torch.ones(10_000, 1), *[None] * 5), ()).output
     assert action.double().mean().item() == pytest.approx(share, abs=0.02 if epsilon else 0)
 
@@ -192,13 +192,16 @@ def test_each_optimizer_trains_and_clips_its_own_part():
         alpha_optimizer=SGD(lr=1, gradient_clipping=0.1),
     )
     recipe = create_environment("Pendulum-v1", 2)
-    algorithm = attach(ctor, recipe, num_updates_per_train_iter=1, dtype="float64")
+    engine = start_engine(
+        ctor, recipe, unroll_length=4, num_updates_per_train_iter=1, dtype="float64"
+    )
+    algorithm = engine.algorithm
 
     def parts():
         groups = algorithm.actor.parameters(), algorithm.critics.parameters(), [algorithm.log_alpha]
         return [nn.utils.parameters_to_vector(group).detach() for group in groups]
 
     before = parts()
-    algorithm.train_iter(4)
+    engine.iterate(0)
     moved = [(new - old).norm().item() for new, old in zip(parts(), before, strict=True)]
     assert moved == pytest.approx([1e-3, 0, 0.1], rel=1e-4)

@@ -8,7 +8,7 @@ from alf_ddp.algorithms import Adam, Experience, LinearSchedule, PPOAlgorithm, P
 from alf_ddp.algorithms.ppo import PPOInfo, PPOTargets
 from alf_ddp.environments import create_environment
 from alf_ddp.networks import ActorDistributionNetwork
-from tests.algorithms.attach import attach
+from tests.engines import start_engine
 from tests.envs import Counter
 
 
@@ -40,9 +40,9 @@ def test_value_targets_use_the_advantages_before_they_are_scaled():
 @pytest.mark.parametrize(("target_kl", "updates"), [(None, 4), (1e-9, 1)])
 def test_epochs_stop_once_the_policy_has_moved_too_far(target_kl, updates):
     ctor = partial(PPOAlgorithm, target_kl=target_kl)
-    algorithm = attach(ctor, create_environment("CartPole-v1", 4), dtype="float64")
-    algorithm.train_iter(8)
-    assert algorithm.num_updates == updates
+    engine = start_engine(ctor, create_environment("CartPole-v1", 4), dtype="float64")
+    engine.iterate(0)
+    assert engine.algorithm.num_updates == updates
 
 
 @pytest.mark.parametrize("core", ["lstm_hidden_size", "gru_hidden_size"])
@@ -50,8 +50,8 @@ def test_an_unchanged_policy_has_the_ratio_1_despite_states_and_moving_normalize
     actor = partial(ActorDistributionNetwork, **{core: 8})
     ctor = partial(PPOAlgorithm, actor_network_ctor=actor, optimizer=Adam(lr=0))
     settings = {"mini_batch_length": 8, "normalize_observations": True, "dtype": "float64"}
-    algorithm = attach(ctor, create_environment("CartPole-v1", 4), unroll_length=24, **settings)
-    algorithm.actor.head.logits.weight.data *= 100
+    engine = start_engine(ctor, create_environment("CartPole-v1", 4), unroll_length=24, **settings)
+    engine.algorithm.actor.head.logits.weight.data *= 100
     for _ in range(2):
-        algorithm.train_iter(24)
-    assert algorithm._summaries.totals()["loss/kl"][0] < 1e-12
+        engine.iterate(0)
+    assert engine.summaries.totals()["loss/kl"][0] < 1e-12

@@ -5,9 +5,12 @@ from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
 
+from alf_ddp.distributed.blocks import Blocks
 from alf_ddp.environments import TimeStep
 from alf_ddp.errors import NotFinite
 from alf_ddp.networks.normalizers import Moments, Normalizers, update_moments
+
+ALONE = Blocks().sum
 
 
 @given(st.lists(st.integers(2, 9), min_size=1, max_size=5), st.sampled_from([0, 1e7]))
@@ -15,7 +18,7 @@ def test_moments_are_those_of_all_the_data_however_far_from_0(sizes, offset):
     data = offset + torch.from_numpy(np.random.default_rng(0).normal(size=(sum(sizes), 2, 3)))
     moments = Moments((2, 3))
     for part in data.split(sizes):
-        update_moments([moments], [part])
+        update_moments([moments], ALONE, [part])
     assert moments.count == len(data)
     torch.testing.assert_close(moments.mean, data.mean(0), rtol=1e-14, atol=1e-14)
     torch.testing.assert_close(moments.variance, data.var(0, correction=0), rtol=1e-6, atol=0)
@@ -29,7 +32,7 @@ def test_floats_are_standardized_and_clipped_and_the_rest_is_left():
     normalizers = Normalizers(spaces.Dict(x=spaces.Box(0, 9, (1,)), n=spaces.Discrete(9)))
     for value in (1.0, 5.0):
         normalizers.record({"x": torch.tensor([[value]]), "n": torch.tensor([2])}, result())
-    normalizers.update()
+    normalizers.update([slice(None)], ALONE)
     seen = normalizers.observation({"x": torch.tensor([[4.0], [99.0]]), "n": torch.tensor([7, 8])})
     assert (seen["x"].tolist(), seen["n"].tolist()) == ([[0.5], [10]], [7, 8])
 
@@ -38,12 +41,12 @@ def test_rewards_are_divided_by_the_deviation_of_returns_that_restart_with_episo
     normalizers = Normalizers(gamma=0.5)
     for reward, done in [(4.0, False), (6.0, True), (4.0, False), (6.0, False)]:
         normalizers.record(None, result(reward, done))
-        normalizers.update()
+        normalizers.update([slice(None)], ALONE)
     assert normalizers.reward(torch.tensor([3.0])).item() == pytest.approx(1.5)  # of 4, 8, 4, 8
 
 
 def test_what_is_not_finite_leaves_the_statistics_as_they_were():
     moments = Moments(())
     with pytest.raises(NotFinite):
-        update_moments([moments], [torch.tensor([1.0, torch.nan])])
+        update_moments([moments], ALONE, [torch.tensor([1.0, torch.nan])])
     assert (moments.count, moments.mean, moments.variance) == (0, 0, 1)

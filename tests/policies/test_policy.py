@@ -17,8 +17,8 @@ from alf_ddp import InputError, load_policy
 from alf_ddp.algorithms import Adam, DqnAlgorithm, LinearSchedule, SacAlgorithm
 from alf_ddp.environments import KeepObservations, create_environment
 from alf_ddp.policies import Scores
+from alf_ddp.storage.model_file import load_model, save_model
 from alf_ddp.training import TrainerConfig, train
-from alf_ddp.training.model_file import load_model, save_model
 from tests.commands import assert_same_run, metrics, train_gin, weights
 from tests.envs import Counter, Dials, Mixed, OwnQNetwork
 from tests.policies.conftest import RUNS

@@ -1,92 +1,191 @@
-import logging
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from torch import nn
 
-from alf_ddp.recording import kernels, recorded
+from alf_ddp import InputError
+from alf_ddp.recording import branch, kernels, recorded, varying
 from alf_ddp.recording.recorded import Recorded
 from alf_ddp.recording.tape import from_host
 
+ONES, GAIN = torch.ones(2), 1.0
 
-class Counted:
+
+class Holder(nn.Module):
+    """Its `step` is `function(self, x, ...)`, recorded."""
+
+    shared = 1.0
+
     def __init__(self, function):
-        self.function, self.calls = function, 0
+        super().__init__()
+        self.weight = nn.Parameter(torch.tensor([2.0, 3.0]))
+        self.register_buffer("scale", torch.tensor(1.0))
+        self.beta, self.table, self.options = 1.0, {"a": [1.0]}, SimpleNamespace(rate=1.0)
+        calls = []
 
-    def __call__(self, argument):
-        self.calls += 1
-        return self.function(argument)
+        def counted(*arguments):
+            calls.append(1)
+            return function(self, *arguments)
+
+        self.__dict__["step"], self.calls = Recorded("step", counted, self), lambda: len(calls)
+
+    def amplified(self, x):
+        return GAIN * x
 
 
-def test_python_runs_once_and_later_results_follow_inputs_and_parameters():
-    weight = torch.nn.Parameter(torch.tensor([2.0, 3.0]))
+def test_later_results_follow_inputs_and_parameters_and_python_runs_ever_more_rarely():
+    def gradient(self, x):
+        return torch.autograd.grad((1 - self.weight * x).square().sum(), self.weight)[0]
 
-    def gradient(x):
-        return torch.autograd.grad((1 - weight * x).square().sum(), weight)[0]
-
-    function, tape = Counted(gradient), Recorded("test")
-    assert tape(function, torch.tensor([1.0, 1.0])).tolist() == [2, 4]
-    assert tape(function, torch.tensor([2.0, 0.0])).tolist() == [12, 0]
+    holder = Holder(gradient)
+    for _ in range(5):
+        assert holder.step(torch.tensor([1.0, 1.0])).tolist() == [2, 4]
+    assert holder.calls() == 4  # to be recorded, and as plays 1, 2 and 4
+    assert holder.step(torch.tensor([2.0, 0.0])).tolist() == [12, 0]
     with torch.no_grad():
-        weight += 1
-    assert tape(function, torch.tensor([1.0, 1.0])).tolist() == [4, 6]
-    assert function.calls == 1
+        holder.weight += 1
+    assert holder.step(torch.tensor([1.0, 1.0])).tolist() == [4, 6]
+    assert holder.calls() == 4
+    for _ in range(1024 - 6):
+        holder.step(ONES)
+    assert holder.calls() == 1 + len([1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 768, 1024])
 
 
-def test_each_shape_and_key_has_its_own_recording():
-    tape = Recorded("test")
-    for _ in range(2):
-        for size, factor in [(2, 1), (3, 1), (2, 5)]:
-            total = tape(lambda x, factor=factor: (factor * x).sum(), torch.ones(size), factor)
-            assert total == size * factor
+def test_each_of_any_number_of_shapes_and_constants_has_its_own_recording():
+    holder = Holder(lambda _, x, factor: (factor * x).sum())
+    cases = [(size, factor) for size in range(1, 21) for factor in (1, 5)]
+    for _ in range(4):
+        for size, factor in cases:
+            assert holder.step(torch.ones(size), factor) == size * factor
+    assert holder.calls() == 3 * len(cases)
 
 
-def test_values_from_the_host_are_asked_for_at_each_call_in_their_order():
-    numbers = iter(range(10))
+def test_values_from_the_host_are_asked_for_once_at_each_call_in_their_order():
+    numbers = iter(range(99))
 
-    def function(x):
-        from_host(lambda: next(numbers), x)  # unused, and drawn all the same
-        return x + from_host(lambda: np.full(2, next(numbers)), x)
+    def function(_, x):
+        from_host(lambda: next(numbers), x.device, x.dtype)  # unused, and drawn all the same
+        return x + from_host(lambda: np.full(2, next(numbers)), x.device, x.dtype)
 
-    tape = Recorded("test")
-    assert [tape(function, torch.ones(2)).tolist() for _ in range(3)] == [[2, 2], [4, 4], [6, 6]]
+    holder = Holder(function)
+    assert [holder.step(ONES).tolist() for _ in range(6)] == [[n, n] for n in range(2, 14, 2)]
+    assert not holder.step.refusal
+
+
+def test_varying_numbers_and_branches_follow_the_attributes():
+    def function(self, x):
+        beta = varying(lambda: self.beta)
+        return x * varying(lambda b: b * b, beta) + (beta if branch(lambda: self.beta % 2) else 0)
+
+    holder = Holder(function)
+    for holder.beta in range(16):
+        assert holder.step(ONES)[0] == holder.beta**2 + holder.beta % 2 * holder.beta
+    assert holder.calls() == 2 * 4
 
 
 def test_what_is_changed_in_place_starts_anew_in_each_call():
-    def function(x):
-        return torch.ones(3).index_add_(0, x, torch.ones(2)), torch.ones(1)
-
-    tape = Recorded("test")
-    tape(function, torch.tensor([0, 0]))[1].mul_(5)
-    counts, one = tape(function, torch.tensor([1, 2]))
-    assert (counts.tolist(), one.item()) == ([1, 2, 2], 1)
-
-
-OUTSIDE = torch.zeros(2)
+    holder = Holder(lambda _, x: (torch.ones(3).index_add_(0, x, torch.ones(2)), torch.ones(1)))
+    for _ in range(5):
+        holder.step(torch.tensor([0, 0]))[1].mul_(5)
+    counts, one = holder.step(torch.tensor([1, 2]))
+    assert (counts.tolist(), one.item(), holder.step.refusal) == ([1, 2, 2], 1, None)
 
 
 @pytest.mark.parametrize(
     "function",
     [
-        lambda x: x + 1 if x.sum() > 0 else x,
-        lambda x: x[x > 0],
-        lambda x: x + torch.rand(2),
-        lambda x: OUTSIDE.add_(x),
-        lambda x: x.add_(1),
-        lambda x: x.new_zeros(recorded._MOST_BYTES),
+        lambda x: x[torch.arange(len(x)), x.argmax(1)],
+        lambda x: torch.distributions.Categorical(logits=x).log_prob(x.argmin(1)),
+        lambda x: nn.functional.scaled_dot_product_attention(*[x[None, None]] * 3),
     ],
-    ids=["branch", "mask", "random", "outside", "input", "large"],
+    ids=["indices", "validated distribution", "attention"],
 )
-def test_what_cannot_be_repeated_stays_python_and_says_so(function, caplog):
-    counted, tape = Counted(function), Recorded("test")
-    with caplog.at_level(logging.INFO):
-        for _ in range(3):
-            tape(counted, torch.ones(2))
-    assert counted.calls == 3
-    assert caplog.text.count("test runs as Python") == 1
+def test_usual_ways_to_write_a_step_are_recorded(function):
+    holder = Holder(lambda _, x: function(x))
+    for x in torch.randn(8, 3, 4):
+        assert torch.equal(holder.step(x), function(x))
+    assert not holder.step.refusal
+    with pytest.raises(ValueError, match="constraint"):
+        torch.distributions.Normal(0.0, -1.0)
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (lambda _, x: x + 1 if x.sum() > 0 else x, "reads a tensor's value"),
+        (lambda _, x: x[x > 0], "shape depends on values"),
+        (lambda _, x: x + torch.rand(2), "draws from torch's generator"),
+        (lambda self, x: self.scale.add_(1), "one that it did not make"),
+        (lambda _, x: x.add_(1), "one that it did not make"),
+        (lambda _, x: x.new_zeros(recorded._MOST_BYTES), "so large"),
+        (lambda self, x: setattr(self, "beta", self.beta + 1) or x + 1, "changes beta"),
+        (lambda _, x: x + np.random.rand(), "other bits"),
+        (lambda _, x: x + branch(np.random.rand), "a branch with over 32"),
+    ],
+)
+def test_what_cannot_be_repeated_stays_python_and_says_why(function, reason):
+    holder = Holder(function)
+    for _ in range(40):
+        holder.step(torch.ones(2))
+    assert holder.calls() == 40
+    assert reason in holder.step.refusal
+
+
+@pytest.mark.parametrize(
+    ("change", "name"),
+    [
+        (lambda self: setattr(self, "beta", 2.0), "Holder.beta"),
+        (lambda self: setattr(self, "shared", 2.0), "Holder.shared"),
+        (lambda self: setattr(self, "scale", self.scale * 2), "Holder.scale"),
+        (lambda self: setattr(self.scale, "data", self.scale * 2), "scale"),
+        (lambda self: self.table["a"].insert(0, 2.0), "Holder.table"),
+        (lambda self: setattr(self.options, "rate", 2.0), "Holder.options"),
+        (lambda _: globals().update(GAIN=2.0), "the global GAIN"),
+    ],
+)
+def test_an_attribute_that_changes_is_named_before_its_old_value_is_used(change, name, monkeypatch):
+    monkeypatch.setitem(globals(), "GAIN", 1.0)
+
+    def product(self, x):
+        x = self.amplified(x)
+        return x * self.beta * self.shared * self.scale * self.table["a"][0] * self.options.rate
+
+    holder = Holder(product)
+    for holder.unread in range(6):
+        holder.beta = float("1")  # another object, and the same number
+        holder.step(ONES)
+    assert not holder.step.refusal
+    change(holder)
+    assert holder.step(ONES).tolist() == [2, 2]
+    assert f"reads {name}, which" in holder.step.refusal
+    assert "__getattribute__" not in vars(Holder)
+
+
+def test_a_change_that_only_a_check_can_find_is_an_error():
+    outside = [1.0]
+    holder = Holder(lambda _, x: x * outside[0])
+    for _ in range(6):
+        holder.step(ONES)
+    outside[0] = 2.0
+    holder.step(ONES), holder.step(ONES)
+    with pytest.raises(InputError, match=r"step depends on a Python value .* up to 3 recorded"):
+        holder.step(ONES)
+
+
+def test_a_cache_that_the_first_call_fills_is_no_obstacle():
+    def function(self, x):
+        if "cache" not in vars(self):
+            self.cache = torch.arange(2.0)
+        return x + self.cache
+
+    holder = Holder(function)
+    assert [holder.step(ONES).tolist() for _ in range(9)] == [[1, 2]] * 9
+    assert not holder.step.refusal
 
 
 def test_a_kernel_that_is_bound_wrongly_is_noticed(monkeypatch):
     monkeypatch.setattr(kernels, "_quickest", lambda operation: operation.results[0].zero_)
-    tape = Recorded("test")
-    assert [tape(torch.neg, torch.tensor(x)).item() for x in (1.0, 2.0)] == [-1, -2]
+    holder = Holder(lambda _, x: -x)
+    assert [holder.step(torch.tensor(x)).item() for x in (1.0, 2.0)] == [-1, -2]

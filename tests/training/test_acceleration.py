@@ -7,28 +7,28 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from gymnasium import spaces
 
 from alf_ddp.algorithms import (
-    Adam,
     DqnAlgorithm,
-    LossInfo,
     Optimizer,
     PPOAlgorithm,
-    PPOLoss,
-    descent,
 )
-from alf_ddp.algorithms.groups import Group
-from alf_ddp.algorithms.learner import Learner
-from alf_ddp.algorithms.recordings import is_bundled
-from alf_ddp.distributed.summaries import Summaries
 from alf_ddp.environments import create_environment
-from alf_ddp.networks import ValueNetwork
+from alf_ddp.optim.step import clip, take_step
 from alf_ddp.recording.recorded import _Recording
+from alf_ddp.recording.tape import Tape
+from alf_ddp.storage.writer import RunWriter
 from alf_ddp.train import main
 from alf_ddp.training import TrainerConfig, train
-from alf_ddp.training.writer import RunWriter
-from tests.commands import assert_same_run, gin_flags, metrics, train_here, weights
+from tests.commands import (
+    assert_same_run,
+    counting_calls,
+    execution,
+    gin_flags,
+    metrics,
+    train_here,
+    weights,
+)
 from tests.training.test_equivalence import EPOCHS, FLAGS
 
 RECORDED = [name for name in FLAGS if name.startswith(("ppo", "dqn", "sac", "td3"))]
@@ -39,22 +39,16 @@ OVERLAP = "--gin_param=create_environment.overlap=True"
 COMPILE = "--gin_param=TrainerConfig.compile=True"
 
 
-@pytest.fixture
-def plays(monkeypatch):
-    """An entry for each call that a recording answered."""
-    calls, play = [], _Recording.play
-    monkeypatch.setattr(_Recording, "play", lambda *args: calls.append(1) or play(*args))
-    return calls
-
-
 @pytest.mark.parametrize("name", RECORDED)
-def test_recordings_give_the_bits_of_python(name, plays):
+def test_recordings_give_the_bits_of_python(name):
     flags = [*FLAGS[name], FLOAT32]
-    train_here([*flags, "--gin_param=TrainerConfig.record_steps=False"], "python")
-    assert not plays
-    train_here(flags, "recorded")
-    assert len(plays) > 25
-    assert "runs as Python" not in Path("recorded/logs/worker-0.log").read_text()
+    with counting_calls(Tape.running) as calls:
+        train_here([*flags, "--gin_param=TrainerConfig.record_steps=False"], "python")
+    assert not calls
+    with counting_calls(_Recording.fill) as calls:
+        train_here(flags, "recorded")
+    assert calls["fill"] > 25
+    assert execution("recorded") == {"acting": "recorded", "learning": "recorded", "reason": ""}
     assert_same_run("recorded", "python", tolerance=0)
 
 
@@ -63,6 +57,7 @@ def test_a_scheduled_clipping_range_is_not_frozen_into_a_recording():
     flags = gin_flags("ppo_cartpole.gin", *EPOCHS, schedule)
     train_here([*flags, "--gin_param=TrainerConfig.record_steps=False"], "python")
     train_here(flags, "recorded")
+    assert execution("recorded")["learning"] == "recorded"
     assert_same_run("recorded", "python", tolerance=0)
 
 
@@ -77,10 +72,13 @@ class MovingSettings(Optimizer):
         return Moving(parameters)
 
 
-def test_an_optimizer_that_moves_the_parameters_is_not_recorded_past(plays):
+def test_an_optimizer_that_moves_the_parameters_is_not_recorded_past():
     ctor = partial(PPOAlgorithm, optimizer=MovingSettings())
-    train(TrainerConfig(algorithm_ctor=ctor, num_iterations=2), CARTPOLE, "run", device="cpu")
-    assert not plays
+    for folder, on in [("run", True), ("python", False)]:
+        config = TrainerConfig(algorithm_ctor=ctor, num_iterations=4, record_steps=on)
+        train(config, CARTPOLE, folder, device="cpu")
+    assert "does not stay in its memory" in execution("run")["reason"]
+    assert_same_run("run", "python", tolerance=0)
 
 
 def test_gradients_outlive_a_minibatch_that_is_skipped(monkeypatch):
@@ -96,35 +94,10 @@ def test_gradients_outlive_a_minibatch_that_is_skipped(monkeypatch):
     assert norms == pytest.approx([0.5] * 5, rel=1e-4)
 
 
-def test_parameters_with_the_same_gradient_get_one_each():
-    pair = torch.nn.ParameterList([torch.zeros(1, 2), torch.zeros(1, 2)])
-    learner = Learner(pair, [Group("", Adam(), list(pair))], Summaries())
-    first, second = learner.gradients(LossInfo((pair[0] + pair[1]) * 2), 2)
-    first.zero_()
-    assert second.tolist() == [[1, 1]]
-
-
 def test_a_discount_from_numpy_leaves_the_dtype_alone():
     ctor = partial(DqnAlgorithm, gamma=np.float64(0.9), n_step=2)
     train(TrainerConfig(algorithm_ctor=ctor, num_iterations=2), CARTPOLE, "run", device="cpu")
     assert metrics("run")[-1]["updates"] == 8
-
-
-def test_no_code_of_the_users_is_recorded():
-    def make(kind=PPOAlgorithm, **options):
-        return kind(spaces.Box(-1, 1, (2,)), spaces.Discrete(2), **options)
-
-    patched, hooked, with_gradient_hook = make(), make(), make()
-    patched.calc_loss = lambda experience: None
-    hooked.actor.body.register_forward_hook(lambda *_: None)
-    with_gradient_hook.critic.head.bias.register_hook(lambda gradient: gradient)
-    own = [
-        make(type("Own", (PPOAlgorithm,), {"__module__": __name__})),
-        make(loss=type("Own", (PPOLoss,), {"__module__": __name__})()),
-        make(value_network_ctor=type("Own", (ValueNetwork,), {"__module__": __name__})),
-    ]
-    assert is_bundled(make())
-    assert not any(map(is_bundled, [patched, hooked, with_gradient_hook, *own]))
 
 
 @pytest.mark.parametrize("scale", [0.01, 100])
@@ -138,8 +111,8 @@ def test_our_clipping_and_adam_step_give_the_bits_of_torchs(scale):
         for index, (one, other) in enumerate(zip(ours, theirs, strict=True)):
             one.grad = scale * torch.randn_like(one) if index < used else None
             other.grad = one.grad.clone() if index < used else None
-        assert descent.clip(our_adam, ours, 1.0) == torch.nn.utils.clip_grad_norm_(theirs, 1.0)
-        descent.step(our_adam)
+        assert clip(our_adam, ours, 1.0) == torch.nn.utils.clip_grad_norm_(theirs, 1.0)
+        take_step(our_adam)
         their_adam.step()
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
@@ -162,8 +135,8 @@ def test_an_overlapped_run_resumes_without_the_overlap():
     assert_same_run("run", "unbroken")
 
 
-@pytest.mark.parametrize("name", ["td3-normalized", "ppo-multi-discrete", "cartpole"])
-def test_compiled_steps_give_the_same_run(name, monkeypatch):
+@pytest.fixture
+def graphs(monkeypatch):
     graphs = []
 
     def backend(graph, inputs):  # all of torch.compile but its code generator, which takes minutes
@@ -172,10 +145,35 @@ def test_compiled_steps_give_the_same_run(name, monkeypatch):
 
     torch.compiler.reset()
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    return graphs
+
+
+@pytest.mark.parametrize("name", ["td3-normalized", "ppo-multi-discrete", "cartpole"])
+def test_compiled_steps_give_the_same_run(name, graphs):
     train_here(FLAGS[name], "plain")
     with torch._dynamo.config.patch(error_on_recompile=name in RECORDED):
         train_here([*FLAGS[name], COMPILE], "compiled")
     assert len(graphs) >= 3
+    assert_same_run("compiled", "plain")
+    assert execution("compiled")["learning"] == "compiled"
+
+
+@pytest.mark.parametrize(
+    "param",
+    [
+        "TrainerConfig.summarize_noise_scale=True",
+        "PPOLoss.importance_ratio_clipping=@LinearSchedule()",
+    ],
+)
+def test_updates_are_compiled_with_the_noise_scale_and_with_schedules(param, graphs):
+    flags = [
+        *FLAGS["ppo-multi-discrete"],
+        f"--gin_param={param}",
+        "--gin_param=TrainerConfig.mini_batch_size=21",
+    ]
+    train_here(flags, "plain")
+    train_here([*flags, COMPILE], "compiled")
+    assert any("backward" in graph.code for graph in graphs)
     assert_same_run("compiled", "plain")
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 
-from alf_ddp import TrainingError, transfers
+from alf_ddp import transfers
 from alf_ddp.algorithms import (
     ActorCriticAlgorithm,
     Adam,
@@ -21,17 +21,11 @@ from alf_ddp.algorithms import (
     PPOAlgorithm,
     SacAlgorithm,
     Td3Algorithm,
-    learner,
 )
-from alf_ddp.algorithms.rollout import Rollout
 from alf_ddp.environments import create_environment
-from alf_ddp.environments.batched import open_environment
 from alf_ddp.networks import QNetwork
-from alf_ddp.training import TrainerConfig, train
-from alf_ddp.training.assembly import build_algorithm, plan_batches
 from examples.batched_environment import Pucks
-from tests.commands import assert_same_run, train_here
-from tests.training.test_equivalence import FLAGS
+from tests.engines import start_engine
 
 UNROLL = 6
 CLIPPED = Adam(gradient_clipping=1.0)
@@ -72,20 +66,18 @@ def test_the_host_waits_for_the_device_only_to_fetch_actions(kind, options, wait
     monkeypatch.setattr(optimizers, "_get_fused_kernels_supported_devices", lambda: ["meta"])
     # As on the way to a GPU, parameters then stay the same objects.
     monkeypatch.setattr(torch.__future__, "_swap_module_params_on_conversion", True)
-    config = TrainerConfig(algorithm_ctor=partial(kind, optimizer=CLIPPED), unroll_length=UNROLL)
     recipe = create_environment(num_parallel_environments=2, **options)
-    environment = open_environment(recipe, 0, range(2), "meta")
-    algorithm = build_algorithm(config, environment.observation_space, environment.action_space, 0)
-    plan = plan_batches(config, algorithm.to("meta"), environment)
-    algorithm._attach(Rollout(environment, 0, ()), plan)
+    ctor = partial(kind, optimizer=CLIPPED)
+    engine = start_engine(ctor, recipe, "meta", unroll_length=UNROLL, record_steps=False)
     seen.clear()
-    for _ in range(4):
-        algorithm.train_iter(UNROLL)
-    environment.close()
-    assert algorithm.num_updates >= 4
+    with engine.running():
+        for _ in range(4):
+            engine.train_iter(UNROLL)
+    engine.environment.close()
+    assert engine.algorithm.num_updates >= 4
     assert seen["waits"] == 4 * waits
-    if replay := getattr(algorithm, "_replay", None):
-        batch = replay.sample(np.zeros(3, int), np.zeros(3), 1, 1, 0.9)
+    if replay := engine._collector.replay:
+        batch = next(replay.sequences([(np.zeros(3, int), np.zeros(3, int))], 1, 1, 0.9))
         assert all(tensor.is_meta for tensor in batch[:6])
 
 
@@ -95,31 +87,3 @@ def test_pixels_go_to_a_gpu_pinned_as_uint8_and_without_blocking(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "to", lambda x, *args, **options: calls.append(options))
     transfers.send(np.zeros(4, np.uint8), torch.device("cuda:0"))
     assert calls == [torch.uint8, {"non_blocking": True}]
-
-
-def test_checking_gradients_on_the_device_gives_the_same_run(monkeypatch):
-    train_here(FLAGS["sac"], "at_once")
-    monkeypatch.setattr(learner, "_is_queued", lambda tensor: True)
-    train_here(FLAGS["sac"], "later")
-    assert_same_run("later", "at_once", tolerance=0)
-
-
-class Spoiled(PPOAlgorithm):
-    """Its sixth loss, the second of an iteration's four, is not finite."""
-
-    def calc_loss(self, experience):
-        info = super().calc_loss(experience)
-        if self.num_updates == 5:
-            Spoiled.seen = self, [p.detach().clone() for p in self.parameters()]
-        extra = info.loss * (torch.nan if self.num_updates == 5 else 0)
-        return info._replace(loss=info.loss + extra, extra={"bonus": extra})
-
-
-def test_on_a_device_a_loss_that_is_not_finite_stops_all_later_updates(monkeypatch):
-    monkeypatch.setattr(learner, "_is_queued", lambda tensor: True)
-    config = TrainerConfig(algorithm_ctor=Spoiled, num_iterations=3)
-    with pytest.raises(TrainingError, match=r"iteration 2, the loss \(loss/bonus\) is not finite"):
-        train(config, create_environment("CartPole-v1", 2), "run", device="cpu")
-    algorithm, before = Spoiled.seen
-    assert algorithm.num_updates == 8
-    torch.testing.assert_close(list(algorithm.parameters()), before, rtol=0, atol=0)

@@ -19,6 +19,7 @@ from tests.commands import (
     ROOT,
     TRAIN,
     assert_same_run,
+    execution,
     gin_flags,
     metrics,
     run,
@@ -174,6 +175,7 @@ def test_episodes_weights_and_metrics_equal_those_of_one_worker(runs, name, work
     folder = runs / f"{name}-{workers}"
     assert json.loads((folder / "run.json").read_text())["starts"][0]["workers"] == workers
     assert_same_run(folder, runs / f"{name}-1")
+    assert execution(folder) == execution(runs / f"{name}-1")
     assert metrics(folder)[-1]["updates"] >= 20 or name == "breakout"
 
 
@@ -188,7 +190,7 @@ def test_normalizers_count_each_step_once(runs):
 
 
 def test_no_algorithm_file_mentions_ranks_or_collectives():
-    for name in ("actor_and_value", "actor_critic", "ppo", "dqn", "sac", "td3"):
+    for name in ("actor_critic", "ppo", "dqn", "sac", "td3"):
         text = (ROOT / f"alf_ddp/algorithms/{name}.py").read_text()
         assert not re.search(r"\brank|world_size|torch\.distributed|collective|\ball_[a-z]", text)
 

@@ -235,7 +235,7 @@ def doing(action):
         (
             lambda _, batch: batch.done.shape[1] == 1 and global_mean(batch.reward),
             InputError,
-            "One block came to an update while another came to a mean",
+            "One block came to the end while another came to a mean",
         ),
         (lambda _, batch: 1 / (batch.done.shape[1] - 1), TrainingError, "ZeroDivisionError"),
         (

@@ -1,9 +1,6 @@
 """Which steps of the bundled files run from recordings. Both ways give the same results, so
 nothing else would show that a fast path has been lost."""
 
-import inspect
-import sys
-from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -16,9 +13,9 @@ from alf_ddp.algorithms import (
     SacAlgorithm,
     Td3Algorithm,
 )
-from tests.commands import metrics, train_gin
+from tests.commands import counting_calls, execution, metrics, train_gin
 
-RECORDED, PYTHON = "recorded", "Python"
+RECORDED, PYTHON = "recorded", "python"
 SLOTS = 2
 
 
@@ -65,30 +62,22 @@ def verdict(calls, steps):
     return RECORDED if 0 < calls <= steps * 2 / 3 else f"unclear: {calls} calls in {steps} steps"
 
 
-def observe(file, *params):
-    """How the run acted and learned. A patch or a hook would itself turn recording off."""
+def observe(file, *params, blocks=1):
+    """How the run acted and learned, which must be what it says."""
     algorithm, updates, settings = TABLE[file][2]
-    acting, learning = (
-        inspect.unwrap(method).__code__ for method in (algorithm.rollout_step, algorithm.calc_loss)
-    )
-    calls = Counter()
-
-    def count(frame, *_):
-        """Returns nothing, so Python reports only calls: quicker than `sys.setprofile`."""
-        if frame.f_code is acting or frame.f_code is learning:
-            calls[frame.f_code] += 1
-
     short = [f"TrainerConfig.{name}={value}" for name, value in settings.items()]
     short.append(f"create_environment.num_parallel_environments={SLOTS}")
-    before = sys.gettrace()
-    sys.settrace(count)
-    try:
+    with counting_calls(algorithm.rollout_step, algorithm.calc_loss) as calls:
         train_gin("run", file, *short, *params)
-    finally:
-        sys.settrace(before)
-    last = metrics("run")[-1]
+    last, said = metrics("run")[-1], execution("run")
     assert last["updates"] == updates
-    return verdict(calls[acting], last["env_steps"] // SLOTS), verdict(calls[learning], updates)
+    acting = verdict(calls["rollout_step"], blocks * last["env_steps"] // SLOTS)
+    learning = verdict(calls["calc_loss"], blocks * updates)
+    assert (said["acting"], said["learning"]) == (acting, learning)
+    assert bool(said["reason"]) == (PYTHON in (acting, learning))
+    line = f"Acting: {acting}. Learning: {learning}."
+    assert Path("run/logs/worker-0.log").read_text().count(line) == 1
+    return acting, learning
 
 
 def test_the_table_has_every_bundled_file():
@@ -104,3 +93,19 @@ def test_a_bundled_file_acts_and_learns_as_the_table_says(file):
 @pytest.mark.parametrize("file", ["ppo_cartpole.gin", "dqn_cartpole.gin"])
 def test_without_record_steps_every_step_runs_as_python(file):
     assert observe(file, "TrainerConfig.record_steps=False") == (PYTHON, PYTHON)
+
+
+@pytest.mark.parametrize("file", ["ppo_cartpole.gin", "td3_pendulum.gin"])
+def test_exact_mode_is_recorded(file):
+    assert observe(file, "TrainerConfig.exact_blocks=2", blocks=2) == (RECORDED, RECORDED)
+
+
+@pytest.mark.parametrize(
+    "param",
+    [
+        "TrainerConfig.summarize_noise_scale=True",
+        "PPOLoss.importance_ratio_clipping=@LinearSchedule()",
+    ],
+)
+def test_the_noise_scale_and_schedules_are_recorded(param):
+    assert observe("ppo_cartpole.gin", param) == (RECORDED, RECORDED)

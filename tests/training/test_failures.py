@@ -17,7 +17,8 @@ from alf_ddp import train as command
 from alf_ddp.algorithms import ActorCriticAlgorithm
 from alf_ddp.distributed import checkpoints
 from alf_ddp.environments import create_environment
-from alf_ddp.training import TrainerConfig, train, writer
+from alf_ddp.storage import writer
+from alf_ddp.training import TrainerConfig, train
 from tests.commands import TRAIN, Command, episodes, gin_flags, metrics, torchrun, weights
 from tests.envs import Faulty
 from tests.workers import in_workers

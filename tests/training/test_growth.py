@@ -86,7 +86,7 @@ def test_replayed_rounds_are_the_same_through_a_kill_on_other_workers(name, base
         0,
         8,
     ]
-    assert_same_run("run", "alone", ignored="gradient_noise_scale")
+    assert_same_run("run", "alone", ignored=["gradient_noise_scale"])
 
 
 def test_a_run_that_chose_its_own_sizes_can_be_replayed():

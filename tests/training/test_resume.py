@@ -15,8 +15,9 @@ from torch import nn
 
 from alf_ddp.algorithms import ActorCriticAlgorithm
 from alf_ddp.distributed.collectives import rank, world_size
+from alf_ddp.distributed.stop_vote import StopVote
 from alf_ddp.environments import create_environment
-from alf_ddp.training import TrainerConfig, checkpointer, train
+from alf_ddp.training import TrainerConfig, train
 from tests.commands import assert_same_run, gin_flags, metrics, train_here
 from tests.training.test_equivalence import FLAGS
 from tests.workers import in_workers, outcomes
@@ -39,14 +40,14 @@ def kill(function, workers, iteration):
     """Calls `function` in workers, the last of which gets SIGKILL in that iteration."""
 
     def doomed():
-        is_due = checkpointer.Checkpointer.is_due
+        vote = StopVote.vote
 
-        def strike(self, now):
+        def strike(self, now, what):
             if now == iteration and rank() == world_size() - 1:
                 os.kill(os.getpid(), signal.SIGKILL)
-            return is_due(self, now)
+            return vote(self, now, what)
 
-        checkpointer.Checkpointer.is_due = strike
+        StopVote.vote = strike
         function()
 
     assert outcomes(doomed, workers)[-1] == -signal.SIGKILL

@@ -17,9 +17,10 @@ from safetensors.torch import load_file
 
 from alf_ddp import InputError, load_policy
 from alf_ddp.algorithms import ActorCriticAlgorithm, Adam, DqnAlgorithm, Optimizer
+from alf_ddp.distributed import stop_vote
 from alf_ddp.environments import create_environment
 from alf_ddp.train import main
-from alf_ddp.training import TrainerConfig, checkpointer, train
+from alf_ddp.training import TrainerConfig, train
 from tests.commands import ROOT, assert_same_run, episodes, gin_flags, metrics, weights
 from tests.envs import Counter
 
@@ -237,7 +238,7 @@ def test_tables_that_were_saved_again_with_crlf_lose_no_line():
 
 
 def test_by_default_the_clock_decides_when_to_save(monkeypatch):
-    monkeypatch.setattr(checkpointer, "DEFAULT_SECONDS", 0)
+    monkeypatch.setattr(stop_vote, "SAVE_SECONDS", 0)
     dqn(3)
     assert sorted(os.listdir("run/checkpoints")) == ["000000002", "000000003"]
 

@@ -1,11 +1,9 @@
 """Training with real values on a second device, whose tensors do not mix with the CPU's."""
 
 import json
+import math
 import shutil
-import sys
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -20,8 +18,8 @@ from alf_ddp import TrainingError, load_policy
 from alf_ddp.algorithms import SGD, Adam, PPOAlgorithm, SacAlgorithm
 from alf_ddp.environments import create_environment
 from alf_ddp.train import main
-from alf_ddp.training import TrainerConfig, train
-from tests.commands import ROOT, assert_same_run, gin_flags, metrics
+from alf_ddp.training import TrainerConfig, train, trainer
+from tests.commands import ROOT, assert_same_run, counting_calls, gin_flags, metrics
 from tests.simulated_device import DEVICE, simulated_device
 from tests.training.test_equivalence import FLAGS, Masked
 from tests.workers import in_workers
@@ -228,6 +226,12 @@ def test_updates_of_several_unrolls_equal_those_on_the_cpu(settings, base, updat
     assert metrics("device")[-1]["updates"] == updates  # for rounds of 1 and 2 unrolls
 
 
+def test_checking_gradients_on_the_device_changes_no_bit():
+    command(sac(), "at_once", "cpu")
+    on_device(partial(command, sac()), "later")
+    assert_same_run("later", "at_once", tolerance=0)
+
+
 def test_a_masked_loss_gives_the_run_of_the_cpu():
     def run(folder, device):
         config = TrainerConfig(algorithm_ctor=Masked, num_iterations=3, dtype="float64")
@@ -270,23 +274,6 @@ def test_a_checkpoint_from_either_side_resumes_on_the_other(arguments):
         assert_same_run(folder, "cpu")
 
 
-@contextmanager
-def counting_calls(*functions):
-    """Observes from outside, since a method that is patched or overridden is not recorded."""
-    names, calls = {each.__code__: each.__name__ for each in functions}, Counter()
-
-    def note(frame, event, _):
-        if event == "call" and frame.f_code in names:
-            calls[names[frame.f_code]] += 1
-
-    before = sys.getprofile()
-    sys.setprofile(note)
-    try:
-        yield calls
-    finally:
-        sys.setprofile(before)
-
-
 @pytest.mark.parametrize(
     ("kind", "arguments"),
     [
@@ -296,11 +283,28 @@ def counting_calls(*functions):
     ids=["ppo", "sac"],
 )
 def test_most_steps_and_updates_on_the_device_are_played_from_recordings(kind, arguments):
+    command(arguments, "cpu", "cpu")
     with counting_calls(kind.rollout_step, kind.calc_loss) as calls:
         on_device(partial(command, arguments), "run")
     assert metrics("run")[-1]["updates"] >= 40
     assert 0 < calls["rollout_step"] < 20  # of 40 steps
     assert 0 < calls["calc_loss"] < 20
+    assert_same_run("run", "cpu")
+
+
+@pytest.mark.parametrize("kind", [PPOAlgorithm, SacAlgorithm])
+def test_a_recorded_step_waits_for_the_device_only_to_fetch_its_actions(kind, monkeypatch):
+    monkeypatch.setattr(trainer, "_REPORT_SECONDS", math.inf)  # a report takes the sums
+
+    def waits(iterations):
+        settings = {"unroll_length": 10, "num_updates_per_train_iter": 1, "summary_interval": 99}
+        config = TrainerConfig(algorithm_ctor=kind, num_iterations=iterations, **settings)
+        with simulated_device() as device:
+            train(config, create_environment("Pendulum-v1", 2), str(iterations), device="cuda")
+        return device.waits.total()
+
+    # Each iteration checks its updates and bootstraps, and each check of a recording waits once.
+    assert 10 <= (waits(12) - waits(2)) / 10 < 13
 
 
 class Spoiled(PPOAlgorithm):
@@ -322,5 +326,6 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_spares_the_weights(optimize
     with pytest.raises(TrainingError, match=r"iteration 2, the loss \(loss/bonus\) is not finite"):
         train(config, recipe, "run", device="cuda", threads_per_worker=1)
     algorithm, before = Spoiled.seen
+    assert algorithm.num_updates == (8 if isinstance(optimizer, Adam) else 5)
     assert {p.device for p in algorithm.parameters()} == {DEVICE}
     torch.testing.assert_close([p.cpu() for p in algorithm.parameters()], before, rtol=0, atol=0)

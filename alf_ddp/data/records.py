@@ -1,0 +1,139 @@
+"""The records that pass between an algorithm and the engine. Time comes first: `[T, B]`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from alf_ddp.errors import InputError
+from alf_ddp.nesting import map_leaves, map_tensors
+from alf_ddp.transfers import send
+
+_NUMPYS = (torch.float32, torch.float64, torch.int64, torch.bool)
+
+
+class AlgStep(NamedTuple):
+    """The result of one step on a batch.
+
+    Attributes:
+        output: the actions, `[B, ...]`.
+        state: what the next step needs, a nest of `[B, ...]`.
+        info: what the loss needs, a nest of `[B, ...]`.
+    """
+
+    output: Any = ()
+    state: Any = ()
+    info: Any = ()
+
+
+class Experience(NamedTuple):
+    """Consecutive steps of some slots. Row `t` is an action and what came of it.
+
+    Attributes:
+        observation: `[T, B, ...]`, on which the action was chosen.
+        action: `[T, B, ...]`, as sampled.
+        reward: `[T, B]`.
+        done: `[T, B]`, the action was the last of its episode.
+        bootstrap_value: `[T, B]`, `estimate_value` of the next observation where an episode goes
+            on unseen: at a time limit, and in the last row. Elsewhere 0.
+        info: the `AlgStep.info` of each step, stacked to `[T, B, ...]`.
+        state: `[T, B, ...]`, the recurrent state with which the action was chosen.
+    """
+
+    observation: Any
+    action: Tensor
+    reward: Tensor
+    done: Tensor
+    bootstrap_value: Tensor
+    info: Any
+    state: Any = ()
+
+
+class Transitions(NamedTuple):
+    """Sequences of steps from replay. The TD target of a row is `reward + discount * V(next)`.
+
+    Attributes:
+        reward: `[T, B]`, the discounted sum over the next `k` steps. `k` is the algorithm's
+            `n_step`, or less where the episode or the stored steps end.
+        discount: `[T, B]`, `gamma ** k`, or 0 if the episode terminated within those steps.
+        next_observation: `[T, B, ...]`, after those steps, and always of the same episode.
+
+    The other attributes are those of `Experience`.
+    """
+
+    observation: Any
+    action: Tensor
+    reward: Tensor
+    discount: Tensor
+    next_observation: Any
+    done: Tensor
+    info: Any = ()
+    state: Any = ()
+
+
+class LossInfo(NamedTuple):
+    """A loss, not yet reduced: the engine takes its mean over all workers' rows.
+
+    Attributes:
+        loss: `[T, B]`.
+        extra: its terms by name, each `[T, B]`. They are reported as `loss/<name>`.
+        mask: `[T, B]`, which entries count; None for all, on every worker alike.
+    """
+
+    loss: Tensor
+    extra: Mapping[str, Tensor] | None = None
+    mask: Tensor | None = None
+
+
+def stack_steps(steps: Sequence[Any]) -> Any:
+    """`T` nests of `[B, ...]` as one of `[T, B, ...]`."""
+    return map_leaves(_stack, *steps)
+
+
+def joined(nests: Sequence[Any], dim: int = 0) -> Any:
+    """Nests as one, end to end along `dim` of their tensors."""
+    if len(nests) == 1:
+        return nests[0]
+    return map_leaves(lambda *x: torch.cat(x, dim) if isinstance(x[0], Tensor) else x[0], *nests)
+
+
+def split_steps(rows: Any, length: int, size: int) -> Any:
+    """A nest of `[length * size, ...]` as one of `[length, size, ...]`."""
+
+    def split(leaf: Tensor) -> Tensor:
+        if leaf.shape[:1] != (length * size,):
+            raise InputError(
+                f"train_step's info has a tensor of shape {list(leaf.shape)}. Each must be "
+                "[B, ...]; calc_loss can compute what is the same for all rows."
+            )
+        return leaf.unflatten(0, (length, size))
+
+    return map_tensors(split, rows)
+
+
+def _stack(*leaves: Any) -> Tensor | None:
+    if leaves[0] is None:
+        return None
+    if not isinstance(leaves[0], Tensor):
+        raise InputError(
+            f"A step returned a {type(leaves[0]).__name__} in its AlgStep. The output, state and "
+            "info must be tensors [B, ...], or tuples, named tuples or dicts of them."
+        )
+    return torch.stack(leaves)
+
+
+def take_rows(nest: Any, indices: NDArray[np.int64]) -> Any:
+    """The rows `indices`, of any shape, from each tensor in `nest`. They share one device."""
+    flat: Any = indices.ravel()
+
+    def rows(leaf: Tensor) -> Tensor:
+        nonlocal flat
+        if leaf.dim() == 1 and leaf.is_cpu and leaf.dtype in _NUMPYS and not leaf.requires_grad:
+            return torch.from_numpy(leaf.numpy()[indices])  # in a third of the time
+        flat = send(flat, leaf.device)
+        return leaf.index_select(0, flat).view(indices.shape + leaf.shape[1:])
+
+    return map_tensors(rows, nest)

@@ -1,0 +1,226 @@
+"""The latest steps of each slot, from which sequences with n-step returns are drawn."""
+
+import logging
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from alf_ddp.data.frames import (
+    FrameStore,
+    Indices,
+    circular_views,
+    fill_circular,
+    frames_needed,
+    observation_bytes,
+)
+from alf_ddp.data.records import Transitions, take_rows
+from alf_ddp.data.returns import n_step_returns
+from alf_ddp.distributed.tensor_files import Pieces
+from alf_ddp.environments import TimeStep
+from alf_ddp.environments.environment import Environment
+from alf_ddp.errors import InputError
+from alf_ddp.nesting import map_tensors, tensors_in, with_tensors
+from alf_ddp.transfers import send
+
+_log = logging.getLogger(__name__)
+
+_MOST_OF_A_GPU = 0.25  # the part of its free memory that replay may take
+_BOOKKEEPING_BYTES = 26  # for each step: its reward, how it ended, and where its frames are
+
+# The columns. Positions are in the frame store: of a step's observation, and of the next one.
+_POSITIONS, _REWARD, _TERMINATED, _DONE, _CHOICES = range(5)
+
+
+class Replay:
+    """Belongs to slots. A time is a count of the steps added.
+
+    Observations and choices lie on `device`. Rewards and ends stay with the host, which can thus
+    say what to gather without waiting for the device.
+
+    Args:
+        first_observation: `[B, ...]`, where the slots stand now.
+        capacity: the steps kept for each slot.
+        frame_capacity: the frames kept for each slot. If they run out first, old steps go early.
+        frame_stack: the frames in an observation.
+    """
+
+    def __init__(
+        self,
+        first_observation: Any,
+        num_slots: int,
+        capacity: int,
+        frame_capacity: int,
+        frame_stack: int,
+        device: torch.device | str = "cpu",
+    ) -> None:
+        self.steps = 0
+        self.device = torch.device(device)
+        self._capacity = capacity
+        self._rows = np.arange(num_slots)
+        self._first = self._placed(first_observation)
+        self._frames = FrameStore(self._first, num_slots, frame_capacity, frame_stack)
+        self._oldest = np.zeros(num_slots, np.int64)
+        self._columns: list[Tensor] = []  # each `[B * capacity, ...]`
+        self._arrays: list[NDArray[Any]] = []  # views of those that stay with the host
+        self._choice: Any = None  # an action, info and state, for the shape of their nest
+        self._has_warned = False
+
+    def add(
+        self,
+        action: Tensor,
+        info: Any,
+        state: Any,
+        result: TimeStep,
+        on_host: TimeStep | None = None,
+    ) -> None:
+        """Adds a step of every slot: `action` was chosen with `state`, and led to `result`.
+
+        Args:
+            on_host: `result` in the CPU's memory. It needs observations only if they are stacked.
+        """
+        on_host = on_host or result
+        if self.device.type == "cpu" and on_host.observation is not None:
+            result = on_host
+        choice, before = self._placed((action, info, state)), self._frames.written - 1
+        self._frames.add_following(self._placed(result.next_observation), on_host)
+        positions = np.array([before, self._frames.written - 1]).T
+        if len(ended := on_host.is_first.numpy().nonzero()[0]):
+            self._frames.add(self._placed(result.observation), ended)
+        facts = [on_host.reward, on_host.terminated, on_host.is_first]
+        if self._choice is None:
+            self._choice = choice
+            self._allocate([torch.from_numpy(positions), *facts, *tensors_in(choice)])
+        place = slice(self.steps % self._capacity, None, self._capacity)
+        for array, values in zip(self._arrays, [positions, *map(Tensor.numpy, facts)], strict=True):
+            array[place] = values
+        for column, tensor in zip(self._columns[_CHOICES:], tensors_in(choice), strict=True):
+            column[place] = tensor
+        self.steps += 1
+        self._forget_overwritten()
+
+    def sequence_starts(self, rows: Indices, length: int) -> tuple[Indices, int]:
+        """Where a sequence of `length` can begin: from a time for each of `rows`, up to another."""
+        return self._oldest[rows], self.steps - length + 1
+
+    def sequences(
+        self,
+        batches: Sequence[tuple[Indices, Indices]],
+        length: int,
+        n_step: int,
+        gamma: float,
+    ) -> Iterator[Transitions]:
+        """Sequences `[length, N]` for each batch, which is their slots' rows and their starts.
+
+        The arithmetic is done for all batches at once, and the gathering for each as it is taken.
+        """
+        positions, rewards, terminated, done = self._arrays
+        rows, starts = map(np.concatenate, zip(*batches, strict=True))
+        times = starts + np.arange(length)[:, None]
+        ahead = np.minimum(times + np.arange(n_step)[:, None, None], self.steps - 1)
+        indices = self._index(rows, ahead)
+        cut = done[indices] | (ahead == self.steps - 1)
+        reward, discount, steps = n_step_returns(rewards[indices], terminated[indices], cut, gamma)
+        now = self._frames.indices(rows, positions[indices[0], 0])
+        following = self._frames.indices(rows, positions[self._index(rows, times + steps - 1), 1])
+        columns = indices[0], now, following, reward, discount, done[indices[0]]
+        choices, stop = tuple(self._columns[_CHOICES:]), 0
+        for own_rows, _ in batches:
+            start, stop = stop, stop + len(own_rows)
+            index, now, following, *facts = [x[:, start:stop].copy() for x in columns]
+            action, info, state = with_tensors(self._choice, take_rows(choices, index))
+            reward, discount, is_last = [send(each, self.device) for each in facts]
+            first, second = self._frames.get(now), self._frames.get(following)
+            yield Transitions(first, action, reward, discount, second, is_last, info, state)
+
+    def state_dict(self) -> list[dict[str, Any]]:
+        """For each slot, its steps from the oldest on, as views of the storage."""
+        return [
+            {
+                "steps": self.steps,
+                "columns": [
+                    Pieces(circular_views(column, row, self._capacity, int(oldest), self.steps))
+                    for column in self._columns
+                ],
+                "frames": self._frames.state_dict(row),
+            }
+            for row, oldest in enumerate(self._oldest)
+        ]
+
+    def load_state_dict(self, slots: Sequence[dict[str, Any]], restarted: Indices) -> None:
+        """Reads stored tensors into place. The rows `restarted` had their episodes cut."""
+        self.steps = slots[0]["steps"]
+        self._allocate(slots[0]["columns"])
+        for row, slot in enumerate(slots):
+            self._frames.load_state_dict(row, slot["frames"])
+            self._oldest[row] = self.steps - len(slot["columns"][0])
+            for column, saved in zip(self._columns, slot["columns"], strict=True):
+                fill_circular(column, row, self._capacity, self.steps, saved)
+        self._arrays[_DONE][self._index(restarted, self.steps - 1)] = True
+        self._frames.add(self._first, restarted)
+        self._forget_overwritten()
+
+    def _placed(self, nest: Any) -> Any:
+        return map_tensors(lambda x: send(x, self.device), nest)
+
+    def _index(self, rows: Indices, times: Indices | int) -> Indices:
+        return rows * self._capacity + times % self._capacity
+
+    def _allocate(self, like: Sequence[Any]) -> None:
+        size = self._capacity * len(self._rows)
+        if not self._columns:
+            for index, x in enumerate(like):
+                device = "cpu" if index < _CHOICES else self.device
+                self._columns.append(
+                    torch.empty((size, *x.shape[1:]), dtype=x.dtype, device=device)
+                )
+            self._arrays = [column.numpy() for column in self._columns[:_CHOICES]]
+        if [x.shape[1:] for x in self._columns] != [x.shape[1:] for x in like]:
+            raise InputError(
+                "rollout_step returns other tensors than the checkpoint's replay holds. Go back "
+                "to the code that saved it, or start a new run with --init_from."
+            )
+
+    def _forget_overwritten(self) -> None:
+        np.maximum(self._oldest, self.steps - self._capacity, out=self._oldest)
+        first = self._arrays[_POSITIONS][:, 0]
+        while (gone := first[self._index(self._rows, self._oldest)] < self._frames.oldest).any():
+            self._oldest += gone
+            if not self._has_warned:
+                self._has_warned = True
+                _log.warning(
+                    "Episodes are so short that replay holds fewer steps than asked. To keep "
+                    "more, raise TrainerConfig.replay_buffer_length."
+                )
+
+
+def open_replay(environment: Environment, observation: Any, total: int, length: int) -> Replay:
+    """This worker's part of a replay of `total` steps, for sequences of `length`."""
+    device, slots = environment.device, len(environment.slots)
+    if device.type == "cuda":
+        mine = replay_bytes(environment, total, length) * slots / environment.total_slots
+        if mine > _MOST_OF_A_GPU * torch.cuda.mem_get_info(device)[0]:
+            _log.info("Replay stays in the CPU's memory: it would crowd %s.", device)
+            device = torch.device("cpu")
+    capacities = _capacities(environment, total, length)
+    return Replay(observation, slots, *capacities, environment.frame_stack, device)
+
+
+def replay_bytes(environment: Environment, total: int, length: int) -> int:
+    """The size of a full replay over all workers, without an algorithm's own `info` and state."""
+    steps, frames = _capacities(environment, total, length)
+    observation = observation_bytes(environment.observation_space, environment.dtype)
+    step = _BOOKKEEPING_BYTES + 8 * math.prod(environment.action_space.shape or ())
+    frame = observation // environment.frame_stack
+    return environment.total_slots * (steps * step + frames * frame)
+
+
+def _capacities(environment: Environment, total: int, length: int) -> tuple[int, int]:
+    """The steps and the frames that each slot keeps."""
+    steps = -(-total // environment.total_slots)
+    size = observation_bytes(environment.observation_space, environment.dtype)
+    return steps, frames_needed(steps, length, environment.frame_stack, size)

@@ -1,0 +1,168 @@
+"""Chooses the rows of each minibatch: in epochs over unrolls, or uniformly from replay.
+
+Slots take turns in a fixed order, without end. A minibatch is a run of those turns, so each slot
+gives the same number of members, and the remainder rotates. A worker takes those of its own slots.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from alf_ddp.data.records import Experience, take_rows
+from alf_ddp.data.replay import Replay
+from alf_ddp.data.rollout import is_empty
+from alf_ddp.environments.environment import Environment
+from alf_ddp.nesting import map_tensors
+from alf_ddp.randomness import Noise, SlotNoise, check_rows, derive_seed
+from alf_ddp.transfers import send
+
+
+class Group(NamedTuple):
+    """The rows whose gradient is computed at once: a worker's or a block's part of a minibatch.
+
+    Attributes:
+        batch: `Experience` or `Transitions`, `[T, B]`.
+        noise: for what the algorithm samples on them.
+        total: the entries of the minibatch, over all workers.
+        is_padding: it has no member. Its one row is only there to take part in the exchange.
+    """
+
+    batch: Any
+    noise: Noise
+    total: int
+    is_padding: bool = False
+
+
+class Sampler:
+    """Gives each minibatch as a `Group` of sequences of `length` for each of `blocks`.
+
+    Args:
+        blocks: the slots of each; outside exact mode, one range with all of this worker's.
+    """
+
+    def __init__(self, seed: int, environment: Environment, blocks: Sequence[range], length: int):
+        self._seed, self._length = seed, length
+        self._total_slots, self._device = environment.total_slots, environment.device
+        self._noises = [SlotNoise(seed, "minibatch", slots) for slots in blocks]
+
+    def epochs(
+        self, unrolls: Sequence[Experience], size: int, epochs: int, steps: int, update: int
+    ) -> Iterator[list[Group]]:
+        """Cuts each block's unroll into sequences, and deals out each of them once in each epoch.
+
+        Args:
+            steps, update: how many each slot has taken, and the number of the first minibatch.
+        """
+        length, per_slot = self._length, len(unrolls[0].done) // self._length
+        tables = [map_tensors(lambda x: x.flatten(0, 1), unroll) for unroll in unrolls]
+        orders = [SlotNoise(self._seed, "epochs", noise.slots) for noise in self._noises]
+        everything = per_slot * self._total_slots
+        for epoch in range(epochs):
+            starts = []
+            for order in orders:
+                order.seek(steps, draw=epoch)
+                starts.append(order.uniform((len(order.slots), per_slot)).argsort(1) * length)
+            shift = derive_seed(self._seed, "epochs", steps, epoch, bits=31)
+            for first in range(0, everything, size):
+                groups, members = [], min(size, everything - first)
+                for noise, table, start in zip(self._noises, tables, starts, strict=True):
+                    share = deal(first, members, noise.slots, self._total_slots, shift)
+                    times = start[share.rows, share.turns] + np.arange(length)[:, None]
+                    batch = take_rows(table, times * len(noise.slots) + share.rows)
+                    noise.seek(update)
+                    groups.append(_group(batch, share, noise))
+                yield groups
+                update += 1
+
+    def uniform(
+        self, replay: Replay, size: int, updates: range, n_step: int, gamma: float
+    ) -> Iterator[list[Group]]:
+        """A minibatch for each of `updates`, whose sequences begin anywhere in their slots."""
+        shares, chosen = {}, []
+        for update in updates:
+            for noise in self._noises:
+                share = deal(update * size, size, noise.slots, self._total_slots)
+                shares[update, noise] = share
+                rows = share.rows + (noise.slots.start - self._noises[0].slots.start)
+                oldest, stop = replay.sequence_starts(rows, self._length)
+                noise.seek(update)
+                where = MemberNoise(noise, share).uniform(rows.shape)
+                chosen.append((rows, oldest + (where * (stop - oldest)).astype(np.int64)))
+        batches = replay.sequences(chosen, self._length, n_step, gamma)
+        if replay.device != self._device:
+            batches = (map_tensors(lambda x: send(x, self._device), batch) for batch in batches)
+        for update in updates:
+            for noise in self._noises:
+                noise.seek(update, draw=1)  # the first chose the members
+            yield [_group(next(batches), shares[update, noise], noise) for noise in self._noises]
+
+
+def _group(batch: Any, share: "Share", noise: SlotNoise) -> Group:
+    length = batch.done.shape[0]
+    steps_per_call = length if is_empty(batch.state) else 1
+    members = MemberNoise(noise, share, steps_per_call)
+    return Group(batch, members, length * share.size, share.is_padding)
+
+
+class Share(NamedTuple):
+    """One worker's members of a minibatch.
+
+    Attributes:
+        rows: `[N]`, each member's index among this worker's slots.
+        turns: `[N]`, how many turns that slot has had before.
+        all_turns: the turns that the minibatch touches.
+        size: the number of members over all workers.
+        is_padding: this worker has no member. It has one row all the same.
+    """
+
+    rows: NDArray[np.int64]
+    turns: NDArray[np.int64]
+    all_turns: range
+    size: int
+    is_padding: bool
+
+
+def deal(first: int, size: int, slots: range, total_slots: int, shift: int = 0) -> Share:
+    """What `slots` hold of the members `first` to `first + size`. `shift` rotates their order."""
+    all_turns = range(first // total_slots, -(-(first + size) // total_slots))
+    rows, turns = _members(first % total_slots, size, slots, total_slots, shift % total_slots)
+    if is_padding := not len(rows):
+        rows = turns = np.zeros(1, np.int64)
+    return Share(rows, turns + all_turns.start, all_turns, size, is_padding)
+
+
+@lru_cache(maxsize=64)
+def _members(first: int, size: int, slots: range, total_slots: int, shift: int) -> Any:
+    """Rows and turns, for a `first` within the first turn."""
+    positions = (np.arange(slots.start, slots.stop) * _stride(total_slots) + shift) % total_slots
+    members = positions[:, None] + np.arange(0, first + size, total_slots)
+    return np.nonzero((first <= members) & (members < first + size))
+
+
+def _stride(total_slots: int) -> int:
+    """Near the golden ratio, which spreads even a short run of turns evenly over the workers."""
+    stride = round(total_slots * 0.618)
+    while math.gcd(stride, total_slots) != 1:
+        stride += 1
+    return stride
+
+
+class MemberNoise(Noise):
+    """Noise for a share: a member's rows depend on its slot and its turn alone.
+
+    A draw has a row for each of `steps` steps of each member, time first.
+    """
+
+    def __init__(self, noise: SlotNoise, share: Share, steps: int = 1) -> None:
+        self._noise, self._share, self._steps = noise, share, steps
+
+    def uniform(self, shape: tuple[int, ...]) -> NDArray[np.float64]:
+        rows, turns, all_turns, *_ = self._share
+        check_rows(shape, self._steps * len(rows))
+        everything = len(self._noise.slots), len(all_turns), self._steps, *shape[1:]
+        values = self._noise.uniform(everything)[rows, turns - all_turns.start]
+        return values.swapaxes(0, 1).reshape(shape)

@@ -1,0 +1,81 @@
+"""Lets all workers agree on when to save and when to stop, though signals and clocks differ."""
+
+import signal
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+
+from alf_ddp.distributed.collectives import all_max
+from alf_ddp.distributed.processes import StopRequest, deferred_signals
+
+SAVE_SECONDS = 300  # between two checkpoints, where no interval is given
+
+_VOTE_SECONDS = 0.5
+_MOST_STEPS = 100  # between two votes, in case the steps become slower
+
+
+class StopVote:
+    """Every worker has one, and votes after the same steps: each, or those that are due.
+
+    Args:
+        interval: the steps between two checkpoints; 0 for every five minutes.
+        request: where the caller has signals noted, if it does not use `noting_signals`.
+
+    Attributes:
+        seconds: the workers' common clock, as of the last vote.
+    """
+
+    def __init__(self, interval: int, request: StopRequest | None = None) -> None:
+        self.seconds = 0.0
+        self._interval, self._request = interval, request or StopRequest()
+        self._signals, self._depth = ExitStack(), 0
+        self._start = time.monotonic()
+        self._saved_at: float | None = 0.0
+        self._last_step = self._next_step = 0
+
+    @contextmanager
+    def noting_signals(self) -> Iterator[None]:
+        """Holds stop signals back for `vote`. Blocks may overlap in any way, as generators do."""
+        if not self._depth:
+            pending = self._request.signal_number
+            self._request = self._signals.enter_context(deferred_signals())
+            self._request.signal_number = self._request.signal_number or pending
+        self._depth += 1
+        try:
+            yield
+        finally:
+            self._depth -= 1
+            if not self._depth:
+                self._signals.close()
+        # It came too late for a vote. After a `break` it waits for the next loop instead,
+        # since Python ignores what a generator raises as it is closed.
+        if not self._depth and (number := self._request.signal_number):
+            self.note_stop()
+            signal.raise_signal(number)
+
+    def is_due(self, step: int) -> bool:
+        """About twice a second, for steps that are too short to pay for an exchange each."""
+        return step >= self._next_step or self._is_interval(step)
+
+    def vote(self, step: int, what: str) -> tuple[int, bool]:
+        """The signal that any worker got, or 0, and whether it is time to save."""
+        mine = self._request.signal_number, time.monotonic() - self._start
+        number, now = all_max(torch.tensor(mine, dtype=torch.float64), what).tolist()
+        steps = (step - self._last_step) * _VOTE_SECONDS / max(now - self.seconds, 1e-9)
+        self._next_step = step + (max(int(min(steps, _MOST_STEPS)), 1) if self._next_step else 1)
+        self._last_step, self.seconds = step, now
+        if self._saved_at is None:
+            self._saved_at = now
+        is_late = not self._interval and now - self._saved_at >= SAVE_SECONDS
+        return int(number), is_late or self._is_interval(step)
+
+    def note_save(self) -> None:
+        self._saved_at = None  # counted from the next vote, so that a slow save is left out
+
+    def note_stop(self) -> None:
+        self._request = StopRequest()
+
+    def _is_interval(self, step: int) -> bool:
+        return bool(self._interval) and step % self._interval == 0

@@ -1,0 +1,1 @@
+"""Runs an algorithm: collects steps, samples minibatches, and updates."""

@@ -1,0 +1,104 @@
+"""Measures the noise scale of an algorithm's gradients, and lets its updates take more unrolls."""
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from alf_ddp.adaptive.batch_size import BatchSizeTuner, rate_factor
+from alf_ddp.adaptive.noise_scale import NoiseScale
+from alf_ddp.distributed.ordered_sum import Gradient
+from alf_ddp.distributed.summaries import Summaries
+from alf_ddp.engine.plan import Plan
+
+
+class BatchGrowth:
+    """Groups unrolls into rounds, from each of which the algorithm learns as it would from one.
+
+    Between two rounds its state is the same on all workers.
+
+    Attributes:
+        unrolls, done: how many the current round has, and how many of those are over.
+        noise: None unless it is measured.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        optimizers: Sequence[torch.optim.Optimizer],
+        summaries: Summaries,
+        folder: Path | None,
+    ) -> None:
+        self.unrolls, self.done = 1, 0
+        self._base, self._most = plan.base_batch, plan.max_unrolls_per_update
+        self._tuner = BatchSizeTuner(NoiseScale(optimizers), folder, plan.replayed_sizes)
+        self.noise = self._tuner.noise if plan.summarize_noise_scale or self._most > 1 else None
+        self._summaries = summaries
+        self._rounds, self._seconds = 0, 0.0
+        self._sizes: list[int] = []  # of this worker's groups in the current update
+        self._total = 0  # of all workers'
+
+    @contextmanager
+    def iteration(self, remaining: int | None) -> Iterator[None]:
+        """Around each one. The run has `remaining` of them left, if it has an end."""
+        base, most = self._base, self._most
+        if not self.done and most > 1:
+            counts = [*(2**n for n in range((most - 1).bit_length())), most]
+            self._tuner.limit(self._rounds, base, {base * count: 1 for count in counts})
+            self.unrolls = min(self._tuner.choice.batch_size // base, remaining or most)
+        start = time.perf_counter()
+        yield
+        if self.noise is None:
+            return
+        self._seconds += time.perf_counter() - start
+        self.done = (self.done + 1) % self.unrolls
+        if not self.done:
+            self._rounds += 1
+            self.noise.merge()
+            if most > 1:
+                self._tuner.after_step(self._rounds, self._seconds)
+            self._seconds = 0.0
+        if most > 1:
+            self._summaries.add("unrolls_per_update", self.unrolls)
+        if (noise_scale := self.noise.value) is not None:
+            self._summaries.add("gradient_noise_scale", noise_scale)
+
+    def rate_factor(self, optimizer: torch.optim.Optimizer) -> float:
+        if self.unrolls == 1:
+            return 1.0
+        _, _, base, noise_scale = self._tuner.choice
+        return rate_factor(optimizer, base * self.unrolls, base, noise_scale)
+
+    def note_gradients(
+        self,
+        parameters: Sequence[Tensor],
+        groups: Sequence[tuple[Gradient, int]],
+        scale: float,
+        total: int,
+    ) -> None:
+        """Each of `groups` is `scale` times a sum over its size. All workers' sizes are `total`."""
+        assert self.noise is not None
+        self._total += total
+        for gradient, size in groups:
+            self._sizes.append(size)
+            for parameter, tensor in zip(parameters, gradient, strict=True):
+                if size and tensor is not None:
+                    self.noise.add(parameter, tensor, 1 / (scale**2 * size))
+
+    def measure_noise(self) -> None:
+        """Once `.grad` holds the mean of all that was noted."""
+        if self.noise:
+            self.noise.measure(sum(map(bool, self._sizes)), sum(self._sizes), self._total)
+            self._sizes, self._total = [], 0
+
+    def state_dict(self) -> dict[str, Any] | None:
+        return {"rounds": self._rounds, "growth": self._tuner.state_dict()} if self.noise else None
+
+    def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
+        if self.noise and state:
+            self._rounds = state["rounds"]
+            self._tuner.load_state_dict(state["growth"])

@@ -1,0 +1,190 @@
+"""Lets an algorithm act in a worker's slots: all at once, by blocks, or in overlapping halves."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from operator import itemgetter
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+import torch
+from gymnasium import Space, spaces
+from torch import Tensor
+
+from alf_ddp.algorithms.base import Algorithm, OnPolicyAlgorithm, act, context, initial_state
+from alf_ddp.data.records import AlgStep, Experience, joined, stack_steps
+from alf_ddp.data.replay import Replay
+from alf_ddp.data.rollout import Rollout, is_empty
+from alf_ddp.distributed.blocks import Blocks
+from alf_ddp.distributed.collectives import share
+from alf_ddp.engine.execution import Execution
+from alf_ddp.environments import TimeStep
+from alf_ddp.environments.environment import Environment
+from alf_ddp.nesting import map_tensors
+from alf_ddp.networks.action_box import bounded_entries, is_continuous
+from alf_ddp.randomness import Noise
+from alf_ddp.transfers import fetch, send
+
+
+class _Choice(NamedTuple):
+    """An `AlgStep`, with the normalized observation and the state `before` it."""
+
+    observation: Any
+    action: Tensor
+    state: Any
+    info: Any
+    before: Any
+
+
+class Collector:
+    """Steps the environments, and hands what happened to the normalizers and to any `replay`.
+
+    Attributes:
+        rollout: of all this worker's slots.
+        block_rollouts: of each block's. Outside exact mode that is `rollout` alone.
+        random_steps: until a slot has taken this many, its actions are uniformly random.
+    """
+
+    def __init__(
+        self,
+        algorithm: Algorithm,
+        environment: Environment,
+        seed: int,
+        blocks: Blocks,
+        execution: Execution,
+    ) -> None:
+        def rollout(slots: range) -> Rollout:
+            return Rollout(seed, slots, initial_state(algorithm, len(slots)))
+
+        self._algorithm, self._environment, self._blocks = algorithm, environment, blocks
+        self._act = execution.step("acting", ".rollout_step", self._normalize_and_act, copies=True)
+        self.rollout = rollout(environment.slots)
+        self._halves = [rollout(slots) for slots in environment.halves]
+        self._parts = [
+            rollout(share(environment.total_slots, b, blocks.total)) for b in blocks.mine
+        ]
+        self.block_rollouts = self._parts or [self.rollout]
+        self.replay: Replay | None = None
+        self.random_steps = 0.0
+
+    def fill_replay(self, length: int) -> None:
+        with torch.no_grad():
+            deque(self._take_steps(length), maxlen=0)
+
+    def unroll(self, length: int) -> list[Experience]:
+        """Takes `length` steps, and gives each block's."""
+        steps = [
+            [
+                (choice, rollout.time_step)
+                for choice, rollout in zip(choices, self.block_rollouts, strict=True)
+            ]
+            for choices in self._take_steps(length)
+        ]
+        return self._blocks.map(self._as_experience, self.block_rollouts, zip(*steps, strict=True))
+
+    def _take_steps(self, count: int) -> Iterator[list[_Choice]]:
+        """Gives each block's choice, once all have arrived where it led."""
+        whole = self.rollout
+        for part in self._parts or self._halves:
+            part.follow(whole, part.rows_of(whole, whole.state))
+        if not is_empty(whole.initial_state):
+            self._blocks.map(self._begin_unroll, self.block_rollouts)
+        if self._halves:
+            yield from self._overlapped_steps(count)
+            return
+        for _ in range(count):
+            choices = self._blocks.map(self._choose, self.block_rollouts)
+            choice = self._joined_blocks(choices) if self._parts else choices[0]
+            self._arrive(self._environment.step(choice.action), choice)
+            for part, own in zip(self._parts, choices, strict=False):
+                part.follow(whole, own.state)
+            yield choices
+
+    def _overlapped_steps(self, count: int) -> Iterator[list[_Choice]]:
+        """One half of the slots steps in the background while the networks choose for the other."""
+        environment, under_way = self._environment, deque[_Choice]()
+
+        def start(index: int) -> None:
+            under_way.append(self._choose(self._halves[index]))
+            environment.start_half(index, under_way[-1].action)
+
+        for index, half in enumerate(self._halves):
+            self._begin_unroll(half)
+            start(index)
+        for remaining in reversed(range(count)):
+            choices = []
+            for index, half in enumerate(self._halves):
+                choices.append(under_way.popleft())
+                half.move_to(half.steps + 1, environment.finish_half(), choices[-1].state)
+                if remaining:
+                    start(index)
+            choice = joined(choices)
+            self._arrive(environment.join_halves([x.time_step for x in self._halves]), choice)
+            yield [choice]
+
+    def _begin_unroll(self, rollout: Rollout) -> None:
+        """Cuts the state's graph, and asks for the initial state again, which may be learned."""
+        rollout.state = map_tensors(Tensor.detach, rollout.state)
+        with context(noise=rollout.noise):
+            rollout.initial_state = initial_state(self._algorithm, len(rollout.slots))
+
+    def _choose(self, rollout: Rollout) -> _Choice:
+        before = rollout.current_state()
+        observation, (action, state, info) = self._act(rollout.noise, (rollout.time_step, before))
+        if rollout.steps < self.random_steps:
+            action = _random_like(action, self._environment.action_space, rollout.noise)
+        return _Choice(observation, action, state, info, before)
+
+    def _normalize_and_act(self, now: tuple[TimeStep, Any]) -> tuple[Any, AlgStep]:
+        time_step = self._algorithm.normalizers.time_step(now[0])
+        return time_step.observation, act(self._algorithm, time_step, now[1])
+
+    @torch.no_grad()  # each block keeps its graph to itself
+    def _joined_blocks(self, choices: list[_Choice]) -> _Choice:
+        unneeded: dict[str, Any] = {} if self.replay else {"info": (), "before": ()}
+        return joined([choice._replace(observation=(), **unneeded) for choice in choices])
+
+    def _arrive(self, result: TimeStep, choice: _Choice) -> None:
+        self._algorithm.normalizers.record(self.rollout.time_step.observation, result)
+        self.rollout.move_to(self._environment.steps, result, choice.state)
+        if self.replay:
+            on_host = self._environment.latest_on_host()
+            self.replay.add(choice.action, choice.info, choice.before, result, on_host)
+
+    def _as_experience(
+        self, rollout: Rollout, steps: Sequence[tuple[_Choice, TimeStep]]
+    ) -> Experience:
+        observation, action, reward, done, info, before = stack_steps(
+            [(c.observation, c.action, x.reward, x.is_first, c.info, c.before) for c, x in steps]
+        )
+        with context(noise=rollout.noise):
+            values = self._bootstrap([(result, choice.state) for choice, result in steps])
+        return Experience(observation, action, reward, done, values, info, before)
+
+    @torch.no_grad()
+    def _bootstrap(self, ends: list[tuple[TimeStep, Any]]) -> Tensor:
+        """Values `[T, B]` of what the actions led to, where an episode goes on unseen; else 0."""
+        algorithm, last = cast(OnPolicyAlgorithm, self._algorithm), ends[-1][0]
+        values = last.reward.new_zeros(len(ends), len(last.reward))
+        # Asked once for the unroll, since on a GPU the answer has to be waited for.
+        cut = fetch(torch.stack([*(result.truncated for result, _ in ends[:-1]), ~last.terminated]))
+        for t in np.flatnonzero(cut.any(1)).tolist():
+            rows = send(np.flatnonzero(cut[t]), values.device)
+            result, state = map_tensors(itemgetter(rows), ends[t])
+            no = torch.zeros_like(result.is_first)
+            result = result._replace(observation=result.next_observation, is_first=no)
+            values[t, rows] = algorithm.estimate_value(
+                algorithm.normalizers.time_step(result), state
+            )
+        return values
+
+
+def _random_like(action: Tensor, space: Space[Any], noise: Noise) -> Tensor:
+    """Uniform over `space`; where there is no such thing, `action` itself."""
+    uniform = noise.uniform(tuple(action.shape))
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        values = uniform * (space.n if isinstance(space, spaces.Discrete) else space.nvec) // 1
+    elif isinstance(space, spaces.Box) and is_continuous(space) and bounded_entries(space).all():
+        values = space.low + uniform * (space.high - space.low)
+    else:
+        return action
+    return send(values, action.device, action.dtype)

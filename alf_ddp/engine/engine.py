@@ -1,0 +1,221 @@
+"""A worker's part of one iteration: collect, then sample and update, as often as the plan says."""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from alf_ddp.algorithms.base import (
+    Algorithm,
+    OffPolicyAlgorithm,
+    OnPolicyAlgorithm,
+    context,
+    defines,
+    learns_through_unroll,
+)
+from alf_ddp.data.records import Experience, joined
+from alf_ddp.data.replay import open_replay
+from alf_ddp.data.rollout import Rollout, rows_within
+from alf_ddp.data.samplers import Group, Sampler
+from alf_ddp.distributed import no_sync
+from alf_ddp.distributed.blocks import Blocks, block_index, together
+from alf_ddp.distributed.collectives import rank
+from alf_ddp.distributed.decorator import take_first_workers_tensors
+from alf_ddp.distributed.nested_state import read_tensors
+from alf_ddp.distributed.stopwatch import INFERENCE, LEARNING, OTHER, stopwatch
+from alf_ddp.distributed.summaries import Summaries
+from alf_ddp.engine.batch_growth import BatchGrowth
+from alf_ddp.engine.collector import Collector
+from alf_ddp.engine.exact import ChangeWatch
+from alf_ddp.engine.execution import Execution
+from alf_ddp.engine.plan import Plan
+from alf_ddp.engine.update import Update
+from alf_ddp.environments.environment import Environment
+from alf_ddp.optim.step import Optimizers
+
+_WORTH_THREADS = 1_000_000  # parameters; smaller networks spend their time waiting for Python
+
+
+class Engine:
+    """Owns all of a run's state but the algorithm's weights. Call `start` or `resume` first.
+
+    Args:
+        algorithm: on the environment's device.
+        threads: how many blocks may run side by side.
+        folder: where the batch sizes are written.
+
+    Attributes:
+        restarted: the rows of the slots whose open episodes `resume` could not bring back.
+    """
+
+    def __init__(
+        self,
+        algorithm: Algorithm,
+        environment: Environment,
+        plan: Plan,
+        seed: int,
+        threads: int = 1,
+        folder: Path | None = None,
+    ) -> None:
+        self.algorithm, self.environment, self.plan = algorithm, environment, plan
+        self.summaries = summaries = Summaries()
+        self.execution = execution = Execution(algorithm, plan, summaries)
+        self.optimizers = Optimizers(algorithm, algorithm.parameter_groups(), summaries)
+        if plan.partition_optimizer:
+            self.optimizers.partition(plan.reduce_scatter_gradients, exact=plan.exact_blocks > 0)
+        self.growth = BatchGrowth(plan, self.optimizers.torchs, summaries, folder)
+        self.restarted = np.zeros(0, np.int64)
+        is_large = sum(p.numel() for p in algorithm.parameters()) >= _WORTH_THREADS
+        gains = is_large and execution.is_pure and environment.device.type == "cpu"
+        self._blocks = blocks = Blocks(plan.exact_blocks, threads if gains else 1)
+        self._watch = ChangeWatch(algorithm, blocks)
+        self._collector = Collector(algorithm, environment, seed, blocks, execution)
+        self._rollouts = self._collector.block_rollouts
+        slots = [rollout.slots for rollout in self._rollouts]
+        self._sampler = Sampler(seed, environment, slots, plan.mini_batch_length)
+        parts = self.optimizers, self.growth, summaries
+        self._update = Update(algorithm, plan, blocks, execution, *parts)
+        self._unrolls: list[list[Experience]] = []  # those that wait for the rest of their round
+
+    def iterate(self, progress: float, remaining: int | None = None) -> None:
+        """One iteration, of the `remaining` that the run has left."""
+        algorithm = self.algorithm
+        algorithm.progress = progress
+        stopwatch.switch(LEARNING)
+        # An algorithm's own `train_iter` comes back to ours through `super()`.
+        runner = algorithm if defines(algorithm, "train_iter") else self
+        with self.running(), self.growth.iteration(remaining), self._watch.iteration():
+            runner.train_iter(self.plan.unroll_length)
+            self._update.check()
+        stopwatch.switch(OTHER)
+
+    def running(self) -> AbstractContextManager[None]:
+        """A block in which the algorithm can sample, summarize and unroll."""
+        return context(noise=self._collector.rollout.noise, report=self.summaries.add, runner=self)
+
+    def train_iter(self, unroll_length: int) -> None:
+        stopwatch.switch(INFERENCE)
+        if isinstance(self.algorithm, OffPolicyAlgorithm):
+            self._collector.fill_replay(unroll_length)
+            self._end_collecting()
+            self._learn(self._replayed(self.algorithm))
+        elif learns_through_unroll(self.algorithm):
+            with torch.enable_grad(), no_sync(self.algorithm):
+                groups = self._whole(self._collect(unroll_length))
+            self._update(groups, self.growth.done, self.growth.unrolls)
+        else:
+            with torch.no_grad():
+                self._unrolls.append(self._collect(unroll_length))
+            if self.growth.done + 1 == self.growth.unrolls:
+                self._learn(self._epochs())
+
+    def unroll(self, unroll_length: int) -> Experience:
+        """The caller's rows: its block's, or else the worker's. All blocks step together."""
+        if block_index() is None:
+            return joined(self._collector.unroll(unroll_length), dim=1)
+        return together("an unroll", lambda asked: self._collector.unroll(asked[0]), unroll_length)
+
+    def _learn(self, minibatches: Iterable[Sequence[Group]]) -> None:
+        for groups in minibatches:
+            if not self._update(groups):
+                break
+
+    def _collect(self, length: int) -> list[Experience]:
+        """Each block's unroll, with its targets."""
+        algorithm = self.algorithm
+        assert isinstance(algorithm, OnPolicyAlgorithm)
+
+        def preprocess(experience: Experience) -> Experience:
+            reward = algorithm.normalizers.reward(experience.reward)
+            return algorithm.preprocess_experience(experience._replace(reward=reward))
+
+        unrolls = self._in_blocks(algorithm.unroll, [length] * len(self._rollouts))
+        self._end_collecting()
+        return self._in_blocks(preprocess, unrolls)
+
+    def _end_collecting(self) -> None:
+        stopwatch.switch(LEARNING)
+        rows = [rows_within(x.slots, self.environment.slots) for x in self._rollouts]
+        self.algorithm.normalizers.update(rows, self._blocks.sum)
+
+    def _in_blocks(self, function: Callable[[Any], Any], arguments: Sequence[Any]) -> list[Any]:
+        def call(rollout: Rollout, argument: Any) -> Any:
+            with context(noise=rollout.noise):
+                return function(argument)
+
+        return self._blocks.map(call, self._rollouts, arguments)
+
+    # Which rows an update takes.
+
+    def _whole(self, unrolls: list[Experience]) -> list[Group]:
+        total = len(unrolls[0].done) * self.environment.total_slots
+        pairs = zip(unrolls, self._rollouts, strict=True)
+        return [Group(unroll, rollout.noise, total) for unroll, rollout in pairs]
+
+    def _epochs(self) -> Iterable[Sequence[Group]]:
+        rounds, self._unrolls = self._unrolls, []
+        unrolls = [joined(each) for each in zip(*rounds, strict=True)]
+        size, epochs = len(rounds) * self.plan.mini_batch_size, self.plan.num_updates_per_train_iter
+        clock = self.environment.steps, self.algorithm.num_updates
+        return self._sampler.epochs(unrolls, size, epochs, *clock)
+
+    def _replayed(self, algorithm: OffPolicyAlgorithm) -> Iterable[Sequence[Group]]:
+        plan, replay, first = self.plan, self._collector.replay, algorithm.num_updates
+        assert replay is not None
+        warm_up = plan.initial_collect_steps / self.environment.total_slots
+        if replay.steps < max(warm_up, plan.mini_batch_length):
+            return []
+        updates = range(first, first + plan.num_updates_per_train_iter)
+        returns = algorithm.n_step, algorithm.gamma
+        return self._sampler.uniform(replay, plan.mini_batch_size, updates, *returns)
+
+    # Starting, saving and ending.
+
+    def start(self) -> None:
+        rollout = self._collector.rollout
+        rollout.move_to(0, self.environment.reset(), rollout.initial_state)
+        self._open_replay([])
+
+    def resume(self, slots: Sequence[dict[str, Any]]) -> None:
+        """Takes `slot_states` as a checkpoint gives them. Without any, slots start anew."""
+        environment = self.environment
+        saved = [read_tensors(slot["rollout"]) for slot in slots] or [None] * len(environment.slots)
+        self.restarted = self._collector.rollout.restore(environment, saved)
+        self._open_replay(slots)
+        if slots:
+            returns = torch.tensor([slot["open_return"] for slot in slots], dtype=torch.float64)
+            returns[self.restarted] = 0
+            self.algorithm.normalizers.open_returns = returns.to(environment.device)
+
+    def slot_states(self) -> list[dict[str, Any]]:
+        """All that belongs to slots, for each of this worker's."""
+        columns = {"rollout": self._collector.rollout.state_dict(self.environment)}
+        returns = torch.as_tensor(self.algorithm.normalizers.open_returns)
+        columns["open_return"] = returns.expand(len(self.environment.slots)).tolist()
+        if self._collector.replay:
+            columns["replay"] = self._collector.replay.state_dict()
+        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+    def distribute(self) -> None:
+        """Joins the other workers, with rank 0's weights."""
+        if self.plan.exact_blocks:  # the blocks' gradients travel beside DDP
+            take_first_workers_tensors(self.algorithm)
+        else:
+            self.algorithm.activate_ddp(rank(), gradient_as_bucket_view=True)
+
+    def close(self) -> None:
+        self._blocks.close()
+
+    def _open_replay(self, slots: Sequence[dict[str, Any]]) -> None:
+        plan, environment, collector = self.plan, self.environment, self._collector
+        if not plan.replay_buffer_length:
+            return
+        sizes = plan.replay_buffer_length, plan.mini_batch_length
+        collector.replay = open_replay(environment, collector.rollout.time_step.observation, *sizes)
+        if slots:
+            collector.replay.load_state_dict([slot["replay"] for slot in slots], self.restarted)
+        opened_at = environment.steps - collector.replay.steps
+        collector.random_steps = opened_at + plan.initial_collect_steps / environment.total_slots

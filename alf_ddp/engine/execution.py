@@ -1,0 +1,126 @@
+"""How acting and learning run: as Python, recorded or compiled. No other file tells them apart."""
+
+import logging
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from alf_ddp.algorithms.base import Algorithm, context, first_weight, learns_through_unroll
+from alf_ddp.distributed.blocks import block_index, run_alone
+from alf_ddp.distributed.summaries import Entry, Summaries, entry
+from alf_ddp.engine.plan import Plan
+from alf_ddp.errors import InputError, describe
+from alf_ddp.networks.encoding import Encoder
+from alf_ddp.randomness import Noise
+from alf_ddp.recording.declarations import find_obstacle
+from alf_ddp.recording.recorded import Recorded
+
+_log = logging.getLogger(__name__)
+
+_STEPS = "forward", "__call__", "rollout_step", "train_step", "calc_loss"
+
+Step = Callable[..., Any]
+
+
+class Execution:
+    """Chooses the fastest way that the algorithm allows, for one whose parameters are in place.
+
+    Attributes:
+        is_pure: all code in the algorithm's steps is marked `@recordable`.
+    """
+
+    def __init__(self, algorithm: Algorithm, plan: Plan, summaries: Summaries) -> None:
+        self._algorithm, self._plan, self._summaries = algorithm, plan, summaries
+        self._recorded: dict[str, Recorded] = {}
+        self._obstacle = find_obstacle(algorithm, _STEPS)
+        self.is_pure = self._obstacle is None
+        if not plan.record_steps:
+            self._obstacle = "TrainerConfig.record_steps is off"
+        elif learns_through_unroll(algorithm):
+            self._obstacle = f"{type(algorithm).__name__} learns through the graph of its unroll"
+        for module in algorithm.modules():
+            if isinstance(module, Encoder):
+                module.in_bfloat16 = plan.bfloat16
+        if plan.compile:
+            _check_compiler(first_weight(algorithm).device)
+            for network in _networks(algorithm) if self._obstacle else ():
+                network.compile()
+
+    def step(self, kind: str, method: str, function: Callable[..., Any], copies: bool) -> Step:
+        """Wraps a function without side effects, of a nest of tensors and some constants.
+
+        The result is called as `step(noise, nest, *constants, is_padding=False)`. The algorithm
+        samples from that noise, and unless the rows are padding, their summaries are reported.
+
+        Args:
+            kind: "acting" or "learning".
+            method: of the algorithm, to name in messages.
+            copies: the results must outlast the next call.
+        """
+
+        def with_summaries(nest: Any, is_padding: bool, *constants: Hashable) -> Any:
+            entries: list[Entry] = []
+
+            def report(name: str, values: Tensor | float) -> None:
+                if not (is_padding and isinstance(values, Tensor) and values.dim()):
+                    entries.append(entry(name, values))
+
+            with context(report=report):
+                return function(nest, *constants), tuple(entries)
+
+        recorded = None
+        if not self._obstacle:
+            name = f"{type(self._algorithm).__name__}{method}"
+            options = self._algorithm, self._plan.compile, copies, run_alone
+            recorded = self._recorded[kind] = Recorded(name, with_summaries, *options)
+
+        def step(noise: Noise, nest: Any, *constants: Hashable, is_padding: bool = False) -> Any:
+            with context(noise=noise):
+                if recorded:  # a block has its own, whose results the next block leaves alone
+                    result, entries = recorded(nest, is_padding, *constants, key=block_index())
+                else:
+                    result, entries = with_summaries(nest, is_padding, *constants)
+            self._summaries.add_entries(entries)
+            return result
+
+        return step
+
+    @property
+    def is_broken(self) -> bool:
+        """Whether a step has done what its `@recordable` had ruled out."""
+        return any(each.is_broken for each in self._recorded.values())
+
+    def describe(self) -> dict[str, str]:
+        """The entry `execution` of `run.json`. A step may turn to Python at any call."""
+        if self._obstacle and self._plan.compile:
+            reason = f"{self._obstacle}, so each network is compiled alone"
+            return {"acting": "compiled", "learning": "compiled", "reason": reason}
+        if self._obstacle:
+            return {"acting": "python", "learning": "python", "reason": self._obstacle}
+        fastest = "compiled" if self._plan.compile else "recorded"
+        ways = {kind: "python" if x.refusal else fastest for kind, x in self._recorded.items()}
+        return ways | {"reason": "; ".join(x.refusal for x in self._recorded.values() if x.refusal)}
+
+
+def _networks(module: nn.Module) -> list[nn.Module]:
+    """The outermost modules within `module` that can be called, and have parameters."""
+    networks = []
+    for child in module.children():
+        if type(child).forward is nn.Module.forward:
+            networks += _networks(child)
+        elif list(child.parameters()):
+            networks.append(child)
+    return networks
+
+
+def _check_compiler(device: torch.device) -> None:
+    _log.info("torch.compile needs up to a few minutes in the first iterations.")
+    try:
+        torch.compile(lambda x: x + 1)(torch.zeros(1, device=device))
+    except Exception as error:
+        raise InputError(
+            "TrainerConfig.compile is on, but torch.compile does not work here: "
+            f"{describe(error).splitlines()[0]}. Install a C++ compiler, or set it to False."
+        ) from error

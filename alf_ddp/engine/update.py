@@ -1,0 +1,295 @@
+"""One update: the gradients of each group of rows, their exchange, and the optimizers' step."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from operator import itemgetter
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import Tensor
+
+from alf_ddp.algorithms.base import (
+    Algorithm,
+    OffPolicyAlgorithm,
+    OnPolicyAlgorithm,
+    context,
+    initial_state,
+    learns_through_unroll,
+)
+from alf_ddp.data.records import LossInfo, Transitions, split_steps, stack_steps
+from alf_ddp.data.rollout import is_empty, restarted
+from alf_ddp.data.samplers import Group
+from alf_ddp.distributed import global_mean_loss, no_sync
+from alf_ddp.distributed.blocks import Blocks, participants
+from alf_ddp.distributed.collectives import all_gather, world_size
+from alf_ddp.distributed.decorator import average_gradients
+from alf_ddp.distributed.ordered_sum import Gradient, ordered_gradient_sum
+from alf_ddp.distributed.summaries import Entry, Summaries, entry
+from alf_ddp.engine.batch_growth import BatchGrowth
+from alf_ddp.engine.execution import Execution
+from alf_ddp.engine.plan import Plan
+from alf_ddp.errors import InputError, NotFinite
+from alf_ddp.nesting import map_tensors
+from alf_ddp.optim.step import Optimizers
+from alf_ddp.recording import branch
+from alf_ddp.torch_internals import storage_id
+
+
+class _Result(NamedTuple):
+    """What a group's rows give.
+
+    Attributes:
+        info: their losses, detached. Padding has a mask of zeros.
+        gradient: of their part of the global mean, as if no entry were masked.
+        first_half: the same for half of the rows, if the noise scale has no other group to go by.
+        size: how many entries count, if the algorithm gives a mask.
+        terms: the summaries of the loss.
+    """
+
+    info: LossInfo
+    gradient: Gradient
+    first_half: Gradient
+    size: Tensor | None
+    terms: tuple[Entry, ...]
+
+
+class Update:
+    """A worker has one group for each of its blocks, and with batch growth, for each unroll."""
+
+    def __init__(
+        self,
+        algorithm: Algorithm,
+        plan: Plan,
+        blocks: Blocks,
+        execution: Execution,
+        optimizers: Optimizers,
+        growth: BatchGrowth,
+        summaries: Summaries,
+    ) -> None:
+        self._algorithm, self._plan, self._blocks = algorithm, plan, blocks
+        self._optimizers, self._growth, self._summaries = optimizers, growth, summaries
+        self._parameters = optimizers.parameters
+        self._runs_train_step = not learns_through_unroll(algorithm)
+        self._may_stop = self._runs_train_step and isinstance(algorithm, OnPolicyAlgorithm)
+        self._needs_backward = not (execution.is_pure or blocks.total)
+        self._held: Gradient = ()  # the sum over the earlier unrolls of this update
+        lasting = plan.summarize_grads_and_vars  # a skipped minibatch must leave `.grad` alone
+        self._gradients = execution.step("learning", "'s loss", self._differentiate, lasting)
+
+    def __call__(self, groups: Sequence[Group], part: int = 0, parts: int = 1) -> bool:
+        """Learns from `groups`, unless the algorithm says to stop; says whether it did.
+
+        Args:
+            part, parts: the step waits for that many calls, of which this is number `part`.
+        """
+        results = self._blocks.map(partial(self._run, parts), groups)
+        if self._may_stop and self._should_stop(groups, results):
+            return False
+        for result in results:
+            self._summaries.add_entries(result.terms)
+        total = self._count(groups[0].total, results)
+        if self._growth.noise:
+            self._note_noise(groups[0].total, total, results)
+        self._accumulate(results, groups[0].total / total / parts)
+        if part + 1 == parts:
+            self._exchange()
+            self._apply(results)
+        return True
+
+    def check(self) -> None:
+        """Raises what the updates on a device could not, since that would have made them wait."""
+        if self._optimizers.has_skipped():
+            totals = self._summaries.totals().items()
+            mine = [k for k, (x, _) in totals if k.startswith("loss") and not math.isfinite(x)]
+            # Later updates have replaced the gradient that could name a parameter.
+            raise NotFinite(f"{_blamed_terms(mine) or 'the gradient'} is not finite")
+
+    # 1. The gradients of one group. This part changes nothing, so it can be recorded.
+
+    def _run(self, parts: int, group: Group) -> _Result:
+        in_halves = bool(self._growth.noise) and parts * participants() == 1
+        constants = group.total, group.is_padding, in_halves
+        return self._gradients(group.noise, group.batch, *constants, is_padding=group.is_padding)
+
+    def _differentiate(self, batch: Any, total: int, is_padding: bool, in_halves: bool) -> _Result:
+        algorithm = self._algorithm
+        with no_sync(algorithm):  # the gradient stays with this worker until the exchange
+            if isinstance(algorithm, OffPolicyAlgorithm):
+                batch = _normalized(algorithm, batch)
+            if self._runs_train_step:
+                batch = batch._replace(info=train_steps(algorithm, batch))
+            info = algorithm.calc_loss(batch)
+        if not isinstance(info, LossInfo) or info.loss.shape != batch.done.shape:
+            raise InputError(
+                f"{type(algorithm).__name__}.calc_loss must return a LossInfo whose loss has the "
+                f"shape [T, B], here {list(batch.done.shape)}. Do not take its mean: that is done "
+                "over all workers."
+            )
+        is_masked = info.mask is not None
+        if is_padding:
+            info = info._replace(mask=torch.zeros_like(batch.done))
+        first_half: Gradient = ()
+        if in_halves:
+            first = slice(None), slice(info.loss.shape[1] // 2)
+            loss = global_mean_loss(info.loss[first], _counted(info)[first], total)
+            first_half = self._gradient(loss, keeps_graph=True)
+        gradient = self._gradient(global_mean_loss(info.loss, info.mask, total))
+        info = map_tensors(Tensor.detach, info)
+        terms = _terms(info)
+        size = _counted(info).sum() if is_masked else None
+        return _Result(info, gradient, first_half, size, terms)
+
+    def _gradient(self, loss: Tensor, keeps_graph: bool = False) -> Gradient:
+        parameters = self._parameters
+        is_trained = branch(lambda: [parameter.requires_grad for parameter in parameters])
+        if not loss.requires_grad:
+            return (None,) * len(parameters)
+        # The seed is 1, or NaN if this group's loss is not finite. So the summed gradient tells
+        # every worker about it, at no further collective.
+        seed = 1 + 0 * loss.detach()
+        if self._needs_backward and not keeps_graph:
+            return _by_backward(loss, seed, parameters)
+        trained = [parameter for parameter in parameters if parameter.requires_grad]
+        found = iter(torch.autograd.grad(loss, trained, seed, keeps_graph, allow_unused=True))
+        return _apart([next(found) if each else None for each in is_trained])
+
+    def _should_stop(self, groups: Sequence[Group], results: list[_Result]) -> bool:
+        def ask(group: Group, result: _Result) -> bool:
+            with context(noise=group.noise):
+                return bool(cast(OnPolicyAlgorithm, self._algorithm).should_stop(result.info))
+
+        answers = set(self._blocks.map(ask, groups, results))
+        if len(answers) > 1:
+            raise InputError("should_stop differs between blocks. Decide with global_mean.")
+        return answers.pop()
+
+    # 2. Their sum over blocks, unrolls and workers.
+
+    def _count(self, entries: int, results: list[_Result]) -> Any:
+        """How many of all workers' `entries` count: a number, or for a masked loss, a tensor."""
+        counts = [result.size for result in results if result.size is not None]
+        if not counts:
+            return entries
+        return (
+            self._blocks.sum([x.clone() for x in counts], "the size of the batch")
+            .clamp(min=1)
+            .double()
+        )
+
+    def _accumulate(self, results: list[_Result], weight: Tensor | float) -> None:
+        gradient = results[0].gradient
+        if blocks := self._blocks.total:  # added in a fixed order, which DDP's all-reduce has not
+            gradient = ordered_gradient_sum([x.gradient for x in results], self._parameters, blocks)
+        if isinstance(weight, Tensor) or weight != 1:
+            gradient = tuple(None if x is None else (x * weight).to(x.dtype) for x in gradient)
+        self._held = tuple(map(_added, self._held, gradient)) if self._held else gradient
+
+    def _exchange(self) -> None:
+        self._optimizers.set_gradients(self._held)
+        self._held = ()
+        if not self._plan.reduce_scatter_gradients:  # which a partitioned optimizer does itself
+            average_gradients(self._algorithm)
+
+    def _note_noise(self, entries: int, total: Any, results: list[_Result]) -> None:
+        pieces = []
+        for info, gradient, first_half, *_ in results:
+            counted = _counted(info)
+            size = int(counted.sum())
+            if first_half:
+                first = int(counted[:, : counted.shape[1] // 2].sum())
+                rest = tuple(
+                    _added(x, None if y is None else -y)
+                    for x, y in zip(gradient, first_half, strict=True)
+                )
+                pieces += [(first_half, first), (rest, size - first)]
+            else:
+                pieces.append((gradient, size))
+        scale = (1 if self._blocks.total else world_size()) / entries  # as in global_mean_loss
+        self._growth.note_gradients(self._parameters, pieces, scale, int(total))
+
+    # 3. The step.
+
+    def _apply(self, results: list[_Result]) -> None:
+        algorithm = self._algorithm
+        self._growth.measure_noise()
+        try:
+            self._optimizers.step(algorithm.progress, self._growth.rate_factor)
+        except NotFinite as error:
+            mine = [k for result in results for k, x, _ in result.terms if not math.isfinite(x)]
+            raise NotFinite(f"{_blamed_terms(mine) or error} is not finite") from None
+        algorithm.num_updates += 1
+        algorithm.after_update()
+
+
+def train_steps(algorithm: Algorithm, batch: Any) -> Any:
+    """The `info` of `train_step`, `[T, B, ...]`. Without a state, one call takes all steps."""
+    length, size = batch.done.shape
+    if is_empty(batch.state):
+        rows = map_tensors(partial(Tensor.flatten, start_dim=0, end_dim=1), batch)
+        return split_steps(algorithm.train_step(rows, batch.state).info, length, size)
+    steps = [map_tensors(itemgetter(t), batch) for t in range(length)]
+    first_state, state, infos = initial_state(algorithm, size), steps[0].state, []
+    for rows in steps:
+        _, state, info = algorithm.train_step(rows, state)
+        state = restarted(state, first_state, rows.done)
+        infos.append(info)
+    return stack_steps(infos)
+
+
+def _normalized(algorithm: Algorithm, batch: Transitions) -> Transitions:
+    """Replay holds raw values, so that old steps get today's normalization."""
+    normalizers = algorithm.normalizers
+    return batch._replace(
+        observation=normalizers.observation(batch.observation),
+        next_observation=normalizers.observation(batch.next_observation),
+        reward=normalizers.reward(batch.reward),
+    )
+
+
+def _by_backward(loss: Tensor, seed: Tensor, parameters: Sequence[Tensor]) -> Gradient:
+    """Unknown code may count on a whole backward pass, as hooks and reentrant checkpoints do."""
+    kept = [parameter.grad for parameter in parameters]
+    for parameter in parameters:
+        parameter.grad = None
+    loss.backward(seed)
+    gradient = tuple(parameter.grad for parameter in parameters)
+    for parameter, old in zip(parameters, kept, strict=True):
+        parameter.grad = old
+    return gradient
+
+
+def _apart(tensors: list[Tensor | None]) -> Gradient:
+    """Two may share their memory, as an LSTM's biases do on CUDA, and would be clipped twice."""
+    seen = set()
+    for index, tensor in enumerate(tensors):
+        if tensor is not None:
+            tensors[index] = (tensor.clone() if storage_id(tensor) in seen else tensor).contiguous()
+            seen.add(storage_id(tensor))
+    return tuple(tensors)
+
+
+def _added(one: Tensor | None, other: Tensor | None) -> Tensor | None:
+    return other if one is None else one if other is None else one + other
+
+
+def _counted(info: LossInfo) -> Tensor:
+    """`[T, B]`: the entries that count."""
+    if info.mask is None:
+        return torch.ones_like(info.loss, dtype=torch.bool)
+    return info.mask.bool().expand_as(info.loss)
+
+
+def _terms(info: LossInfo) -> tuple[Entry, ...]:
+    named = {"loss": info.loss} | {f"loss/{k}": v for k, v in (info.extra or {}).items()}
+    return tuple(
+        entry(k, v, info.mask if v.shape == info.loss.shape else None) for k, v in named.items()
+    )
+
+
+def _blamed_terms(mine: list[str]) -> str | None:
+    """Names the terms that are not finite on any worker. `mine` are this one's."""
+    names = {name for part in all_gather(mine, "the other workers' losses") for name in part}
+    if parts := ", ".join(sorted(names - {"loss"})):
+        return f"the loss ({parts})"
+    return "the loss" if names else None

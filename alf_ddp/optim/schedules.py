@@ -1,0 +1,69 @@
+"""Values that change over a run. A schedule is any function of the fraction done, 0 to 1."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, is_dataclass
+from typing import Any
+
+from alf_ddp.errors import InputError, check_number, check_positive
+from alf_ddp.recording import varying
+
+Schedule = Callable[[float], float]
+
+_MAY_BE_SCHEDULES = ("lr", "epsilon_greedy", "exploration_noise", "importance_ratio_clipping")
+
+
+def value_at(setting: float | Schedule, progress: float) -> Any:
+    """A number. While a step is being recorded, a schedule's is a tensor, as `varying` says."""
+    return varying(setting, progress) if callable(setting) else setting
+
+
+def check_schedule(name: str, setting: float | Schedule, high: float = math.inf) -> None:
+    """Refuses anything but a number in `[0, high]`, or a schedule that stays there."""
+    if isinstance(setting, type):
+        raise InputError(f"{name} is a class; write @{setting.__name__}() with parentheses.")
+    for progress in (0.0, 1 - 1e-9):  # training stops short of 1
+        check_number(name, value_at(setting, progress), 0, high)
+
+
+def follows_schedule(settings: object) -> bool:
+    """Whether a schedule is among the attributes, or among those of a dataclass among them."""
+    return any(
+        isinstance(value, _Ramp)
+        or (name in _MAY_BE_SCHEDULES and callable(value))
+        or (is_dataclass(value) and not isinstance(value, type) and follows_schedule(value))
+        for name, value in getattr(settings, "__dict__", {}).items()
+    )
+
+
+@dataclass(frozen=True)
+class _Ramp:
+    start: float
+    end: float = 0.0
+    fraction: float = 1.0
+
+    def __post_init__(self) -> None:
+        name = type(self).__name__
+        check_number(f"{name}.start", self.start)
+        check_number(f"{name}.end", self.end)
+        check_positive(f"{name}.fraction", self.fraction)
+
+    def _phase(self, progress: float) -> float:
+        return min(progress / self.fraction, 1.0)
+
+
+@dataclass(frozen=True)
+class LinearSchedule(_Ramp):
+    """A straight line from `start` to `end` over the first `fraction` of the run."""
+
+    def __call__(self, progress: float) -> float:
+        return self.start + (self.end - self.start) * self._phase(progress)
+
+
+@dataclass(frozen=True)
+class CosineSchedule(_Ramp):
+    """Half a cosine wave from `start` to `end` over the first `fraction` of the run."""
+
+    def __call__(self, progress: float) -> float:
+        remaining = (1 + math.cos(math.pi * self._phase(progress))) / 2
+        return self.end + (self.start - self.end) * remaining

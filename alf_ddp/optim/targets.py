@@ -1,0 +1,74 @@
+"""Networks that a loss reads without training them."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from alf_ddp.distributed.blocks import run_alone, undone_while_waiting
+from alf_ddp.errors import InputError, check_number, check_positive
+from alf_ddp.torch_internals import attribute_tables, foreach_lerp_
+
+Network = TypeVar("Network", bound=nn.Module)
+
+
+def target_copy(network: Network) -> Network:
+    """A copy that no optimizer changes."""
+    return copy.deepcopy(network).requires_grad_(False)
+
+
+def check_tau(name: str, tau: float) -> None:
+    check_positive(name, tau)
+    check_number(name, tau, 0, 1)
+
+
+@torch.no_grad()
+def move_target(target: nn.Module, network: nn.Module, tau: float) -> None:
+    """`target += tau * (network - target)`. Buffers are copied."""
+    (parameters, buffers), (sources, originals) = _tensors(target), _tensors(network)
+    if any(parameter.requires_grad for parameter in parameters):
+        raise InputError("move_target takes first the target, as target_copy made it.")
+    foreach_lerp_(parameters, sources, tau)
+    for old, new in zip(buffers, originals, strict=True):
+        old.copy_(new)
+
+
+def _tensors(root: nn.Module) -> tuple[list[Tensor], list[Tensor]]:
+    """Its parameters and its buffers, each once. torch's own walks are slow: they build names."""
+    modules, parameters, buffers = [root], dict[int, Tensor](), dict[int, Tensor]()
+    for module in modules:
+        own_parameters, own_buffers, children = attribute_tables(module)
+        parameters |= {id(x): x for x in own_parameters.values() if x is not None}
+        buffers |= {id(x): x for x in own_buffers.values() if x is not None}
+        modules += [x for x in children.values() if x is not None and x not in modules]
+    return list(parameters.values()), list(buffers.values())
+
+
+@contextmanager
+def frozen(network: nn.Module) -> Iterator[None]:
+    """What `network` computes in this block passes gradients to its inputs, not its parameters."""
+    if not torch.is_grad_enabled():
+        yield
+        return
+    run_alone()  # a worker's blocks share the network
+    trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
+    with (
+        _requiring_grad(trained, False),
+        undone_while_waiting(partial(_requiring_grad, trained, True)),
+    ):
+        yield
+
+
+@contextmanager
+def _requiring_grad(parameters: list[nn.Parameter], required: bool) -> Iterator[None]:
+    for parameter in parameters:
+        parameter.requires_grad_(required)
+    try:
+        yield
+    finally:
+        for parameter in parameters:
+            parameter.requires_grad_(not required)

@@ -1,0 +1,75 @@
+"""`@recordable`, and the search for code that it does not cover."""
+
+import inspect
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, NamedTuple, TypeVar, overload
+
+from torch import nn
+
+from alf_ddp.errors import InputError
+from alf_ddp.torch_internals import has_hooks
+
+Class = TypeVar("Class", bound=type)
+
+_TORCH_LAYERS = {kind for kind in vars(nn).values() if isinstance(kind, type)}
+
+
+class _Declaration(NamedTuple):
+    covers_parts: bool
+    methods: dict[str, Any]  # as they were declared; empty if any code is covered
+
+
+@overload
+def recordable(kind: Class, /) -> Class: ...
+@overload
+def recordable(*, parts: bool) -> Callable[[Class], Class]: ...
+def recordable(kind: Any = None, /, *, parts: bool = True) -> Any:
+    """States that a class's steps depend only on their arguments and on tensors that stay in place.
+
+    It is for an algorithm, a network or a loss. A subclass does not inherit it.
+
+    Args:
+        parts: it holds for the networks and the loss inside too. False is for a class that is
+            handed other people's: each of those then needs the decorator itself.
+    """
+
+    def declare(kind: Any) -> Any:
+        if not isinstance(kind, type):
+            raise InputError(f"@recordable goes on a class, not on a {type(kind).__name__}.")
+        methods = {} if parts else dict(inspect.getmembers(kind, inspect.isfunction))
+        kind._recordable = _Declaration(parts, methods)  # type: ignore[attr-defined]
+        return kind
+
+    return declare if kind is None else declare(kind)
+
+
+def parts_of(holder: object) -> Iterator[object]:
+    """`holder`, and all modules and losses within it."""
+    yield holder
+    for part in _children(holder):
+        yield from parts_of(part)
+
+
+def find_obstacle(holder: object, steps: Collection[str], is_covered: bool = False) -> str | None:
+    """Why the methods `steps` of `holder` and its parts cannot be recorded; None if they can."""
+    kind = type(holder)
+    if isinstance(holder, nn.Module) and has_hooks(holder):
+        return f"{kind.__name__} has a hook"
+    declared = vars(kind).get("_recordable")
+    if not (is_covered := is_covered or bool(declared and declared.covers_parts)):
+        if not declared and kind not in _TORCH_LAYERS:
+            return f"{kind.__name__} is not marked @recordable"
+        for name in steps:
+            now = getattr(kind, name, None)
+            if name in vars(holder) or (declared and declared.methods.get(name) is not now):
+                return f"{kind.__name__}.{name} has been replaced"
+    obstacles = (find_obstacle(part, steps, is_covered) for part in _children(holder))
+    return next(filter(None, obstacles), None)
+
+
+def _children(holder: object) -> list[object]:
+    if not isinstance(holder, nn.Module):
+        return []
+    loss = vars(holder).get("loss")
+    is_object = hasattr(loss, "__dict__") and inspect.isfunction(type(loss).__call__)
+    return [*holder.children(), *([loss] if is_object else [])]

@@ -1,0 +1,1 @@
+"""Reads gin files, and runs what they describe."""

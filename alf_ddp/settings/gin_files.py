@@ -1,0 +1,264 @@
+"""Reads gin files and parameters, and says where and why when one is wrong."""
+
+import codecs
+import contextlib
+import inspect
+import json
+import re
+import sys
+import tokenize
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import gin
+from gin import config_parser
+
+from alf_ddp.errors import InputError, describe, suggest
+from alf_ddp.settings import gin_names
+
+BUNDLED = Path(__file__).parent.parent / "configs"
+_IMPORT_FOLDER = "# Imports are also looked for in "
+
+Key = tuple[str, str, str]  # scope, full name of the configurable, argument
+
+
+@dataclass
+class _Source:
+    """A file's text, or that of one --gin_param."""
+
+    text: str
+    path: Path | None = None
+
+    def place(self, line: int | None) -> str:
+        return f"{self.path}, line {line}" if self.path else f"--gin_param {self.text!r}"
+
+
+class _Names(gin.config.ParserDelegate):
+    """Notes the references and macros in a value, to be checked once its place is known."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.unknown: list[str] = []
+        self.macros: list[str] = []
+
+    def configurable_reference(self, scoped_selector: str, evaluate: bool) -> Any:
+        name = scoped_selector.rpartition("/")[2]
+        if len(gin.config._REGISTRY.matching_selectors(name)) != 1:
+            self.unknown.append(name)
+            return None
+        return super().configurable_reference(scoped_selector, evaluate)
+
+    def macro(self, name: str) -> Any:
+        if not gin.config._CONSTANTS.matching_selectors(name):
+            self.macros.append(name)
+        return super().macro(name)
+
+
+@dataclass
+class GinReader:
+    """Binds what it reads, and remembers where the user wrote each binding."""
+
+    _written: dict[Key, str] = field(default_factory=dict)
+    _folders: set[Path] = field(default_factory=set)
+    _macro_uses: dict[Key, tuple[list[str], str]] = field(default_factory=dict)
+
+    def read(self, files: Sequence[str], params: Sequence[str]) -> None:
+        for name in files:
+            self._read_file(_find(name, None, ""), ())
+        for param in params:
+            self._read_source(_Source(param.strip()), ())
+        for _, macro, place in self._open_macros():
+            remedy = suggest(macro, _defined_macros()) or f" Add a line '{macro} = ...'."
+            raise InputError(f"{place}: the macro %{macro} is not defined.{remedy}")
+        self._refuse_unused_macros()
+
+    def read_stored(self, path: Path) -> set[str]:
+        """Reads a run's config.gin, and gives the configurables that use macros left open."""
+        self._read_file(path, ())
+        return {name for (_, name, _), *_ in self._open_macros()}
+
+    def _open_macros(self) -> Iterator[tuple[Key, str, str]]:
+        for key, (macros, place) in self._macro_uses.items():
+            for macro in sorted(set(macros) - set(_defined_macros())):
+                yield key, macro, place
+
+    def _refuse_unused_macros(self) -> None:
+        """To gin, a setting without its class's name is a macro that nobody uses."""
+        used = {macro for macros, _ in self._macro_uses.values() for macro in macros}
+        settings = [
+            f"{name.rpartition('.')[2]}.{argument}"
+            for name, _ in gin.config._REGISTRY.items()
+            if gin_names.is_ours(name)
+            for argument in _parameters(name)
+        ]
+        for (macro, name, _), place in self._written.items():
+            if name != "gin.macro" or macro in used:
+                continue
+            meant = [setting for setting in settings if setting.endswith(f".{macro}")]
+            if meant or place.startswith("--gin_param"):  # a shared file may have spare macros
+                remedy = f" Did you mean {' or '.join(meant)}?" if meant else suggest(macro, used)
+                raise InputError(
+                    f"{place}: nothing uses the macro {macro}."
+                    + (remedy or " A setting reads Name.argument = value.")
+                )
+
+    def import_folder_lines(self) -> str:
+        """Comments that let a file elsewhere find the modules that were imported."""
+        files = [
+            getattr(sys.modules.get(each.module), "__file__", None) for each in gin.config._IMPORTS
+        ]
+        folders = {
+            str(folder)
+            for folder in self._folders
+            for file in files
+            if file and Path(file).is_relative_to(folder)
+        }
+        return "".join(f"{_IMPORT_FOLDER}{json.dumps(folder)}\n" for folder in sorted(folders))
+
+    def refuse_unread(self) -> None:
+        """Refuses the user's settings of our classes that building the run did not read."""
+        for (scope, name, argument), place in self._written.items():
+            if not gin_names.is_ours(name):
+                continue  # others may be called later, or in another process
+            prefix = f"{scope}/" if scope else ""
+            if any(
+                used_name == name and argument in read and f"{used_scope}/".startswith(prefix)
+                for (used_scope, used_name), read in gin.config._OPERATIVE_CONFIG.items()
+            ):
+                continue
+            parameter = _parameters(name).get(argument)
+            if parameter is None or gin.config._CONFIG[scope, name][argument] != parameter.default:
+                short = prefix + name.rpartition(".")[2]
+                raise InputError(
+                    f"{place}: {short}.{argument} is set, but this run never reads it. "
+                    f"Remove the setting, or make the run use {short}."
+                )
+
+    def _read_file(self, path: Path, including: tuple[Path, ...]) -> None:
+        if path.resolve() in including:
+            raise InputError(f"{path} includes itself. Remove the include that leads back to it.")
+        text = _read_text(path)
+        # So that `import` finds a module beside the file, or where it was for an earlier run.
+        folders = [path.resolve().parent] if path.parent != BUNDLED else []
+        for quoted in re.findall(f'^{_IMPORT_FOLDER}(".*")$', text, re.MULTILINE):
+            with contextlib.suppress(ValueError):
+                folders.append(Path(json.loads(quoted)))
+        self._folders.update(folders)
+        sys.path += [str(folder) for folder in folders if str(folder) not in sys.path]
+        self._read_source(_Source(text, path), (*including, path.resolve()))
+
+    def _read_source(self, source: _Source, including: tuple[Path, ...]) -> None:
+        names = _Names()
+        for statement in _statements(source, names):
+            place = source.place(statement.location.line_num)
+            for name in names.unknown:
+                _look_up(name, place)
+            if isinstance(statement, config_parser.IncludeStatement):
+                found = _find(statement.filename, source.path, f"{place}: ", including)
+                self._read_file(found, including)
+            elif isinstance(statement, config_parser.ImportStatement):
+                _import(statement, place)
+            elif isinstance(statement, config_parser.BindingStatement):
+                key = _bind(statement, place)
+                self._macro_uses[key], names.macros = (names.macros, place), []
+                # What a bundled file sets may fall out of use through the user's overrides.
+                if source.path is None or source.path.parent != BUNDLED:
+                    self._written[key] = place
+
+
+def _defined_macros() -> list[str]:
+    return [scope for scope, name in gin.config._CONFIG if name == "gin.macro"]
+
+
+def _find(name: str, beside: Path | None, prefix: str, skip: Sequence[Path] = ()) -> Path:
+    given = Path(name).expanduser()
+    candidates = [given, *([beside.parent / given] if beside else []), BUNDLED / given]
+    found = [path for path in candidates if path.exists() and not path.is_dir()]
+    if found:
+        # A file may include the bundled one of its own name.
+        return next((path for path in found if path.resolve() not in skip), found[0])
+    bundled = sorted(path.name for path in BUNDLED.glob("*.gin"))
+    nearby = [str(given.parent / p.name) for c in candidates for p in c.parent.glob("*.gin")]
+    raise InputError(
+        f"{prefix}There is no gin file {name!r}."
+        + (suggest(name, [*nearby, *bundled]) or f" The bundled ones are {', '.join(bundled)}.")
+    )
+
+
+def _read_text(path: Path) -> str:
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from error
+    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = content.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError:
+        text = content.decode("cp1252", errors="replace")  # what older Windows editors save
+    if "\0" in text:
+        raise InputError(f"{path} is not a text file. Give a gin file, saved as UTF-8.")
+    return re.sub(r"\r\n?", "\n", text) + "\n"
+
+
+def _statements(source: _Source, names: _Names) -> Iterator[Any]:
+    try:
+        yield from config_parser.ConfigParser(source.text, names)
+    except SyntaxError as error:
+        reason = re.sub(
+            "^malformed node.*", "the value cannot be read.", str(error.msg).splitlines()[0]
+        )
+        example = "create_environment.env_name='CartPole-v1'"
+        raise InputError(
+            f"{source.place(error.lineno)}: {reason} A setting reads Name.argument = value, with "
+            f"any text in quotes: {example if source.path else json.dumps(example)}"
+        ) from error
+    except tokenize.TokenError as error:
+        raise InputError(
+            f"{source.place(error.args[1][0])}: a bracket or a quote is not closed."
+        ) from error
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{source.path or source.place(None)}: {describe(error)}") from error
+
+
+def _import(statement: Any, place: str) -> None:
+    if statement.module.startswith("__gin__"):
+        raise InputError(f"{place}: dynamic registration is not supported; use @gin.configurable.")
+    try:
+        gin.parse_config(statement.format())
+    except Exception as error:
+        reason = re.sub(r"\n  In bindings string.*\n.*", "", describe(error))
+        if isinstance(error, ModuleNotFoundError):
+            reason += ". Install it, or run from the folder that holds it."
+        raise InputError(f"{place}: importing {statement.module} failed: {reason}") from error
+
+
+def _bind(statement: Any, place: str) -> Key:
+    scope, name, argument = statement.scope, statement.selector, statement.arg_name
+    if not argument:
+        key = f"{scope}/{name}" if scope else name, "gin.macro", "value"
+    else:
+        key = scope, _look_up(name, place), argument
+    try:
+        gin.bind_parameter(key, statement.value)
+    except ValueError as error:
+        valid = _parameters(key[1])
+        remedy = suggest(argument, valid) or f" It has {', '.join(valid)}."
+        raise InputError(f"{place}: {name} has no setting {argument!r}.{remedy}") from error
+    return key
+
+
+def _look_up(name: str, place: str) -> str:
+    matches: list[str] = gin.config._REGISTRY.matching_selectors(name)
+    if len(matches) > 1:
+        raise InputError(f"{place}: {name} is ambiguous. Write {' or '.join(sorted(matches))}.")
+    if not matches:
+        known = [full.rpartition(".")[2] for full, _ in gin.config._REGISTRY.items()]
+        remedy = suggest(name, known) or " For a class of your own, import its module first."
+        raise InputError(f"{place}: gin knows no {name}.{remedy}")
+    return matches[0]
+
+
+def _parameters(full_name: str) -> dict[str, inspect.Parameter]:
+    return dict(inspect.signature(gin.config._REGISTRY[full_name].wrapped).parameters)

@@ -1,0 +1,189 @@
+"""Writes and reads `model.safetensors`: the weights, and the spaces that they were made for."""
+
+import json
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import safetensors.torch
+import torch
+from gymnasium import Space, spaces
+from torch import Tensor, nn
+
+from alf_ddp import run_folder
+from alf_ddp.distributed.files import write_atomically
+from alf_ddp.errors import InputError, printable, suggest, what_is_wrong
+
+Spaces = tuple[Space[Any], Space[Any]]  # of observations and of actions
+
+
+class _UnusualSpace(Exception):
+    pass
+
+
+def save_model(path: Path, module: nn.Module, both: Spaces) -> None:
+    # Copied, because safetensors refuses tensors that share memory, as tied weights do.
+    tensors = {
+        name: value.detach().cpu().clone(memory_format=torch.contiguous_format)
+        for name, value in module.state_dict().items()
+        if isinstance(value, Tensor)
+    }
+    metadata = {"format_version": str(run_folder.FORMAT_VERSION), "crc32": _checksum(tensors)}
+    metadata["activations"] = json.dumps(activations(module))
+    with suppress(_UnusualSpace):  # whoever loads the model then asks the environment
+        metadata["spaces"] = json.dumps([_to_json(space) for space in both])
+    write_atomically(path, safetensors.torch.save(tensors, metadata))
+
+
+class StoredModel(NamedTuple):
+    """The last two are None where the file does not have them."""
+
+    weights: dict[str, Tensor]
+    spaces: Spaces | None
+    activations: dict[str, str] | None
+
+
+def activations(module: nn.Module) -> dict[str, str]:
+    """The kind of each activation, which the weights' shapes do not tell."""
+    return {
+        name: type(layer).__name__
+        for name, layer in module.named_modules()
+        if type(layer).__module__ == nn.ReLU.__module__
+    }
+
+
+def load_model(path: Path) -> StoredModel:
+    """Raises ValueError if the file is damaged."""
+    # Read once: a run that is still training replaces the file.
+    content = path.read_bytes()
+    try:
+        tensors = safetensors.torch.load(content)
+        header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+        metadata = header.get("__metadata__", {})
+        both = json.loads(metadata.get("spaces", "null"))
+        both = both and (_from_json(both[0]), _from_json(both[1]))
+        kinds = json.loads(metadata.get("activations", "null"))
+    except Exception as error:
+        raise ValueError("it is cut short, or of another kind") from error
+    if metadata.get("crc32") not in (None, _checksum(tensors)):
+        raise ValueError("its checksum is wrong")
+    return StoredModel(tensors, both, kinds)
+
+
+def _checksum(tensors: Mapping[str, Tensor]) -> str:
+    value = 0
+    for name in sorted(tensors):
+        value = zlib.crc32(tensors[name].reshape(-1).view(torch.uint8).numpy().data, value)
+    return str(value)
+
+
+def _to_json(space: Space[Any]) -> dict[str, Any]:
+    if type(space) is spaces.Dict and all(isinstance(key, str) for key in space):
+        return {"Dict": [[key, _to_json(member)] for key, member in space.items()]}
+    if type(space) is spaces.Tuple:
+        return {"Tuple": [_to_json(member) for member in space.spaces]}
+    if type(space) is spaces.MultiBinary:
+        return {"MultiBinary": {"n": space.shape}}
+    arguments: dict[str, Any] = {"dtype": str(space.dtype)}
+    if type(space) is spaces.Box:
+        arguments |= {"low": _brief(space.low), "high": _brief(space.high), "shape": space.shape}
+    elif type(space) is spaces.Discrete:
+        arguments |= {"n": int(space.n), "start": int(space.start)}
+    elif type(space) is spaces.MultiDiscrete:
+        arguments |= {"nvec": space.nvec.tolist(), "start": space.start.tolist()}
+    else:
+        raise _UnusualSpace
+    return {type(space).__name__: arguments}
+
+
+def _brief(bound: np.ndarray) -> Any:
+    return bound.flat[0].item() if bound.size and (bound == bound.flat[0]).all() else bound.tolist()
+
+
+def _from_json(description: dict[str, Any]) -> Space[Any]:
+    ((kind, content),) = description.items()
+    if kind == "Dict":
+        return spaces.Dict([(key, _from_json(member)) for key, member in content])
+    if kind == "Tuple":
+        return spaces.Tuple(map(_from_json, content))
+    if kind == "Box":
+        low, high = (
+            np.full(content["shape"], content[k], content["dtype"]) for k in ("low", "high")
+        )
+        return spaces.Box(low, high, dtype=content["dtype"])
+    if kind == "Discrete" and content["dtype"] == "int64":
+        del content["dtype"]  # Gymnasium 1.2 has no such argument
+    kinds = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+    return {each.__name__: each for each in kinds}[kind](**content)
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[Path]:
+    name = printable(str(path))
+    try:
+        yield path
+    except InputError:
+        raise
+    except OSError as error:
+        raise InputError(f"{name} cannot be read: {error.strerror}.") from error
+    except (ValueError, LookupError, TypeError) as error:
+        reason = printable(what_is_wrong(error))
+        raise InputError(f"{name} is damaged ({reason}). Restore it from a copy.") from error
+
+
+def read_model(folder: Path) -> StoredModel:
+    name = printable(str(folder))
+    with reading(folder):
+        around = [p for p in list(folder.parents)[:2] if (p / run_folder.DESCRIPTION).exists()]
+        if around and not (folder / run_folder.DESCRIPTION).exists():
+            raise InputError(f"{name} is no run's folder. Give {printable(str(around[0]))}.")
+        if not folder.is_dir():
+            nearby = [printable(str(other)) for other in folder.parent.glob("*") if other.is_dir()]
+            remedy = suggest(name, nearby) or " Give the --root_dir of a run."
+            raise InputError(f"There is no folder {name}.{remedy}")
+        if not (folder / run_folder.DESCRIPTION).exists():
+            inner = sorted(folder.glob(f"*/{run_folder.DESCRIPTION}"))
+            example = f", such as {printable(str(inner[0].parent))}" if inner else ""
+            raise InputError(
+                f"{name} holds no run: it has no {run_folder.DESCRIPTION}. "
+                f"Give the --root_dir of a run{example}."
+            )
+        if not (folder / run_folder.MODEL).exists():
+            raise InputError(
+                f"{name} has no {run_folder.MODEL}. Let the run train first, or restore the file."
+            )
+    with reading(folder / run_folder.MODEL) as path:
+        return load_model(path)
+
+
+def load_weights(
+    module: nn.Module, weights: Mapping[str, Any], kinds: Mapping[str, str] | None = None
+) -> str | None:
+    """Loads `weights`, or names some that do not fit. `kinds` are the activations they had."""
+    expected = {k: v for k, v in module.state_dict().items() if isinstance(v, Tensor)}
+    given = {k: v for k, v in weights.items() if isinstance(v, Tensor)}
+    misfits = sorted(expected.keys() ^ given.keys())
+    if kinds is not None and not misfits:
+        misfits = sorted({name for name, _ in activations(module).items() ^ kinds.items()})
+    if not misfits:
+        try:
+            module.load_state_dict(weights, strict=False)
+            return None
+        except RuntimeError:
+            misfits = [name for name in expected if expected[name].shape != given[name].shape]
+            if not misfits:
+                raise
+    return printable(", ".join(misfits[:3]))
+
+
+def take_weights(module: nn.Module, folder: Path) -> None:
+    """For `--init_from`."""
+    model = read_model(folder)
+    if misfits := load_weights(module, model.weights, model.activations):
+        raise InputError(
+            f"The weights in {printable(str(folder))} do not fit this run's algorithm: they differ "
+            f"in {misfits}. Use the same networks and normalizers, or leave out --init_from."
+        )

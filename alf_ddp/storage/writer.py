@@ -1,0 +1,134 @@
+"""Writes a run's results into its folder. Only rank 0 does."""
+
+import itertools
+import json
+import logging
+import math
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from alf_ddp import run_folder
+from alf_ddp.distributed.files import sync
+from alf_ddp.environments.slots import Episode
+from alf_ddp.storage.folder import amend_start
+from alf_ddp.storage.model_file import Spaces, save_model
+
+_log = logging.getLogger(__name__)
+
+_TABLES = (run_folder.EPISODES, run_folder.METRICS)
+_MARK = ".alf_ddp"  # ends the names of our event files
+
+# ALF's names, each drawn against iterations and against environment steps.
+_ALF_TAGS = {
+    "average_return": "AverageReturn",
+    "average_episode_length": "AverageEpisodeLength",
+    "episodes": "NumberOfEpisodes",
+    "eval/average_return": "EvalAverageReturn",
+    "eval/average_episode_length": "EvalAverageEpisodeLength",
+}
+_OTHER_TAGS = {"steps_per_second": "time/throughput", "seconds": "time/seconds"}
+
+
+class RunWriter:
+    """Starts the files anew, or cuts them back to `lengths`, which `sync` once gave."""
+
+    def __init__(
+        self,
+        folder: Path,
+        module: nn.Module,
+        spaces: Spaces,
+        histograms: bool,
+        lengths: Mapping[str, Any] | None = None,
+    ) -> None:
+        # Imported here, since the launcher and the other workers have no use for it.
+        from torch.utils.tensorboard import SummaryWriter
+
+        self._folder = folder
+        self._module = module
+        self._spaces = spaces
+        self._histograms = histograms
+        lines, sizes = (lengths["lines"], lengths["events"]) if lengths else ({}, {})
+        self._lines = {name: _keep_lines(folder / name, lines.get(name, 0)) for name in _TABLES}
+        if not self._lines[run_folder.EPISODES]:
+            self._append(run_folder.EPISODES, [run_folder.EPISODES_HEADER])
+        for path in self._event_files():
+            if path.name not in sizes:
+                path.unlink()
+            elif path.stat().st_size > sizes[path.name]:
+                os.truncate(path, sizes[path.name])
+        self._board = SummaryWriter(
+            str(folder / run_folder.TENSORBOARD), flush_secs=10, filename_suffix=_MARK
+        )
+
+    def sync(self) -> dict[str, Any]:
+        """Puts all that was written on the disk, and says how much that is."""
+        self._board.flush()
+        for path in [*self._event_files(), *(self._folder / name for name in _TABLES)]:
+            sync(path)
+        sizes = {path.name: path.stat().st_size for path in self._event_files()}
+        return {"lines": dict(self._lines), "events": sizes}
+
+    def add_episodes(self, episodes: Iterable[tuple[int, Episode]]) -> None:
+        rows = [f"{steps},{e.slot},{e.episode_return!r},{e.length}" for steps, e in episodes]
+        self._append(run_folder.EPISODES, rows)
+
+    def add_summary(self, metrics: Mapping[str, float | None]) -> None:
+        # JSON has no NaN.
+        finite = {k: v if v is not None and math.isfinite(v) else None for k, v in metrics.items()}
+        self._append(run_folder.METRICS, [json.dumps(finite)])
+        iteration, steps = finite.pop("iteration"), finite.pop("env_steps")
+        self._board.add_scalar("Metrics/EnvironmentSteps", steps, iteration)
+        for name, value in finite.items():
+            if value is None:
+                continue
+            if tag := _ALF_TAGS.get(name):
+                self._board.add_scalar(f"Metrics/{tag}", value, iteration)
+                self._board.add_scalar(f"Metrics_vs_EnvironmentSteps/{tag}", value, steps)
+            else:
+                self._board.add_scalar(_OTHER_TAGS.get(name, name), value, iteration)
+        if self._histograms:
+            for name, parameter in self._module.named_parameters():
+                for kind, values in (("vars", parameter), ("grads", parameter.grad)):
+                    if values is not None and values.numel() and values.isfinite().all():
+                        self._board.add_histogram(f"summarize_{kind}/{name}", values, iteration)
+
+    def add_split(self, split: Mapping[str, float], iteration: int) -> None:
+        for phase, fraction in split.items():
+            self._board.add_scalar(f"time/{phase}", fraction, iteration)
+
+    def add_execution(self, execution: Mapping[str, str]) -> None:
+        amend_start(self._folder, execution=execution)
+
+    def save_model(self) -> None:
+        save_model(self._folder / run_folder.MODEL, self._module, self._spaces)
+
+    def close(self) -> None:
+        self._board.close()
+
+    def _append(self, name: str, lines: list[str]) -> None:
+        with (self._folder / name).open("a", encoding="utf-8") as file:
+            file.write("".join(f"{line}\n" for line in lines))
+        self._lines[name] += len(lines)
+
+    def _event_files(self) -> list[Path]:
+        return list((self._folder / run_folder.TENSORBOARD).glob(f"events.out.tfevents.*{_MARK}"))
+
+
+def _keep_lines(path: Path, count: int) -> int:
+    """Cuts the file after `count` lines, and says how many it then has."""
+    kept = size = 0
+    with path.open("a+b") as file:
+        file.seek(0)
+        line = b"\n"
+        for line in itertools.islice(file, count):
+            kept, size = kept + 1, size + len(line)
+        file.truncate(size)
+        if not line.endswith(b"\n"):  # as an editor may leave it
+            file.write(b"\n")
+    if kept < count:
+        _log.warning("%s has lost %d of its lines. New ones follow the rest.", path, count - kept)
+    return kept

@@ -1,0 +1,86 @@
+import threading
+from contextlib import closing
+
+import pytest
+import torch
+from torch import nn
+
+from alf_ddp import InputError
+from alf_ddp.algorithms import frozen
+from alf_ddp.distributed import global_mean
+from alf_ddp.distributed.blocks import Blocks, block_index
+
+VALUES = [torch.tensor([1.0]), torch.tensor([2.0]), torch.tensor([6.0])]
+
+
+@pytest.fixture(params=[1, 2], ids=["in turn", "side by side"])
+def blocks(request):
+    with closing(Blocks(3, threads=request.param)) as blocks:
+        yield blocks
+
+
+def test_without_a_statistic_blocks_are_a_loop_in_the_callers_thread():
+    seen = []
+
+    def function(name):
+        seen.extend([(name, block_index(), threading.current_thread())] * 2)
+        return name.upper()
+
+    assert Blocks(3).map(function, "abc") == ["A", "B", "C"]
+    assert seen == [(x, i, threading.current_thread()) for i, x in enumerate("abc") for _ in "12"]
+    assert block_index() is None
+
+
+def test_blocks_wait_for_each_statistic(blocks):
+    def variance(x):
+        return global_mean((x - global_mean(x)).square())
+
+    assert blocks.map(variance, VALUES) == pytest.approx([14 / 3] * 3)
+
+
+@pytest.mark.parametrize(
+    "mode", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu"), "frozen"]
+)
+def test_a_block_that_waits_keeps_its_modes_to_itself(blocks, mode):
+    layer = nn.Linear(1, 1)
+
+    def look():
+        output = layer(VALUES[0])
+        return output.requires_grad, output.dtype, output.is_inference()
+
+    def function(x):
+        before = look()
+        with frozen(layer) if mode == "frozen" else mode():
+            inside = look()
+            global_mean(x)
+            return before, inside == look() != before
+
+    assert blocks.map(function, VALUES) == [((True, torch.float32, False), True)] * 3
+    assert look() == (True, torch.float32, False)
+
+
+def test_a_block_keeps_to_one_thread():
+    with closing(Blocks(3, threads=2)) as blocks:
+        first, again = (blocks.map(lambda _: threading.get_ident(), VALUES) for _ in range(2))
+    assert first == again
+    assert len(set(first)) == 2
+
+
+@pytest.mark.parametrize(
+    ("last", "error"), [(lambda: 1 / 0, ZeroDivisionError), (lambda: None, InputError)]
+)
+def test_when_one_block_fails_or_does_not_wait_the_others_are_unwound(blocks, last, error):
+    layer, unwound = nn.Linear(1, 1), []
+
+    def function(x):
+        try:
+            with frozen(layer):
+                return last() if block_index() == 2 else global_mean(x)
+        finally:
+            unwound.append(block_index())
+
+    with pytest.raises(error):
+        blocks.map(function, VALUES)
+    assert sorted(unwound) == [0, 1, 2]
+    assert layer.weight.requires_grad
+    assert torch.is_grad_enabled()

@@ -1,0 +1,17 @@
+import torch
+
+from alf_ddp.engine.engine import Engine
+from alf_ddp.environments.batched import open_environment
+from alf_ddp.training import TrainerConfig
+from alf_ddp.training.build import build_algorithm, make_plan
+
+
+def start_engine(ctor, recipe, device="cpu", **settings):
+    """An engine that is ready to iterate, with no trainer around it."""
+    config = TrainerConfig(algorithm_ctor=ctor, **settings)
+    size = recipe.num_parallel_environments
+    environment = open_environment(recipe, 0, range(size), device, getattr(torch, config.dtype))
+    algorithm = build_algorithm(config, environment.observation_space, environment.action_space, 0)
+    engine = Engine(algorithm.to(device), environment, make_plan(config, algorithm, size), seed=0)
+    engine.start()
+    return engine
