@@ -18,7 +18,7 @@ after_backward_pass = torch.autograd.Variable._execution_engine.queue_callback
 
 foreach_add_, foreach_copy_ = torch._foreach_add_, torch._foreach_copy_
 foreach_lerp_, foreach_mul_ = torch._foreach_lerp_, torch._foreach_mul_
-foreach_norm, fused_adam_ = torch._foreach_norm, torch._fused_adam_
+foreach_mul, foreach_norm, fused_adam_ = torch._foreach_mul, torch._foreach_norm, torch._fused_adam_
 KERNEL_BINDINGS = torch._C._VariableFunctions, torch._C._nn
 
 BatchNorm, Dropout = nn.modules.batchnorm._BatchNorm, nn.modules.dropout._DropoutNd

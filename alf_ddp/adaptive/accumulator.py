@@ -7,58 +7,45 @@ whole batch: until the last part that holds zeros, and then the mean over all pa
 
 import logging
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from alf_ddp.adaptive.noise_scale import NoiseScale
+from alf_ddp.adaptive.position import LocalBatch
+from alf_ddp.distributed.collectives import world_size
 from alf_ddp.errors import InputError
 from alf_ddp.torch_internals import after_backward_pass, version
 
 _log = logging.getLogger(__name__)
 
 
-class Part(NamedTuple):
-    """What one worker passes through the model at once.
-
-    Attributes:
-        size: its samples; 0 if it is only padding.
-        total: the samples of the whole step, over all parts and workers.
-        weight: what to multiply its gradient by, so that DDP's average is the global mean.
-    """
-
-    size: float
-    total: float
-    is_first: bool
-    is_last: bool
-    weight: float
-
-
 class Accumulator:
     """Does nothing to backward passes while `part` is None."""
 
     def __init__(self, module: nn.Module) -> None:
-        self.part: Part | None = None
+        self.part: LocalBatch | None = None
         self._module = module
         self._signature: list[object] = []
         self._hooks: list[tuple[object, Any]] = []
         self._held: dict[Tensor, Tensor] = {}
         self._noise: NoiseScale | None = None
         self._sizes: list[float] = []
-        self._passes = 0
+        self._passes, self._weight = 0, 1.0
         self._in_pass = self._has_warned = False
         self._witness: tuple[Tensor, object] | None = None  # a parameter, and its last gradient
 
-    def begin(self, part: Part, noise: NoiseScale | None = None) -> None:
+    def begin(self, part: LocalBatch, noise: NoiseScale | None = None) -> None:
         """The next backward pass is that of `part`. `noise` gets to measure the step."""
         if part.is_first:
             self._held, self._sizes, self._passes, self._noise = {}, [], 0, noise
             if noise:
                 noise.forget_parts()
         self._sizes.append(part.size)
+        self._weight = part.size * world_size() / part.total  # makes DDP's average the global mean
         self.part, self._in_pass, self._witness = part, False, None
-        if self._noise or part.weight != 1 or not (part.is_first and part.is_last):
+        if self._noise or self._weight != 1 or not (part.is_first and part.is_last):
             self._hook()
         else:
             self.part = None
@@ -103,18 +90,18 @@ class Accumulator:
         if part.is_last and not part.size:
             return (None,)  # padding's gradient may be NaN, as is the mean of nothing
         if part.is_last:
-            return None if part.weight == 1 else (gradient * part.weight,)
+            return None if self._weight == 1 else (gradient * self._weight,)
         if part.size:
             if parameter not in self._held:
                 self._held[parameter] = torch.zeros_like(parameter)
-            self._held[parameter].add_(gradient.detach(), alpha=part.weight)
+            self._held[parameter].add_(gradient.detach(), alpha=self._weight)
         return (torch.zeros_like(gradient),)
 
     def _release(self, parameter: Tensor) -> None:
         if (held := self._held.pop(parameter, None)) is not None:
             parameter.grad = held if parameter.grad is None else parameter.grad.add_(held)
 
-    def _refuse_if_cleared(self, part: Part) -> None:
+    def _refuse_if_cleared(self, part: LocalBatch) -> None:
         if part.is_first and part.is_last:
             return
         if self._witness and _version_of_gradient(self._witness[0]) != self._witness[1]:

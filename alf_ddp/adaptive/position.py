@@ -14,7 +14,8 @@ class LocalBatch(NamedTuple):
 
     Attributes:
         origin: where in the data `batch` is from.
-        size, total, is_first, is_last: as in `Part`.
+        size: its samples; 0 if it is only padding.
+        total: the samples of the whole step, over all parts and workers.
     """
 
     batch: Any

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
-from alf_ddp.adaptive.accumulator import Accumulator, Part
+from alf_ddp.adaptive.accumulator import Accumulator
 from alf_ddp.adaptive.batch_size import BatchSize, BatchSizeTuner, Candidates, gain, rate_factor
 from alf_ddp.adaptive.checkpoints import Checkpoints
 from alf_ddp.adaptive.metrics import Metrics
@@ -153,12 +153,8 @@ class Run:
 
     def begin_batch(self, loop: Loop, local_batch: LocalBatch) -> None:
         self.checkpoints.generators.enter_loop(self.steps)
-        size, total = local_batch.size, local_batch.total
-        part = Part(
-            size, total, local_batch.is_first, local_batch.is_last, size * world_size() / total
-        )
         measured = loop.measures(self.steps) and self._gradients_are_clean
-        self.accumulator.begin(part, self.tuner.noise if measured else None)
+        self.accumulator.begin(local_batch, self.tuner.noise if measured else None)
         self._optimizer.step_weight = self._step_weight(loop, local_batch)
         self.local_batch = self._trained_on = local_batch
         self.batch_size, self._steps_at_batch = loop.batch_size, self.steps

@@ -24,7 +24,6 @@ from alf_ddp.optim.optimizers import Optimizer
 from alf_ddp.recording import recordable
 
 _PARTS = ("encoder", "actor", "critic")
-_STATELESS = dict.fromkeys(_PARTS, ())
 _GAMMA = 0.99
 
 
@@ -79,7 +78,7 @@ class ActorAndValue(OnPolicyAlgorithm):
         return policy, value, states if state else ()
 
     def _encode(self, observation: Any, state: Any) -> tuple[Any, dict[str, Any]]:
-        states = dict(state or _STATELESS)
+        states = dict(state) if state else dict.fromkeys(_PARTS, ())
         if self.encoder is not None:
             observation, states["encoder"] = self.encoder(observation, states["encoder"])
         return observation, states

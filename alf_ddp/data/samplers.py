@@ -27,13 +27,13 @@ class Group(NamedTuple):
     Attributes:
         batch: `Experience` or `Transitions`, `[T, B]`.
         noise: for what the algorithm samples on them.
-        total: the entries of the minibatch, over all workers.
+        entries: the steps in the whole minibatch, over all workers.
         is_padding: it has no member. Its one row is only there to take part in the exchange.
     """
 
     batch: Any
     noise: Noise
-    total: int
+    entries: int
     is_padding: bool = False
 
 

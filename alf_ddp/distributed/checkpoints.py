@@ -15,17 +15,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-from alf_ddp.distributed.collectives import all_gather, patiently, rank, world_size
+from alf_ddp.distributed.collectives import all_gather, on_each_worker, rank, world_size
 from alf_ddp.distributed.files import sync
 from alf_ddp.distributed.nested_state import join_state, split_state
 from alf_ddp.distributed.tensor_files import file_content, stored_tensors
 from alf_ddp.errors import InputError, TrainingError, printable
 
 _log = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 FORMAT_VERSION = 1
 
@@ -34,6 +32,8 @@ _DAMAGED = "DAMAGED"  # a note in a checkpoint that is neither used nor removed
 _HOW_TO_USE = "Once the checkpoint is repaired, delete this note to have it used again."
 _NAME = re.compile(r"(\d+)(?:-(\d+))?")
 _CHUNK_BYTES = 2**22
+
+_together = partial(on_each_worker, shared=OSError)  # if the disk fails one, it fails all
 
 
 @dataclass(frozen=True)
@@ -170,22 +170,6 @@ def _write(folder: Path, parts: Mapping[str, Any]) -> dict[str, dict[str, int]]:
         contents[f"{name}.json"] = [json.dumps(outline).encode()]
         contents[f"{name}.safetensors"] = file_content(tensors)
     return {name: _write_file(folder / name, content) for name, content in contents.items()}
-
-
-def _together(what: str, action: Callable[[], T]) -> list[T]:
-    """Every worker's result of `action`. If the disk fails one of them, all raise its error."""
-    mine: T | OSError
-    with patiently(what):
-        try:
-            mine = action()
-        except OSError as error:
-            mine = error
-    results = []
-    for result in all_gather(mine, what):
-        if isinstance(result, OSError):
-            raise result
-        results.append(result)
-    return results
 
 
 def _write_file(path: Path, content: Iterable[bytes | memoryview]) -> dict[str, int]:

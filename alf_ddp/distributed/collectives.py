@@ -165,15 +165,20 @@ def patiently(what: str, limit: float = math.inf) -> Iterator[None]:
         raise errors[0]
 
 
+def on_each_worker(what: str, action: Callable[[], T], shared: type[Exception]) -> list[T]:
+    """Every worker's result of `action`. If that raises a `shared` on any, all raise it."""
+    mine: Any
+    with patiently(what):
+        try:
+            mine = action()
+        except shared as error:
+            mine = error
+    results = all_gather(mine, what)
+    if errors := [result for result in results if isinstance(result, shared)]:
+        raise errors[0]
+    return results
+
+
 def on_first_worker(what: str, action: Callable[[], T]) -> T:
     """Rank 0 alone does `action`. Every worker gets its result, or raises its `InputError`."""
-    mine: Any = None
-    with patiently(what):
-        if rank() == 0:
-            try:
-                mine = action()
-            except InputError as error:
-                mine = error
-    if isinstance(first := all_gather(mine, what)[0], InputError):
-        raise first
-    return cast(T, first)
+    return cast(T, on_each_worker(what, lambda: rank() or action(), InputError)[0])

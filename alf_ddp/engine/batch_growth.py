@@ -22,8 +22,8 @@ class BatchGrowth:
     Between two rounds its state is the same on all workers.
 
     Attributes:
-        unrolls, done: how many the current round has, and how many of those are over.
-        noise: None unless it is measured.
+        unrolls, collected: how many the current round has, and how many of those are over.
+        noise_scale: None unless it is measured.
     """
 
     def __init__(
@@ -33,11 +33,12 @@ class BatchGrowth:
         summaries: Summaries,
         folder: Path | None,
     ) -> None:
-        self.unrolls, self.done = 1, 0
+        self.unrolls, self.collected = 1, 0
         self._base, self._most = plan.base_batch, plan.max_unrolls_per_update
         self._tuner = BatchSizeTuner(NoiseScale(optimizers), folder, plan.replayed_sizes)
-        self.noise = self._tuner.noise if plan.summarize_noise_scale or self._most > 1 else None
-        self._summaries = summaries
+        is_measured = plan.summarize_noise_scale or self._most > 1
+        self.noise_scale = self._tuner.noise if is_measured else None
+        self._optimizers, self._summaries = optimizers, summaries
         self._rounds, self._seconds = 0, 0.0
         self._sizes: list[int] = []  # of this worker's groups in the current update
         self._total = 0  # of all workers'
@@ -46,32 +47,32 @@ class BatchGrowth:
     def iteration(self, remaining: int | None) -> Iterator[None]:
         """Around each one. The run has `remaining` of them left, if it has an end."""
         base, most = self._base, self._most
-        if not self.done and most > 1:
+        if not self.collected and most > 1:
             counts = [*(2**n for n in range((most - 1).bit_length())), most]
             self._tuner.limit(self._rounds, base, {base * count: 1 for count in counts})
             self.unrolls = min(self._tuner.choice.batch_size // base, remaining or most)
         start = time.perf_counter()
         yield
-        if self.noise is None:
+        if self.noise_scale is None:
             return
         self._seconds += time.perf_counter() - start
-        self.done = (self.done + 1) % self.unrolls
-        if not self.done:
+        self.collected = (self.collected + 1) % self.unrolls
+        if not self.collected:
             self._rounds += 1
-            self.noise.merge()
+            self.noise_scale.merge()
             if most > 1:
                 self._tuner.after_step(self._rounds, self._seconds)
             self._seconds = 0.0
         if most > 1:
             self._summaries.add("unrolls_per_update", self.unrolls)
-        if (noise_scale := self.noise.value) is not None:
-            self._summaries.add("gradient_noise_scale", noise_scale)
+        if (value := self.noise_scale.value) is not None:
+            self._summaries.add("gradient_noise_scale", value)
 
-    def rate_factor(self, optimizer: torch.optim.Optimizer) -> float:
-        if self.unrolls == 1:
-            return 1.0
-        _, _, base, noise_scale = self._tuner.choice
-        return rate_factor(optimizer, base * self.unrolls, base, noise_scale)
+    def rate_factors(self) -> list[float]:
+        """For each optimizer's learning rate, which grows with the batch."""
+        noise_scale = self._tuner.choice.noise_scale if self.unrolls > 1 else None
+        sizes = self._base * self.unrolls, self._base
+        return [rate_factor(optimizer, *sizes, noise_scale) for optimizer in self._optimizers]
 
     def note_gradients(
         self,
@@ -81,24 +82,28 @@ class BatchGrowth:
         total: int,
     ) -> None:
         """Each of `groups` is `scale` times a sum over its size. All workers' sizes are `total`."""
-        assert self.noise is not None
+        assert self.noise_scale is not None
         self._total += total
         for gradient, size in groups:
             self._sizes.append(size)
             for parameter, tensor in zip(parameters, gradient, strict=True):
                 if size and tensor is not None:
-                    self.noise.add(parameter, tensor, 1 / (scale**2 * size))
+                    self.noise_scale.add(parameter, tensor, 1 / (scale**2 * size))
 
     def measure_noise(self) -> None:
         """Once `.grad` holds the mean of all that was noted."""
-        if self.noise:
-            self.noise.measure(sum(map(bool, self._sizes)), sum(self._sizes), self._total)
+        if self.noise_scale:
+            self.noise_scale.measure(sum(map(bool, self._sizes)), sum(self._sizes), self._total)
             self._sizes, self._total = [], 0
 
     def state_dict(self) -> dict[str, Any] | None:
-        return {"rounds": self._rounds, "growth": self._tuner.state_dict()} if self.noise else None
+        return (
+            {"rounds": self._rounds, "growth": self._tuner.state_dict()}
+            if self.noise_scale
+            else None
+        )
 
     def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
-        if self.noise and state:
+        if self.noise_scale and state:
             self._rounds = state["rounds"]
             self._tuner.load_state_dict(state["growth"])

@@ -56,7 +56,8 @@ class Collector:
             return Rollout(seed, slots, initial_state(algorithm, len(slots)))
 
         self._algorithm, self._environment, self._blocks = algorithm, environment, blocks
-        self._act = execution.step("acting", ".rollout_step", self._normalize_and_act, copies=True)
+        name = f"{type(algorithm).__name__}.rollout_step"
+        self._act = execution.wrap(self._normalize_and_act, "acting", name, copies=True)
         self.rollout = rollout(environment.slots)
         self._halves = [rollout(slots) for slots in environment.halves]
         self._parts = [

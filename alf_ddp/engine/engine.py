@@ -66,10 +66,10 @@ class Engine:
         self.optimizers = Optimizers(algorithm, algorithm.parameter_groups(), summaries)
         if plan.partition_optimizer:
             self.optimizers.partition(plan.reduce_scatter_gradients, exact=plan.exact_blocks > 0)
-        self.growth = BatchGrowth(plan, self.optimizers.torchs, summaries, folder)
+        self.growth = BatchGrowth(plan, self.optimizers.torch_optimizers, summaries, folder)
         self.restarted = np.zeros(0, np.int64)
         is_large = sum(p.numel() for p in algorithm.parameters()) >= _WORTH_THREADS
-        gains = is_large and execution.is_pure and environment.device.type == "cpu"
+        gains = is_large and execution.is_marked and environment.device.type == "cpu"
         self._blocks = blocks = Blocks(plan.exact_blocks, threads if gains else 1)
         self._watch = ChangeWatch(algorithm, blocks)
         self._collector = Collector(algorithm, environment, seed, blocks, execution)
@@ -78,12 +78,14 @@ class Engine:
         self._sampler = Sampler(seed, environment, slots, plan.mini_batch_length)
         parts = self.optimizers, self.growth, summaries
         self._update = Update(algorithm, plan, blocks, execution, *parts)
-        self._unrolls: list[list[Experience]] = []  # those that wait for the rest of their round
+        self._waiting: list[list[Experience]] = []  # a round's unrolls so far, by block
 
     def iterate(self, progress: float, remaining: int | None = None) -> None:
         """One iteration, of the `remaining` that the run has left."""
         algorithm = self.algorithm
         algorithm.progress = progress
+        if remaining == 1:  # so that no run ends on a recording that has gone stale
+            self.execution.check_soon()
         stopwatch.switch(LEARNING)
         # An algorithm's own `train_iter` comes back to ours through `super()`.
         runner = algorithm if defines(algorithm, "train_iter") else self
@@ -104,12 +106,12 @@ class Engine:
             self._learn(self._replayed(self.algorithm))
         elif learns_through_unroll(self.algorithm):
             with torch.enable_grad(), no_sync(self.algorithm):
-                groups = self._whole(self._collect(unroll_length))
-            self._update(groups, self.growth.done, self.growth.unrolls)
+                groups = self._as_groups(self._collect(unroll_length))
+            self._update(groups, self.growth.collected, self.growth.unrolls)
         else:
             with torch.no_grad():
-                self._unrolls.append(self._collect(unroll_length))
-            if self.growth.done + 1 == self.growth.unrolls:
+                self._waiting.append(self._collect(unroll_length))
+            if self.growth.collected + 1 == self.growth.unrolls:
                 self._learn(self._epochs())
 
     def unroll(self, unroll_length: int) -> Experience:
@@ -150,17 +152,17 @@ class Engine:
 
     # Which rows an update takes.
 
-    def _whole(self, unrolls: list[Experience]) -> list[Group]:
-        total = len(unrolls[0].done) * self.environment.total_slots
+    def _as_groups(self, unrolls: list[Experience]) -> list[Group]:
+        entries = len(unrolls[0].done) * self.environment.total_slots
         pairs = zip(unrolls, self._rollouts, strict=True)
-        return [Group(unroll, rollout.noise, total) for unroll, rollout in pairs]
+        return [Group(unroll, rollout.noise, entries) for unroll, rollout in pairs]
 
     def _epochs(self) -> Iterable[Sequence[Group]]:
-        rounds, self._unrolls = self._unrolls, []
-        unrolls = [joined(each) for each in zip(*rounds, strict=True)]
-        size, epochs = len(rounds) * self.plan.mini_batch_size, self.plan.num_updates_per_train_iter
-        clock = self.environment.steps, self.algorithm.num_updates
-        return self._sampler.epochs(unrolls, size, epochs, *clock)
+        """Over the round's unrolls as one, in minibatches that are as many times as large."""
+        size = len(self._waiting) * self.plan.mini_batch_size
+        unrolls, self._waiting = [joined(each) for each in zip(*self._waiting, strict=True)], []
+        epochs, steps = self.plan.num_updates_per_train_iter, self.environment.steps
+        return self._sampler.epochs(unrolls, size, epochs, steps, self.algorithm.num_updates)
 
     def _replayed(self, algorithm: OffPolicyAlgorithm) -> Iterable[Sequence[Group]]:
         plan, replay, first = self.plan, self._collector.replay, algorithm.num_updates

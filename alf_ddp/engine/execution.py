@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Hashable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from alf_ddp.networks.encoding import Encoder
 from alf_ddp.randomness import Noise
 from alf_ddp.recording.declarations import find_obstacle
 from alf_ddp.recording.recorded import Recorded
+from alf_ddp.recording.tape import step_with
 
 _log = logging.getLogger(__name__)
 
@@ -28,14 +30,14 @@ class Execution:
     """Chooses the fastest way that the algorithm allows, for one whose parameters are in place.
 
     Attributes:
-        is_pure: all code in the algorithm's steps is marked `@recordable`.
+        is_marked: all code in the algorithm's steps is marked `@recordable`.
     """
 
     def __init__(self, algorithm: Algorithm, plan: Plan, summaries: Summaries) -> None:
         self._algorithm, self._plan, self._summaries = algorithm, plan, summaries
         self._recorded: dict[str, Recorded] = {}
         self._obstacle = find_obstacle(algorithm, _STEPS)
-        self.is_pure = self._obstacle is None
+        self.is_marked = self._obstacle is None
         if not plan.record_steps:
             self._obstacle = "TrainerConfig.record_steps is off"
         elif learns_through_unroll(algorithm):
@@ -48,7 +50,9 @@ class Execution:
             for network in _networks(algorithm) if self._obstacle else ():
                 network.compile()
 
-    def step(self, kind: str, method: str, function: Callable[..., Any], copies: bool) -> Step:
+    def wrap(
+        self, function: Callable[..., Any], kind: str, name: str, copies: bool = False
+    ) -> Step:
         """Wraps a function without side effects, of a nest of tensors and some constants.
 
         The result is called as `step(noise, nest, *constants, is_padding=False)`. The algorithm
@@ -56,9 +60,13 @@ class Execution:
 
         Args:
             kind: "acting" or "learning".
-            method: of the algorithm, to name in messages.
+            name: for messages.
             copies: the results must outlast the next call.
         """
+
+        # A step that could be recorded computes in the same way when it is not.
+        can_record = self.is_marked and not learns_through_unroll(self._algorithm)
+        like = first_weight(self._algorithm) if can_record else None
 
         def with_summaries(nest: Any, is_padding: bool, *constants: Hashable) -> Any:
             entries: list[Entry] = []
@@ -67,12 +75,14 @@ class Execution:
                 if not (is_padding and isinstance(values, Tensor) and values.dim()):
                     entries.append(entry(name, values))
 
-            with context(report=report):
+            with (
+                context(report=report),
+                step_with(like=like) if like is not None else nullcontext(),
+            ):
                 return function(nest, *constants), tuple(entries)
 
         recorded = None
         if not self._obstacle:
-            name = f"{type(self._algorithm).__name__}{method}"
             options = self._algorithm, self._plan.compile, copies, run_alone
             recorded = self._recorded[kind] = Recorded(name, with_summaries, *options)
 
@@ -86,6 +96,10 @@ class Execution:
             return result
 
         return step
+
+    def check_soon(self) -> None:
+        for recorded in self._recorded.values():
+            recorded.check_soon()
 
     @property
     def is_broken(self) -> bool:

@@ -33,7 +33,7 @@ from alf_ddp.errors import InputError, NotFinite
 from alf_ddp.nesting import map_tensors
 from alf_ddp.optim.step import Optimizers
 from alf_ddp.recording import branch
-from alf_ddp.torch_internals import storage_id
+from alf_ddp.torch_internals import foreach_mul
 
 
 class _Result(NamedTuple):
@@ -55,7 +55,7 @@ class _Result(NamedTuple):
 
 
 class Update:
-    """A worker has one group for each of its blocks, and with batch growth, for each unroll."""
+    """A worker has a group for each of its blocks: outside exact mode, one."""
 
     def __init__(
         self,
@@ -72,26 +72,27 @@ class Update:
         self._parameters = optimizers.parameters
         self._runs_train_step = not learns_through_unroll(algorithm)
         self._may_stop = self._runs_train_step and isinstance(algorithm, OnPolicyAlgorithm)
-        self._needs_backward = not (execution.is_pure or blocks.total)
+        self._uses_loss_backward = not (execution.is_marked or blocks.total)
         self._held: Gradient = ()  # the sum over the earlier unrolls of this update
-        lasting = plan.summarize_grads_and_vars  # a skipped minibatch must leave `.grad` alone
-        self._gradients = execution.step("learning", "'s loss", self._differentiate, lasting)
+        name = f"{type(algorithm).__name__}'s loss"
+        self._wrapped_differentiate = execution.wrap(self._differentiate, "learning", name)
 
     def __call__(self, groups: Sequence[Group], part: int = 0, parts: int = 1) -> bool:
-        """Learns from `groups`, unless the algorithm says to stop; says whether it did.
+        """Learns from `groups`. Returns False if the algorithm's `should_stop` has prevented that.
 
         Args:
-            part, parts: the step waits for that many calls, of which this is number `part`.
+            part, parts: the step adds up that many calls' gradients, and this is number `part`.
         """
-        results = self._blocks.map(partial(self._run, parts), groups)
+        results = self._blocks.map(partial(self._run_group, parts), groups)
         if self._may_stop and self._should_stop(groups, results):
             return False
         for result in results:
             self._summaries.add_entries(result.terms)
-        total = self._count(groups[0].total, results)
-        if self._growth.noise:
-            self._note_noise(groups[0].total, total, results)
-        self._accumulate(results, groups[0].total / total / parts)
+        entries = groups[0].entries
+        counted = self._count(entries, results)
+        if self._growth.noise_scale:
+            self._note_noise(entries, counted, results)
+        self._accumulate(results, entries / counted / parts)
         if part + 1 == parts:
             self._exchange()
             self._apply(results)
@@ -105,14 +106,18 @@ class Update:
             # Later updates have replaced the gradient that could name a parameter.
             raise NotFinite(f"{_blamed_terms(mine) or 'the gradient'} is not finite")
 
-    # 1. The gradients of one group. This part changes nothing, so it can be recorded.
+    # 1. The gradients of one group. This part leaves all as it was, so it can be recorded.
 
-    def _run(self, parts: int, group: Group) -> _Result:
-        in_halves = bool(self._growth.noise) and parts * participants() == 1
-        constants = group.total, group.is_padding, in_halves
-        return self._gradients(group.noise, group.batch, *constants, is_padding=group.is_padding)
+    def _run_group(self, parts: int, group: Group) -> _Result:
+        in_halves = bool(self._growth.noise_scale) and parts * participants() == 1
+        constants = group.entries, group.is_padding, in_halves
+        return self._wrapped_differentiate(
+            group.noise, group.batch, *constants, is_padding=group.is_padding
+        )
 
-    def _differentiate(self, batch: Any, total: int, is_padding: bool, in_halves: bool) -> _Result:
+    def _differentiate(
+        self, batch: Any, entries: int, is_padding: bool, in_halves: bool
+    ) -> _Result:
         algorithm = self._algorithm
         with no_sync(algorithm):  # the gradient stays with this worker until the exchange
             if isinstance(algorithm, OffPolicyAlgorithm):
@@ -132,27 +137,29 @@ class Update:
         first_half: Gradient = ()
         if in_halves:
             first = slice(None), slice(info.loss.shape[1] // 2)
-            loss = global_mean_loss(info.loss[first], _counted(info)[first], total)
-            first_half = self._gradient(loss, keeps_graph=True)
-        gradient = self._gradient(global_mean_loss(info.loss, info.mask, total))
+            loss = global_mean_loss(info.loss[first], _counted(info)[first], entries)
+            first_half = self._gradient_of(loss, keeps_graph=True)
+        gradient = self._gradient_of(global_mean_loss(info.loss, info.mask, entries))
         info = map_tensors(Tensor.detach, info)
         terms = _terms(info)
         size = _counted(info).sum() if is_masked else None
         return _Result(info, gradient, first_half, size, terms)
 
-    def _gradient(self, loss: Tensor, keeps_graph: bool = False) -> Gradient:
+    def _gradient_of(self, loss: Tensor, keeps_graph: bool = False) -> Gradient:
         parameters = self._parameters
         is_trained = branch(lambda: [parameter.requires_grad for parameter in parameters])
         if not loss.requires_grad:
             return (None,) * len(parameters)
-        # The seed is 1, or NaN if this group's loss is not finite. So the summed gradient tells
-        # every worker about it, at no further collective.
-        seed = 1 + 0 * loss.detach()
-        if self._needs_backward and not keeps_graph:
-            return _by_backward(loss, seed, parameters)
+        # This is 1, or NaN if the group's loss is not finite. So the summed gradient tells every
+        # worker about it, at no further collective.
+        grad_output = 1 + 0 * loss.detach()
+        if self._uses_loss_backward and not keeps_graph:
+            return _by_backward(loss, grad_output, parameters)
         trained = [parameter for parameter in parameters if parameter.requires_grad]
-        found = iter(torch.autograd.grad(loss, trained, seed, keeps_graph, allow_unused=True))
-        return _apart([next(found) if each else None for each in is_trained])
+        found = torch.autograd.grad(loss, trained, grad_output, keeps_graph, allow_unused=True)
+        # Fused Adam takes a gradient's memory to be in its parameter's order.
+        remaining = iter(map_tensors(Tensor.contiguous, found))
+        return tuple(next(remaining) if each else None for each in is_trained)
 
     def _should_stop(self, groups: Sequence[Group], results: list[_Result]) -> bool:
         def ask(group: Group, result: _Result) -> bool:
@@ -168,21 +175,19 @@ class Update:
 
     def _count(self, entries: int, results: list[_Result]) -> Any:
         """How many of all workers' `entries` count: a number, or for a masked loss, a tensor."""
-        counts = [result.size for result in results if result.size is not None]
-        if not counts:
+        if not (sizes := [x.size.clone() for x in results if x.size is not None]):
             return entries
-        return (
-            self._blocks.sum([x.clone() for x in counts], "the size of the batch")
-            .clamp(min=1)
-            .double()
-        )
+        total = self._blocks.sum(sizes, "the size of the batch")
+        return total.clamp(min=1).to(self._parameters[0].dtype)
 
-    def _accumulate(self, results: list[_Result], weight: Tensor | float) -> None:
+    def _accumulate(self, results: list[_Result], weight: Any) -> None:
         gradient = results[0].gradient
         if blocks := self._blocks.total:  # added in a fixed order, which DDP's all-reduce has not
             gradient = ordered_gradient_sum([x.gradient for x in results], self._parameters, blocks)
-        if isinstance(weight, Tensor) or weight != 1:
-            gradient = tuple(None if x is None else (x * weight).to(x.dtype) for x in gradient)
+        # Also for a weight of 1: a recording reuses its tensors, and autograd may share them.
+        if tensors := [tensor for tensor in gradient if tensor is not None]:
+            weighted = iter(foreach_mul(tensors, weight))
+            gradient = tuple(None if tensor is None else next(weighted) for tensor in gradient)
         self._held = tuple(map(_added, self._held, gradient)) if self._held else gradient
 
     def _exchange(self) -> None:
@@ -191,7 +196,7 @@ class Update:
         if not self._plan.reduce_scatter_gradients:  # which a partitioned optimizer does itself
             average_gradients(self._algorithm)
 
-    def _note_noise(self, entries: int, total: Any, results: list[_Result]) -> None:
+    def _note_noise(self, entries: int, all_counted: Any, results: list[_Result]) -> None:
         pieces = []
         for info, gradient, first_half, *_ in results:
             counted = _counted(info)
@@ -206,7 +211,7 @@ class Update:
             else:
                 pieces.append((gradient, size))
         scale = (1 if self._blocks.total else world_size()) / entries  # as in global_mean_loss
-        self._growth.note_gradients(self._parameters, pieces, scale, int(total))
+        self._growth.note_gradients(self._parameters, pieces, scale, int(all_counted))
 
     # 3. The step.
 
@@ -214,7 +219,7 @@ class Update:
         algorithm = self._algorithm
         self._growth.measure_noise()
         try:
-            self._optimizers.step(algorithm.progress, self._growth.rate_factor)
+            self._optimizers.step(algorithm.progress, self._growth.rate_factors())
         except NotFinite as error:
             mine = [k for result in results for k, x, _ in result.terms if not math.isfinite(x)]
             raise NotFinite(f"{_blamed_terms(mine) or error} is not finite") from None
@@ -247,26 +252,16 @@ def _normalized(algorithm: Algorithm, batch: Transitions) -> Transitions:
     )
 
 
-def _by_backward(loss: Tensor, seed: Tensor, parameters: Sequence[Tensor]) -> Gradient:
+def _by_backward(loss: Tensor, grad_output: Tensor, parameters: Sequence[Tensor]) -> Gradient:
     """Unknown code may count on a whole backward pass, as hooks and reentrant checkpoints do."""
     kept = [parameter.grad for parameter in parameters]
     for parameter in parameters:
         parameter.grad = None
-    loss.backward(seed)
+    loss.backward(grad_output)
     gradient = tuple(parameter.grad for parameter in parameters)
     for parameter, old in zip(parameters, kept, strict=True):
         parameter.grad = old
     return gradient
-
-
-def _apart(tensors: list[Tensor | None]) -> Gradient:
-    """Two may share their memory, as an LSTM's biases do on CUDA, and would be clipped twice."""
-    seen = set()
-    for index, tensor in enumerate(tensors):
-        if tensor is not None:
-            tensors[index] = (tensor.clone() if storage_id(tensor) in seen else tensor).contiguous()
-            seen.add(storage_id(tensor))
-    return tuple(tensors)
 
 
 def _added(one: Tensor | None, other: Tensor | None) -> Tensor | None:

@@ -14,7 +14,7 @@ _MAY_BE_SCHEDULES = ("lr", "epsilon_greedy", "exploration_noise", "importance_ra
 
 
 def value_at(setting: float | Schedule, progress: float) -> Any:
-    """A number. While a step is being recorded, a schedule's is a tensor, as `varying` says."""
+    """A number. In a step that can be recorded, a schedule's is a tensor, as `varying` says."""
     return varying(setting, progress) if callable(setting) else setting
 
 

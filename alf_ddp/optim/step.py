@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -72,7 +72,7 @@ class Optimizers:
     """Their state is the same on all workers, unless it is partitioned.
 
     Attributes:
-        torchs: torch's optimizer for each group.
+        torch_optimizers: torch's optimizer for each group.
         parameters: those of all groups, in order.
     """
 
@@ -82,43 +82,43 @@ class Optimizers:
         self._module, self._groups, self._summaries = module, groups, summaries
         self._failed: Tensor | None = None  # on the device: 1 once a gradient was not finite
         self.parameters = [parameter for group in groups for parameter in group.parameters]
-        self.torchs = [group.settings.build(group.parameters) for group in groups]
+        self.torch_optimizers = [group.settings.build(group.parameters) for group in groups]
         self._first_settings = [
             [{k: repr(v) for k, v in group.items()} for group in optimizer.param_groups]
-            for optimizer in self.torchs
+            for optimizer in self.torch_optimizers
         ]
 
     def partition(self, reduce_scatter: bool = False, exact: bool = False) -> None:
-        self.torchs = [
+        self.torch_optimizers = [
             PartitionedOptimizer(
                 optimizer,
                 reduce_scatter=reduce_scatter,
                 exact=exact,
                 elementwise=group.settings.elementwise,
             )
-            for group, optimizer in zip(self._groups, self.torchs, strict=True)
+            for group, optimizer in zip(self._groups, self.torch_optimizers, strict=True)
         ]
 
     def set_gradients(self, gradient: Sequence[Tensor | None]) -> None:
-        for optimizer in self.torchs:
-            if isinstance(optimizer, PartitionedOptimizer):
-                optimizer.zero_grad()  # and with them, its slices
+        for optimizer in self.torch_optimizers:
+            if type(optimizer) is not torch.optim.Adam:  # another may do more there than forget
+                optimizer.zero_grad()
         for parameter, tensor in zip(self.parameters, gradient, strict=True):
             parameter.grad = tensor
 
-    def step(self, progress: float, rate_factor: Callable[[torch.optim.Optimizer], float]) -> None:
-        """Clips each group's gradient, and steps. `NotFinite` names what has kept it from that."""
-        due = [
-            (group, optimizer, norm)
-            for group, optimizer in zip(self._groups, self.torchs, strict=True)
-            if (norm := clip(optimizer, group.parameters, group.settings.gradient_clipping))
-            is not None
-        ]
-        if not due:
-            raise InputError("The loss depends on no parameter. Do not detach it, or use no_grad.")
-        self._guard([norm for *_, norm in due])
-        for group, optimizer, norm in due:
-            rate = group.settings.learning_rate(progress) * rate_factor(optimizer)
+    def step(self, progress: float, rate_factors: Sequence[float]) -> None:
+        """Clips each group's gradient, and steps at its learning rate times its factor.
+
+        Raises:
+            NotFinite: naming the gradient that has kept it from that.
+        """
+        pairs = list(zip(self._groups, self.torch_optimizers, strict=True))
+        norms = [clip(x, group.parameters, group.settings.gradient_clipping) for group, x in pairs]
+        self._guard([norm for norm in norms if norm is not None])
+        for (group, optimizer), norm, factor in zip(pairs, norms, rate_factors, strict=True):
+            if norm is None:
+                continue
+            rate = group.settings.learning_rate(progress) * factor
             for each in optimizer.param_groups:
                 each["lr"] = rate
             take_step(optimizer)
@@ -132,7 +132,9 @@ class Optimizers:
 
     def state_dict(self) -> dict[str, Any] | None:
         """What this worker must save of each optimizer's state; None if another does that."""
-        states = [own_optimizer_state(optimizer, self._module) for optimizer in self.torchs]
+        states = [
+            own_optimizer_state(optimizer, self._module) for optimizer in self.torch_optimizers
+        ]
         if states[0] is None:
             return None
         return {
@@ -146,13 +148,13 @@ class Optimizers:
                 ],
             }
             for group, optimizer, state, firsts in zip(
-                self._groups, self.torchs, states, self._first_settings, strict=True
+                self._groups, self.torch_optimizers, states, self._first_settings, strict=True
             )
         }
 
     def load_state_dict(self, parts: Sequence[dict[str, Any]]) -> None:
         """Takes all workers' `state_dict`, whether they were partitioned or not."""
-        for group, optimizer in zip(self._groups, self.torchs, strict=True):
+        for group, optimizer in zip(self._groups, self.torch_optimizers, strict=True):
             name = group.name or "main"
             if parts[0].get(name, {}).get("kind") == type(local_optimizer(optimizer)).__name__:
                 load_optimizer_state(optimizer, self._module, [x[name]["state"] for x in parts])
@@ -164,11 +166,13 @@ class Optimizers:
 
     def _guard(self, norms: list[Tensor]) -> None:
         """Keeps a gradient that is not finite from the parameters."""
-        if not norms[0].is_cpu and all(map(_is_fused_adam, self.torchs)):
+        if not norms:
+            raise InputError("The loss depends on no parameter. Do not detach it, or use no_grad.")
+        if not norms[0].is_cpu and all(map(_is_fused_adam, self.torch_optimizers)):
             # Those skip a step by a flag on the device, so the host need not wait.
             failed = (~torch.stack(norms).isfinite().all()).float()
             self._failed = failed if self._failed is None else self._failed.maximum(failed)
-            for optimizer in self.torchs:
+            for optimizer in self.torch_optimizers:
                 cast(Any, optimizer).found_inf = self._failed
         elif not all(math.isfinite(norm.item()) for norm in norms):
             for name, parameter in self._module.named_parameters():

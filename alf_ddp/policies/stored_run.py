@@ -14,8 +14,7 @@ from alf_ddp.environments.batched import open_environment
 from alf_ddp.errors import InputError, printable
 from alf_ddp.randomness import global_generators_kept
 from alf_ddp.settings import gin_names
-from alf_ddp.settings.gin_files import GinReader
-from alf_ddp.settings.gin_tables import GinTables
+from alf_ddp.settings.gin_files import GinReader, GinTables
 from alf_ddp.storage.folder import read_description
 from alf_ddp.storage.model_file import Spaces, load_weights, read_model
 from alf_ddp.training import TrainerConfig

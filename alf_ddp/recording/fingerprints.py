@@ -5,19 +5,20 @@ import logging
 import zlib
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from alf_ddp.torch_internals import MODULE_BOOKKEEPING, attribute_tables, version
+from alf_ddp.torch_internals import MODULE_BOOKKEEPING, attribute_tables, has_hooks, version
 
 _DEPTH = 3  # of containers and plain objects inside an attribute
 _MOST_BYTES = 2**20  # that are read of one array
 _MOST_ITEMS = 64  # that are looked into, from a container's end
-_OPAQUE = (nn.Module, type, ModuleType, logging.Logger)
+_TORCHS = set(dir(nn.Module())) - {"training", "forward"}
+_OPAQUE = (nn.Module, type, ModuleType, FunctionType, logging.Logger)
 
 
 def fingerprints(root: nn.Module) -> dict[str, object]:
@@ -29,8 +30,8 @@ def fingerprints(root: nn.Module) -> dict[str, object]:
             key = f"{prefix}.{name}".lstrip(".")
             if isinstance(value, nn.Parameter):
                 found[key] = version(value)
-            # weight_norm computes the attribute `weight` anew in each call.
-            elif name not in MODULE_BOOKKEEPING and name != "weight":
+            # weight_norm's hook computes the attribute `weight` anew in each call.
+            elif name not in MODULE_BOOKKEEPING and not (name == "weight" and has_hooks(module)):
                 found[key] = list(_fingerprint(value, _content))
     return found
 
@@ -46,46 +47,49 @@ class AttributeGuard:
     """
 
     def __init__(self, reads: Mapping[tuple[int, str], object]) -> None:
-        self._entries: list[tuple[Mapping[str, Any], str, Any, str]] = []
-        self._containers: list[tuple[Any, list[object], str]] = []
+        self._entries: dict[object, tuple[Mapping[str, Any], str, Any, str]] = {}
+        self._containers: dict[int, tuple[Any, list[object], str]] = {}
         self._holders = {key for key, _ in reads}
         for (_, name), holder in reads.items():
-            if name in MODULE_BOOKKEEPING or name.startswith("__"):
-                continue
             own = attribute_tables(holder) if isinstance(holder, nn.Module) else ()
-            tables = [
-                x for x in (vars(holder), *own, *map(vars, type(holder).__mro__)) if name in x
-            ]
-            methods = [inspect.unwrap(x[name]) for x in tables if inspect.isfunction(x[name])]
-            for method in filter(inspect.isfunction, methods):
-                for each in method.__code__.co_names:
-                    if each in method.__globals__ and not callable(method.__globals__[each]):
-                        self._watch(method.__globals__, each, f"the global {each}")
-            label = f"{type(holder).__name__}.{name}"
-            if not methods:
-                self._watch(tables[0] if tables else vars(holder), name, label)
-                if tables and not isinstance(
-                    tables[0], dict
-                ):  # the object's would hide the class's
-                    self._watch(vars(holder), name, label)
-
-    def _watch(self, table: Mapping[str, Any], name: str, label: str) -> None:
-        if isinstance(value := table.get(name), ModuleType):
-            return
-        self._entries.append((table, name, value, label))
-        is_mutable = hasattr(value, "__dict__") or not isinstance(value, Hashable)
-        if is_mutable and id(value) not in self._holders and not isinstance(value, Tensor):
-            self._containers.append((value, list(_fingerprint(value, id)), label))
+            if any(vars(holder).get(name) is table for table in own):  # as a ModuleList reads it
+                for key in vars(holder)[name]:
+                    self._watch(vars(holder)[name], key, f"{type(holder).__name__}.{key}")
+            elif name not in _TORCHS:
+                self._watch_attribute(holder, name)
 
     def find_change(self) -> str | None:
-        """The name of one that has changed since. It takes a few microseconds."""
-        for table, name, old, label in self._entries:
+        """The name of one that has changed since. This runs before each play."""
+        for table, name, old, label in self._entries.values():
             if (new := table.get(name)) is not old and not _is_same_literal(new, old):
                 return label
-        for container, fingerprint, label in self._containers:
+        for container, fingerprint, label in self._containers.values():
             if list(_fingerprint(container, id)) != fingerprint:
                 return label
         return None
+
+    def _watch_attribute(self, holder: object, name: str) -> None:
+        label = f"{type(holder).__name__}.{name}"
+        own: list[Any] = [
+            vars(holder),
+            *(attribute_tables(holder) if isinstance(holder, nn.Module) else ()),
+        ]
+        if tables := [table for table in own if name in table]:
+            return self._watch(tables[0], name, label)
+        tables = [vars(kind) for kind in type(holder).__mro__ if name in vars(kind)]
+        methods = list(filter(inspect.isfunction, [inspect.unwrap(x[name]) for x in tables]))
+        for method in methods:
+            for each in method.__globals__.keys() & method.__code__.co_names:
+                if not (callable(value := method.__globals__[each]) or inspect.ismodule(value)):
+                    self._watch(method.__globals__, each, f"the global {each}")
+        for table in [] if methods else [own[0], *tables[:1]]:  # the first would hide the second
+            self._watch(table, name, label)
+
+    def _watch(self, table: Mapping[str, Any], name: str, label: str) -> None:
+        self._entries[id(table), name] = table, name, (value := table.get(name)), label
+        is_mutable = getattr(value, "__dict__", None) or not isinstance(value, Hashable)
+        if is_mutable and id(value) not in self._holders and not isinstance(value, Tensor):
+            self._containers[id(value)] = value, list(_fingerprint(value, id)), label
 
 
 def _is_same_literal(new: object, old: object) -> bool:
@@ -110,9 +114,12 @@ def _fingerprint(
         yield repr(value.bit_generator.state)
     elif isinstance(value, int | float | str | np.number):
         yield repr(value)
-    elif depth and not isinstance(value, _OPAQUE):
-        if not isinstance(value, list | tuple | set | deque):
-            value = (value if isinstance(value, dict) else getattr(value, "__dict__", {})).values()
+    elif isinstance(value, _OPAQUE):
+        yield id(value)
+    elif depth:
+        if not isinstance(value, list | tuple | set | deque | dict):
+            slots = {name: getattr(value, name, None) for name in getattr(value, "__slots__", ())}
+            value = getattr(value, "__dict__", slots)
         yield len(value)
-        for member in list(value)[-_MOST_ITEMS:]:
+        for member in list(value.values() if isinstance(value, dict) else value)[-_MOST_ITEMS:]:
             yield from _fingerprint(member, of_tensor, depth - 1)

@@ -1,5 +1,6 @@
 """A function of tensors that runs as Python once, and from then on as a list of kernels."""
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
@@ -16,7 +17,7 @@ from alf_ddp.recording.compiled import compile_tape
 from alf_ddp.recording.declarations import parts_of
 from alf_ddp.recording.fingerprints import AttributeGuard, changed, fingerprints
 from alf_ddp.recording.kernels import bind
-from alf_ddp.recording.tape import Tape, listening
+from alf_ddp.recording.tape import Tape, step_with
 from alf_ddp.torch_internals import storage_id, tree_leaves
 from alf_ddp.transfers import send
 
@@ -66,7 +67,7 @@ class Recorded:
         self._compiles, self._copies, self._before_recording = compiles, copies, before_recording
         self._recordings: dict[Hashable, list[_Recording]] = defaultdict(list)
         self._room = _MOST_BYTES_IN_ALL
-        self._has_filled_caches = False
+        self._tried: set[int] = set()  # the ids of the variants whose first call changed something
 
     def __call__(self, argument: Any, *constants: Hashable, key: Hashable = None) -> Any:
         """`function(argument, *constants)`. Calls share a recording only if they share a `key`."""
@@ -86,21 +87,27 @@ class Recorded:
         if name:
             return self._function(argument, *constants)
         recording.plays = plays = recording.plays + 1
-        if plays & (plays - 1) == 0 or plays % _CHECK_INTERVAL == 0:
+        if plays == recording.next_check:
+            recording.next_check += min(plays, _CHECK_INTERVAL)
             host_values: list[Any] = []
-            with listening(host_values):
+            with step_with(listener=host_values):
                 expected = self._function(argument, *constants)
             if not self._check(recording, inputs, host_values, expected):
                 return expected
         else:
-            recording.fill(inputs, [compute() for compute in recording.sources])
+            recording.fill(inputs, [compute() for compute in recording.refills.values()])
             recording.run()
         return map_tensors(Tensor.clone, recording.result) if self._copies else recording.result
+
+    def check_soon(self) -> None:
+        """Has each recording compared with Python when it is next played."""
+        for recording in itertools.chain(*self._recordings.values()):
+            recording.next_check = recording.plays + 1
 
     def _record(self, variants: list["_Recording"], argument: Any, constants: Sequence[Any]) -> Any:
         self._before_recording()
         inputs = [tensor.detach().clone() for tensor in tensors_in(argument)]
-        tape = Tape(inputs[0].device, math.inf if self._compiles else min(_MOST_BYTES, self._room))
+        tape = Tape(math.inf if self._compiles else min(_MOST_BYTES, self._room))
         before = fingerprints(self._module)
         with tape.running(parts_of(self._module)):
             result = self._function(with_tensors(argument, inputs), *constants)
@@ -111,9 +118,9 @@ class Recorded:
             self._refuse(tape.refusal)
             return result
         if names := changed(before, fingerprints(self._module)):
-            if self._has_filled_caches:
+            if id(variants) in self._tried:  # the first may have filled a cache
                 self._refuse(f"changes {names[0]}. Do that in after_update", is_broken=True)
-            self._has_filled_caches = True
+            self._tried.add(id(variants))
             return result
         expected = map_tensors(Tensor.clone, result)
         recording = _Recording(tape, inputs, result, self._module, self._compiles)
@@ -128,8 +135,10 @@ class Recorded:
     ) -> bool:
         """Plays on what Python had, and says whether the recording may go on being used."""
         match = _Match.DIFFERENT
-        if list(map(np.shape, host_values)) == list(map(np.shape, recording.first_values)):
-            recording.fill(inputs, host_values)
+        if list(map(np.shape, host_values)) == list(map(np.shape, recording.refills)):
+            # Noise cannot be drawn twice, but what `varying` gives the recording is checked too.
+            pairs = zip(recording.refills, host_values, strict=True)
+            recording.fill(inputs, [x.compute() if hasattr(x, "compute") else v for x, v in pairs])
             recording.run_kernels()  # never compiled, so the bits must be Python's
             match = _compare(recording.result, expected)
         if match <= (_Match.ROUNDED if self._compiles else _Match.SAME_BITS):
@@ -139,9 +148,9 @@ class Recorded:
             return True
         if match is _Match.DIFFERENT and (unchecked := recording.plays - recording.checked - 1) > 0:
             raise InputError(
-                f"{self._name} depends on a Python value that has changed, in a closure or "
-                f"another module, so up to {unchecked} recorded calls used the old one. {_REMEDY}, "
-                "or remove @recordable; then start a new run."
+                f"{self._name} depends on a Python value that has changed, such as a closure's, "
+                f"so up to {unchecked} recorded calls used the old one. {_REMEDY}, or remove "
+                "@recordable; then start a new run."
             )
         self._refuse(
             "gives other bits than its recording: it reads a Python value that changes, or a "
@@ -165,9 +174,8 @@ class _Recording:
         self._used = [(x, x.data_ptr(), k) for k, x in owned.items() if storage_id(x) in needed]
         self.guard, self.branches = AttributeGuard(tape.attributes), tape.branches
         self.result = map_tensors(Tensor.detach, result)
-        self.plays = self.checked = 0
-        self.sources, self.first_values = list(tape.refills.values()), tape.host_values
-        self._fillers = list(map(_filler, tape.refills))
+        self.plays, self.checked, self.next_check = 0, 0, 1
+        self.refills, self._fillers = tape.refills, list(map(_filler, tape.refills))
         self._inputs = [(i, x) for i, x in enumerate(inputs) if storage_id(x) in needed]
         with torch.no_grad():
             self.run = self.run_kernels = bind(operations, outputs)
@@ -192,12 +200,12 @@ def _filler(tensor: Tensor) -> Callable[[Any], object]:
 
 
 def _compare(played: Any, expected: Any) -> _Match:
-    """It waits for a device once. Python may have a number where `varying` gave a tensor."""
+    """It waits for a device once."""
     ours, theirs, worst = tree_leaves(played), tree_leaves(expected), torch.tensor(0)
     if list(map(np.shape, ours)) != list(map(np.shape, theirs)):
         return _Match.DIFFERENT
     for one, other in zip(ours, theirs, strict=True):
-        if not isinstance(one, Tensor) or other is None:
+        if not (isinstance(one, Tensor) and isinstance(other, Tensor)):
             if repr(one) != repr(other):
                 return _Match.DIFFERENT
         elif one.numel():

@@ -3,12 +3,14 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tag, Tensor
 from torch.distributions import Distribution
+from torch.overrides import TorchFunctionMode
 
 from alf_ddp.torch_internals import (
     TorchDispatchMode,
@@ -30,8 +32,14 @@ _UNREPEATABLE = {
 # These read no more than the shape of a tensor that they are given.
 _FACTORIES = {"ones_like", "zeros_like", "full_like", "empty_like", "new_zeros", "new_empty"}
 
-# A tape while a call is recorded, and a list for the host's values while a recording is checked.
-_listener: ContextVar["Tape | list[Any] | None"] = ContextVar("listener", default=None)
+
+class _Step(NamedTuple):
+    like: Tensor | None = None  # has the device and the dtype for `varying`
+    listener: "Tape | list[Any] | None" = None  # a list takes the host's values, for a check
+
+
+_NO_STEP = _Step()
+_step = ContextVar("step", default=_NO_STEP)
 
 
 class Operation(NamedTuple):
@@ -57,9 +65,9 @@ class Tape(TorchDispatchMode):
         refusal: what the call does that cannot be repeated; None if it can.
     """
 
-    def __init__(self, device: torch.device, most_bytes: float) -> None:
+    def __init__(self, most_bytes: float) -> None:
         super().__init__()
-        self.device, self.nbytes, self._most_bytes = device, 0, most_bytes
+        self.nbytes, self._most_bytes = 0, most_bytes
         self.operations: list[Operation] = []
         self.refills: dict[Tensor, Callable[[], Any]] = {}
         self.host_values: list[Any] = []
@@ -73,7 +81,7 @@ class Tape(TorchDispatchMode):
         by_id = {id(holder): holder for holder in holders}
 
         def noted(holder: object, name: str) -> Any:
-            if _listener.get() is self and id(holder) in by_id:
+            if _step.get().listener is self and id(holder) in by_id:
                 self.attributes[id(holder), name] = holder
             return object.__getattribute__(holder, name)
 
@@ -86,7 +94,7 @@ class Tape(TorchDispatchMode):
         validates = validates_distributions()
         Distribution.set_default_validate_args(False)
         try:
-            with listening(self), self:
+            with step_with(listener=self), _ValueReads(), self:
                 yield
         finally:
             if validates:
@@ -142,55 +150,67 @@ class Tape(TorchDispatchMode):
         return None
 
 
+class _ValueReads(TorchFunctionMode):
+    """These read values without a kernel, and so unseen by the tape."""
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        reads = Tensor.tolist, Tensor.numpy, Tensor.__array__
+        if isinstance(tape := _step.get().listener, Tape) and function in reads:
+            tape.refuse(f"reads a tensor's value in Python ({function.__name__})")
+        return function(*args, **(kwargs or {}))
+
+
 @contextmanager
-def listening(listener: Tape | list[Any] | None) -> Iterator[None]:
-    token = _listener.set(listener)
+def step_with(**changes: Any) -> Iterator[None]:
+    """Sets fields of `_Step` for this block."""
+    token = _step.set(_step.get()._replace(**changes))
     try:
         yield
     finally:
-        _listener.reset(token)
+        _step.reset(token)
 
 
 @contextmanager
 def off_the_tape(refusal: str | None = None) -> Iterator[None]:
     """No recording notes this block. With a `refusal`, one that is being made is given up."""
-    tape = _listener.get()
-    if isinstance(tape, Tape):
+    if is_taped := isinstance(tape := _step.get().listener, Tape):
         tape.refuse(refusal)
-    with listening(None), without_dispatch_modes() if isinstance(tape, Tape) else nullcontext():
+    with (
+        step_with(like=None, listener=None),
+        without_dispatch_modes() if is_taped else nullcontext(),
+    ):
         yield
 
 
 def from_host(compute: Callable[[], Any], device: torch.device, dtype: torch.dtype) -> Tensor:
     """`compute()`, a number or an array, as a tensor. A recording calls `compute` every time."""
-    if (listener := _listener.get()) is None:
+    if (step := _step.get()) is _NO_STEP:
         return send(np.asarray(compute()), device, dtype)
     with off_the_tape():
         tensor = send(np.array(values := compute()), device, dtype)
-    if isinstance(listener, Tape):
+    if isinstance(listener := step.listener, Tape):
         listener.refills[tensor], listener = compute, listener.host_values
-    listener.append(values)
+    if listener is not None:
+        listener.append(values)
     return tensor
 
 
 def varying(compute: Callable[..., float], *numbers: Any) -> Any:
     """`compute(*numbers)`, for a number that changes between steps: `varying(lambda: self.beta)`.
 
-    While a step is being recorded it is a scalar tensor, which is computed anew before each play.
-    `numbers` may be earlier results of `varying`.
+    In a step that can be recorded it is a scalar tensor, whether the step is or not. `numbers` may
+    be earlier results of `varying`.
     """
-    if (listener := _listener.get()) is None:
+    if (like := _step.get().like) is None:
         return compute(*numbers)
-    if not isinstance(listener, Tape):
-        with off_the_tape():
-            listener.append(number := compute(*numbers))
-        return number
-    sources = [listener.refills.get(each) or float(each) for each in numbers]
-    return from_host(
-        lambda: compute(*(each() if callable(each) else each for each in sources)),
-        listener.device,
-        torch.float64,
-    )
+    sources = [getattr(each, "compute", None) or partial(float, float(each)) for each in numbers]
+
+    def number() -> float:
+        return compute(*[source() for source in sources])
+
+    tensor: Any = from_host(number, like.device, like.dtype)
+    tensor.compute = number
+    return tensor
 
 
 def branch(compute: Callable[[], T]) -> T:
@@ -198,10 +218,10 @@ def branch(compute: Callable[[], T]) -> T:
 
     Each result gets a recording of its own, and `compute` picks the one to play.
     """
-    if not isinstance(tape := _listener.get(), Tape):
-        return compute()
     with off_the_tape():
-        tape.branches.append((compute, result := compute()))
+        result = compute()
+    if isinstance(tape := _step.get().listener, Tape):
+        tape.branches.append((compute, result))
     return result
 
 

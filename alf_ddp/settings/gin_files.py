@@ -8,6 +8,7 @@ import re
 import sys
 import tokenize
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -262,3 +263,26 @@ def _look_up(name: str, place: str) -> str:
 
 def _parameters(full_name: str) -> dict[str, inspect.Parameter]:
     return dict(inspect.signature(gin.config._REGISTRY[full_name].wrapped).parameters)
+
+
+class GinTables:
+    """Bindings apart from the process's own, at first none. The registered names stay shared."""
+
+    def __init__(self) -> None:
+        self._tables: dict[str, Any] = {
+            "_CONFIG": {},
+            "_OPERATIVE_CONFIG": {},
+            "_SINGLETONS": {},
+            "_IMPORTS": set(),
+            "_CONFIG_IS_LOCKED": False,
+        }
+
+    @contextmanager
+    def in_force(self) -> Iterator[None]:
+        before = {name: vars(gin.config)[name] for name in self._tables}
+        vars(gin.config).update(self._tables)
+        try:
+            with gin.config_scope(None):
+                yield
+        finally:
+            vars(gin.config).update(before)

@@ -26,9 +26,8 @@ from alf_ddp.storage.folder import (
     taken_folder,
 )
 from alf_ddp.training.build import as_bad_input, check_run
-from alf_ddp.training.changes import require_same_run
 from alf_ddp.training.config import TrainerConfig
-from alf_ddp.training.gin_text import settings_as_gin
+from alf_ddp.training.config_file import require_same_run, settings_as_gin
 from alf_ddp.training.global_state import GlobalState
 from alf_ddp.training.trainer import RunResult
 from alf_ddp.training.worker import Job, Settings, work

@@ -110,7 +110,7 @@ def run_loop(
 
         signal_number, save = vote.vote(iteration, f"the end of iteration {iteration}")
         save, save_is_owed = save or save_is_owed, False
-        if engine.growth.done:  # no checkpoint holds the unrolls of an open round
+        if engine.growth.collected:  # no checkpoint holds the unrolls of an open round
             save_is_owed, save, signal_number = save, False, 0
         finished = horizon.is_reached(iteration)
         last = finished or signal_number > 0

@@ -18,6 +18,7 @@ from alf_ddp.algorithms import (
     DqnAlgorithm,
     LossInfo,
     OffPolicyAlgorithm,
+    Optimizer,
     PPOAlgorithm,
     PPOLoss,
     frozen,
@@ -64,7 +65,7 @@ def test_the_manuals_algorithm_with_its_own_network_is_recorded_and_has_the_bits
     assert execution("run") == RECORDED
     with counting_calls(SoftQLearning.calc_loss) as calls:
         run(SoftQLearning, "counted")
-    assert calls["calc_loss"] == 7  # of 48
+    assert calls["calc_loss"] == 8  # of 48
 
 
 @recordable
@@ -115,14 +116,46 @@ def test_a_changing_attribute_is_named_once_and_the_run_is_that_of_python(read, 
 
 
 def test_a_changing_attribute_that_is_read_through_varying_is_recorded():
-    assert_the_run_of_python(annealed(lambda self: varying(lambda: self.weight)))
+    assert_the_run_of_python(
+        annealed(lambda self: varying(lambda: self.weight) * (torch.ones(1) > 0))
+    )
     assert execution("run") == RECORDED
 
 
 def test_a_changing_closure_stops_the_run_and_names_the_class():
-    seen = []
-    with pytest.raises(InputError, match="Annealed's loss depends on a Python value"):
-        run(annealed(lambda self: seen.append(1) or 1 + (len(seen) > 5)))
+    weight = 1
+
+    @recordable
+    class Late(SoftQLearning):
+        def calc_loss(self, batch):
+            return LossInfo(weight * super().calc_loss(batch).loss)
+
+        def after_update(self):
+            nonlocal weight
+            weight += self.num_updates == 40  # only the last iteration's check is yet to come
+
+    with pytest.raises(InputError, match="Late's loss depends on a Python value"):
+        run(Late)
+
+
+class Optimistic(torch.optim.SGD):
+    """Keeps the last gradient itself, and not a copy."""
+
+    def step(self):
+        for parameter in [p for p in self.param_groups[0]["params"] if p.grad is not None]:
+            last = self.state[parameter].get("last", 0)
+            parameter.data.sub_(0.01 * (2 * parameter.grad - last))
+            self.state[parameter]["last"] = parameter.grad
+
+
+class OptimisticSettings(Optimizer):
+    def build(self, parameters):
+        return Optimistic(parameters)
+
+
+def test_an_optimizer_may_keep_a_recorded_gradient():
+    assert_the_run_of_python(partial(DqnAlgorithm, optimizer=OptimisticSettings()))
+    assert execution("run") == RECORDED
 
 
 @recordable

@@ -1,3 +1,4 @@
+from dataclasses import dataclass
 from types import SimpleNamespace
 
 import numpy as np
@@ -8,9 +9,14 @@ from torch import nn
 from alf_ddp import InputError
 from alf_ddp.recording import branch, kernels, recorded, varying
 from alf_ddp.recording.recorded import Recorded
-from alf_ddp.recording.tape import from_host
+from alf_ddp.recording.tape import from_host, step_with
 
 ONES, GAIN = torch.ones(2), 1.0
+
+
+@dataclass(slots=True)
+class Slotted:
+    rate: float = 1.0
 
 
 class Holder(nn.Module):
@@ -23,11 +29,17 @@ class Holder(nn.Module):
         self.weight = nn.Parameter(torch.tensor([2.0, 3.0]))
         self.register_buffer("scale", torch.tensor(1.0))
         self.beta, self.table, self.options = 1.0, {"a": [1.0]}, SimpleNamespace(rate=1.0)
+        self.slotted, self.function, self.layers = (
+            Slotted(),
+            torch.abs,
+            nn.ModuleList([nn.Identity()]),
+        )
         calls = []
 
         def counted(*arguments):
             calls.append(1)
-            return function(self, *arguments)
+            with step_with(like=self.weight):
+                return function(self, *arguments)
 
         self.__dict__["step"], self.calls = Recorded("step", counted, self), lambda: len(calls)
 
@@ -115,6 +127,8 @@ def test_usual_ways_to_write_a_step_are_recorded(function):
     ("function", "reason"),
     [
         (lambda _, x: x + 1 if x.sum() > 0 else x, "reads a tensor's value"),
+        (lambda self, x: x + self.weight.tolist()[0], "reads a tensor's value in Python (tolist)"),
+        (lambda self, x: x + float(np.asarray(self.scale)), "reads a tensor's value"),
         (lambda _, x: x[x > 0], "shape depends on values"),
         (lambda _, x: x + torch.rand(2), "draws from torch's generator"),
         (lambda self, x: self.scale.add_(1), "one that it did not make"),
@@ -122,6 +136,7 @@ def test_usual_ways_to_write_a_step_are_recorded(function):
         (lambda _, x: x.new_zeros(recorded._MOST_BYTES), "so large"),
         (lambda self, x: setattr(self, "beta", self.beta + 1) or x + 1, "changes beta"),
         (lambda _, x: x + np.random.rand(), "other bits"),
+        (lambda _, x: x + varying(np.random.rand), "other bits"),
         (lambda _, x: x + branch(np.random.rand), "a branch with over 32"),
     ],
 )
@@ -142,6 +157,9 @@ def test_what_cannot_be_repeated_stays_python_and_says_why(function, reason):
         (lambda self: setattr(self.scale, "data", self.scale * 2), "scale"),
         (lambda self: self.table["a"].insert(0, 2.0), "Holder.table"),
         (lambda self: setattr(self.options, "rate", 2.0), "Holder.options"),
+        (lambda self: setattr(self.slotted, "rate", 2.0), "Holder.slotted"),
+        (lambda self: setattr(self, "function", lambda x: 2 * x), "Holder.function"),
+        (lambda self: self.layers.__setitem__(0, nn.Hardtanh(2.0, 3.0)), "ModuleList.0"),
         (lambda _: globals().update(GAIN=2.0), "the global GAIN"),
     ],
 )
@@ -149,7 +167,7 @@ def test_an_attribute_that_changes_is_named_before_its_old_value_is_used(change,
     monkeypatch.setitem(globals(), "GAIN", 1.0)
 
     def product(self, x):
-        x = self.amplified(x)
+        x = self.layers[0](self.function(self.amplified(x))) * self.slotted.rate
         return x * self.beta * self.shared * self.scale * self.table["a"][0] * self.options.rate
 
     holder = Holder(product)
@@ -172,6 +190,12 @@ def test_a_change_that_only_a_check_can_find_is_an_error():
     holder.step(ONES), holder.step(ONES)
     with pytest.raises(InputError, match=r"step depends on a Python value .* up to 3 recorded"):
         holder.step(ONES)
+
+
+def test_a_varying_number_that_is_taken_from_the_steps_own_tensors_is_noticed():
+    holder = Holder(lambda _, x: x * varying(lambda: x.sum().item()))
+    assert [holder.step(n * ONES)[0] for n in range(6)] == [2 * n * n for n in range(6)]
+    assert "other bits" in holder.step.refusal
 
 
 def test_a_cache_that_the_first_call_fills_is_no_obstacle():

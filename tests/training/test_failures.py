@@ -192,13 +192,17 @@ def test_a_nan_on_one_worker_stops_all_with_the_iteration_and_the_term(in_step):
     assert sorted(os.listdir(root / "nan/checkpoints")) == ["000000001", "000000002"]
 
 
-@pytest.mark.parametrize(
-    ("case", "name"),
-    [("meddling", "critic.head.bias."), ("bypassing", "actor.body.dense.0.weight")],
-)
-def test_workers_that_drift_apart_are_stopped_with_the_parameters_name(in_step, case, name):
+def test_workers_that_drift_apart_are_stopped_with_the_parameters_name(in_step):
     for seen in in_step[1]:
-        assert f"hold different values of {name}" in seen[case]
+        assert "hold different values of critic.head.bias." in seen["meddling"]
+
+
+def test_gradients_are_averaged_even_if_the_decorator_is_bypassed(in_step):
+    root, errors = in_step
+    assert not any("bypassing" in seen for seen in errors)
+    config = TrainerConfig(algorithm_ctor=ActorCriticAlgorithm, num_iterations=4)
+    train(config, create_environment("CartPole-v1", 4), "alone", device="cpu")
+    torch.testing.assert_close(weights(root / "bypassing"), weights("alone"))
 
 
 def test_dropout_and_global_generators_get_one_warning_each(in_step):
