@@ -18,7 +18,7 @@ after_backward_pass = torch.autograd.Variable._execution_engine.queue_callback
 
 foreach_add_, foreach_copy_ = torch._foreach_add_, torch._foreach_copy_
 foreach_lerp_, foreach_mul_ = torch._foreach_lerp_, torch._foreach_mul_
-foreach_mul, foreach_norm, fused_adam_ = torch._foreach_mul, torch._foreach_norm, torch._fused_adam_
+foreach_norm, fused_adam_ = torch._foreach_norm, torch._fused_adam_
 KERNEL_BINDINGS = torch._C._VariableFunctions, torch._C._nn
 
 BatchNorm, Dropout = nn.modules.batchnorm._BatchNorm, nn.modules.dropout._DropoutNd
@@ -57,6 +57,17 @@ def mark_static(tensor: Tensor) -> None:
 def attribute_tables(module: nn.Module) -> tuple[dict[str, Any], ...]:
     """Where it keeps its own parameters, buffers and children."""
     return module._parameters, module._buffers, module._modules
+
+
+def module_tensors(root: nn.Module) -> tuple[list[Tensor], list[Tensor]]:
+    """Its parameters and its buffers, each once. torch's own walks are slow: they build names."""
+    modules: list[Any] = [root]
+    for module in modules:
+        if module._modules:
+            modules += [x for x in module._modules.values() if x is not None]
+    parameters = {id(x): x for m in modules for x in m._parameters.values() if x is not None}
+    buffers = {id(x): x for m in modules for x in m._buffers.values() if x is not None}
+    return list(parameters.values()), list(buffers.values())
 
 
 def has_hooks(module: nn.Module) -> bool:

@@ -4,8 +4,7 @@ The engine calls an algorithm's public methods. The algorithm reaches the engine
 `Context` of the call, so it holds no environment, replay or optimizer state.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, ClassVar, NamedTuple, Protocol
 
@@ -47,14 +46,18 @@ _NO_CONTEXT = Context()
 _context = ContextVar("context", default=_NO_CONTEXT)
 
 
-@contextmanager
-def context(**changes: Any) -> Iterator[None]:
+class context:
     """Algorithms that are called in this block have these fields of `Context`."""
-    token = _context.set(_context.get()._replace(**changes))
-    try:
-        yield
-    finally:
-        _context.reset(token)
+
+    def __init__(self, noise: Any = None, report: Any = None, runner: Any = None) -> None:
+        outer = _context.get()  # not a generator with `_replace`: each step would feel that
+        self._inner = Context(noise or outer.noise, report or outer.report, runner or outer.runner)
+
+    def __enter__(self) -> None:
+        self._token = _context.set(self._inner)
+
+    def __exit__(self, *_: object) -> None:
+        _context.reset(self._token)
 
 
 class Algorithm(nn.Module):

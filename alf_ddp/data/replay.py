@@ -60,6 +60,7 @@ class Replay:
     ) -> None:
         self.steps = 0
         self.device = torch.device(device)
+        self._is_placed = tensors_in(first_observation)[0].device == self.device
         self._capacity = capacity
         self._rows = np.arange(num_slots)
         self._first = self._placed(first_observation)
@@ -165,7 +166,7 @@ class Replay:
         self._forget_overwritten()
 
     def _placed(self, nest: Any) -> Any:
-        return map_tensors(lambda x: send(x, self.device), nest)
+        return nest if self._is_placed else map_tensors(lambda x: send(x, self.device), nest)
 
     def _index(self, rows: Indices, times: Indices | int) -> Indices:
         return rows * self._capacity + times % self._capacity

@@ -70,9 +70,9 @@ class Blocks:
 
     def map(self, function: Callable[..., R], *columns: Iterable[Any]) -> list[R]:
         """Python's `map`, where each column has an entry for each of this worker's blocks."""
-        rows = zip(*columns, strict=True)
         if not self.total:
-            return [function(*row) for row in rows]
+            return list(map(function, *columns))
+        rows = zip(*columns, strict=True)
         calls = [_Call(self, index, partial(function, *row)) for index, row in enumerate(rows)]
         try:
             with self.watch():

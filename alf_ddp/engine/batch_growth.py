@@ -70,9 +70,10 @@ class BatchGrowth:
 
     def rate_factors(self) -> list[float]:
         """For each optimizer's learning rate, which grows with the batch."""
-        noise_scale = self._tuner.choice.noise_scale if self.unrolls > 1 else None
-        sizes = self._base * self.unrolls, self._base
-        return [rate_factor(optimizer, *sizes, noise_scale) for optimizer in self._optimizers]
+        if self.unrolls == 1:
+            return [1.0] * len(self._optimizers)
+        sizes = self._base * self.unrolls, self._base, self._tuner.choice.noise_scale
+        return [rate_factor(optimizer, *sizes) for optimizer in self._optimizers]
 
     def note_gradients(
         self,

@@ -137,7 +137,8 @@ class Collector:
 
     def _normalize_and_act(self, now: tuple[TimeStep, Any]) -> tuple[Any, AlgStep]:
         time_step = self._algorithm.normalizers.time_step(now[0])
-        return time_step.observation, act(self._algorithm, time_step, now[1])
+        observation = () if self.replay else time_step.observation  # replay takes the raw one
+        return observation, act(self._algorithm, time_step, now[1])
 
     @torch.no_grad()  # each block keeps its graph to itself
     def _joined_blocks(self, choices: list[_Choice]) -> _Choice:

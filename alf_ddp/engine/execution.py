@@ -13,6 +13,7 @@ from alf_ddp.distributed.blocks import block_index, run_alone
 from alf_ddp.distributed.summaries import Entry, Summaries, entry
 from alf_ddp.engine.plan import Plan
 from alf_ddp.errors import InputError, describe
+from alf_ddp.nesting import map_tensors
 from alf_ddp.networks.encoding import Encoder
 from alf_ddp.randomness import Noise
 from alf_ddp.recording.declarations import find_obstacle
@@ -83,7 +84,7 @@ class Execution:
 
         recorded = None
         if not self._obstacle:
-            options = self._algorithm, self._plan.compile, copies, run_alone
+            options = self._algorithm, self._plan.compile, run_alone
             recorded = self._recorded[kind] = Recorded(name, with_summaries, *options)
 
         def step(noise: Noise, nest: Any, *constants: Hashable, is_padding: bool = False) -> Any:
@@ -93,7 +94,7 @@ class Execution:
                 else:
                     result, entries = with_summaries(nest, is_padding, *constants)
             self._summaries.add_entries(entries)
-            return result
+            return map_tensors(Tensor.clone, result) if recorded and copies else result
 
         return step
 

@@ -35,6 +35,7 @@ class Plan:
     record_steps: bool
     compile: bool
     bfloat16: bool
+    summarize_grads_and_vars: bool
     summarize_noise_scale: bool
     max_unrolls_per_update: int
     batch_sizes_from: str | None = None

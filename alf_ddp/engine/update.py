@@ -1,7 +1,7 @@
 """One update: the gradients of each group of rows, their exchange, and the optimizers' step."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple, cast
@@ -33,7 +33,7 @@ from alf_ddp.errors import InputError, NotFinite
 from alf_ddp.nesting import map_tensors
 from alf_ddp.optim.step import Optimizers
 from alf_ddp.recording import branch
-from alf_ddp.torch_internals import foreach_mul
+from alf_ddp.torch_internals import storage_id
 
 
 class _Result(NamedTuple):
@@ -73,6 +73,7 @@ class Update:
         self._runs_train_step = not learns_through_unroll(algorithm)
         self._may_stop = self._runs_train_step and isinstance(algorithm, OnPolicyAlgorithm)
         self._uses_loss_backward = not (execution.is_marked or blocks.total)
+        self._gradient_is_kept = plan.summarize_grads_and_vars or not optimizers.are_torchs
         self._held: Gradient = ()  # the sum over the earlier unrolls of this update
         name = f"{type(algorithm).__name__}'s loss"
         self._wrapped_differentiate = execution.wrap(self._differentiate, "learning", name)
@@ -157,8 +158,7 @@ class Update:
             return _by_backward(loss, grad_output, parameters)
         trained = [parameter for parameter in parameters if parameter.requires_grad]
         found = torch.autograd.grad(loss, trained, grad_output, keeps_graph, allow_unused=True)
-        # Fused Adam takes a gradient's memory to be in its parameter's order.
-        remaining = iter(map_tensors(Tensor.contiguous, found))
+        remaining = _unshared(found)
         return tuple(next(remaining) if each else None for each in is_trained)
 
     def _should_stop(self, groups: Sequence[Group], results: list[_Result]) -> bool:
@@ -184,10 +184,9 @@ class Update:
         gradient = results[0].gradient
         if blocks := self._blocks.total:  # added in a fixed order, which DDP's all-reduce has not
             gradient = ordered_gradient_sum([x.gradient for x in results], self._parameters, blocks)
-        # Also for a weight of 1: a recording reuses its tensors, and autograd may share them.
-        if tensors := [tensor for tensor in gradient if tensor is not None]:
-            weighted = iter(foreach_mul(tensors, weight))
-            gradient = tuple(None if tensor is None else next(weighted) for tensor in gradient)
+        # A recording reuses its tensors, so those who may keep a gradient get the product.
+        if isinstance(weight, Tensor) or weight != 1 or self._gradient_is_kept:
+            gradient = tuple(None if tensor is None else tensor * weight for tensor in gradient)
         self._held = tuple(map(_added, self._held, gradient)) if self._held else gradient
 
     def _exchange(self) -> None:
@@ -262,6 +261,16 @@ def _by_backward(loss: Tensor, grad_output: Tensor, parameters: Sequence[Tensor]
     for parameter, old in zip(parameters, kept, strict=True):
         parameter.grad = old
     return gradient
+
+
+def _unshared(tensors: Sequence[Tensor | None]) -> Iterator[Tensor | None]:
+    """Two may share their memory, as an LSTM's biases do on CUDA, and would be clipped twice."""
+    seen = set()
+    for tensor in tensors:
+        if tensor is not None:
+            tensor = (tensor.clone() if storage_id(tensor) in seen else tensor).contiguous()
+            seen.add(storage_id(tensor))
+        yield tensor
 
 
 def _added(one: Tensor | None, other: Tensor | None) -> Tensor | None:

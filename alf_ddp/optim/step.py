@@ -74,6 +74,7 @@ class Optimizers:
     Attributes:
         torch_optimizers: torch's optimizer for each group.
         parameters: those of all groups, in order.
+        are_torchs: none is of a user's own class.
     """
 
     def __init__(
@@ -83,6 +84,7 @@ class Optimizers:
         self._failed: Tensor | None = None  # on the device: 1 once a gradient was not finite
         self.parameters = [parameter for group in groups for parameter in group.parameters]
         self.torch_optimizers = [group.settings.build(group.parameters) for group in groups]
+        self.are_torchs = all(type(x) in vars(torch.optim).values() for x in self.torch_optimizers)
         self._first_settings = [
             [{k: repr(v) for k, v in group.items()} for group in optimizer.param_groups]
             for optimizer in self.torch_optimizers

@@ -7,11 +7,11 @@ from functools import partial
 from typing import TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from alf_ddp.distributed.blocks import run_alone, undone_while_waiting
 from alf_ddp.errors import InputError, check_number, check_positive
-from alf_ddp.torch_internals import attribute_tables, foreach_lerp_
+from alf_ddp.torch_internals import foreach_lerp_, module_tensors
 
 Network = TypeVar("Network", bound=nn.Module)
 
@@ -29,23 +29,12 @@ def check_tau(name: str, tau: float) -> None:
 @torch.no_grad()
 def move_target(target: nn.Module, network: nn.Module, tau: float) -> None:
     """`target += tau * (network - target)`. Buffers are copied."""
-    (parameters, buffers), (sources, originals) = _tensors(target), _tensors(network)
+    (parameters, buffers), (sources, originals) = module_tensors(target), module_tensors(network)
     if any(parameter.requires_grad for parameter in parameters):
         raise InputError("move_target takes first the target, as target_copy made it.")
     foreach_lerp_(parameters, sources, tau)
     for old, new in zip(buffers, originals, strict=True):
         old.copy_(new)
-
-
-def _tensors(root: nn.Module) -> tuple[list[Tensor], list[Tensor]]:
-    """Its parameters and its buffers, each once. torch's own walks are slow: they build names."""
-    modules, parameters, buffers = [root], dict[int, Tensor](), dict[int, Tensor]()
-    for module in modules:
-        own_parameters, own_buffers, children = attribute_tables(module)
-        parameters |= {id(x): x for x in own_parameters.values() if x is not None}
-        buffers |= {id(x): x for x in own_buffers.values() if x is not None}
-        modules += [x for x in children.values() if x is not None and x not in modules]
-    return list(parameters.values()), list(buffers.values())
 
 
 @contextmanager

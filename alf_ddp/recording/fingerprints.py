@@ -2,9 +2,11 @@
 
 import inspect
 import logging
+import operator
 import zlib
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Mapping
+from functools import partial
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -57,12 +59,15 @@ class AttributeGuard:
                     self._watch(vars(holder)[name], key, f"{type(holder).__name__}.{key}")
             elif name not in _TORCHS:
                 self._watch_attribute(holder, name)
+        self._getters = [partial(table.get, name) for table, name, *_ in self._entries.values()]
+        self._values = [value for _, _, value, _ in self._entries.values()]
 
     def find_change(self) -> str | None:
         """The name of one that has changed since. This runs before each play."""
-        for table, name, old, label in self._entries.values():
-            if (new := table.get(name)) is not old and not _is_same_literal(new, old):
-                return label
+        if not all(map(operator.is_, map(operator.call, self._getters), self._values)):
+            for table, name, old, label in self._entries.values():
+                if (new := table.get(name)) is not old and not _is_same_literal(new, old):
+                    return label
         for container, fingerprint, label in self._containers.values():
             if list(_fingerprint(container, id)) != fingerprint:
                 return label

@@ -2,8 +2,9 @@
 
 import itertools
 import math
+import operator
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from enum import IntEnum
 from typing import Any
 
@@ -24,7 +25,7 @@ from alf_ddp.transfers import send
 _MOST_BYTES = 2**26  # a recording keeps all of its tensors, so large ones would only cost memory
 _MOST_BYTES_IN_ALL = 2**30
 _MOST_BRANCHES = 32  # recordings for one shape
-_CHECK_INTERVAL = 256  # plays; before that, the intervals double from 1
+_CHECK_INTERVAL = 1024  # plays, once the checks at plays 1, 4, 16 and so on are that far apart
 _ROUNDING = 1e-3  # of a tensor's largest value: more than another order of adding would explain
 
 _REMEDY = "Read a changing value through alf_ddp.recording.varying or branch"
@@ -44,7 +45,6 @@ class Recorded:
         name: for messages.
         module: the one whose code and attributes `function` uses.
         compiles: use `torch.compile` in place of the kernels as they are.
-        copies: give results in tensors of their own. Otherwise the next call may overwrite them.
         before_recording: must keep other threads away from `module`.
 
     Attributes:
@@ -58,46 +58,45 @@ class Recorded:
         function: Callable[..., Any],
         module: nn.Module,
         compiles: bool = False,
-        copies: bool = False,
         before_recording: Callable[[], None] = lambda: None,
     ) -> None:
         self.refusal: str | None = None
         self.is_broken = False
         self._name, self._function, self._module = name, function, module
-        self._compiles, self._copies, self._before_recording = compiles, copies, before_recording
+        self._compiles, self._before_recording = compiles, before_recording
         self._recordings: dict[Hashable, list[_Recording]] = defaultdict(list)
         self._room = _MOST_BYTES_IN_ALL
         self._tried: set[int] = set()  # the ids of the variants whose first call changed something
 
     def __call__(self, argument: Any, *constants: Hashable, key: Hashable = None) -> Any:
-        """`function(argument, *constants)`. Calls share a recording only if they share a `key`."""
+        """`function(argument, *constants)`. The next call with this `key` may overwrite that."""
         if self.refusal:
             return self._function(argument, *constants)
         inputs = tensors_in(argument)
         variants = self._recordings[key, constants, *[tensor.shape for tensor in inputs]]
         for recording in variants:
-            if all(compute() == result for compute, result in recording.branches):
+            if list(map(operator.call, recording.conditions)) == recording.outcomes:
                 break
         else:
             return self._record(variants, argument, constants)
         if name := recording.guard.find_change():
             self._refuse(f"reads {name}, which changes. {_REMEDY}", is_broken=True)
-        elif name := recording.find_moved():
-            self._refuse(f"reads {name}, which does not stay in its memory")
-        if name:
+        elif list(map(operator.call, recording.addresses)) != recording.first_addresses:
+            self._refuse("reads a parameter or a buffer that does not stay in its memory")
+        if self.refusal:
             return self._function(argument, *constants)
         recording.plays = plays = recording.plays + 1
         if plays == recording.next_check:
-            recording.next_check += min(plays, _CHECK_INTERVAL)
+            recording.next_check += min(3 * plays, _CHECK_INTERVAL)
             host_values: list[Any] = []
             with step_with(listener=host_values):
                 expected = self._function(argument, *constants)
             if not self._check(recording, inputs, host_values, expected):
                 return expected
         else:
-            recording.fill(inputs, [compute() for compute in recording.refills.values()])
+            recording.fill(inputs, map(operator.call, recording.refills.values()))
             recording.run()
-        return map_tensors(Tensor.clone, recording.result) if self._copies else recording.result
+        return recording.result
 
     def check_soon(self) -> None:
         """Has each recording compared with Python when it is next played."""
@@ -128,7 +127,7 @@ class Recorded:
             return expected
         variants.append(recording)
         self._room -= tape.nbytes
-        return map_tensors(Tensor.clone, recording.result)
+        return recording.result
 
     def _check(
         self, recording: "_Recording", inputs: list[Tensor], host_values: list[Any], expected: Any
@@ -170,9 +169,11 @@ class _Recording:
     ) -> None:
         outputs = tensors_in(result)
         operations, needed = tape.needed_for(outputs)
-        owned = dict([*module.named_parameters(), *module.named_buffers()])
-        self._used = [(x, x.data_ptr(), k) for k, x in owned.items() if storage_id(x) in needed]
-        self.guard, self.branches = AttributeGuard(tape.attributes), tape.branches
+        owned = [*module.parameters(), *module.buffers()]
+        self.addresses = [x.data_ptr for x in owned if storage_id(x) in needed]
+        self.first_addresses = list(map(operator.call, self.addresses))
+        self.guard = AttributeGuard(tape.attributes)
+        self.conditions, self.outcomes = list(tape.branches), list(tape.branches.values())
         self.result = map_tensors(Tensor.detach, result)
         self.plays, self.checked, self.next_check = 0, 0, 1
         self.refills, self._fillers = tape.refills, list(map(_filler, tape.refills))
@@ -182,10 +183,7 @@ class _Recording:
             if compiles:
                 self.run = compile_tape(tape.operations, outputs)
 
-    def find_moved(self) -> str | None:
-        return next((name for x, address, name in self._used if x.data_ptr() != address), None)
-
-    def fill(self, inputs: list[Tensor], host_values: list[Any]) -> None:
+    def fill(self, inputs: list[Tensor], host_values: Iterable[Any]) -> None:
         for fill, values in zip(self._fillers, host_values, strict=True):
             fill(values)
         for index, tensor in self._inputs:
@@ -208,7 +206,7 @@ def _compare(played: Any, expected: Any) -> _Match:
         if not (isinstance(one, Tensor) and isinstance(other, Tensor)):
             if repr(one) != repr(other):
                 return _Match.DIFFERENT
-        elif one.numel():
+        elif one.numel() and not (one.is_cpu and one.equal(other)):
             differs = (one != other) & ((one == one) | (other == other))  # NaN equals NaN here
             is_close = (1.0 * one - 1.0 * other).abs() <= _ROUNDING * (1.0 * one).abs().max()
             worst = torch.maximum(worst, differs.any().long() + (differs & ~is_close).any())

@@ -71,7 +71,7 @@ class Tape(TorchDispatchMode):
         self.operations: list[Operation] = []
         self.refills: dict[Tensor, Callable[[], Any]] = {}
         self.host_values: list[Any] = []
-        self.branches: list[tuple[Callable[[], Any], Any]] = []
+        self.branches: dict[Callable[[], Any], Any] = {}
         self.attributes: dict[tuple[int, str], object] = {}
         self.refusal: str | None = None
         self._created: set[int] = set()
@@ -221,7 +221,7 @@ def branch(compute: Callable[[], T]) -> T:
     with off_the_tape():
         result = compute()
     if isinstance(tape := _step.get().listener, Tape):
-        tape.branches.append((compute, result))
+        tape.branches[compute] = result
     return result
 
 

@@ -131,7 +131,7 @@ def _only_acting(algorithm: Algorithm) -> Iterator[None]:
     modes = [(module, module.training) for module in algorithm.modules()]
     algorithm.eval()
     try:
-        with torch.no_grad(), context(**Context()._asdict()):
+        with torch.no_grad(), context(report=Context().report):
             yield
     finally:
         for module, training in modes:

@@ -135,7 +135,7 @@ def _train(job: Job, stop: StopRequest, stack: ExitStack) -> RunResult:
     with patiently("the run folder to be opened"):
         if rank == 0:
             _warn_of_settings(config)
-            writer = stack.enter_context(closing(_open_folder(job, config, engine, saved, horizon)))
+            writer = stack.enter_context(closing(_open_folder(job, engine, saved, horizon)))
             progress = stack.enter_context(closing(Progress(horizon.last_step)))
     reporter = Reporter(engine, recipe.info_keys, writer, progress)
     if saved:
@@ -218,9 +218,7 @@ def _announce_resume(saved: SavedRun, horizon: Horizon, engine: Engine) -> None:
         )
 
 
-def _open_folder(
-    job: Job, config: TrainerConfig, engine: Engine, saved: SavedRun | None, horizon: Horizon
-) -> RunWriter:
+def _open_folder(job: Job, engine: Engine, saved: SavedRun | None, horizon: Horizon) -> RunWriter:
     folder, text, iteration = job.folder, job.config_text, saved.iteration if saved else 0
     if saved:
         saved.keep_later_results(folder)
@@ -236,7 +234,9 @@ def _open_folder(
         record_start(folder, text, job.seed, settings_of(text), **start)
     spaces = engine.environment.observation_space, engine.environment.action_space
     lengths = saved.reporter_state["files"] if saved else None
-    return RunWriter(folder, engine.algorithm, spaces, config.summarize_grads_and_vars, lengths)
+    return RunWriter(
+        folder, engine.algorithm, spaces, engine.plan.summarize_grads_and_vars, lengths
+    )
 
 
 @contextmanager

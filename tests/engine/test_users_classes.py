@@ -65,7 +65,7 @@ def test_the_manuals_algorithm_with_its_own_network_is_recorded_and_has_the_bits
     assert execution("run") == RECORDED
     with counting_calls(SoftQLearning.calc_loss) as calls:
         run(SoftQLearning, "counted")
-    assert calls["calc_loss"] == 8  # of 48
+    assert calls["calc_loss"] == 5  # of 48
 
 
 @recordable

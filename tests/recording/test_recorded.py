@@ -54,15 +54,15 @@ def test_later_results_follow_inputs_and_parameters_and_python_runs_ever_more_ra
     holder = Holder(gradient)
     for _ in range(5):
         assert holder.step(torch.tensor([1.0, 1.0])).tolist() == [2, 4]
-    assert holder.calls() == 4  # to be recorded, and as plays 1, 2 and 4
+    assert holder.calls() == 3  # to be recorded, and as plays 1 and 4
     assert holder.step(torch.tensor([2.0, 0.0])).tolist() == [12, 0]
     with torch.no_grad():
         holder.weight += 1
     assert holder.step(torch.tensor([1.0, 1.0])).tolist() == [4, 6]
-    assert holder.calls() == 4
-    for _ in range(1024 - 6):
+    assert holder.calls() == 3
+    for _ in range(2048 - 6):
         holder.step(ONES)
-    assert holder.calls() == 1 + len([1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 768, 1024])
+    assert holder.calls() == 1 + len([1, 4, 16, 64, 256, 1024, 2048])
 
 
 def test_each_of_any_number_of_shapes_and_constants_has_its_own_recording():
@@ -71,7 +71,7 @@ def test_each_of_any_number_of_shapes_and_constants_has_its_own_recording():
     for _ in range(4):
         for size, factor in cases:
             assert holder.step(torch.ones(size), factor) == size * factor
-    assert holder.calls() == 3 * len(cases)
+    assert holder.calls() == 2 * len(cases)
 
 
 def test_values_from_the_host_are_asked_for_once_at_each_call_in_their_order():
@@ -94,7 +94,7 @@ def test_varying_numbers_and_branches_follow_the_attributes():
     holder = Holder(function)
     for holder.beta in range(16):
         assert holder.step(ONES)[0] == holder.beta**2 + holder.beta % 2 * holder.beta
-    assert holder.calls() == 2 * 4
+    assert holder.calls() == 2 * 3
 
 
 def test_what_is_changed_in_place_starts_anew_in_each_call():
@@ -154,7 +154,7 @@ def test_what_cannot_be_repeated_stays_python_and_says_why(function, reason):
         (lambda self: setattr(self, "beta", 2.0), "Holder.beta"),
         (lambda self: setattr(self, "shared", 2.0), "Holder.shared"),
         (lambda self: setattr(self, "scale", self.scale * 2), "Holder.scale"),
-        (lambda self: setattr(self.scale, "data", self.scale * 2), "scale"),
+        (lambda self: setattr(self.scale, "data", self.scale * 2), "a parameter or a buffer"),
         (lambda self: self.table["a"].insert(0, 2.0), "Holder.table"),
         (lambda self: setattr(self.options, "rate", 2.0), "Holder.options"),
         (lambda self: setattr(self.slotted, "rate", 2.0), "Holder.slotted"),
@@ -177,7 +177,7 @@ def test_an_attribute_that_changes_is_named_before_its_old_value_is_used(change,
     assert not holder.step.refusal
     change(holder)
     assert holder.step(ONES).tolist() == [2, 2]
-    assert f"reads {name}, which" in holder.step.refusal
+    assert f"reads {name}" in holder.step.refusal
     assert "__getattribute__" not in vars(Holder)
 
 
@@ -187,8 +187,9 @@ def test_a_change_that_only_a_check_can_find_is_an_error():
     for _ in range(6):
         holder.step(ONES)
     outside[0] = 2.0
-    holder.step(ONES), holder.step(ONES)
-    with pytest.raises(InputError, match=r"step depends on a Python value .* up to 3 recorded"):
+    for _ in range(10):
+        holder.step(ONES)
+    with pytest.raises(InputError, match=r"step depends on a Python value .* up to 11 recorded"):
         holder.step(ONES)
 
 

@@ -56,7 +56,7 @@ TABLE = {
 
 
 def verdict(calls, steps):
-    """A recorded step may run as Python now and then, to be made and checked: 6 of the first 12."""
+    """A recorded step may run as Python now and then, to be made and to be checked."""
     if calls >= steps:
         return PYTHON
     return RECORDED if 0 < calls <= steps * 2 / 3 else f"unclear: {calls} calls in {steps} steps"
