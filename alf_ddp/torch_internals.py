@@ -54,9 +54,9 @@ def mark_static(tensor: Tensor) -> None:
     torch._dynamo.mark_static_address(tensor)
 
 
-def attribute_tables(module: nn.Module) -> tuple[dict[str, Any], ...]:
-    """Where it keeps its own parameters, buffers and children."""
-    return module._parameters, module._buffers, module._modules
+def attribute_tables(module: object) -> list[dict[str, Any]]:
+    """Where it keeps its own parameters, buffers and children, if it is a module."""
+    return [vars(module).get(name, {}) for name in ("_parameters", "_buffers", "_modules")]
 
 
 def module_tensors(root: nn.Module) -> tuple[list[Tensor], list[Tensor]]:

@@ -1,14 +1,15 @@
 """Where slots stand between two steps."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from alf_ddp.environments import TimeStep
 from alf_ddp.environments.environment import Environment
+from alf_ddp.environments.time_step import TimeStep, map_fields
 from alf_ddp.nesting import map_leaves, map_tensors, tensors_in, with_tensors
 from alf_ddp.randomness import SlotNoise
 
@@ -55,10 +56,7 @@ class Rollout:
 
     def follow(self, whole: "Rollout", state: Any) -> None:
         """Moves to where these slots stand in a rollout of more."""
-        *fields, following = whole.time_step
-        own = self.rows_of(whole, tuple(fields))
-        following = own[0] if following is fields[0] else self.rows_of(whole, following)
-        self.move_to(whole.steps, TimeStep._make((*own, following)), state)
+        self.move_to(whole.steps, map_fields(partial(self.rows_of, whole), whole.time_step), state)
 
     def rows_of(self, whole: "Rollout", nest: Any) -> Any:
         """In memory of their own, since a kernel's bits can depend on alignment."""

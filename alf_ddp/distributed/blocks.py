@@ -60,13 +60,17 @@ class Blocks:
     """
 
     def __init__(self, total: int = 0, threads: int = 1) -> None:
-        self.total, self.mine = total, share(total, rank(), world_size())
+        self.total, self._mine = total, share(total, rank(), world_size())
         self.watch: Context = nullcontext
-        count = min(threads, len(self.mine))
+        count = min(threads, len(self._mine))
         self._threads = [
             ThreadPoolExecutor(1, f"block-{index}", torch.set_num_threads, (1,))
             for index in range(count if count > 1 else 0)
         ]
+
+    def ranges(self, size: int) -> list[range]:
+        """Each of this worker's blocks' part of `range(size)`."""
+        return [share(size, block, self.total) for block in self._mine]
 
     def map(self, function: Callable[..., R], *columns: Iterable[Any]) -> list[R]:
         """Python's `map`, where each column has an entry for each of this worker's blocks."""

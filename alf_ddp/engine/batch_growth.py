@@ -98,11 +98,8 @@ class BatchGrowth:
             self._sizes, self._total = [], 0
 
     def state_dict(self) -> dict[str, Any] | None:
-        return (
-            {"rounds": self._rounds, "growth": self._tuner.state_dict()}
-            if self.noise_scale
-            else None
-        )
+        state = {"rounds": self._rounds, "growth": self._tuner.state_dict()}
+        return state if self.noise_scale else None
 
     def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
         if self.noise_scale and state:

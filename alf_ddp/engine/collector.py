@@ -15,7 +15,6 @@ from alf_ddp.data.records import AlgStep, Experience, joined, stack_steps
 from alf_ddp.data.replay import Replay
 from alf_ddp.data.rollout import Rollout, is_empty
 from alf_ddp.distributed.blocks import Blocks
-from alf_ddp.distributed.collectives import share
 from alf_ddp.engine.execution import Execution
 from alf_ddp.environments import TimeStep
 from alf_ddp.environments.environment import Environment
@@ -60,47 +59,40 @@ class Collector:
         self._act = execution.wrap(self._normalize_and_act, "acting", name, copies=True)
         self.rollout = rollout(environment.slots)
         self._halves = [rollout(slots) for slots in environment.halves]
-        self._parts = [
-            rollout(share(environment.total_slots, b, blocks.total)) for b in blocks.mine
-        ]
+        self._parts = [rollout(slots) for slots in blocks.ranges(environment.total_slots)]
         self.block_rollouts = self._parts or [self.rollout]
         self.replay: Replay | None = None
         self.random_steps = 0.0
 
+    @torch.no_grad()
     def fill_replay(self, length: int) -> None:
-        with torch.no_grad():
-            deque(self._take_steps(length), maxlen=0)
+        for _ in self._take_steps(length):
+            pass
 
     def unroll(self, length: int) -> list[Experience]:
         """Takes `length` steps, and gives each block's."""
-        steps = [
-            [
-                (choice, rollout.time_step)
-                for choice, rollout in zip(choices, self.block_rollouts, strict=True)
-            ]
-            for choices in self._take_steps(length)
-        ]
-        return self._blocks.map(self._as_experience, self.block_rollouts, zip(*steps, strict=True))
+        steps = zip(*self._take_steps(length), strict=True)
+        return self._blocks.map(self._as_experience, self.block_rollouts, steps)
 
-    def _take_steps(self, count: int) -> Iterator[list[_Choice]]:
-        """Gives each block's choice, once all have arrived where it led."""
-        whole = self.rollout
+    def _take_steps(self, count: int) -> Iterator[list[tuple[_Choice, TimeStep]]]:
+        """For each step, each block's choice and what it led to."""
+        whole, rollouts = self.rollout, self.block_rollouts
         for part in self._parts or self._halves:
             part.follow(whole, part.rows_of(whole, whole.state))
         if not is_empty(whole.initial_state):
-            self._blocks.map(self._begin_unroll, self.block_rollouts)
+            self._blocks.map(self._begin_unroll, self._halves or rollouts)
         if self._halves:
             yield from self._overlapped_steps(count)
             return
         for _ in range(count):
-            choices = self._blocks.map(self._choose, self.block_rollouts)
+            choices = self._blocks.map(self._choose, rollouts)
             choice = self._joined_blocks(choices) if self._parts else choices[0]
             self._arrive(self._environment.step(choice.action), choice)
             for part, own in zip(self._parts, choices, strict=False):
                 part.follow(whole, own.state)
-            yield choices
+            yield [(own, x.time_step) for own, x in zip(choices, rollouts, strict=True)]
 
-    def _overlapped_steps(self, count: int) -> Iterator[list[_Choice]]:
+    def _overlapped_steps(self, count: int) -> Iterator[list[tuple[_Choice, TimeStep]]]:
         """One half of the slots steps in the background while the networks choose for the other."""
         environment, under_way = self._environment, deque[_Choice]()
 
@@ -108,8 +100,7 @@ class Collector:
             under_way.append(self._choose(self._halves[index]))
             environment.start_half(index, under_way[-1].action)
 
-        for index, half in enumerate(self._halves):
-            self._begin_unroll(half)
+        for index in range(len(self._halves)):
             start(index)
         for remaining in reversed(range(count)):
             choices = []
@@ -120,7 +111,7 @@ class Collector:
                     start(index)
             choice = joined(choices)
             self._arrive(environment.join_halves([x.time_step for x in self._halves]), choice)
-            yield [choice]
+            yield [(choice, self.rollout.time_step)]
 
     def _begin_unroll(self, rollout: Rollout) -> None:
         """Cuts the state's graph, and asks for the initial state again, which may be learned."""
@@ -130,12 +121,13 @@ class Collector:
 
     def _choose(self, rollout: Rollout) -> _Choice:
         before = rollout.current_state()
-        observation, (action, state, info) = self._act(rollout.noise, (rollout.time_step, before))
+        now = rollout.time_step, before
+        observation, (action, state, info) = self._act(rollout.noise, now, False)
         if rollout.steps < self.random_steps:
             action = _random_like(action, self._environment.action_space, rollout.noise)
         return _Choice(observation, action, state, info, before)
 
-    def _normalize_and_act(self, now: tuple[TimeStep, Any]) -> tuple[Any, AlgStep]:
+    def _normalize_and_act(self, now: tuple[TimeStep, Any], _: bool) -> tuple[Any, AlgStep]:
         time_step = self._algorithm.normalizers.time_step(now[0])
         observation = () if self.replay else time_step.observation  # replay takes the raw one
         return observation, act(self._algorithm, time_step, now[1])
@@ -174,9 +166,8 @@ class Collector:
             result, state = map_tensors(itemgetter(rows), ends[t])
             no = torch.zeros_like(result.is_first)
             result = result._replace(observation=result.next_observation, is_first=no)
-            values[t, rows] = algorithm.estimate_value(
-                algorithm.normalizers.time_step(result), state
-            )
+            result = algorithm.normalizers.time_step(result)
+            values[t, rows] = algorithm.estimate_value(result, state)
         return values
 
 

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Hashable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -39,10 +40,14 @@ class Execution:
         self._recorded: dict[str, Recorded] = {}
         self._obstacle = find_obstacle(algorithm, _STEPS)
         self.is_marked = self._obstacle is None
+        # A step that could be recorded computes in the same way when it is not.
+        self._as_if_recorded: Any = nullcontext
+        if learns_through_unroll(algorithm):
+            self._obstacle = f"{type(algorithm).__name__} learns through the graph of its unroll"
+        elif self.is_marked:
+            self._as_if_recorded = partial(step_with, like=first_weight(algorithm))
         if not plan.record_steps:
             self._obstacle = "TrainerConfig.record_steps is off"
-        elif learns_through_unroll(algorithm):
-            self._obstacle = f"{type(algorithm).__name__} learns through the graph of its unroll"
         for module in algorithm.modules():
             if isinstance(module, Encoder):
                 module.in_bfloat16 = plan.bfloat16
@@ -51,23 +56,17 @@ class Execution:
             for network in _networks(algorithm) if self._obstacle else ():
                 network.compile()
 
-    def wrap(
-        self, function: Callable[..., Any], kind: str, name: str, copies: bool = False
-    ) -> Step:
-        """Wraps a function without side effects, of a nest of tensors and some constants.
+    def wrap(self, function: Step, kind: str, name: str, copies: bool = False) -> Step:
+        """Wraps `function(tensors, is_padding, *constants)`, which has no side effects.
 
-        The result is called as `step(noise, nest, *constants, is_padding=False)`. The algorithm
-        samples from that noise, and unless the rows are padding, their summaries are reported.
+        The result takes a noise before those, from which the algorithm samples. Unless the rows
+        are padding, their summaries are reported.
 
         Args:
             kind: "acting" or "learning".
             name: for messages.
             copies: the results must outlast the next call.
         """
-
-        # A step that could be recorded computes in the same way when it is not.
-        can_record = self.is_marked and not learns_through_unroll(self._algorithm)
-        like = first_weight(self._algorithm) if can_record else None
 
         def with_summaries(nest: Any, is_padding: bool, *constants: Hashable) -> Any:
             entries: list[Entry] = []
@@ -76,23 +75,20 @@ class Execution:
                 if not (is_padding and isinstance(values, Tensor) and values.dim()):
                     entries.append(entry(name, values))
 
-            with (
-                context(report=report),
-                step_with(like=like) if like is not None else nullcontext(),
-            ):
-                return function(nest, *constants), tuple(entries)
+            with context(report=report), self._as_if_recorded():
+                return function(nest, is_padding, *constants), tuple(entries)
 
         recorded = None
         if not self._obstacle:
             options = self._algorithm, self._plan.compile, run_alone
             recorded = self._recorded[kind] = Recorded(name, with_summaries, *options)
 
-        def step(noise: Noise, nest: Any, *constants: Hashable, is_padding: bool = False) -> Any:
+        def step(noise: Noise, nest: Any, *constants: Any) -> Any:
             with context(noise=noise):
                 if recorded:  # a block has its own, whose results the next block leaves alone
-                    result, entries = recorded(nest, is_padding, *constants, key=block_index())
+                    result, entries = recorded(nest, *constants, key=block_index())
                 else:
-                    result, entries = with_summaries(nest, is_padding, *constants)
+                    result, entries = with_summaries(nest, *constants)
             self._summaries.add_entries(entries)
             return map_tensors(Tensor.clone, result) if recorded and copies else result
 

@@ -111,14 +111,10 @@ class Update:
 
     def _run_group(self, parts: int, group: Group) -> _Result:
         in_halves = bool(self._growth.noise_scale) and parts * participants() == 1
-        constants = group.entries, group.is_padding, in_halves
-        return self._wrapped_differentiate(
-            group.noise, group.batch, *constants, is_padding=group.is_padding
-        )
+        batch, noise, entries, is_padding = group
+        return self._wrapped_differentiate(noise, batch, is_padding, entries, in_halves)
 
-    def _differentiate(
-        self, batch: Any, entries: int, is_padding: bool, in_halves: bool
-    ) -> _Result:
+    def _differentiate(self, batch: Any, is_padding: bool, entries: int, halves: bool) -> _Result:
         algorithm = self._algorithm
         with no_sync(algorithm):  # the gradient stays with this worker until the exchange
             if isinstance(algorithm, OffPolicyAlgorithm):
@@ -136,15 +132,14 @@ class Update:
         if is_padding:
             info = info._replace(mask=torch.zeros_like(batch.done))
         first_half: Gradient = ()
-        if in_halves:
+        if halves:
             first = slice(None), slice(info.loss.shape[1] // 2)
             loss = global_mean_loss(info.loss[first], _counted(info)[first], entries)
             first_half = self._gradient_of(loss, keeps_graph=True)
         gradient = self._gradient_of(global_mean_loss(info.loss, info.mask, entries))
         info = map_tensors(Tensor.detach, info)
-        terms = _terms(info)
         size = _counted(info).sum() if is_masked else None
-        return _Result(info, gradient, first_half, size, terms)
+        return _Result(info, gradient, first_half, size, _terms(info))
 
     def _gradient_of(self, loss: Tensor, keeps_graph: bool = False) -> Gradient:
         parameters = self._parameters

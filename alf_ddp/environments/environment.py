@@ -1,6 +1,6 @@
 """A worker's slots as an algorithm meets them: tensors in, a `TimeStep` out."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -14,7 +14,7 @@ from alf_ddp.distributed.stopwatch import ENVIRONMENT, stopwatch
 from alf_ddp.environments.overlapped_slots import OverlappedSlots
 from alf_ddp.environments.recipe import EnvironmentRecipe, open_slots
 from alf_ddp.environments.slots import Episode, Slots, Transition
-from alf_ddp.environments.time_step import TimeStep
+from alf_ddp.environments.time_step import TimeStep, map_fields
 from alf_ddp.nesting import map_leaves, map_tensors
 from alf_ddp.torch_internals import tree_map
 from alf_ddp.transfers import fetch, send
@@ -144,7 +144,7 @@ class Environment:
         """Pixels travel as `uint8`, and only once."""
         if self._is_on_host:
             return time_step
-        return _map_once(partial(map_tensors, partial(send, device=self.device)), time_step)
+        return map_fields(partial(map_tensors, partial(send, device=self.device)), time_step)
 
     def _to_valid(self, action: NDArray[Any]) -> NDArray[Any]:
         """Always a new array, since an environment may change the one that it is given."""
@@ -167,12 +167,4 @@ class Environment:
 
 
 def _joined(parts: Sequence[TimeStep]) -> TimeStep:
-    return _map_once(partial(map_leaves, lambda *tensors: torch.cat(tensors)), *parts)
-
-
-def _map_once(function: Callable[..., Any], *steps: TimeStep) -> TimeStep:
-    """`function` of each field. Where no episode ended, the two observations stay one."""
-    fields = list(zip(*steps, strict=True))
-    mapped = [function(*field) for field in fields[:-1]]
-    is_one = all(step.next_observation is step.observation for step in steps)
-    return TimeStep._make([*mapped, mapped[0] if is_one else function(*fields[-1])])
+    return map_fields(partial(map_leaves, lambda *tensors: torch.cat(tensors)), *parts)

@@ -1,5 +1,6 @@
 """What an algorithm sees of its environments at one step."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -25,3 +26,11 @@ class TimeStep(NamedTuple):
     truncated: Tensor
     is_first: Tensor
     next_observation: Any
+
+
+def map_fields(function: Callable[..., Any], *steps: TimeStep) -> TimeStep:
+    """`function` of each field. Where no episode ended, the two observations stay one."""
+    fields = list(zip(*steps, strict=True))
+    mapped = [function(*field) for field in fields[:-1]]
+    is_one = all(step.next_observation is step.observation for step in steps)
+    return TimeStep._make([*mapped, mapped[0] if is_one else function(*fields[-1])])

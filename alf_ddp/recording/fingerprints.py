@@ -53,12 +53,7 @@ class AttributeGuard:
         self._containers: dict[int, tuple[Any, list[object], str]] = {}
         self._holders = {key for key, _ in reads}
         for (_, name), holder in reads.items():
-            own = attribute_tables(holder) if isinstance(holder, nn.Module) else ()
-            if any(vars(holder).get(name) is table for table in own):  # as a ModuleList reads it
-                for key in vars(holder)[name]:
-                    self._watch(vars(holder)[name], key, f"{type(holder).__name__}.{key}")
-            elif name not in _TORCHS:
-                self._watch_attribute(holder, name)
+            self._watch_attribute(holder, name)
         self._getters = [partial(table.get, name) for table, name, *_ in self._entries.values()]
         self._values = [value for _, _, value, _ in self._entries.values()]
 
@@ -74,21 +69,23 @@ class AttributeGuard:
         return None
 
     def _watch_attribute(self, holder: object, name: str) -> None:
-        label = f"{type(holder).__name__}.{name}"
-        own: list[Any] = [
-            vars(holder),
-            *(attribute_tables(holder) if isinstance(holder, nn.Module) else ()),
-        ]
-        if tables := [table for table in own if name in table]:
-            return self._watch(tables[0], name, label)
-        tables = [vars(kind) for kind in type(holder).__mro__ if name in vars(kind)]
-        methods = list(filter(inspect.isfunction, [inspect.unwrap(x[name]) for x in tables]))
+        owner, own = type(holder).__name__, vars(holder)
+        label, tables = f"{owner}.{name}", attribute_tables(holder)
+        if any(own.get(name) is table for table in tables):  # as a ModuleList reads its members
+            for key in own[name]:
+                self._watch(own[name], key, f"{owner}.{key}")
+        if name in _TORCHS:
+            return
+        if table := next((table for table in (own, *tables) if name in table), None):
+            return self._watch(table, name, label)
+        classes = [vars(kind) for kind in type(holder).__mro__ if name in vars(kind)]
+        methods = list(filter(inspect.isfunction, [inspect.unwrap(x[name]) for x in classes]))
         for method in methods:
             for each in method.__globals__.keys() & method.__code__.co_names:
                 if not (callable(value := method.__globals__[each]) or inspect.ismodule(value)):
                     self._watch(method.__globals__, each, f"the global {each}")
-        for table in [] if methods else [own[0], *tables[:1]]:  # the first would hide the second
-            self._watch(table, name, label)
+        for place in [] if methods else [own, *classes[:1]]:  # the first would hide the second
+            self._watch(place, name, label)
 
     def _watch(self, table: Mapping[str, Any], name: str, label: str) -> None:
         self._entries[id(table), name] = table, name, (value := table.get(name)), label

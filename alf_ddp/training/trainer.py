@@ -94,13 +94,9 @@ def run_loop(
     vote = StopVote(config.checkpoint_interval, stop)
     iteration, last_report, save_is_owed = reporter.iteration, 0.0, False
     while not horizon.is_reached(iteration):
-        progress, remaining = (
-            horizon.progress(engine.environment.env_steps),
-            horizon.remaining(iteration),
-        )
-        iteration += 1
+        remaining, iteration = horizon.remaining(iteration), iteration + 1
         try:
-            engine.iterate(progress, remaining)
+            engine.iterate(horizon.progress(engine.environment.env_steps), remaining)
         except NotFinite as error:
             reporter.report(iteration, summarize=True)
             raise NotFinite(
