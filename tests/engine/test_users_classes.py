@@ -172,7 +172,7 @@ def test_parameters_may_be_frozen_and_thawed_in_a_recorded_run():
 @recordable
 class Standardized(SoftQLearning):
     def calc_loss(self, batch):
-        with frozen(self.target):
+        with frozen(self.q):  # the other blocks, which run meanwhile, must still train it
             weight = standardize(batch.info[1]).exp()
         return LossInfo(weight * super().calc_loss(batch).loss)
 
