@@ -92,9 +92,15 @@ class WideLinear(nn.Linear):
             and not torch.is_autocast_enabled("cpu")
         ):
             return super().forward(inputs)
-        state = id(weight), version(weight), weight.data_ptr(), weight.dtype
-        by_block, block = _collectors.setdefault(self, {}), block_index()
-        if by_block.get(block, (None,))[0] != state:
-            factors = _Factors()
-            by_block[block] = state, _Collect.apply(weight, factors), factors
-        return _Step.apply(inputs, weight, self.bias, *by_block[block][1:])
+        return _Step.apply(inputs, weight, self.bias, *_collector(self))
+
+
+def _collector(layer: WideLinear) -> tuple[Tensor, _Factors]:
+    """Outside the class, since a recording takes the globals that methods name to be constant."""
+    weight = layer.weight
+    state = id(weight), version(weight), weight.data_ptr(), weight.dtype
+    by_block, block = _collectors.setdefault(layer, {}), block_index()
+    if by_block.get(block, (None,))[0] != state:
+        factors = _Factors()
+        by_block[block] = state, _Collect.apply(weight, factors), factors
+    return by_block[block][1:]
