@@ -21,6 +21,12 @@ _EXTRAS = {
 }
 
 
+MOST_EPISODES = 10**7  # of one evaluation
+MOST_PROCESSES = 4096  # workers that one command starts, and threads of one worker
+
+_LONGEST_MESSAGE = 1000
+
+
 class InputError(ValueError):
     """A flag, file or setting cannot be used. Commands exit with 2."""
 
@@ -48,14 +54,23 @@ def describe(error: BaseException) -> str:
     """An error in a line: ours as it is, any other with its type and where it arose."""
     # gin appends its own call stack to whatever passes through a configurable.
     message = str(error).split("\n  In call to configurable")[0].strip()
+    if len(message) > _LONGEST_MESSAGE:  # it repeats a long value
+        message = f"{message[:350]} ... {message[-250:]}"
     if isinstance(error, InputError | TrainingError):
         return message
+    if isinstance(error, MemoryError):
+        message = f"{message or 'there is not enough memory'}. Lower the sizes in the settings"
     text = f"{type(error).__name__}: {message}" if message else type(error).__name__
-    libraries = ("<", str(Path(__file__).parent), *map(sysconfig.get_path, ("stdlib", "purelib")))
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        if not frame.filename.startswith(libraries) and frame.filename.endswith(".py"):
+        if frame.filename.endswith(".py") and not is_installed(frame.filename):
             return f"{text} ({frame.filename}, line {frame.lineno})"
     return text
+
+
+def is_installed(filename: str) -> bool:
+    """Whether a source file is a library's, and not the user's."""
+    folders = str(Path(__file__).parent), *map(sysconfig.get_path, ("stdlib", "purelib"))
+    return filename.startswith(folders)
 
 
 def what_is_wrong(error: Exception) -> str:
@@ -88,9 +103,11 @@ def import_extra(module: str, purpose: str, extra: str) -> Any:
         raise missing_extra(purpose, extra) from error
 
 
-def check_integer(name: str, value: object, minimum: int) -> None:
+def check_integer(name: str, value: object, minimum: int, maximum: float = math.inf) -> None:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
         raise InputError(f"{name} is {value!r}; it must be a whole number, at least {minimum}.")
+    if int(value) > maximum:
+        raise InputError(f"{name} is {int(value):,}, and the limit is {maximum:,}. Lower it.")
 
 
 def check_number(name: str, value: object, low: float = 0, high: float = math.inf) -> None:

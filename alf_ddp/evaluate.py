@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from absl import flags
 
 from alf_ddp.command import find_users_modules, require_root_dir, run_command
-from alf_ddp.errors import check_integer, printable
+from alf_ddp.errors import MOST_EPISODES, check_integer, printable
 
 _FLAGS = flags.FlagValues()
 flags.DEFINE_string("root_dir", None, "The run's folder.", _FLAGS)
@@ -21,7 +21,7 @@ flags.DEFINE_string("video", None, "Film the first episode: .mp4, .webm or .gif.
 
 def _evaluate(arguments: list[str]) -> None:
     require_root_dir(arguments, _FLAGS.root_dir)
-    check_integer("--num_episodes", _FLAGS.num_episodes, 1)
+    check_integer("--num_episodes", _FLAGS.num_episodes, 1, MOST_EPISODES)
     find_users_modules()
 
     # Imported late, so that --help and a wrong flag do not wait for torch.

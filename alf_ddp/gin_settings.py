@@ -30,9 +30,9 @@ def read_settings(text: str) -> dict[str, str]:
                     settings[f"{name}.{statement.arg_name}"] = statement.value
                 else:
                     macros[f"%{name}"] = statement.value
-    except (SyntaxError, tokenize.TokenError) as error:
+        return {name: repr(_normalized(value, macros)) for name, value in settings.items()}
+    except (SyntaxError, tokenize.TokenError, RecursionError, MemoryError) as error:
         raise ValueError("it is not in gin's syntax") from error
-    return {name: repr(_normalized(value, macros)) for name, value in settings.items()}
 
 
 def _normalized(value: Any, macros: dict[str, Any]) -> Any:

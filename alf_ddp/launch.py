@@ -11,7 +11,14 @@ from pathlib import Path
 from absl import flags
 
 from alf_ddp.command import run_command
-from alf_ddp.errors import InputError, check_integer, check_positive, printable, suggest
+from alf_ddp.errors import (
+    MOST_PROCESSES,
+    InputError,
+    check_integer,
+    check_positive,
+    printable,
+    suggest,
+)
 
 _FLAGS = flags.FlagValues()
 flags.DEFINE_integer("num_workers", 1, "How many processes run the script.", flag_values=_FLAGS)
@@ -35,11 +42,11 @@ def _launch(command: Sequence[str], _: list[str]) -> None:
     if not (script := Path(command[0])).is_file():
         nearby = suggest(str(script), map(str, script.parent.glob("*.py")))
         raise InputError(f"There is no script {printable(command[0])}.{printable(nearby)}")
-    check_integer("--num_workers", _FLAGS.num_workers, 1)
+    check_integer("--num_workers", _FLAGS.num_workers, 1, MOST_PROCESSES)
     check_integer("--max_restarts", _FLAGS.max_restarts, 0)
     check_positive("--collective_timeout", _FLAGS.collective_timeout)
     if _FLAGS.threads_per_worker is not None:
-        check_integer("--threads_per_worker", _FLAGS.threads_per_worker, 1)
+        check_integer("--threads_per_worker", _FLAGS.threads_per_worker, 1, MOST_PROCESSES)
 
     from alf_ddp.adaptive.workers import launch_script
 

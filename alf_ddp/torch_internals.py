@@ -1,28 +1,93 @@
-"""Every private name of torch that the package uses. A new torch may change any of them."""
+"""Every private name of torch that the package uses. A new torch may change any of them.
 
-from typing import Any
+Each is looked for as this loads. Where one is missing, what depends on it takes a slower way. Only
+pytree, a tensor's version and a module's own tables have no substitute.
+"""
+
+from collections.abc import Callable, Sequence
+from operator import attrgetter
+from typing import Any, Literal
 
 import torch
 import torch.multiprocessing
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
-from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_flatten_with_path as tree_flatten_with_path
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map as tree_map
 from torch.utils._pytree import tree_map_only as tree_map_only
 
-without_dispatch_modes = _disable_current_modes
-current_backward_pass = torch._C._current_graph_task_id  # its id; -1 outside any
-after_backward_pass = torch.autograd.Variable._execution_engine.queue_callback
+Feature = Literal[
+    "recording",
+    "backward hooks",
+    "the direct exchange",
+    "fused Adam",
+    "kernels over many tensors",
+    "the kill of orphans",
+]
 
-foreach_add_, foreach_copy_ = torch._foreach_add_, torch._foreach_copy_
-foreach_lerp_, foreach_mul_ = torch._foreach_lerp_, torch._foreach_mul_
-foreach_norm, fused_adam_ = torch._foreach_norm, torch._fused_adam_
-KERNEL_BINDINGS = torch._C._VariableFunctions, torch._C._nn
+_missing: dict[str, Feature] = {}
 
-BatchNorm, Dropout = nn.modules.batchnorm._BatchNorm, nn.modules.dropout._DropoutNd
-NormWithStatistics = nn.modules.batchnorm._NormBase
+
+def _find(path: str, feature: Feature, substitute: Any = None) -> Any:
+    try:
+        return attrgetter(path)(torch)
+    except AttributeError:
+        _missing[f"torch.{path}"] = feature
+        return substitute
+
+
+def lacking(feature: Feature) -> str | None:
+    """Why this torch cannot have it; None if it can."""
+    names = [name for name, needs in _missing.items() if needs == feature]
+    return f"torch {torch.__version__} lacks {names[0]}" if names else None
+
+
+def missing_names_warning() -> str | None:
+    if not _missing:
+        return None
+    return (
+        f"torch {torch.__version__} lacks {', '.join(_missing)}. The run goes without "
+        f"{' and '.join(dict.fromkeys(_missing.values()))}, and may be slower. torch 2.13 has all."
+    )
+
+
+def _foreach(name: str, method: Callable[..., Any]) -> Any:
+    def one_by_one(tensors: Sequence[Tensor], *others: Any, **options: Any) -> list[Tensor]:
+        lists = [x if isinstance(x, list | tuple) else [x] * len(tensors) for x in others]
+        return [method(*each, **options) for each in zip(tensors, *lists, strict=True)]
+
+    return _find(f"_foreach_{name}", "kernels over many tensors", one_by_one)
+
+
+TorchDispatchMode: Any = _find("utils._python_dispatch.TorchDispatchMode", "recording", object)
+without_dispatch_modes = _find("utils._python_dispatch._disable_current_modes", "recording")
+KERNEL_BINDINGS = _find("_C._VariableFunctions", "recording"), _find("_C._nn", "recording")
+_find("ops.aten.neg.default._schema", "recording")
+_find("ops.aten.neg.default._op", "recording")
+_find("UntypedStorage._cdata", "recording")
+_find("distributions.Distribution._validate_args", "recording")
+_has_global_hooks = _find("nn.modules.module._has_any_global_hook", "recording", lambda: False)
+
+# The id of the running pass; -1 outside any.
+current_backward_pass = _find("_C._current_graph_task_id", "backward hooks", lambda: -1)
+after_backward_pass = _find("autograd.Variable._execution_engine.queue_callback", "backward hooks")
+_reset_reducer = _find("distributed.Reducer._reset_state", "the direct exchange", lambda _: None)
+_report_to_reducer = _find("distributed.Reducer._autograd_hook", "the direct exchange")
+
+foreach_add_, foreach_copy_ = _foreach("add_", Tensor.add_), _foreach("copy_", Tensor.copy_)
+foreach_lerp_, foreach_mul_ = _foreach("lerp_", Tensor.lerp_), _foreach("mul_", Tensor.mul_)
+foreach_norm = _foreach("norm", torch.linalg.vector_norm)
+fused_adam_ = _find("_fused_adam_", "fused Adam")
+
+# Does nothing outside Linux.
+signal_when_parent_dies = _find(
+    "multiprocessing._prctl_pr_set_pdeathsig", "the kill of orphans", lambda _: None
+)
+
+# Their names are private, but not their subclasses'.
+BatchNorm: Any = nn.SyncBatchNorm.__base__
+Dropout: Any = nn.Dropout.__base__
+NormWithStatistics: Any = BatchNorm.__base__
 MODULE_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
 
 # Attributes by which GradScaler and the schedulers know an optimizer, or its `step`.
@@ -30,10 +95,13 @@ UNSCALES_ITSELF, HAS_STEPPED = "_step_supports_amp_scaling", "_opt_called"
 KNOWN_TO_SCHEDULERS = "_wrapped_by_lr_sched"
 
 _HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+_TENSOR_HOOKS = "_backward_hooks", "_post_accumulate_grad_hooks"
+_STEP_HOOKS = "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"
 
 
 def storage_id(tensor: Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)
+    storage = tensor.untyped_storage()
+    return int(getattr(storage, "_cdata", 0) or storage.data_ptr())
 
 
 def version(tensor: Tensor) -> int:
@@ -51,7 +119,9 @@ def unwrapped(kernel: Any) -> Any:
 
 
 def mark_static(tensor: Tensor) -> None:
-    torch._dynamo.mark_static_address(tensor)
+    import torch._dynamo  # slow to import
+
+    getattr(torch._dynamo, "mark_static_address", id)(tensor)
 
 
 def attribute_tables(module: object) -> list[dict[str, Any]]:
@@ -72,14 +142,15 @@ def module_tensors(root: nn.Module) -> tuple[list[Tensor], list[Tensor]]:
 
 def has_hooks(module: nn.Module) -> bool:
     """Whether a hook runs when it is called, or in the backward pass through its own parameters."""
-    hooks = [getattr(module, name) for name in _HOOKS]
+    # A table that has moved may hold any.
+    hooks = [getattr(module, name, True) for name in _HOOKS]
     for parameter in module.parameters(recurse=False):
-        hooks += [parameter._backward_hooks, parameter._post_accumulate_grad_hooks]
-    return any(hooks) or bool(nn.modules.module._has_any_global_hook())
+        hooks += [getattr(parameter, name, True) for name in _TENSOR_HOOKS]
+    return any(hooks) or bool(_has_global_hooks())
 
 
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
-    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+    return any(getattr(optimizer, name, True) for name in _STEP_HOOKS)
 
 
 def validates_distributions() -> bool:
@@ -92,13 +163,9 @@ def set_normalized_logits(categorical: torch.distributions.Categorical, logits: 
 
 
 def reset_reducer(ddp: nn.parallel.DistributedDataParallel) -> None:
-    ddp.reducer._reset_state()
+    _reset_reducer(ddp.reducer)
 
 
 def mark_gradient_ready(ddp: nn.parallel.DistributedDataParallel, index: int) -> None:
     """What autograd tells the reducer once a parameter's `.grad` is written."""
-    ddp.reducer._autograd_hook(index)
-
-
-def signal_when_parent_dies(number: int) -> None:
-    torch.multiprocessing._prctl_pr_set_pdeathsig(number)  # type: ignore[attr-defined]
+    _report_to_reducer(ddp.reducer, index)

@@ -1,6 +1,11 @@
 # From the repository's root:  docker build -f deploy/Dockerfile -t alf-ddp .
 FROM python:3.11-slim-bookworm
 
+# For TrainerConfig.compile: Triton needs a C compiler, and the CPU's kernels one for C++.
+# hadolint ignore=DL3008
+RUN apt-get update && apt-get install --yes --no-install-recommends g++ \
+    && rm -rf /var/lib/apt/lists/*
+
 # All hosts need the same versions, so these are the pinned ones. torch has a layer of its own,
 # which changes to the code leave alone.
 WORKDIR /src

@@ -7,7 +7,6 @@ Stop it at any time. The same command resumes it, on any number of workers.
 """
 
 import argparse
-import codecs
 import math
 import sys
 import zlib
@@ -15,6 +14,7 @@ from collections import Counter
 from pathlib import Path
 
 import torch
+from bs4 import UnicodeDammit
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -96,11 +96,7 @@ def read_tokens(path: Path, words: bool) -> Tensor:
         content = path.read_bytes()
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}. Name a text file.") from None
-    is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = content.decode("utf-16" if is_wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = content.decode("cp1252", errors="replace")
+    text = UnicodeDammit(content, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
     if "\0" in text:
         raise InputError(f"{path} is not plain text. Save it as UTF-8.")
     text = text.replace("\r\n", "\n").replace("\r", "\n")

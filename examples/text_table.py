@@ -3,7 +3,6 @@
 A row is read, or refused with its line number. Whatever had to be assumed is in `Table.notes`.
 """
 
-import codecs
 import csv
 import io
 import os
@@ -12,6 +11,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
+
+from bs4 import UnicodeDammit
 
 from alf_ddp.errors import InputError, suggest
 
@@ -127,24 +128,21 @@ def _decode(path: Path, encoding: str | None, notes: list[str]) -> str:
         data = path.read_bytes()
     except OSError as error:
         raise InputError(f"{error.strerror}. Give the path of a CSV or TSV file.") from None
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif b"\0" in data and not encoding:
+    if encoding:
+        try:
+            return data.decode(encoding).removeprefix("\ufeff")
+        except (LookupError, UnicodeDecodeError) as error:
+            raise InputError(
+                f"--encoding {encoding} does not fit ({error}). Try another."
+            ) from None
+    text = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"])
+    if "\0" in text.unicode_markup:
         raise InputError("this is not plain text. Save it as CSV UTF-8, or give its --encoding.")
-    elif not encoding and not data.isascii() and data.decode(errors="ignore").isascii():
-        # Accents, and none of them valid UTF-8: the CSV of Excel on Windows.
-        encoding = "cp1252"
-        notes.append("not UTF-8, so read as Windows-1252. If it is not, give its --encoding.")
-    try:
-        return data.decode(encoding or "utf-8").removeprefix("\ufeff")
-    except LookupError:
-        raise InputError(f"--encoding {encoding} is unknown. Try utf-8 or cp1252.") from None
-    except UnicodeDecodeError as error:
-        line = data[: error.start].decode(encoding or "utf-8", "replace").count("\n") + 1
-        raise InputError(
-            f"line {line} is not {encoding or 'utf-8'}. Save the file as CSV UTF-8, "
-            "or give its --encoding."
-        ) from None
+    if data and not text.original_encoding.startswith("utf-"):
+        notes.append(
+            f"read as {text.original_encoding.title()}. If it is not, give its --encoding."
+        )
+    return text.unicode_markup
 
 
 def _key(name: str) -> str:

@@ -11,7 +11,8 @@ def start_engine(ctor, recipe, device="cpu", **settings):
     config = TrainerConfig(algorithm_ctor=ctor, **settings)
     size = recipe.num_parallel_environments
     environment = open_environment(recipe, 0, range(size), device, getattr(torch, config.dtype))
-    algorithm = build_algorithm(config, environment.observation_space, environment.action_space, 0)
+    spaces = environment.observation_space, environment.action_space
+    algorithm, _ = build_algorithm(config, spaces, 0)
     engine = Engine(algorithm.to(device), environment, make_plan(config, algorithm, size), seed=0)
     engine.start()
     return engine

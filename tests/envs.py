@@ -99,6 +99,31 @@ class OwnQNetwork(nn.Module):
         return self.last(self.mine(observation).sin()).view(len(observation), -1), state
 
 
+class Appended(gymnasium.ObservationWrapper):
+    """Unknown to gin."""
+
+    def __init__(self, env, value):
+        super().__init__(env)
+        self.observation_space = spaces.Box(-np.inf, np.inf, (env.observation_space.shape[0] + 1,))
+        self._value = value
+
+    def observation(self, observation):
+        return np.append(observation, self._value)
+
+
+class Board(gymnasium.Env):
+    """Five moves on 8x8 squares with 12 planes."""
+
+    observation_space, action_space = spaces.Box(0, 1, (8, 8, 12)), spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.np_random.random((8, 8, 12), np.float32), {}
+
+    def step(self, action):
+        return self.np_random.random((8, 8, 12), np.float32), float(action), False, False, {}
+
+
 @gin.configurable
 class Paced(gymnasium.Wrapper):
     """Takes its time while there is a file called slowly."""
@@ -132,6 +157,7 @@ class Faulty(gymnasium.Wrapper):
         return observation, reward, *rest
 
 
+gymnasium.register("Board-v0", Board, max_episode_steps=5)
 gymnasium.register("Dials-v0", Dials, disable_env_checker=True)
 gymnasium.register("Mixed-v0", Mixed, disable_env_checker=True)
 gymnasium.register("Counter-v0", Counter, disable_env_checker=True)

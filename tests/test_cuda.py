@@ -13,11 +13,13 @@ from alf_ddp import activate_ddp
 from alf_ddp.algorithms import ActorCriticAlgorithm, PPOAlgorithm, SacAlgorithm
 from alf_ddp.distributed.launch import launch
 from alf_ddp.environments import create_environment
+from alf_ddp.networks import ActorDistributionNetwork
 from alf_ddp.train import main
 from alf_ddp.training import TrainerConfig, train
 from tests.adaptive.loops import adaptive_regression
-from tests.commands import ROOT, assert_same_run, gin_flags, metrics, train_here
+from tests.commands import ROOT, assert_same_run, execution, gin_flags, metrics, train_here, weights
 from tests.distributed.uses import USES, gradients, make_input, make_net, mean_of_separate_runs
+from tests.toys import convolutional, pixels, toys, train_briefly
 from tests.training.test_equivalence import FLAGS
 from tests.training.test_resume import flags
 
@@ -160,3 +162,20 @@ def test_the_batched_example_learns_on_a_card(option):
     train_on_a_card([*gin_flags(example, f"TrainerConfig.{option}"), "--profile"], "run")
     assert metrics("run")[-1]["info/success"] > 0.9
     assert '"kernel"' in Path("run/profile/worker-0.json").read_text()
+
+
+def test_float32_convolutions_are_recorded_repeat_their_bits_and_are_near_the_cpus():
+    run = partial(train_briefly, toys(pixels(4, 20, 20)), ctor=convolutional(), record_steps=True)
+    run("cpu")
+    for folder in ("first", "second"):
+        run(folder, flags={"device": "cuda"})
+    assert_same_run("second", "first", tolerance=0)
+    assert execution("first")["learning"] == "recorded"
+    torch.testing.assert_close(weights("first"), weights("cpu"), rtol=0, atol=1e-4)
+
+
+def test_a_gru_compiles():
+    actor = partial(ActorDistributionNetwork, gru_hidden_size=8)
+    ctor = partial(PPOAlgorithm, actor_network_ctor=actor)
+    train_briefly(toys(), ctor=ctor, flags={"device": "cuda"}, record_steps=True, compile=True)
+    assert execution("run")["learning"] == "compiled"

@@ -21,6 +21,7 @@ LAYERS = [
     *(
         "gin_settings",
         "run_folder",
+        "text_files",
         "nesting",
         "transfers",
         "randomness",

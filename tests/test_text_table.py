@@ -52,6 +52,16 @@ def test_what_was_assumed_is_noted():
     assert "1 of 3 rows, first at line 4" in breaks
 
 
+def test_a_file_that_is_utf8_only_in_part_gets_the_note():
+    assert "Windows-1252" in read("text,label\né,x\n".encode() + b"\xe9,y\n").notes[0]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-9"])
+def test_a_given_encoding_that_does_not_fit_is_refused(encoding):
+    with pytest.raises(InputError, match=f"--encoding {encoding} does not fit"):
+        read(PLAIN.encode("cp1252"), encoding=encoding)
+
+
 def test_a_given_encoding_is_used():
     table = read("text,label\n良い,好\n".encode("shift_jis"), encoding="shift_jis")
     assert values(table) == [("良い", "好")]
@@ -91,7 +101,6 @@ def test_one_column_keeps_its_commas_and_a_long_text():
         ('text,label\n"a,x\nb,y\nc",x\n', "quotes join lines 2 to 4"),
         ('label,text\nx,"a\ny,b"\ny,c\n', "quotes join lines 2 to 3"),
         ('text\tlabel\tnote\n"a\tx\nb"\tx\n', "quotes join lines 2 to 3"),
-        ("text,label\né,x\n".encode() + b"\xe9,y\n", "line 3 is not utf-8"),
         (b"PK\x03\x04\x14\0\0", "not plain text"),
     ],
 )

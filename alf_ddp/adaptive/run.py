@@ -77,7 +77,7 @@ class Run:
         self._loop: Loop | None = None
         self._trained_on: LocalBatch | None = None
         self._is_resuming = False  # until the script is back where it was saved
-        self._save_is_owed = False
+        self._save_is_owed = self._has_warned = False
         self._steps_at_start = self._steps_at_batch = self._steps_at_save = 0
         self._gradients_are_clean = True
         self._step_began = 0.0
@@ -234,6 +234,14 @@ class Run:
             raise InputError(
                 "The optimizer stepped in a loop that is taken for evaluation, and cannot resume. "
                 'Train on the dataset named "train", and not under torch.no_grad().'
+            )
+        if self._loop is None and not self._has_warned and world_size() > 1 and rank() == 0:
+            self._has_warned = True
+            _log.warning(
+                "The optimizer stepped outside a loop over an AdaptiveDataIterator. A plain "
+                "DataLoader gives each of the %d workers all of the data, unless you have split "
+                "it, and cannot resume within an epoch. Use AdaptiveDataIterator in its place.",
+                world_size(),
             )
         if self._is_resuming and self._position.latest is not None:
             raise InputError(

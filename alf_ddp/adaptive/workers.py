@@ -87,5 +87,7 @@ def join_on(request: str | torch.device, timeout: float) -> torch.device:
     devices = choose_devices(str(request), local_workers)
     if devices[index] != "cpu":
         torch.cuda.set_device(devices[index])
-    join(timeout, choose_backend(devices))
+    join(timeout, backend := choose_backend(devices))
+    if collectives.in_group():
+        group.use_backend(backend)
     return torch.device(devices[index])

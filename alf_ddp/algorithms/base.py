@@ -13,7 +13,7 @@ from gymnasium import Space
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from alf_ddp.data.records import AlgStep, Experience, LossInfo
+from alf_ddp.data.records import AlgStep, Experience, LossInfo, Transitions
 from alf_ddp.distributed import activate_ddp, data_distributed
 from alf_ddp.distributed.collectives import in_group
 from alf_ddp.environments import TimeStep
@@ -220,8 +220,12 @@ class OffPolicyAlgorithm(Algorithm):
     ) -> None:
         super().__init__(optimizer)
         check_number(f"{type(self).__name__}.gamma", gamma, 0, 1)
-        check_integer(f"{type(self).__name__}.n_step", n_step, 1)
+        check_integer(f"{type(self).__name__}.n_step", n_step, 1, 10_000)
         self.gamma, self.n_step = gamma, n_step
+
+    def preprocess_experience(self, experience: Transitions) -> Transitions:
+        """Changes each minibatch, `[T, B]`, after the normalizers and before `train_step`."""
+        return experience
 
 
 def defines(algorithm: Algorithm, method: str) -> bool:

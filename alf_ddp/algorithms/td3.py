@@ -67,7 +67,7 @@ class Td3Algorithm(OffPolicyAlgorithm):
         check_schedule("Td3Algorithm.exploration_noise", exploration_noise)
         check_number("Td3Algorithm.target_noise", target_noise)
         check_number("Td3Algorithm.target_noise_clip", target_noise_clip)
-        check_integer("Td3Algorithm.num_critics", num_critics, 1)
+        check_integer("Td3Algorithm.num_critics", num_critics, 1, 1000)
         check_integer("Td3Algorithm.policy_delay", policy_delay, 1)
         check_tau("Td3Algorithm.target_update_tau", target_update_tau)
         self.exploration_noise, self.policy_delay = exploration_noise, policy_delay

@@ -197,7 +197,11 @@ def _manifest(path: Path) -> dict[str, dict[str, int]]:
 def _find_damage(path: Path) -> str | None:
     """What is wrong with this worker's share of the files."""
     try:
-        for name, expected in list(_manifest(path).items())[rank() :: world_size()]:
+        files = _manifest(path)
+        parts = [(x.name, f"{x.stem}.json") for x in path.glob("[!.]*.safetensors")]
+        if not files or any(name not in files for part in parts for name in part):
+            return f"{_MANIFEST} does not list all of its files"
+        for name, expected in list(files.items())[rank() :: world_size()]:
             checksum = 0
             with (path / name).open("rb") as file:
                 while chunk := file.read(_CHUNK_BYTES):

@@ -1,11 +1,9 @@
 """Collectives that say what they waited for when they fail, and do nothing for a lone process."""
 
-import atexit
-import functools
 import math
 import re
 import threading
-import time
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar, cast
@@ -14,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from alf_ddp.distributed.stopwatch import stopwatch
-from alf_ddp.errors import InputError, TrainingError
+from alf_ddp.errors import InputError, TrainingError, printable
 
 T = TypeVar("T")
 
@@ -22,6 +20,9 @@ _CPU = torch.device("cpu")
 _HEARTBEAT_SECONDS = 0.2
 # When one collective times out, others in flight get the second text, which names no source file.
 _FROM_GLOO = re.compile("gloo/transport|Application timeout caused pair closure")
+_PEER_IS_GONE = re.compile("remote process exited|closed by|reset by|ncclRemoteError|Broken pipe")
+
+_cpu_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
 class WorkerTimeout(TrainingError):
@@ -44,10 +45,17 @@ def world_size() -> int:
     return dist.get_world_size() if in_group() else 1
 
 
-@functools.cache
-def pause_at_exit() -> None:
-    """gloo's threads need the interpreter to let go of their last tensors, and abort without it."""
-    atexit.register(time.sleep, 0.2)
+def group_for(device: torch.device) -> Any:
+    """None, for the default group, unless that is NCCL's alone and `device` is the CPU.
+
+    A gloo group is then made beside it, by all workers, as they come to the same collective.
+    """
+    if device.type != "cpu":
+        return None
+    if (world := dist.group.WORLD) not in _cpu_groups:
+        has_cpu = "cpu:" in dist.get_backend_config()
+        _cpu_groups[world] = None if has_cpu else dist.new_group(backend="gloo")
+    return _cpu_groups[world]
 
 
 def share(total: int, worker: int, num_workers: int) -> range:
@@ -67,9 +75,17 @@ def waiting_for(what: str) -> Iterator[None]:
         text = str(error)
         if not isinstance(error, dist.DistError) and not _FROM_GLOO.search(text):
             raise
-        if re.search(r"timed out|timeout", text, re.IGNORECASE):
-            raise _timeout(what) from error
-        raise WorkerLost(f"worker {rank()} lost the others while waiting for {what}.") from error
+        # NCCL names the cause in its last line. Any C++ stack follows that.
+        said = printable(" ".join(text.partition("Exception raised from")[0].split()))
+        if re.search(r"timed out|timeout", said, re.IGNORECASE):
+            raise _timeout(what, said if "NCCL" in said.upper() else "") from error
+        if isinstance(error, dist.DistBackendError) and not _PEER_IS_GONE.search(said):
+            raise TrainingError(
+                f"worker {rank()} failed while waiting for {what}: {said}"
+            ) from error
+        raise WorkerLost(
+            f"worker {rank()} lost the others while waiting for {what}: {said}"
+        ) from error
 
 
 @contextmanager
@@ -79,10 +95,10 @@ def exchanging(what: str, device: torch.device = _CPU) -> Iterator[None]:
         yield
 
 
-def _timeout(what: str) -> WorkerTimeout:
+def _timeout(what: str, said: str = "") -> WorkerTimeout:
     return WorkerTimeout(
         f"worker {rank()} timed out waiting for {what}: another worker is frozen. "
-        "If it is only slow, raise --collective_timeout."
+        "If it is only slow, raise --collective_timeout." + (said and f" {said}")
     )
 
 
@@ -99,7 +115,7 @@ def all_max(tensor: torch.Tensor, what: str) -> torch.Tensor:
 def _all_reduce(tensor: torch.Tensor, op: Any, what: str) -> torch.Tensor:
     if world_size() > 1:
         with exchanging(what, tensor.device):
-            dist.all_reduce(tensor, op)
+            dist.all_reduce(tensor, op, group_for(tensor.device))
     return tensor
 
 
@@ -108,7 +124,7 @@ def all_gather(value: T, what: str) -> list[T]:
     values = [value] * world_size()
     if len(values) > 1:
         with exchanging(what):
-            dist.all_gather_object(values, value)
+            dist.all_gather_object(values, value, group_for(_CPU))
     return values
 
 
@@ -117,7 +133,7 @@ def copy_from_first_worker(tensors: Iterable[torch.Tensor], what: str) -> None:
         for tensor in tensors:
             # Through .data, so that a graph that already holds the tensor stays usable.
             received = tensor.data.contiguous()
-            dist.broadcast(received, src=0)
+            dist.broadcast(received, 0, group_for(received.device))
             tensor.data.copy_(received)
 
 
@@ -131,6 +147,8 @@ def patiently(what: str, limit: float = math.inf) -> Iterator[None]:
     if world_size() == 1:
         yield
         return
+    with waiting_for(what):
+        group = group_for(_CPU)
     done = threading.Event()
     errors: list[Exception] = []
     abandoned = False
@@ -142,7 +160,7 @@ def patiently(what: str, limit: float = math.inf) -> Iterator[None]:
                 if abandoned:
                     return
                 with waiting_for(what):  # not timed: the worker's own thread is at work
-                    dist.all_reduce(busy, dist.ReduceOp.MAX)
+                    dist.all_reduce(busy, dist.ReduceOp.MAX, group)
                 if not busy:
                     return
         except Exception as error:

@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from alf_ddp.distributed import collectives
+from alf_ddp.distributed.leaving import leave_at_exit
 from alf_ddp.distributed.proxy import Proxy
 from alf_ddp.errors import InputError
 
@@ -101,7 +102,7 @@ def activate_ddp(
     if reserved := sorted(_RESERVED_OPTIONS.intersection(ddp_options)):
         raise InputError(f"@data_distributed sets {', '.join(reserved)} itself; leave it out.")
     take_first_workers_tensors(module)
-    collectives.pause_at_exit()
+    leave_at_exit(_release_proxies)
     _proxy(module).activate(comm_hook, ddp_options)
     cast(Any, module)._ddp_activated_rank = rank
 
@@ -142,6 +143,10 @@ def _proxy(module: nn.Module) -> Proxy:
     if module not in _proxies:
         _proxies[module] = Proxy(module)
     return cast(Proxy, _proxies[module])
+
+
+def _release_proxies() -> list[object]:
+    return [proxy.release() for proxy in list(_proxies.values())]
 
 
 def _inside_outer_call(module: nn.Module) -> bool:

@@ -1,7 +1,6 @@
 """File operations that stay safe beside other processes, and when this one is killed."""
 
 import errno
-import fcntl
 import os
 import secrets
 import time
@@ -78,6 +77,11 @@ def take_folder(folder: Path, patience: float, setting: str) -> IO[bytes]:
         setting: by which the user can choose another folder.
     """
     deadline = time.monotonic() + patience
+    if any("\ud800" <= char <= "\udfff" for char in str(folder)):  # how Python holds such bytes
+        raise InputError(
+            f"The name {printable(str(folder))} is not UTF-8, which safetensors and TensorBoard "
+            f"need. Choose another {setting}."
+        )
     with writing_into(folder, setting):
         folder.mkdir(parents=True, exist_ok=True)
         while (lock := try_lock(folder / ".lock")) is None:
@@ -101,6 +105,8 @@ def writing_into(folder: Path, setting: str) -> Iterator[None]:
 
 def try_lock(path: Path) -> IO[bytes] | None:
     """A lock that lasts until the file is closed or its process dies; None if another has it."""
+    import fcntl  # which Windows lacks; `processes` says so
+
     file = path.open("ab")
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

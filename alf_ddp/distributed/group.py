@@ -1,20 +1,26 @@
 """Joins a process group: our launcher's, or the one that torchrun describes."""
 
-import atexit
 import os
 import secrets
+import socket
 import time
+import weakref
 from datetime import timedelta
+from typing import Any
 
 import torch.distributed as dist
 
-from alf_ddp.distributed.collectives import pause_at_exit, rank, waiting_for, world_size
+from alf_ddp.distributed.collectives import all_gather, rank, waiting_for, world_size
+from alf_ddp.distributed.leaving import leave_at_exit
 from alf_ddp.distributed.processes import die_with_parent
 from alf_ddp.errors import InputError
 
 # Starting Python and torch can take far longer than a training step may.
 _START_UP = timedelta(minutes=10)
 _LOCK_SECONDS = 120
+
+# The store, the back end and the timeout of each group that was made here.
+_joined: weakref.WeakKeyDictionary[Any, tuple[dist.Store, str, float]] = weakref.WeakKeyDictionary()
 
 
 def under_torchrun() -> bool:
@@ -48,8 +54,7 @@ def join_torchrun(backend: str, timeout: float) -> None:
         store, rank, size = next(dist.rendezvous("env://", timeout=_START_UP))
         attempt = agree_on_attempt(store, rank, size)
     _join(dist.PrefixStore(f"alf_ddp/{attempt}", store), rank, size, backend, timeout)
-    pause_at_exit()
-    atexit.register(leave)
+    leave_at_exit()
 
 
 def torchrun_count(name: str) -> int:
@@ -106,9 +111,23 @@ def agree_on_attempt(store: dist.Store, rank: int, size: int) -> str:
 
 def join_local(path: str, rank: int, size: int, backend: str, timeout: float) -> None:
     """Meets the other workers through a file, so no port is claimed, and talks over loopback."""
-    loopback = "lo" if os.uname().sysname == "Linux" else "lo0"
+    loopback = "lo0" if "lo0" in dict(socket.if_nameindex()).values() else "lo"  # macOS's name
     os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
     _join(dist.FileStore(path, size), rank, size, backend, timeout)
+
+
+def use_backend(backend: str) -> None:
+    """Joins again with `backend`, if the group is one of ours that has another.
+
+    A script may name its devices only after it has been started. All workers call this.
+    """
+    if joined := _joined.get(dist.group.WORLD):
+        store, before, timeout = joined
+        if "nccl" in before and "nccl" not in backend:
+            layout = rank(), world_size()
+            all_gather(None, "the other workers' devices")  # so that none leaves too early
+            leave()
+            _join(dist.PrefixStore("again", store), *layout, backend, timeout)
 
 
 def leave() -> None:
@@ -123,3 +142,4 @@ def _join(store: dist.Store, rank: int, size: int, backend: str, timeout: float)
         dist.init_process_group(
             backend, store=store, rank=rank, world_size=size, timeout=timedelta(seconds=timeout)
         )
+    _joined[dist.group.WORLD] = store, backend, timeout

@@ -29,10 +29,12 @@ def choose_devices(request: str, num_workers: int) -> list[str]:
             f"The device cuda:{max(cards)} does not exist: torch sees {visible} GPUs. "
             "Name GPUs that it sees, counting from 0, or use --device cpu."
         )
+    if request == "auto":  # they take turns, and then talk through gloo
+        cards *= num_workers
     if num_workers > len(cards):
         raise InputError(
             f"{num_workers} workers need a GPU each, but --device {request} has {len(cards)} GPUs. "
-            "Use fewer workers, or --device cpu."
+            "Use fewer workers, --device auto to share the GPUs, or --device cpu."
         )
     return [f"cuda:{card}" for card in cards[:num_workers]]
 
@@ -72,8 +74,12 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 
 def usable_memory(root: Path = Path("/")) -> int:
-    """The bytes of memory that the machine has and this process's cgroups allow it."""
+    """The bytes of memory that the machine has, and cgroups and ulimit allow this process."""
+    import resource  # which Windows lacks; `processes` says so
+
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    if (most := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+        limits.append(most)
     for folder, unified in _cgroups(root, "memory"):
         text = _read(folder / ("memory.max" if unified else "memory.limit_in_bytes")).strip()
         if text.isdigit():

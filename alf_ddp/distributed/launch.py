@@ -8,7 +8,8 @@ import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from multiprocessing import connection, resource_tracker
@@ -16,12 +17,12 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-import cloudpickle
 import torch.distributed as dist
 import torch.multiprocessing
 
 from alf_ddp.distributed.collectives import WorkerLost, WorkerTimeout
 from alf_ddp.distributed.group import join_local
+from alf_ddp.distributed.pickling import serialize
 from alf_ddp.distributed.processes import (
     STOP_SIGNALS,
     StopRequest,
@@ -30,7 +31,7 @@ from alf_ddp.distributed.processes import (
     die_with_parent,
     exit_now,
 )
-from alf_ddp.errors import InputError, Interrupted, NotFinite, TrainingError, describe
+from alf_ddp.errors import InputError, Interrupted, NotFinite, TrainingError, describe, printable
 
 T = TypeVar("T")
 
@@ -79,9 +80,7 @@ def launch(
 def _attempt(
     function: bytes, num_workers: int, backend: str, timeout: float, stop: StopRequest
 ) -> list[Any]:
-    with tempfile.TemporaryDirectory(prefix="alf_ddp-") as name:
-        folder = Path(name)
-        (folder / "function").write_bytes(function)
+    with _meeting_place(function) as folder:
         workers = _start(folder, num_workers, backend, timeout)
         try:
             _supervise(workers, stop)
@@ -97,18 +96,25 @@ def _attempt(
     return [outcome.value for outcome in outcomes if outcome]
 
 
-def serialize(value: object) -> bytes:
-    """Pickles lambdas and a script's own classes by value, and failing that, by name."""
-    try:
-        return cast(bytes, cloudpickle.dumps(value))
-    except Exception:
+def check_launch(value: object) -> None:
+    """Refuses now what `launch` would refuse of a function that holds `value`."""
+    with _meeting_place(serialize(value)):
+        pass
+
+
+@contextmanager
+def _meeting_place(function: bytes) -> Iterator[Path]:
+    with ExitStack() as stack:
         try:
-            return pickle.dumps(value)
-        except Exception as error:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="alf_ddp-")))
+            (folder / "function").write_bytes(function)
+        except OSError as error:
+            where = tempfile.tempdir or os.environ.get("TMPDIR", "/tmp")
             raise InputError(
-                f"The run cannot be sent to its workers: {describe(error)}. Pass classes and "
-                "functions, and let them open files and connections themselves."
+                f"Workers meet in the temporary folder {printable(where)}, which cannot be "
+                f"written: {error.strerror}. Set TMPDIR to one that can."
             ) from error
+        yield folder
 
 
 def _start(folder: Path, num_workers: int, backend: str, timeout: float) -> list[BaseProcess]:
@@ -178,6 +184,14 @@ def _first_cause(
 ) -> BaseException | None:
     """The failure that the others follow from. A code of None marks a worker that we killed."""
     errors: list[BaseException] = []
+    aborted = [rank for rank, code in enumerate(codes) if code == -signal.SIGABRT]
+    stuck = [r for r, outcome in enumerate(outcomes) if outcome is None and codes[r] is None]
+    if aborted and stuck and not any(outcomes):  # NCCL raises nothing, and ends the one that waits
+        return WorkerTimeout(
+            f"No answer from worker {', '.join(map(str, stuck))}. Worker {aborted[0]} was killed "
+            "by SIGABRT, as NCCL does to one that has waited too long; its own words are above. "
+            f"If worker {stuck[0]} is only slow, raise --collective_timeout."
+        )
     for rank, (outcome, code) in enumerate(zip(outcomes, codes, strict=True)):
         if outcome is None and code is not None:
             errors.append(TrainingError(f"worker {rank} {describe_exit(code)}."))

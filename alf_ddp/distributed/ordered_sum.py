@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from alf_ddp.distributed.collectives import all_sum, exchanging, rank, share, world_size
+from alf_ddp.distributed.collectives import all_sum, exchanging, group_for, rank, share, world_size
 
 Gradient = tuple[Tensor | None, ...]  # for each parameter; None for one that is not used
 
@@ -38,8 +38,9 @@ def ordered_sum(parts: Sequence[Tensor], blocks: int, what: str) -> Tensor:
     received, sums = first.new_empty(blocks, width), first.new_empty(workers, width)
     counts = [len(share(blocks, worker, workers)) for worker in range(workers)]
     with exchanging(what, sent.device):
-        dist.all_to_all_single(received, sent.flatten(0, 1), counts, [len(parts)] * workers)
-        dist.all_gather(list(sums), _in_order(received))
+        group = group_for(sent.device)
+        dist.all_to_all_single(received, sent.flatten(0, 1), counts, [len(parts)] * workers, group)
+        dist.all_gather(list(sums), _in_order(received), group)
     return sums.view(-1)[: first.numel()].view(first.shape)
 
 

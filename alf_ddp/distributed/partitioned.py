@@ -15,6 +15,7 @@ from alf_ddp.distributed.collectives import (
     all_max,
     all_sum,
     exchanging,
+    group_for,
     rank,
     share,
     world_size,
@@ -227,7 +228,7 @@ class PartitionedOptimizer(torch.optim.Optimizer):
             sent = [_packed(each, width) for each in slices]
             received = torch.empty_like(sent[0])
             with exchanging("the exchange of gradients", received.device):
-                dist.reduce_scatter(received, sent)
+                dist.reduce_scatter(received, sent, group=group_for(received.device))
             mean = _unpacked(received.div_(world_size()), slices[rank()])
             averaged.update(zip(bucket, mean, strict=True))
         return averaged
@@ -237,7 +238,7 @@ class PartitionedOptimizer(torch.optim.Optimizer):
         sent = _packed(slices[rank()], width)
         received = [torch.empty_like(sent) for _ in slices]
         with exchanging("the updated parameters", sent.device):
-            dist.all_gather(received, sent)
+            dist.all_gather(received, sent, group_for(sent.device))
         for worker, (targets, values) in enumerate(zip(slices, received, strict=True)):
             if worker != rank():
                 foreach_copy_(targets, _unpacked(values, targets))

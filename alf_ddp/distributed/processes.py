@@ -12,13 +12,17 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import NoReturn
 
-from alf_ddp.errors import Interrupted
+from alf_ddp.errors import InputError, Interrupted
 from alf_ddp.torch_internals import signal_when_parent_dies
+
+if not hasattr(signal, "SIGUSR1"):
+    raise InputError("alf_ddp trains on Linux and macOS. On Windows, run it in WSL.")
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 
 # Programs such as make and timeout pass on a signal that the terminal has already sent.
 _ECHO_SECONDS = 1.0
+_PARENT_SECONDS = 0.5
 
 
 @dataclass
@@ -56,12 +60,23 @@ def deferred_signals() -> Iterator[StopRequest]:
             signal.signal(number, handler or signal.SIG_DFL)
 
 
+def start_method() -> str:
+    """For helper processes. A fork starts at once, but macOS's libraries do not survive one."""
+    return "spawn" if sys.platform == "darwin" else "fork"
+
+
 def die_with_parent() -> None:
-    """Has Linux kill this process, even a frozen one, when the one that started it dies."""
+    """Ends this process when the one that started it dies. Linux kills even a frozen one."""
     signal_when_parent_dies(signal.SIGKILL)
-    parent = multiprocessing.parent_process()
-    if parent is not None and os.getppid() != parent.pid:  # it died before we asked
+    known = multiprocessing.parent_process()  # which may have died before we asked
+    parent = os.getppid() if known is None else known.pid
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(_PARENT_SECONDS)
         os._exit(1)
+
+    threading.Thread(target=watch, name="parent", daemon=True).start()
 
 
 def exit_now(status: int) -> NoReturn:

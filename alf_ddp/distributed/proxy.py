@@ -20,12 +20,14 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
-from alf_ddp.distributed.collectives import all_max, copy_from_first_worker
+from alf_ddp.distributed.collectives import all_max, copy_from_first_worker, group_for
 from alf_ddp.distributed.results import map_tensors
 from alf_ddp.distributed.stopwatch import stopwatch
+from alf_ddp.errors import InputError
 from alf_ddp.torch_internals import (
     after_backward_pass,
     current_backward_pass,
+    lacking,
     mark_gradient_ready,
     reset_reducer,
 )
@@ -158,6 +160,9 @@ class Proxy:
         self._refresh()
         if (ddp := self._ddp) is None:
             return
+        if lacking("the direct exchange"):
+            self._forget_pass()
+            return self._report_the_rest()
 
         def report_all(_: Tensor) -> None:
             self._arm()
@@ -171,6 +176,11 @@ class Proxy:
         with stopwatch.begin_exchange(self._device):
             trigger.backward()
 
+    def release(self) -> object:
+        """Lets go of the reducer, and gives its process group."""
+        ddp, self._ddp, self._signature = self._ddp, None, []
+        return ddp and ddp.process_group
+
     def expect_nothing(self) -> None:
         self._untied = False
 
@@ -179,6 +189,8 @@ class Proxy:
     ) -> Any:
         if not self._parameters:
             return result
+        if self.synchronize and (reason := lacking("backward hooks")):
+            raise InputError(f"@data_distributed cannot work: {reason}. Install torch 2.13.")
         anchor = _Anchor.apply(on_backward, *self._parameters)
         originals: list[Tensor] = []
 
@@ -232,7 +244,11 @@ class Proxy:
         # find_unused_parameters finds none here; it keeps a gradient that no worker has None.
         warnings.filterwarnings("ignore", message="find_unused_parameters=True was specified")
         self._ddp = DistributedDataParallel(
-            _Holder(self._parameters), init_sync=False, find_unused_parameters=True, **self._options
+            _Holder(self._parameters),
+            process_group=group_for(self._parameters[0].device),
+            init_sync=False,
+            find_unused_parameters=True,
+            **self._options,
         )
         if self._comm_hook:
             self._ddp.register_comm_hook(*self._comm_hook)

@@ -1,10 +1,26 @@
 """Means over the global batch, whatever share of it each worker holds."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
 import torch
 from torch import Tensor
 
 from alf_ddp.distributed.blocks import add_up, block_index
 from alf_ddp.distributed.collectives import world_size
+
+_is_padding = ContextVar("is_padding", default=False)
+
+
+@contextmanager
+def as_padding(is_padding: bool) -> Iterator[None]:
+    """If so, this worker's rows in the block only stand in for an empty share, and do not count."""
+    token = _is_padding.set(is_padding)
+    try:
+        yield
+    finally:
+        _is_padding.reset(token)
 
 
 def global_mean_loss(loss: Tensor, mask: Tensor | None = None, count: int | None = None) -> Tensor:
@@ -51,6 +67,8 @@ def standardize(values: Tensor, mask: Tensor | None = None, epsilon: float = 1e-
 
 def _select(values: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
     """`values` with zeros where they do not count, and the number that do."""
+    if _is_padding.get():
+        mask = values.new_zeros(())
     if mask is None:
         return values, torch.full((), values.numel(), device=values.device)
     mask = mask.bool().expand_as(values)

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from operator import itemgetter
 from typing import Any, NamedTuple, cast
 
@@ -10,7 +11,14 @@ import torch
 from gymnasium import Space, spaces
 from torch import Tensor
 
-from alf_ddp.algorithms.base import Algorithm, OnPolicyAlgorithm, act, context, initial_state
+from alf_ddp.algorithms.base import (
+    Algorithm,
+    OnPolicyAlgorithm,
+    act,
+    context,
+    initial_state,
+    learns_through_unroll,
+)
 from alf_ddp.data.records import AlgStep, Experience, joined, stack_steps
 from alf_ddp.data.replay import Replay
 from alf_ddp.data.rollout import Rollout, is_empty
@@ -63,16 +71,33 @@ class Collector:
         self.block_rollouts = self._parts or [self.rollout]
         self.replay: Replay | None = None
         self.random_steps = 0.0
+        self._switched = _switched_by_eval(algorithm)
 
     @torch.no_grad()
     def fill_replay(self, length: int) -> None:
-        for _ in self._take_steps(length):
-            pass
+        with self._evaluation_mode():
+            for _ in self._take_steps(length):
+                pass
 
     def unroll(self, length: int) -> list[Experience]:
         """Takes `length` steps, and gives each block's."""
-        steps = zip(*self._take_steps(length), strict=True)
-        return self._blocks.map(self._as_experience, self.block_rollouts, steps)
+        # Where the loss is taken from these very steps, they are the learning too.
+        with nullcontext() if learns_through_unroll(self._algorithm) else self._evaluation_mode():
+            steps = zip(*self._take_steps(length), strict=True)
+        with self._evaluation_mode():
+            return self._blocks.map(self._as_experience, self.block_rollouts, steps)
+
+    @contextmanager
+    def _evaluation_mode(self) -> Iterator[None]:
+        """`eval()` on the networks, without its walk. Each then gets its own mode back."""
+        training = [attributes for attributes in self._switched if attributes["training"]]
+        for attributes in training:
+            attributes["training"] = False
+        try:
+            yield
+        finally:
+            for attributes in training:
+                attributes["training"] = True
 
     def _take_steps(self, count: int) -> Iterator[list[tuple[_Choice, TimeStep]]]:
         """For each step, each block's choice and what it led to."""
@@ -169,6 +194,19 @@ class Collector:
             result = algorithm.normalizers.time_step(result)
             values[t, rows] = algorithm.estimate_value(result, state)
         return values
+
+
+def _switched_by_eval(algorithm: Algorithm) -> list[dict[str, Any]]:
+    """The attributes of the modules inside it, but for those whose own `train` stays as it is."""
+    modes = {module: module.training for module in algorithm.modules()}
+    for network in algorithm.children():
+        network.eval()
+    switched = [vars(module) for module in modes if not module.training]
+    for network in algorithm.children():
+        network.train(modes[network])
+    for module, training in modes.items():
+        module.training = training
+    return switched
 
 
 def _random_like(action: Tensor, space: Space[Any], noise: Noise) -> Tensor:

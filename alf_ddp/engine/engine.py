@@ -33,6 +33,7 @@ from alf_ddp.engine.exact import ChangeWatch
 from alf_ddp.engine.execution import Execution
 from alf_ddp.engine.plan import Plan
 from alf_ddp.engine.update import Update
+from alf_ddp.environments import TimeStep
 from alf_ddp.environments.environment import Environment
 from alf_ddp.optim.step import Optimizers
 
@@ -93,6 +94,11 @@ class Engine:
             runner.train_iter(self.plan.unroll_length)
             self._update.check()
         stopwatch.switch(OTHER)
+
+    @property
+    def time_step(self) -> TimeStep:
+        """Where this worker's slots stand."""
+        return self._collector.rollout.time_step
 
     def running(self) -> AbstractContextManager[None]:
         """A block in which the algorithm can sample, summarize and unroll."""

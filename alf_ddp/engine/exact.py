@@ -4,7 +4,7 @@ import logging
 import os
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 
 import torch
 
@@ -53,21 +53,28 @@ def check_layers(algorithm: Algorithm, is_partitioned: bool) -> None:
 
 
 @contextmanager
-def repeatable_kernels(device: torch.device) -> Iterator[None]:
-    """Kernels split their sums by the number of threads, so all get one."""
+def repeatable_kernels(device: torch.device, is_exact: bool) -> Iterator[None]:
+    """Keeps kernels from rounding in another way on each call, and in exact mode on each worker."""
     with ExitStack() as stack:
-        stack.callback(torch.set_num_threads, torch.get_num_threads())
-        torch.set_num_threads(1)
+
+        def change(owner: object, name: str, value: bool) -> None:
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+
         if device.type == "cuda":
+            # By default cuDNN's convolutions add in any order, and with TF32's three digits.
+            change(torch.backends.cudnn, "deterministic", True)
+            with suppress(RuntimeError):  # the user has chosen, by the newer fp32_precision
+                change(torch.backends.cudnn, "allow_tf32", False)
+        if is_exact:  # kernels split their sums by the number of threads
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(1)
+        if is_exact and device.type == "cuda":
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             stack.callback(torch.set_deterministic_debug_mode, torch.get_deterministic_debug_mode())
             torch.set_deterministic_debug_mode("error")
-            for owner, name in (
-                (torch.backends.cudnn, "benchmark"),
-                (torch.utils.deterministic, "fill_uninitialized_memory"),  # it would touch replay
-            ):
-                stack.callback(setattr, owner, name, getattr(owner, name))
-                setattr(owner, name, False)
+            change(torch.backends.cudnn, "benchmark", False)
+            change(torch.utils.deterministic, "fill_uninitialized_memory", False)  # spares replay
         yield
 
 

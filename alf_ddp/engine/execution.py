@@ -9,7 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from alf_ddp.algorithms.base import Algorithm, context, first_weight, learns_through_unroll
+from alf_ddp.algorithms.base import (
+    Algorithm,
+    OffPolicyAlgorithm,
+    context,
+    first_weight,
+    learns_through_unroll,
+)
 from alf_ddp.distributed.blocks import block_index, run_alone
 from alf_ddp.distributed.summaries import Entry, Summaries, entry
 from alf_ddp.engine.plan import Plan
@@ -20,6 +26,7 @@ from alf_ddp.randomness import Noise
 from alf_ddp.recording.declarations import find_obstacle
 from alf_ddp.recording.recorded import Recorded
 from alf_ddp.recording.tape import step_with
+from alf_ddp.torch_internals import lacking
 
 _log = logging.getLogger(__name__)
 
@@ -38,7 +45,9 @@ class Execution:
     def __init__(self, algorithm: Algorithm, plan: Plan, summaries: Summaries) -> None:
         self._algorithm, self._plan, self._summaries = algorithm, plan, summaries
         self._recorded: dict[str, Recorded] = {}
-        self._obstacle = find_obstacle(algorithm, _STEPS)
+        is_off_policy = isinstance(algorithm, OffPolicyAlgorithm)
+        steps = (*_STEPS, "preprocess_experience") if is_off_policy else _STEPS
+        self._obstacle = find_obstacle(algorithm, steps) or lacking("recording")
         self.is_marked = self._obstacle is None
         # A step that could be recorded computes in the same way when it is not.
         self._as_if_recorded: Any = nullcontext

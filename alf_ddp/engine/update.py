@@ -25,6 +25,7 @@ from alf_ddp.distributed.blocks import Blocks, participants
 from alf_ddp.distributed.collectives import all_gather, world_size
 from alf_ddp.distributed.decorator import average_gradients
 from alf_ddp.distributed.ordered_sum import Gradient, ordered_gradient_sum
+from alf_ddp.distributed.statistics import as_padding
 from alf_ddp.distributed.summaries import Entry, Summaries, entry
 from alf_ddp.engine.batch_growth import BatchGrowth
 from alf_ddp.engine.execution import Execution
@@ -118,7 +119,7 @@ class Update:
         algorithm = self._algorithm
         with no_sync(algorithm):  # the gradient stays with this worker until the exchange
             if isinstance(algorithm, OffPolicyAlgorithm):
-                batch = _normalized(algorithm, batch)
+                batch = _preprocessed(algorithm, batch, is_padding)
             if self._runs_train_step:
                 batch = batch._replace(info=train_steps(algorithm, batch))
             info = algorithm.calc_loss(batch)
@@ -236,14 +237,24 @@ def train_steps(algorithm: Algorithm, batch: Any) -> Any:
     return stack_steps(infos)
 
 
-def _normalized(algorithm: Algorithm, batch: Transitions) -> Transitions:
+def _preprocessed(
+    algorithm: OffPolicyAlgorithm, batch: Transitions, is_padding: bool
+) -> Transitions:
     """Replay holds raw values, so that old steps get today's normalization."""
     normalizers = algorithm.normalizers
-    return batch._replace(
+    batch = batch._replace(
         observation=normalizers.observation(batch.observation),
         next_observation=normalizers.observation(batch.next_observation),
         reward=normalizers.reward(batch.reward),
     )
+    with as_padding(is_padding), torch.no_grad():
+        batch = algorithm.preprocess_experience(batch)
+    if not isinstance(batch, Transitions):
+        raise InputError(
+            f"{type(algorithm).__name__}.preprocess_experience returned a {type(batch).__name__}. "
+            "It must return the Transitions that it is given, changed with _replace."
+        )
+    return batch
 
 
 def _by_backward(loss: Tensor, grad_output: Tensor, parameters: Sequence[Tensor]) -> Gradient:

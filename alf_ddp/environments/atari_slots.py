@@ -27,6 +27,8 @@ _OPTIONS = (
     "stack_num",
     "use_fire_reset",
 )
+_SIZES = {"frameskip", "img_height", "img_width", "noop_max", "stack_num"}
+_LARGEST = 1000
 
 
 def is_atari(spec: EnvSpec) -> bool:
@@ -43,7 +45,9 @@ def atari_settings(spec: EnvSpec, options: Mapping[str, Any]) -> dict[str, Any]:
             )
     settings = {key: spec.kwargs[key] for key in _FROM_ID if key in spec.kwargs}
     settings.update(options)
-    check_integer("frameskip", frameskip := settings.get("frameskip", 4), 1)
+    for name in settings.keys() & _SIZES:
+        check_integer(name, settings[name], int(name != "noop_max"), _LARGEST)
+    frameskip = settings.get("frameskip", 4)
     if (limit := settings.pop("max_episode_steps", None)) is not None:
         check_integer("max_episode_steps", limit, 1)
         settings["max_num_frames_per_episode"] = limit * frameskip

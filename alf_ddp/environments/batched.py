@@ -1,6 +1,8 @@
 """A worker's slots as one vector environment that takes and returns tensors, on its device."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -11,13 +13,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from alf_ddp.distributed.stopwatch import ENVIRONMENT, stopwatch
+from alf_ddp.environments import boundary
+from alf_ddp.environments.boundary import Misfit
 from alf_ddp.environments.environment import Environment
-from alf_ddp.environments.nests import build_nest, leaf_at
+from alf_ddp.environments.nests import Path, build_nest, leaf_at, leaves, part_name
 from alf_ddp.environments.recipe import EnvironmentRecipe
 from alf_ddp.environments.slots import Episode
 from alf_ddp.environments.time_step import TimeStep
 from alf_ddp.errors import InputError
-from alf_ddp.nesting import map_leaves
+from alf_ddp.nesting import map_leaves, map_tensors
 from alf_ddp.randomness import derive_seed
 from alf_ddp.transfers import fetch, send
 
@@ -31,7 +35,7 @@ def open_environment(recipe: EnvironmentRecipe, *args: Any, **options: Any) -> E
 class BatchedEnvironment(Environment):
     """Nothing in a step waits for the device. Episodes are counted when they are asked for."""
 
-    def _open(self, seed: int, exact: bool) -> None:
+    def _open(self, seed: int, **_: Any) -> None:
         recipe, size = self._recipe, len(self.slots)
         assert recipe.env_load_fn is not None
         name = () if recipe.env_name is None else (recipe.env_name,)
@@ -42,25 +46,34 @@ class BatchedEnvironment(Environment):
                 f"create_environment.batched needs a vector environment, but env_load_fn made a "
                 f"{type(self._env).__name__}, which has no {missing[0]}."
             )
-        mode = getattr(self._env, "metadata", {}).get("autoreset_mode", AutoresetMode.SAME_STEP)
-        if AutoresetMode(mode) != AutoresetMode.SAME_STEP:
+        mode = getattr(self._env, "metadata", {}).get("autoreset_mode")
+        self._states_its_mode = mode is not None
+        if mode not in (None, AutoresetMode.SAME_STEP, AutoresetMode.SAME_STEP.value):
             raise InputError(
                 f"The batched environment's autoreset_mode is {mode}. It must reset within the "
                 "step that ends an episode: AutoresetMode.SAME_STEP."
             )
+        boundary.check_spaces(self._env, *_INTERFACE[:2])
         self.observation_space = self._env.single_observation_space
         self.action_space = space = self._env.single_action_space
         self.frame_stack, self._seed = 1, seed
         self._action_dtype = torch.from_numpy(np.zeros(0, space.dtype)).dtype
         names = ("low", "high") if isinstance(space, spaces.Box) else ("start",)
         self._limits = [send(np.array(getattr(space, name, 0)), self.device) for name in names]
-        self._log: list[tuple[int, Tensor]] = []  # env_steps, and `[2 + keys, B]`
+        self._parts = dict(leaves(self.observation_space))
+        self._ranges = {
+            path: [send(np.array(limit, np.int64), self.device) for limit in limits]
+            for path, leaf in self._parts.items()
+            if (limits := boundary.category_range(leaf))
+        }
+        self._log: list[tuple[int, Tensor]] = []  # env_steps, and `[3 + keys, B]`
         self._returns, self._lengths = np.zeros(size), np.zeros(size, int)
 
     def reset(self) -> TimeStep:
         seeds = [derive_seed(self._seed, "batch", slot, self.steps, bits=31) for slot in self.slots]
         observation, _ = self._env.reset(seed=seeds[0], options={"slot_seeds": seeds})
         self._observation = self._observed(observation)
+        self._refuse(fetch(self._faults(self._observation)), self._observation)
         no = torch.zeros(len(self.slots), dtype=torch.bool, device=self.device)
         return TimeStep(self._observation, no.to(self.dtype), no, no, ~no, self._observation)
 
@@ -75,27 +88,35 @@ class BatchedEnvironment(Environment):
         action = action.detach()
         action = action.clamp(*self._limits) if len(self._limits) == 2 else action + self._limits[0]
         with torch.no_grad():
-            observation, *result, info = self._env.step(action.to(self._action_dtype))
-        observation = self._observed(observation)
-        reward, terminated, truncated = map(self._taken, result)
-        if not reward.shape == terminated.shape == truncated.shape == (len(self.slots),):
-            raise InputError(
-                "The batched environment's reward, terminated and truncated must each have the "
-                f"shape [{len(self.slots)}], one entry for each of num_envs."
-            )
+            result = self._env.step(action.to(self._action_dtype))
+        if len(result) != 5:
+            raise InputError(f"The environment's step gives no five values. {boundary.STEP_FORM}")
+        observation, info = self._observed(result[0], is_step=True), result[4] or {}
+        reward, terminated, truncated = map(self._per_slot, result[1:4])
         terminated, truncated, reward = terminated.bool(), truncated.bool(), reward.to(self.dtype)
         done = terminated | truncated
-        self._count_step()
-        absent = torch.full_like(reward, torch.nan)
-        facts = [reward, done, *(info.get(key, absent) for key in self._recipe.info_keys)]
-        self._log.append((self.env_steps, torch.stack([each.double() for each in facts])))
 
         def chosen(final: Tensor, following: Tensor) -> Tensor:
             return torch.where(done.view(-1, *[1] * (final.dim() - 1)), final, following)
 
         # Where the simulator does not say how an episode ended, the step before is the nearest.
-        final = self._observed(info["final_obs"]) if "final_obs" in info else self._observation
-        self._observation = observation
+        final, self._observation = self._observation, observation
+        if "final_obs" in info:
+            final = self._observed(info["final_obs"], is_step=True)
+        elif not self._states_its_mode:
+            raise InputError(
+                "The batched environment states no autoreset_mode, which to Gymnasium means that "
+                "it resets on the next step. Make it reset within the step that ends an episode, "
+                'and say so: metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}.'
+            )
+        following = map_leaves(chosen, final, observation)
+        faults = self._faults(observation, following, reward=reward)
+        if self._is_on_host and faults.any():
+            self.take_episodes()  # which counts the steps
+            self._refuse(faults.numpy(), observation, following, is_step=True, reward=reward)
+        self._count_step()
+        facts = [reward, done, faults, *(self._reported(info, k) for k in self._recipe.info_keys)]
+        self._log.append((self.env_steps, torch.stack([each.double() for each in facts])))
         if (limit := self._recipe.reward_clip) is not None:
             reward = reward.clamp(-limit, limit)
         self._latest = TimeStep(
@@ -104,7 +125,7 @@ class BatchedEnvironment(Environment):
             terminated=terminated,
             truncated=truncated & ~terminated,
             is_first=done,
-            next_observation=map_leaves(chosen, final, observation),
+            next_observation=following,
         )
         stopwatch.switch(phase)
         return self._latest
@@ -120,7 +141,8 @@ class BatchedEnvironment(Environment):
         log, self._log = self._log, []
         steps: Any = fetch(torch.stack([facts for _, facts in log])) if log else []
         episodes = []
-        for (env_steps, _), (reward, done, *values) in zip(log, steps, strict=True):
+        for (env_steps, _), (reward, done, faults, *values) in zip(log, steps, strict=True):
+            self._refuse(faults, is_step=True)
             self._returns += reward
             self._lengths += 1
             for row in done.nonzero()[0].tolist():
@@ -134,9 +156,80 @@ class BatchedEnvironment(Environment):
     def close(self) -> None:
         self._env.close()
 
-    def _observed(self, nest: Any) -> Any:
-        """In the order of the space, whatever that of the simulator's dicts."""
-        return build_nest(self.observation_space, lambda path, _: self._taken(leaf_at(nest, path)))
+    def _observed(self, nest: Any, is_step: bool = False) -> Any:
+        """In the order and the types of the space, whatever those of the simulator's dicts."""
+
+        def part(path: Path, space: spaces.Space[Any]) -> Tensor:
+            values, shape = self._taken(boundary.part_at(nest, path, space)), space.shape or ()
+            if values.shape[:1] != (len(self.slots),) or (
+                values.shape[1:] != shape and not values[0].numel() == math.prod(shape) == 1
+            ):
+                raise Misfit(
+                    f"{part_name(path)} has the shape {tuple(values.shape)}, but is declared with "
+                    f"the shape {shape} for each of {len(self.slots)} environments"
+                )
+            is_float = np.dtype(space.dtype).kind == "f"
+            return values.reshape(-1, *shape).to(self.dtype if is_float else None)
+
+        try:
+            return build_nest(self.observation_space, part)
+        except Misfit as misfit:
+            step = int(self._lengths[0]) + len(self._log) + is_step
+            raise boundary.refusal(misfit, self.slots[0], step) from None
+
+    def _faults(self, *observations: Any, reward: Tensor | None = None) -> Tensor:
+        """`[B]`: 0, or which part has values that cannot be right, from 1. The reward is last."""
+        faults = torch.zeros(len(self.slots), dtype=torch.long, device=self.device)
+        if reward is not None:
+            faults.masked_fill_(~reward.isfinite(), len(self._parts) + 1)
+        for number, path in enumerate(self._parts, 1):
+            for values in (leaf_at(each, path) for each in observations):
+                if limits := self._ranges.get(path):
+                    wrong = values.long().clamp(*limits) != values
+                elif values.is_floating_point():
+                    wrong = ~values.isfinite()
+                else:
+                    continue
+                faults.masked_fill_(wrong.reshape(len(faults), -1).any(1), number)
+        return faults
+
+    def _refuse(
+        self, faults: NDArray[Any], *observations: Any, is_step: bool = False, reward: Any = None
+    ) -> None:
+        """Raises for the first of `faults`, with its value where that is still at hand."""
+        for row in faults.nonzero()[0][:1].tolist():
+            name = [*map(part_name, self._parts), "the reward"][int(faults[row]) - 1]
+            try:
+                for each in observations:
+                    one = map_tensors(lambda x, row=row: fetch(x[row]), each)  # type: ignore[misc]
+                    boundary.clean_observation(one, self.observation_space)
+                if reward is not None:
+                    boundary.clean_reward(reward[row].item())
+                raise Misfit(f"{name} is not finite, or is out of its declared range")
+            except Misfit as misfit:
+                step = int(self._lengths[row]) + is_step
+                raise boundary.refusal(misfit, self.slots[row], step) from None
+
+    def _per_slot(self, value: Any) -> Tensor:
+        values, size = self._taken(value), len(self.slots)
+        if values.shape not in ((size,), (size, 1)):
+            raise InputError(
+                "The batched environment's reward, terminated and truncated must each have the "
+                f"shape [{size}], one entry for each of num_envs. One has {list(values.shape)}."
+            )
+        return values.reshape(size)
+
+    def _reported(self, info: Mapping[str, Any], key: str) -> Tensor:
+        """`[B]`, with NaN for no number. At an end, `info` itself may be the next episode's."""
+        if isinstance(final := info.get("final_info"), Mapping) and key in final:
+            info = final
+        absent = torch.full((len(self.slots),), torch.nan, dtype=torch.float64, device=self.device)
+        with suppress(KeyError, TypeError, ValueError, RuntimeError):
+            values = torch.as_tensor(info[key]).to(absent).reshape(-1).expand_as(absent)
+            if f"_{key}" not in info:  # Gymnasium's mask of the rows that have it
+                return values
+            return values.where(torch.as_tensor(info[f"_{key}"]).to(self.device), absent)
+        return absent
 
     def _taken(self, value: Any) -> Tensor:
         """A copy, since simulators write each step into the same tensors."""

@@ -1,6 +1,6 @@
 """A worker's slots as an algorithm meets them: tensors in, a `TimeStep` out."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,7 @@ from alf_ddp.environments.overlapped_slots import OverlappedSlots
 from alf_ddp.environments.recipe import EnvironmentRecipe, open_slots
 from alf_ddp.environments.slots import Episode, Slots, Transition
 from alf_ddp.environments.time_step import TimeStep, map_fields
+from alf_ddp.environments.wrapper_state import State
 from alf_ddp.nesting import map_leaves, map_tensors
 from alf_ddp.torch_internals import tree_map
 from alf_ddp.transfers import fetch, send
@@ -39,6 +40,7 @@ class Environment:
         device: torch.device | str = "cpu",
         dtype: torch.dtype = torch.float32,
         exact: bool = False,
+        evaluation: State | None = None,
     ) -> None:
         self.slots = slots
         self.total_slots = recipe.num_parallel_environments
@@ -49,10 +51,10 @@ class Environment:
         self._episodes: list[tuple[int, Episode]] = []
         self.halves: Sequence[range] = ()
         self._halves_on_host: list[TimeStep] = []
-        self._open(seed, exact)
+        self._open(seed, exact=exact, evaluation=evaluation)
 
-    def _open(self, seed: int, exact: bool) -> None:
-        open_part = partial(open_slots, self._recipe, seed, exact=exact)
+    def _open(self, seed: int, **options: Any) -> None:
+        open_part: Callable[[range], Slots] = partial(open_slots, self._recipe, seed, **options)
         self._backend: Slots
         if self._recipe.overlap and len(self.slots) > 1:
             self._backend = self._overlapped = OverlappedSlots(open_part, self.slots)
@@ -68,6 +70,10 @@ class Environment:
 
     def state_dict(self) -> list[Any]:
         return self._backend.state_dict()
+
+    def wrapper_state(self) -> State:
+        """What evaluation takes over from the wrappers of slot 0; nothing without that slot."""
+        return dict((self.state_dict()[0] or {}).get("for_evaluation", {}))
 
     def restore(self, states: Sequence[Any]) -> tuple[TimeStep, NDArray[np.bool_]]:
         """In place of `reset`, once `steps` is set. Also gives the slots that had to start anew."""

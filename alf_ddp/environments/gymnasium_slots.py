@@ -1,24 +1,70 @@
 """Slots that each hold one Gymnasium environment, stepped in this process."""
 
 import copy
+import logging
+import math
+import os
+import re
+import weakref
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any, SupportsFloat
 
 import gymnasium
 import numpy as np
 from gymnasium.spaces import Box
-from gymnasium.vector.utils import concatenate, create_empty_array
 from gymnasium.wrappers import FrameStackObservation
 from numpy.typing import NDArray
 
+from alf_ddp.distributed.nested_state import read_tensors
+from alf_ddp.environments import boundary
+from alf_ddp.environments.boundary import Misfit, ObservationCheck, as_number
 from alf_ddp.environments.nests import leaf_at, leaves
 from alf_ddp.environments.slots import Episode, Transition
+from alf_ddp.environments.wrapper_state import State, WrapperState
+from alf_ddp.errors import InputError, describe
 from alf_ddp.randomness import derive_seed
+
+_log = logging.getLogger(__name__)
 
 Env = gymnasium.Env[Any, Any]
 
 _LONGEST_REPLAY = 200_000  # steps; a game without an end must not fill the memory
+_NUMBERS = {float, int, np.float64, np.float32, np.int64}
+_FLAGS = {bool, np.bool_}
+
+
+@dataclass(frozen=True)
+class SlotInfo:
+    """The slot that an environment is being made for.
+
+    Attributes:
+        number: from 0 to `count - 1`, whichever worker has it.
+        is_evaluation: evaluation's slots have the numbers of training's, which stay open meanwhile.
+    """
+
+    number: int
+    count: int
+    is_evaluation: bool
+
+
+_being_made: ContextVar[SlotInfo] = ContextVar("slot")
+# The open slots, by their process and the id of their environment.
+_open: weakref.WeakValueDictionary[tuple[int, int], "_Slot"] = weakref.WeakValueDictionary()
+
+
+def current_slot() -> SlotInfo:
+    """For a factory, or the constructor of an environment or a wrapper, as to choose a port."""
+    try:
+        return _being_made.get()
+    except LookupError:
+        raise InputError(
+            "current_slot() works only while alf_ddp makes an environment. Call it in the factory "
+            "or in __init__, and keep the result."
+        ) from None
 
 
 class _Score(gymnasium.Wrapper[Any, Any, Any, Any]):
@@ -32,16 +78,32 @@ class _Score(gymnasium.Wrapper[Any, Any, Any, Any]):
     def reset(self, **arguments: Any) -> tuple[Any, dict[str, Any]]:
         self.total = 0.0
         self.games += 1
-        return self.env.reset(**arguments)
+        if arguments.get("options") is None:  # which wrappers pass on, and few environments use
+            arguments.pop("options", None)
+        return _checked_reset(self.env.reset(**arguments))
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
-        result = self.env.step(action)
+        result: Any = self.env.step(action)
+        if type(result[1]) not in _NUMBERS:
+            reward = boundary.clean_reward(result[1])
+            result = result if np.isscalar(result[1]) else (result[0], reward, *result[2:])
         self.total += float(result[1])
         return result
 
 
+def _checked_reset(result: Any) -> tuple[Any, Any]:
+    is_pair = isinstance(result, tuple | list) and len(result) == 2
+    if not (is_pair and isinstance(result[1], Mapping | None)):
+        raise InputError(f"The environment's reset gives no info. {boundary.RESET_FORM}")
+    return result[0], result[1] or {}
+
+
 class _Slot:
-    """One environment. It keeps the actions of its open game, from which that can be replayed."""
+    """One environment. It keeps the actions of its open game, from which that can be replayed.
+
+    Attributes:
+        length, last_length: the steps of the open game, and as they were before the latest reset.
+    """
 
     def __init__(self, number: int, seed: int, env: Env, wrappers: Sequence[Callable[[Env], Env]]):
         self.number = number
@@ -49,70 +111,112 @@ class _Slot:
         self.env: Env = self.score
         for wrapper in wrappers:
             self.env = wrapper(self.env)
+            if not isinstance(self.env, gymnasium.Env):
+                raise InputError(
+                    f"An entry of create_environment.wrappers returned {type(self.env).__name__}; "
+                    "it must return the wrapped gymnasium.Env."
+                )
+        self.wrappers = WrapperState(self.env)
         self.observation: Any = None
+        self.length = self.last_length = 0
         self._seed = seed
         self._resets = 0
         self._first_reset = 0  # of the open game
-        self._length = 0
+        self._wrappers_before: State = {}  # that reset
         self._shaped_return = 0.0  # after the wrappers, which may have a memory of their own
         self._actions = bytearray()
 
     def reset(self) -> None:
-        games = self.score.games
+        games, wrappers = self.score.games, self.wrappers.state_dict() if self._resets else {}
         # 32 bits, because many environments hand the seed to numpy.random.seed or to C.
         seed = derive_seed(self._seed, "episode", self.number, self._resets, bits=32)
-        self.observation = _snapshot(self.env.reset(seed=seed)[0])
+        self.observation, self.last_length = _snapshot(self._reset(seed)), self.length
         if self.score.games > games:  # a wrapper may end episodes within one game
-            self._first_reset, self._length, self._actions = self._resets, 0, bytearray()
-            self._shaped_return = 0.0
+            self._first_reset, self.length, self._actions = self._resets, 0, bytearray()
+            self._shaped_return, self._wrappers_before = 0.0, wrappers
         self._resets += 1
 
     def step(
         self, action: Any, as_bytes: bytes, info_keys: Sequence[str]
-    ) -> tuple[SupportsFloat, bool, bool, Any, Episode | None]:
+    ) -> tuple[float, bool, bool, Any, Episode | None]:
         """The reward, the two ways to end, the observation before any reset, a finished game."""
-        self._length += 1
-        if self._length <= _LONGEST_REPLAY:
+        self.length += 1
+        if self.length <= _LONGEST_REPLAY:
             self._actions += as_bytes
-        observation, reward, terminated, truncated, info = self.env.step(action)
+        try:
+            observation, reward, terminated, truncated, info = self.env.step(action)
+            if type(reward) is not float or not math.isfinite(reward):
+                reward = boundary.clean_reward(reward)
+            if type(terminated) not in _FLAGS or type(truncated) not in _FLAGS:
+                terminated = boundary.clean_flag("terminated", terminated)
+                truncated = boundary.clean_flag("truncated", truncated)
+        except Misfit as misfit:
+            raise boundary.refusal(misfit, self.number, self.length) from None
+        except ValueError as error:
+            if "unpack (expected 5" not in str(error):  # here, or in any wrapper
+                raise
+            raise InputError(
+                f"The environment's step does not give five values. {boundary.STEP_FORM}"
+            ) from error
         self.observation = following = _snapshot(observation)
-        self._shaped_return += float(reward)
+        self._shaped_return += reward
         episode = None
         if terminated or truncated:
-            chosen = {key: float(info[key]) for key in info_keys if key in info}
-            episode = Episode(self.number, self.score.total, self._length, chosen)
+            episode = Episode(self.number, self.score.total, self.length, _chosen(info, info_keys))
             self.reset()
-        return reward, terminated, truncated, following, None if self._length else episode
+        return reward, terminated, truncated, following, None if self.length else episode
 
-    def state_dict(self) -> dict[str, Any] | None:
-        if self._length > _LONGEST_REPLAY:
-            return None
+    def state_dict(self) -> dict[str, Any]:
+        if self.length > _LONGEST_REPLAY:
+            return {"wrappers": self.wrappers.state_dict()}
         space = self.env.action_space
         actions = np.frombuffer(bytes(self._actions), space.dtype)
         return {
             "first_reset": self._first_reset,
-            "actions": actions.reshape(self._length, *(space.shape or ())),
+            "actions": actions.reshape(self.length, *(space.shape or ())),
             "check": self._check(),
+            "wrappers": self._wrappers_before,
+            "unsaved": self.wrappers.unsaved(),
         }
 
     def replay(self, state: dict[str, Any]) -> bool:
         """Plays a game again, and says whether it came out the same."""
+        if wrappers := state.get("wrappers"):
+            self._reset(0)  # a wrapper may set itself up then, and note that it has
+            self.wrappers.load_state_dict(read_tensors(wrappers))
+        if "actions" not in state:
+            return False
         self._resets = state["first_reset"]
         self.reset()
         try:
             for action in state["actions"]:
                 self.step(action, action.tobytes(), ())
+            return bool(self._check() == state["check"])
         except Exception:  # an action may be illegal in a game that went another way
             return False
-        return bool(self._check() == state["check"])
 
     def restart(self, steps: int) -> None:
         self._resets = max(self._resets, 2 * steps + 1)  # more than a slot can have had
         self.reset()
 
+    def prepare_evaluation(self, wrappers: State) -> None:
+        if wrappers:
+            self._reset(0)  # as in `replay`
+        self.wrappers.load_for_evaluation(wrappers)
+
+    def _reset(self, seed: int) -> Any:
+        try:
+            return _checked_reset(self.env.reset(seed=seed))[0]
+        except Misfit as misfit:  # a wrapper may take steps in its reset
+            raise boundary.refusal(misfit, self.number, 0) from None
+        except TypeError as error:
+            if not re.search("reset.. got an unexpected keyword .*'(seed|options)'", str(error)):
+                raise
+            raise InputError(f"{error}. {boundary.RESET_FORM}") from error
+
     def _check(self) -> int:
         """A checksum of where the game stands."""
-        counts = self._resets, self._length, self.score.total, self._shaped_return
+        counts = self._resets, self.length, self.score.total, self._shaped_return
         value = zlib.crc32(repr(counts).encode())
         for path, space in leaves(self.env.observation_space):
             value = zlib.crc32(
@@ -122,7 +226,11 @@ class _Slot:
 
 
 class GymnasiumSlots:
-    """Seeds each episode from the run's seed, the slot and the slot's count of episodes."""
+    """Seeds each episode from the run's seed, the slot and the slot's count of episodes.
+
+    Args:
+        evaluation: None in training; else what training's wrappers gave `for_evaluation`.
+    """
 
     def __init__(
         self,
@@ -130,20 +238,38 @@ class GymnasiumSlots:
         wrappers: Sequence[Callable[[Env], Env]],
         info_keys: Sequence[str],
         seed: int,
+        total_slots: int,
+        evaluation: State | None,
         slots: range,
     ) -> None:
-        self._slots = [_Slot(number, seed, make_env(number), wrappers) for number in slots]
-        self._info_keys = info_keys
-        env = self._slots[0].env
-        self.observation_space, self.action_space = env.observation_space, env.action_space
+        self._slots: list[_Slot] = []
+        self._info_keys, self._evaluation = info_keys, evaluation
+        with ExitStack() as stack:
+            for number in slots:
+                token = _being_made.set(SlotInfo(number, total_slots, evaluation is not None))
+                try:
+                    env = self._unshared(make_env, number)
+                    _open[_key(env)] = slot = _Slot(number, seed, env, wrappers)
+                finally:
+                    _being_made.reset(token)
+                self._slots.append(slot)
+                stack.callback(_open.pop, _key(env))
+                stack.callback(slot.env.close)
+            env = self._slots[0].env
+            boundary.check_spaces(env, "observation_space", "action_space")
+            self.observation_space, self.action_space = env.observation_space, env.action_space
+            self._closing = stack.pop_all()
+        self._check = ObservationCheck(self.observation_space)
         self.frame_stack = 1
         if isinstance(env, FrameStackObservation) and isinstance(env.observation_space, Box):
             self.frame_stack = env.stack_size
 
     def reset(self) -> Any:
         for slot in self._slots:
+            if self._evaluation is not None:
+                slot.prepare_evaluation(self._evaluation)
             slot.reset()
-        return self._batch([slot.observation for slot in self._slots])
+        return self._observations()
 
     def step(self, actions: NDArray[Any]) -> Transition:
         size = len(self._slots)
@@ -156,12 +282,20 @@ class GymnasiumSlots:
             outcomes.append(outcome)
             if episode is not None:
                 episodes.append(episode)
-        following = self._batch(outcomes) if (terminated | truncated).any() else None
-        batch = self._batch([slot.observation for slot in self._slots])
-        return Transition(batch, rewards, terminated, truncated, following, episodes)
+
+        def place(row: int) -> tuple[int, int]:
+            slot = self._slots[row]
+            return slot.number, slot.last_length if ended[row] else slot.length
+
+        ended = (terminated | truncated).tolist()
+        following = self._check.batch(outcomes, place) if any(ended) else None
+        return Transition(self._observations(), rewards, terminated, truncated, following, episodes)
 
     def state_dict(self) -> list[Any]:
-        return [slot.state_dict() for slot in self._slots]
+        states = [slot.state_dict() for slot in self._slots]
+        if self._slots[0].number == 0:
+            states[0]["for_evaluation"] = self._slots[0].wrappers.for_evaluation()
+        return states
 
     def restore(self, states: Sequence[Any], steps: int) -> tuple[Any, NDArray[np.bool_]]:
         restarted = np.zeros(len(self._slots), bool)
@@ -169,20 +303,53 @@ class GymnasiumSlots:
             if state is None or not slot.replay(state):
                 slot.restart(steps)
                 restarted[row] = True
-        return self._batch([slot.observation for slot in self._slots]), restarted
+        first, then = self._slots[0], (states[0] or {}).get("unsaved", {})
+        if first.number == 0 and (lost := sorted(then.items() - first.wrappers.unsaved().items())):
+            _log.warning(
+                "No checkpoint holds %s, so this run may differ from an unbroken one. Give the "
+                "wrapper the methods state_dict and load_state_dict.",
+                ", ".join(name for name, _ in lost),
+            )
+        return self._observations(), restarted
 
     def close(self) -> None:
-        for slot in self._slots:
-            slot.env.close()
+        self._closing.close()
 
-    def _batch(self, observations: list[Any]) -> Any:
-        space = self.observation_space
-        if type(space) is Box:  # in a quarter of the time
-            array = np.array(observations)
-            if array.shape[1:] == space.shape:
-                return array.astype(space.dtype, casting="same_kind", copy=False)
-        batch: Any = create_empty_array(self.observation_space, len(observations))
-        return concatenate(self.observation_space, observations, batch)
+    def _observations(self) -> Any:
+        return self._check.batch([slot.observation for slot in self._slots], self._place)
+
+    def _place(self, row: int) -> tuple[int, int]:
+        return self._slots[row].number, self._slots[row].length
+
+    def _unshared(self, make_env: Callable[[int], Env], number: int) -> Env:
+        try:
+            env = make_env(number)
+        except Exception as error:
+            if isinstance(error, InputError) or not any(pid == os.getpid() for pid, _ in _open):
+                raise
+            raise InputError(
+                f"The environment of slot {number} cannot be made beside another: "
+                f"{describe(error)}. If a process can hold only one, set "
+                "create_environment.slots_per_process = 1. If each needs a port or a file of its "
+                "own, choose that by alf_ddp.environments.current_slot()."
+            ) from error
+        if other := _open.get(_key(env)):
+            raise InputError(
+                f"create_environment.env_load_fn gave slot {number} the same environment object "
+                f"that slot {other.number} has, so each would take the other's steps. Make a "
+                "new one in each call."
+            )
+        return env
+
+
+def _key(env: Env) -> tuple[int, int]:
+    return os.getpid(), id(env.unwrapped)
+
+
+def _chosen(info: Any, keys: Sequence[str]) -> dict[str, float]:
+    """Those that are numbers. A run warns of a key that never is."""
+    found = {key: as_number(info[key]) for key in keys if isinstance(info, Mapping) and key in info}
+    return {key: number for key, number in found.items() if number is not None}
 
 
 def _snapshot(observation: Any) -> Any:

@@ -19,6 +19,11 @@ def leaves(space: Space[Any], path: Path = ()) -> Iterator[tuple[Path, Space[Any
         yield path, space
 
 
+def part_name(path: Path) -> str:
+    """For messages: `observation['camera']`."""
+    return "observation" + "".join(f"[{key!r}]" for key in path)
+
+
 def leaf_at(nest: Any, path: Path) -> Any:
     for key in path:
         nest = nest[key]

@@ -11,6 +11,7 @@ from alf_ddp.environments.gymnasium_slots import GymnasiumSlots
 from alf_ddp.environments.loaders import Env, as_gymnasium, find_spec, load_gymnasium
 from alf_ddp.environments.slots import Slots
 from alf_ddp.environments.subprocess_slots import SubprocessSlots
+from alf_ddp.environments.wrapper_state import State
 from alf_ddp.errors import InputError, check_constructor, check_flag, check_integer, check_positive
 from alf_ddp.randomness import seed_global_generators
 
@@ -66,7 +67,8 @@ def create_environment(
         raise InputError("No environment is chosen. Set create_environment.env_name.")
     if not isinstance(env_name, str | None):
         raise InputError(f"create_environment.env_name is {env_name!r}; it must be a quoted id.")
-    check_integer("create_environment.num_parallel_environments", num_parallel_environments, 1)
+    name, most = "create_environment.num_parallel_environments", 10**7 if batched else 10**5
+    check_integer(name, num_parallel_environments, 1, most)
     check_integer("create_environment.slots_per_process", slots_per_process, 0)
     check_positive("create_environment.reward_scale", reward_scale)
     if reward_clip is not None:
@@ -106,8 +108,19 @@ def is_native_atari(recipe: EnvironmentRecipe) -> bool:
     return recipe.env_load_fn is None and is_atari(find_spec(recipe.env_name or ""))
 
 
-def open_slots(recipe: EnvironmentRecipe, seed: int, slots: range, exact: bool = False) -> Slots:
-    """If `exact`, Atari can be saved, and a constructor's global draws are its slot's own."""
+def open_slots(
+    recipe: EnvironmentRecipe,
+    seed: int,
+    slots: range,
+    exact: bool = False,
+    evaluation: State | None = None,
+) -> Slots:
+    """Opens the back end that fits the recipe.
+
+    Args:
+        exact: Atari can be saved, and a constructor's global draws are its slot's own.
+        evaluation: None in training; else `Environment.wrapper_state` of the training.
+    """
     if is_native_atari(recipe):
         for name in ("wrappers", "info_keys", "slots_per_process"):
             if getattr(recipe, name):
@@ -125,7 +138,8 @@ def open_slots(recipe: EnvironmentRecipe, seed: int, slots: range, exact: bool =
         name = () if recipe.env_name is None else (recipe.env_name,)
         return as_gymnasium((recipe.env_load_fn or load_gymnasium)(*name, **recipe.env_kwargs))
 
-    open_here = partial(GymnasiumSlots, make_env, recipe.wrappers, recipe.info_keys, seed)
+    settings = recipe.wrappers, recipe.info_keys, seed, recipe.num_parallel_environments
+    open_here = partial(GymnasiumSlots, make_env, *settings, evaluation)
 
     def open_in_child(part: range) -> Slots:
         seed_global_generators(seed, "environments", part.start)  # forks would share one stream

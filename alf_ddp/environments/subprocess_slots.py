@@ -2,10 +2,12 @@
 
 import contextlib
 import multiprocessing
+import pickle
 import signal
 import time
 import traceback
 from collections.abc import Callable, Sequence
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -13,18 +15,24 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from alf_ddp.distributed.processes import STOP_SIGNALS, describe_exit, die_with_parent, exit_now
+from alf_ddp.distributed.pickling import serialize
+from alf_ddp.distributed.processes import (
+    STOP_SIGNALS,
+    describe_exit,
+    die_with_parent,
+    exit_now,
+    start_method,
+)
+from alf_ddp.environments.global_state import GlobalState
 from alf_ddp.environments.slots import Slots, Transition, joined_arrays, joined_transition
-from alf_ddp.errors import TrainingError, describe
+from alf_ddp.errors import InputError, TrainingError, describe
 
 _CLOSE_SECONDS = 2.0
 
 
 class _Child:
     def __init__(self, open_slots: Callable[[range], Slots], slots: range) -> None:
-        # Forked, as DataLoader's workers are: they start at once, share the memory of torch,
-        # and have every registered environment and gin binding.
-        context = multiprocessing.get_context("fork")
+        context: Any = multiprocessing.get_context(start_method())
         self.slots = slots
         self.pipe, theirs = context.Pipe()
         self.process = context.Process(target=_serve, args=(open_slots, slots, theirs))
@@ -43,10 +51,17 @@ class _Child:
             self.process.join(_CLOSE_SECONDS)
             raise TrainingError(f"{name} {describe_exit(self.process.exitcode)}.") from None
         if failure:
-            error = TrainingError(f"{name} failed: {failure[0]}")
-            error.add_note(failure[1])
+            text, is_bad_input, trace = failure
+            error = InputError(text) if is_bad_input else TrainingError(f"{name} failed: {text}")
+            error.add_note(trace)
             raise error
         return value
+
+
+def _open_anew(state: bytes, open_slots: bytes, slots: range) -> Slots:
+    pickle.loads(state).restore()
+    opened: Slots = pickle.loads(open_slots)(slots)
+    return opened
 
 
 def _serve(open_slots: Callable[[range], Slots], slots: range, pipe: Connection) -> None:
@@ -63,7 +78,7 @@ def _serve(open_slots: Callable[[range], Slots], slots: range, pipe: Connection)
             method, arguments = pipe.recv()
             pipe.send((getattr(opened, method)(*arguments), None))
     except Exception as error:
-        pipe.send((None, (describe(error), traceback.format_exc())))
+        pipe.send((None, (describe(error), isinstance(error, InputError), traceback.format_exc())))
     exit_now(0)
 
 
@@ -73,6 +88,10 @@ class SubprocessSlots:
     def __init__(self, open_slots: Callable[[range], Slots], slots: range, per_process: int):
         self._first = slots.start
         self._children: list[_Child] = []
+        if start_method() != "fork":  # which has every registered environment and gin binding
+            open_slots = partial(
+                _open_anew, serialize(GlobalState.capture()), serialize(open_slots)
+            )
         try:
             for start in range(0, len(slots), per_process):
                 self._children.append(_Child(open_slots, slots[start : start + per_process]))

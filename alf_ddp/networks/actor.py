@@ -25,7 +25,7 @@ _IMPOSSIBLE = -1e9  # a logit; minus infinity would make the entropy's gradient 
 
 @recordable(parts=False)
 class _CategoricalHead(nn.Module):
-    def __init__(self, size: int, space: spaces.Discrete[Any]) -> None:
+    def __init__(self, size: int, space: "spaces.Discrete[Any]") -> None:
         super().__init__()
         self.logits = initialized(nn.Linear(size, int(space.n)), _OUTPUT_GAIN)
 

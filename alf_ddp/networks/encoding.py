@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from alf_ddp.environments.nests import leaf_at, leaves
 from alf_ddp.errors import InputError
-from alf_ddp.networks.layers import ConvParams, conv_stack, dense_stack
+from alf_ddp.networks.layers import ConvParams, conv_stack, dense_stack, smallest_side
+from alf_ddp.networks.observation_format import Format, choose_formats
 from alf_ddp.networks.recurrent import initial_state_of, recurrent_core
 from alf_ddp.recording import recordable
 
@@ -32,23 +33,23 @@ def sharing_images() -> Iterator[None]:
 
 @recordable(parts=False)
 class _Flatten(nn.Module):
-    def __init__(self, space: Space[Any]) -> None:
+    def __init__(self, space: Space[Any], chosen: Format) -> None:
         super().__init__()
         self.size = math.prod(space.shape or ())
-        self._pixels = _has_pixels(space)
+        self._pixels = chosen.values == "pixels"
 
     def forward(self, values: Tensor, dtype: torch.dtype) -> Tensor:
-        values = values.reshape(-1, self.size).to(dtype)
+        values = (values.reshape(-1, self.size) if self.size else values.flatten(1)).to(dtype)
         return values / 255 if self._pixels else values
 
 
 @recordable(parts=False)
 class _OneHot(nn.Module):
-    def __init__(self, space: spaces.Discrete[Any] | spaces.MultiDiscrete) -> None:
+    def __init__(self, space: "spaces.Discrete[Any] | spaces.MultiDiscrete") -> None:
         super().__init__()
-        sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
+        sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).astype(int)
         self.size = int(sizes.sum())
-        offsets = np.cumsum(sizes, dtype=np.int64) - sizes - np.ravel(space.start)
+        offsets = np.cumsum(sizes) - sizes - np.ravel(space.start).astype(int)
         self.offsets: Tensor
         self.register_buffer("offsets", torch.as_tensor(offsets).long(), persistent=False)
 
@@ -59,31 +60,41 @@ class _OneHot(nn.Module):
 
 @recordable(parts=False)
 class _Convolutions(nn.Module):
-    def __init__(self, space: Space[Any], params: ConvParams, activation: str) -> None:
+    def __init__(self, space: Space[Any], chosen: Format, params: ConvParams, activation: str):
         super().__init__()
-        shape = space.shape or ()
-        self._shape = shape if len(shape) == 3 else (1, *shape)
-        self._channels_first = self._shape[0] <= self._shape[2]
-        self._pixels = _has_pixels(space)
-        order = self._shape if self._channels_first else (shape[2], shape[0], shape[1])
-        self.layers, self.size = conv_stack(order, params, activation)
+        self._shape, self._format = space.shape or (), chosen[:2]
+        axes = sorted(range(len(self._shape)), key=lambda axis: "HWC".index(chosen.layout[axis]))
+        self._order = (0, *(axis + 1 for axis in axes))
+        channels, height, width = chosen.image_shape(space)
+        self._image = height, width, channels
+        self.layers, self.size = conv_stack((channels, height, width), params, activation)
+        if isinstance(space, spaces.MultiDiscrete):
+            codes = space.start[..., None].astype(int) + np.arange(space.nvec.max(), dtype=int)
+            self.codes: Tensor
+            self.register_buffer("codes", torch.as_tensor(codes), persistent=False)
 
     def forward(self, images: Tensor, dtype: torch.dtype) -> Tensor:
         if torch.compiler.is_compiling() or (shared := _converted.get()) is None:
             inputs = self._as_input(images, dtype)
         else:
-            if (key := (id(images), self._pixels, dtype)) not in shared:
+            if (key := (id(images), self._format, dtype)) not in shared:
                 shared[key] = images, self._as_input(images, dtype)  # the first keeps its id taken
             inputs = shared[key][1]
         return self.layers(inputs).permute(0, 2, 3, 1).flatten(1)
 
     def _as_input(self, images: Tensor, dtype: torch.dtype) -> Tensor:
-        images = images.reshape(-1, *self._shape)
+        images, (layout, values) = images.reshape(-1, *self._shape), self._format
         # Convolutions run faster on channels-last memory. The weights stay contiguous: fused
         # Adam goes wrong, in silence, when a gradient's layout is not its parameter's.
-        if self._channels_first:
-            images = torch.stack(images.unbind(1), dim=-1)
-        images = images.to(dtype, copy=True).mul_(1 / 255) if self._pixels else images.to(dtype)
+        if values == "categories":
+            images = (images.long()[..., None] == self.codes).permute(*self._order, -1)
+        elif layout == "CHW":
+            images = torch.stack(images.unbind(1), dim=-1)  # quicker than a copy by strides
+        else:
+            images = images.permute(self._order)
+        images = images.reshape(-1, *self._image)
+        is_scaled = values == "pixels"
+        images = images.to(dtype, copy=True).mul_(1 / 255) if is_scaled else images.to(dtype)
         return images.permute(0, 3, 1, 2)
 
 
@@ -91,8 +102,8 @@ class _Convolutions(nn.Module):
 class EncodingNetwork(nn.Module):
     """Convolutions on each image in the observation, then dense layers on everything.
 
-    Discrete values become one-hot, and `uint8` images are scaled to [0, 1]. An image's channels
-    are the shorter of its first and last dimension.
+    Discrete values become one-hot, and `uint8` images are scaled to [0, 1]. The shapes tell which
+    parts are images, and which axes are channels, unless `TrainerConfig.observation_format` does.
 
     Args:
         conv_layer_params: `(filters, kernel size, stride)` of each convolution.
@@ -146,7 +157,11 @@ class Encoder(nn.Module):
     ) -> None:
         super().__init__()
         self._paths, parts = zip(*leaves(space), strict=True)
-        inputs = [_input_layer(part, conv_layer_params, activation) for part in parts]
+        side = smallest_side(conv_layer_params) if conv_layer_params else None
+        inputs = [
+            _input_layer(part, chosen, conv_layer_params, activation)
+            for part, chosen in zip(parts, choose_formats(parts, side), strict=True)
+        ]
         if conv_layer_params and not any(isinstance(layer, _Convolutions) for layer in inputs):
             raise InputError(
                 f"conv_layer_params needs images, but the network's input is {_brief(space)}. "
@@ -183,8 +198,10 @@ class Encoder(nn.Module):
 
 
 def _input_layer(
-    space: Space[Any], conv_layer_params: ConvParams | None, activation: str
+    space: Space[Any], chosen: Format, conv_layer_params: ConvParams | None, activation: str
 ) -> _Flatten | _OneHot | _Convolutions:
+    if conv_layer_params and chosen.layout:
+        return _Convolutions(space, chosen, conv_layer_params, activation)
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         return _OneHot(space)
     if not isinstance(space, spaces.Box | spaces.MultiBinary):
@@ -192,15 +209,7 @@ def _input_layer(
             f"The networks cannot read observations of {_brief(space)}. Add a wrapper that turns "
             "them into Box, Discrete, MultiDiscrete or MultiBinary, or a Dict or Tuple of those."
         )
-    if conv_layer_params and (
-        len(space.shape) == 3 or (len(space.shape) == 2 and _has_pixels(space))
-    ):
-        return _Convolutions(space, conv_layer_params, activation)
-    return _Flatten(space)
-
-
-def _has_pixels(space: Space[Any]) -> bool:
-    return isinstance(space, spaces.Box) and space.dtype == np.uint8 and space.high.max() == 255
+    return _Flatten(space, chosen)
 
 
 def _brief(space: Space[Any]) -> str:

@@ -5,13 +5,16 @@ from typing import TypeVar
 
 from torch import nn
 
-from alf_ddp.errors import InputError, suggest
+from alf_ddp.errors import InputError, check_integer, suggest
 from alf_ddp.networks.wide_linear import WideLinear
+from alf_ddp.torch_internals import lacking
 
 ConvParams = Sequence[Sequence[int]]
 Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
 
 _WIDE = 500_000  # weights, from which on their gradient no longer fits in the cache
+_MOST_WEIGHTS = 2 * 10**9
+_MOST_LAYERS = 1000
 
 # Each activation, with the gain that keeps the scale of the signal through a layer.
 _ACTIVATIONS: dict[str, tuple[Callable[[], nn.Module], float]] = {
@@ -41,19 +44,21 @@ def dense_stack(size: int, widths: Sequence[int], activation: str) -> tuple[nn.S
             f"fc_layer_params is {widths!r}; it must list layer sizes of at least 1, "
             "such as (64, 64) or (512,)."
         )
+    check_integer("The number of layers in fc_layer_params", len(widths), 0, _MOST_LAYERS)
     make_activation, gain = _ACTIVATIONS[check_activation(activation)]
     stack = nn.Sequential()
     for width in widths:
-        linear = WideLinear if size * width >= _WIDE else nn.Linear
+        check_weights("fc_layer_params", size * width)
+        linear = (
+            WideLinear if size * width >= _WIDE and not lacking("backward hooks") else nn.Linear
+        )
         stack.extend([initialized(linear(size, width), gain), make_activation()])
         size = width
     return stack, size
 
 
-def conv_stack(
-    shape: Sequence[int], params: ConvParams, activation: str
-) -> tuple[nn.Sequential, int]:
-    """Layers from images `[B, C, H, W]`, and the number of values in each output."""
+def smallest_side(params: ConvParams) -> int:
+    """Of an image that these convolutions can take."""
     if not isinstance(params, list | tuple) or not all(
         _are_sizes(layer) and len(layer) == 3 for layer in params
     ):
@@ -61,6 +66,16 @@ def conv_stack(
             f"conv_layer_params is {params!r}; it must list (filters, kernel size, stride) for "
             "each layer, such as ((32, 8, 4), (64, 4, 2))."
         )
+    side = 1
+    for _, kernel, stride in reversed(params):
+        side = (side - 1) * stride + kernel
+    return side
+
+
+def conv_stack(
+    shape: Sequence[int], params: ConvParams, activation: str
+) -> tuple[nn.Sequential, int]:
+    """Layers from images `[B, C, H, W]`, and the number of values in each output."""
     make_activation, gain = _ACTIVATIONS[check_activation(activation)]
     channels, height, width = shape
     stack = nn.Sequential()
@@ -70,11 +85,20 @@ def conv_stack(
                 f"conv_layer_params has a kernel of {kernel} where the image is down to "
                 f"{height}x{width}. Use smaller kernels or strides, or fewer layers."
             )
+        check_weights("conv_layer_params", channels * filters * kernel**2)
         layer = initialized(nn.Conv2d(channels, filters, kernel, stride), gain)
         stack.extend([layer, make_activation()])
         channels = filters
         height, width = (height - kernel) // stride + 1, (width - kernel) // stride + 1
     return stack, channels * height * width
+
+
+def check_weights(setting: str, count: int) -> None:
+    if count > _MOST_WEIGHTS:
+        raise InputError(
+            f"{setting} makes a layer of {count:,} weights, and the limit is {_MOST_WEIGHTS:,}. "
+            "Make it, or its input, smaller."
+        )
 
 
 def check_activation(name: str) -> str:

@@ -3,9 +3,12 @@
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from alf_ddp.errors import InputError, check_integer
 from alf_ddp.recording import recordable
+
+_MOST_UNITS = 20_000
 
 
 @recordable(parts=False)
@@ -24,7 +27,13 @@ class _Gru(nn.GRUCell):
         return self.weight_hh.new_zeros(batch_size, self.hidden_size)
 
     def step(self, features: Tensor, state: Any) -> tuple[Tensor, Any]:
-        state = self(features, state)
+        if features.is_cpu:
+            state = self(features, state)
+        else:  # torch.compile cannot trace CUDA's fused kernel for this cell
+            ours = F.linear(features, self.weight_ih, self.bias_ih).chunk(3, 1)
+            earlier = F.linear(state, self.weight_hh, self.bias_hh).chunk(3, 1)
+            reset, keep = ((ours[gate] + earlier[gate]).sigmoid() for gate in (0, 1))
+            state = (ours[2] + reset * earlier[2]).tanh().lerp(state, keep)
         return state, state
 
 
@@ -35,10 +44,10 @@ def recurrent_core(
     if lstm_hidden_size is not None and gru_hidden_size is not None:
         raise InputError("A network has lstm_hidden_size and gru_hidden_size. Set one to None.")
     if lstm_hidden_size is not None:
-        check_integer("lstm_hidden_size", lstm_hidden_size, 1)
+        check_integer("lstm_hidden_size", lstm_hidden_size, 1, _MOST_UNITS)
         return _Lstm(size, lstm_hidden_size)
     if gru_hidden_size is not None:
-        check_integer("gru_hidden_size", gru_hidden_size, 1)
+        check_integer("gru_hidden_size", gru_hidden_size, 1, _MOST_UNITS)
         return _Gru(size, gru_hidden_size)
     return None
 

@@ -47,7 +47,7 @@ def _check_output(setting: str, role: Role, network: nn.Module, spaces: tuple[An
         with torch.no_grad(), global_generators_kept():
             inputs = tuple(example_batch(space, _ROWS) for space in spaces)
             state = initial_state_of(network, _ROWS)
-            result = copy.deepcopy(network)(inputs if role == "critic" else inputs[0], state)
+            result = copy.deepcopy(network).eval()(inputs if role == "critic" else inputs[0], state)
     except Exception:
         return  # it may need real data, its device or its dtype; training will tell
     if not (isinstance(result, tuple) and len(result) == 2):

@@ -9,6 +9,7 @@ from torch import nn
 
 from alf_ddp.errors import InputError, check_number, check_positive
 from alf_ddp.optim.schedules import Schedule, check_schedule, value_at
+from alf_ddp.torch_internals import lacking
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,7 +69,8 @@ class Adam(Optimizer):
             eps=self.eps,
             weight_decay=self.weight_decay,
             # The fused kernel takes every tensor's memory to be in the same order.
-            fused=all(parameter.is_contiguous() for parameter in parameters),
+            fused=not lacking("fused Adam")
+            and all(parameter.is_contiguous() for parameter in parameters),
         )
 
 

@@ -17,8 +17,8 @@ Network = TypeVar("Network", bound=nn.Module)
 
 
 def target_copy(network: Network) -> Network:
-    """A copy that no optimizer changes."""
-    return copy.deepcopy(network).requires_grad_(False)
+    """A copy that no optimizer changes, in evaluation mode."""
+    return copy.deepcopy(network).requires_grad_(False).eval()
 
 
 def check_tau(name: str, tau: float) -> None:

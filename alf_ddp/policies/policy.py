@@ -1,5 +1,6 @@
 """A trained policy, loaded from a run folder."""
 
+import math
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,14 +10,22 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium import Space
-from gymnasium.spaces import Box, Discrete, MultiDiscrete
+from gymnasium.spaces import Box, MultiBinary
 from torch import Tensor
 
 from alf_ddp.algorithms import Algorithm
 from alf_ddp.algorithms.base import context, defines, initial_state
-from alf_ddp.environments import EnvironmentRecipe
-from alf_ddp.environments.nests import build_nest, leaf_at, leaves
-from alf_ddp.errors import InputError, TrainingError, check_integer, describe, what_is_wrong
+from alf_ddp.environments import EnvironmentRecipe, boundary
+from alf_ddp.environments.nests import build_nest, leaves
+from alf_ddp.environments.wrapper_state import USE_OURS, State, has_running_statistics
+from alf_ddp.errors import (
+    MOST_EPISODES,
+    InputError,
+    TrainingError,
+    check_integer,
+    describe,
+    what_is_wrong,
+)
 from alf_ddp.policies.acting import Acting
 from alf_ddp.policies.onnx_export import export_onnx
 from alf_ddp.policies.scores import Scores
@@ -106,9 +115,9 @@ class Policy:
         self, num_episodes: int = 100, greedy: bool = True, seed: int | None = None
     ) -> Scores:
         """Plays the episodes that evaluation during training plays, given the same arguments."""
-        check_integer("num_episodes", num_episodes, 1)
-        with self._playing(greedy, seed) as (recipe, seed):
-            episodes = play_episodes(self.algorithm, recipe, seed, num_episodes, greedy)
+        check_integer("num_episodes", num_episodes, 1, MOST_EPISODES)
+        with self._playing(greedy, seed) as setting:
+            episodes = play_episodes(self.algorithm, *setting, num_episodes, greedy)
         _, returns, lengths, infos = map(list, zip(*episodes, strict=True))
         return Scores(returns, lengths, infos)
 
@@ -116,14 +125,19 @@ class Policy:
         self, path: str | os.PathLike[str], greedy: bool = True, seed: int | None = None
     ) -> None:
         """Writes a video of the first episode that `evaluate` plays: .mp4, .webm or .gif."""
-        with self._playing(greedy, seed) as (recipe, seed):
-            record_episode(self.algorithm, recipe, seed, greedy, Path(path).expanduser())
+        with self._playing(greedy, seed) as setting:
+            record_episode(self.algorithm, *setting, greedy, Path(path).expanduser())
 
     def export(self, path: str | os.PathLike[str]) -> str:
         """Writes the greedy policy as an ONNX model, and gives a text on its inputs and outputs."""
         if not defines(self.algorithm, "predict_step"):
             name = type(self.algorithm).__name__
             raise InputError(f"Export needs {name}.predict_step. Define it.")
+        if has_running_statistics(self._run.wrapper_state):
+            raise InputError(
+                "The policy was trained behind NormalizeObservation, and an export holds no "
+                f"wrappers, so it would act on another scale. To export, {USE_OURS}."
+            )
         with self._run.bindings():
             return export_onnx(self._acting, self.observation_space, Path(path).expanduser())
 
@@ -135,7 +149,9 @@ class Policy:
             )
 
     @contextmanager
-    def _playing(self, greedy: bool, seed: int | None) -> Iterator[tuple[EnvironmentRecipe, int]]:
+    def _playing(
+        self, greedy: bool, seed: int | None
+    ) -> Iterator[tuple[EnvironmentRecipe, State, int]]:
         self._require(greedy)
         if seed is not None:
             check_integer("seed", seed, 0)
@@ -152,7 +168,7 @@ class Policy:
             torch.set_num_threads(1)
         try:
             with self._run.bindings():
-                yield recipe, self._run.seed if seed is None else seed
+                yield recipe, self._run.wrapper_state, self._run.seed if seed is None else seed
         except (InputError, TrainingError):
             raise
         except Exception as error:
@@ -165,10 +181,12 @@ class Policy:
         sizes = set()
 
         def tensor(path: tuple[Any, ...], space: Space[Any]) -> Tensor:
-            array, shape = np.asarray(leaf_at(observation, path)), space.shape or ()
+            given, shape = boundary.part_at(observation, path, space), space.shape or ()
+            array = boundary.clean_values(given, space, path)
+            if array.shape == () and math.prod(shape) == 1:
+                array = array.reshape(shape)
             if shape not in (array.shape, array.shape[1:]):
-                raise ValueError(f"it has the shape {array.shape}")
-            _check_values(array, space)
+                raise boundary.wrong_shape(array.shape, path, space)
             sizes.add(None if array.shape == shape else len(array))
             values = torch.from_numpy(array.astype(space.dtype, order="C").reshape(-1, *shape))
             return values.to(self._acting.like) if values.is_floating_point() else values
@@ -186,18 +204,9 @@ class Policy:
         return batch, None in sizes
 
 
-def _check_values(array: np.ndarray, space: Space[Any]) -> None:
-    if np.dtype(space.dtype).kind != "f" and not np.array_equal(array.astype(space.dtype), array):
-        raise ValueError(f"its values are not {space.dtype}")
-    if isinstance(space, Discrete | MultiDiscrete):
-        count = space.n if isinstance(space, Discrete) else space.nvec
-        if ((array < space.start) | (array >= space.start + count)).any():
-            raise ValueError("a value is out of range")
-
-
 def _layout(space: Space[Any]) -> list[Any]:
     """What a network depends on: a box's bounds, and the width of its floats, may differ."""
     return [
-        (path, (leaf.shape, leaf.dtype.kind) if isinstance(leaf, Box) else leaf)
+        (path, (leaf.shape, leaf.dtype.kind) if isinstance(leaf, Box | MultiBinary) else leaf)
         for path, leaf in leaves(space)
     ]

@@ -29,13 +29,21 @@ class StoredRun:
     def __init__(self, folder: Path) -> None:
         self.name = printable(str(folder))
         self._model = read_model(folder)
-        self.seed = read_description(folder).seed
+        self.wrapper_state = self._model.wrapper_state
+        description = read_description(folder)
+        self.seed, self._observation_rules = description.seed, description.observation_rules
         if not (folder / run_folder.CONFIG).is_file():
             raise InputError(f"{self.name} has no {run_folder.CONFIG}. Restore it from a copy.")
         self._config_name = printable(str(folder / run_folder.CONFIG))
-        self.bindings = GinTables().in_force
-        with self.bindings():
-            self._left_open = GinReader().read_stored(folder / run_folder.CONFIG)
+        self._tables, self._reader = GinTables(), GinReader()
+        with self._tables.in_force():
+            self._left_open = self._reader.read_stored(folder / run_folder.CONFIG)
+
+    @contextmanager
+    def bindings(self) -> Iterator[None]:
+        """The run's settings are in force in this block, and its modules can be imported."""
+        with self._tables.in_force(), self._reader.imports.searched():
+            yield
 
     def recipe(self) -> EnvironmentRecipe:
         if _ENVIRONMENT in self._left_open:
@@ -58,7 +66,7 @@ class StoredRun:
             global_generators_kept(),
             as_bad_input("The environment cannot be made"),
         ):
-            environment = open_environment(recipe, self.seed, range(1))
+            environment = open_environment(recipe, self.seed, range(1), evaluation={})
         with closing(environment):
             return environment.observation_space, environment.action_space
 
@@ -81,7 +89,7 @@ class StoredRun:
             global_generators_kept(),
             as_bad_input("The algorithm cannot be made"),
         ):
-            algorithm = build_algorithm(config, *spaces, self.seed)
+            algorithm, _ = build_algorithm(config, spaces, self.seed, self._observation_rules)
         if misfits := load_weights(algorithm, self._model.weights, self._model.activations):
             source = "algorithm_ctor" if ctor else self._config_name
             raise InputError(

@@ -18,6 +18,7 @@ from alf_ddp.environments import EnvironmentRecipe
 from alf_ddp.environments.atari_slots import AtariSlots
 from alf_ddp.environments.loaders import Env, find_spec
 from alf_ddp.environments.recipe import is_native_atari
+from alf_ddp.environments.wrapper_state import State
 from alf_ddp.errors import InputError, describe, import_extra, missing_extra
 from alf_ddp.policies.outputs import output_file
 from alf_ddp.training.evaluation import evaluation_seed, play_episodes
@@ -75,7 +76,12 @@ class _Camera(gymnasium.Wrapper[Any, Any, Any, Any]):
 
 
 def record_episode(
-    algorithm: Algorithm, recipe: EnvironmentRecipe, seed: int, greedy: bool, path: Path
+    algorithm: Algorithm,
+    recipe: EnvironmentRecipe,
+    state: State,
+    seed: int,
+    greedy: bool,
+    path: Path,
 ) -> None:
     if recipe.batched:
         raise InputError("A batched environment cannot be filmed here. Leave out --video.")
@@ -85,7 +91,7 @@ def record_episode(
         film = stack.enter_context(closing(_Film(partial, path.suffix.lower())))
         if is_native_atari(recipe):
             watch = _atari_watcher(recipe, evaluation_seed(seed), film, stack)
-            play_episodes(algorithm, recipe, seed, 1, greedy, go_on=watch)
+            play_episodes(algorithm, recipe, state, seed, 1, greedy, go_on=watch)
             return
         recipe = replace(
             recipe,
@@ -96,7 +102,7 @@ def record_episode(
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", message=".*render_mode")  # the error follows
-                play_episodes(algorithm, recipe, seed, 1, greedy)
+                play_episodes(algorithm, recipe, state, seed, 1, greedy)
         except TypeError as error:
             if "render_mode" not in str(error):
                 raise

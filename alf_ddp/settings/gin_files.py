@@ -1,6 +1,5 @@
 """Reads gin files and parameters, and says where and why when one is wrong."""
 
-import codecs
 import contextlib
 import inspect
 import json
@@ -16,11 +15,18 @@ from typing import Any
 import gin
 from gin import config_parser
 
-from alf_ddp.errors import InputError, describe, suggest
+from alf_ddp.environments.global_state import name_in_gin
+from alf_ddp.errors import InputError, check_integer, describe, suggest
 from alf_ddp.settings import gin_names
+from alf_ddp.settings.imports import ImportFolders
+from alf_ddp.text_files import read_text
 
 BUNDLED = Path(__file__).parent.parent / "configs"
 _IMPORT_FOLDER = "# Imports are also looked for in "
+
+_MOST_BYTES = 10**7  # of a file
+_MOST_VALUES = 10**7  # in a setting, once its macros are filled in
+_DEEPEST = 50  # of lists and macros within each other, and of includes
 
 Key = tuple[str, str, str]  # scope, full name of the configurable, argument
 
@@ -33,7 +39,7 @@ class _Source:
     path: Path | None = None
 
     def place(self, line: int | None) -> str:
-        return f"{self.path}, line {line}" if self.path else f"--gin_param {self.text!r}"
+        return f"{self.path}, line {line}" if self.path else f"--gin_param {self.text[:200]!r}"
 
 
 class _Names(gin.config.ParserDelegate):
@@ -46,7 +52,7 @@ class _Names(gin.config.ParserDelegate):
 
     def configurable_reference(self, scoped_selector: str, evaluate: bool) -> Any:
         name = scoped_selector.rpartition("/")[2]
-        if len(gin.config._REGISTRY.matching_selectors(name)) != 1:
+        if len(_matches(name)) != 1:
             self.unknown.append(name)
             return None
         return super().configurable_reference(scoped_selector, evaluate)
@@ -62,14 +68,19 @@ class GinReader:
     """Binds what it reads, and remembers where the user wrote each binding."""
 
     _written: dict[Key, str] = field(default_factory=dict)
-    _folders: set[Path] = field(default_factory=set)
+    imports: ImportFolders = field(default_factory=ImportFolders)
     _macro_uses: dict[Key, tuple[list[str], str]] = field(default_factory=dict)
 
     def read(self, files: Sequence[str], params: Sequence[str]) -> None:
         for name in files:
             self._read_file(_find(name, None, ""), ())
         for param in params:
-            self._read_source(_Source(param.strip()), ())
+            self.imports.note_names(param)
+            with self.imports.searched():
+                self._read_source(_Source(param.strip()), ())
+        _check_macros()
+        # For good, since workers take it over. A run's folder only if the run needs it.
+        sys.path += [str(folder) for folder in self.imports.needed() if str(folder) not in sys.path]
         for _, macro, place in self._open_macros():
             remedy = suggest(macro, _defined_macros()) or f" Add a line '{macro} = ...'."
             raise InputError(f"{place}: the macro %{macro} is not defined.{remedy}")
@@ -78,6 +89,7 @@ class GinReader:
     def read_stored(self, path: Path) -> set[str]:
         """Reads a run's config.gin, and gives the configurables that use macros left open."""
         self._read_file(path, ())
+        _check_macros()
         return {name for (_, name, _), *_ in self._open_macros()}
 
     def _open_macros(self) -> Iterator[tuple[Key, str, str]]:
@@ -112,7 +124,7 @@ class GinReader:
         ]
         folders = {
             str(folder)
-            for folder in self._folders
+            for folder in self.imports.folders
             for file in files
             if file and Path(file).is_relative_to(folder)
         }
@@ -140,15 +152,18 @@ class GinReader:
     def _read_file(self, path: Path, including: tuple[Path, ...]) -> None:
         if path.resolve() in including:
             raise InputError(f"{path} includes itself. Remove the include that leads back to it.")
-        text = _read_text(path)
+        if len(including) > _DEEPEST:
+            raise InputError(f"{path} is included {_DEEPEST} files deep, which is the limit.")
+        text = read_text(path, _MOST_BYTES) + "\n"
         # So that `import` finds a module beside the file, or where it was for an earlier run.
         folders = [path.resolve().parent] if path.parent != BUNDLED else []
         for quoted in re.findall(f'^{_IMPORT_FOLDER}(".*")$', text, re.MULTILINE):
             with contextlib.suppress(ValueError):
                 folders.append(Path(json.loads(quoted)))
-        self._folders.update(folders)
-        sys.path += [str(folder) for folder in folders if str(folder) not in sys.path]
-        self._read_source(_Source(text, path), (*including, path.resolve()))
+        self.imports.folders += [x for x in folders if x not in self.imports.folders]
+        self.imports.note_names(text)
+        with self.imports.searched():
+            self._read_source(_Source(text, path), (*including, path.resolve()))
 
     def _read_source(self, source: _Source, including: tuple[Path, ...]) -> None:
         names = _Names()
@@ -167,6 +182,40 @@ class GinReader:
                 # What a bundled file sets may fall out of use through the user's overrides.
                 if source.path is None or source.path.parent != BUNDLED:
                     self._written[key] = place
+
+
+def _check_macros() -> None:
+    """gin fills in macros as it goes, and would find a cycle only as it runs out of stack."""
+    bound = gin.config._CONFIG
+    sizes: dict[str, int] = {}
+
+    def size(value: Any, within: tuple[str, ...], depth: int) -> int:
+        if depth > _DEEPEST:
+            raise _too_deep(within[0])
+        if isinstance(value, list | tuple | dict):
+            members = [*value, *value.values()] if isinstance(value, dict) else value
+            return 1 + sum(size(member, within, depth + 1) for member in members)
+        if not (isinstance(value, gin.config.ConfigurableReference) and value.evaluate):
+            return 1
+        if (key := value.config_key)[1] != "gin.macro" or key not in bound:
+            return 1
+        if (name := f"%{key[0]}") in within:
+            cycle = " -> ".join([*within[within.index(name) :], name])
+            raise InputError(f"The macros {cycle} are defined by each other. Give one a value.")
+        if name not in sizes:
+            sizes[name] = size(bound[key]["value"], (*within, name), depth + 1)
+        return sizes[name]
+
+    for (scope, name), arguments in bound.items():
+        for argument, value in arguments.items():
+            what = f"%{scope}" if name == "gin.macro" else f"{name.rpartition('.')[2]}.{argument}"
+            check_integer(
+                f"The number of values in {what}", size(value, (what,), 0), 1, _MOST_VALUES
+            )
+
+
+def _too_deep(what: str) -> InputError:
+    return InputError(f"{what} nests its lists or macros deeper than the limit of {_DEEPEST}.")
 
 
 def _defined_macros() -> list[str]:
@@ -188,21 +237,6 @@ def _find(name: str, beside: Path | None, prefix: str, skip: Sequence[Path] = ()
     )
 
 
-def _read_text(path: Path) -> str:
-    try:
-        content = path.read_bytes()
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}.") from error
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = content.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = content.decode("cp1252", errors="replace")  # what older Windows editors save
-    if "\0" in text:
-        raise InputError(f"{path} is not a text file. Give a gin file, saved as UTF-8.")
-    return re.sub(r"\r\n?", "\n", text) + "\n"
-
-
 def _statements(source: _Source, names: _Names) -> Iterator[Any]:
     try:
         yield from config_parser.ConfigParser(source.text, names)
@@ -219,6 +253,8 @@ def _statements(source: _Source, names: _Names) -> Iterator[Any]:
         raise InputError(
             f"{source.place(error.args[1][0])}: a bracket or a quote is not closed."
         ) from error
+    except (RecursionError, MemoryError):
+        raise _too_deep(str(source.path or source.place(None))) from None
     except (TypeError, ValueError) as error:
         raise InputError(f"{source.path or source.place(None)}: {describe(error)}") from error
 
@@ -250,13 +286,29 @@ def _bind(statement: Any, place: str) -> Key:
     return key
 
 
+def _matches(name: str) -> list[str]:
+    """Any wrapper is known: by its whole name, or as one of Gymnasium or of an imported module."""
+    if not gin.config._REGISTRY.matching_selectors(name):
+        module, _, short = name.rpartition(".")
+        imported = [each.module for each in gin.config._IMPORTS]
+        for each in [module] if module else [*sorted(imported), "gymnasium.wrappers"]:
+            with contextlib.suppress(ImportError):
+                if name_in_gin(each, short):
+                    gin.parse_config(f"import {each}")  # config.gin gives it by its short name
+                    break
+    return list(gin.config._REGISTRY.matching_selectors(name))
+
+
 def _look_up(name: str, place: str) -> str:
-    matches: list[str] = gin.config._REGISTRY.matching_selectors(name)
+    matches = _matches(name)
     if len(matches) > 1:
         raise InputError(f"{place}: {name} is ambiguous. Write {' or '.join(sorted(matches))}.")
     if not matches:
         known = [full.rpartition(".")[2] for full, _ in gin.config._REGISTRY.items()]
-        remedy = suggest(name, known) or " For a class of your own, import its module first."
+        remedy = (
+            suggest(name, known)
+            or " Import its module first. A class that is no wrapper needs @gin.configurable."
+        )
         raise InputError(f"{place}: gin knows no {name}.{remedy}")
     return matches[0]
 

@@ -77,6 +77,7 @@ class SavedRun:
         self.was_exact = bool(self._shared.get("blocks"))
         self.reporter_state: dict[str, Any] = self._shared["reporter"]
         self.iteration: int = self.reporter_state["iteration"]
+        self.env_steps: int = self._shared["env_steps"]
         self.schedule_steps: int | None = self._shared["schedule_steps"]
 
     def load_model(self, algorithm: Algorithm) -> None:

@@ -6,7 +6,7 @@ import platform
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime
 from importlib import metadata
 from pathlib import Path
@@ -25,9 +25,13 @@ _RESULTS = (run_folder.EPISODES, run_folder.METRICS, run_folder.MODEL)
 
 @dataclass(frozen=True)
 class Description:
+    """What `run.json` holds. Runs that lack the last two have their defaults."""
+
     seed: int
     settings: dict[str, str]
-    starts: list[dict[str, Any]]
+    starts: list[dict[str, Any]] = field(default_factory=list)
+    hidden_settings: dict[str, str] = field(default_factory=dict)
+    observation_rules: int = 1
 
 
 def read_description(folder: Path) -> Description:
@@ -35,19 +39,18 @@ def read_description(folder: Path) -> Description:
         content = json.loads(path.read_text(encoding="utf-8-sig"))
         run_folder.check_version(content["format_version"])
         settings, starts = dict(content.get("settings", {})), list(content["starts"])
-        return Description(int(content["seed"]), settings, starts)
+        hidden, rules = content.get("hidden_settings", {}), content.get("observation_rules", 1)
+        return Description(int(content["seed"]), settings, starts, dict(hidden), int(rules))
 
 
-def record_start(
-    folder: Path, config_text: str, seed: int, settings: dict[str, str], **details: Any
-) -> None:
-    """Makes `config_text` the run's, and adds this start to the earlier ones."""
+def record_start(folder: Path, config_text: str, description: Description, **details: Any) -> None:
+    """Makes the text and the description the run's, and adds this start to the earlier ones."""
     versions = {"alf_ddp": alf_ddp.__version__, "python": platform.python_version()}
     versions |= {name: metadata.version(name) for name in _PACKAGES}
     start = {"time": datetime.now().astimezone().isoformat(timespec="seconds"), **details}
     starts = read_description(folder).starts if (folder / run_folder.DESCRIPTION).exists() else []
     _write_description(
-        folder, Description(seed, settings, [*starts, start | {"versions": versions}])
+        folder, replace(description, starts=[*starts, start | {"versions": versions}])
     )
     write_atomically(folder / run_folder.CONFIG, config_text.encode())
 
@@ -60,9 +63,8 @@ def amend_start(folder: Path, **details: Any) -> None:
 
 
 def _write_description(folder: Path, description: Description) -> None:
-    content = {"format_version": run_folder.FORMAT_VERSION, "seed": int(description.seed)}
-    rest = {"starts": description.starts, "settings": description.settings}
-    text = json.dumps(content | rest, indent=2)
+    content = asdict(description) | {"seed": int(description.seed)}
+    text = json.dumps({"format_version": run_folder.FORMAT_VERSION} | content, indent=2)
     write_atomically(folder / run_folder.DESCRIPTION, f"{text}\n".encode())
 
 

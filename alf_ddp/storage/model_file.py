@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from alf_ddp import run_folder
 from alf_ddp.distributed.files import write_atomically
+from alf_ddp.environments.wrapper_state import State
 from alf_ddp.errors import InputError, printable, suggest, what_is_wrong
 
 Spaces = tuple[Space[Any], Space[Any]]  # of observations and of actions
@@ -24,7 +25,7 @@ class _UnusualSpace(Exception):
     pass
 
 
-def save_model(path: Path, module: nn.Module, both: Spaces) -> None:
+def save_model(path: Path, module: nn.Module, both: Spaces, wrappers: State | None = None) -> None:
     # Copied, because safetensors refuses tensors that share memory, as tied weights do.
     tensors = {
         name: value.detach().cpu().clone(memory_format=torch.contiguous_format)
@@ -33,17 +34,20 @@ def save_model(path: Path, module: nn.Module, both: Spaces) -> None:
     }
     metadata = {"format_version": str(run_folder.FORMAT_VERSION), "crc32": _checksum(tensors)}
     metadata["activations"] = json.dumps(activations(module))
+    if wrappers:
+        metadata["wrappers"] = json.dumps(wrappers, default=_array_to_json)
     with suppress(_UnusualSpace):  # whoever loads the model then asks the environment
         metadata["spaces"] = json.dumps([_to_json(space) for space in both])
     write_atomically(path, safetensors.torch.save(tensors, metadata))
 
 
 class StoredModel(NamedTuple):
-    """The last two are None where the file does not have them."""
+    """Spaces and activations are None where the file does not have them."""
 
     weights: dict[str, Tensor]
     spaces: Spaces | None
     activations: dict[str, str] | None
+    wrapper_state: State
 
 
 def activations(module: nn.Module) -> dict[str, str]:
@@ -66,11 +70,12 @@ def load_model(path: Path) -> StoredModel:
         both = json.loads(metadata.get("spaces", "null"))
         both = both and (_from_json(both[0]), _from_json(both[1]))
         kinds = json.loads(metadata.get("activations", "null"))
+        wrappers = json.loads(metadata.get("wrappers", "{}"), object_hook=_array_from_json)
     except Exception as error:
         raise ValueError("it is cut short, or of another kind") from error
     if metadata.get("crc32") not in (None, _checksum(tensors)):
         raise ValueError("its checksum is wrong")
-    return StoredModel(tensors, both, kinds)
+    return StoredModel(tensors, both, kinds, wrappers)
 
 
 def _checksum(tensors: Mapping[str, Tensor]) -> str:
@@ -78,6 +83,14 @@ def _checksum(tensors: Mapping[str, Tensor]) -> str:
     for name in sorted(tensors):
         value = zlib.crc32(tensors[name].reshape(-1).view(torch.uint8).numpy().data, value)
     return str(value)
+
+
+def _array_to_json(array: np.ndarray) -> dict[str, Any]:
+    return {"ndarray": [array.tolist(), str(array.dtype)]}
+
+
+def _array_from_json(content: dict[str, Any]) -> Any:
+    return np.array(*content["ndarray"]) if content.keys() == {"ndarray"} else content
 
 
 def _to_json(space: Space[Any]) -> dict[str, Any]:

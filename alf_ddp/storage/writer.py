@@ -5,6 +5,7 @@ import json
 import logging
 import math
 import os
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,9 +14,10 @@ from torch import nn
 
 from alf_ddp import run_folder
 from alf_ddp.distributed.files import sync
+from alf_ddp.environments.environment import Environment
 from alf_ddp.environments.slots import Episode
 from alf_ddp.storage.folder import amend_start
-from alf_ddp.storage.model_file import Spaces, save_model
+from alf_ddp.storage.model_file import save_model
 
 _log = logging.getLogger(__name__)
 
@@ -40,7 +42,7 @@ class RunWriter:
         self,
         folder: Path,
         module: nn.Module,
-        spaces: Spaces,
+        environment: Environment,
         histograms: bool,
         lengths: Mapping[str, Any] | None = None,
     ) -> None:
@@ -49,10 +51,14 @@ class RunWriter:
 
         self._folder = folder
         self._module = module
-        self._spaces = spaces
+        self._environment = environment
         self._histograms = histograms
         lines, sizes = (lengths["lines"], lengths["events"]) if lengths else ({}, {})
-        self._lines = {name: _keep_lines(folder / name, lines.get(name, 0)) for name in _TABLES}
+        self._last_lines = dict(lengths.get("last_lines", {})) if lengths else {}
+        self._lines = {
+            name: _keep_lines(folder / name, lines.get(name, 0), self._last_lines.get(name))
+            for name in _TABLES
+        }
         if not self._lines[run_folder.EPISODES]:
             self._append(run_folder.EPISODES, [run_folder.EPISODES_HEADER])
         for path in self._event_files():
@@ -70,7 +76,7 @@ class RunWriter:
         for path in [*self._event_files(), *(self._folder / name for name in _TABLES)]:
             sync(path)
         sizes = {path.name: path.stat().st_size for path in self._event_files()}
-        return {"lines": dict(self._lines), "events": sizes}
+        return {"lines": dict(self._lines), "last_lines": dict(self._last_lines), "events": sizes}
 
     def add_episodes(self, episodes: Iterable[tuple[int, Episode]]) -> None:
         rows = [f"{steps},{e.slot},{e.episode_return!r},{e.length}" for steps, e in episodes]
@@ -104,7 +110,10 @@ class RunWriter:
         amend_start(self._folder, execution=execution)
 
     def save_model(self) -> None:
-        save_model(self._folder / run_folder.MODEL, self._module, self._spaces)
+        environment = self._environment
+        spaces = environment.observation_space, environment.action_space
+        path = self._folder / run_folder.MODEL
+        save_model(path, self._module, spaces, environment.wrapper_state())
 
     def close(self) -> None:
         self._board.close()
@@ -113,22 +122,37 @@ class RunWriter:
         with (self._folder / name).open("a", encoding="utf-8") as file:
             file.write("".join(f"{line}\n" for line in lines))
         self._lines[name] += len(lines)
+        if lines:
+            self._last_lines[name] = lines[-1]
 
     def _event_files(self) -> list[Path]:
         return list((self._folder / run_folder.TENSORBOARD).glob(f"events.out.tfevents.*{_MARK}"))
 
 
-def _keep_lines(path: Path, count: int) -> int:
-    """Cuts the file after `count` lines, and says how many it then has."""
+def _keep_lines(path: Path, count: int, last: str | None) -> int:
+    """Cuts the file after `count` whole lines, and says how many it then has.
+
+    Args:
+        last: the last of them as it was written, if that is known.
+    """
     kept = size = 0
     with path.open("a+b") as file:
         file.seek(0)
-        line = b"\n"
+        ending = b""
         for line in itertools.islice(file, count):
+            if not line.endswith(b"\n"):  # cut short, or as an editor may leave it
+                if kept + 1 < count or not _is_whole(line.strip(), last):
+                    break
+                ending = b"\n"
             kept, size = kept + 1, size + len(line)
         file.truncate(size)
-        if not line.endswith(b"\n"):  # as an editor may leave it
-            file.write(b"\n")
+        file.write(ending)
     if kept < count:
         _log.warning("%s has lost %d of its lines. New ones follow the rest.", path, count - kept)
     return kept
+
+
+def _is_whole(line: bytes, written: str | None) -> bool:
+    if written is not None:
+        return line == written.encode()
+    return bool(re.fullmatch(rb"\{.*\}|([^,{]+,){3}\d+", line))

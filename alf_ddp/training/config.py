@@ -1,29 +1,31 @@
 """The settings of the training loop."""
 
+import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from alf_ddp.algorithms import Algorithm
-from alf_ddp.errors import InputError, check_constructor, check_flag, check_integer
+from alf_ddp.errors import MOST_EPISODES, InputError, check_constructor, check_flag, check_integer
+from alf_ddp.networks.observation_format import check_setting
 
-# Each with its least value.
+# Each with its least value, and its limit.
 _COUNTS = {
-    "unroll_length": 1,
-    "num_iterations": 0,
-    "num_env_steps": 0,
-    "summary_interval": 1,
-    "eval_interval": 1,
-    "num_eval_episodes": 1,
-    "checkpoint_interval": 0,
-    "num_checkpoints": 1,
-    "exact_blocks": 0,
-    "max_unrolls_per_update": 1,
-    "mini_batch_size": 1,
-    "mini_batch_length": 1,
-    "num_updates_per_train_iter": 1,
-    "replay_buffer_length": 1,
-    "initial_collect_steps": 0,
+    "unroll_length": (1, 10**6),
+    "num_iterations": (0, math.inf),
+    "num_env_steps": (0, math.inf),
+    "summary_interval": (1, math.inf),
+    "eval_interval": (1, math.inf),
+    "num_eval_episodes": (1, MOST_EPISODES),
+    "checkpoint_interval": (0, math.inf),
+    "num_checkpoints": (1, math.inf),
+    "exact_blocks": (0, 10**4),
+    "max_unrolls_per_update": (1, 10**5),
+    "mini_batch_size": (1, 10**9),
+    "mini_batch_length": (1, 10**6),
+    "num_updates_per_train_iter": (1, 10**6),
+    "replay_buffer_length": (1, math.inf),  # memory is its limit
+    "initial_collect_steps": (0, math.inf),
 }
 _FLAGS = (
     "summarize_grads_and_vars",
@@ -55,6 +57,8 @@ class TrainerConfig:
         summarize_noise_scale: report the gradient noise scale, in steps.
         normalize_observations: standardize their floating-point parts by running statistics.
         normalize_rewards: divide them by the running deviation of the discounted return.
+        observation_format: how the bundled networks read observations, where their shapes and
+            types mislead: 'pixels' or 'raw', and 'flat' or axes such as 'HWC'; or that by key.
         evaluate: play `num_eval_episodes` greedily every `eval_interval` iterations, and last.
         checkpoint_interval: the iterations between two checkpoints; 0 for every five minutes.
         num_checkpoints: how many of the latest are kept.
@@ -87,6 +91,7 @@ class TrainerConfig:
     summarize_noise_scale: bool = False
     normalize_observations: bool = False
     normalize_rewards: bool = False
+    observation_format: str | Mapping[str, str] | None = None
     evaluate: bool = False
     eval_interval: int = 100
     num_eval_episodes: int = 10
@@ -113,14 +118,15 @@ class TrainerConfig:
                 "for example to @ActorCriticAlgorithm."
             )
         check_constructor("TrainerConfig.algorithm_ctor", self.algorithm_ctor)
-        for name, minimum in _COUNTS.items():
+        for name, limits in _COUNTS.items():
             value = getattr(self, name)
             if isinstance(value, float) and value.is_integer():  # people write 5e6
                 object.__setattr__(self, name, int(value))
             if value is not None or getattr(TrainerConfig, name) is not None:
-                check_integer(f"TrainerConfig.{name}", getattr(self, name), minimum)
+                check_integer(f"TrainerConfig.{name}", getattr(self, name), *limits)
         for name in _FLAGS:
             check_flag(f"TrainerConfig.{name}", getattr(self, name))
+        check_setting(self.observation_format)
         if self.random_seed is not None:
             check_integer("TrainerConfig.random_seed", self.random_seed, 0)
         if self.dtype not in ("float32", "float64"):

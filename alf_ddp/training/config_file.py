@@ -19,11 +19,11 @@ from alf_ddp import algorithms, environments, networks
 from alf_ddp.environments import EnvironmentRecipe
 from alf_ddp.errors import InputError, printable
 from alf_ddp.gin_settings import read_settings
-from alf_ddp.storage.folder import read_description
+from alf_ddp.storage.folder import Description, read_description
 from alf_ddp.training import config
 from alf_ddp.training.config import TrainerConfig
 
-# These leave what has been learned, and how it goes on, as it is.
+# These leave what has been learned as it is, and how it goes on, up to rounding.
 _FREE = {
     *(
         f"TrainerConfig.{name}"
@@ -61,7 +61,7 @@ def _bind(lines: list[str], scope: str, name: str, arguments: Mapping[str, Any])
 
 def _text(lines: list[str], outer: str, argument: str, value: Any) -> str:
     value = _without_numpy(value)
-    if _is_literal(value):
+    if is_literal(value):
         return repr(value)
     if isinstance(value, list | tuple):
         members = [_text(lines, outer, f"{argument}{i}", each) for i, each in enumerate(value)]
@@ -73,7 +73,7 @@ def _text(lines: list[str], outer: str, argument: str, value: Any) -> str:
         target, arguments, call = type(value), _fields(value), "()"
     name = getattr(target, "__name__", type(target).__name__)
     if not getattr(target, "__module__", "").startswith("alf_ddp."):
-        lines.append(f"# To train from this file, define {argument}. It was {_sketch(value)}")
+        lines.append(f"# To train from this file, define {argument}. It was {sketch(value)}")
         return f"%{argument}"
     # One class may serve twice with different arguments, which takes a scope. Without one, a
     # part's optimizer would also set the main one that is made by default.
@@ -83,29 +83,27 @@ def _text(lines: list[str], outer: str, argument: str, value: Any) -> str:
     defaults = {
         key: parameter.default
         for key, parameter in inspect.signature(target).parameters.items()
-        if _is_literal(parameter.default)
+        if is_literal(parameter.default)
     }
     _bind(lines, scope, name, defaults | _bound_in_gin(f"alf_ddp.{name}") | dict(arguments))
     return f"@{scope}{name}{call}"
 
 
-def _sketch(value: Any) -> str:
+def sketch(value: Any) -> str:
     """One line that is the same in every process, by which a resume notices a change."""
     value = _without_numpy(value)
-    if _is_literal(value) or isinstance(value, float | PurePath | enum.Enum):
+    if is_literal(value) or isinstance(value, float | PurePath | enum.Enum):
         return repr(value)
     if isinstance(value, np.ndarray | torch.Tensor):
         return f"array {list(value.shape)} {zlib.crc32(repr(value.tolist()).encode())}"
     if isinstance(value, Mapping):
-        return (
-            "{" + ", ".join(sorted(f"{_sketch(k)}: {_sketch(v)}" for k, v in value.items())) + "}"
-        )
+        return "{" + ", ".join(sorted(f"{sketch(k)}: {sketch(v)}" for k, v in value.items())) + "}"
     if isinstance(value, list | tuple):
-        return f"[{', '.join(map(_sketch, value))}]"
+        return f"[{', '.join(map(sketch, value))}]"
     if isinstance(value, partial):
-        return " ".join(map(_sketch, (value.func, *value.args, value.keywords)))
+        return " ".join(map(sketch, (value.func, *value.args, value.keywords)))
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return f"{type(value).__name__} {_sketch(_fields(value))}"
+        return f"{type(value).__name__} {sketch(_fields(value))}"
     return str(getattr(value, "__name__", type(value).__name__))
 
 
@@ -129,10 +127,10 @@ def _fields(record: Any) -> dict[str, Any]:
     return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
 
 
-def _is_literal(value: Any) -> bool:
+def is_literal(value: Any) -> bool:
     try:
         return bool(ast.literal_eval(repr(value)) == value)
-    except (ValueError, SyntaxError):
+    except (ValueError, SyntaxError, TypeError, RecursionError):
         return False
 
 
@@ -141,19 +139,22 @@ def settings_of(config_text: str) -> dict[str, str]:
     return read_settings(config_text) | {f"%{k}": v for k, v in _OPEN_MACRO.findall(config_text)}
 
 
-def changes(folder: Path, config_text: str) -> list[str]:
+def changes(folder: Path, now: Description) -> list[str]:
     """Those that need `--allow_config_change`. A setting that one side lacks has its default."""
-    old, new = read_description(folder).settings, settings_of(config_text)
-    found = []
+    earlier = read_description(folder)
+    old, new, found = earlier.settings, now.settings, []
     for name in sorted((old.keys() | new.keys()) - _FREE):
-        before, now = (side[name] if name in side else _default(name) for side in (old, new))
-        if before != now:
-            found.append(f"{name} from {before} to {now}")
-    return found
+        before, after = (side[name] if name in side else _default(name) for side in (old, new))
+        if before != after:
+            found.append(f"{name} from {before} to {after}")
+    # These would mostly say the same again. One that a side lacks is another version's.
+    old, new = earlier.hidden_settings, now.hidden_settings
+    hidden = [name for name in sorted(old.keys() & new.keys()) if old[name] != new[name]]
+    return found or [f"{name} from {old[name]} to {new[name]}" for name in hidden]
 
 
-def require_same_run(config_text: str, allow_change: bool, folder: Path) -> None:
-    if (changed := changes(folder, config_text)) and not allow_change:
+def require_same_run(description: Description, allow_change: bool, folder: Path) -> None:
+    if (changed := changes(folder, description)) and not allow_change:
         raise InputError(
             f"{folder} holds a run with other settings: this would change "
             f"{printable('; '.join(changed))}. To go on with them, add --allow_config_change; for "

@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import partial
 
 import torch
-from gymnasium import Wrapper
 from gymnasium.wrappers import TimeLimit
 from torch import Tensor
 
@@ -15,11 +14,13 @@ from alf_ddp.algorithms.base import Algorithm, Context, act, context, first_weig
 from alf_ddp.data.rollout import Rollout
 from alf_ddp.distributed.collectives import all_gather, patiently, rank, share, world_size
 from alf_ddp.distributed.processes import StopRequest
+from alf_ddp.engine.engine import Engine
 from alf_ddp.environments import EnvironmentRecipe
 from alf_ddp.environments.batched import open_environment
 from alf_ddp.environments.loaders import Env
 from alf_ddp.environments.recipe import is_native_atari
 from alf_ddp.environments.slots import Episode
+from alf_ddp.environments.wrapper_state import State, layers
 from alf_ddp.errors import InputError
 from alf_ddp.randomness import derive_seed, global_generators_kept, seed_global_generators
 from alf_ddp.training.config import TrainerConfig
@@ -34,9 +35,9 @@ class Evaluator:
     """Evaluates a run as it trains, on the same episode seeds each time. It has no state."""
 
     def __init__(
-        self, config: TrainerConfig, recipe: EnvironmentRecipe, seed: int, algorithm: Algorithm
+        self, config: TrainerConfig, recipe: EnvironmentRecipe, seed: int, engine: Engine
     ) -> None:
-        self._config, self._recipe, self._seed, self._algorithm = config, recipe, seed, algorithm
+        self._config, self._recipe, self._seed, self._engine = config, recipe, seed, engine
 
     def is_due(self, iteration: int, last: bool) -> bool:
         return self._config.evaluate and (last or iteration % self._config.eval_interval == 0)
@@ -45,7 +46,10 @@ class Evaluator:
         """All workers' episodes; none if a signal came first. Every worker calls this."""
         count = self._config.num_eval_episodes
         parts = self._config.exact_blocks or world_size()
-        play = partial(play_episodes, self._algorithm, self._recipe, self._seed, count)
+        state = all_gather(self._engine.environment.wrapper_state(), "the wrappers' statistics")[0]
+        play = partial(
+            play_episodes, self._engine.algorithm, self._recipe, state, self._seed, count
+        )
         mine = []
         with patiently("the evaluation"):
             for index in share(parts, rank(), world_size()):
@@ -61,6 +65,7 @@ def evaluation_seed(seed: int) -> int:
 def play_episodes(
     algorithm: Algorithm,
     recipe: EnvironmentRecipe,
+    wrapper_state: State,
     seed: int,
     count: int,
     greedy: bool = True,
@@ -72,6 +77,7 @@ def play_episodes(
     Each slot plays a fixed number of episodes: taking the first to end would favour short ones.
 
     Args:
+        wrapper_state: that of the training's environment.
         count: the episodes over all workers.
         part: this worker's number, and how many share the work.
         go_on: is shown each step's actions, and can end the play early.
@@ -89,7 +95,9 @@ def play_episodes(
     seed, most_steps = evaluation_seed(seed), _MOST_STEPS * -(-count // total_slots)
     with global_generators_kept(), _only_acting(algorithm):
         seed_global_generators(seed, "environments", slots.start, gpus=False)
-        environment = open_environment(recipe, seed, slots, like.device, like.dtype)
+        environment = open_environment(
+            recipe, seed, slots, like.device, like.dtype, evaluation=wrapper_state
+        )
         with closing(environment):
             rollout = Rollout(seed, slots, initial_state(algorithm, len(slots)))
             rollout.move_to(0, environment.reset(), rollout.initial_state)
@@ -120,10 +128,8 @@ def play_episodes(
 
 
 def _with_an_end(env: Env) -> Env:
-    inner = env
-    while isinstance(inner, Wrapper) and not isinstance(inner, TimeLimit):
-        inner = inner.env
-    return env if isinstance(inner, TimeLimit) else TimeLimit(env, _MOST_STEPS)
+    has_one = any(isinstance(layer, TimeLimit) for layer in layers(env))
+    return env if has_one else TimeLimit(env, _MOST_STEPS)
 
 
 @contextmanager

@@ -34,6 +34,7 @@ class Reporter:
     ) -> None:
         self.iteration = 0
         self.seconds = 0.0
+        self.owes_evaluation = False  # one is due at `iteration`, and a signal has prevented it
         self.split: dict[str, float] = defaultdict(float)  # seconds by phase, since this start
         self._recent_split: dict[str, float] = defaultdict(float)  # since the last summary
         self._engine, self._environment = engine, engine.environment
@@ -63,7 +64,7 @@ class Reporter:
 
     def add_evaluation(self, episodes: list[Episode]) -> None:
         """Has the next summary report `episodes`, which are all workers'."""
-        self._evaluation = episodes
+        self._evaluation, self.owes_evaluation = episodes, not episodes
         if episodes and rank() == 0:
             _log.info(
                 "Evaluation at %s steps: return %s over %d episodes",
@@ -139,10 +140,12 @@ class Reporter:
             "last_summary": self._last_summary,
             "totals": self._totals,
             "files": files,
+            "owes_evaluation": self.owes_evaluation,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.iteration, self.seconds = state["iteration"], state["seconds"]
+        self.owes_evaluation = state.get("owes_evaluation", False)
         self._start = time.monotonic() - self.seconds
         self._num_episodes, self._last_summary = state["episodes"], state["last_summary"]
         self._recent.extend(Episode(*episode) for episode in state["recent"])
@@ -170,10 +173,15 @@ class Reporter:
     def warn_of_unseen_keys(self) -> None:
         if self._unseen_keys and self._num_episodes and rank() == 0:
             _log.warning(
-                "create_environment.info_keys has %s, which no episode has ended with so far.",
+                "create_environment.info_keys has %s, which no episode has ended with so far, or "
+                "not as a number.",
                 ", ".join(map(repr, sorted(self._unseen_keys))),
             )
         self._unseen_keys.clear()
+
+
+def stored_average_return(state: dict[str, Any]) -> float | None:
+    return _mean([Episode(*episode).episode_return for episode in state["recent"]])
 
 
 def _averages(episodes: Sequence[Episode]) -> dict[str, float | None]:

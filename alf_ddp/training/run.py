@@ -15,9 +15,12 @@ from alf_ddp import run_folder
 from alf_ddp.distributed import collectives, group
 from alf_ddp.distributed.files import require_shared
 from alf_ddp.distributed.hardware import choose_backend, choose_devices, usable_cores
-from alf_ddp.distributed.launch import launch, serialize
+from alf_ddp.distributed.launch import check_launch, launch
+from alf_ddp.distributed.leaving import noting_failure
 from alf_ddp.environments import EnvironmentRecipe
-from alf_ddp.errors import InputError, check_integer, check_positive
+from alf_ddp.environments.global_state import GlobalState
+from alf_ddp.errors import MOST_PROCESSES, InputError, check_integer, check_positive
+from alf_ddp.networks.observation_format import RULES_VERSION
 from alf_ddp.storage.folder import (
     Description,
     has_checkpoint,
@@ -25,10 +28,10 @@ from alf_ddp.storage.folder import (
     read_description,
     taken_folder,
 )
-from alf_ddp.training.build import as_bad_input, check_run
+from alf_ddp.training.build import as_bad_input
+from alf_ddp.training.checks import check_run
 from alf_ddp.training.config import TrainerConfig
-from alf_ddp.training.config_file import require_same_run, settings_as_gin
-from alf_ddp.training.global_state import GlobalState
+from alf_ddp.training.config_file import require_same_run, settings_as_gin, settings_of
 from alf_ddp.training.trainer import RunResult
 from alf_ddp.training.worker import Job, Settings, work
 
@@ -50,7 +53,7 @@ class Placement:
     def __post_init__(self) -> None:
         for name in ("num_workers", "threads_per_worker"):
             if getattr(self, name) is not None:
-                check_integer(name, getattr(self, name), 1)
+                check_integer(name, getattr(self, name), 1, MOST_PROCESSES)
         check_positive("collective_timeout", self.collective_timeout)
         check_integer("max_restarts", self.max_restarts, 0)
         if self.init_from == "":
@@ -124,21 +127,24 @@ def start(
         earlier = _earlier_description(root_dir)
         seed = _choose_seed(config, earlier)
         init_from = _choose_origin(init_from, root_dir, earlier)
+        rules = _observation_rules(earlier, init_from)
     devices = choose_devices(placement.device, local_workers)
-    check_run(config, recipe, seed, workers, local_workers, init_from, devices[local_rank])
+    layout = workers, local_workers, devices[local_rank]
+    hidden = check_run(config, recipe, seed, *layout, init_from, rules)
     threads = placement.threads_per_worker or max(1, usable_cores() // local_workers)
     backend, timeout = choose_backend(devices), placement.collective_timeout
     text, use_ddp = as_gin(seed), joining or workers > 1
-    job = Job(settings, seed, Path(), devices, threads, timeout, text, init_from, use_ddp)
+    description = Description(seed, settings_of(text), [], hidden, rules)
+    job = Job(settings, description, Path(), devices, threads, timeout, text, init_from, use_ddp)
     job = replace(job, profile=placement.profile)
-    check_resume = partial(require_same_run, text, placement.allow_config_change)
+    check_resume = partial(require_same_run, description, placement.allow_config_change)
     take_folder = partial(taken_folder, root_dir, name, check_resume)
     if joining:
         return _join(job, take_folder, placement, local_rank)
     if workers == 1 and not placement.max_restarts:
         with take_folder() as folder:
             return work(replace(job, folder=folder))
-    serialize(settings)  # refuse what cannot be sent before there is a folder
+    check_launch(settings)  # before there is a folder
     job = replace(job, global_state=GlobalState.capture())
     with take_folder() as folder:
         function = partial(work, replace(job, folder=folder))
@@ -155,6 +161,12 @@ def _choose_seed(config: TrainerConfig, earlier: Description | None) -> int:
     if config.random_seed is not None:
         return config.random_seed
     return earlier.seed if earlier else secrets.randbits(31)
+
+
+def _observation_rules(earlier: Description | None, init_from: Path | None) -> int:
+    """Weights go on being read as they were trained."""
+    source = earlier or _earlier_description(init_from)
+    return source.observation_rules if source else RULES_VERSION
 
 
 def _choose_origin(
@@ -193,13 +205,13 @@ def _join(
     if not collectives.in_group():
         group.join_torchrun(choose_backend(job.devices), job.timeout)
     devices = collectives.all_gather(device, "the other workers' devices")
-    with ExitStack() as stack:
-        folder, seed = collectives.on_first_worker(
-            "the run folder",
-            lambda: (stack.enter_context(take_folder(group.lock_patience(job.timeout))), job.seed),
+    with noting_failure(), ExitStack() as stack:
+        patience = group.lock_patience(job.timeout)
+        folder, description = collectives.on_first_worker(
+            "the run folder", lambda: (stack.enter_context(take_folder(patience)), job.description)
         )
         require_shared(folder)
-        return work(replace(job, folder=folder, seed=seed, devices=devices))
+        return work(replace(job, folder=folder, description=description, devices=devices))
 
 
 def _count_workers(requested: int | None, joining: bool) -> tuple[int, int, int]:

@@ -8,12 +8,13 @@ from alf_ddp.distributed.processes import StopRequest
 from alf_ddp.distributed.stop_vote import StopVote
 from alf_ddp.engine.engine import Engine
 from alf_ddp.errors import Interrupted, NotFinite
-from alf_ddp.storage.checkpoints import save_checkpoint
+from alf_ddp.storage.checkpoints import SavedRun, save_checkpoint
 from alf_ddp.training.config import TrainerConfig
 from alf_ddp.training.drift import DriftWatch
 from alf_ddp.training.evaluation import Evaluator
+from alf_ddp.training.observations import PixelWatch
 from alf_ddp.training.profiler import Profiler
-from alf_ddp.training.reporter import Reporter
+from alf_ddp.training.reporter import Reporter, stored_average_return
 
 _REPORT_SECONDS = 1
 
@@ -33,6 +34,12 @@ class RunResult:
     seconds: float
     average_return: float | None
     time_split: Mapping[str, float] = field(default_factory=dict, compare=False)
+
+
+def stored_result(folder: Path, saved: SavedRun) -> RunResult:
+    state = saved.reporter_state
+    totals = saved.iteration, saved.env_steps, state["seconds"]
+    return RunResult(folder, *totals, stored_average_return(state))
 
 
 @dataclass(frozen=True)
@@ -87,12 +94,34 @@ def run_loop(
     reporter: Reporter,
     evaluator: Evaluator,
     profiler: Profiler | None,
+    pixels: PixelWatch,
     stop: StopRequest,
 ) -> None:
     """Trains up to the horizon, or until a signal reaches any worker."""
     watch = DriftWatch(engine.algorithm, is_exact=config.exact_blocks > 0)
     vote = StopVote(config.checkpoint_interval, stop)
     iteration, last_report, save_is_owed = reporter.iteration, 0.0, False
+
+    def evaluate(last: bool) -> int:
+        """Gives the signal that has cut the evaluation short, or 0."""
+        reporter.save_model(force=last)  # an evaluation that fails must not lose the model
+        request = StopRequest() if engine.growth.collected else stop  # as for the vote below
+        with reporter.off_the_clock():
+            reporter.add_evaluation(evaluator.evaluate(request))
+        return vote.vote(iteration, "the evaluation")[0] if reporter.owes_evaluation else 0
+
+    def save() -> None:
+        keep, schedule_steps = config.num_checkpoints, horizon.schedule_steps
+        save_checkpoint(folder, engine, keep, schedule_steps, reporter.state_dict())
+        vote.note_save()
+
+    if reporter.owes_evaluation:
+        if config.evaluate and (signal_number := evaluate(last=False)):
+            raise Interrupted(signal_number)
+        reporter.owes_evaluation = False
+        reporter.report(iteration, summarize=True)
+        if horizon.is_reached(iteration):
+            save()
     while not horizon.is_reached(iteration):
         remaining, iteration = horizon.remaining(iteration), iteration + 1
         try:
@@ -104,30 +133,29 @@ def run_loop(
                 "environment's observations and rewards, or lower the learning rate."
             ) from None
 
-        signal_number, save = vote.vote(iteration, f"the end of iteration {iteration}")
-        save, save_is_owed = save or save_is_owed, False
+        signal_number, saves = vote.vote(iteration, f"the end of iteration {iteration}")
+        saves, save_is_owed = saves or save_is_owed, False
         if engine.growth.collected:  # no checkpoint holds the unrolls of an open round
-            save_is_owed, save, signal_number = save, False, 0
+            save_is_owed, saves, signal_number = saves, False, 0
         finished = horizon.is_reached(iteration)
+        evaluates = reporter.owes_evaluation = evaluator.is_due(iteration, finished)
         last = finished or signal_number > 0
-        watch.check(iteration, now=last or save)
+        watch.check(iteration, now=last or saves)
+        pixels.check(engine.time_step, engine.environment.steps, last)
         reporter.report_execution(last)
         if profiler:
             with reporter.off_the_clock():
                 profiler.after_iteration(last)
-        evaluate = not signal_number and evaluator.is_due(iteration, last)
-        if evaluate:
-            reporter.save_model(force=last)  # an evaluation that fails must not lose the model
-            with reporter.off_the_clock():
-                reporter.add_evaluation(evaluator.evaluate(stop))
-        summarize = last or evaluate or iteration % config.summary_interval == 0
-        if summarize or save or vote.seconds - last_report > _REPORT_SECONDS:
-            reporter.report(iteration, summarize)
-            reporter.save_model(force=last or save)
+        if evaluates and not signal_number:
+            signal_number = evaluate(last)
+            last = last or signal_number > 0
+        # The summary of an evaluation that is owed is left to the start that makes it.
+        summarize = last or evaluates or iteration % config.summary_interval == 0
+        if summarize or saves or vote.seconds - last_report > _REPORT_SECONDS:
+            reporter.report(iteration, summarize and not reporter.owes_evaluation)
+            reporter.save_model(force=last or saves)
             last_report = vote.seconds
-        if last or save:
-            keep, schedule_steps = config.num_checkpoints, horizon.schedule_steps
-            save_checkpoint(folder, engine, keep, schedule_steps, reporter.state_dict())
-            vote.note_save()
-        if signal_number and not finished:
+        if last or saves:
+            save()
+        if signal_number and (reporter.owes_evaluation or not finished):
             raise Interrupted(signal_number)

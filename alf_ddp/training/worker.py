@@ -25,21 +25,24 @@ from alf_ddp.engine.exact import repeatable_kernels, without_global_draws
 from alf_ddp.environments import EnvironmentRecipe
 from alf_ddp.environments.batched import open_environment
 from alf_ddp.environments.environment import Environment
+from alf_ddp.environments.global_state import GlobalState
 from alf_ddp.errors import InputError, Interrupted, TrainingError, describe
+from alf_ddp.networks.observation_format import Reading
 from alf_ddp.randomness import seed_global_generators
 from alf_ddp.storage.checkpoints import SavedRun
-from alf_ddp.storage.folder import has_trained, record_start
-from alf_ddp.storage.model_file import take_weights
+from alf_ddp.storage.folder import Description, has_trained, record_start
+from alf_ddp.storage.model_file import read_model, take_weights
 from alf_ddp.storage.writer import RunWriter
+from alf_ddp.torch_internals import missing_names_warning
 from alf_ddp.training.build import build_algorithm, has_schedule, make_plan
 from alf_ddp.training.config import TrainerConfig
-from alf_ddp.training.config_file import changes, settings_of
+from alf_ddp.training.config_file import changes
 from alf_ddp.training.console import Progress, worker_log
 from alf_ddp.training.evaluation import Evaluator
-from alf_ddp.training.global_state import GlobalState
+from alf_ddp.training.observations import PixelWatch, announce
 from alf_ddp.training.profiler import Profiler, fractions, split_line
 from alf_ddp.training.reporter import Reporter
-from alf_ddp.training.trainer import Horizon, RunResult, find_horizon, run_loop
+from alf_ddp.training.trainer import Horizon, RunResult, find_horizon, run_loop, stored_result
 
 _log = logging.getLogger(__name__)
 
@@ -54,7 +57,7 @@ class Job:
     """A run that has been checked and given its folder."""
 
     settings: Callable[[], Settings]
-    seed: int
+    description: Description
     folder: Path
     devices: list[str]  # by global rank
     threads: int
@@ -64,6 +67,10 @@ class Job:
     use_ddp: bool
     global_state: GlobalState | None = None
     profile: bool = False
+
+    @property
+    def seed(self) -> int:
+        return self.description.seed
 
 
 def work(job: Job) -> RunResult:
@@ -105,10 +112,18 @@ def _train(job: Job, stop: StopRequest, stack: ExitStack) -> RunResult:
 
     checkpoint = CheckpointFolder(job.folder / run_folder.CHECKPOINTS).latest()
     patience = max(job.timeout, _SET_UP_SECONDS)
-    with patiently("the other workers to set up", limit=patience):
+    with patiently("the other workers to set up", limit=math.inf if checkpoint else patience):
         if job.global_state:
             job.global_state.restore()
         config, recipe = job.settings()
+        saved = SavedRun(checkpoint) if checkpoint else None
+    so_far = (saved.iteration, saved.env_steps, saved.schedule_steps) if saved else ()
+    horizon = find_horizon(config, recipe.num_parallel_environments, *so_far)
+    if saved and horizon.is_reached(saved.iteration):
+        _log.info("The run has reached its limit already. To go on, raise the limit.")
+        if not collectives.on_first_worker("the run folder", lambda: _is_incomplete(job, saved)):
+            return stored_result(job.folder, saved)
+    with patiently("the other workers to set up", limit=patience):
         slots = owned(recipe.num_parallel_environments, rank, workers, config.exact_blocks)
         _log.info("Training into %s with %s", job.folder, _layout(job))
         _log.info("Worker %d has slots %s on %s", rank, slots, device, extra={"console": False})
@@ -116,24 +131,22 @@ def _train(job: Job, stop: StopRequest, stack: ExitStack) -> RunResult:
         dtype, is_exact = getattr(torch, config.dtype), config.exact_blocks > 0
         environment = open_environment(recipe, job.seed, slots, device, dtype, exact=is_exact)
         stack.enter_context(_closing_environment(environment))
-    if is_exact:
-        stack.enter_context(repeatable_kernels(device))
+    stack.enter_context(repeatable_kernels(device, is_exact))
     # Playing episodes again, and starting a compiler, take times that differ between workers.
     limit = math.inf if checkpoint or config.compile else patience
     with patiently("the other workers to get ready", limit):
-        saved = SavedRun(checkpoint) if checkpoint else None
-        engine = stack.enter_context(closing(_ready_engine(job, config, environment, saved)))
+        engine, reading = _ready_engine(job, config, environment, saved)
+        stack.enter_context(closing(engine))
     if job.use_ddp:
         engine.distribute()
     algorithm = engine.algorithm
 
-    so_far = (saved.iteration, environment.env_steps, saved.schedule_steps) if saved else ()
-    horizon = find_horizon(config, environment.total_slots, *so_far)
-    if saved:
+    if saved and not horizon.is_reached(saved.iteration):
         _announce_resume(saved, horizon, engine)
     writer = progress = None
     with patiently("the run folder to be opened"):
         if rank == 0:
+            announce(reading, config.normalize_observations)
             _warn_of_settings(config)
             writer = stack.enter_context(closing(_open_folder(job, engine, saved, horizon)))
             progress = stack.enter_context(closing(Progress(horizon.last_step)))
@@ -141,12 +154,12 @@ def _train(job: Job, stop: StopRequest, stack: ExitStack) -> RunResult:
     if saved:
         reporter.load_state_dict(saved.reporter_state)
         reporter.save_model(force=True)  # the file may be from after the checkpoint
-    evaluator = Evaluator(config, recipe, job.seed, algorithm)
+    evaluator, pixels = Evaluator(config, recipe, job.seed, engine), PixelWatch(reading)
     profiler = (
         stack.enter_context(closing(Profiler(job.folder, algorithm))) if job.profile else None
     )
     with stopwatch.running():
-        run_loop(job.folder, config, horizon, engine, reporter, evaluator, profiler, stop)
+        run_loop(job.folder, config, horizon, engine, reporter, evaluator, profiler, pixels, stop)
     reporter.warn_of_unseen_keys()
     if rank == 0 and not algorithm.num_updates:
         _log.warning(
@@ -165,9 +178,10 @@ def _train(job: Job, stop: StopRequest, stack: ExitStack) -> RunResult:
 
 def _ready_engine(
     job: Job, config: TrainerConfig, environment: Environment, saved: SavedRun | None
-) -> Engine:
+) -> tuple[Engine, Reading]:
     spaces = environment.observation_space, environment.action_space
-    algorithm = build_algorithm(config, *spaces, job.seed)
+    rules = job.description.observation_rules
+    algorithm, reading = build_algorithm(config, spaces, job.seed, rules)
     plan = make_plan(config, algorithm, environment.total_slots)
     if saved:
         saved.load_model(algorithm)
@@ -180,32 +194,40 @@ def _ready_engine(
         saved.load_engine(engine) if saved else engine.start()
     if saved:
         saved.load_generators(engine, job.seed)
-    return engine
+    return engine, reading
+
+
+def _is_incomplete(job: Job, saved: SavedRun) -> bool:
+    """Whether a run at its limit lacks what these very settings can make from its checkpoint."""
+    if (job.folder / run_folder.DESCRIPTION).exists() and changes(job.folder, job.description):
+        return False
+    try:
+        read_model(job.folder)
+    except InputError:
+        return True
+    return bool(saved.reporter_state.get("owes_evaluation"))
 
 
 def _announce_resume(saved: SavedRun, horizon: Horizon, engine: Engine) -> None:
     """Every worker calls this, and rank 0 speaks for all."""
     restarted = sum(collectives.all_gather(len(engine.restarted), "the other workers' episodes"))
     is_exact = engine.plan.exact_blocks and saved.was_exact and saved.has_slots
-    if restarted and is_exact and not horizon.is_reached(saved.iteration):
+    if restarted and is_exact:
         raise InputError(
             f"{restarted} open episodes could not be brought back, so the run cannot go on exactly:"
-            " the environment does not repeat from a seed, has changed, or has very long episodes, "
-            "or a wrapper keeps statistics. To go on with new episodes, set "
+            " the environment does not repeat from a seed, has changed, has very long episodes, "
+            "or remembers earlier ones without a state_dict. To go on with new episodes, set "
             "TrainerConfig.exact_blocks = 0, with --allow_config_change."
         )
     if collectives.rank() != 0:
-        return
-    if horizon.is_reached(saved.iteration):
-        _log.info("The run has reached its limit already. To go on, raise the limit.")
         return
     steps = engine.environment.env_steps
     _log.info("Resuming after iteration %d, at %s steps", saved.iteration, f"{steps:,}")
     if restarted and saved.has_slots:
         _log.warning(
             "%d of %d open episodes could not be brought back, as happens with Atari outside exact "
-            "mode, with environments that do not repeat from a seed, and with wrappers that keep "
-            "statistics (use TrainerConfig's normalizers). They count as cut short, and new ones "
+            "mode, and with environments that do not repeat from a seed, or remember earlier "
+            "episodes without a state_dict. They count as cut short, and new ones "
             "start, so this run will differ from an unbroken one.",
             restarted,
             engine.environment.total_slots,
@@ -229,14 +251,14 @@ def _open_folder(job: Job, engine: Engine, saved: SavedRun | None, horizon: Hori
         start["execution"] = engine.execution.describe()
         if job.init_from:
             start["init_from"] = str(job.init_from.resolve())
-        if (folder / run_folder.DESCRIPTION).exists() and (changed := changes(folder, text)):
+        if (folder / run_folder.DESCRIPTION).exists() and (
+            changed := changes(folder, job.description)
+        ):
             start["changes"] = changed
-        record_start(folder, text, job.seed, settings_of(text), **start)
-    spaces = engine.environment.observation_space, engine.environment.action_space
+        record_start(folder, text, job.description, **start)
     lengths = saved.reporter_state["files"] if saved else None
-    return RunWriter(
-        folder, engine.algorithm, spaces, engine.plan.summarize_grads_and_vars, lengths
-    )
+    histograms = engine.plan.summarize_grads_and_vars
+    return RunWriter(folder, engine.algorithm, engine.environment, histograms, lengths)
 
 
 @contextmanager
@@ -258,7 +280,7 @@ def _closing_environment(environment: Environment) -> Iterator[None]:
 
 
 def _warn_of_settings(config: TrainerConfig) -> None:
-    if warning := elastic_warning():
+    for warning in filter(None, [elastic_warning(), missing_names_warning()]):
         _log.warning("%s", warning)
     for name in ("eval_interval", "num_eval_episodes"):
         if not config.evaluate and getattr(config, name) != getattr(TrainerConfig, name):

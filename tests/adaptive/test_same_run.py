@@ -1,11 +1,14 @@
 """Real workers, killed and resumed, against a plain PyTorch loop."""
 
+import logging
 import signal
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
 from alf_ddp import InputError, TrainingError
 from alf_ddp.adaptive import AdaptiveDataIterator, AdaptiveDataParallel
@@ -117,3 +120,17 @@ def test_workers_that_would_shuffle_differently_are_stopped():
     for error in outcomes(train, 2):
         assert isinstance(error, InputError)
         assert "not opened the same loops" in str(error)
+
+
+def test_a_plain_data_loader_on_several_workers_gets_one_warning_that_names_the_iterator():
+    def warnings(adaptive):
+        model = AdaptiveDataParallel(*(parts := loops.regression()))
+        loader = (AdaptiveDataIterator if adaptive else DataLoader)(loops.rows(), 8)
+        with patch.object(logging.Logger, "warning") as warning:
+            for batch in loader:
+                loops.learn(model, *parts[1:], *batch[:2])
+        return ["AdaptiveDataIterator" in call.args[0] for call in warning.call_args_list]
+
+    both = in_workers(lambda: (warnings(False), warnings(True)), 2)
+    assert both == [([True], []), ([], [])]
+    assert warnings(False) == []

@@ -35,7 +35,7 @@ def test_two_workers_get_their_devices_and_backend(asked, devices, backend):
 
 @pytest.mark.usefixtures("three_gpus")
 @pytest.mark.parametrize(
-    ("asked", "words"), [("auto", "4 workers .* 3 GPUs"), ("cuda:0,1,2,3", "cuda:3 .* 3 GPUs")]
+    ("asked", "words"), [("cuda", "4 workers .* 3 GPUs"), ("cuda:0,1,2,3", "cuda:3 .* 3 GPUs")]
 )
 def test_more_workers_than_gpus_is_refused_with_both_numbers(asked, words):
     with pytest.raises(InputError, match=words):

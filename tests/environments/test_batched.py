@@ -1,6 +1,8 @@
 import shutil
+from functools import partial
 
 import gymnasium
+import numpy as np
 import pytest
 import torch
 
@@ -10,6 +12,7 @@ from alf_ddp.environments.batched import open_environment
 from alf_ddp.training import evaluation
 from examples.batched_environment import Pucks
 from tests.commands import ROOT, TRAIN, assert_same_run, gin_flags, metrics, run, train_here
+from tests.simulated_device import DEVICE, simulated_device
 
 EXAMPLE = ROOT / "examples/batched_environment.gin"
 
@@ -117,3 +120,72 @@ def test_a_simulator_that_draws_by_slot_is_the_same_run_on_two_workers():
     train_here(flags, "one")
     run(*TRAIN, *flags, "--root_dir=two", "--num_workers=2")
     assert_same_run("two", "one")
+
+
+class Altered(Pucks):
+    """`alter` changes the results of its third step, as a list."""
+
+    def __init__(self, alter, metadata=None, **options):
+        super().__init__(**options, steps=3)
+        self.alter, self.count = alter, 0
+        self.metadata = self.metadata if metadata is None else metadata
+
+    def step(self, action):
+        self.count += 1
+        results = list(super().step(action))
+        if self.count == 3:
+            self.alter(results)
+        return results
+
+
+def altered(alter, device="cpu", **env_kwargs):
+    factory = partial(Altered, alter, **env_kwargs)
+    recipe = create_environment(None, 5, factory, info_keys=["won"], batched=True)
+    environment = open_environment(recipe, 0, range(3, 5), device)
+    environment.reset()
+    for _ in range(3):
+        environment.step(torch.zeros(2, 2, device=device))
+    return [episode for _, episode in environment.take_episodes()]
+
+
+@pytest.mark.parametrize(
+    ("info", "reported"),
+    [
+        ({"won": torch.zeros(2), "final_info": {"won": torch.ones(2)}}, [{"won": 1}] * 2),
+        ({"final_info": {"won": np.ones(2), "_won": np.array([True, False])}}, [{"won": 1}, {}]),
+        ({"won": "yes"}, [{}, {}]),
+        ({"won": None}, [{}, {}]),
+    ],
+)
+def test_an_ending_is_read_from_final_info_and_what_is_no_number_is_left_out(info, reported):
+    assert [x.info for x in altered(lambda results: results[4].update(info))] == reported
+
+
+def test_a_column_of_rewards_is_as_a_vector():
+    assert altered(lambda x: x.__setitem__(1, x[1][:, None])) == altered(id)
+
+
+@pytest.mark.parametrize(
+    ("alter", "words"),
+    [
+        (lambda x: x[0][1].fill_(torch.nan), "slot 4, at step 3 .*observation is not finite.*nan"),
+        (lambda x: x[4]["final_obs"][1].fill_(torch.inf), "slot 4, at step 3 .*not finite.*inf"),
+        (lambda x: x[1][0].fill_(torch.nan), "slot 3, at step 3 .*reward.*nan"),
+        (lambda x: x.__setitem__(0, torch.zeros(2, 3)), r"step 3 .*\(2, 3\).*\(2,\)"),
+        (lambda x: x.pop(), "terminated, truncated"),
+    ],
+)
+def test_what_cannot_be_right_is_refused_as_in_any_back_end(alter, words):
+    with pytest.raises(InputError, match=words):
+        altered(alter)
+
+
+def test_on_a_device_that_comes_with_the_episodes_since_no_step_waits():
+    with simulated_device(), pytest.raises(InputError, match=r"slot 4, at step 3 .*not finite"):
+        altered(lambda x: x[0][1].fill_(torch.nan), DEVICE)
+
+
+def test_without_an_autoreset_mode_only_a_final_observation_shows_the_same_step():
+    assert altered(id, metadata={}) == altered(id)
+    with pytest.raises(InputError, match=r"states no autoreset_mode.*SAME_STEP"):
+        altered(lambda results: results[4].clear(), metadata={})

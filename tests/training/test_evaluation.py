@@ -24,7 +24,7 @@ def algorithm_for(env):
 def test_each_slot_plays_its_number_of_episodes_however_short_they_are():
     lengths = iter([1, 20, 3])
     recipe = create_environment(None, 3, lambda: Counter(next(lengths)))
-    played = play_episodes(algorithm_for(Counter()), recipe, 0, count=7)
+    played = play_episodes(algorithm_for(Counter()), recipe, {}, 0, count=7)
     assert [episode.length for episode in played] == [1, 1, 1, 20, 20, 3, 3]
 
 
@@ -33,7 +33,7 @@ def test_an_episode_without_an_end_is_cut_with_a_warning(monkeypatch, caplog):
     recipe = create_environment(
         None, 1, Counter, {"length": -1}, [partial(MaxAndSkipObservation, skip=2)]
     )
-    (episode,) = play_episodes(algorithm_for(Counter()), recipe, 0, count=1)
+    (episode,) = play_episodes(algorithm_for(Counter()), recipe, {}, 0, count=1)
     assert (episode.length, episode.episode_return) == (30, 300)
     assert "cut an episode at 30 steps" in caplog.text
 
@@ -91,4 +91,4 @@ class Bare(ActorCriticAlgorithm):
 def test_a_predict_step_that_returns_bare_actions_is_named():
     algorithm = Bare(Counter.observation_space, Counter().action_space)
     with pytest.raises(InputError, match=r"Bare\.predict_step returned a Tensor"):
-        play_episodes(algorithm, create_environment(None, 3, Counter), 0, count=3)
+        play_episodes(algorithm, create_environment(None, 3, Counter), {}, 0, count=3)

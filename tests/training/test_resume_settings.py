@@ -201,14 +201,6 @@ def test_a_change_inside_what_gin_cannot_name_is_refused_too():
             run(*changed)
 
 
-def test_a_wrapper_whose_statistics_are_lost_is_noticed(capsys):
-    recipe = create_environment(None, 2, Counter, {}, [gymnasium.wrappers.NormalizeReward])
-    for limit in (1, 2):
-        config = TrainerConfig(algorithm_ctor=ActorCriticAlgorithm, num_iterations=limit)
-        train(config, recipe, "run", device="cpu")
-    assert "wrappers that keep statistics" in capsys.readouterr().err
-
-
 def test_results_without_a_checkpoint_are_not_trained_over(capsys):
     dqn(2)
     shutil.rmtree("run/checkpoints")

@@ -169,13 +169,9 @@ sac = partial(short, "sac", SHORT_EPISODES, num_iterations=5)
 td3 = partial(short, "td3-normalized", SHORT_EPISODES, num_iterations=6)
 nested = partial(short, "sac-mixed-normalized-sequences", SHORT_EPISODES, num_iterations=5)
 RUNS = {
-    "ac-recurrent-normalized": ac(),
     "ppo-evaluated": ppo(evaluate=True, num_updates_per_train_iter=2),
-    "ppo-lstm": lstm(evaluate=True),
     "ppo-target-kl": short("ppo-kl", SHORT_EPISODES, num_iterations=2),
     "dqn": dqn(evaluate=True, num_updates_per_train_iter=2),
-    "sac-nested": nested(),
-    "td3": td3(),
     "breakout": flags(
         "breakout",
         "ATARI_CONV_LAYERS=[(2, 8, 8)]",
@@ -255,13 +251,20 @@ def test_a_policy_from_the_device_plays_on_the_cpu():
 
 @pytest.mark.parametrize(
     "arguments",
-    [lstm(checkpoint_interval=1), nested(checkpoint_interval=4)],
-    ids=["ppo-lstm", "sac-nested"],
+    [
+        ac(checkpoint_interval=1, evaluate=True, num_eval_episodes=2),
+        lstm(checkpoint_interval=1, evaluate=True, num_eval_episodes=2),
+        dqn(checkpoint_interval=4, evaluate=True, num_eval_episodes=2),
+        nested(checkpoint_interval=4, evaluate=True, num_eval_episodes=2),
+        td3(checkpoint_interval=4, evaluate=True, num_eval_episodes=2),
+    ],
+    ids=["ac-gru", "ppo-lstm", "dqn", "sac-nested", "td3"],
 )
-def test_a_checkpoint_from_either_side_resumes_on_the_other(arguments):
+def test_each_algorithm_evaluates_resumes_on_the_other_side_and_exports(arguments):
     run = partial(command, arguments)
     run("cpu", "cpu")
     on_device(run, "device")
+    assert_same_run("device", "cpu")
     for source, resume in [
         ("device", partial(run, device="cpu")),
         ("cpu", partial(on_device, run)),
@@ -272,6 +275,7 @@ def test_a_checkpoint_from_either_side_resumes_on_the_other(arguments):
         _, second = json.loads((folder / "run.json").read_text())["starts"]
         assert 0 < second["iteration"] < metrics(folder)[-1]["iteration"]
         assert_same_run(folder, "cpu")
+    assert "output action" in load_policy("device").export("policy.onnx")
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""What a new worker needs of its launcher's global state: gin's, and Gymnasium's registry."""
+"""What a new process needs of its parent's global state: gin's, and Gymnasium's registry."""
 
 import contextlib
 import importlib
@@ -10,10 +10,24 @@ from dataclasses import dataclass
 import gin
 import gymnasium
 
-from alf_ddp.distributed.launch import serialize
+from alf_ddp.distributed.pickling import script_globals, serialize
 from alf_ddp.errors import InputError
 
 _GIN_NAMES = "alf_ddp.settings.gin_names"
+
+_found: list[tuple[str, str]] = []
+
+
+def name_in_gin(module: str, name: str) -> bool:
+    """Registers a module's wrapper or environment. Nothing else: a file must not call any code."""
+    kind = getattr(importlib.import_module(module), name, None)
+    bases = getattr(kind, "__mro__", ())
+    if not any(x.__name__ == "Env" and x.__module__.startswith("gym") for x in bases):
+        return False
+    if f"{module}.{name}" not in gin.config._REGISTRY:
+        gin.external_configurable(kind, name, module)
+        _found.append((module, name))
+    return True
 
 
 @dataclass(frozen=True)
@@ -22,6 +36,7 @@ class GlobalState:
     gin_text: str
     gin_values: bytes  # gin's text leaves out what is not a literal, and sorts dicts
     env_specs: dict[str, bytes]
+    found_classes: list[tuple[str, str]]
 
     @classmethod
     def capture(cls) -> "GlobalState":
@@ -42,17 +57,23 @@ class GlobalState:
         for name, spec in gymnasium.registry.items():
             with contextlib.suppress(InputError):  # it may have nothing to do with this run
                 specs[name] = serialize(spec)
-        return cls(sorted(modules) if gin_text else [], gin_text, serialize(values), specs)
+        return cls(
+            sorted(modules) if gin_text else [], gin_text, serialize(values), specs, list(_found)
+        )
 
     def restore(self) -> None:
         for module in self.gin_modules:
             importlib.import_module(module)
         with gin.unlock_config():
+            for module, name in self.found_classes:
+                name_in_gin(module, name)
             gin.parse_config(self.gin_text)
             for key, value in pickle.loads(self.gin_values).items():
                 gin.bind_parameter(key, value)
         for name, spec in self.env_specs.items():
             with contextlib.suppress(ImportError, AttributeError):  # as above
                 gymnasium.registry[name] = pickle.loads(spec)
+        # For a class that is named as "__main__:Name": its original has been replaced.
+        vars(sys.modules["__main__"]).update(script_globals())
         # The module that registered one of these does so again when it is imported here.
         warnings.filterwarnings("ignore", message=".*Overriding environment")

@@ -1,0 +1,44 @@
+"""Sends functions and classes to another process, those of the user's script included."""
+
+import inspect
+import io
+import pickle
+import sys
+from typing import Any
+
+import cloudpickle
+
+from alf_ddp.errors import InputError, describe
+
+
+def serialize(value: object) -> bytes:
+    """Pickles lambdas and a script's own classes by value, and failing that, by name."""
+    try:
+        pickler = cloudpickle.Pickler(file := io.BytesIO())
+        # Each pickle would otherwise bring a copy of the script's globals that is its own.
+        pickler.globals_ref[id(script_globals())] = _ScriptGlobals()
+        pickler.dump(value)
+        return file.getvalue()
+    except Exception:
+        try:
+            return pickle.dumps(value)
+        except Exception as error:
+            raise InputError(
+                f"The run cannot be sent to its workers: {describe(error)}. Pass classes and "
+                "functions, and let them open files and connections themselves."
+            ) from error
+
+
+class _ScriptGlobals(dict[str, Any]):
+    def __reduce__(self) -> Any:
+        return script_globals, ()
+
+
+def script_globals() -> dict[str, Any]:
+    """Those of the script's functions. A new process gives its `__main__` only a copy of them."""
+    main = vars(sys.modules["__main__"])
+    classes = [each for each in main.values() if isinstance(each, type)]
+    for member in [*main.values(), *(x for kind in classes for x in vars(kind).values())]:
+        if inspect.isfunction(member) and member.__globals__.get("__name__") == main["__name__"]:
+            return member.__globals__
+    return main

@@ -1,0 +1,149 @@
+"""Tries a run's parts together, to find bad input before the run has a folder or workers."""
+
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+from gymnasium import spaces
+
+from alf_ddp.algorithms.base import Algorithm, OnPolicyAlgorithm, defines
+from alf_ddp.data.frames import observation_bytes
+from alf_ddp.data.replay import replay_bytes
+from alf_ddp.distributed.hardware import usable_memory
+from alf_ddp.distributed.nested_state import split_state
+from alf_ddp.distributed.summaries import Summaries
+from alf_ddp.engine.exact import OFF, check_blocks, check_layers
+from alf_ddp.engine.plan import Plan
+from alf_ddp.environments import EnvironmentRecipe
+from alf_ddp.environments.batched import open_environment
+from alf_ddp.environments.environment import Environment
+from alf_ddp.environments.recipe import is_native_atari
+from alf_ddp.errors import InputError
+from alf_ddp.optim.step import Optimizers
+from alf_ddp.storage.model_file import take_weights
+from alf_ddp.training.build import as_bad_input, build_algorithm, has_schedule, make_plan
+from alf_ddp.training.config import TrainerConfig
+from alf_ddp.training.hidden_settings import HiddenSettings
+
+_STEP_BYTES = 64  # the least that a step takes beside its observation
+_UPDATE_BYTES = 1000  # likewise for an update from replay, whose members are all drawn at once
+
+
+def check_run(
+    config: TrainerConfig,
+    recipe: EnvironmentRecipe,
+    seed: int,
+    workers: int,
+    local_workers: int,
+    device: str,
+    init_from: Path | None,
+    observation_rules: int,
+) -> dict[str, str]:
+    """Builds a few environments and the algorithm. Gives the settings that functions hide."""
+    slots, hidden = recipe.num_parallel_environments, HiddenSettings(recipe)
+    if workers > slots:
+        raise InputError(
+            f"There are {workers} workers for {slots} environments, and each needs one. Use fewer "
+            "workers, or raise create_environment.num_parallel_environments."
+        )
+    check_blocks(config.exact_blocks, slots, workers)
+    for option in ("overlap", "batched"):
+        if config.exact_blocks and getattr(recipe, option):
+            raise InputError(
+                f"Exact mode cannot take create_environment.{option}. Remove it, {OFF}."
+            )
+    with ExitStack() as stack:
+        with as_bad_input("The environment cannot be made"):
+            environment = _open(config, recipe, seed, workers, device, stack)
+        with as_bad_input("The algorithm cannot be made"), hidden.watching_constructors():
+            both = environment.observation_space, environment.action_space
+            algorithm, _ = build_algorithm(config, both, seed, observation_rules)
+            plan = make_plan(config, algorithm, slots)
+        _check_algorithm(config, algorithm, init_from)
+        _check_memory(algorithm, plan, environment, local_workers / workers)
+        if not is_native_atari(recipe):
+            _try_a_step(environment)
+    hidden.note("the algorithm", type(algorithm))
+    return hidden.as_text()
+
+
+def _open(
+    config: TrainerConfig,
+    recipe: EnvironmentRecipe,
+    seed: int,
+    workers: int,
+    device: str,
+    stack: ExitStack,
+) -> Environment:
+    """Two side by side, if the run will have that: some cannot share a process."""
+    # A GPU simulator may run nowhere else.
+    place = device if recipe.batched else "cpu", getattr(torch, config.dtype)
+    open_first = partial(open_environment, replace(recipe, overlap=False), seed)
+    are_separate = not (recipe.batched or is_native_atari(recipe))
+    count = 2 if are_separate and recipe.num_parallel_environments > workers else 1
+    environment = stack.enter_context(closing(open_first(range(count), *place)))
+    if are_separate and config.evaluate and count == 1:
+        open_first(range(1), evaluation={}).close()
+    return environment
+
+
+def _try_a_step(environment: Environment) -> None:
+    space = environment.action_space
+    dtype = environment.dtype if isinstance(space, spaces.Box) else torch.long
+    shape = len(environment.slots), *(space.shape or ())
+    try:
+        environment.reset()
+        environment.step(torch.zeros(shape, dtype=dtype, device=environment.device))
+    except InputError:
+        raise
+    except Exception:
+        pass  # the action may be one that the algorithm would never take
+
+
+def _check_algorithm(config: TrainerConfig, algorithm: Algorithm, init_from: Path | None) -> None:
+    if config.exact_blocks:
+        check_layers(algorithm, config.partition_optimizer)
+    name = type(algorithm).__name__
+    if not any(parameter.requires_grad for parameter in algorithm.parameters()):
+        raise InputError(f"{name} has no parameters to train.")
+    if config.evaluate and not defines(algorithm, "predict_step"):
+        raise InputError(f"TrainerConfig.evaluate needs {name}.predict_step. Define it.")
+    split_state(algorithm.state_dict())  # refuses what no checkpoint could hold
+    if init_from is not None:
+        take_weights(algorithm, init_from)
+    if config.partition_optimizer:
+        Optimizers(algorithm, algorithm.parameter_groups(), Summaries()).partition()
+    if has_schedule(algorithm) and not (config.num_iterations or config.num_env_steps):
+        raise InputError(
+            "A setting follows a schedule, but the run has no end. "
+            "Set TrainerConfig.num_env_steps or TrainerConfig.num_iterations."
+        )
+
+
+def _check_memory(algorithm: Algorithm, plan: Plan, environment: Environment, share: float) -> None:
+    """Refuses what cannot fit in this machine, which has that `share` of the workers."""
+
+    def require(what: str, size: float, remedy: str) -> None:
+        if (needed := size * share) > (memory := usable_memory()):
+            raise InputError(
+                f"{what} takes {needed / 1e9:,.1f} GB on this machine, which has "
+                f"{memory / 1e9:,.1f} GB. Lower {remedy}."
+            )
+
+    step = observation_bytes(environment.observation_space, environment.dtype) + _STEP_BYTES
+    if isinstance(algorithm, OnPolicyAlgorithm):
+        steps = plan.unroll_length * environment.total_slots
+        remedy = "TrainerConfig.unroll_length or create_environment.num_parallel_environments"
+        require(f"An unroll of {steps:,} steps", steps * step, remedy)
+        return
+    length, steps = plan.replay_buffer_length, plan.mini_batch_size * plan.mini_batch_length
+    size = replay_bytes(environment, length, plan.mini_batch_length)
+    require(f"A replay of {length:,} steps", size, "TrainerConfig.replay_buffer_length")
+    size = steps * (2 * step + 32 * getattr(algorithm, "n_step", 1))
+    remedy = "TrainerConfig.mini_batch_size or mini_batch_length, or n_step"
+    require(f"A minibatch of {steps:,} steps", size, remedy)
+    updates, remedy = plan.num_updates_per_train_iter, "TrainerConfig.num_updates_per_train_iter"
+    size = updates * (_UPDATE_BYTES + 32 * plan.mini_batch_size)
+    require(f"Drawing {updates:,} minibatches", size, remedy)

@@ -1,0 +1,124 @@
+"""Finds the settings that a function hides from `config.gin`, so that a resume can compare them."""
+
+import dataclasses
+import functools
+import inspect
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from types import CodeType, ModuleType
+from typing import Any
+
+from torch import nn
+
+from alf_ddp import algorithms, networks
+from alf_ddp.environments import EnvironmentRecipe
+from alf_ddp.errors import is_installed
+from alf_ddp.training.config_file import is_literal, sketch
+
+# What a function's code holds differs between versions of Python.
+_PYTHON = f"Python {sys.version_info.major}.{sys.version_info.minor}"
+
+
+class HiddenSettings:
+    """What our constructors receive, and the values that the environment's factories hold."""
+
+    def __init__(self, recipe: EnvironmentRecipe) -> None:
+        self._values: dict[str, set[str]] = defaultdict(set)
+        self._note_function("create_environment.env_load_fn", recipe.env_load_fn)
+        for index, wrapper in enumerate(recipe.wrappers):
+            self._note_function(f"create_environment.wrappers[{index}]", wrapper)
+
+    def as_text(self) -> dict[str, str]:
+        return {name: " and ".join(sorted(texts)) for name, texts in self._values.items()}
+
+    def note(self, name: str, value: Any) -> None:
+        """A record is noted field by field, since a later version may give it another."""
+        if isinstance(value, functools.partial):
+            for key, member in [*enumerate(value.args), *value.keywords.items()]:
+                self.note(f"{name}.{key}", member)
+            value = value.func
+        elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+            for field in dataclasses.fields(value):
+                self.note(f"{name}.{field.name}", getattr(value, field.name))
+            value = type(value)
+        self._note_function(name, value)  # such as a schedule
+        is_whole = isinstance(value, float) and value.is_integer()
+        self._values[name].add(sketch(int(value) if is_whole else value))
+
+    @contextmanager
+    def watching_constructors(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for module in (algorithms, networks):
+                for kind in (getattr(module, name) for name in module.__all__):
+                    is_module = isinstance(kind, type) and issubclass(kind, nn.Module)
+                    if is_module and (init := vars(kind).get("__init__")):
+                        stack.callback(setattr, kind, "__init__", init)
+                        kind.__init__ = self._noting(kind.__name__, init)
+            yield
+
+    def _noting(self, owner: str, init: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(init)
+        def noting(*args: Any, **kwargs: Any) -> None:
+            init(*args, **kwargs)
+            call = inspect.signature(init).bind_partial(*args, **kwargs)
+            call.apply_defaults()
+            for name, value in list(call.arguments.items())[1:]:
+                if not name.endswith("_space"):
+                    self.note(f"{owner}.{name}", value)
+
+        return noting
+
+    def _note_function(self, name: str, function: Any, depth: int = 2) -> None:
+        if isinstance(function, functools.partial):
+            for each in (function.func, *function.args, *function.keywords.values()):
+                self._note_function(name, each, depth)
+        if not inspect.isfunction(function) or hasattr(function, "__wrapped__"):
+            return  # gin's bindings are in config.gin
+        if is_installed(function.__code__.co_filename):
+            return  # a library's code may change with its version
+        codes = list(_codes(function.__code__))
+        names = [each for code in codes for each in code.co_names]
+        constants = [
+            repr(each)
+            for code in codes
+            for each in code.co_consts
+            if is_literal(each) and each not in (None, function.__doc__)
+        ]
+        classes = [each for each in names if each[0].isupper()]
+        self._values[f"the code of {name} ({_PYTHON})"].add(f"[{', '.join(classes + constants)}]")
+        for variable, value in _variables(function, names).items():
+            if depth and callable(value):
+                self._note_function(name, value, depth - 1)
+            elif _is_setting(value):
+                self.note(f"{variable} in {name}", value)
+            elif not isinstance(value, ModuleType | type):  # such as parsed arguments
+                table = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
+                for key in table:
+                    if (key in names or repr(key) in constants) and _is_setting(table[key]):
+                        self.note(f"{variable}.{key} in {name}", table[key])
+
+
+def _is_setting(value: Any) -> bool:
+    """A list that is empty is more likely there to collect something."""
+    return is_literal(value) and value not in ([], {})
+
+
+def _codes(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _codes(constant)
+
+
+def _variables(function: Any, names: list[str]) -> dict[str, Any]:
+    """Its defaults, and what it reads from around it."""
+    found = {name: function.__globals__[name] for name in names if name in function.__globals__}
+    for name, parameter in inspect.signature(function).parameters.items():
+        if parameter.default is not parameter.empty:
+            found[name] = parameter.default
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # not yet assigned
+            found[name] = cell.cell_contents
+    return found

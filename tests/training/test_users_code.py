@@ -1,0 +1,209 @@
+"""Users' networks, algorithms and scripts mean in a run what they seem to mean."""
+
+from argparse import Namespace
+from functools import partial
+from pathlib import Path
+
+import gymnasium
+import pytest
+import torch
+from torch import nn
+
+from alf_ddp import InputError, recordable
+from alf_ddp.algorithms import ActorCriticAlgorithm, Adam, DqnAlgorithm, PPOAlgorithm, PPOLoss
+from alf_ddp.distributed import standardize
+from alf_ddp.environments import create_environment
+from alf_ddp.networks import ValueNetwork
+from tests.commands import assert_same_run, episodes, execution, run, weights
+from tests.toys import VECTOR, Toy, toys, train_briefly
+from tests.workers import in_workers
+
+
+class Normalized(nn.Module):
+    """An encoder or a Q-network. It notes its mode, and whether it is being learned through."""
+
+    output_space = VECTOR
+
+    def __init__(self, calls, observation_space, action_space=None):
+        super().__init__()
+        self.note, self.norm = calls.append, nn.BatchNorm1d(4)
+        self.last = nn.Linear(4, 2 if action_space else 4)
+
+    def forward(self, observation, state=()):
+        if self.norm.weight.requires_grad:
+            self.note((len(observation), self.norm.training, torch.is_grad_enabled()))
+        else:
+            self.note(("target", self.norm.training))
+        return self.last(self.norm(observation)), state
+
+
+def test_ppo_acts_and_bootstraps_in_evaluation_mode_and_learns_in_training_mode():
+    calls = []
+    train_briefly(toys(), ctor=partial(PPOAlgorithm, encoder_ctor=partial(Normalized, calls)))
+    assert set(calls) == {(3, False, False), (18, True, True)}
+    assert weights("run")["encoder.norm.num_batches_tracked"] == 2 * 4
+
+
+def test_actor_critic_learns_from_its_steps_and_so_only_bootstraps_in_evaluation_mode():
+    calls = []
+    ctor = partial(ActorCriticAlgorithm, encoder_ctor=partial(Normalized, calls))
+    train_briefly(toys(), ctor=ctor)
+    assert set(calls) == {(3, False, False), (3, True, True)}
+
+
+def test_dqn_acts_and_takes_its_targets_in_evaluation_mode():
+    calls = []
+    ctor = partial(DqnAlgorithm, q_network_ctor=partial(Normalized, calls), double_q=False)
+    train_briefly(toys(slots=1), ctor=ctor, mini_batch_size=8)
+    assert {x for x in calls if x[0] != 3} == {
+        (1, False, False),
+        (8, True, True),
+        ("target", False),
+    }
+
+
+def test_a_network_whose_train_keeps_it_exploring_is_left_so():
+    class Noisy(Normalized):
+        def train(self, mode=True):
+            return self
+
+    calls = []
+    train_briefly(toys(), ctor=partial(PPOAlgorithm, encoder_ctor=partial(Noisy, calls)))
+    assert {training for _, training, _ in calls} == {True}
+
+
+@recordable
+class Doubled(DqnAlgorithm):
+    def preprocess_experience(self, experience):
+        return experience._replace(reward=2 * experience.reward)
+
+
+class Standardized(DqnAlgorithm):
+    def preprocess_experience(self, experience):
+        return experience._replace(reward=standardize(experience.observation[..., 0]))
+
+
+def test_an_off_policy_algorithm_learns_from_what_its_preprocess_experience_gives():
+    train_briefly(toys(), ctor=Doubled, record_steps=True)
+    train_briefly(toys(options={"reward_scale": 2}), "scaled", DqnAlgorithm)
+    assert_same_run("run", "scaled", 0)
+    assert execution("run")["learning"] == "recorded"
+
+
+def test_statistics_taken_there_are_global_even_where_a_worker_has_no_member():
+    options = {"ctor": Standardized, "dtype": "float64", "mini_batch_size": 2}
+    train_briefly(toys(), "one", **options)
+    in_workers(partial(train_briefly, toys(), "three", **options), 3)
+    assert_same_run("three", "one")
+
+
+def made_by(factory=Toy, wrappers=()):
+    return create_environment(None, 2, factory, wrappers=wrappers)
+
+
+def with_arguments(arguments):
+    return lambda env: gymnasium.wrappers.TimeLimit(env, arguments.limit)
+
+
+HIDDEN = {
+    "PPOAlgorithm.gamma": lambda x: {"ctor": lambda *both: PPOAlgorithm(*both, gamma=1 / x)},
+    "optimizer.lr": lambda x: {"ctor": lambda *both: PPOAlgorithm(*both, optimizer=Adam(lr=x))},
+    "td_lambda": lambda x: {
+        "ctor": partial(
+            lambda v, *both: PPOAlgorithm(*both, loss=PPOLoss(td_lambda=v())), lambda: 1 / x
+        )
+    },
+    "ValueNetwork.activation": lambda x: {
+        "ctor": partial(
+            PPOAlgorithm,
+            value_network_ctor=lambda space: ValueNetwork(space, activation=["elu", "tanh"][x - 2]),
+        )
+    },
+    "x in PPOAlgorithm.optimizer.lr": lambda x: {
+        "ctor": partial(PPOAlgorithm, optimizer=Adam(lr=lambda progress: 1e-3 * x))
+    },
+    "the algorithm from": lambda x: {
+        "ctor": lambda *both: [PPOAlgorithm, ActorCriticAlgorithm][x - 2](*both)
+    },
+    "x in create_environment.env_load_fn": lambda x: {
+        "recipe": made_by(lambda: gymnasium.wrappers.TimeLimit(Toy(), x))
+    },
+    "the code of create_environment.wrappers": lambda x: {
+        "recipe": made_by(
+            wrappers=[
+                (lambda env: gymnasium.wrappers.TimeLimit(env, 2))
+                if x == 2
+                else (lambda env: gymnasium.wrappers.TimeLimit(env, 3))
+            ]
+        )
+    },
+    "arguments.limit": lambda x: {"recipe": made_by(wrappers=[with_arguments(Namespace(limit=x))])},
+}
+
+
+@pytest.mark.parametrize("name", HIDDEN)
+def test_a_setting_that_changes_inside_a_function_is_a_changed_run(name):
+    def attempt(value, iterations=1, **flags):
+        options = {"recipe": made_by()} | HIDDEN[name](value)
+        return train_briefly(**options, num_iterations=iterations, flags=flags)
+
+    first = attempt(2)
+    assert attempt(2) == first
+    with pytest.raises(InputError, match=f"would change .*{name}.*--allow_config_change"):
+        attempt(3)
+    assert attempt(2, iterations=2).iterations == 2
+    if name != "the algorithm from":
+        attempt(3, iterations=3, allow_config_change=True)
+        assert attempt(3, iterations=3).iterations == 3
+
+
+SCRIPT = """
+import gymnasium
+from alf_ddp.algorithms import ActorCriticAlgorithm
+from alf_ddp.environments import create_environment
+from tests.toys import Toy, train_briefly
+
+LEVEL = 0
+
+class Levels(Toy):
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        return observation, LEVEL, *rest
+
+class Raising(ActorCriticAlgorithm):
+    def after_update(self):
+        global LEVEL
+        LEVEL += 1
+
+gymnasium.register("ByName-v0", "__main__:Levels")
+
+def make():
+    return Both(gymnasium.make("ByName-v0"), gymnasium.make("ByClass-v0"))
+
+class Both(gymnasium.Wrapper):
+    def __init__(self, env, other):
+        super().__init__(env)
+        self.other = other
+
+    def reset(self, **arguments):
+        self.other.reset(**arguments)
+        return self.env.reset(**arguments)
+
+    def step(self, action):
+        observation, reward, *rest = self.env.step(action)
+        return observation, reward + 100 * self.other.step(action)[1], *rest
+
+if __name__ == "__main__":
+    gymnasium.register("ByClass-v0", Levels)
+    for workers in (2, 1):
+        LEVEL = 1
+        recipe = create_environment(None, 2, make)
+        train_briefly(recipe, str(workers), Raising, {"num_workers": workers}, unroll_length=5)
+"""
+
+
+def test_a_scripts_global_is_one_for_its_algorithm_and_its_environments_on_any_workers():
+    Path("script.py").write_text(SCRIPT)
+    run("script.py")
+    for folder in ("1", "2"):
+        assert episodes(folder)[:, 2].tolist() == [505, 505, 1010, 1010]
