@@ -22,7 +22,9 @@ demo: $(VENV)/.installed
 	$(TRAIN) --root_dir $(DEMO)/ddp --num_workers $(WORKERS)
 	$(VENV)/bin/python -m alf_ddp.compare $(DEMO)/single $(DEMO)/ddp --output $(DEMO)/comparison.png
 
+# Tests start hundreds of processes, which would each compile the source where Python keeps none.
 test: $(VENV)/.installed
+	$(VENV)/bin/python -m compileall -q alf_ddp examples
 	$(VENV)/bin/python -m pytest --numprocesses=2 --dist=loadfile
 
 gpu: $(VENV)/.installed

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 from absl import flags
 
-from alf_ddp.errors import InputError, Interrupted, TrainingError, describe, suggest
+from alf_ddp.errors import InputError, Interrupted, TrainingError, describe, exit_status, suggest
 
 
 def run_command(
@@ -26,7 +26,7 @@ def run_command(
         return 128 + (error.signal_number if isinstance(error, Interrupted) else signal.SIGINT)
     except (InputError, TrainingError) as error:
         sys.stderr.write(f"error: {describe(error)}\n")
-        return 2 if isinstance(error, InputError) else 1
+        return exit_status(error)
 
 
 def require_root_dir(arguments: list[str], root_dir: str | None) -> None:

@@ -50,12 +50,16 @@ class Interrupted(KeyboardInterrupt):
         return f"stopped by {signal.Signals(self.signal_number).name}"
 
 
+def exit_status(error: InputError | TrainingError) -> int:
+    return 2 if isinstance(error, InputError) else 1
+
+
 def describe(error: BaseException) -> str:
     """An error in a line: ours as it is, any other with its type and where it arose."""
     # gin appends its own call stack to whatever passes through a configurable.
     message = str(error).split("\n  In call to configurable")[0].strip()
     if len(message) > _LONGEST_MESSAGE:  # it repeats a long value
-        message = f"{message[:350]} ... {message[-250:]}"
+        message = f"{message[:200]} ... {message[-200:]}"
     if isinstance(error, InputError | TrainingError):
         return message
     if isinstance(error, MemoryError):

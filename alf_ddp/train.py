@@ -76,6 +76,7 @@ def _train(arguments: list[str]) -> None:
 
     # Imported late, so that --help and a wrong flag do not wait for torch.
     from alf_ddp.distributed.hardware import workers_for_mode
+    from alf_ddp.distributed.leaving import noting_failure
     from alf_ddp.settings.gin_run import train_from_gin
     from alf_ddp.training.run import Placement
 
@@ -91,7 +92,8 @@ def _train(arguments: list[str]) -> None:
         _FLAGS.allow_config_change,
         _FLAGS.profile,
     )
-    train_from_gin(_FLAGS.gin_file, _FLAGS.gin_param, placement)
+    with noting_failure():
+        train_from_gin(_FLAGS.gin_file, _FLAGS.gin_param, placement)
 
 
 def main(argv: Sequence[str]) -> int:

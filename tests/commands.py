@@ -14,6 +14,7 @@ from pathlib import Path
 import gin
 import numpy as np
 import psutil
+import pytest
 import torch
 from safetensors.torch import load_file
 
@@ -21,6 +22,10 @@ from alf_ddp import train
 
 ROOT = Path(__file__).parent.parent
 TRAIN = ("-m", "alf_ddp.train")
+
+same_pendulum = pytest.mark.skipif(
+    np.__version__.startswith("1."), reason="Gymnasium's Pendulum rounds otherwise with NumPy 1"
+)
 
 
 def torchrun(workers):

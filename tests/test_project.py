@@ -51,9 +51,8 @@ def private_names_used(path):
     """Those that it takes from a module, or from an object other than `self`."""
     names = {part for name in imported_names(path) for part in name.split(".")}
     for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Attribute) and not re.match(
-            r"self$|gin\.|os$", ast.unparse(node.value)
-        ):
+        is_private = isinstance(node, ast.Attribute) and node.attr.startswith("_")
+        if is_private and not re.match(r"self$|gin\.|os$", ast.unparse(node.value)):
             names.add(node.attr)
     return {name for name in names if re.match("_[^_]", name)} - {
         "_replace",

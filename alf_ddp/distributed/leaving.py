@@ -7,22 +7,23 @@ are joined only as the last reference to their group goes, and `destroy_process_
 
 import atexit
 import gc
-import inspect
 import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import FunctionType
 
 import torch.distributed as dist
 
-from alf_ddp.errors import Interrupted
+from alf_ddp.distributed.processes import exit_now
+from alf_ddp.errors import InputError, TrainingError, exit_status
 
 _DESTROY_SECONDS = 5  # in case of a failure that left no trace, as `sys.exit(1)` does
 
 _releases: dict[Callable[[], object], int] = {}  # each with the process that asked for it
 _asked, _done = threading.Event(), threading.Event()
-_failures: list[type[BaseException]] = []
+_failures: list[int] = []  # the exit status, if a command has failed
 
 
 def leave_at_exit(release: Callable[[], object] = list) -> None:
@@ -38,20 +39,21 @@ def noting_failure() -> Iterator[None]:
     _failures.clear()
     try:
         yield
-    except Interrupted:  # on which all workers have agreed
-        raise
-    except BaseException as error:
-        _failures.append(type(error))
+    except (InputError, TrainingError) as error:
+        _failures.append(exit_status(error))
         raise
 
 
 @atexit.register  # as early as can be, since the first to be registered is the last to run
 def _leave() -> None:
-    # After a failure the others may be in a collective, and NCCL's destruction would wait for them.
-    if os.getpid() not in _releases.values() or _failures or hasattr(sys, "last_value"):
+    if os.getpid() not in _releases.values():
         return
-    _asked.set()
-    _done.wait(_DESTROY_SECONDS)
+    # After a failure the others may be in a collective, and NCCL's destruction would wait for them.
+    if _failures:
+        exit_now(_failures[0])
+    if not hasattr(sys, "last_value"):  # which an uncaught exception leaves
+        _asked.set()
+        _done.wait(_DESTROY_SECONDS)
 
 
 def _let_go() -> None:
@@ -69,8 +71,8 @@ def _let_go() -> None:
 def _forget_default_arguments() -> None:
     """A module of torch that is imported late, as by an optimizer, keeps `group=group.WORLD`."""
     modules = [each for name, each in sys.modules.items() if name.startswith("torch.distributed")]
-    for function in (x for each in modules for x in vars(each).values() if inspect.isfunction(x)):
-        if defaults := function.__defaults__:
+    for function in [x for each in modules for x in vars(each).values()]:
+        if type(function) is FunctionType and (defaults := function.__defaults__):
             function.__defaults__ = tuple(
                 None if isinstance(each, dist.ProcessGroup) else each for each in defaults
             )

@@ -4,6 +4,7 @@ import inspect
 import io
 import pickle
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 import cloudpickle
@@ -11,10 +12,22 @@ import cloudpickle
 from alf_ddp.errors import InputError, describe
 
 
-def serialize(value: object) -> bytes:
-    """Pickles lambdas and a script's own classes by value, and failing that, by name."""
+class _Pickler(cloudpickle.Pickler):
+    recipes: Mapping[int, Any]
+
+    def reducer_override(self, value: object) -> Any:
+        return self.recipes.get(id(value)) or super().reducer_override(value)
+
+
+def serialize(value: object, recipes: Mapping[int, Any] | None = None) -> bytes:
+    """Pickles lambdas and a script's own classes by value, and failing that, by name.
+
+    Args:
+        recipes: by an object's id, a function and its arguments, which make it on the other side.
+    """
     try:
-        pickler = cloudpickle.Pickler(file := io.BytesIO())
+        pickler = _Pickler(file := io.BytesIO())
+        pickler.recipes = recipes or {}
         # Each pickle would otherwise bring a copy of the script's globals that is its own.
         pickler.globals_ref[id(script_globals())] = _ScriptGlobals()
         pickler.dump(value)

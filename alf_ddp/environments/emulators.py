@@ -187,7 +187,7 @@ class _Shrinker:
             lines = screens[start : start + _CACHED].reshape(-1, len(self._rows), screens.shape[2])
             sums = np.zeros((len(lines), self._rows.shape[1], screens.shape[2]), np.uint16)
             for old, new in zip(*self._rows.nonzero(), strict=True):
-                sums[:, new] += lines[:, old] * self._rows[old, new]
+                sums[:, new] += np.multiply(lines[:, old], self._rows[old, new], dtype=np.uint16)
             pixels = sums.astype(np.float32).reshape(-1, self._size[0], len(self._columns))
             means = (pixels @ self._columns) / self._area
             frames[start : start + _CACHED] = np.rint(means).reshape(-1, *self._size)

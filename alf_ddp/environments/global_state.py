@@ -30,6 +30,13 @@ def name_in_gin(module: str, name: str) -> bool:
     return True
 
 
+def serialize_with_gin(value: object) -> bytes:
+    """What gin has wrapped goes by its name, so `GlobalState` must be restored first."""
+    references = gin.config.iterate_references(gin.config._CONFIG)
+    names = {id(x.scoped_configurable_fn): x.scoped_selector for x in references}
+    return serialize(value, {key: (gin.get_configurable, (name,)) for key, name in names.items()})
+
+
 @dataclass(frozen=True)
 class GlobalState:
     gin_modules: list[str]

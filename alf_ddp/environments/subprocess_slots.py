@@ -23,7 +23,7 @@ from alf_ddp.distributed.processes import (
     exit_now,
     start_method,
 )
-from alf_ddp.environments.global_state import GlobalState
+from alf_ddp.environments.global_state import GlobalState, serialize_with_gin
 from alf_ddp.environments.slots import Slots, Transition, joined_arrays, joined_transition
 from alf_ddp.errors import InputError, TrainingError, describe
 
@@ -90,7 +90,7 @@ class SubprocessSlots:
         self._children: list[_Child] = []
         if start_method() != "fork":  # which has every registered environment and gin binding
             open_slots = partial(
-                _open_anew, serialize(GlobalState.capture()), serialize(open_slots)
+                _open_anew, serialize(GlobalState.capture()), serialize_with_gin(open_slots)
             )
         try:
             for start in range(0, len(slots), per_process):

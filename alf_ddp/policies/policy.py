@@ -188,7 +188,9 @@ class Policy:
             if shape not in (array.shape, array.shape[1:]):
                 raise boundary.wrong_shape(array.shape, path, space)
             sizes.add(None if array.shape == shape else len(array))
-            values = torch.from_numpy(array.astype(space.dtype, order="C").reshape(-1, *shape))
+            values = torch.from_numpy(
+                np.array(array[None] if array.shape == shape else array, order="C")
+            )
             return values.to(self._acting.like) if values.is_floating_point() else values
 
         try:

@@ -40,7 +40,8 @@ class _Film:
         """`image` is `[H, W, 3]`."""
         if self._stream is None:
             rate = max(1, round(frames_per_second))
-            self._stream = self._container.add_stream(self._codec, rate, {"crf": "20", "b": "2M"})
+            options = {"crf": "20", "b": "2M"}
+            self._stream = self._container.add_stream(self._codec, rate, options=options)
             # The codecs take even sizes only.
             self._stream.height, self._stream.width = (n + n % 2 for n in image.shape[:2])
             self._stream.pix_fmt = self._pixels

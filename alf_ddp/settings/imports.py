@@ -14,7 +14,7 @@ import gymnasium
 from alf_ddp import run_folder
 
 # After `import` or `from`, in a reference, or in an environment's name.
-_MODULE_NAMES = re.compile(r"""^\s*(?:import|from)\s+(\w+)|@(\w+)\.|["'](\w+)[\w.]*:""", re.M)
+_MODULE_NAMES = re.compile(r"""^ *+(?:import|from) ++(\w+)|[@/](\w++)\.|["'](\w++)[\w.]*+:""", re.M)
 
 
 def is_run_folder(folder: Path) -> bool:

@@ -16,7 +16,6 @@ from alf_ddp.distributed import collectives, group
 from alf_ddp.distributed.files import require_shared
 from alf_ddp.distributed.hardware import choose_backend, choose_devices, usable_cores
 from alf_ddp.distributed.launch import check_launch, launch
-from alf_ddp.distributed.leaving import noting_failure
 from alf_ddp.environments import EnvironmentRecipe
 from alf_ddp.environments.global_state import GlobalState
 from alf_ddp.errors import MOST_PROCESSES, InputError, check_integer, check_positive
@@ -205,7 +204,7 @@ def _join(
     if not collectives.in_group():
         group.join_torchrun(choose_backend(job.devices), job.timeout)
     devices = collectives.all_gather(device, "the other workers' devices")
-    with noting_failure(), ExitStack() as stack:
+    with ExitStack() as stack:
         patience = group.lock_patience(job.timeout)
         folder, description = collectives.on_first_worker(
             "the run folder", lambda: (stack.enter_context(take_folder(patience)), job.description)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -51,13 +52,25 @@ def test_plain_values_come_back_through_strict_json(state):
     assert repr(join_state(json.loads(text), {})) == repr(state)
 
 
+def is_known_to_safetensors(tensor):
+    """Its older versions lack some types."""
+    try:
+        load(safetensors.torch.save({"x": torch.zeros(1, dtype=tensor.dtype)}))
+    except Exception:
+        return False
+    return True
+
+
 def test_tensors_come_back_and_the_safetensors_package_reads_the_same():
     base = torch.arange(6).view(2, 3)
     state = {str(dtype): base.to(dtype).T for dtype in tensor_files._DTYPES}
     state |= {"scalar": torch.tensor(2.5), "one": base[:1, 1], "none": torch.empty(0, 3)}
     expected = state | {"pieces": torch.cat([base[1:], base[:1]])}
     state["pieces"] = Pieces([base[1:], base[:1]])
-    torch.testing.assert_close(load(b"".join(file_content(state))), expected, rtol=0, atol=0)
+    known = [name for name in state if is_known_to_safetensors(expected[name])]
+    theirs = load(b"".join(file_content({name: state[name] for name in known})))
+    torch.testing.assert_close(theirs, {name: expected[name] for name in known}, rtol=0, atol=0)
+    assert len(known) > 12
 
     folder = CheckpointFolder(Path("saved"))
     folder.save(

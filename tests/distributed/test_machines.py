@@ -168,8 +168,8 @@ processes.sys = type("sys", (), vars(sys) | {"platform": "darwin"})
 def test_without_what_macos_lacks_workers_train_and_leave_no_orphan():
     flags = gin_flags(
         "ac_cartpole.gin",
-        "create_environment.wrappers=[@tests.envs.Appended]",
-        "Appended.value=1",
+        "create_environment.wrappers=[@scope/tests.envs.Appended]",
+        "scope/Appended.value=1",
         "create_environment.num_parallel_environments=2",
         "create_environment.slots_per_process=1",
     )
@@ -201,10 +201,18 @@ def test_windows_gets_one_line():
 OTHER_TORCH = """
 import sys, torch
 from alf_ddp import train
-if sys.argv.pop(1) == "lacking":
-    del torch._fused_adam_, torch._foreach_norm, torch._foreach_lerp_, torch._foreach_copy_
-    del torch._C._current_graph_task_id, torch.nn.modules.module._has_any_global_hook
-    del torch.distributed.Reducer._autograd_hook, torch.distributed.Reducer._reset_state
+
+# Only while we look for them, since this torch needs them itself.
+gone = [(torch, f"_foreach_{x}") for x in ("norm", "lerp_", "copy_", "mul_", "add_")]
+gone += [(torch, "_fused_adam_"), (torch._C, "_current_graph_task_id")]
+gone += [(torch.distributed.Reducer, name) for name in ("_autograd_hook", "_reset_state")]
+gone += [(torch.utils._python_dispatch, "_disable_current_modes")]
+kept = [vars(owner)[name] for owner, name in gone]
+for each in gone:
+    delattr(*each)
+import alf_ddp.torch_internals
+for each, value in zip(gone, kept):
+    setattr(*each, value)
 sys.exit(train.main(sys.argv[1:]))
 """
 
@@ -216,7 +224,7 @@ def test_a_torch_without_our_private_names_costs_the_fast_paths_and_not_the_run(
         "dqn_cartpole.gin",
         *(f"TrainerConfig.{each}" for each in (*settings, "num_updates_per_train_iter=2")),
     )
-    output = run(*torchrun(2), "script.py", "lacking", *flags, "--root_dir=two")
+    output = run(*torchrun(2), "script.py", *flags, "--root_dir=two")
     assert output.count("warning: torch 2.") == 1
     assert "torch._fused_adam_" in output
     assert "Acting: python" in output

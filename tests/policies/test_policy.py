@@ -83,7 +83,8 @@ def test_act_gives_the_actions_that_the_environment_gets_in_evaluation(runs, nam
     assert policy.evaluate(1).lengths == [len(log)]
     for observation, expected in log:
         action, state = policy.act(observation, state)
-        np.testing.assert_allclose(action, expected, rtol=0, atol=1e-6, strict=True)
+        np.testing.assert_allclose(action, expected, rtol=0, atol=1e-6)
+        assert (action.shape, action.dtype) == (expected.shape, expected.dtype)
 
 
 def test_sampled_actions_differ_and_repeat_with_their_seed(runs):

@@ -12,7 +12,15 @@ import onnxruntime
 import pytest
 
 from alf_ddp import compare, export, load_policy
-from tests.commands import ROOT, assert_same_run, episodes, gin_flags, metrics, train_here
+from tests.commands import (
+    ROOT,
+    assert_same_run,
+    episodes,
+    gin_flags,
+    metrics,
+    same_pendulum,
+    train_here,
+)
 from tests.releases.write_release_data import float32_draws
 from tests.workers import in_workers
 
@@ -24,7 +32,8 @@ SIZES = "batch_sizes.json"
 
 def each(folders):
     ids = [f"{folder.parent.name}-{folder.name}" for folder in folders]
-    return pytest.mark.parametrize("stored", folders, ids=ids)
+    cases = [pytest.param(x, marks=[same_pendulum] * ("pendulum" in x.name)) for x in folders]
+    return pytest.mark.parametrize("stored", cases, ids=ids)
 
 
 def read(path):

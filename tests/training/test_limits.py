@@ -58,7 +58,7 @@ json.dump(results, open("results.json", "w"))
 
 def test_absurd_sizes_get_one_short_line_under_a_cap_on_memory_and_time():
     for number, text in enumerate(TOO_MUCH):
-        text = text.replace("LONGER", "x" * 50_000_000).replace("LONG", "x" * 100_000)
+        text = text.replace("LONGER", "x" * 50_000_000).replace("LONG", "x" * 1_000_000)
         base = "" if text.startswith("include") else "include 'dqn_cartpole.gin'\n"
         Path(f"{number}.gin").write_text(base + text)
     with Command("-c", CAPPED, len(TOO_MUCH)) as command:

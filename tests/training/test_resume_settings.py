@@ -21,7 +21,15 @@ from alf_ddp.distributed import stop_vote
 from alf_ddp.environments import create_environment
 from alf_ddp.train import main
 from alf_ddp.training import TrainerConfig, train
-from tests.commands import ROOT, assert_same_run, episodes, gin_flags, metrics, weights
+from tests.commands import (
+    ROOT,
+    assert_same_run,
+    episodes,
+    gin_flags,
+    metrics,
+    same_pendulum,
+    weights,
+)
 from tests.envs import Counter
 
 BASE = (
@@ -311,6 +319,7 @@ def test_a_really_full_disk_ends_the_run_in_one_line_and_it_resumes_elsewhere():
     assert_same_run("run", "unbroken", tolerance=0)
 
 
+@same_pendulum
 def test_a_run_stored_in_format_1_resumes_and_loads():
     """Made by 2 workers with a partitioned optimizer, and stopped after iteration 4 of 8."""
     stored = ROOT / "tests/stored/format-1"
