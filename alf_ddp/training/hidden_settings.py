@@ -1,24 +1,29 @@
 """Finds the settings that a function hides from `config.gin`, so that a resume can compare them."""
 
 import dataclasses
+import enum
 import functools
 import inspect
 import sys
+import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import PurePath
 from types import CodeType, ModuleType
 from typing import Any
 
+import numpy as np
 from torch import nn
 
 from alf_ddp import algorithms, networks
 from alf_ddp.environments import EnvironmentRecipe
 from alf_ddp.errors import is_installed
-from alf_ddp.training.config_file import is_literal, sketch
+from alf_ddp.training.config_file import sketch
 
 # What a function's code holds differs between versions of Python.
 _PYTHON = f"Python {sys.version_info.major}.{sys.version_info.minor}"
+_MOST_ITEMS = 10_000  # more are data
 
 
 class HiddenSettings:
@@ -29,9 +34,16 @@ class HiddenSettings:
         self._note_function("create_environment.env_load_fn", recipe.env_load_fn)
         for index, wrapper in enumerate(recipe.wrappers):
             self._note_function(f"create_environment.wrappers[{index}]", wrapper)
+        self._recipe, self._of_factories = recipe, set(self._values)
 
     def as_text(self) -> dict[str, str]:
-        return {name: " and ".join(sorted(texts)) for name, texts in self._values.items()}
+        """Without what has changed since this was made: that is a factory's state."""
+        now = HiddenSettings(self._recipe)._values
+        return {
+            name: _brief(" and ".join(sorted(texts)))
+            for name, texts in self._values.items()
+            if name not in self._of_factories or now.get(name) == texts
+        }
 
     def note(self, name: str, value: Any) -> None:
         """A record is noted field by field, since a later version may give it another."""
@@ -44,8 +56,7 @@ class HiddenSettings:
                 self.note(f"{name}.{field.name}", getattr(value, field.name))
             value = type(value)
         self._note_function(name, value)  # such as a schedule
-        is_whole = isinstance(value, float) and value.is_integer()
-        self._values[name].add(sketch(int(value) if is_whole else value))
+        self._values[name].add(sketch(_in_one_form(value)))
 
     @contextmanager
     def watching_constructors(self) -> Iterator[None]:
@@ -84,7 +95,7 @@ class HiddenSettings:
             repr(each)
             for code in codes
             for each in code.co_consts
-            if is_literal(each) and each not in (None, function.__doc__)
+            if isinstance(each, int | float | str | tuple) and each not in (None, function.__doc__)
         ]
         classes = [each for each in names if each[0].isupper()]
         self._values[f"the code of {name} ({_PYTHON})"].add(f"[{', '.join(classes + constants)}]")
@@ -100,9 +111,31 @@ class HiddenSettings:
                         self.note(f"{variable}.{key} in {name}", table[key])
 
 
-def _is_setting(value: Any) -> bool:
-    """A list that is empty is more likely there to collect something."""
-    return is_literal(value) and value not in ([], {})
+def _is_setting(value: Any, depth: int = 4) -> bool:
+    if isinstance(value, list | tuple | set | frozenset | dict):
+        members = [*value, *value.values()] if isinstance(value, dict) else value
+        is_small = depth > 0 and len(value) <= _MOST_ITEMS
+        return is_small and all(_is_setting(member, depth - 1) for member in members)
+    if isinstance(value, np.ndarray):
+        return value.size <= _MOST_ITEMS and value.dtype.kind in "biuf"
+    return isinstance(value, int | float | str | np.number | enum.Enum | PurePath | None)
+
+
+def _in_one_form(value: Any) -> Any:
+    """The order of a set differs between processes."""
+    if isinstance(value, set | frozenset):
+        return sorted(map(sketch, value))
+    if type(value) in (list, tuple):
+        return list(map(_in_one_form, value))
+    if type(value) is dict:
+        return {key: _in_one_form(value[key]) for key in sorted(value, key=sketch)}
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _brief(text: str) -> str:
+    return (
+        text if len(text) < 100 else f"{text[:60]}... (checksum {zlib.crc32(ascii(text).encode())})"
+    )
 
 
 def _codes(code: CodeType) -> Iterator[CodeType]:

@@ -157,6 +157,17 @@ def test_a_setting_that_changes_inside_a_function_is_a_changed_run(name):
         assert attempt(3, iterations=3).iterations == 3
 
 
+def test_what_a_factory_counts_is_no_setting():
+    made = [0]
+
+    def make():
+        made[0] += 1
+        return Toy()
+
+    for iterations in (1, 2, 3):
+        assert train_briefly(made_by(make), num_iterations=iterations).iterations == iterations
+
+
 SCRIPT = """
 import gymnasium
 from alf_ddp.algorithms import ActorCriticAlgorithm
