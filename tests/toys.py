@@ -21,7 +21,7 @@ class Toy(gymnasium.Env):
 
     def __init__(self, space=VECTOR, actions=None, alter=lambda name, value, step: value):
         self.observation_space = copy.deepcopy(space)
-        self.action_space, self._alter = actions or spaces.Discrete(2), alter
+        self.action_space, self._alter = spaces.Discrete(2) if actions is None else actions, alter
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)

@@ -9,7 +9,7 @@ from gymnasium import Space
 from numpy.typing import NDArray
 from torch import Tensor
 
-from alf_ddp.data.records import take_rows
+from alf_ddp.data.records import SIGNED, take_rows
 from alf_ddp.distributed.tensor_files import Pieces, StoredTensor
 from alf_ddp.environments import TimeStep
 from alf_ddp.environments.nests import leaves
@@ -19,7 +19,6 @@ from alf_ddp.transfers import fetch, send
 Indices = NDArray[np.int64]
 
 _SMALL_BYTES = 1024
-_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
 def observation_bytes(space: Space[Any], dtype: torch.dtype) -> int:
@@ -115,7 +114,7 @@ class FrameStore:
         indices = rows * self._capacity + self.written[rows] % self._capacity
 
         def write(store: torch.Tensor, new: torch.Tensor) -> None:
-            if signed := _SIGNED.get(store.dtype):  # the only kind that torch can index into
+            if signed := SIGNED.get(store.dtype):
                 store, new = store.view(signed), new.view(signed)
             store.index_copy_(0, send(indices, store.device), new)
 

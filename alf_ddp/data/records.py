@@ -13,6 +13,8 @@ from alf_ddp.nesting import map_leaves, map_tensors
 from alf_ddp.transfers import send
 
 _NUMPYS = (torch.float32, torch.float64, torch.int64, torch.bool)
+# torch can index only into the signed kind.
+SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
 class AlgStep(NamedTuple):
@@ -133,6 +135,8 @@ def take_rows(nest: Any, indices: NDArray[np.int64]) -> Any:
         nonlocal flat
         if leaf.dim() == 1 and leaf.is_cpu and leaf.dtype in _NUMPYS and not leaf.requires_grad:
             return torch.from_numpy(leaf.numpy()[indices])  # in a third of the time
+        if signed := SIGNED.get(leaf.dtype):
+            return rows(leaf.view(signed)).view(leaf.dtype)
         flat = send(flat, leaf.device)
         return leaf.index_select(0, flat).view(indices.shape + leaf.shape[1:])
 

@@ -43,7 +43,9 @@ def check_spaces(env: object, *names: str) -> None:
             raise InputError(
                 f"The environment's {name} is {_shown(space)}; it must be one of gymnasium.spaces."
             )
-    observation_space = getattr(env, names[0])
+    observation_space, action_space = (getattr(env, name) for name in names)
+    if 0 in (action_space.shape or ()):
+        raise InputError(f"The action space {action_space} is empty. Give it an entry.")
     parts = dict(leaves(observation_space))
     for path, leaf in parts.items():
         if not isinstance(leaf, _KINDS) or np.dtype(leaf.dtype).itemsize > 8:

@@ -152,6 +152,7 @@ SHARED = Toy()
         (WithFourValues, "observation, reward, terminated, truncated, info"),
         (lambda: gymnasium.wrappers.TimeLimit(WithFourValues(), 9), "terminated, truncated"),
         (partial(Toy, spaces.Dict(mission=spaces.Text(5), a=ONE)), "mission.*FilterObservation"),
+        (partial(Toy, actions=spaces.Box(0, 1, (0,))), "action space .* is empty"),
         (partial(Toy, None), "observation_space is None"),
         (partial(Toy, actions=spaces.Box(0, 4, (2,), int)), "MultiDiscrete"),
         (lambda: SHARED, "slot 1 the same environment object that slot 0"),

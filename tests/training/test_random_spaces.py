@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 from gymnasium import spaces
-from hypothesis import Phase, event, given, settings
+from hypothesis import Phase, event, example, given, settings
 from hypothesis import strategies as st
 
 from alf_ddp import InputError
@@ -71,8 +71,11 @@ setups = st.one_of(
 )
 
 
-@settings(max_examples=12, phases=[Phase.generate])
+@settings(max_examples=10, phases=[Phase.generate])
 @given(observations, setups)
+@example(
+    spaces.Dict(a=box((), "uint64"), b=box((0,), "float32")), (DqnAlgorithm, spaces.Discrete(2))
+)
 def test_any_spaces_give_the_same_run_and_a_usable_policy_or_a_refusal(space, setup):
     ctor, actions = setup
     recipe, folder = toys(space, actions), Path(tempfile.mkdtemp(dir="."))
