@@ -203,7 +203,7 @@ def _declared(space: Space[Any]) -> str:
 
 def _shown(value: Any) -> str:
     if isinstance(value, np.ndarray):
-        odd = value[~np.isfinite(value)] if value.dtype.kind == "f" and value.size > 8 else []
+        odd: Any = value[~np.isfinite(value)] if value.dtype.kind == "f" and value.size > 8 else []
         text = f"an array with {odd[0]}" if len(odd) else np.array2string(value, threshold=8)
         return _one_line(f"{text} ({value.dtype})")
     return _one_line(reprlib.repr(value))
