@@ -1,5 +1,6 @@
 """Reads the text files that people write."""
 
+import codecs
 import re
 from pathlib import Path
 
@@ -18,6 +19,7 @@ def read_text(path: Path, most_bytes: int = -1) -> str:
         raise InputError(f"{name} cannot be read: {error.strerror}.") from error
     if rest:
         raise InputError(f"{name} is larger than the limit of {most_bytes:,} bytes. Shorten it.")
+    content += b"\n" * (content in (b"", codecs.BOM_UTF8))  # or the library logs a failure
     text = UnicodeDammit(content, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
     if "\0" in text:
         raise InputError(f"{name} is not a text file. Save it as plain text, in UTF-8.")

@@ -10,7 +10,7 @@ from alf_ddp.data.records import AlgStep, Experience, LossInfo, Transitions
 from alf_ddp.data.returns import generalized_advantages
 from alf_ddp.optim.optimizers import SGD, Adam, Optimizer, RMSprop
 from alf_ddp.optim.schedules import CosineSchedule, LinearSchedule
-from alf_ddp.optim.targets import frozen, move_target, target_copy
+from alf_ddp.optim.targets import bootstrapping, frozen, move_target, target_copy
 
 __all__ = [
     "SGD",
@@ -33,6 +33,7 @@ __all__ = [
     "SacAlgorithm",
     "Td3Algorithm",
     "Transitions",
+    "bootstrapping",
     "frozen",
     "generalized_advantages",
     "move_target",

@@ -17,7 +17,7 @@ from alf_ddp.networks.distributions import Categorical
 from alf_ddp.networks.roles import make_network
 from alf_ddp.optim.optimizers import Optimizer
 from alf_ddp.optim.schedules import Schedule, check_schedule, value_at
-from alf_ddp.optim.targets import check_tau, move_target, target_copy
+from alf_ddp.optim.targets import bootstrapping, check_tau, move_target, target_copy
 from alf_ddp.recording import recordable, varying
 
 
@@ -81,7 +81,7 @@ class DqnAlgorithm(OffPolicyAlgorithm):
         return AlgStep(values.argmax(1))
 
     def train_step(self, batch: Transitions, state: Any) -> AlgStep:
-        with torch.no_grad():
+        with bootstrapping(self.q):
             next_values, _ = self.target_q(batch.next_observation, ())
             chooser = self.q(batch.next_observation, ())[0] if self.double_q else next_values
             next_value = next_values.gather(1, chooser.argmax(1, keepdim=True)).squeeze(1)

@@ -18,7 +18,7 @@ from alf_ddp.networks import ActorDistributionNetwork, CriticNetwork, QNetwork
 from alf_ddp.networks.action_box import bounded_box
 from alf_ddp.networks.roles import Role, make_network
 from alf_ddp.optim.optimizers import Optimizer
-from alf_ddp.optim.targets import check_tau, frozen, move_target, target_copy
+from alf_ddp.optim.targets import bootstrapping, check_tau, frozen, move_target, target_copy
 from alf_ddp.recording import recordable
 
 
@@ -113,7 +113,7 @@ class SacAlgorithm(OffPolicyAlgorithm):
         values = self._values(self.critics, batch.observation, batch.action)
         with frozen(self.critics):
             now = self._value_and_entropy(self.critics, batch.observation)
-        with torch.no_grad():
+        with bootstrapping(self.actor):
             following = self._value_and_entropy(self.target_critics, batch.next_observation)
         return AlgStep(info=SacInfo(values, *now, *following))
 

@@ -117,6 +117,18 @@ def clean_observation(observation: Any, space: Space[Any]) -> Any:
     return build_nest(space, clean)
 
 
+def with_categories_checked(flatten: Callable[[Any], Any], space: Space[Any]) -> Any:
+    """Once it is one-hot, a category out of range would pass for another."""
+    parts = [(path, leaf) for path, leaf in leaves(space) if category_range(leaf)]
+
+    def checked(observation: Any) -> Any:
+        for path, leaf in parts:
+            clean_values(part_at(observation, path, leaf), leaf, path)
+        return flatten(observation)
+
+    return checked if parts else flatten
+
+
 def part_at(observation: Any, path: Path, space: Space[Any]) -> Any:
     try:
         return leaf_at(observation, path)
@@ -162,9 +174,10 @@ def clean_reward(reward: Any) -> float:
 
 
 def clean_flag(name: str, flag: Any) -> bool:
-    if flag is not None and as_number(flag) is None:
+    number = 0 if flag is None else as_number(flag)
+    if number is None or math.isnan(number):
         raise Misfit(f"{name} must be True or False, and came as {_shown(flag)}")
-    return bool(flag is not None and as_number(flag))
+    return bool(number)
 
 
 def as_number(value: Any) -> float | None:

@@ -16,7 +16,7 @@ from typing import Any, SupportsFloat
 import gymnasium
 import numpy as np
 from gymnasium.spaces import Box
-from gymnasium.wrappers import FrameStackObservation
+from gymnasium.wrappers import FlattenObservation, FrameStackObservation
 from numpy.typing import NDArray
 
 from alf_ddp.distributed.nested_state import read_tensors
@@ -24,7 +24,7 @@ from alf_ddp.environments import boundary
 from alf_ddp.environments.boundary import Misfit, ObservationCheck, as_number
 from alf_ddp.environments.nests import leaf_at, leaves
 from alf_ddp.environments.slots import Episode, Transition
-from alf_ddp.environments.wrapper_state import State, WrapperState
+from alf_ddp.environments.wrapper_state import State, WrapperState, layers
 from alf_ddp.errors import InputError, describe
 from alf_ddp.randomness import derive_seed
 
@@ -84,6 +84,8 @@ class _Score(gymnasium.Wrapper[Any, Any, Any, Any]):
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         result: Any = self.env.step(action)
+        if result is None:
+            raise InputError(f"The environment's step returns nothing. {boundary.STEP_FORM}")
         if type(result[1]) not in _NUMBERS:
             reward = boundary.clean_reward(result[1])
             result = result if np.isscalar(result[1]) else (result[0], reward, *result[2:])
@@ -115,6 +117,11 @@ class _Slot:
                 raise InputError(
                     f"An entry of create_environment.wrappers returned {type(self.env).__name__}; "
                     "it must return the wrapped gymnasium.Env."
+                )
+        for layer in layers(self.env):
+            if isinstance(layer, FlattenObservation):
+                layer.func = boundary.with_categories_checked(
+                    layer.func, layer.env.observation_space
                 )
         self.wrappers = WrapperState(self.env)
         self.observation: Any = None
@@ -206,7 +213,7 @@ class _Slot:
 
     def _reset(self, seed: int) -> Any:
         try:
-            return _checked_reset(self.env.reset(seed=seed))[0]
+            return _checked_reset(self.wrappers.reset(seed))[0]
         except Misfit as misfit:  # a wrapper may take steps in its reset
             raise boundary.refusal(misfit, self.number, 0) from None
         except TypeError as error:
@@ -258,6 +265,12 @@ class GymnasiumSlots:
             env = self._slots[0].env
             boundary.check_spaces(env, "observation_space", "action_space")
             self.observation_space, self.action_space = env.observation_space, env.action_space
+            for slot in self._slots[1:]:
+                if _kind(slot.env.action_space) != _kind(env.action_space):
+                    raise InputError(
+                        f"Slot {slot.number} has the actions {slot.env.action_space}, and slot "
+                        f"{slots[0]} has {env.action_space}. Give all slots the same."
+                    )
             self._closing = stack.pop_all()
         self._check = ObservationCheck(self.observation_space)
         self.frame_stack = 1
@@ -304,11 +317,12 @@ class GymnasiumSlots:
                 slot.restart(steps)
                 restarted[row] = True
         first, then = self._slots[0], (states[0] or {}).get("unsaved", {})
-        if first.number == 0 and (lost := sorted(then.items() - first.wrappers.unsaved().items())):
+        lost = first.wrappers.lost | dict(then.items() - first.wrappers.unsaved().items()).keys()
+        if first.number == 0 and lost:
             _log.warning(
                 "No checkpoint holds %s, so this run may differ from an unbroken one. Give the "
                 "wrapper the methods state_dict and load_state_dict.",
-                ", ".join(name for name, _ in lost),
+                ", ".join(sorted(lost)),
             )
         return self._observations(), restarted
 
@@ -334,9 +348,10 @@ class GymnasiumSlots:
                 "own, choose that by alf_ddp.environments.current_slot()."
             ) from error
         if other := _open.get(_key(env)):
+            holder = "training" if other.number == number else f"slot {other.number}"
             raise InputError(
                 f"create_environment.env_load_fn gave slot {number} the same environment object "
-                f"that slot {other.number} has, so each would take the other's steps. Make a "
+                f"that {holder} has, so each would take the other's steps. Make a "
                 "new one in each call."
             )
         return env
@@ -344,6 +359,10 @@ class GymnasiumSlots:
 
 def _key(env: Env) -> tuple[int, int]:
     return os.getpid(), id(env.unwrapped)
+
+
+def _kind(space: gymnasium.Space[Any]) -> Any:
+    return space.shape if isinstance(space, Box) else space
 
 
 def _chosen(info: Any, keys: Sequence[str]) -> dict[str, float]:

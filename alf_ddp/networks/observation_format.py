@@ -169,7 +169,7 @@ def _layout(space: Space[Any], smallest_side: int) -> tuple[str, bool]:
     if len(shape) > 2:
         return _grid_layout(space)
     if _has_pixels(space) and min(shape) >= min(smallest_side, _SMALLEST_SIDE):
-        return "HW", False
+        return "HW", min(shape) <= _MOST_COLOURS  # as stacked vectors are
     return ("HW", True) if min(shape) >= max(smallest_side, _SMALLEST_SIDE) else ("", False)
 
 
@@ -185,6 +185,8 @@ def _grid_layout(space: Space[Any]) -> tuple[str, bool]:
     else:
         is_first = first <= last
         is_guess = (first <= _MOST_COLOURS) == (last <= _MOST_COLOURS)
+    if len(shape) > 3 and middle <= _MOST_COLOURS < max(shape):  # the frames may come last
+        is_guess = True
     return "C" * (len(shape) - 3) + ("CHW" if is_first else "HWC"), is_guess
 
 

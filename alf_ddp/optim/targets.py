@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import TypeVar
 
@@ -14,6 +14,8 @@ from alf_ddp.errors import InputError, check_number, check_positive
 from alf_ddp.torch_internals import foreach_lerp_, module_tensors
 
 Network = TypeVar("Network", bound=nn.Module)
+
+_WITHOUT_MODES = {nn.Sequential, nn.ModuleList, nn.Linear, nn.Conv2d, nn.ReLU, nn.Tanh, nn.Identity}
 
 
 def target_copy(network: Network) -> Network:
@@ -49,6 +51,34 @@ def frozen(network: nn.Module) -> Iterator[None]:
         _requiring_grad(trained, False),
         undone_while_waiting(partial(_requiring_grad, trained, True)),
     ):
+        yield
+
+
+@contextmanager
+def bootstrapping(network: nn.Module) -> Iterator[None]:
+    """`network` is as a target in this block: without gradients, and in evaluation mode."""
+    modes = {module: module.training for module in network.modules()}
+    kinds = set(map(type, modes)) - _WITHOUT_MODES
+
+    @contextmanager
+    def as_before() -> Iterator[None]:
+        restore()
+        try:
+            yield
+        finally:
+            network.eval()
+
+    def restore() -> None:
+        network.train(modes[network])
+        for module, training in modes.items():
+            module.training = training
+
+    with torch.no_grad(), ExitStack() as stack:
+        if not all(kind.__module__.startswith("alf_ddp.") for kind in kinds):
+            run_alone()  # a worker's blocks share the network
+            stack.callback(restore)
+            stack.enter_context(undone_while_waiting(as_before))
+            network.eval()
         yield
 
 

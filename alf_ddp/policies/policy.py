@@ -1,5 +1,6 @@
 """A trained policy, loaded from a run folder."""
 
+import logging
 import math
 import os
 from collections.abc import Callable, Iterator
@@ -34,6 +35,8 @@ from alf_ddp.policies.video import record_episode
 from alf_ddp.randomness import SlotNoise
 from alf_ddp.torch_internals import tree_leaves, tree_map_only
 from alf_ddp.training.evaluation import play_episodes
+
+_log = logging.getLogger(__name__)
 
 # Parameters. Below this, threads gain nothing, and beside a busy run they wait for each other.
 _WORTH_THREADS = 1_000_000
@@ -137,6 +140,13 @@ class Policy:
             raise InputError(
                 "The policy was trained behind NormalizeObservation, and an export holds no "
                 f"wrappers, so it would act on another scale. To export, {USE_OURS}."
+            )
+        if names := self._run.wrappers_with_memory():
+            _log.warning(
+                "An export holds no wrappers, and the policy was trained behind %s. Give it "
+                "observations as they come out of that, or %s.",
+                " and ".join(names),
+                USE_OURS,
             )
         with self._run.bindings():
             return export_onnx(self._acting, self.observation_space, Path(path).expanduser())

@@ -32,6 +32,7 @@ class StoredRun:
         self.wrapper_state = self._model.wrapper_state
         description = read_description(folder)
         self.seed, self._observation_rules = description.seed, description.observation_rules
+        self._settings = description.settings
         if not (folder / run_folder.CONFIG).is_file():
             raise InputError(f"{self.name} has no {run_folder.CONFIG}. Restore it from a copy.")
         self._config_name = printable(str(folder / run_folder.CONFIG))
@@ -55,6 +56,11 @@ class StoredRun:
         with self.bindings(), self._blaming_config():
             recipe: EnvironmentRecipe = gin_names.create_environment()
         return recipe
+
+    def wrappers_with_memory(self) -> list[str]:
+        """Those that change observations. An older model file does not name them."""
+        is_named = "NormalizeObservation" in self._settings.get("create_environment.wrappers", "")
+        return list(self.wrapper_state) or ["NormalizeObservation"] * is_named
 
     def spaces(self, recipe: EnvironmentRecipe | None) -> Spaces:
         """Those of the model; older files have none, and then the environment is asked."""

@@ -42,7 +42,7 @@ def check_run(
     observation_rules: int,
 ) -> dict[str, str]:
     """Builds a few environments and the algorithm. Gives the settings that functions hide."""
-    slots, hidden = recipe.num_parallel_environments, HiddenSettings(recipe)
+    slots, hidden = recipe.num_parallel_environments, HiddenSettings(recipe, config.algorithm_ctor)
     if workers > slots:
         raise InputError(
             f"There are {workers} workers for {slots} environments, and each needs one. Use fewer "

@@ -38,6 +38,7 @@ _FREE = {
     "create_environment.overlap",
     "create_environment.slots_per_process",
 }
+PERHAPS = "perhaps "  # starts the name of a hidden setting that may be none
 _OPEN_MACRO = re.compile(r"^# To train from this file, define (\w+)\. It was (.*?) *$", re.M)
 
 
@@ -147,10 +148,21 @@ def changes(folder: Path, now: Description) -> list[str]:
         before, after = (side[name] if name in side else _default(name) for side in (old, new))
         if before != after:
             found.append(f"{name} from {before} to {after}")
-    # These would mostly say the same again. One that a side lacks is another version's.
+    # These would mostly say the same again.
+    return found or [x for x in _hidden_changes(earlier, now) if not x.startswith(PERHAPS)]
+
+
+def possible_changes(folder: Path, now: Description) -> list[str]:
+    """Those that may leave the run as it is, as a new folder for an environment's log does."""
+    found = _hidden_changes(read_description(folder), now)
+    return [printable(x.removeprefix(PERHAPS)) for x in found if x.startswith(PERHAPS)]
+
+
+def _hidden_changes(earlier: Description, now: Description) -> list[str]:
+    """A setting that one side lacks is another version's."""
     old, new = earlier.hidden_settings, now.hidden_settings
-    hidden = [name for name in sorted(old.keys() & new.keys()) if old[name] != new[name]]
-    return found or [f"{name} from {old[name]} to {new[name]}" for name in hidden]
+    names = [name for name in sorted(old.keys() & new.keys()) if old[name] != new[name]]
+    return [f"{name} from {old[name]} to {new[name]}" for name in names]
 
 
 def require_same_run(description: Description, allow_change: bool, folder: Path) -> None:

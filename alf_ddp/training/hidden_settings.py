@@ -1,9 +1,12 @@
 """Finds the settings that a function hides from `config.gin`, so that a resume can compare them."""
 
 import dataclasses
+import dis
 import enum
 import functools
 import inspect
+import itertools
+import re
 import sys
 import zlib
 from collections import defaultdict
@@ -19,26 +22,32 @@ from torch import nn
 from alf_ddp import algorithms, networks
 from alf_ddp.environments import EnvironmentRecipe
 from alf_ddp.errors import is_installed
-from alf_ddp.training.config_file import sketch
+from alf_ddp.training.config_file import PERHAPS, sketch
 
 # What a function's code holds differs between versions of Python.
 _PYTHON = f"Python {sys.version_info.major}.{sys.version_info.minor}"
 _MOST_ITEMS = 10_000  # more are data
+_PLACE_OR_TIME = re.compile(r"[/\\]|\d{4}")
+_OF_THE_PROCESS = re.compile(r"(^|[_.])(port|pid|time|timestamp|now)($|_)", re.I)
 
 
 class HiddenSettings:
-    """What our constructors receive, and the values that the environment's factories hold."""
+    """What our constructors receive, and the values that the run's factories hold.
 
-    def __init__(self, recipe: EnvironmentRecipe) -> None:
+    The name starts with `PERHAPS` for what often changes without changing the run.
+    """
+
+    def __init__(self, recipe: EnvironmentRecipe, algorithm_ctor: object) -> None:
         self._values: dict[str, set[str]] = defaultdict(set)
+        self._note_function("TrainerConfig.algorithm_ctor", algorithm_ctor)
         self._note_function("create_environment.env_load_fn", recipe.env_load_fn)
         for index, wrapper in enumerate(recipe.wrappers):
             self._note_function(f"create_environment.wrappers[{index}]", wrapper)
-        self._recipe, self._of_factories = recipe, set(self._values)
+        self._factories, self._of_factories = (recipe, algorithm_ctor), set(self._values)
 
     def as_text(self) -> dict[str, str]:
         """Without what has changed since this was made: that is a factory's state."""
-        now = HiddenSettings(self._recipe)._values
+        now = HiddenSettings(*self._factories)._values
         return {
             name: _brief(" and ".join(sorted(texts)))
             for name, texts in self._values.items()
@@ -85,6 +94,11 @@ class HiddenSettings:
         if isinstance(function, functools.partial):
             for each in (function.func, *function.args, *function.keywords.values()):
                 self._note_function(name, each, depth)
+        owner = getattr(function, "__self__", function)
+        if inspect.ismethod(function):
+            function = function.__func__
+        elif callable(function) and inspect.isfunction(type(function).__call__):
+            function = type(function).__call__
         if not inspect.isfunction(function) or hasattr(function, "__wrapped__"):
             return  # gin's bindings are in config.gin
         if is_installed(function.__code__.co_filename):
@@ -99,16 +113,29 @@ class HiddenSettings:
         ]
         classes = [each for each in names if each[0].isupper()]
         self._values[f"the code of {name} ({_PYTHON})"].add(f"[{', '.join(classes + constants)}]")
-        for variable, value in _variables(function, names).items():
-            if depth and callable(value):
-                self._note_function(name, value, depth - 1)
+        checksum = zlib.crc32(b"".join(code.co_code for code in codes) + ascii(names).encode())
+        self._values[f"{PERHAPS}the code of {name} ({_PYTHON})"].add(f"checksum {checksum}")
+        variables, handed_on = _variables(function, names), _handed_on(codes)
+        if owner is not function and function.__code__.co_argcount:
+            variables[function.__code__.co_varnames[0]] = owner
+        for variable, value in variables.items():
+            if callable(value) and value is not owner:
+                self._values[f"{variable} in {name}"].add(sketch(getattr(value, "func", value)))
+                if depth:
+                    self._note_function(name, value, depth - 1)
             elif _is_setting(value):
-                self.note(f"{variable} in {name}", value)
+                self._note_variable(variable, name, value, is_read=True)
             elif not isinstance(value, ModuleType | type):  # such as parsed arguments
                 table = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
                 for key in table:
-                    if (key in names or repr(key) in constants) and _is_setting(table[key]):
-                        self.note(f"{variable}.{key} in {name}", table[key])
+                    is_read = key in names or repr(key) in constants
+                    if (is_read or variable in handed_on) and _is_setting(table[key]):
+                        self._note_variable(f"{variable}.{key}", name, table[key], is_read)
+
+    def _note_variable(self, variable: str, function: str, value: Any, is_read: bool) -> None:
+        is_place = isinstance(value, str | PurePath) and _PLACE_OR_TIME.search(str(value))
+        is_sure = is_read and not is_place and not _OF_THE_PROCESS.search(variable)
+        self.note(f"{'' if is_sure else PERHAPS}{variable} in {function}", value)
 
 
 def _is_setting(value: Any, depth: int = 4) -> bool:
@@ -143,6 +170,17 @@ def _codes(code: CodeType) -> Iterator[CodeType]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _codes(constant)
+
+
+def _handed_on(codes: list[CodeType]) -> set[str]:
+    """The variables that are used whole, as an argument is, and not just for an attribute."""
+    found: set[str] = set()
+    for code in codes:
+        for one, following in itertools.pairwise(dis.get_instructions(code)):
+            is_load = one.opname.startswith(("LOAD_DEREF", "LOAD_GLOBAL", "LOAD_FAST"))
+            if is_load and following.opname not in ("LOAD_ATTR", "LOAD_METHOD"):
+                found.update(one.argval if isinstance(one.argval, tuple) else [one.argval])
+    return found
 
 
 def _variables(function: Any, names: list[str]) -> dict[str, Any]:

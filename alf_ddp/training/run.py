@@ -135,7 +135,7 @@ def start(
     text, use_ddp = as_gin(seed), joining or workers > 1
     description = Description(seed, settings_of(text), [], hidden, rules)
     job = Job(settings, description, Path(), devices, threads, timeout, text, init_from, use_ddp)
-    job = replace(job, profile=placement.profile)
+    job = replace(job, profile=placement.profile, allows_change=placement.allow_config_change)
     check_resume = partial(require_same_run, description, placement.allow_config_change)
     take_folder = partial(taken_folder, root_dir, name, check_resume)
     if joining:

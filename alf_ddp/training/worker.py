@@ -30,13 +30,13 @@ from alf_ddp.errors import InputError, Interrupted, TrainingError, describe
 from alf_ddp.networks.observation_format import Reading
 from alf_ddp.randomness import seed_global_generators
 from alf_ddp.storage.checkpoints import SavedRun
-from alf_ddp.storage.folder import Description, has_trained, record_start
+from alf_ddp.storage.folder import Description, has_trained, read_description, record_start
 from alf_ddp.storage.model_file import read_model, take_weights
 from alf_ddp.storage.writer import RunWriter
 from alf_ddp.torch_internals import missing_names_warning
 from alf_ddp.training.build import build_algorithm, has_schedule, make_plan
 from alf_ddp.training.config import TrainerConfig
-from alf_ddp.training.config_file import changes
+from alf_ddp.training.config_file import changes, possible_changes
 from alf_ddp.training.console import Progress, worker_log
 from alf_ddp.training.evaluation import Evaluator
 from alf_ddp.training.observations import PixelWatch, announce
@@ -67,6 +67,7 @@ class Job:
     use_ddp: bool
     global_state: GlobalState | None = None
     profile: bool = False
+    allows_change: bool = False
 
     @property
     def seed(self) -> int:
@@ -120,8 +121,11 @@ def _train(job: Job, stop: StopRequest, stack: ExitStack) -> RunResult:
     so_far = (saved.iteration, saved.env_steps, saved.schedule_steps) if saved else ()
     horizon = find_horizon(config, recipe.num_parallel_environments, *so_far)
     if saved and horizon.is_reached(saved.iteration):
+        is_incomplete = collectives.on_first_worker(
+            "the folder", lambda: _is_incomplete(job, saved)
+        )
         _log.info("The run has reached its limit already. To go on, raise the limit.")
-        if not collectives.on_first_worker("the run folder", lambda: _is_incomplete(job, saved)):
+        if not is_incomplete:
             return stored_result(job.folder, saved)
     with patiently("the other workers to set up", limit=patience):
         slots = owned(recipe.num_parallel_environments, rank, workers, config.exact_blocks)
@@ -148,6 +152,8 @@ def _train(job: Job, stop: StopRequest, stack: ExitStack) -> RunResult:
         if rank == 0:
             announce(reading, config.normalize_observations)
             _warn_of_settings(config)
+            if job.init_from and not saved:
+                _warn_of_origin(job.init_from, job.description)
             writer = stack.enter_context(closing(_open_folder(job, engine, saved, horizon)))
             progress = stack.enter_context(closing(Progress(horizon.last_step)))
     reporter = Reporter(engine, recipe.info_keys, writer, progress)
@@ -199,8 +205,16 @@ def _ready_engine(
 
 def _is_incomplete(job: Job, saved: SavedRun) -> bool:
     """Whether a run at its limit lacks what these very settings can make from its checkpoint."""
-    if (job.folder / run_folder.DESCRIPTION).exists() and changes(job.folder, job.description):
-        return False
+    if (job.folder / run_folder.DESCRIPTION).exists():
+        doubts = possible_changes(job.folder, job.description)
+        if doubts and not job.allows_change:
+            raise InputError(
+                f"{job.folder} holds a finished run, and this would change {'; '.join(doubts)}. "
+                "To take that run as it is, add --allow_config_change; for a new run, choose "
+                "another --root_dir."
+            )
+        if doubts or changes(job.folder, job.description):
+            return False
     try:
         read_model(job.folder)
     except InputError:
@@ -255,6 +269,9 @@ def _open_folder(job: Job, engine: Engine, saved: SavedRun | None, horizon: Hori
             changed := changes(folder, job.description)
         ):
             start["changes"] = changed
+        if saved and (folder / run_folder.DESCRIPTION).exists():
+            for change in possible_changes(folder, job.description):
+                _log.warning("Since the last start, this has changed: %s.", change)
         record_start(folder, text, job.description, **start)
     lengths = saved.reporter_state["files"] if saved else None
     histograms = engine.plan.summarize_grads_and_vars
@@ -287,6 +304,16 @@ def _warn_of_settings(config: TrainerConfig) -> None:
             _log.warning(
                 "TrainerConfig.%s has no effect unless TrainerConfig.evaluate is on.", name
             )
+
+
+def _warn_of_origin(origin: Path, now: Description) -> None:
+    """Weights that are given observations on another scale are of little use."""
+    setting = "TrainerConfig.observation_format"
+    formats = [x.settings.get(setting, "None") for x in (read_description(origin), now)]
+    if formats[0] != formats[1]:
+        _log.warning("%s was trained with %s = %s, and this run has %s.", origin, setting, *formats)
+    if names := " and ".join(read_model(origin).wrapper_state):
+        _log.warning("%s was trained behind %s, whose memory starts anew here.", origin, names)
 
 
 def _layout(job: Job) -> str:

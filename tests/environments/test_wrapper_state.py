@@ -7,6 +7,7 @@ from functools import partial
 import gymnasium
 import numpy as np
 import pytest
+import torch
 from gymnasium.wrappers import NormalizeObservation, NormalizeReward
 
 from alf_ddp import InputError
@@ -155,3 +156,66 @@ def test_other_statistics_than_trainings_are_refused_with_our_normalizer_as_the_
     ):
         with pytest.raises(InputError, match="normalize_observations"):
             attempt()
+
+
+class Counting(gymnasium.Wrapper):
+    """Shifts observations, with a memory that is large, in a tensor, and in a list of objects."""
+
+    def __init__(self, env):
+        super().__init__(env)
+        self.large, self.tensor, self.means = np.zeros(20_000), torch.zeros(1), [Mean()]
+
+    def reset(self, **arguments):
+        observation, info = self.env.reset(**arguments)
+        self.large += 1
+        self.tensor += 1
+        self.means[0].count += 1
+        return observation + self.means[0].count, info
+
+
+class SavedCounting(Counting):
+    def state_dict(self):
+        return {"name": "counts", "all": [self.large, self.tensor, self.means[0].count]}
+
+    def load_state_dict(self, state):
+        self.large, self.tensor, self.means[0].count = state["all"]
+
+
+@pytest.mark.parametrize("kind", [Counting, SavedCounting])
+def test_evaluation_has_the_whole_memory_of_any_wrapper_that_changes_observations(kind, caplog):
+    made = []
+    recipe = wrapped(lambda env: made.append(kind(env)) or made[-1], Curriculum)
+    train_briefly(recipe)
+    policy = policy_of(recipe)
+    policy.evaluate(1)
+    last = made[-1]
+    assert (last.large[0], last.tensor.item(), last.means[0].count) == (3 + 2,) * 3
+    policy.export("policy.onnx")
+    assert f"trained behind {kind.__name__}. Give it" in caplog.text
+
+
+def test_objects_in_a_list_come_back():
+    resumed(wrapped(Counting))
+    assert_same_run("run", "whole", 0)
+
+
+def test_another_wrappers_memory_does_not_stand_in_for_missing_statistics():
+    train_briefly(wrapped(Centred, NormalizeObservation))
+    with pytest.raises(InputError, match="which this environment lacks"):
+        policy_of(wrapped(Centred)).evaluate(1)
+
+
+def test_init_from_says_that_observations_will_have_another_scale(capsys):
+    train_briefly(wrapped(NormalizeObservation), "old", observation_format="pixels")
+    train_briefly(wrapped(NormalizeObservation), flags={"init_from": "old"})
+    warnings = capsys.readouterr().err
+    assert "observation_format = 'pixels', and this run has None" in warnings
+    assert "NormalizeObservation, whose memory starts anew" in warnings
+
+
+def test_a_category_out_of_range_is_seen_before_it_becomes_one_hot():
+    options = {"wrappers": [gymnasium.wrappers.FlattenObservation]}
+    space = gymnasium.spaces.Discrete(3)
+    recipe = toys(space, options=options, observation=lambda x, step: -1 if step == 2 else x)
+    with pytest.raises(InputError, match=r"slot 0, at step 2 .* out of range"):
+        train_briefly(recipe)

@@ -5,12 +5,20 @@ from functools import partial
 from pathlib import Path
 
 import gymnasium
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
 from alf_ddp import InputError, recordable
-from alf_ddp.algorithms import ActorCriticAlgorithm, Adam, DqnAlgorithm, PPOAlgorithm, PPOLoss
+from alf_ddp.algorithms import (
+    ActorCriticAlgorithm,
+    Adam,
+    DqnAlgorithm,
+    PPOAlgorithm,
+    PPOLoss,
+    SacAlgorithm,
+)
 from alf_ddp.distributed import standardize
 from alf_ddp.environments import create_environment
 from alf_ddp.networks import ValueNetwork
@@ -53,13 +61,25 @@ def test_actor_critic_learns_from_its_steps_and_so_only_bootstraps_in_evaluation
 
 def test_dqn_acts_and_takes_its_targets_in_evaluation_mode():
     calls = []
-    ctor = partial(DqnAlgorithm, q_network_ctor=partial(Normalized, calls), double_q=False)
+    ctor = partial(DqnAlgorithm, q_network_ctor=partial(Normalized, calls))
     train_briefly(toys(slots=1), ctor=ctor, mini_batch_size=8)
     assert {x for x in calls if x[0] != 3} == {
         (1, False, False),
         (8, True, True),
+        (8, False, False),
         ("target", False),
     }
+
+
+def test_sac_draws_its_target_action_in_evaluation_mode():
+    class Actor(Normalized):
+        def forward(self, observation, state=()):
+            return torch.distributions.Categorical(logits=super().forward(observation)[0]), state
+
+    calls = []
+    ctor = partial(SacAlgorithm, actor_network_ctor=partial(Actor, calls))
+    train_briefly(toys(slots=1), ctor=ctor, mini_batch_size=8)
+    assert {x for x in calls if x[0] == 8} == {(8, True, True), (8, False, False)}
 
 
 def test_a_network_whose_train_keeps_it_exploring_is_left_so():
@@ -218,3 +238,52 @@ def test_a_scripts_global_is_one_for_its_algorithm_and_its_environments_on_any_w
     run("script.py")
     for folder in ("1", "2"):
         assert episodes(folder)[:, 2].tolist() == [505, 505, 1010, 1010]
+
+
+class Maker:
+    def __init__(self, limit):
+        self.limit = limit
+
+    def __call__(self, env):
+        return gymnasium.wrappers.TimeLimit(env, self.limit)
+
+
+class Own(DqnAlgorithm):
+    def __init__(self, *both, scale):
+        super().__init__(*both)
+
+
+def reward_by(function):
+    return lambda env: gymnasium.wrappers.TransformReward(env, function)
+
+
+def handing_on(arguments):
+    return lambda env: with_arguments(arguments)(env)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda x: {"wrappers": [handing_on(Namespace(limit=x))]},
+        lambda x: {"wrappers": [Maker(x)]},
+        lambda x: {"wrappers": [Maker(x).__call__]},
+        lambda x: {"wrappers": [reward_by([np.sign, np.tanh][x - 2])]},
+        lambda x: {"wrappers": [reward_by([lambda r: r * 10, lambda r: r / 10][x - 2])]},
+        lambda x: {"ctor": lambda *both: Own(*both, scale=x)},
+    ],
+)
+def test_no_changed_function_passes_for_that_of_a_finished_run(make):
+    def attempt(value):
+        options = make(value)
+        return train_briefly(made_by(wrappers=options.pop("wrappers", ())), **options)
+
+    assert attempt(2) == attempt(2)
+    with pytest.raises(InputError, match="would change"):
+        attempt(3)
+
+
+def test_a_run_goes_on_with_a_warning_when_its_factory_has_another_path_and_port(capsys):
+    for port, logs in [(1, "logs/first"), (2, "logs/second")]:
+        recipe = made_by(lambda logs=logs, port=port: Toy())
+        assert train_briefly(recipe, num_iterations=port).iterations == port
+    assert capsys.readouterr().err.count("Since the last start, this has changed") == 2
