@@ -85,7 +85,7 @@ class Reading:
             for each in self.formats.get(path, ()):
                 line = f"{subject} as {_in_words(each, part, is_standardized)}."
                 if each.is_guess:
-                    other = "flat" if len(each.layout) == 2 else _other_layout(each.layout)
+                    other = _other_layout(each.layout, part.shape or ())
                     yield f"{line} That is a guess. Otherwise {how_to_set(path, other)}.", True
                 elif _looks_like_pixels(part, each) and not (is_standardized or path in self.given):
                     yield f"{line} If they are pixels, {how_to_set(path, 'pixels')}.", True
@@ -201,7 +201,11 @@ def _first_layout(space: Space[Any], _: int) -> tuple[str, bool]:
     return ("HW" if len(shape) == 2 and _has_pixels(space) else ""), False
 
 
-def _other_layout(layout: str) -> str:
+def _other_layout(layout: str, shape: tuple[int, ...]) -> str:
+    if len(shape) == 2:
+        return "flat"
+    if len(shape) > 3 and shape[-2] <= _MOST_COLOURS < min(shape[:2]):
+        return "HW".ljust(len(shape), "C")
     return layout[:-3] + ("HWC" if layout.endswith("CHW") else "CHW")
 
 

@@ -93,7 +93,7 @@ def test_likewise_inside_a_dict(name):
         (floats(8, 8, 8), "= 'HWC'"),
         (floats(6, 7, 9), "= 'HWC'"),
         (floats(3, 3, 20), "= 'CHW'"),
-        (pixels(9, 9, 3, 4), "= 'CHWC'"),
+        (pixels(9, 9, 3, 4), "= 'HWCC'"),
         (pixels(4, 128), "= 'flat'"),
         (spaces.Dict(a=pixels(9, 9, 3), b=floats(8, 17)), "= {'b': 'flat'}"),
         (floats(9, 9, 3, high=255), "= 'pixels'"),
