@@ -66,6 +66,7 @@ _find("ops.aten.neg.default._schema", "recording")
 _find("ops.aten.neg.default._op", "recording")
 _find("UntypedStorage._cdata", "recording")
 _find("distributions.Distribution._validate_args", "recording")
+_decompositions = _find("_decomp.decomposition_table", "recording", {})
 _has_global_hooks = _find("nn.modules.module._has_any_global_hook", "recording", lambda: False)
 
 # The id of the running pass; -1 outside any.
@@ -111,6 +112,11 @@ def version(tensor: Tensor) -> int:
 
 def schema(kernel: Any) -> Any:
     return kernel._schema
+
+
+def decomposition_of(kernel: Any) -> Any:
+    """A function that computes the same with simpler kernels; None if torch has none."""
+    return _decompositions.get(kernel)
 
 
 def unwrapped(kernel: Any) -> Any:

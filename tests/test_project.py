@@ -17,7 +17,7 @@ LAYERS = [
     *("__main__", "train", "compare", "evaluate", "export", "launch", "command"),
     *("comparison", "policies", "settings", "training", "storage"),
     *("engine", "algorithms", "optim", "data"),
-    *("networks", "environments", "adaptive", "distributed", "recording"),
+    *("networks", "environments", "adaptive", "distributed", "recording", "native"),
     *(
         "gin_settings",
         "run_folder",

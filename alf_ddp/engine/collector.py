@@ -65,6 +65,7 @@ class Collector:
         self._algorithm, self._environment, self._blocks = algorithm, environment, blocks
         name = f"{type(algorithm).__name__}.rollout_step"
         self._act = execution.wrap(self._normalize_and_act, "acting", name, copies=True)
+        self._around_kernels = execution.around_kernels
         self.rollout = rollout(environment.slots)
         self._halves = [rollout(slots) for slots in environment.halves]
         self._parts = [rollout(slots) for slots in blocks.ranges(environment.total_slots)]
@@ -175,7 +176,7 @@ class Collector:
         observation, action, reward, done, info, before = stack_steps(
             [(c.observation, c.action, x.reward, x.is_first, c.info, c.before) for c, x in steps]
         )
-        with context(noise=rollout.noise):
+        with context(noise=rollout.noise), self._around_kernels():
             values = self._bootstrap([(result, choice.state) for choice, result in steps])
         return Experience(observation, action, reward, done, values, info, before)
 

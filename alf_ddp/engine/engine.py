@@ -37,8 +37,6 @@ from alf_ddp.environments import TimeStep
 from alf_ddp.environments.environment import Environment
 from alf_ddp.optim.step import Optimizers
 
-_WORTH_THREADS = 1_000_000  # parameters; smaller networks spend their time waiting for Python
-
 
 class Engine:
     """Owns all of a run's state but the algorithm's weights. Call `start` or `resume` first.
@@ -47,6 +45,7 @@ class Engine:
         algorithm: on the environment's device.
         threads: how many blocks may run side by side.
         folder: where the batch sizes are written.
+        was_native: as for `Execution`.
 
     Attributes:
         restarted: the rows of the slots whose open episodes `resume` could not bring back.
@@ -60,17 +59,19 @@ class Engine:
         seed: int,
         threads: int = 1,
         folder: Path | None = None,
+        was_native: Sequence[str] | None = None,
     ) -> None:
         self.algorithm, self.environment, self.plan = algorithm, environment, plan
         self.summaries = summaries = Summaries()
-        self.execution = execution = Execution(algorithm, plan, summaries)
+        self.execution = execution = Execution(algorithm, plan, summaries, was_native)
         self.optimizers = Optimizers(algorithm, algorithm.parameter_groups(), summaries)
         if plan.partition_optimizer:
             self.optimizers.partition(plan.reduce_scatter_gradients, exact=plan.exact_blocks > 0)
+        if execution.is_native:
+            self.optimizers.step_natively()
         self.growth = BatchGrowth(plan, self.optimizers.torch_optimizers, summaries, folder)
         self.restarted = np.zeros(0, np.int64)
-        is_large = sum(p.numel() for p in algorithm.parameters()) >= _WORTH_THREADS
-        gains = is_large and execution.is_marked and environment.device.type == "cpu"
+        gains = execution.is_large and execution.is_marked and environment.device.type == "cpu"
         self._blocks = blocks = Blocks(plan.exact_blocks, threads if gains else 1)
         self._watch = ChangeWatch(algorithm, blocks)
         self._collector = Collector(algorithm, environment, seed, blocks, execution)

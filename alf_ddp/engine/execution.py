@@ -1,7 +1,7 @@
-"""How acting and learning run: as Python, recorded or compiled. No other file tells them apart."""
+"""How acting and learning run: as Python, recorded, native or compiled. Only this file knows."""
 
 import logging
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -17,9 +17,12 @@ from alf_ddp.algorithms.base import (
     learns_through_unroll,
 )
 from alf_ddp.distributed.blocks import block_index, run_alone
+from alf_ddp.distributed.collectives import all_gather
 from alf_ddp.distributed.summaries import Entry, Summaries, entry
 from alf_ddp.engine.plan import Plan
 from alf_ddp.errors import InputError, describe
+from alf_ddp.native.large_products import LargeProducts
+from alf_ddp.native.library import Unavailable, library
 from alf_ddp.nesting import map_tensors
 from alf_ddp.networks.encoding import Encoder
 from alf_ddp.randomness import Noise
@@ -32,17 +35,32 @@ _log = logging.getLogger(__name__)
 
 _STEPS = "forward", "__call__", "rollout_step", "train_step", "calc_loss"
 
+_LARGE = 1_000_000  # parameters; smaller networks spend their time waiting for Python
+_NATIVE_PARTS = "acting", "learning", "kernels"
+
 Step = Callable[..., Any]
 
 
 class Execution:
     """Chooses the fastest way that the algorithm allows, for one whose parameters are in place.
 
+    Args:
+        was_native: for a run that is resumed, its `native_parts`.
+
     Attributes:
         is_marked: all code in the algorithm's steps is marked `@recordable`.
+        is_large: its time goes to the arithmetic, and not to Python.
+        is_native: the C library takes the optimizers' steps and the large products.
+        around_kernels: gives a block for the networks' work outside the wrapped steps.
     """
 
-    def __init__(self, algorithm: Algorithm, plan: Plan, summaries: Summaries) -> None:
+    def __init__(
+        self,
+        algorithm: Algorithm,
+        plan: Plan,
+        summaries: Summaries,
+        was_native: Sequence[str] | None = None,
+    ) -> None:
         self._algorithm, self._plan, self._summaries = algorithm, plan, summaries
         self._recorded: dict[str, Recorded] = {}
         is_off_policy = isinstance(algorithm, OffPolicyAlgorithm)
@@ -64,6 +82,42 @@ class Execution:
             _check_compiler(first_weight(algorithm).device)
             for network in _networks(algorithm) if self._obstacle else ():
                 network.compile()
+        self.is_large = sum(p.numel() for p in algorithm.parameters()) >= _LARGE
+        self._is_kept = was_native is not None and plan.native is None
+        self._native_parts = list(was_native or () if self._is_kept else _NATIVE_PARTS)
+        self._not_native = self._find_why_not_native()
+        self.is_native = self._not_native is None
+        self.around_kernels: Any = (
+            LargeProducts if self.is_native and self.is_large else nullcontext
+        )
+
+    def native_parts(self) -> list[str]:
+        """What a resumed run must keep native, and no more, to round as this one goes on to."""
+        parts = self._native_parts if self.is_native or self._is_kept else []
+        return [x for x in parts if not (x in self._recorded and self._recorded[x].refusal)]
+
+    def _find_why_not_native(self) -> str | None:
+        """An empty text where there is nothing to gain."""
+        plan = self._plan
+        is_possible = plan.record_steps and self.is_marked and first_weight(self._algorithm).is_cpu
+        if not is_possible or plan.compile or (self._obstacle and not self.is_large):
+            return ""
+        if plan.native is False:
+            return "TrainerConfig.native is off"
+        if not self._native_parts:
+            return "the run began without native code, and keeps to that unless TrainerConfig.native is on"
+        try:
+            library()
+            mine = None
+        except Unavailable as error:
+            mine = str(error)
+        reason = next(filter(None, all_gather(mine, "the other workers' compilers")), None)
+        if reason and self._is_kept and plan.exact_blocks:
+            raise InputError(
+                f"The run began with native code, and {reason}, so it cannot go on exactly. To go "
+                "on with other rounding, set TrainerConfig.native = False."
+            )
+        return reason
 
     def wrap(self, function: Step, kind: str, name: str, copies: bool = False) -> Step:
         """Wraps `function(tensors, is_padding, *constants)`, which has no side effects.
@@ -89,7 +143,8 @@ class Execution:
 
         recorded = None
         if not self._obstacle:
-            options = self._algorithm, self._plan.compile, run_alone
+            is_native = self.is_native and kind in self._native_parts
+            options = self._algorithm, self._plan.compile, run_alone, is_native, self.around_kernels
             recorded = self._recorded[kind] = Recorded(name, with_summaries, *options)
 
         def step(noise: Noise, nest: Any, *constants: Any) -> Any:
@@ -97,7 +152,8 @@ class Execution:
                 if recorded:  # a block has its own, whose results the next block leaves alone
                     result, entries = recorded(nest, *constants, key=block_index())
                 else:
-                    result, entries = with_summaries(nest, *constants)
+                    with self.around_kernels():
+                        result, entries = with_summaries(nest, *constants)
             self._summaries.add_entries(entries)
             return map_tensors(Tensor.clone, result) if recorded and copies else result
 
@@ -117,11 +173,13 @@ class Execution:
         if self._obstacle and self._plan.compile:
             reason = f"{self._obstacle}, so each network is compiled alone"
             return {"acting": "compiled", "learning": "compiled", "reason": reason}
-        if self._obstacle:
-            return {"acting": "python", "learning": "python", "reason": self._obstacle}
-        fastest = "compiled" if self._plan.compile else "recorded"
-        ways = {kind: "python" if x.refusal else fastest for kind, x in self._recorded.items()}
-        return ways | {"reason": "; ".join(x.refusal for x in self._recorded.values() if x.refusal)}
+        ways, reasons = {"acting": "python", "learning": "python"}, [self._obstacle]
+        for kind, each in self._recorded.items():
+            if not (reason := each.refusal or each.too_large):
+                reason, is_native = each.lack, each.is_native and not each.lack
+                ways[kind] = "compiled" if self._plan.compile else ("recorded", "native")[is_native]
+            reasons.append(reason)
+        return ways | {"reason": "; ".join(filter(None, [*reasons, self._not_native]))}
 
 
 def _networks(module: nn.Module) -> list[nn.Module]:

@@ -33,6 +33,7 @@ class Plan:
     partition_optimizer: bool
     reduce_scatter_gradients: bool
     record_steps: bool
+    native: bool | None = None
     compile: bool
     bfloat16: bool
     summarize_grads_and_vars: bool

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -16,8 +17,9 @@ from alf_ddp.distributed.partitioned import (
     local_optimizer,
     own_optimizer_state,
 )
-from alf_ddp.distributed.summaries import Summaries
+from alf_ddp.distributed.summaries import Summaries, entry
 from alf_ddp.errors import InputError, NotFinite
+from alf_ddp.native.adam import NativeAdam
 from alf_ddp.optim.optimizers import Optimizer
 from alf_ddp.torch_internals import (
     foreach_add_,
@@ -85,6 +87,7 @@ class Optimizers:
         self.parameters = [parameter for group in groups for parameter in group.parameters]
         self.torch_optimizers = [group.settings.build(group.parameters) for group in groups]
         self.are_torchs = all(type(x) in vars(torch.optim).values() for x in self.torch_optimizers)
+        self._native: list[NativeAdam | None] = [None] * len(groups)
         self._first_settings = [
             [{k: repr(v) for k, v in group.items()} for group in optimizer.param_groups]
             for optimizer in self.torch_optimizers
@@ -101,6 +104,21 @@ class Optimizers:
             for group, optimizer in zip(self._groups, self.torch_optimizers, strict=True)
         ]
 
+    def step_natively(self) -> None:
+        """From now on, for each plain Adam. Call this after `partition`."""
+        for index, optimizer in enumerate(self.torch_optimizers):
+            local, parameters = local_optimizer(optimizer), self._groups[index].parameters
+            kinds = {(p.dtype, p.is_cpu and p.is_contiguous()) for p in parameters}
+            if _is_plain_adam(local) and kinds in (
+                {(torch.float32, True)},
+                {(torch.float64, True)},
+            ):
+                native = NativeAdam(parameters)
+                if local is not optimizer:
+                    vars(local)["step"] = partial(native.step, local)
+                if not getattr(optimizer, "reduce_scatter", False):  # which finds its own norm
+                    self._native[index] = native
+
     def set_gradients(self, gradient: Sequence[Tensor | None]) -> None:
         for optimizer in self.torch_optimizers:
             if type(optimizer) is not torch.optim.Adam:  # another may do more there than forget
@@ -114,19 +132,30 @@ class Optimizers:
         Raises:
             NotFinite: naming the gradient that has kept it from that.
         """
-        pairs = list(zip(self._groups, self.torch_optimizers, strict=True))
-        norms = [clip(x, group.parameters, group.settings.gradient_clipping) for group, x in pairs]
+        parts = list(zip(self._groups, self.torch_optimizers, self._native, strict=True))
+        norms = [
+            native.norm(group.parameters)
+            if native
+            else clip(optimizer, group.parameters, group.settings.gradient_clipping)
+            for group, optimizer, native in parts
+        ]
         self._guard([norm for norm in norms if norm is not None])
-        for (group, optimizer), norm, factor in zip(pairs, norms, rate_factors, strict=True):
+        for (group, optimizer, native), norm, factor in zip(
+            parts, norms, rate_factors, strict=True
+        ):
             if norm is None:
                 continue
             rate = group.settings.learning_rate(progress) * factor
             for each in optimizer.param_groups:
                 each["lr"] = rate
-            take_step(optimizer)
+            if native:
+                _clip_and_step(native, optimizer, group, float(norm))
+            else:
+                take_step(optimizer)
             suffix = group.name and f"/{group.name}"
-            self._summaries.add(f"gradient_norm{suffix}", norm.item() if norm.is_cpu else norm)
-            self._summaries.add(f"learning_rate{suffix}", rate)
+            self._summaries.add_entries(
+                [entry(f"gradient_norm{suffix}", norm), entry(f"learning_rate{suffix}", rate)]
+            )
 
     def has_skipped(self) -> bool:
         """Whether the device has met a gradient that is not finite. This waits for it."""
@@ -166,17 +195,17 @@ class Optimizers:
             elif rank() == 0:
                 _log.warning("The %s optimizer is of another kind now, and starts anew.", name)
 
-    def _guard(self, norms: list[Tensor]) -> None:
+    def _guard(self, norms: list[Any]) -> None:
         """Keeps a gradient that is not finite from the parameters."""
         if not norms:
             raise InputError("The loss depends on no parameter. Do not detach it, or use no_grad.")
-        if not norms[0].is_cpu and all(map(_is_fused_adam, self.torch_optimizers)):
+        if not self.parameters[0].is_cpu and all(map(_is_fused_adam, self.torch_optimizers)):
             # Those skip a step by a flag on the device, so the host need not wait.
             failed = (~torch.stack(norms).isfinite().all()).float()
             self._failed = failed if self._failed is None else self._failed.maximum(failed)
             for optimizer in self.torch_optimizers:
                 cast(Any, optimizer).found_inf = self._failed
-        elif not all(math.isfinite(norm.item()) for norm in norms):
+        elif not all(map(math.isfinite, norms)):
             for name, parameter in self._module.named_parameters():
                 if parameter.grad is not None and not parameter.grad.sum().isfinite():
                     raise NotFinite(f"the gradient of {name}")
@@ -199,9 +228,20 @@ def clip(
     return norm
 
 
+def _clip_and_step(
+    native: NativeAdam, optimizer: torch.optim.Optimizer, group: ParameterGroup, norm: float
+) -> None:
+    scale = min((group.settings.gradient_clipping or math.inf) / (norm + _MARGIN), 1)
+    if not isinstance(optimizer, PartitionedOptimizer):
+        return native.step(optimizer, scale)
+    if scale < 1:
+        foreach_mul_([p.grad for p in group.parameters if p.grad is not None], scale)
+    optimizer.step()
+
+
 def take_step(optimizer: torch.optim.Optimizer) -> None:
     """`optimizer.step()`, of which most goes to Python if the parameters are small."""
-    if not (_is_fused_adam(optimizer) and _step_plain_adam(optimizer)):
+    if not (_is_plain_adam(optimizer) and _step_plain_adam(optimizer)):
         optimizer.step()
 
 
@@ -209,11 +249,16 @@ def _is_fused_adam(optimizer: torch.optim.Optimizer) -> bool:
     return type(optimizer) is torch.optim.Adam and all(x["fused"] for x in optimizer.param_groups)
 
 
-def _step_plain_adam(optimizer: torch.optim.Optimizer) -> bool:
+def _is_plain_adam(optimizer: torch.optim.Optimizer) -> bool:
+    if not _is_fused_adam(optimizer):
+        return False
     group, *others = optimizer.param_groups
     options = group["amsgrad"] or group["maximize"] or group["decoupled_weight_decay"]
-    if others or options or has_step_hooks(optimizer) or hasattr(optimizer, "found_inf"):
-        return False
+    return not (others or options or has_step_hooks(optimizer) or hasattr(optimizer, "found_inf"))
+
+
+def _step_plain_adam(optimizer: torch.optim.Optimizer) -> bool:
+    (group,) = optimizer.param_groups
     parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
     states = [optimizer.state.get(parameter) for parameter in parameters]
     if not all(states) or len({parameter.dtype for parameter in parameters}) != 1:

@@ -5,6 +5,7 @@ import math
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from enum import IntEnum
 from typing import Any
 
@@ -13,12 +14,14 @@ import torch
 from torch import Tensor, nn
 
 from alf_ddp.errors import InputError
+from alf_ddp.native.library import Unavailable
+from alf_ddp.native.translation import translate
 from alf_ddp.nesting import map_tensors, tensors_in, with_tensors
 from alf_ddp.recording.compiled import compile_tape
 from alf_ddp.recording.declarations import parts_of
 from alf_ddp.recording.fingerprints import AttributeGuard, changed, fingerprints
 from alf_ddp.recording.kernels import bind
-from alf_ddp.recording.tape import Tape, step_with
+from alf_ddp.recording.tape import TOO_LARGE, Tape, step_with
 from alf_ddp.torch_internals import storage_id, tree_leaves
 from alf_ddp.transfers import send
 
@@ -46,9 +49,13 @@ class Recorded:
         module: the one whose code and attributes `function` uses.
         compiles: use `torch.compile` in place of the kernels as they are.
         before_recording: must keep other threads away from `module`.
+        is_native: translate each recording, whose result is then that of every call.
+        around_kernels: surrounds all that torch computes.
 
     Attributes:
         refusal: why the function runs as Python; None unless it does.
+        too_large: the same, where that is only so for some shapes.
+        lack: why a recording that should be native is not; None unless one is not.
         is_broken: that is for what the module's `@recordable` had ruled out.
     """
 
@@ -59,40 +66,50 @@ class Recorded:
         module: nn.Module,
         compiles: bool = False,
         before_recording: Callable[[], None] = lambda: None,
+        is_native: bool = False,
+        around_kernels: Callable[[], AbstractContextManager[Any]] = nullcontext,
     ) -> None:
         self.refusal: str | None = None
+        self.too_large: str | None = None
+        self.lack: str | None = None
+        self.is_native, self._around_kernels = is_native, around_kernels
         self.is_broken = False
         self._name, self._function, self._module = name, function, module
         self._compiles, self._before_recording = compiles, before_recording
         self._recordings: dict[Hashable, list[_Recording]] = defaultdict(list)
         self._room = _MOST_BYTES_IN_ALL
         self._tried: set[int] = set()  # the ids of the variants whose first call changed something
+        self._too_large: set[int] = set()  # likewise; other shapes must not round by that
 
     def __call__(self, argument: Any, *constants: Hashable, key: Hashable = None) -> Any:
         """`function(argument, *constants)`. The next call with this `key` may overwrite that."""
         if self.refusal:
-            return self._function(argument, *constants)
+            return self._as_python(argument, constants)
         inputs = tensors_in(argument)
         variants = self._recordings[key, constants, *[tensor.shape for tensor in inputs]]
         for recording in variants:
             if list(map(operator.call, recording.conditions)) == recording.outcomes:
                 break
         else:
-            return self._record(variants, argument, constants)
+            if id(variants) in self._too_large:
+                return self._as_python(argument, constants)
+            with self._around_kernels():
+                return self._record(variants, argument, constants)
         if name := recording.guard.find_change():
             self._refuse(f"reads {name}, which changes. {_REMEDY}", is_broken=True)
         elif list(map(operator.call, recording.addresses)) != recording.first_addresses:
             self._refuse("reads a parameter or a buffer that does not stay in its memory")
         if self.refusal:
-            return self._function(argument, *constants)
+            return self._as_python(argument, constants)
         recording.plays = plays = recording.plays + 1
         if plays == recording.next_check:
             recording.next_check += min(3 * plays, _CHECK_INTERVAL)
             host_values: list[Any] = []
-            with step_with(listener=host_values):
-                expected = self._function(argument, *constants)
-            if not self._check(recording, inputs, host_values, expected):
-                return expected
+            with self._around_kernels():
+                with step_with(listener=host_values):
+                    expected = self._function(argument, *constants)
+                if not self._check(recording, inputs, host_values, expected):
+                    return expected
         else:
             recording.fill(inputs, map(operator.call, recording.refills.values()))
             recording.run()
@@ -102,6 +119,10 @@ class Recorded:
         """Has each recording compared with Python when it is next played."""
         for recording in itertools.chain(*self._recordings.values()):
             recording.next_check = recording.plays + 1
+
+    def _as_python(self, argument: Any, constants: Sequence[Any]) -> Any:
+        with self._around_kernels():
+            return self._function(argument, *constants)
 
     def _record(self, variants: list["_Recording"], argument: Any, constants: Sequence[Any]) -> Any:
         self._before_recording()
@@ -113,20 +134,31 @@ class Recorded:
             result = map_tensors(Tensor.contiguous, result)
         if len(variants) == _MOST_BRANCHES:
             tape.refuse(f"has a branch with over {_MOST_BRANCHES} results")
-        if tape.refusal:
+        if tape.refusal == TOO_LARGE:
+            self.too_large = f"{self._name} {TOO_LARGE}"
+            self._too_large.add(id(variants))
+        elif tape.refusal:
             self._refuse(tape.refusal)
+        if tape.refusal:
             return result
         if names := changed(before, fingerprints(self._module)):
             if id(variants) in self._tried:  # the first may have filled a cache
                 self._refuse(f"changes {names[0]}. Do that in after_update", is_broken=True)
             self._tried.add(id(variants))
-            return result
+            if self.refusal or not self.is_native:
+                return result
         expected = map_tensors(Tensor.clone, result)
         recording = _Recording(tape, inputs, result, self._module, self._compiles)
         if not self._check(recording, inputs, tape.host_values, expected):
             return expected
-        variants.append(recording)
-        self._room -= tape.nbytes
+        if self.is_native and (lack := recording.make_native()):
+            self.lack = f"{self._name} {lack}"
+        if not recording.is_native:
+            recording.run = self._around(recording.run)
+            recording.run() if self.is_native else None  # the attempt has left its own values
+        if not names:
+            variants.append(recording)
+            self._room -= tape.nbytes
         return recording.result
 
     def _check(
@@ -142,7 +174,7 @@ class Recorded:
             match = _compare(recording.result, expected)
         if match <= (_Match.ROUNDED if self._compiles else _Match.SAME_BITS):
             recording.checked = recording.plays
-            if self._compiles:
+            if self._compiles or recording.is_native:
                 recording.run()
             return True
         if match is _Match.DIFFERENT and (unchecked := recording.plays - recording.checked - 1) > 0:
@@ -157,6 +189,13 @@ class Recorded:
             is_broken=recording.plays > 0,
         )
         return False
+
+    def _around(self, run: Callable[[], None]) -> Callable[[], None]:
+        def surrounded() -> None:
+            with self._around_kernels():
+                run()
+
+        return run if self._around_kernels is nullcontext else surrounded
 
     def _refuse(self, reason: str, is_broken: bool = False) -> None:
         self.refusal, self.is_broken = f"{self._name} {reason}", is_broken
@@ -182,6 +221,19 @@ class _Recording:
             self.run = self.run_kernels = bind(operations, outputs)
             if compiles:
                 self.run = compile_tape(tape.operations, outputs)
+        self.is_native, self._operations = False, operations
+
+    def make_native(self) -> str | None:
+        """Has `run` call native code, and runs it. Else it says why not."""
+        outputs = set(map(storage_id, tensors_in(self.result)))
+        temporary = {key for each in self._operations for key in each.creates} - outputs
+        try:
+            self.run = translate((each[:4] for each in self._operations), temporary).run
+        except Unavailable as lack:
+            return str(lack)
+        self.is_native = True
+        self.run()
+        return None
 
     def fill(self, inputs: list[Tensor], host_values: Iterable[Any]) -> None:
         for fill, values in zip(self._fillers, host_values, strict=True):

@@ -12,6 +12,7 @@ from torch import Tag, Tensor
 from torch.distributions import Distribution
 from torch.overrides import TorchFunctionMode
 
+from alf_ddp.native.translation import FACTORIES
 from alf_ddp.torch_internals import (
     TorchDispatchMode,
     schema,
@@ -29,8 +30,7 @@ _UNREPEATABLE = {
     Tag.dynamic_output_shape: "makes a tensor whose shape depends on values",
     Tag.nondeterministic_seeded: "draws from torch's generator",
 }
-# These read no more than the shape of a tensor that they are given.
-_FACTORIES = {"ones_like", "zeros_like", "full_like", "empty_like", "new_zeros", "new_empty"}
+TOO_LARGE = "has tensors so large that a recording would cost memory and save no time"
 
 
 class _Step(NamedTuple):
@@ -141,8 +141,8 @@ class Tape(TorchDispatchMode):
         self._created.update(new)
         self.nbytes += sum(tensor.untyped_storage().nbytes() for tensor in new.values())
         if self.nbytes > self._most_bytes:
-            return "has tensors so large that a recording would cost memory and save no time"
-        if kernel.overloadpacket.__name__ in _FACTORIES:
+            return TOO_LARGE
+        if kernel.overloadpacket.__name__ in FACTORIES:
             reads = set()
         self.operations.append(
             Operation(kernel, args, kwargs, results, reads, writes | set(new), set(new))

@@ -42,6 +42,7 @@ def save_checkpoint(
                 "env_steps": environment.env_steps,
                 "workers": world_size(),
                 "blocks": engine.plan.exact_blocks,
+                "native": engine.execution.native_parts(),
                 "slot_layout": _slot_layout(engine),
                 "schedule_steps": schedule_steps,
                 "reporter": reporter,
@@ -75,6 +76,7 @@ class SavedRun:
         self._shared = checkpoint.read("shared")
         self.has_slots = False
         self.was_exact = bool(self._shared.get("blocks"))
+        self.was_native: list[str] = list(self._shared.get("native", ()))
         self.reporter_state: dict[str, Any] = self._shared["reporter"]
         self.iteration: int = self.reporter_state["iteration"]
         self.env_steps: int = self._shared["env_steps"]

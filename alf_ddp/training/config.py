@@ -69,6 +69,8 @@ class TrainerConfig:
         max_unrolls_per_update: on-policy batches may grow to this many unrolls, where that pays.
         batch_sizes_from: with that, a run's folder whose choices to take in place of timing.
         record_steps: run `@recordable` classes' steps from recordings, which give the same bits.
+        native: on the CPU, run recordings and large products as C code, which rounds otherwise.
+            None is on for a new run, and keeps a resumed one as it was.
         compile: run the steps, or else the networks, through `torch.compile`.
         bfloat16: the bundled networks' convolutions and dense layers compute in bfloat16.
         mini_batch_size: the sequences in a minibatch.
@@ -103,6 +105,7 @@ class TrainerConfig:
     max_unrolls_per_update: int = 1
     batch_sizes_from: str | None = None
     record_steps: bool = True
+    native: bool | None = None
     compile: bool = False
     bfloat16: bool = False
     mini_batch_size: int | None = None
@@ -126,6 +129,8 @@ class TrainerConfig:
                 check_integer(f"TrainerConfig.{name}", getattr(self, name), *limits)
         for name in _FLAGS:
             check_flag(f"TrainerConfig.{name}", getattr(self, name))
+        if self.native is not None:
+            check_flag("TrainerConfig.native", self.native)
         check_setting(self.observation_format)
         if self.random_seed is not None:
             check_integer("TrainerConfig.random_seed", self.random_seed, 0)

@@ -32,6 +32,7 @@ _FREE = {
             *("evaluate", "eval_interval", "num_eval_episodes", "summarize_noise_scale"),
             *("checkpoint_interval", "num_checkpoints"),
             *("partition_optimizer", "reduce_scatter_gradients", "record_steps", "compile"),
+            "native",
         )
     ),
     "create_environment.info_keys",

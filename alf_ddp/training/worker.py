@@ -196,7 +196,8 @@ def _ready_engine(
     algorithm.to(environment.device)
     seed_global_generators(job.seed, "training", environment.slots.start)
     with without_global_draws(environment.device) if config.exact_blocks else nullcontext():
-        engine = Engine(algorithm, environment, plan, job.seed, job.threads, job.folder)
+        options = job.threads, job.folder, saved.was_native if saved else None
+        engine = Engine(algorithm, environment, plan, job.seed, *options)
         saved.load_engine(engine) if saved else engine.start()
     if saved:
         saved.load_generators(engine, job.seed)

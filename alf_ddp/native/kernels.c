@@ -1,0 +1,267 @@
+// Runs the instructions that program.py writes. Each struct lists one's words, in their order.
+//
+// No result depends on the number of threads: they divide the outputs, and never a sum.
+
+#include <math.h>
+#include <stdint.h>
+#include <string.h>
+#include <tgmath.h>
+
+#undef I
+typedef int64_t I;
+
+enum { COPY, MAP, REDUCE, INDEX, PRODUCT };
+enum { FLOAT32, FLOAT64, INT64, INT32, UINT8, BOOL };
+enum { SUM, ARGMAX, ARGMIN, MAX, MIN };
+enum { GATHER, SCATTER, SCATTER_ADD };
+enum { WORDS = 20 };  // of an instruction
+
+typedef struct {
+  I kind, type, source_type;
+  void *out, *source;
+  I sizes[3], strides[3], source_strides[3];
+} Copy;
+
+// Each input is laid out as `out` is, or is one number if its bit in `scalars` is set.
+typedef struct {
+  I kind, type, function, size, scalars;
+  void *out, *inputs[3];
+} Map;
+
+// From `[outer, length, inner]` to `[outer, inner]`.
+typedef struct {
+  I kind, type, function, outer, length, inner;
+  void *out, *input;
+} Reduce;
+
+// `values[i]` comes from, or goes to, `table[offsets[i] + indices[i] * stride]`.
+typedef struct {
+  I kind, type, function, size, stride, limit;
+  void *table, *values;
+  I *indices, *offsets;
+} Index;
+
+// A matrix has an offset for each row and each column, so it can be an image's windows.
+typedef struct {
+  void *data;
+  I *rows, *columns;
+} Matrix;
+
+// `c = a b + bias`, or `c += a b`; then 0 wherever `gate`, laid out as `c` and maybe `c`, is <= 0.
+typedef struct {
+  I kind, type, m, n, k;
+  Matrix a, b, c;
+  void *bias, *gate;
+  I accumulates;
+  I overlap;  // each run of this many rows of `c` may share memory
+  I by_dots;  // both factors are contiguous along `k`, a multiple of 16
+} Product;
+
+// One of Adam's tensors, or of a target network's. `steps` is torch's count, in float32.
+typedef struct {
+  void *values, *gradient, *mean, *square;
+  float *steps;
+  I size;
+} Parameter;
+
+typedef struct {
+  Parameter *parameter;
+  double scale, rate, beta1, beta2, eps, decay;
+} Step;
+
+#define LESSER(a, b) ((a) < (b) ? (a) : (b))
+#define PIECES(size, piece) (((size) + (piece)-1) / (piece))
+
+typedef void Work(const void *arguments, I part, I parts);
+
+static void in_parts(Work *work, const void *arguments, I parts, I threads) {
+  if (threads > 1 && parts > 1) {
+#pragma omp parallel for schedule(static) num_threads(threads)
+    for (I part = 0; part < parts; part++) work(arguments, part, parts);
+  } else {
+    for (I part = 0; part < parts; part++) work(arguments, part, parts);
+  }
+}
+
+// Where a part of `size` begins: at a multiple of `unit`, or at the end.
+static I edge(I size, I unit, I part, I parts) {
+  return LESSER(size, PIECES(size, unit) * part / parts * unit);
+}
+
+// The C library's float functions take one number at a time; loops over these two use vectors.
+
+// exp(x) is `(1 + result) * 2^*power`.
+static inline float split_exp(float x, int32_t *power) {
+  float shifted = x * 1.44269504f + 12582912.0f, whole = shifted - 12582912.0f;
+  memcpy(power, &shifted, 4);
+  *power -= 0x4b400000;
+  float r = x - whole * 0.693359375f + whole * 2.12194440e-4f;
+  float tail = 1.0f / 24 + r * (1.0f / 120 + r * (1.0f / 720 + r * (1.0f / 5040)));
+  return r + r * r * (0.5f + r * (1.0f / 6 + r * tail));
+}
+
+static inline float two_to(int32_t power) {
+  uint32_t bits = (uint32_t)(power + 127) << 23;
+  float value;
+  memcpy(&value, &bits, 4);
+  return value;
+}
+
+static inline float exp_float(float x) {
+  int32_t power;
+  float rest = split_exp(x < -110 ? -110 : x > 90 ? 90 : x, &power);
+  return (1 + rest) * two_to(power / 2) * two_to(power - power / 2);
+}
+
+static inline float tanh_float(float x) {
+  int32_t power;
+  float rest = split_exp(fabsf(x) > 10 ? 20 : 2 * fabsf(x), &power);
+  float grown = rest * two_to(power) + (two_to(power) - 1);
+  return copysignf(grown / (grown + 2), x);
+}
+
+#define exp_double exp
+#define tanh_double tanh
+
+// Of the inputs a, b and c. All have one type, so a truth is 0 or 1.
+#define FOR_ANY_TYPE(F)                 \
+  F(add, a + b)                         \
+  F(sub, a - b)                         \
+  F(mul, a * b)                         \
+  F(abs, a <= 0 ? 0 - a : a)            \
+  F(minimum, a < b || a != a ? a : b)   \
+  F(maximum, a > b || a != a ? a : b)   \
+  F(eq, a == b)                         \
+  F(ne, a != b)                         \
+  F(lt, a < b)                          \
+  F(le, a <= b)                         \
+  F(gt, a > b)                          \
+  F(ge, a >= b)                         \
+  F(where, a != 0 ? b : c)              \
+  F(threshold_backward, b <= c ? 0 : a)
+#define FOR_FLOATS(F)                   \
+  F(div, a / b)                         \
+  F(pow, pow(a, b))                     \
+  F(sqrt, sqrt(a))                      \
+  F(exp, TYPED(exp)(a))                 \
+  F(expm1, expm1(a))                    \
+  F(log, log(a))                        \
+  F(log1p, log1p(a))                    \
+  F(sin, sin(a))                        \
+  F(cos, cos(a))                        \
+  F(erf, erf(a))                        \
+  F(lgamma, lgamma(a))                  \
+  F(floor, floor(a))                    \
+  F(ceil, ceil(a))                      \
+  F(tanh, TYPED(tanh)(a))               \
+  F(atanh, atanh(a))                    \
+  F(sigmoid, 1 / (1 + TYPED(exp)(-a)))  \
+  F(tanh_backward, a * (1 - b * b))     \
+  F(sigmoid_backward, a * (1 - b) * b)
+
+#define NUMBER(name, _) MAP_##name,
+#define NAME(name, _) #name " "
+enum { FOR_ANY_TYPE(NUMBER) FOR_FLOATS(NUMBER) };
+const char *integer_functions = FOR_ANY_TYPE(NAME);
+const char *functions = FOR_ANY_TYPE(NAME) FOR_FLOATS(NAME);
+
+#define JOINED(name, type) name##_##type
+#define WITH(name, type) JOINED(name, type)
+#define TYPED(name) WITH(name, T)
+
+#define T I
+#define TOTAL I
+#include "loops.h"
+#undef T
+#undef TOTAL
+
+#define IS_FLOAT
+#define TOTAL double
+#define T float
+#define SAME_SIZE_INTEGER int32_t
+#include "loops.h"
+#include "products.h"
+#undef T
+#undef SAME_SIZE_INTEGER
+#define T double
+#define SAME_SIZE_INTEGER int64_t
+#include "loops.h"
+#include "products.h"
+
+#define CAST(to, To, from, From)                                                            \
+  case to * 8 + from:                                                                       \
+    for (I i = 0; i < p->sizes[0]; i++)                                                     \
+      for (I j = 0; j < p->sizes[1]; j++) {                                                 \
+        To *out = (To *)p->out + i * p->strides[0] + j * p->strides[1];                     \
+        From *in = (From *)p->source + i * p->source_strides[0] + j * p->source_strides[1]; \
+        if (step == 1 && source_step == 1)                                                  \
+          for (I k = 0; k < size; k++) out[k] = (To)in[k];                                  \
+        else if (to == from && step == 1 && source_step == 0)                               \
+          for (I k = 0; k < size; k++) out[k] = (To)in[0];                                  \
+        else                                                                                \
+          for (I k = 0; k < size; k++) out[k * step] = (To)in[k * source_step];             \
+      }                                                                                     \
+    break;
+#define CASTS(to, To)           \
+  CAST(to, To, FLOAT32, float)  \
+  CAST(to, To, FLOAT64, double) \
+  CAST(to, To, INT64, int64_t)  \
+  CAST(to, To, INT32, int32_t)  \
+  CAST(to, To, UINT8, uint8_t)
+
+static void copy(const Copy *p) {
+  I size = p->sizes[2], step = p->strides[2], source_step = p->source_strides[2];
+  switch (p->type * 8 + LESSER(p->source_type, UINT8)) {
+    CASTS(FLOAT32, float)
+    CASTS(FLOAT64, double)
+    CASTS(INT64, int64_t)
+    CASTS(INT32, int32_t)
+    CASTS(UINT8, uint8_t)
+    CASTS(BOOL, _Bool)
+  }
+}
+
+#define OF_FLOATS(name, type) ((type) == FLOAT32 ? name##_float : name##_double)
+#define OF_ANY(name, type) ((type) == INT64 ? name##_I : OF_FLOATS(name, type))
+
+// As many threads as have `least` of the `work` each.
+static I worthwhile(I work, I least, I threads) { return work < 2 * least ? 1 : threads; }
+
+// Returns 0, or 1 at an index that is out of range.
+I run(const I *words, I count, I threads) {
+  for (; count--; words += WORDS) {
+    I type = words[1];
+    if (words[0] == COPY) {
+      copy((const Copy *)words);
+    } else if (words[0] == MAP) {
+      I parts = worthwhile(((const Map *)words)->size, 4096, threads);
+      in_parts(OF_ANY(map, type), words, parts, threads);
+    } else if (words[0] == REDUCE) {
+      const Reduce *p = (const Reduce *)words;
+      I parts = p->inner < 64 ? 1 : worthwhile(p->length * p->inner, 16384, threads);
+      in_parts(OF_ANY(reduce, type), p, parts, threads);
+    } else if (words[0] == INDEX) {
+      if (OF_ANY(index, type)((const Index *)words)) return 1;
+    } else {
+      const Product *p = (const Product *)words;
+      I parts = worthwhile(p->m * p->n * (p->k + 16), 100000, threads);
+      in_parts(p->by_dots ? OF_FLOATS(dots, type) : OF_FLOATS(tiles, type), p, parts, threads);
+    }
+  }
+  return 0;
+}
+
+double gradient_norm(I type, Parameter *parameters, I count) {
+  double total = 0;
+  for (I i = 0; i < count; i++) total += OF_FLOATS(squares, type)(parameters + i);
+  return sqrt(total);
+}
+
+void adam(I type, Parameter *parameters, I count, I threads, double scale, double rate,
+          double beta1, double beta2, double eps, double decay) {
+  for (Parameter *p = parameters; p < parameters + count; p++) {
+    *p->steps += 1;
+    Step step = {p, scale, rate, beta1, beta2, eps, decay};
+    in_parts(OF_FLOATS(adam, type), &step, worthwhile(p->size, 4096, threads), threads);
+  }
+}

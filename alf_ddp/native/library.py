@@ -1,0 +1,91 @@
+"""Compiles `kernels.c` for this machine's CPU, once, and loads it."""
+
+import ctypes
+import hashlib
+import os
+import platform
+import shlex
+import subprocess
+import sys
+import tempfile
+from functools import cache
+from pathlib import Path
+
+_SOURCES = Path(__file__).parent
+_FLAGS = (
+    *("-std=gnu11", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"),
+    *("-O2", "-ftree-vectorize", "--param=vect-epilogues-nomask=0"),  # a third of -O3's wait
+)
+_PATIENCE = 300  # seconds
+
+_INTEGER, _POINTER, _NUMBER = ctypes.c_int64, ctypes.c_void_p, ctypes.c_double
+_SIGNATURES = {
+    "run": (_INTEGER, [_POINTER, _INTEGER, _INTEGER]),
+    "gradient_norm": (_NUMBER, [_INTEGER, _POINTER, _INTEGER]),
+    "adam": (None, [_INTEGER, _POINTER, _INTEGER, _INTEGER, *[_NUMBER] * 6]),
+}
+
+
+class Unavailable(Exception):
+    """Says why something cannot run natively."""
+
+
+def library() -> ctypes.CDLL:
+    """Raises `Unavailable` without a compiler."""
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return _load(os.environ.get("CC") or "cc", Path(home, "alf_ddp"))
+
+
+@cache
+def _load(compiler: str, folder: Path) -> ctypes.CDLL:
+    is_x86 = platform.machine() == "x86_64"
+    target = ["-march=native", "-mprefer-vector-width=512"] if is_x86 else ["-mcpu=native"]
+    command = [*shlex.split(compiler), *_FLAGS, *target]
+    # The macros name the compiler and what the CPU can do, so hosts can share the folder.
+    macros = sorted(_compile([*command, "-dM", "-E", "-xc", os.devnull]).splitlines())
+    # gcc's threads are torch's own. A second OpenMP runtime would compete with those, or abort.
+    has_threads = sys.platform == "linux" and not any("__clang__" in line for line in macros)
+    command += ["-fopenmp" if has_threads else "-fopenmp-simd", "-shared", "-fPIC"]
+    sources = [path.read_bytes() for path in sorted(_SOURCES.glob("*.[ch]"))]
+    key = hashlib.sha256(repr((command, macros, sources, platform.libc_ver())).encode()).hexdigest()
+    path = folder / f"kernels-{key[:24]}.so"
+    try:
+        loaded = ctypes.CDLL(str(path))
+    except OSError:
+        loaded = _build(command, path)
+    for name, (result, arguments) in _SIGNATURES.items():
+        function = getattr(loaded, name)
+        function.restype, function.argtypes = result, arguments
+    return loaded
+
+
+def _build(command: list[str], path: Path) -> ctypes.CDLL:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        folder, is_kept = tempfile.TemporaryDirectory(dir=path.parent), True
+    except OSError:  # as in a container whose home is read-only
+        folder, is_kept = tempfile.TemporaryDirectory(), False
+    with folder as name:
+        built = Path(name, path.name)
+        _compile([*command, str(_SOURCES / "kernels.c"), "-o", str(built), "-lm"])
+        try:
+            with built.open("rb") as file:
+                os.fsync(file.fileno())
+            return ctypes.CDLL(str(built.replace(path) if is_kept else built))
+        except OSError as error:
+            raise Unavailable(f"the native kernels cannot be loaded ({error})") from error
+
+
+def _compile(command: list[str]) -> str:
+    try:
+        done = subprocess.run(
+            command, capture_output=True, text=True, errors="replace", timeout=_PATIENCE
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise Unavailable(
+            f"the C compiler {command[0]!r} cannot be run (install gcc or clang, or set CC)"
+        ) from error
+    if done.returncode:
+        lines = [line for line in done.stderr.splitlines() if "error" in line]
+        raise Unavailable(f"the C compiler {command[0]!r} failed ({' '.join(lines[:1])[:200]})")
+    return done.stdout

@@ -1,0 +1,196 @@
+// Matrix products of the type T. kernels.c includes this once for each floating-point type.
+
+#ifndef VECTOR_BYTES
+#if defined(__AVX512F__)
+#define VECTOR_BYTES 64
+#define ROWS 8  // of a tile, whose sums stay in registers
+#elif defined(__AVX__)
+#define VECTOR_BYTES 32
+#define ROWS 6
+#else
+#define VECTOR_BYTES 16
+#define ROWS 6
+#endif
+#define LANES ((I)(VECTOR_BYTES / sizeof(T)))
+#define WIDTH (2 * LANES)  // of a tile
+#define DEPTH 128          // of a panel: the part of `b` that stays in the first cache
+#define HEIGHT 768         // of the part of `a` that stays in the second
+#define VECTOR TYPED(Vector)
+#define MASK TYPED(Mask)
+#define UNROLLED _Pragma("GCC unroll 16")
+
+static inline int is_run(const I *offsets, I size) {
+  I gaps = 0;
+  for (I i = 0; i < size; i++) gaps |= offsets[i] - offsets[0] - i;
+  return !gaps;
+}
+
+// A thread takes some rows, or some columns if there are more of those.
+typedef struct {
+  I first_row, last_row, first_column, last_column;
+} Region;
+
+static Region region(const Product *p, I rows, I columns, I part, I parts) {
+  if (p->n > p->m && !p->overlap)
+    return (Region){0, p->m, edge(p->n, columns, part, parts), edge(p->n, columns, part + 1, parts)};
+  I unit = p->overlap ? p->overlap : rows;
+  return (Region){edge(p->m, unit, part, parts), edge(p->m, unit, part + 1, parts), 0, p->n};
+}
+#endif
+
+// Only here may a product and a sum round once. Elsewhere a loop's vectors and its end must agree.
+#ifndef __clang__
+#pragma GCC push_options
+#pragma GCC optimize("fp-contract=fast")
+#define FUSED
+#else
+#define FUSED _Pragma("clang fp contract(fast)")
+#endif
+
+typedef T VECTOR __attribute__((vector_size(VECTOR_BYTES), aligned(sizeof(T)), may_alias));
+typedef SAME_SIZE_INTEGER MASK __attribute__((vector_size(VECTOR_BYTES)));
+
+// Interleaves the first halves of `x` and `y`, or with a `half` of 1, the second.
+static inline VECTOR TYPED(zip)(VECTOR x, VECTOR y, int half) {
+#ifdef __clang__
+  VECTOR result;
+  UNROLLED for (int i = 0; i < LANES; i++) result[i] = (i % 2 ? y : x)[(half * LANES + i) / 2];
+  return result;
+#else
+  MASK order = {0};
+  UNROLLED for (int i = 0; i < LANES; i++) order[i] = i % 2 * LANES + (half * LANES + i) / 2;
+  return __builtin_shuffle(x, y, order);
+#endif
+}
+
+// Copies a panel of `b`. Past the `width`, its last column repeats.
+static void TYPED(pack)(T *panel, const T *b, const I *rows, I depth, const I *columns, I width) {
+  I k = 0;
+  if (width == WIDTH && is_run(columns, WIDTH)) {
+    for (; k < depth; k++) memcpy(panel + k * WIDTH, b + rows[k] + *columns, WIDTH * sizeof(T));
+  } else if (is_run(rows, depth)) {
+    for (; k + LANES <= depth; k += LANES)
+      for (I first = 0; first < WIDTH; first += LANES) {
+        VECTOR now[LANES], next[LANES];
+        UNROLLED for (I j = 0; j < LANES; j++)
+          now[j] = *(VECTOR *)(b + rows[k] + columns[LESSER(first + j, width - 1)]);
+        UNROLLED for (I round = 0; round < __builtin_ctz(LANES); round++) {  // a transposition
+          UNROLLED for (I j = 0; j < LANES; j++)
+            next[j] = TYPED(zip)(now[j / 2], now[(j + LANES) / 2], j % 2);
+          UNROLLED for (I j = 0; j < LANES; j++) now[j] = next[j];
+        }
+        UNROLLED for (I j = 0; j < LANES; j++) *(VECTOR *)(panel + (k + j) * WIDTH + first) = now[j];
+      }
+  }
+  for (; k < depth; k++)
+    for (I j = 0; j < WIDTH; j++) panel[k * WIDTH + j] = b[rows[k] + columns[LESSER(j, width - 1)]];
+}
+
+// Writes one entry of `c`, from the first or the last part of its sum, or from both.
+static inline void TYPED(put)(const Product *p, I m, I n, T sum, int is_first, int is_last) {
+  I offset = p->c.rows[m] + p->c.columns[n];
+  T *c = (T *)p->c.data + offset;
+  *c = sum + (p->accumulates || !is_first ? *c : p->bias ? ((T *)p->bias)[n] : 0);
+  if (is_last && p->gate && ((T *)p->gate)[offset] <= 0) *c = 0;
+}
+
+// The rows `m` to `stop`, times a panel that begins at `k` and `n`.
+static void TYPED(by_panel)(const Product *p, const T *panel, I m, I stop, I k, I n, I width) {
+  FUSED
+  I depth = LESSER(DEPTH, p->k - k);
+  const I *columns = p->a.columns + k;
+  int is_whole = width == WIDTH && is_run(p->c.columns + n, WIDTH), is_last = k + depth == p->k;
+  int adds = p->accumulates || k;
+  T *c = (T *)p->c.data + p->c.columns[n];
+  T *gate = is_last && p->gate ? (T *)p->gate + p->c.columns[n] : 0;
+  VECTOR bias[2] = {{0}, {0}};
+  if (is_whole && p->bias) memcpy(bias, (T *)p->bias + n, sizeof(bias));
+  for (; m < stop; m += ROWS) {
+    const T *rows[ROWS];
+    VECTOR sums[ROWS][2];
+    UNROLLED for (I i = 0; i < ROWS; i++) {
+      rows[i] = (T *)p->a.data + p->a.rows[LESSER(m + i, stop - 1)];
+      sums[i][0] = sums[i][1] = (VECTOR){0};
+    }
+    for (I j = 0; j < depth; j++) {
+      const VECTOR left = ((VECTOR *)panel)[2 * j], right = ((VECTOR *)panel)[2 * j + 1];
+      UNROLLED for (I i = 0; i < ROWS; i++) {
+        T x = rows[i][columns[j]];
+        sums[i][0] += x * left;
+        sums[i][1] += x * right;
+      }
+    }
+    if (is_whole) {
+      UNROLLED for (I i = 0; i < ROWS; i++) {
+        if (m + i >= stop) break;
+        I offset = p->c.rows[m + i];
+        UNROLLED for (I half = 0; half < 2; half++) {
+          VECTOR *out = (VECTOR *)(c + offset) + half;
+          VECTOR value = sums[i][half] + (adds ? *out : bias[half]);
+          if (gate) {
+            VECTOR test = gate == c ? value : ((VECTOR *)(gate + offset))[half];
+            value = (VECTOR)((MASK)value & ~(MASK)(test <= 0));
+          }
+          *out = value;
+        }
+      }
+    } else {
+      T tile[ROWS][WIDTH];
+      UNROLLED for (I i = 0; i < 2 * ROWS; i++) ((VECTOR *)tile)[i] = sums[i / 2][i % 2];
+      for (I i = 0; i < LESSER(ROWS, stop - m); i++)
+        for (I j = 0; j < width; j++) TYPED(put)(p, m + i, n + j, tile[i][j], !k, is_last);
+    }
+  }
+}
+
+static void TYPED(tiles)(const void *arguments, I part, I parts) {
+  const Product *p = arguments;
+  T panel[DEPTH * WIDTH] __attribute__((aligned(64)));
+  Region r = region(p, ROWS, WIDTH, part, parts);
+  I height = p->overlap ? PIECES(HEIGHT, p->overlap) * p->overlap : HEIGHT;
+  for (I m = r.first_row; m < r.last_row; m += height)
+    for (I k = 0; k < p->k; k += DEPTH)
+      for (I n = r.first_column; n < r.last_column; n += WIDTH) {
+        I width = LESSER(WIDTH, p->n - n), depth = LESSER(DEPTH, p->k - k);
+        TYPED(pack)(panel, p->b.data, p->b.rows + k, depth, p->b.columns + n, width);
+        TYPED(by_panel)(p, panel, m, LESSER(m + height, r.last_row), k, n, width);
+      }
+}
+
+// For a few rows or columns, where packing would take longer than the product: 4x4 at a time.
+static void TYPED(dots)(const void *arguments, I part, I parts) {
+  FUSED
+  const Product *p = arguments;
+  Region r = region(p, 4, 4, part, parts);
+  for (I n = r.first_column; n < r.last_column; n += 4)
+    for (I m = r.first_row; m < r.last_row; m += 4) {
+      const T *rows[4], *columns[4];
+      VECTOR sums[16];
+      UNROLLED for (I i = 0; i < 16; i++) sums[i] = (VECTOR){0};
+      UNROLLED for (I i = 0; i < 4; i++) {
+        rows[i] = (T *)p->a.data + p->a.rows[LESSER(m + i, p->m - 1)];
+        columns[i] = (T *)p->b.data + p->b.columns[LESSER(n + i, p->n - 1)];
+      }
+      for (I k = 0; k < p->k; k += LANES)
+        UNROLLED for (I i = 0; i < 16; i++)
+          sums[i] += *(VECTOR *)(rows[i / 4] + k) * *(VECTOR *)(columns[i % 4] + k);
+      T totals[16];
+      UNROLLED for (I first = 0; first < 16; first += LANES) {  // each vector's sum into a lane
+        VECTOR *v = sums + first;
+        UNROLLED for (I round = 1; round <= __builtin_ctz(LANES); round++)
+          UNROLLED for (I i = 0; i < LANES >> round; i++) {
+            VECTOR other = v[i + (LANES >> round)];
+            v[i] = TYPED(zip)(v[i], other, 0) + TYPED(zip)(v[i], other, 1);
+          }
+        *(VECTOR *)(totals + first) = *v;
+      }
+      for (I i = 0; i < LESSER(4, p->m - m); i++)
+        for (I j = 0; j < LESSER(4, p->n - n); j++)
+          TYPED(put)(p, m + i, n + j, totals[4 * i + j], 1, 1);
+    }
+}
+
+#undef FUSED
+#ifndef __clang__
+#pragma GCC pop_options
+#endif

@@ -1,0 +1,309 @@
+"""Writes the instructions that `kernels.c` runs, on the memory of given tensors."""
+
+import ctypes
+import itertools
+import math
+from collections import Counter, defaultdict
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from alf_ddp.native.library import Unavailable, library
+from alf_ddp.torch_internals import storage_id
+
+# These follow the enums and the structs of kernels.c.
+_COPY, _MAP, _REDUCE, _INDEX, _PRODUCT = range(5)
+TYPES = torch.float32, torch.float64, torch.int64, torch.int32, torch.uint8, torch.bool
+REDUCTIONS = "sum", "argmax", "argmin", "amax", "amin"
+_INDEXING = "gather", "scatter", "scatter_add"
+_WORDS = 20
+_C, _GATE, _OVERLAP = 11, 15, 17  # words of a product
+
+_NARROW = 12  # rows or columns of a product, up to which most of a tile would be wasted
+
+Instruction = list[int | Tensor]  # a tensor stands for its address
+
+
+def map_functions(dtype: torch.dtype = torch.float32) -> list[str]:
+    symbol = "functions" if dtype.is_floating_point else "integer_functions"
+    return (ctypes.c_char_p.in_dll(library(), symbol).value or b"").decode().split()
+
+
+class Writer:
+    """Each method takes tensors of any strides and types, and copies what the C code cannot read.
+
+    Attributes:
+        scratch: the tensors for values on their way, by the ids that they keep taken.
+    """
+
+    def __init__(self) -> None:
+        self.instructions: list[Instruction] = []
+        self.scratch: dict[int, Tensor] = {}
+
+    def new(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        tensor = torch.empty(tuple(shape), dtype=dtype)
+        self.scratch[storage_id(tensor)] = tensor
+        return tensor
+
+    def copy(self, out: Tensor, source: Tensor | float) -> None:
+        if not isinstance(source, Tensor):
+            source = torch.tensor(source, dtype=out.dtype)
+        source = source.expand(out.shape)
+        axes = _joined_axes(out, source)
+        if axes[-1][0] < 8:  # the innermost loop should be a long one
+            axes.append(axes.pop(axes.index(max(axes))))
+        types = _type(out.dtype), _type(source.dtype)
+        outer, inner = axes[:-3], [x for column in zip(*axes[-3:], strict=True) for x in column]
+        for place in itertools.product(*(range(size) for size, *_ in outer)) if out.numel() else ():
+            offsets = [
+                sum(i * x[side] for i, x in zip(place, outer, strict=True)) for side in (1, 2)
+            ]
+            starts = map(_entry, (out, source), offsets)
+            self.instructions.append([_COPY, *types, *starts, *inner])
+
+    def map(self, function: str, dtype: torch.dtype, out: Tensor, *inputs: Tensor | float) -> None:
+        """Computes in `dtype`, or in a wider one."""
+        dtype = _computing_type(dtype)
+        if function not in (functions := map_functions(dtype)):
+            raise Unavailable(f"{function} of {dtype}")
+        order = sorted(range(out.dim()), key=out.stride, reverse=True)
+        operands, scalars = [], 0
+        for index, each in enumerate(inputs):
+            if not isinstance(each, Tensor):
+                each = torch.tensor(each, dtype=dtype)
+            each = each.expand(out.shape).permute(order)
+            if all(
+                size == 1 or not step for size, step in zip(each.shape, each.stride(), strict=True)
+            ):
+                each, scalars = _entry(each, 0), scalars | 1 << index
+            operands.append(self._dense(each, dtype))
+        result = self._dense(out := out.permute(order), dtype, is_read=False)
+        header = _MAP, _type(dtype), functions.index(function), out.numel(), scalars
+        self.instructions.append([*header, result, *operands])
+        self._deliver(out, result)
+
+    def reduce(self, function: str, out: Tensor, values: Tensor, dims: Sequence[int]) -> None:
+        dtype = _computing_type(out.dtype if function == "sum" else values.dtype)
+        if function != "sum" and not values.numel():
+            raise Unavailable(f"{function} of nothing")
+        kept = [dim for dim in range(values.dim()) if dim not in dims]
+        if function == "sum":  # in memory's order
+            dims = sorted(dims, key=values.stride, reverse=True)
+        orders = [[*kept[:split], *dims, *kept[split:]] for split in range(len(kept), -1, -1)]
+        order = next((x for x in orders if values.permute(x).is_contiguous()), orders[0])
+        outer = math.prod(values.shape[dim] for dim in kept[: len(kept) - orders.index(order)])
+        sizes = outer, math.prod(values.shape[dim] for dim in dims), out.numel() // max(outer, 1)
+        values = self._dense(values.permute(order), dtype)
+        result = self._dense(out, torch.long if "arg" in function else dtype, is_read=False)
+        header = _REDUCE, _type(dtype), REDUCTIONS.index(function)
+        self.instructions.append([*header, *sizes, result, values])
+        self._deliver(out, result)
+
+    def index(
+        self, function: str, table: Tensor, dim: int, indices: Tensor, values: Tensor
+    ) -> None:
+        """As `Tensor.gather` into `values`, or `scatter_` or `scatter_add_` from them."""
+        dtype, gathers = _computing_type(table.dtype), function == "gather"
+        given = torch.atleast_1d(table)
+        table = given if given.dtype == dtype else self._dense(given, dtype)
+        strides = list(table.stride())
+        stride, strides[dim] = strides[dim], 0
+        indices = self._dense(torch.atleast_1d(indices), torch.long)
+        dense = self._dense(values, dtype, is_read=not gathers)
+        header = _INDEX, _type(dtype), _INDEXING.index(function), indices.numel()
+        tensors = table, dense, indices, _offsets(indices.shape, strides)
+        self.instructions.append([*header, stride, table.shape[dim], *tensors])
+        self._deliver(*((values, dense) if gathers else (given, table)))
+
+    def product(
+        self,
+        c: Tensor,
+        a: Tensor,
+        b: Tensor,
+        bias: Tensor | None = None,
+        accumulates: bool = False,
+        row_axes: int = 1,
+        overlap: int = 0,
+    ) -> None:
+        """`c = a @ b + bias`, or `c += a @ b`. A matrix may have several axes for one side.
+
+        Args:
+            row_axes: how many of the first axes of `c` and `a` count their rows.
+            overlap: each run of this many rows of `c` may share memory.
+        """
+        if c.dtype not in TYPES[:2] or not (
+            a.dtype == b.dtype == c.dtype and a.numel() * b.numel()
+        ):
+            raise Unavailable(f"a product of {a.dtype} {list(a.shape)}")
+        inner_axes = a.dim() - row_axes
+        m, k = math.prod(c.shape[:row_axes]), math.prod(b.shape[:inner_axes])
+        n, by_dots = b.numel() // k, False
+        if a.dim() == b.dim() == 2 and not overlap:
+            if n <= _NARROW < m and a.stride(0) == 1 and bias is None:
+                return self.product(c.T, b.T, a.T, None, accumulates)
+            # Only the narrow factor is worth a copy.
+            by_dots = (
+                min(m, n) <= _NARROW and k % 16 == 0 and (a.stride(1), b.stride(0))[n > m] == 1
+            )
+            if by_dots:
+                a = a if a.stride(1) == 1 else self._dense(a, a.dtype)
+                b = b if b.stride(0) == 1 else self._dense(b.T, b.dtype).T
+        matrices = [*_matrix(a, row_axes), *_matrix(b, inner_axes), *_matrix(c, row_axes)]
+        options = (
+            0 if bias is None else self._dense(bias, c.dtype),
+            0,
+            accumulates,
+            overlap,
+            by_dots,
+        )
+        self.instructions.append([_PRODUCT, _type(c.dtype), m, n, k, *matrices, *options])
+
+    def _dense(self, tensor: Tensor, dtype: torch.dtype, is_read: bool = True) -> Tensor:
+        if tensor.dtype == dtype and tensor.is_contiguous():
+            return tensor
+        dense = self.new(tensor.shape, dtype)
+        if is_read:
+            self.copy(dense, tensor)
+        return dense
+
+    def _deliver(self, out: Tensor, result: Tensor) -> None:
+        if result is not out:
+            self.copy(out, result)
+
+
+class Program:
+    """Instructions, ready to run.
+
+    Args:
+        temporary: the storages whose values nothing else reads. They share one piece of memory,
+            small enough to stay in the cache.
+        arguments: tensors whose places others of the same strides take in each `run`.
+    """
+
+    def __init__(
+        self,
+        instructions: Sequence[Instruction],
+        temporary: Collection[int] = (),
+        arguments: Sequence[Tensor] = (),
+    ) -> None:
+        self._run = library().run
+        instructions = _with_gates_joined(instructions, temporary)
+        self._words = words = np.zeros((len(instructions), _WORDS), np.int64)
+        self._code = words.ctypes.data, len(words)
+        starts, size = _shared_places(instructions, temporary)
+        self._kept = [memory := torch.empty(size, dtype=torch.uint8)]
+        owners, moving = {storage_id(x): i for i, x in enumerate(arguments)}, []
+        for row, instruction in enumerate(instructions):
+            for column, word in enumerate(instruction):
+                if not isinstance(word, Tensor):
+                    words[row, column] = word
+                    continue
+                key, offset = storage_id(word), int(word.storage_offset()) * word.itemsize
+                if key in owners:
+                    offset = word.data_ptr() - arguments[owners[key]].data_ptr()
+                    moving.append((row * _WORDS + column, owners[key], offset))
+                elif key in starts:
+                    words[row, column] = memory.data_ptr() + starts[key] + offset
+                else:
+                    words[row, column] = word.data_ptr()
+                    self._kept.append(word)
+        self._moving = np.array(moving, np.int64).reshape(-1, 3).T
+
+    def run(self, *arguments: Tensor) -> None:
+        if arguments:
+            places, owners, offsets = self._moving
+            addresses = np.array([tensor.data_ptr() for tensor in arguments])
+            self._words.flat[places] = addresses[owners] + offsets
+        if self._run(*self._code, torch.get_num_threads()):
+            raise IndexError("An index of gather, scatter or an embedding is out of range.")
+
+
+def _with_gates_joined(
+    instructions: Sequence[Instruction], temporary: Collection[int]
+) -> list[Instruction]:
+    """A product applies the ReLU that follows it, or that ReLU's gradient, as it writes."""
+    uses = Counter(key for each in instructions for key in _storages(each))
+    gating, joined = map_functions().index("threshold_backward"), list[Any]()
+    for each in instructions:
+        last, words = joined[-1] if joined else [_COPY], list[Any](each)
+        if last[0] == _PRODUCT and not last[_OVERLAP] and words[:3] == [_MAP, last[1], gating]:
+            size, scalars, out, values, gate, threshold = words[3:]
+            key = storage_id(c := last[_C])
+            is_relu, is_in_place = (x.data_ptr() == c.data_ptr() for x in (gate, out))
+            is_private = (is_in_place and is_relu) or (key in temporary and uses[key] == 2)
+            is_whole = size * c.itemsize == c.untyped_storage().nbytes() == c.nbytes
+            is_plain = scalars == 0b100 and threshold.item() == 0 and type(last[_GATE]) is int
+            if values.data_ptr() == c.data_ptr() and is_private and is_whole and is_plain:
+                joined[-1] = last = list(last)
+                last[_C], last[_GATE] = out, out if is_relu else gate
+                continue
+        joined.append(each)
+    return joined
+
+
+def _shared_places(
+    instructions: Sequence[Instruction], temporary: Collection[int]
+) -> tuple[dict[int, int], int]:
+    """Where each of `temporary` begins, in bytes, and how many they take."""
+    last_uses = {key: index for index, each in enumerate(instructions) for key in _storages(each)}
+    starts, end, free = dict[int, int](), 0, defaultdict[int, list[int]](list)
+    for index, instruction in enumerate(instructions):
+        sizes = {k: -(-n // 64) * 64 for k, n in _storages(instruction).items() if k in temporary}
+        for key, size in sizes.items():
+            if key not in starts and free[size]:
+                starts[key] = free[size].pop()
+            elif key not in starts:
+                starts[key], end = end, end + size
+        for key, size in sizes.items():
+            if last_uses[key] == index:
+                free[size].append(starts[key])
+    return starts, end
+
+
+def _storages(instruction: Instruction) -> dict[int, int]:
+    tensors = [word for word in instruction if isinstance(word, Tensor)]
+    return {storage_id(tensor): tensor.untyped_storage().nbytes() for tensor in tensors}
+
+
+def _type(dtype: torch.dtype) -> int:
+    if dtype not in TYPES:
+        raise Unavailable(str(dtype))
+    return TYPES.index(dtype)
+
+
+def _computing_type(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype == torch.bool else TYPES[min(_type(dtype), 2)]
+
+
+def _entry(tensor: Tensor, offset: int) -> Tensor:
+    offset += int(tensor.storage_offset())
+    return tensor.as_strided((), (), offset) if tensor.numel() else tensor.new_zeros(())
+
+
+def _joined_axes(out: Tensor, source: Tensor) -> list[tuple[int, int, int]]:
+    """At least three, each a size and two strides, in the order of `out`'s memory."""
+    axes = [(1, 0, 0)] * 3
+    given = zip(out.shape, out.stride(), source.stride(), strict=True)
+    for size, *steps in sorted(given, key=lambda axis: -axis[1]):
+        if list(axes[-1][1:]) == [size * step for step in steps]:
+            size *= axes.pop()[0]
+        elif size == 1:
+            continue
+        axes.append((size, steps[0], steps[1]))
+    return axes
+
+
+def _offsets(sizes: Sequence[int], strides: Sequence[int]) -> Tensor:
+    """Of each entry, in order."""
+    offsets = np.zeros(1, np.int64)
+    for size, stride in zip(sizes, strides, strict=True):
+        offsets = (offsets[:, None] + stride * np.arange(size)).ravel()
+    return torch.from_numpy(offsets)
+
+
+def _matrix(tensor: Tensor, row_axes: int) -> list[Tensor]:
+    sides = slice(row_axes), slice(row_axes, None)
+    return [tensor, *(_offsets(tensor.shape[side], tensor.stride()[side]) for side in sides)]
