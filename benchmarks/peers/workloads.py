@@ -12,7 +12,8 @@ class Workload:
         hidden: the dense layers, which on Atari follow the convolutions of Mnih et al.
         shared: actor and value function have one encoder.
         parameters: how many are trained. Every contestant checks this.
-        warm_up, timed: iterations. Learning from replay starts within the first.
+        warm_up, timed: iterations. Learning from replay starts within the first, and JAX's
+            compiling ends there. Ours takes a summary every `warm_up` iterations.
     """
 
     algorithm: str
@@ -54,7 +55,7 @@ WORKLOADS = {
         hidden=(512,),
         parameters=3_370_821,
         warm_up=3,
-        timed=12,
+        timed=6,
     ),
     "ppo_breakout": Workload(
         algorithm="ppo",
@@ -68,7 +69,7 @@ WORKLOADS = {
         clip_gradients=0.5,
         parameters=1_686_693,
         warm_up=1,
-        timed=3,
+        timed=2,
     ),
     "ppo_cartpole": Workload(
         algorithm="ppo",
@@ -82,8 +83,8 @@ WORKLOADS = {
         clip_gradients=0.5,
         normalize_rewards=True,
         parameters=9_155,
-        warm_up=5,
-        timed=50,
+        warm_up=10,
+        timed=100,
     ),
     "ppo_halfcheetah": Workload(
         algorithm="ppo",
@@ -97,8 +98,8 @@ WORKLOADS = {
         normalize_observations=True,
         normalize_rewards=True,
         parameters=142_605,
-        warm_up=1,
-        timed=6,
+        warm_up=3,
+        timed=12,
     ),
     "dqn_cartpole": Workload(
         algorithm="dqn",
@@ -111,8 +112,8 @@ WORKLOADS = {
         initial_steps=1000,
         replay=100_000,
         parameters=17_410,
-        warm_up=50,
-        timed=400,
+        warm_up=100,
+        timed=1000,
         # The plain DQN of 2015, since Stable-Baselines3 has no other.
         gin=(
             "DqnAlgorithm.double_q=False",
@@ -134,6 +135,6 @@ WORKLOADS = {
         replay=20_000,
         parameters=51_845,
         warm_up=150,
-        timed=150,
+        timed=360,
     ),
 }
