@@ -1,6 +1,6 @@
-"""Steps/s, start-up and memory beside Stable-Baselines3 and skrl, each at its best setting.
+"""Steps/s, start-up and memory beside Stable-Baselines3, skrl and SBX, each at its best setting.
 
-    python benchmarks/speed.py [--device cuda]
+    python benchmarks/speed.py [--device cuda] [--libraries SB3 SBX]
 
 An uncounted trial picks each library's setting. Each round then runs every library once, in turn.
 Run nothing else meanwhile. Given again, the command goes on where it stopped.
@@ -18,13 +18,19 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from peers import report, runs
-from peers.report import LIBRARIES, OURS, SB3, Record
+from peers.report import LIBRARIES, OURS, SB3, SBX, SKRL, Record
 from peers.workloads import WORKLOADS
 
 PEER_PACKAGES = [
     "torch==2.13.0",
     "stable_baselines3==2.9.2",
     "skrl==2.1.1",
+    "sbx-rl==0.28.0",
+    "jax==0.10.2",
+    "jaxlib==0.10.2",
+    "flax==0.12.8",
+    "optax==0.2.9",
+    "tfp-nightly==0.26.0.dev20261211",
     "gymnasium==1.4.0",
     "ale-py==0.12.1",
     "mujoco==4.2.0",
@@ -32,6 +38,11 @@ PEER_PACKAGES = [
     "opencv-python-headless==5.1.0.95",
     "numpy==2.4.6",
 ]
+VERSIONS = {
+    SB3: {"Stable-Baselines3 (SB3)": "stable_baselines3"},
+    SKRL: {"skrl": "skrl"},
+    SBX: {"SBX": "sbx-rl", "JAX": "jax"},
+}
 OPTIONS = {
     "subprocesses": "--subprocesses",
     "compile": "--gin_param=TrainerConfig.compile=True",
@@ -42,7 +53,7 @@ Measurement = dict[str, float]
 
 
 class Setting(NamedTuple):
-    """Only ours has `workers`."""
+    """Only ours has `workers`. SBX is pinned to as many cores as it has `threads`."""
 
     threads: int
     workers: int = 0
@@ -55,12 +66,15 @@ class Setting(NamedTuple):
 
 
 def candidates(name: str, library: str, cores: int, device: str) -> list[Setting]:
+    """Empty if the library lacks the workload."""
     work = WORKLOADS[name]
-    threads = [cores] if work.is_atari else [1, cores]
+    if library == SBX and work.algorithm == "ac":
+        return []
+    threads = [cores] if work.is_atari and library != SBX else [1, cores]
     is_halfcheetah = name == "ppo_halfcheetah"
     if library != OURS:
         settings = [Setting(count) for count in threads]
-        if is_halfcheetah or (work.is_atari and library == SB3):
+        if is_halfcheetah or (work.is_atari and library in (SB3, SBX)):
             settings.append(Setting(cores, options=("subprocesses",)))
         return settings
     settings = [Setting(count, workers=1) for count in threads]
@@ -101,16 +115,21 @@ def complete(
     """Takes the measurements that a workload's record lacks."""
 
     def fill(measured: dict[str, Any], settings: dict[str, list[Setting]]) -> None:
-        for library in LIBRARIES:
+        for library in settings:
             for setting in settings[library]:
                 if str(setting) not in measured.setdefault(library, {}):
                     measured[library][str(setting)] = run(name, library, setting)
                     save()
 
-    tried = {library: candidates(name, library, cores, flags.device) for library in LIBRARIES}
+    tried = {
+        library: found
+        for library in flags.libraries
+        if (found := candidates(name, library, cores, flags.device))
+    }
     fill(record["trial"], tried)
     settings = {}
-    for library, trial in record["trial"].items():
+    for library in tried:
+        trial = record["trial"][library]
         speeds = {each: trial[str(each)]["steps_per_second"] for each in tried[library]}
         settings[library] = [max(speeds, key=speeds.__getitem__)]
     record["chosen"] = {library: str(best) for library, (best,) in settings.items()}
@@ -130,7 +149,7 @@ def peer_python(folder: Path, install: bool) -> Path:
     return python
 
 
-def describe_machine(python: Path, device: str) -> dict[str, Any]:
+def describe_machine(python: Path, device: str, libraries: list[str]) -> dict[str, Any]:
     def ask(python: object, imports: str, expression: str) -> Any:
         code = f"import json, {imports}; print(json.dumps({expression}))"
         return json.loads(runs.watch([python, "-c", code]).output.splitlines()[-1])
@@ -142,9 +161,10 @@ def describe_machine(python: Path, device: str) -> dict[str, Any]:
         "torch, alf_ddp.distributed.hardware as hardware, alf_ddp",
         f"[hardware.usable_cores(), {gpu}, alf_ddp.__version__, torch.__version__]",
     )
-    names = ["stable_baselines3", "skrl", "torch"]
-    sb3, skrl, theirs = ask(python, "importlib.metadata as m", f"list(map(m.version, {names}))")
-    versions = {OURS: ours, "Stable-Baselines3 (SB3)": sb3, "skrl": skrl, "torch": torch}
+    peers = {label: name for each in libraries for label, name in VERSIONS.get(each, {}).items()}
+    names = [*peers.values(), "torch"]
+    *found, theirs = ask(python, "importlib.metadata as m", f"list(map(m.version, {names}))")
+    versions = {OURS: ours, **dict(zip(peers, found, strict=True)), "torch": torch}
     if theirs.split("+")[0] != torch.split("+")[0]:
         versions["the peers' torch"] = theirs
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
@@ -159,7 +179,7 @@ def take_measurements(results: dict[str, Any], path: Path, flags: argparse.Names
         path.with_suffix(".part").replace(path)
 
     python = peer_python(flags.peer_venv, not flags.no_install)
-    machine = describe_machine(python, flags.device)
+    machine = describe_machine(python, flags.device, flags.libraries)
     if results.setdefault("machine", machine) != machine:
         sys.exit(f"{path} is from {results['machine']}, not {machine}. Give other --results.")
     for name in flags.again:
@@ -175,6 +195,9 @@ def main() -> None:
     names: dict[str, Any] = {"nargs": "+", "choices": WORKLOADS, "metavar": "WORKLOAD"}
     parser.add_argument("--workloads", default=list(WORKLOADS), help=", ".join(WORKLOADS), **names)
     parser.add_argument("--again", default=[], help="drop their measurements first", **names)
+    parser.add_argument(
+        "--libraries", nargs="+", choices=LIBRARIES, default=LIBRARIES, help="ours always runs"
+    )
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--output", type=Path, default=runs.ROOT / "docs")
@@ -183,12 +206,16 @@ def main() -> None:
     parser.add_argument("--peer_venv", type=Path, default=runs.ROOT / ".venv-peers")
     parser.add_argument("--no_install", action="store_true", help="take that venv as it is")
     flags = parser.parse_args()
+    flags.libraries = [each for each in LIBRARIES if each in (OURS, *flags.libraries)]
+    if flags.device == "cuda" and SBX in flags.libraries:
+        print("SBX is left out: the peers' JAX is built for the CPU.", file=sys.stderr)
+        flags.libraries.remove(SBX)
 
     path = flags.results or runs.ROOT / "runs" / f"speed-{flags.device}.json"
     results = json.loads(path.read_text()) if path.exists() else {"workloads": {}}
     if not flags.report_only:
         take_measurements(results, path, flags)
-    if not (records := report.whole_rounds(results["workloads"])):
+    if not (records := report.whole_rounds(results["workloads"], flags.libraries)):
         sys.exit(f"{path} holds no whole round.")
     machine = results["machine"]
     page = flags.output / ("speed-gpu.md" if machine["gpu"] else "speed.md")

@@ -3,7 +3,6 @@
 import pytest
 
 from benchmarks.peers import report
-from benchmarks.peers.workloads import WORKLOADS
 
 MACHINE = {"cpu": "A CPU", "gpu": None, "cores": 2, "versions": {"torch": "2"}}
 
@@ -25,14 +24,45 @@ def records(*rounds):
     return {"ac_breakout": {"chosen": chosen, "rounds": rounds}}
 
 
-def test_ratios_are_taken_within_whole_rounds_and_misses_are_marked():
+def with_sbx():
+    """It ran `ppo_breakout`, was cut off in the second round there, and lacks `ac_breakout`."""
+    both = records((50, 100, 50, 80))
+    shared = both["ppo_breakout"] = records((50, 100, 50, 80), (1, 1, 1, 1))["ac_breakout"]
+    shared["chosen"]["SBX"] = "1 thread"
+    shared["rounds"][0]["SBX"] = {"1 thread": measured(25)}
+    return both
+
+
+def test_ratios_are_taken_within_whole_rounds():
     drifting = records((50, 100, 50, 80), (125, 200, 25, 100), (160, 300, 100, 600), (1, 1, 1, 0))
     text = report.markdown(MACHINE, report.whole_rounds(drifting))
     assert "of 3 rounds" in text
-    assert "| 3.00 (2.00 to 8.00) | 2.5 | 1.25 (0.50 to 2.00) | above 1 |" in text
+    assert "| 3.00 (2.00 to 8.00) | 1.25 (0.50 to 2.00) |\n" in text
     assert "0.94 (0.80 to 1.00)" in text
-    assert "missed" not in text
-    assert report.markdown(MACHINE, records((100, 100, 50, 100))).count("missed") == 3
+    assert "target" not in text.lower()
+
+
+def test_a_workload_that_a_peer_lacks_gets_a_dash():
+    text = report.markdown(MACHINE, report.whole_rounds(with_sbx()))
+    others = "2.00 (2.00 to 2.00) | 1.25 (1.25 to 1.25)"
+    assert "| Workload | Times SB3 | Times skrl | Times SBX |" in text
+    assert f"| `ac_breakout` | {others} | {report.DASH} |" in text
+    assert f"| `ppo_breakout` | {others} | 4.00 (4.00 to 4.00) |" in text
+    assert text.count("|  | SBX |" + f" {report.DASH} |" * 5) == 1
+    assert "On `ppo_breakout`, SBX runs and trains the encoder twice" in text
+
+
+@pytest.mark.parametrize("peers", [["SB3", "skrl", "SBX"], ["SB3", "skrl"], ["SBX"], []], ids=str)
+def test_any_peer_can_be_left_out(peers, tmp_path):
+    whole = report.whole_rounds(with_sbx(), [report.OURS, *peers])
+    text = report.markdown(MACHINE, whole)
+    assert [library for library in report.LIBRARIES[1:] if library in text] == peers
+    report.draw(MACHINE, whole, tmp_path / "speed.png")
+    assert (tmp_path / "speed.png").stat().st_size
+
+
+def test_a_workload_that_was_cut_off_in_its_trial_is_left_out():
+    assert report.whole_rounds({"ppo_cartpole": {"trial": {}, "rounds": []}}) == {}
 
 
 def test_only_the_part_between_the_markers_is_rewritten():
@@ -40,7 +70,3 @@ def test_only_the_part_between_the_markers_is_rewritten():
     assert report.with_table(page, "new") == page.replace("old", "new")
     with pytest.raises(SystemExit, match="/table"):
         report.with_table(page.replace(report.END, ""), "new")
-
-
-def test_every_workload_has_a_target():
-    assert report.TARGETS.keys() == WORKLOADS.keys()

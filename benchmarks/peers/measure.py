@@ -3,6 +3,7 @@
 import argparse
 import json
 import time
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 import torch
@@ -50,33 +51,26 @@ def set_up(description: str | None) -> tuple[argparse.Namespace, Workload, Setti
     return flags, WORKLOADS[flags.workload], SETTINGS[flags.workload]
 
 
-class Meter:
-    """Counts the steps of the optimizers, and times the iterations after the warm-up."""
+class Meter(ABC):
+    """Times the iterations after the warm-up, and checks their work."""
 
-    def __init__(self, work: Workload, device: str, optimizers: list[torch.optim.Optimizer]):
-        """`optimizers` are in the order in which an update steps them."""
+    def __init__(self, work: Workload, parameters: int):
         self._work = work
-        self._device = device
-        self._parameters = sum(
-            parameter.numel()
-            for optimizer in optimizers
-            for group in optimizer.param_groups
-            for parameter in group["params"]
-        )
-        self._updates = 0
+        self._parameters = parameters
         self._first_update = 0.0
         self._marks: list[tuple[float, int]] = []
-        optimizers[-1].register_step_post_hook(self._count)
 
-    def _count(self, *_: object) -> None:
-        if not self._updates:
-            self._wait()
-            self._first_update = time.time()
-        self._updates += 1
-
+    @abstractmethod
     def _wait(self) -> None:
-        if self._device == "cuda":
-            torch.cuda.synchronize()
+        """Returns once the work that was started has ended."""
+
+    @abstractmethod
+    def _updates(self) -> int:
+        """How many there have been."""
+
+    def _note_first_update(self) -> None:
+        self._wait()
+        self._first_update = time.time()
 
     @property
     def done(self) -> bool:
@@ -87,7 +81,7 @@ class Meter:
         work = self._work
         if steps / (work.slots * work.unroll) in (work.warm_up, work.warm_up + work.timed):
             self._wait()
-            self._marks.append((time.perf_counter(), self._updates))
+            self._marks.append((time.perf_counter(), self._updates()))
 
     def report(self) -> None:
         work = self._work
@@ -105,3 +99,27 @@ class Meter:
             "parameters": self._parameters,
         }
         print(json.dumps(result))
+
+
+class TorchMeter(Meter):
+    """Counts the steps of the optimizers."""
+
+    def __init__(self, work: Workload, device: str, optimizers: list[torch.optim.Optimizer]):
+        """`optimizers` are in the order in which an update steps them."""
+        groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+        super().__init__(work, sum(each.numel() for group in groups for each in group["params"]))
+        self._device = device
+        self._steps = 0
+        optimizers[-1].register_step_post_hook(self._count)
+
+    def _count(self, *_: object) -> None:
+        if not self._steps:
+            self._note_first_update()
+        self._steps += 1
+
+    def _wait(self) -> None:
+        if self._device == "cuda":
+            torch.cuda.synchronize()
+
+    def _updates(self) -> int:
+        return self._steps

@@ -1,7 +1,7 @@
 """Turns the measurements of speed.py into tables and a picture.
 
-A workload's record has `chosen`, each library's setting, and `rounds`. A round maps library and
-setting to a measurement.
+A workload's record has `chosen`, the setting of each library that ran it, and `rounds`. A round
+maps library and setting to a measurement.
 """
 
 import statistics
@@ -9,17 +9,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-OURS, SB3, SKRL = LIBRARIES = "alf_ddp", "SB3", "skrl"
+from .workloads import WORKLOADS
+
+OURS, SB3, SKRL, SBX = LIBRARIES = "alf_ddp", "SB3", "skrl", "SBX"
 ONE_WORKER, TWO_WORKERS = "1 worker, 1 thread", "2 workers, 1 thread"
-TARGETS = {
-    "ac_breakout": 2.5,
-    "ppo_breakout": 1.5,
-    "ppo_cartpole": 3,
-    "ppo_halfcheetah": 3,
-    "dqn_cartpole": 3,
-    "sac_pendulum": 2,
-}
-TWO_WORKER_TARGET = 0.9
+DASH = "\N{EN DASH}"
 BEGIN, END = "<!-- table -->", "<!-- /table -->"
 
 Record = dict[str, Any]
@@ -52,13 +46,27 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]])
 
 
-def whole_rounds(records: dict[str, Record]) -> dict[str, Record]:
-    """Without the round that was cut off. skrl runs last in each."""
-    whole = {
-        name: record | {"rounds": [each for each in record["rounds"] if each.get(SKRL)]}
-        for name, record in records.items()
-    }
-    return {name: whole[name] for name in TARGETS if name in whole and whole[name]["rounds"]}
+def whole_rounds(
+    records: dict[str, Record], libraries: Sequence[str] = LIBRARIES
+) -> dict[str, Record]:
+    """The records of `libraries`, without the round that was cut off."""
+    whole = {}
+    for name in filter(records.__contains__, WORKLOADS):
+        settings = records[name].get("chosen", {})
+        chosen = {library: settings[library] for library in libraries if library in settings}
+        rounds = [
+            each
+            for each in records[name]["rounds"]
+            if all(setting in each.get(library, {}) for library, setting in chosen.items())
+        ]
+        if rounds:
+            whole[name] = {"chosen": chosen, "rounds": rounds}
+    return whole
+
+
+def _libraries(records: dict[str, Record]) -> list[str]:
+    """Those that ran any workload."""
+    return [one for one in LIBRARIES if any(one in each["chosen"] for each in records.values())]
 
 
 def values(
@@ -68,20 +76,23 @@ def values(
 
 
 def markdown(machine: dict[str, Any], records: dict[str, Record]) -> str:
+    libraries = _libraries(records)
+    peers = [library for library in libraries if library != OURS]
     ratios, details = [], []
     for name, record in records.items():
-        sb3, skrl = (ratio(values(record, OURS), values(record, peer)) for peer in (SB3, SKRL))
-        sb3_target = verdict(f"{TARGETS[name]}", sb3.median >= TARGETS[name])
-        skrl_target = verdict("above 1", skrl.median > 1)
-        ratios.append([f"`{name}`", f"{sb3:.2f}", sb3_target, f"{skrl:.2f}", skrl_target])
-        details += [_details(name, record, library) for library in LIBRARIES]
+        ratios.append([f"`{name}`", *(_times(record, peer) for peer in peers)])
+        details += [_details(name, record, library) for library in libraries]
     header = ["Workload", "Library", "Setting", "Steps/s", "Range", "Start-up", "Peak memory"]
     rounds = " or ".join(map(str, sorted({len(record["rounds"]) for record in records.values()})))
     versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
-    parts = [
-        f"{_hardware(machine)}; {versions}. Medians and ranges of {rounds} rounds.",
-        table(["Workload", "Times SB3", "Target", "Times skrl", "Target"], ratios),
-        table(header, details),
+    parts = [f"{_hardware(machine)}; {versions}. Medians and ranges of {rounds} rounds."]
+    if peers:
+        parts.append(table(["Workload", *(f"Times {peer}" for peer in peers)], ratios))
+    parts.append(table(header, details))
+    parts += [
+        f"On `{name}`, SBX runs and trains the encoder twice: its networks cannot share one pass."
+        for name, record in records.items()
+        if WORKLOADS[name].shared and SBX in record["chosen"]
     ]
     if "ac_breakout" in records and not machine["gpu"]:
         parts.append(_two_workers(records["ac_breakout"]))
@@ -92,7 +103,15 @@ def _hardware(machine: dict[str, Any]) -> str:
     return ", ".join(filter(None, [machine["gpu"], machine["cpu"], f"{machine['cores']} cores"]))
 
 
+def _times(record: Record, peer: str) -> str:
+    if peer not in record["chosen"]:
+        return DASH
+    return f"{ratio(values(record, OURS), values(record, peer)):.2f}"
+
+
 def _details(name: str, record: Record, library: str) -> list[str]:
+    if library not in record["chosen"]:
+        return ["", library, *[DASH] * 5]
     speed = spread(values(record, library))
     return [
         *(f"`{name}`" if library == OURS else "", library, record["chosen"][library]),
@@ -105,10 +124,9 @@ def _details(name: str, record: Record, library: str) -> list[str]:
 def _two_workers(record: Record) -> str:
     one, two = (values(record, OURS, setting=each) for each in (ONE_WORKER, TWO_WORKERS))
     share = ratio(two, [2 * speed for speed in one])
-    target = verdict(f"{TWO_WORKER_TARGET:.2f}", share.median >= TWO_WORKER_TARGET)
     return (
         f"On `ac_breakout`, 2 workers against twice one single-threaded worker: {share:.2f}, from "
-        f"{spread(two).median:,.0f} and {spread(one).median:,.0f} steps/s. The target is {target}."
+        f"{spread(two).median:,.0f} and {spread(one).median:,.0f} steps/s."
     )
 
 
@@ -126,24 +144,31 @@ def draw(machine: dict[str, Any], records: dict[str, Record], path: Path) -> Non
     # Imported late: the pages of NumPy that this process shared would lower the contestants' PSS.
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(10, 4), dpi=150, layout="constrained")
+    figure = Figure(figsize=(11, 4), dpi=150, layout="constrained")
     axes = figure.subplots()
     looks = {
         OURS: (OURS, "#1f6fd0"),
         SB3: ("Stable-Baselines3", "#a6adb5"),
         SKRL: (SKRL, "#e8a33d"),
+        SBX: (SBX, "#4a9e72"),
     }
-    for index, (library, (label, colour)) in enumerate(looks.items()):
-        bars = [ratio(values(each, library), values(each, SB3)) for each in records.values()]
-        places = [place + 0.3 * (index - 1) for place in range(len(bars))]
-        medians, lows, highs = zip(*bars, strict=True)
-        axes.bar(places, medians, 0.28, label=label, color=colour)
-        axes.vlines(places, lows, highs, color="#222222", linewidth=1.2)
-        for place, high, record in zip(places, highs, records.values(), strict=True):
-            text = f"{spread(values(record, library)).median:,.0f}"
-            axes.annotate(text, (place, high), (0, 3), "data", "offset points", ha="center", size=8)
+    libraries = _libraries(records)
+    base = SB3 if all(SB3 in record["chosen"] for record in records.values()) else OURS
+    width, legend = 0.9 / len(libraries), {}
+    for group, record in enumerate(records.values()):
+        for index, library in enumerate(libraries):
+            place = group + width * (index - (len(libraries) - 1) / 2)
+            label, colour = looks[library]
+            text, bar = DASH, Spread(0, 0, 0)
+            if library in record["chosen"]:
+                text = f"{spread(values(record, library)).median:,.0f}"
+                bar = ratio(values(record, library), values(record, base))
+            legend[label] = axes.bar(place, bar.median, 0.93 * width, color=colour)
+            axes.vlines(place, bar.low, bar.high, color="#222222", linewidth=1.2)
+            top = place, bar.high
+            axes.annotate(text, top, (0, 3), "data", "offset points", ha="center", size=7)
     axes.set_xticks(range(len(records)), list(records))
-    axes.set_ylabel("Steps/s, relative to Stable-Baselines3")
+    axes.set_ylabel(f"Steps/s, relative to {looks[base][0]}")
     axes.set_title(f"Training speed on {_hardware(machine)}", loc="left", size=11)
     axes.set_xlabel("Labels are steps/s. Whiskers span the rounds.", color="#666666", size=9)
     axes.margins(x=0.02, y=0.1)
@@ -151,5 +176,5 @@ def draw(machine: dict[str, Any], records: dict[str, Record], path: Path) -> Non
     axes.set_axisbelow(True)
     axes.grid(axis="y", color="#e6e6e6")
     axes.spines[["top", "right", "left"]].set_visible(False)
-    figure.legend(loc="outside lower center", ncols=3, frameon=False)
+    figure.legend(legend.values(), legend, loc="outside lower center", ncols=4, frameon=False)
     figure.savefig(path)

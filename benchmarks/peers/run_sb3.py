@@ -119,7 +119,7 @@ def main() -> None:
         optimizers = [model.ent_coef_optimizer, model.critic.optimizer, model.actor.optimizer]
     else:
         optimizers = [model.policy.optimizer]
-    meter = measure.Meter(work, flags.device, optimizers)
+    meter = measure.TorchMeter(work, flags.device, optimizers)
     model.learn(settings.total_steps, Marker(meter), log_interval=None)
     envs.close()
     meter.report()

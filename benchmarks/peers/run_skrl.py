@@ -246,7 +246,7 @@ def main() -> None:
         optimizers = [agent.optimizer]
     for optimizer in optimizers:  # the agents take no options for Adam
         optimizer.param_groups[0].update(fused=True, eps=settings.adam_eps)
-    meter = measure.Meter(work, flags.device, optimizers)
+    meter = measure.TorchMeter(work, flags.device, optimizers)
     cfg = {
         "timesteps": (work.warm_up + work.timed) * work.unroll + 1,  # the last stops the clock
         "headless": True,
