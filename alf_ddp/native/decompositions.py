@@ -45,6 +45,12 @@ def _along(index: Tensor, dim: int, shape: Sequence[int]) -> Tensor:
     return index.reshape(-1, *[1] * (len(shape) - 1 - dim % len(shape))).expand(sizes)
 
 
+def _flip(values: Tensor, dims: Sequence[int]) -> Tensor:
+    for dim in dims:
+        values = values.index_select(dim, torch.arange(values.shape[dim] - 1, -1, -1))
+    return values
+
+
 def _flat_index(table: Tensor, indices: Sequence[Tensor | None]) -> tuple[Tensor, int, Tensor]:
     """`table` with the indexed dimensions as one, where that is, and the places in it."""
     dims = [dim for dim, index in enumerate(indices) if index is not None]
@@ -108,6 +114,7 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "var": lambda *args, **options: _var_mean(*args, **options)[0],
     "cumsum": _cumsum,
     "_log_softmax": _log_softmax,
+    "flip": _flip,
     "index": _index,
     "index_put": _index_put,
     "_unsafe_index_put": _index_put,

@@ -3,6 +3,8 @@
 // No result depends on the number of threads: they divide the outputs, and never a sum.
 
 #include <math.h>
+#include <sched.h>
+#include <stdatomic.h>
 #include <stdint.h>
 #include <string.h>
 #include <tgmath.h>
@@ -15,6 +17,7 @@ enum { FLOAT32, FLOAT64, INT64, INT32, UINT8, BOOL };
 enum { SUM, ARGMAX, ARGMIN, MAX, MIN };
 enum { GATHER, SCATTER, SCATTER_ADD };
 enum { WORDS = 20 };  // of an instruction
+enum { LEAST_FOR_THREADS = 6000000 };  // multiplications in a call; for fewer, waking them costs more
 
 typedef struct {
   I kind, type, source_type;
@@ -57,7 +60,7 @@ typedef struct {
   I by_dots;  // both factors are contiguous along `k`, a multiple of 16
 } Product;
 
-// One of Adam's tensors, or of a target network's. `steps` is torch's count, in float32.
+// A tensor that Adam trains. `steps` is torch's count, in float32.
 typedef struct {
   void *values, *gradient, *mean, *square;
   float *steps;
@@ -65,6 +68,7 @@ typedef struct {
 } Parameter;
 
 typedef struct {
+  I type;
   Parameter *parameter;
   double scale, rate, beta1, beta2, eps, decay;
 } Step;
@@ -74,13 +78,49 @@ typedef struct {
 
 typedef void Work(const void *arguments, I part, I parts);
 
-static void in_parts(Work *work, const void *arguments, I parts, I threads) {
-  if (threads > 1 && parts > 1) {
-#pragma omp parallel for schedule(static) num_threads(threads)
-    for (I part = 0; part < parts; part++) work(arguments, part, parts);
+// The threads of one call. Parts are numbered on from job to job, and go to whoever is free. So the
+// leader waits only for parts that have begun, and not for a thread that is asleep or has no core.
+typedef struct {
+  I size;
+  Work *work;
+  const void *arguments;
+  _Atomic I offered, taken, done, has_ended;
+} Team;
+
+static void take_a_part(Team *team) {
+  I part = team->taken;
+  if (part < team->offered && atomic_compare_exchange_strong(&team->taken, &part, part + 1)) {
+    team->work(team->arguments, part % team->size, team->size);
+    team->done++;
   } else {
-    for (I part = 0; part < parts; part++) work(arguments, part, parts);
+    sched_yield();
   }
+}
+
+static void in_parts(Team *team, Work *work, const void *arguments, int is_worthwhile) {
+  if (team->size == 1 || !is_worthwhile) return work(arguments, 0, 1);
+  team->work = work;
+  team->arguments = arguments;
+  team->taken++;  // the first part is always the leader's, whose cache has its rows
+  team->offered += team->size;
+  work(arguments, 0, team->size);
+  for (team->done++; team->done < team->offered;) take_a_part(team);
+}
+
+static I with_team(I threads, I lead(Team *, const void *, I), const void *items, I count) {
+  Team team = {threads};
+  if (threads == 1) return lead(&team, items, count);
+  I result = 0;
+#pragma omp parallel num_threads(threads)
+  {
+#pragma omp master
+    {
+      result = lead(&team, items, count);
+      team.has_ended = 1;
+    }
+    while (!team.has_ended) take_a_part(&team);
+  }
+  return result;
 }
 
 // Where a part of `size` begins: at a multiple of `unit`, or at the end.
@@ -190,16 +230,16 @@ const char *functions = FOR_ANY_TYPE(NAME) FOR_FLOATS(NAME);
 
 #define CAST(to, To, from, From)                                                            \
   case to * 8 + from:                                                                       \
-    for (I i = 0; i < p->sizes[0]; i++)                                                     \
-      for (I j = 0; j < p->sizes[1]; j++) {                                                 \
+    for (I i = first[0]; i < last[0]; i++)                                                  \
+      for (I j = first[1]; j < last[1]; j++) {                                              \
         To *out = (To *)p->out + i * p->strides[0] + j * p->strides[1];                     \
         From *in = (From *)p->source + i * p->source_strides[0] + j * p->source_strides[1]; \
         if (step == 1 && source_step == 1)                                                  \
-          for (I k = 0; k < size; k++) out[k] = (To)in[k];                                  \
+          for (I k = start; k < stop; k++) out[k] = (To)in[k];                              \
         else if (to == from && step == 1 && source_step == 0)                               \
-          for (I k = 0; k < size; k++) out[k] = (To)in[0];                                  \
+          for (I k = start; k < stop; k++) out[k] = (To)in[0];                              \
         else                                                                                \
-          for (I k = 0; k < size; k++) out[k * step] = (To)in[k * source_step];             \
+          for (I k = start; k < stop; k++) out[k * step] = (To)in[k * source_step];         \
       }                                                                                     \
     break;
 #define CASTS(to, To)           \
@@ -209,8 +249,13 @@ const char *functions = FOR_ANY_TYPE(NAME) FOR_FLOATS(NAME);
   CAST(to, To, INT32, int32_t)  \
   CAST(to, To, UINT8, uint8_t)
 
-static void copy(const Copy *p) {
-  I size = p->sizes[2], step = p->strides[2], source_step = p->source_strides[2];
+static void copy(const void *arguments, I part, I parts) {
+  const Copy *p = arguments;
+  I first[3] = {0}, last[3] = {p->sizes[0], p->sizes[1], p->sizes[2]};
+  int axis = last[0] > 1 ? 0 : last[1] > 1 ? 1 : 2;
+  first[axis] = edge(p->sizes[axis], 1, part, parts);
+  last[axis] = edge(p->sizes[axis], 1, part + 1, parts);
+  I start = first[2], stop = last[2], step = p->strides[2], source_step = p->source_strides[2];
   switch (p->type * 8 + LESSER(p->source_type, UINT8)) {
     CASTS(FLOAT32, float)
     CASTS(FLOAT64, double)
@@ -224,31 +269,35 @@ static void copy(const Copy *p) {
 #define OF_FLOATS(name, type) ((type) == FLOAT32 ? name##_float : name##_double)
 #define OF_ANY(name, type) ((type) == INT64 ? name##_I : OF_FLOATS(name, type))
 
-// As many threads as have `least` of the `work` each.
-static I worthwhile(I work, I least, I threads) { return work < 2 * least ? 1 : threads; }
+static I cost(const Product *p) { return p->m * p->n * (p->k + 16); }
 
-// Returns 0, or 1 at an index that is out of range.
-I run(const I *words, I count, I threads) {
-  for (; count--; words += WORDS) {
+static I lead_instructions(Team *team, const void *first, I count) {
+  for (const I *words = first; count--; words += WORDS) {
     I type = words[1];
     if (words[0] == COPY) {
-      copy((const Copy *)words);
+      const Copy *p = (const Copy *)words;
+      in_parts(team, copy, p, p->sizes[0] * p->sizes[1] * p->sizes[2] >= 16384);
     } else if (words[0] == MAP) {
-      I parts = worthwhile(((const Map *)words)->size, 4096, threads);
-      in_parts(OF_ANY(map, type), words, parts, threads);
+      in_parts(team, OF_ANY(map, type), words, ((const Map *)words)->size >= 8192);
     } else if (words[0] == REDUCE) {
       const Reduce *p = (const Reduce *)words;
-      I parts = p->inner < 64 ? 1 : worthwhile(p->length * p->inner, 16384, threads);
-      in_parts(OF_ANY(reduce, type), p, parts, threads);
+      in_parts(team, OF_ANY(reduce, type), p, p->inner >= 32 && p->length * p->inner >= 32768);
     } else if (words[0] == INDEX) {
       if (OF_ANY(index, type)((const Index *)words)) return 1;
     } else {
       const Product *p = (const Product *)words;
-      I parts = worthwhile(p->m * p->n * (p->k + 16), 100000, threads);
-      in_parts(p->by_dots ? OF_FLOATS(dots, type) : OF_FLOATS(tiles, type), p, parts, threads);
+      in_parts(team, p->by_dots ? OF_FLOATS(dots, type) : OF_FLOATS(tiles, type), p, cost(p) >= 200000);
     }
   }
   return 0;
+}
+
+// Returns 0, or 1 at an index that is out of range.
+I run(const I *words, I count, I threads) {
+  I total = 0;
+  for (I i = 0; i < count && threads > 1; i++)
+    if (words[i * WORDS] == PRODUCT) total += cost((const Product *)(words + i * WORDS));
+  return with_team(total < LEAST_FOR_THREADS ? 1 : threads, lead_instructions, words, count);
 }
 
 double gradient_norm(I type, Parameter *parameters, I count) {
@@ -257,11 +306,18 @@ double gradient_norm(I type, Parameter *parameters, I count) {
   return sqrt(total);
 }
 
+static I lead_adam(Team *team, const void *first, I count) {
+  for (Step step = *(const Step *)first; count--; step.parameter++) {
+    *step.parameter->steps += 1;
+    in_parts(team, OF_FLOATS(adam, step.type), &step, step.parameter->size >= 8192);
+  }
+  return 0;
+}
+
 void adam(I type, Parameter *parameters, I count, I threads, double scale, double rate,
           double beta1, double beta2, double eps, double decay) {
-  for (Parameter *p = parameters; p < parameters + count; p++) {
-    *p->steps += 1;
-    Step step = {p, scale, rate, beta1, beta2, eps, decay};
-    in_parts(OF_FLOATS(adam, type), &step, worthwhile(p->size, 4096, threads), threads);
-  }
+  I total = 0;
+  for (I i = 0; i < count; i++) total += 32 * parameters[i].size;  // in a product's units
+  Step step = {type, parameters, scale, rate, beta1, beta2, eps, decay};
+  with_team(total < LEAST_FOR_THREADS ? 1 : threads, lead_adam, &step, count);
 }

@@ -62,7 +62,7 @@ def _prepared(kernel: Any, args: Any, tensors: list[Tensor]) -> Callable[..., An
     ]
 
     def compute(*tensors: Tensor) -> Any:
-        results = [make and make() for make in makers]
+        results = [None if make is None else make() for make in makers]
         program.run(*tensors, *(each for each in results if each is not None))
         return results[0] if len(results) == 1 else tuple(results)
 

@@ -228,7 +228,7 @@ def _with_gates_joined(
     uses = Counter(key for each in instructions for key in _storages(each))
     gating, joined = map_functions().index("threshold_backward"), list[Any]()
     for each in instructions:
-        last, words = joined[-1] if joined else [_COPY], list[Any](each)
+        last, words = list[Any](joined[-1] if joined else [_COPY]), list[Any](each)
         if last[0] == _PRODUCT and not last[_OVERLAP] and words[:3] == [_MAP, last[1], gating]:
             size, scalars, out, values, gate, threshold = words[3:]
             key = storage_id(c := last[_C])
@@ -237,7 +237,7 @@ def _with_gates_joined(
             is_whole = size * c.itemsize == c.untyped_storage().nbytes() == c.nbytes
             is_plain = scalars == 0b100 and threshold.item() == 0 and type(last[_GATE]) is int
             if values.data_ptr() == c.data_ptr() and is_private and is_whole and is_plain:
-                joined[-1] = last = list(last)
+                joined[-1] = last
                 last[_C], last[_GATE] = out, out if is_relu else gate
                 continue
         joined.append(each)

@@ -68,10 +68,11 @@ def _add_checked(writer: Writer, call: Call) -> None:
         for ours, theirs in pairs:
             ours.copy_(theirs == 0)
     Program(writer.instructions[first:]).run()
-    for ours, theirs in pairs if "empty" not in kernel.name() else ():
-        tolerance = _ROUNDING.get(ours.dtype, 0) * max(scale, _largest(theirs))
-        if not (ours.equal(theirs) or tolerance and _are_close(ours, theirs, tolerance)):
-            raise Unavailable("its result is not torch's")
+    is_right = "empty" in kernel.name() or all(_are_close(*pair, scale) for pair in pairs)
+    for ours, theirs in pairs:  # a recording does not compute its constants again
+        ours.copy_(theirs)
+    if not is_right:
+        raise Unavailable("its result is not torch's")
 
 
 def _add(writer: Writer, call: Call, depth: int) -> None:
@@ -104,13 +105,13 @@ def _add(writer: Writer, call: Call, depth: int) -> None:
         out.copy_(old)
     for part in parts.calls:
         _add(writer, part, depth - 1)
-    for out, value in zip(results, _as_list(values), strict=True):
-        if out is not None and out is not value:
+    for result, value in zip(results, _as_list(values), strict=True):
+        if result is not None and result is not value:
             with _Calls() as reshaping:
-                value = value.reshape(out.shape)
+                value = value.reshape(result.shape)
             for part in reshaping.calls:
                 _add(writer, part, depth - 1)
-            writer.copy(out, value)
+            writer.copy(result, value)
 
 
 class _Calls(TorchDispatchMode):
@@ -146,6 +147,9 @@ def _largest(value: Any) -> float:
     return value.nan_to_num(0, 0, 0).abs().max().item()
 
 
-def _are_close(ours: Tensor, theirs: Tensor, tolerance: float) -> bool:
+def _are_close(ours: Tensor, theirs: Tensor, scale: float) -> bool:
     """Where torch's is not finite, the run fails or does not use it."""
+    if not ours.is_floating_point():
+        return ours.equal(theirs)
+    tolerance = _ROUNDING.get(ours.dtype, 0) * max(scale, _largest(theirs))
     return bool(((ours - theirs).abs().le(tolerance) | ~theirs.isfinite()).all())
