@@ -4,7 +4,7 @@ import hashlib
 import math
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,6 +14,16 @@ from numpy.typing import NDArray
 
 _WORDS_PER_COUNT = 4  # what Philox yields each time its counter advances
 _SPARE_BITS = np.uint64(12)  # of a word, beyond those that a float64 holds exactly
+_MOST_AHEAD = 8192  # values of one draw
+_MOST_DRAWS = 1024
+
+# How many uniform draws each kind takes, and what it makes of them.
+_KINDS: dict[str, tuple[int, Callable[..., Any]]] = {
+    "uniform": (1, lambda u: u),
+    "gumbel": (1, lambda u: -np.log(-np.log(u))),
+    # Box-Muller: NumPy's own normal consumes a varying number of words for each value.
+    "normal": (2, lambda u, v: np.sqrt(-2 * np.log(u)) * np.cos(2 * np.pi * v)),
+}
 
 
 def derive_seed(seed: int, purpose: str, *indices: int, bits: int = 63) -> int:
@@ -66,16 +76,18 @@ class Noise(ABC):
     """Random arrays `[B, ...]` whose rows do not depend on which other rows are drawn."""
 
     @abstractmethod
+    def draw(self, kind: str, shape: tuple[int, ...]) -> NDArray[np.float64]:
+        """`kind` is the name of one of the methods below. Do not change the result."""
+
     def uniform(self, shape: tuple[int, ...]) -> NDArray[np.float64]:
         """Values strictly between 0 and 1."""
+        return self.draw("uniform", shape)
 
     def gumbel(self, shape: tuple[int, ...]) -> NDArray[np.float64]:
-        return -np.log(-np.log(self.uniform(shape)))
+        return self.draw("gumbel", shape)
 
     def normal(self, shape: tuple[int, ...]) -> NDArray[np.float64]:
-        # Box-Muller: NumPy's own normal consumes a varying number of words for each value.
-        radius = np.sqrt(-2 * np.log(self.uniform(shape)))
-        return radius * np.cos(2 * np.pi * self.uniform(shape))
+        return self.draw("normal", shape)
 
 
 class SlotNoise(Noise):
@@ -92,18 +104,36 @@ class SlotNoise(Noise):
         # Philox reads its state back number by number, which is slow from arrays.
         self._state["buffer"] = self._state["buffer"].tolist()
         self._state["state"]["key"] = self._state["state"]["key"].tolist()
+        self._ahead: dict[Hashable, tuple[int, Any]] = {}  # a step, and the values from it on
         self.seek(0)
 
     def seek(self, step: int, draw: int = 0) -> None:
         self._step, self._draw = step, draw
 
-    def uniform(self, shape: tuple[int, ...]) -> NDArray[np.float64]:
-        rows = len(self.slots)
-        check_rows(shape, rows)
+    def draw(self, kind: str, shape: tuple[int, ...]) -> NDArray[np.float64]:
+        """A small draw that comes in each step is made for many steps at once."""
+        uniforms, transform = _KINDS[kind]
+        first, values = self._ahead.get(key := (kind, shape, self._draw), (self._step, ()))
+        if not first <= self._step < first + len(values):
+            check_rows(shape, len(self.slots))
+            most = _MOST_AHEAD // max(math.prod(shape), 1)
+            count = min(4 * len(values), most, 64) if self._step == first + len(values) else 1
+            first, steps = self._step, range(self._step, self._step + max(count, 1))
+            values = transform(*[self._uniform(steps, i, shape) for i in range(uniforms)])
+            if len(self._ahead) == _MOST_DRAWS:
+                self._ahead.clear()
+            if most:
+                self._ahead[key] = first, values
+        self._draw += uniforms
+        return values[self._step - first]
+
+    def _uniform(self, steps: range, later: int, shape: tuple[int, ...]) -> NDArray[np.float64]:
+        """`[len(steps), *shape]`, of the draw that is `later` than the next."""
         size = math.prod(shape[1:])
         counts = -(-size // _WORDS_PER_COUNT)
-        self._state["state"]["counter"] = self.slots.start * counts, 0, self._draw, self._step
-        self._philox.state = self._state
-        self._draw += 1
-        words = self._philox.random_raw((rows, counts * _WORDS_PER_COUNT))[:, :size]
-        return (((words >> _SPARE_BITS) + 0.5) * 2.0**-52).reshape(shape)
+        words = np.empty((len(steps), len(self.slots), counts * _WORDS_PER_COUNT), np.uint64)
+        for step, own in zip(steps, words, strict=True):
+            self._state["state"]["counter"] = self.slots.start * counts, 0, self._draw + later, step
+            self._philox.state = self._state
+            own[:] = self._philox.random_raw(own.shape)
+        return (((words[..., :size] >> _SPARE_BITS) + 0.5) * 2.0**-52).reshape(len(steps), *shape)

@@ -9,9 +9,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from alf_ddp.errors import InputError
-from alf_ddp.nesting import map_leaves, map_tensors
+from alf_ddp.nesting import map_leaves, map_tensors, tensors_in, with_tensors
 from alf_ddp.transfers import send
 
+_GATHERED_BYTES = 2**18
 _NUMPYS = (torch.float32, torch.float64, torch.int64, torch.bool)
 # torch can index only into the signed kind.
 SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
@@ -100,6 +101,24 @@ def joined(nests: Sequence[Any], dim: int = 0) -> Any:
     if len(nests) == 1:
         return nests[0]
     return map_leaves(lambda *x: torch.cat(x, dim) if isinstance(x[0], Tensor) else x[0], *nests)
+
+
+def separated(nest: Any, sizes: Sequence[int], dim: int = 0) -> list[Any]:
+    """Undoes `joined`, into new memory, since a kernel's bits can depend on alignment."""
+    if not (tensors := tensors_in(nest)):
+        return [nest] * len(sizes)
+    columns = [torch.split_with_sizes_copy(tensor, sizes, dim) for tensor in tensors]
+    return [with_tensors(nest, parts) for parts in zip(*columns, strict=True)]
+
+
+def as_batches(gathered: Any, sizes: Sequence[int]) -> list[Any]:
+    """A nest of `[T, sum(sizes), ...]` as one for each of `sizes`."""
+    return separated(gathered, sizes, dim=1) if len(sizes) > 1 else [gathered]
+
+
+def batches_at_once(nbytes: int) -> int:
+    """How many of that size to gather together: for small ones, calls cost more than bytes."""
+    return min(max(_GATHERED_BYTES // max(nbytes, 1), 1), 64)
 
 
 def split_steps(rows: Any, length: int, size: int) -> Any:

@@ -18,7 +18,7 @@ from alf_ddp.data.frames import (
     frames_needed,
     observation_bytes,
 )
-from alf_ddp.data.records import Transitions, take_rows
+from alf_ddp.data.records import Transitions, as_batches, batches_at_once, take_rows
 from alf_ddp.data.returns import n_step_returns
 from alf_ddp.distributed.tensor_files import Pieces
 from alf_ddp.environments import TimeStep
@@ -64,6 +64,7 @@ class Replay:
         self._capacity = capacity
         self._rows = np.arange(num_slots)
         self._first = self._placed(first_observation)
+        self._observation_bytes = sum(x[0].nbytes for x in tensors_in(first_observation))
         self._frames = FrameStore(self._first, num_slots, frame_capacity, frame_stack)
         self._oldest = np.zeros(num_slots, np.int64)
         self._columns: list[Tensor] = []  # each `[B * capacity, ...]`
@@ -117,7 +118,7 @@ class Replay:
     ) -> Iterator[Transitions]:
         """Sequences `[length, N]` for each batch, which is their slots' rows and their starts.
 
-        The arithmetic is done for all batches at once, and the gathering for each as it is taken.
+        The arithmetic is done for all batches at once, and the gathering as they are taken.
         """
         positions, rewards, terminated, done = self._arrays
         rows, starts = map(np.concatenate, zip(*batches, strict=True))
@@ -130,13 +131,16 @@ class Replay:
         following = self._frames.indices(rows, positions[self._index(rows, times + steps - 1), 1])
         columns = indices[0], now, following, reward, discount, done[indices[0]]
         choices, stop = tuple(self._columns[_CHOICES:]), 0
-        for own_rows, _ in batches:
-            start, stop = stop, stop + len(own_rows)
+        sizes = [len(own_rows) for own_rows, _ in batches]
+        count = batches_at_once(2 * length * max(sizes) * self._observation_bytes)
+        for some in (sizes[first : first + count] for first in range(0, len(sizes), count)):
+            start, stop = stop, stop + sum(some)
             index, now, following, *facts = [x[:, start:stop].copy() for x in columns]
             action, info, state = with_tensors(self._choice, take_rows(choices, index))
             reward, discount, is_last = [send(each, self.device) for each in facts]
             first, second = self._frames.get(now), self._frames.get(following)
-            yield Transitions(first, action, reward, discount, second, is_last, info, state)
+            steps = Transitions(first, action, reward, discount, second, is_last, info, state)
+            yield from as_batches(steps, some)
 
     def state_dict(self) -> list[dict[str, Any]]:
         """For each slot, its steps from the oldest on, as views of the storage."""

@@ -38,9 +38,10 @@ def generalized_advantages(
     following = torch.cat([value[1:], bootstrap_value[-1:]])
     delta = reward + gamma * torch.where(done, bootstrap_value, following) - value
     decay = (~done).to(delta.dtype) * (gamma * td_lambda)
-    advantages = [delta[-1]]
-    for t in reversed(range(len(delta) - 1)):
-        advantages.append(delta[t] + decay[t] * advantages[-1])
+    deltas, decays = delta.unbind(), decay.unbind()
+    advantages = [deltas[-1]]
+    for t in reversed(range(len(deltas) - 1)):
+        advantages.append(deltas[t] + decays[t] * advantages[-1])
     return torch.stack(advantages[::-1])
 
 

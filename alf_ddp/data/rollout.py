@@ -1,15 +1,15 @@
 """Where slots stand between two steps."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from alf_ddp.data.records import separated
 from alf_ddp.environments.environment import Environment
-from alf_ddp.environments.time_step import TimeStep, map_fields
+from alf_ddp.environments.time_step import TimeStep
 from alf_ddp.nesting import map_leaves, map_tensors, tensors_in, with_tensors
 from alf_ddp.randomness import SlotNoise
 
@@ -54,16 +54,16 @@ class Rollout:
         self.steps, self.time_step, self.state = steps, time_step, state
         self.noise.seek(steps)
 
-    def follow(self, whole: "Rollout", state: Any) -> None:
-        """Moves to where these slots stand in a rollout of more."""
-        self.move_to(whole.steps, map_fields(partial(self.rows_of, whole), whole.time_step), state)
-
-    def rows_of(self, whole: "Rollout", nest: Any) -> Any:
-        """In memory of their own, since a kernel's bits can depend on alignment."""
-        rows = rows_within(self.slots, whole.slots)
-        return map_tensors(
-            lambda x: x[rows].detach().clone(memory_format=torch.contiguous_format), nest
-        )
+    @torch.no_grad()
+    def lead(self, parts: Sequence["Rollout"], states: Sequence[Any] | None = None) -> None:
+        """Moves `parts`, which divide these slots, to here. They take any `states` given."""
+        sizes, now = [len(part.slots) for part in parts], self.time_step
+        is_one = now.next_observation is now.observation
+        steps = separated(now[: -1 if is_one else None], sizes)
+        if states is None:
+            states = separated(map_tensors(Tensor.detach, self.state), sizes)
+        for part, fields, state in zip(parts, steps, states, strict=True):
+            part.move_to(self.steps, TimeStep(*fields, *fields[:is_one]), state)
 
     def state_dict(self, environment: Environment) -> list[dict[str, Any]]:
         """An entry for each slot. Its observation is not there: replaying the episode gives it."""

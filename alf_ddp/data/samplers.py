@@ -6,17 +6,18 @@ gives the same number of members, and the remainder rotates. A worker takes thos
 
 import math
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from alf_ddp.data.records import Experience, take_rows
+from alf_ddp.data.records import Experience, as_batches, batches_at_once, take_rows
 from alf_ddp.data.replay import Replay
 from alf_ddp.data.rollout import is_empty
 from alf_ddp.environments.environment import Environment
-from alf_ddp.nesting import map_tensors
+from alf_ddp.nesting import map_tensors, tensors_in
 from alf_ddp.randomness import Noise, SlotNoise, check_rows, derive_seed
 from alf_ddp.transfers import send
 
@@ -48,6 +49,7 @@ class Sampler:
         self._seed, self._length = seed, length
         self._total_slots, self._device = environment.total_slots, environment.device
         self._noises = [SlotNoise(seed, "minibatch", slots) for slots in blocks]
+        self._orders = [SlotNoise(seed, "epochs", slots) for slots in blocks]
 
     def epochs(
         self, unrolls: Sequence[Experience], size: int, epochs: int, steps: int, update: int
@@ -57,26 +59,40 @@ class Sampler:
         Args:
             steps, update: how many each slot has taken, and the number of the first minibatch.
         """
-        length, per_slot = self._length, len(unrolls[0].done) // self._length
         tables = [map_tensors(lambda x: x.flatten(0, 1), unroll) for unroll in unrolls]
-        orders = [SlotNoise(self._seed, "epochs", noise.slots) for noise in self._noises]
-        everything = per_slot * self._total_slots
+        nbytes = size * self._length * sum(x[0].nbytes for x in tensors_in(tables[0]))
+        chosen = self._epoch_members(len(unrolls[0].done) // self._length, size, epochs, steps)
+        while some := list(islice(chosen, batches_at_once(nbytes))):
+            by_block = []
+            for table, noise, *own in zip(tables, self._noises, *some, strict=True):
+                shares, indices = zip(*own, strict=True)
+                rows = take_rows(table, np.concatenate(indices, 1))
+                batches = as_batches(rows, [len(share.rows) for share in shares])
+                by_block.append(list(map(partial(_group, noise=noise), batches, shares)))
+            for groups in zip(*by_block, strict=True):
+                for noise in self._noises:
+                    noise.seek(update)
+                yield list(groups)
+                update += 1
+
+    def _epoch_members(
+        self, per_slot: int, size: int, epochs: int, steps: int
+    ) -> Iterator[list[tuple["Share", NDArray[np.int64]]]]:
+        """For each minibatch, each block's share, and its places `[T, N]` in the flat unroll."""
+        everything, times = per_slot * self._total_slots, np.arange(self._length)[:, None]
         for epoch in range(epochs):
             starts = []
-            for order in orders:
+            for order in self._orders:
                 order.seek(steps, draw=epoch)
-                starts.append(order.uniform((len(order.slots), per_slot)).argsort(1) * length)
+                starts.append(order.uniform((len(order.slots), per_slot)).argsort(1) * self._length)
             shift = derive_seed(self._seed, "epochs", steps, epoch, bits=31)
             for first in range(0, everything, size):
-                groups, members = [], min(size, everything - first)
-                for noise, table, start in zip(self._noises, tables, starts, strict=True):
-                    share = deal(first, members, noise.slots, self._total_slots, shift)
-                    times = start[share.rows, share.turns] + np.arange(length)[:, None]
-                    batch = take_rows(table, times * len(noise.slots) + share.rows)
-                    noise.seek(update)
-                    groups.append(_group(batch, share, noise))
-                yield groups
-                update += 1
+                chosen, members = [], min(size, everything - first)
+                for order, start in zip(self._orders, starts, strict=True):
+                    share = deal(first, members, order.slots, self._total_slots, shift)
+                    own_times = start[share.rows, share.turns] + times
+                    chosen.append((share, own_times * len(order.slots) + share.rows))
+                yield chosen
 
     def uniform(
         self, replay: Replay, size: int, updates: range, n_step: int, gamma: float
@@ -135,7 +151,7 @@ def deal(first: int, size: int, slots: range, total_slots: int, shift: int = 0) 
     return Share(rows, turns + all_turns.start, all_turns, size, is_padding)
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=256)
 def _members(first: int, size: int, slots: range, total_slots: int, shift: int) -> Any:
     """Rows and turns, for a `first` within the first turn."""
     positions = (np.arange(slots.start, slots.stop) * _stride(total_slots) + shift) % total_slots
@@ -160,9 +176,9 @@ class MemberNoise(Noise):
     def __init__(self, noise: SlotNoise, share: Share, steps: int = 1) -> None:
         self._noise, self._share, self._steps = noise, share, steps
 
-    def uniform(self, shape: tuple[int, ...]) -> NDArray[np.float64]:
+    def draw(self, kind: str, shape: tuple[int, ...]) -> NDArray[np.float64]:
         rows, turns, all_turns, *_ = self._share
         check_rows(shape, self._steps * len(rows))
         everything = len(self._noise.slots), len(all_turns), self._steps, *shape[1:]
-        values = self._noise.uniform(everything)[rows, turns - all_turns.start]
+        values = self._noise.draw(kind, everything)[rows, turns - all_turns.start]
         return values.swapaxes(0, 1).reshape(shape)

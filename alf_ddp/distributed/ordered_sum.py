@@ -44,25 +44,30 @@ def ordered_sum(parts: Sequence[Tensor], blocks: int, what: str) -> Tensor:
     return sums.view(-1)[: first.numel()].view(first.shape)
 
 
+def flattened(gradient: Gradient, parameters: Sequence[Tensor]) -> Tensor:
+    """As it travels: the trained parameters' entries, and then a 1 for each parameter used."""
+    pieces = [
+        parameter.new_zeros(parameter.numel()) if tensor is None else tensor.reshape(-1)
+        for parameter, tensor in zip(parameters, gradient, strict=True)
+        if parameter.requires_grad
+    ]
+    uses = [tensor is not None for tensor in gradient]
+    ending = pieces[0].new_ones(len(uses)) if all(uses) else pieces[0].new_tensor(uses)
+    return torch.cat([*pieces, ending])
+
+
 def ordered_gradient_sum(
-    parts: Sequence[Gradient], parameters: Sequence[Tensor], blocks: int
+    parts: Sequence[Tensor], parameters: Sequence[Tensor], blocks: int
 ) -> Gradient:
-    """`ordered_sum` of gradients. Each travels flat, and ends with a 1 for each parameter used."""
+    """`ordered_sum` of gradients that are `flattened`."""
     sizes = [parameter.numel() * parameter.requires_grad for parameter in parameters]
-
-    def flat(gradient: Gradient) -> Tensor:
-        pieces = [
-            parameter.new_zeros(size) if tensor is None else tensor.reshape(-1)
-            for parameter, tensor, size in zip(parameters, gradient, sizes, strict=True)
-            if size
-        ]
-        return torch.cat([*pieces, pieces[0].new_tensor([x is not None for x in gradient])])
-
-    total = ordered_sum(list(map(flat, parts)), blocks, "the exchange of gradients")
-    *pieces, uses = total.split([*sizes, len(parameters)])
+    total = ordered_sum(parts, blocks, "the exchange of gradients")
+    *pieces, uses = total.split_with_sizes([*sizes, len(parameters)])
     return tuple(
-        piece.view_as(parameter).to(parameter.dtype) if used else None
-        for parameter, piece, used in zip(parameters, pieces, uses.tolist(), strict=True)
+        (piece if piece.dtype == like.dtype else piece.to(like.dtype)).view_as(like)
+        if used
+        else None
+        for like, piece, used in zip(parameters, pieces, uses.tolist(), strict=True)
     )
 
 

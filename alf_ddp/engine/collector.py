@@ -31,6 +31,8 @@ from alf_ddp.networks.action_box import bounded_entries, is_continuous
 from alf_ddp.randomness import Noise
 from alf_ddp.transfers import fetch, send
 
+_STEPS_AT_ONCE = 4
+
 
 class _Choice(NamedTuple):
     """An `AlgStep`, with the normalized observation and the state `before` it."""
@@ -71,6 +73,7 @@ class Collector:
         self._parts = [rollout(slots) for slots in blocks.ranges(environment.total_slots)]
         self.block_rollouts = self._parts or [self.rollout]
         self.replay: Replay | None = None
+        self._for_replay: list[Any] = []
         self.random_steps = 0.0
         self._switched = _switched_by_eval(algorithm)
 
@@ -78,7 +81,15 @@ class Collector:
     def fill_replay(self, length: int) -> None:
         with self._evaluation_mode():
             for _ in self._take_steps(length):
-                pass
+                if len(self._for_replay) == _STEPS_AT_ONCE:
+                    self._add_to_replay()
+        self._add_to_replay()
+
+    def _add_to_replay(self) -> None:
+        """Several steps in a row take half the time each, since the code stays in the cache."""
+        for step in self._for_replay:
+            cast(Replay, self.replay).add(*step)
+        self._for_replay.clear()
 
     def unroll(self, length: int) -> list[Experience]:
         """Takes `length` steps, and gives each block's."""
@@ -103,8 +114,8 @@ class Collector:
     def _take_steps(self, count: int) -> Iterator[list[tuple[_Choice, TimeStep]]]:
         """For each step, each block's choice and what it led to."""
         whole, rollouts = self.rollout, self.block_rollouts
-        for part in self._parts or self._halves:
-            part.follow(whole, part.rows_of(whole, whole.state))
+        if parts := self._parts or self._halves:
+            whole.lead(parts)
         if not is_empty(whole.initial_state):
             self._blocks.map(self._begin_unroll, self._halves or rollouts)
         if self._halves:
@@ -114,8 +125,8 @@ class Collector:
             choices = self._blocks.map(self._choose, rollouts)
             choice = self._joined_blocks(choices) if self._parts else choices[0]
             self._arrive(self._environment.step(choice.action), choice)
-            for part, own in zip(self._parts, choices, strict=False):
-                part.follow(whole, own.state)
+            if self._parts:
+                whole.lead(self._parts, [own.state for own in choices])
             yield [(own, x.time_step) for own, x in zip(choices, rollouts, strict=True)]
 
     def _overlapped_steps(self, count: int) -> Iterator[list[tuple[_Choice, TimeStep]]]:
@@ -168,7 +179,7 @@ class Collector:
         self.rollout.move_to(self._environment.steps, result, choice.state)
         if self.replay:
             on_host = self._environment.latest_on_host()
-            self.replay.add(choice.action, choice.info, choice.before, result, on_host)
+            self._for_replay.append((choice.action, choice.info, choice.before, result, on_host))
 
     def _as_experience(
         self, rollout: Rollout, steps: Sequence[tuple[_Choice, TimeStep]]

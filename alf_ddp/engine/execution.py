@@ -105,7 +105,7 @@ class Execution:
         if plan.native is False:
             return "TrainerConfig.native is off"
         if not self._native_parts:
-            return "the run began without native code, and keeps to that unless TrainerConfig.native is on"
+            return "the run began without native code; to change that, set TrainerConfig.native"
         try:
             library()
             mine = None
@@ -175,10 +175,10 @@ class Execution:
             return {"acting": "compiled", "learning": "compiled", "reason": reason}
         ways, reasons = {"acting": "python", "learning": "python"}, [self._obstacle]
         for kind, each in self._recorded.items():
-            if not (reason := each.refusal or each.too_large):
-                reason, is_native = each.lack, each.is_native and not each.lack
-                ways[kind] = "compiled" if self._plan.compile else ("recorded", "native")[is_native]
-            reasons.append(reason)
+            if not (each.refusal or each.too_large):
+                played = "native" if each.is_native and not each.lack else "recorded"
+                ways[kind] = "compiled" if self._plan.compile else played
+            reasons.append(each.refusal or each.too_large or each.lack)
         return ways | {"reason": "; ".join(filter(None, [*reasons, self._not_native]))}
 
 

@@ -24,7 +24,7 @@ from alf_ddp.distributed import global_mean_loss, no_sync
 from alf_ddp.distributed.blocks import Blocks, participants
 from alf_ddp.distributed.collectives import all_gather, world_size
 from alf_ddp.distributed.decorator import average_gradients
-from alf_ddp.distributed.ordered_sum import Gradient, ordered_gradient_sum
+from alf_ddp.distributed.ordered_sum import Gradient, flattened, ordered_gradient_sum
 from alf_ddp.distributed.statistics import as_padding
 from alf_ddp.distributed.summaries import Entry, Summaries, entry
 from alf_ddp.engine.batch_growth import BatchGrowth
@@ -44,6 +44,7 @@ class _Result(NamedTuple):
         info: their losses, detached. Padding has a mask of zeros.
         gradient: of their part of the global mean, as if no entry were masked.
         first_half: the same for half of the rows, if the noise scale has no other group to go by.
+        flat: `gradient` in one piece, in exact mode.
         size: how many entries count, if the algorithm gives a mask.
         terms: the summaries of the loss.
     """
@@ -51,6 +52,7 @@ class _Result(NamedTuple):
     info: LossInfo
     gradient: Gradient
     first_half: Gradient
+    flat: Any
     size: Tensor | None
     terms: tuple[Entry, ...]
 
@@ -140,7 +142,8 @@ class Update:
         gradient = self._gradient_of(global_mean_loss(info.loss, info.mask, entries))
         info = map_tensors(Tensor.detach, info)
         size = _counted(info).sum() if is_masked else None
-        return _Result(info, gradient, first_half, size, _terms(info))
+        flat = flattened(gradient, self._parameters) if self._blocks.total else None
+        return _Result(info, gradient, first_half, flat, size, _terms(info))
 
     def _gradient_of(self, loss: Tensor, keeps_graph: bool = False) -> Gradient:
         parameters = self._parameters
@@ -179,7 +182,7 @@ class Update:
     def _accumulate(self, results: list[_Result], weight: Any) -> None:
         gradient = results[0].gradient
         if blocks := self._blocks.total:  # added in a fixed order, which DDP's all-reduce has not
-            gradient = ordered_gradient_sum([x.gradient for x in results], self._parameters, blocks)
+            gradient = ordered_gradient_sum([x.flat for x in results], self._parameters, blocks)
         # A recording reuses its tensors, so those who may keep a gradient get the product.
         if isinstance(weight, Tensor) or weight != 1 or self._gradient_is_kept:
             gradient = tuple(None if tensor is None else tensor * weight for tensor in gradient)
@@ -218,7 +221,7 @@ class Update:
         except NotFinite as error:
             mine = [k for result in results for k, x, _ in result.terms if not math.isfinite(x)]
             raise NotFinite(f"{_blamed_terms(mine) or error} is not finite") from None
-        algorithm.num_updates += 1
+        object.__setattr__(algorithm, "num_updates", algorithm.num_updates + 1)  # torch's is slow
         algorithm.after_update()
 
 

@@ -37,7 +37,7 @@ def sample(distribution: D.Distribution, noise: Callable[[], Noise]) -> Tensor:
 
     def drawn(kind: str, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         shape = tuple(like.shape)
-        return from_host(lambda: getattr(noise(), kind)(shape), like.device, dtype or like.dtype)
+        return from_host(lambda: noise().draw(kind, shape), like.device, dtype or like.dtype)
 
     if isinstance(distribution, D.Independent):
         return sample(distribution.base_dist, noise)

@@ -153,9 +153,9 @@ class Recorded:
             return expected
         if self.is_native and (lack := recording.make_native()):
             self.lack = f"{self._name} {lack}"
+            recording.run()  # the attempt has left its own values
         if not recording.is_native:
             recording.run = self._around(recording.run)
-            recording.run() if self.is_native else None  # the attempt has left its own values
         if not names:
             variants.append(recording)
             self._room -= tape.nbytes

@@ -31,10 +31,8 @@ TWO, BOX = spaces.Discrete(2), spaces.Box(0, 4, (1,))
 
 
 class Ones(Noise):
-    def uniform(self, shape):
-        raise AssertionError
-
-    def normal(self, shape):
+    def draw(self, kind, shape):
+        assert kind == "normal"
         return np.ones(shape)
 
 

@@ -34,7 +34,7 @@ from tests.engines import start_engine
 from tests.envs import OwnQNetwork
 from tests.workers import in_workers
 
-RECORDED = {"acting": "recorded", "learning": "recorded", "reason": ""}
+NATIVE = {"acting": "native", "learning": "native", "reason": ""}
 
 
 def from_the_manual():
@@ -55,14 +55,17 @@ def run(ctor, folder="run", **settings):
 
 
 def assert_the_run_of_python(ctor, **settings):
-    run(ctor, "python", record_steps=False, **settings)
-    run(ctor, **settings)
-    assert_same_run("run", "python", tolerance=0)
+    """A recording has Python's bits, and native code differs by rounding."""
+    run(ctor, "python", record_steps=False, dtype="float64", **settings)
+    run(ctor, "played", native=False, dtype="float64", **settings)
+    run(ctor, dtype="float64", **settings)
+    assert_same_run("played", "python", tolerance=0)
+    assert_same_run("run", "python")
 
 
-def test_the_manuals_algorithm_with_its_own_network_is_recorded_and_has_the_bits_of_python():
+def test_the_manuals_algorithm_with_its_own_network_is_native_and_gives_the_run_of_python():
     assert_the_run_of_python(SoftQLearning)
-    assert execution("run") == RECORDED
+    assert execution("run") == NATIVE
     with counting_calls(SoftQLearning.calc_loss) as calls:
         run(SoftQLearning, "counted")
     assert calls["calc_loss"] == 5  # of 48
@@ -80,7 +83,7 @@ def test_a_masked_loss_is_recorded_and_the_same_on_any_workers():
     in_workers(partial(job, "ddp"), 3)
     in_workers(partial(job, "exact", exact_blocks=4), 2)
     for folder in ("ddp", "exact"):
-        assert execution(folder) == RECORDED
+        assert execution(folder) == NATIVE
         assert_same_run(folder, "alone")
 
 
@@ -109,7 +112,7 @@ def annealed(read):
 )
 def test_a_changing_attribute_is_named_once_and_the_run_is_that_of_python(read, name, capsys):
     assert_the_run_of_python(annealed(read))
-    assert (execution("run")["acting"], execution("run")["learning"]) == ("recorded", "python")
+    assert (execution("run")["acting"], execution("run")["learning"]) == ("native", "python")
     assert f"reads Annealed.{name}, which changes" in execution("run")["reason"]
     (warning,) = [x for x in capsys.readouterr().err.splitlines() if x.startswith("warning")]
     assert f"Annealed.{name}" in warning
@@ -119,7 +122,7 @@ def test_a_changing_attribute_that_is_read_through_varying_is_recorded():
     assert_the_run_of_python(
         annealed(lambda self: varying(lambda: self.weight) * (torch.ones(1) > 0))
     )
-    assert execution("run") == RECORDED
+    assert execution("run") == NATIVE
 
 
 def test_a_changing_closure_stops_the_run_and_names_the_class():
@@ -155,7 +158,7 @@ class OptimisticSettings(Optimizer):
 
 def test_an_optimizer_may_keep_a_recorded_gradient():
     assert_the_run_of_python(partial(DqnAlgorithm, optimizer=OptimisticSettings()))
-    assert execution("run") == RECORDED
+    assert execution("run") == NATIVE
 
 
 @recordable
@@ -166,7 +169,7 @@ class Thawing(SoftQLearning):
 
 def test_parameters_may_be_frozen_and_thawed_in_a_recorded_run():
     assert_the_run_of_python(Thawing)
-    assert execution("run") == RECORDED
+    assert execution("run") == NATIVE
 
 
 @recordable
@@ -189,13 +192,13 @@ def test_a_bundled_algorithm_is_recorded_with_a_network_that_is_marked():
     assert execution("unmarked")["reason"] == "OwnQNetwork is not marked @recordable"
     marked = recordable(type("Marked", (OwnQNetwork,), {}))
     assert_the_run_of_python(partial(DqnAlgorithm, q_network_ctor=marked))
-    assert execution("run") == RECORDED
+    assert execution("run") == NATIVE
 
 
 def test_a_bundled_class_in_a_gin_scope_is_recorded():
     scoped = "DqnAlgorithm.q_network_ctor=@wide/QNetwork", "wide/QNetwork.dueling=False"
     train_gin("run", "dqn_cartpole.gin", *scoped, "TrainerConfig.num_env_steps=1100")
-    assert execution("run") == RECORDED
+    assert execution("run") == NATIVE
 
 
 @recordable
@@ -211,7 +214,7 @@ class WithFunctions(SoftQLearning):
 
 def test_an_algorithm_may_hold_functions_and_spaces():
     assert_the_run_of_python(WithFunctions)
-    assert execution("run") == RECORDED
+    assert execution("run") == NATIVE
 
 
 @recordable
@@ -222,7 +225,7 @@ class FadingLoss(PPOLoss):
 
 def test_a_marked_loss_may_compute_with_the_progress():
     assert_the_run_of_python(partial(PPOAlgorithm, loss=FadingLoss()))
-    assert execution("run") == RECORDED
+    assert execution("run") == NATIVE
 
 
 def test_no_code_is_recorded_that_nobody_has_marked(monkeypatch):

@@ -36,6 +36,8 @@ RECORDED.remove("dqn-own-network")
 CARTPOLE = create_environment("CartPole-v1", 2)
 FLOAT32 = "--gin_param=TrainerConfig.dtype='float32'"
 OVERLAP = "--gin_param=create_environment.overlap=True"
+PLAYED = "--gin_param=TrainerConfig.native=False"
+PYTHON = "--gin_param=TrainerConfig.record_steps=False"
 COMPILE = "--gin_param=TrainerConfig.compile=True"
 
 
@@ -43,22 +45,30 @@ COMPILE = "--gin_param=TrainerConfig.compile=True"
 def test_recordings_give_the_bits_of_python(name):
     flags = [*FLAGS[name], FLOAT32]
     with counting_calls(Tape.running) as calls:
-        train_here([*flags, "--gin_param=TrainerConfig.record_steps=False"], "python")
+        train_here([*flags, PYTHON], "python")
     assert not calls
     with counting_calls(_Recording.fill) as calls:
-        train_here(flags, "recorded")
+        train_here([*flags, PLAYED], "recorded")
     assert calls["fill"] > 25
-    assert execution("recorded") == {"acting": "recorded", "learning": "recorded", "reason": ""}
+    assert list(execution("recorded").values())[:2] == ["recorded", "recorded"]
     assert_same_run("recorded", "python", tolerance=0)
+
+
+@pytest.mark.parametrize("name", RECORDED)
+def test_native_code_gives_the_run_of_python_but_for_rounding(name):
+    train_here([*FLAGS[name], PYTHON], "python")
+    train_here(FLAGS[name], "native")
+    assert execution("native") == {"acting": "native", "learning": "native", "reason": ""}
+    assert_same_run("native", "python")
 
 
 def test_a_scheduled_clipping_range_is_not_frozen_into_a_recording():
     schedule = "PPOLoss.importance_ratio_clipping=@LinearSchedule()"
     flags = gin_flags("ppo_cartpole.gin", *EPOCHS, schedule)
-    train_here([*flags, "--gin_param=TrainerConfig.record_steps=False"], "python")
-    train_here(flags, "recorded")
-    assert execution("recorded")["learning"] == "recorded"
-    assert_same_run("recorded", "python", tolerance=0)
+    train_here([*flags, PYTHON], "python")
+    train_here(flags, "native")
+    assert execution("native")["learning"] == "native"
+    assert_same_run("native", "python")
 
 
 class Moving(torch.optim.SGD):

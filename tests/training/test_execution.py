@@ -1,5 +1,5 @@
-"""Which steps of the bundled files run from recordings. Both ways give the same results, so
-nothing else would show that a fast path has been lost."""
+"""Which steps of the bundled files run natively. All ways give the same results, so nothing else
+would show that a fast path has been lost."""
 
 from pathlib import Path
 
@@ -13,9 +13,10 @@ from alf_ddp.algorithms import (
     SacAlgorithm,
     Td3Algorithm,
 )
+from alf_ddp.native.program import Program
 from tests.commands import counting_calls, execution, metrics, train_gin
 
-RECORDED, PYTHON = "recorded", "python"
+NATIVE, RECORDED, PYTHON = "native", "recorded", "python"
 SLOTS = 2
 
 
@@ -41,25 +42,27 @@ TABLE = {
     "ac_breakout.gin": (PYTHON, PYTHON, actor_critic(12)),
     "ac_cartpole.gin": (PYTHON, PYTHON, actor_critic(32)),
     "ac_pendulum.gin": (PYTHON, PYTHON, actor_critic(32)),
-    "dqn_breakout.gin": (RECORDED, RECORDED, replay(DqnAlgorithm, 12)),
-    "dqn_cartpole.gin": (RECORDED, RECORDED, replay(DqnAlgorithm)),
+    "dqn_breakout.gin": (NATIVE, NATIVE, replay(DqnAlgorithm, 12)),
+    "dqn_cartpole.gin": (NATIVE, NATIVE, replay(DqnAlgorithm)),
     # The tensors of an update take over 64 MB.
-    "ppo_breakout.gin": (RECORDED, PYTHON, ppo(256, 12)),
-    "ppo_cartpole.gin": (RECORDED, RECORDED, ppo(200)),
-    "ppo_halfcheetah.gin": (RECORDED, RECORDED, ppo(250)),
-    "ppo_lstm_cartpole.gin": (RECORDED, RECORDED, ppo(64 * 8)),
-    "ppo_pendulum.gin": (RECORDED, RECORDED, ppo(250)),
-    "sac_halfcheetah.gin": (RECORDED, RECORDED, replay(SacAlgorithm)),
-    "sac_pendulum.gin": (RECORDED, RECORDED, replay(SacAlgorithm)),
-    "td3_pendulum.gin": (RECORDED, RECORDED, replay(Td3Algorithm, 48)),  # two kinds of update
+    "ppo_breakout.gin": (NATIVE, PYTHON, ppo(256, 12)),
+    "ppo_cartpole.gin": (NATIVE, NATIVE, ppo(200)),
+    "ppo_halfcheetah.gin": (NATIVE, NATIVE, ppo(250)),
+    "ppo_lstm_cartpole.gin": (NATIVE, NATIVE, ppo(64 * 8)),
+    "ppo_pendulum.gin": (NATIVE, NATIVE, ppo(250)),
+    "sac_halfcheetah.gin": (NATIVE, NATIVE, replay(SacAlgorithm)),
+    "sac_pendulum.gin": (NATIVE, NATIVE, replay(SacAlgorithm)),
+    "td3_pendulum.gin": (NATIVE, NATIVE, replay(Td3Algorithm, 48)),  # two kinds of update
 }
 
 
-def verdict(calls, steps):
+def verdict(calls, steps, is_native):
     """A recorded step may run as Python now and then, to be made and to be checked."""
     if calls >= steps:
         return PYTHON
-    return RECORDED if 0 < calls <= steps * 2 / 3 else f"unclear: {calls} calls in {steps} steps"
+    if not 0 < calls <= steps * 2 / 3:
+        return f"unclear: {calls} calls in {steps} steps"
+    return NATIVE if is_native else RECORDED
 
 
 def observe(file, *params, blocks=1):
@@ -67,14 +70,16 @@ def observe(file, *params, blocks=1):
     algorithm, updates, settings = TABLE[file][2]
     short = [f"TrainerConfig.{name}={value}" for name, value in settings.items()]
     short.append(f"create_environment.num_parallel_environments={SLOTS}")
-    with counting_calls(algorithm.rollout_step, algorithm.calc_loss) as calls:
+    with counting_calls(algorithm.rollout_step, algorithm.calc_loss, Program.run) as calls:
         train_gin("run", file, *short, *params)
     last, said = metrics("run")[-1], execution("run")
     assert last["updates"] == updates
-    acting = verdict(calls["rollout_step"], blocks * last["env_steps"] // SLOTS)
-    learning = verdict(calls["calc_loss"], blocks * updates)
+    steps = blocks * last["env_steps"] // SLOTS
+    is_native = calls["run"] >= steps + blocks * updates
+    acting = verdict(calls["rollout_step"], steps, is_native)
+    learning = verdict(calls["calc_loss"], blocks * updates, is_native)
     assert (said["acting"], said["learning"]) == (acting, learning)
-    assert bool(said["reason"]) == (PYTHON in (acting, learning))
+    assert bool(said["reason"]) == ({acting, learning} != {NATIVE})
     line = f"Acting: {acting}. Learning: {learning}."
     assert Path("run/logs/worker-0.log").read_text().count(line) == 1
     return acting, learning
@@ -95,9 +100,13 @@ def test_without_record_steps_every_step_runs_as_python(file):
     assert observe(file, "TrainerConfig.record_steps=False") == (PYTHON, PYTHON)
 
 
+def test_without_native_code_the_steps_are_recorded():
+    assert observe("ppo_cartpole.gin", "TrainerConfig.native=False") == (RECORDED,) * 2
+
+
 @pytest.mark.parametrize("file", ["ppo_cartpole.gin", "td3_pendulum.gin"])
-def test_exact_mode_is_recorded(file):
-    assert observe(file, "TrainerConfig.exact_blocks=2", blocks=2) == (RECORDED, RECORDED)
+def test_exact_mode_is_native(file):
+    assert observe(file, "TrainerConfig.exact_blocks=2", blocks=2) == (NATIVE, NATIVE)
 
 
 @pytest.mark.parametrize(
@@ -107,5 +116,5 @@ def test_exact_mode_is_recorded(file):
         "PPOLoss.importance_ratio_clipping=@LinearSchedule()",
     ],
 )
-def test_the_noise_scale_and_schedules_are_recorded(param):
-    assert observe("ppo_cartpole.gin", param) == (RECORDED, RECORDED)
+def test_the_noise_scale_and_schedules_are_native(param):
+    assert observe("ppo_cartpole.gin", param) == (NATIVE, NATIVE)

@@ -107,7 +107,7 @@ def test_an_off_policy_algorithm_learns_from_what_its_preprocess_experience_give
     train_briefly(toys(), ctor=Doubled, record_steps=True)
     train_briefly(toys(options={"reward_scale": 2}), "scaled", DqnAlgorithm)
     assert_same_run("run", "scaled", 0)
-    assert execution("run")["learning"] == "recorded"
+    assert execution("run")["learning"] == "native"
 
 
 def test_statistics_taken_there_are_global_even_where_a_worker_has_no_member():
