@@ -13,9 +13,11 @@ from pathlib import Path
 
 # By name: the iterations that are not timed and those that are, and the workers and threads to try.
 CASES = {
-    "ac_breakout": (2, 10, [(1, 1), (1, 2), (2, 1)]),
+    "ac_breakout": (3, 6, [(1, 2), (2, 1)]),
     "ac_cartpole": (10, 60, [(1, 1)]),
-    "sac_pendulum": (150, 50, [(1, 1)]),
+    "ppo_cartpole": (10, 60, [(1, 1)]),
+    "dqn_cartpole": (100, 500, [(1, 1)]),
+    "sac_pendulum": (150, 150, [(1, 1)]),
 }
 
 

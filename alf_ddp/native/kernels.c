@@ -17,7 +17,7 @@ enum { FLOAT32, FLOAT64, INT64, INT32, UINT8, BOOL };
 enum { SUM, ARGMAX, ARGMIN, MAX, MIN };
 enum { GATHER, SCATTER, SCATTER_ADD };
 enum { WORDS = 20 };  // of an instruction
-enum { LEAST_FOR_THREADS = 6000000 };  // multiplications in a call; for fewer, waking them costs more
+enum { LEAST_FOR_THREADS = 6000000 };  // multiplications in a call; below, waking them costs more
 
 typedef struct {
   I kind, type, source_type;
@@ -286,7 +286,8 @@ static I lead_instructions(Team *team, const void *first, I count) {
       if (OF_ANY(index, type)((const Index *)words)) return 1;
     } else {
       const Product *p = (const Product *)words;
-      in_parts(team, p->by_dots ? OF_FLOATS(dots, type) : OF_FLOATS(tiles, type), p, cost(p) >= 200000);
+      Work *work = p->by_dots ? OF_FLOATS(dots, type) : OF_FLOATS(tiles, type);
+      in_parts(team, work, p, cost(p) >= 200000);
     }
   }
   return 0;

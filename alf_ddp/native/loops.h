@@ -13,12 +13,12 @@ static void TYPED(map)(const void *arguments, I part, I parts) {
     T *out = (T *)p->out + start, *in[3];
     for (int j = 0; j < 3; j++)
       in[j] = p->scalars >> j & 1 || !p->inputs[j] ? repeated[j] : (T *)p->inputs[j] + start;
-#define LOOP(name, value)                         \
-  case MAP_##name:                                \
+#define LOOP(name, value)                              \
+  case MAP_##name:                                     \
     _Pragma("omp simd") for (I i = 0; i < size; i++) { \
-      T a = in[0][i], b = in[1][i], c = in[2][i]; \
-      out[i] = value;                             \
-    }                                             \
+      T a = in[0][i], b = in[1][i], c = in[2][i];      \
+      out[i] = value;                                  \
+    }                                                  \
     break;
     switch (p->function) {
       FOR_ANY_TYPE(LOOP)

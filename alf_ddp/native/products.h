@@ -31,8 +31,8 @@ typedef struct {
 } Region;
 
 static Region region(const Product *p, I rows, I columns, I part, I parts) {
-  if (p->n > p->m && !p->overlap)
-    return (Region){0, p->m, edge(p->n, columns, part, parts), edge(p->n, columns, part + 1, parts)};
+  I first = edge(p->n, columns, part, parts), last = edge(p->n, columns, part + 1, parts);
+  if (p->n > p->m && !p->overlap) return (Region){0, p->m, first, last};
   I unit = p->overlap ? p->overlap : rows;
   return (Region){edge(p->m, unit, part, parts), edge(p->m, unit, part + 1, parts), 0, p->n};
 }
@@ -79,7 +79,8 @@ static void TYPED(pack)(T *panel, const T *b, const I *rows, I depth, const I *c
             next[j] = TYPED(zip)(now[j / 2], now[(j + LANES) / 2], j % 2);
           UNROLLED for (I j = 0; j < LANES; j++) now[j] = next[j];
         }
-        UNROLLED for (I j = 0; j < LANES; j++) *(VECTOR *)(panel + (k + j) * WIDTH + first) = now[j];
+        UNROLLED for (I j = 0; j < LANES; j++)
+          *(VECTOR *)(panel + (k + j) * WIDTH + first) = now[j];
       }
   }
   for (; k < depth; k++)
