@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 from alf_ddp.adaptive.iterator import TRAIN, AdaptiveIterator, Limits
 from alf_ddp.adaptive.position import Cursor, LocalBatch
 from alf_ddp.distributed.collectives import rank, share, world_size
-from alf_ddp.distributed.processes import STOP_SIGNALS, die_with_parent, start_method
+from alf_ddp.distributed.processes import STOP_SIGNALS, start_helper, start_method
 from alf_ddp.errors import InputError, check_constructor, check_flag, check_integer
 from alf_ddp.randomness import derive_seed, global_generators_kept, seed_global_generators
 
@@ -239,7 +239,7 @@ def _unchanged(batch: Any) -> Any:
 
 def _start_loader(_: int) -> None:
     """A scheduler signals all processes, and a loader that died would fail the last save."""
-    die_with_parent()
+    start_helper()
     if not hasattr(signal, "sigwaitinfo"):  # macOS names no sender, and the parent's is SIGTERM
         for number in set(STOP_SIGNALS) - {signal.SIGTERM}:
             signal.signal(number, signal.SIG_IGN)

@@ -1,5 +1,6 @@
 """How a process ends: when a signal asks it to, and when its parent dies."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -63,6 +64,12 @@ def deferred_signals() -> Iterator[StopRequest]:
 def start_method() -> str:
     """For helper processes. A fork starts at once, but macOS's libraries do not survive one."""
     return "spawn" if sys.platform == "darwin" else "fork"
+
+
+def start_helper() -> None:
+    """The first call of a process that was started with `start_method`."""
+    gc.freeze()  # the parent's garbage may own threads, which a fork would abort on joining
+    die_with_parent()
 
 
 def die_with_parent() -> None:

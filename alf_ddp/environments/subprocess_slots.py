@@ -19,8 +19,8 @@ from alf_ddp.distributed.pickling import serialize
 from alf_ddp.distributed.processes import (
     STOP_SIGNALS,
     describe_exit,
-    die_with_parent,
     exit_now,
+    start_helper,
     start_method,
 )
 from alf_ddp.environments.global_state import GlobalState, serialize_with_gin
@@ -65,7 +65,7 @@ def _open_anew(state: bytes, open_slots: bytes, slots: range) -> Slots:
 
 
 def _serve(open_slots: Callable[[range], Slots], slots: range, pipe: Connection) -> None:
-    die_with_parent()
+    start_helper()
     for number in STOP_SIGNALS:
         # The worker finishes its iteration first. SIG_IGN would pass on to a simulator's process.
         signal.signal(number, lambda *_: None)

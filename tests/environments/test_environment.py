@@ -1,3 +1,5 @@
+import gc
+import os
 import sys
 from contextlib import closing
 from functools import partial
@@ -107,6 +109,26 @@ def test_subprocesses_give_the_same_steps_and_are_gone_after_closing():
     torch.testing.assert_close(there[0], here[0], rtol=0, atol=0)
     assert there[1] == here[1] != []
     assert psutil.Process().children() == before
+
+
+class OfOneProcess:
+    """Like a process group or an emulator's threads, which no fork may clean up."""
+
+    def __init__(self):
+        self.process, self.cycle = os.getpid(), self
+
+    def __del__(self):
+        if os.getpid() != self.process:
+            os._exit(3)
+
+
+def test_subprocesses_leave_the_garbage_of_their_parent_alone():
+    collecting = partial(gymnasium.wrappers.TransformReward, func=lambda _: 0 * gc.collect())
+    recipe = create_environment(None, 1, Counter, wrappers=[collecting], slots_per_process=1)
+    held = [OfOneProcess()]
+    gc.collect()  # makes it old, so that only a full collection finds it
+    held.clear()
+    assert play(recipe, 1)[0].reward.tolist() == [[0], [0]]
 
 
 def test_subprocesses_have_their_own_repeatable_global_generators():
