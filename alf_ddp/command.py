@@ -1,11 +1,13 @@
 """What the commands share: flags, help, and the way that errors become exit statuses."""
 
+import gc
 import os
 import re
 import signal
 import sys
 import textwrap
 from collections.abc import Callable, Sequence
+from importlib import import_module
 
 from absl import flags
 
@@ -42,6 +44,15 @@ def find_users_modules() -> None:
     """Lets the console script import from the current folder, as `python -m` can."""
     if "" not in sys.path and os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
+
+
+def import_torch() -> None:
+    """Out of the garbage collector's sight, which saves a third of a command's start and end."""
+    if "torch" not in sys.modules:
+        gc.disable()
+        import_module("torch")
+        gc.freeze()
+        gc.enable()
 
 
 def _parse(values: flags.FlagValues, argv: Sequence[str]) -> list[str]:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from absl import flags
 
-from alf_ddp.command import find_users_modules, require_root_dir, run_command
+from alf_ddp.command import find_users_modules, import_torch, require_root_dir, run_command
 from alf_ddp.errors import InputError, printable
 
 _FLAGS = flags.FlagValues()
@@ -23,6 +23,7 @@ def _export(arguments: list[str]) -> None:
     find_users_modules()
 
     # Imported late, so that --help and a wrong flag do not wait for torch.
+    import_torch()
     from alf_ddp.policies import load_policy
 
     signature = load_policy(_FLAGS.root_dir).export(_FLAGS.output)

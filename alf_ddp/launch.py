@@ -10,7 +10,7 @@ from pathlib import Path
 
 from absl import flags
 
-from alf_ddp.command import run_command
+from alf_ddp.command import import_torch, run_command
 from alf_ddp.errors import (
     MOST_PROCESSES,
     InputError,
@@ -48,6 +48,7 @@ def _launch(command: Sequence[str], _: list[str]) -> None:
     if _FLAGS.threads_per_worker is not None:
         check_integer("--threads_per_worker", _FLAGS.threads_per_worker, 1, MOST_PROCESSES)
 
+    import_torch()
     from alf_ddp.adaptive.workers import launch_script
 
     settings = _FLAGS.threads_per_worker, _FLAGS.collective_timeout, _FLAGS.max_restarts
@@ -64,3 +65,5 @@ def main(argv: Sequence[str]) -> int:
 
 if __name__ == "__main__":
     sys.exit(main(sys.argv[1:]))
+if __name__ == "__mp_main__":  # in a worker, before all else
+    import_torch()

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from absl import flags
 
-from alf_ddp.command import find_users_modules, run_command
+from alf_ddp.command import find_users_modules, import_torch, run_command
 from alf_ddp.errors import InputError
 
 _BUNDLED = sorted(path.name for path in Path(__file__).parent.glob("configs/*_*.gin"))
@@ -75,6 +75,7 @@ def _train(arguments: list[str]) -> None:
         os.environ.setdefault("GOMP_SPINCOUNT", "1000")
 
     # Imported late, so that --help and a wrong flag do not wait for torch.
+    import_torch()
     from alf_ddp.distributed.hardware import workers_for_mode
     from alf_ddp.distributed.leaving import noting_failure
     from alf_ddp.settings.gin_run import train_from_gin
@@ -102,3 +103,5 @@ def main(argv: Sequence[str]) -> int:
 
 if __name__ == "__main__":
     sys.exit(main(sys.argv[1:]))
+if __name__ == "__mp_main__":  # in a worker, before all else
+    import_torch()

@@ -152,8 +152,6 @@ class Faulty(gymnasium.Wrapper):
                 time.sleep(600)
             if self._fault == "crash":
                 os.kill(os.getpid(), signal.SIGKILL)
-            if self._fault == "nan":
-                reward = float("nan")
         return observation, reward, *rest
 
 

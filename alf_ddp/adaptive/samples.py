@@ -239,12 +239,13 @@ def _unchanged(batch: Any) -> Any:
 
 def _start_loader(_: int) -> None:
     """A scheduler signals all processes, and a loader that died would fail the last save."""
+    if knows_sender := hasattr(signal, "sigwaitinfo"):
+        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # for the threads to come too
     start_helper()
-    if not hasattr(signal, "sigwaitinfo"):  # macOS names no sender, and the parent's is SIGTERM
+    if not knows_sender:  # macOS, where the parent's is taken to be SIGTERM
         for number in set(STOP_SIGNALS) - {signal.SIGTERM}:
             signal.signal(number, signal.SIG_IGN)
         return
-    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
 
     def obey_parent_alone() -> None:
         while signal.sigwaitinfo(STOP_SIGNALS).si_pid != os.getppid():

@@ -107,7 +107,8 @@ def separated(nest: Any, sizes: Sequence[int], dim: int = 0) -> list[Any]:
     """Undoes `joined`, into new memory, since a kernel's bits can depend on alignment."""
     if not (tensors := tensors_in(nest)):
         return [nest] * len(sizes)
-    columns = [torch.split_with_sizes_copy(tensor, sizes, dim) for tensor in tensors]
+    split: Any = torch.split_with_sizes_copy  # its stub knows only the form with `out`
+    columns = [split(tensor, sizes, dim) for tensor in tensors]
     return [with_tensors(nest, parts) for parts in zip(*columns, strict=True)]
 
 

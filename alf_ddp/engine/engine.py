@@ -45,7 +45,7 @@ class Engine:
         algorithm: on the environment's device.
         threads: how many blocks may run side by side.
         folder: where the batch sizes are written.
-        was_native: as for `Execution`.
+        was_native, others_lack: as for `Execution`.
 
     Attributes:
         restarted: the rows of the slots whose open episodes `resume` could not bring back.
@@ -60,10 +60,11 @@ class Engine:
         threads: int = 1,
         folder: Path | None = None,
         was_native: Sequence[str] | None = None,
+        others_lack: str | None = None,
     ) -> None:
         self.algorithm, self.environment, self.plan = algorithm, environment, plan
         self.summaries = summaries = Summaries()
-        self.execution = execution = Execution(algorithm, plan, summaries, was_native)
+        self.execution = execution = Execution(algorithm, plan, summaries, was_native, others_lack)
         self.optimizers = Optimizers(algorithm, algorithm.parameter_groups(), summaries)
         if plan.partition_optimizer:
             self.optimizers.partition(plan.reduce_scatter_gradients, exact=plan.exact_blocks > 0)

@@ -17,7 +17,6 @@ from alf_ddp.algorithms.base import (
     learns_through_unroll,
 )
 from alf_ddp.distributed.blocks import block_index, run_alone
-from alf_ddp.distributed.collectives import all_gather
 from alf_ddp.distributed.summaries import Entry, Summaries, entry
 from alf_ddp.engine.plan import Plan
 from alf_ddp.errors import InputError, describe
@@ -46,6 +45,7 @@ class Execution:
 
     Args:
         was_native: for a run that is resumed, its `native_parts`.
+        others_lack: the `compiler_lack` of another worker.
 
     Attributes:
         is_marked: all code in the algorithm's steps is marked `@recordable`.
@@ -60,6 +60,7 @@ class Execution:
         plan: Plan,
         summaries: Summaries,
         was_native: Sequence[str] | None = None,
+        others_lack: str | None = None,
     ) -> None:
         self._algorithm, self._plan, self._summaries = algorithm, plan, summaries
         self._recorded: dict[str, Recorded] = {}
@@ -85,7 +86,7 @@ class Execution:
         self.is_large = sum(p.numel() for p in algorithm.parameters()) >= _LARGE
         self._is_kept = was_native is not None and plan.native is None
         self._native_parts = list(was_native or () if self._is_kept else _NATIVE_PARTS)
-        self._not_native = self._find_why_not_native()
+        self._not_native = self._find_why_not_native(others_lack)
         self.is_native = self._not_native is None
         self.around_kernels: Any = (
             LargeProducts if self.is_native and self.is_large else nullcontext
@@ -96,7 +97,7 @@ class Execution:
         parts = self._native_parts if self.is_native or self._is_kept else []
         return [x for x in parts if not (x in self._recorded and self._recorded[x].refusal)]
 
-    def _find_why_not_native(self) -> str | None:
+    def _find_why_not_native(self, others_lack: str | None) -> str | None:
         """An empty text where there is nothing to gain."""
         plan = self._plan
         is_possible = plan.record_steps and self.is_marked and first_weight(self._algorithm).is_cpu
@@ -106,12 +107,7 @@ class Execution:
             return "TrainerConfig.native is off"
         if not self._native_parts:
             return "the run began without native code; to change that, set TrainerConfig.native"
-        try:
-            library()
-            mine = None
-        except Unavailable as error:
-            mine = str(error)
-        reason = next(filter(None, all_gather(mine, "the other workers' compilers")), None)
+        reason = others_lack or compiler_lack()
         if reason and self._is_kept and plan.exact_blocks:
             raise InputError(
                 f"The run began with native code, and {reason}, so it cannot go on exactly. To go "
@@ -180,6 +176,15 @@ class Execution:
                 ways[kind] = "compiled" if self._plan.compile else played
             reasons.append(each.refusal or each.too_large or each.lack)
         return ways | {"reason": "; ".join(filter(None, [*reasons, self._not_native]))}
+
+
+def compiler_lack() -> str | None:
+    """Why this process has no native library; None if it has."""
+    try:
+        library()
+    except Unavailable as error:
+        return str(error)
+    return None
 
 
 def _networks(module: nn.Module) -> list[nn.Module]:

@@ -1,6 +1,8 @@
 """A worker's slots as an algorithm meets them: tensors in, a `TimeStep` out."""
 
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -21,6 +23,7 @@ from alf_ddp.torch_internals import tree_map
 from alf_ddp.transfers import fetch, send
 
 _FLOATS = {torch.float32: np.float32, torch.float64: np.float64}
+_CLOSE_SECONDS = 3
 
 
 class Environment:
@@ -174,3 +177,21 @@ class Environment:
 
 def _joined(parts: Sequence[TimeStep]) -> TimeStep:
     return map_fields(partial(map_leaves, lambda *tensors: torch.cat(tensors)), *parts)
+
+
+@contextmanager
+def closing_environment(environment: Environment) -> Iterator[None]:
+    """After a failure, a simulator that will not close must not hide or delay the error."""
+
+    def try_to_close() -> None:
+        with suppress(Exception):
+            environment.close()
+
+    try:
+        yield
+    except BaseException:
+        closer = threading.Thread(target=try_to_close, daemon=True)
+        closer.start()
+        closer.join(_CLOSE_SECONDS)
+        raise
+    environment.close()

@@ -1,7 +1,7 @@
 """Rebuilds a run's algorithm and environment from its folder."""
 
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from alf_ddp import run_folder
 from alf_ddp.algorithms import Algorithm
 from alf_ddp.environments import EnvironmentRecipe
 from alf_ddp.environments.batched import open_environment
+from alf_ddp.environments.environment import closing_environment
 from alf_ddp.errors import InputError, printable
 from alf_ddp.randomness import global_generators_kept
 from alf_ddp.settings import gin_names
@@ -73,7 +74,7 @@ class StoredRun:
             as_bad_input("The environment cannot be made"),
         ):
             environment = open_environment(recipe, self.seed, range(1), evaluation={})
-        with closing(environment):
+        with closing_environment(environment):
             return environment.observation_space, environment.action_space
 
     def algorithm(self, spaces: Spaces, ctor: Callable[..., Algorithm] | None) -> Algorithm:

@@ -1,6 +1,6 @@
 """Tries a run's parts together, to find bad input before the run has a folder or workers."""
 
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -83,10 +83,16 @@ def _open(
     open_first = partial(open_environment, replace(recipe, overlap=False), seed)
     are_separate = not (recipe.batched or is_native_atari(recipe))
     count = 2 if are_separate and recipe.num_parallel_environments > workers else 1
-    environment = stack.enter_context(closing(open_first(range(count), *place)))
+    environment = open_first(range(count), *place)
+    stack.callback(_try_to_close, environment)
     if are_separate and config.evaluate and count == 1:
         open_first(range(1), evaluation={}).close()
     return environment
+
+
+def _try_to_close(environment: Environment) -> None:
+    with suppress(Exception):  # it may follow from a step that failed, which the run will show
+        environment.close()
 
 
 def _try_a_step(environment: Environment) -> None:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
@@ -17,6 +17,7 @@ from alf_ddp.distributed.processes import StopRequest
 from alf_ddp.engine.engine import Engine
 from alf_ddp.environments import EnvironmentRecipe
 from alf_ddp.environments.batched import open_environment
+from alf_ddp.environments.environment import closing_environment
 from alf_ddp.environments.loaders import Env
 from alf_ddp.environments.recipe import is_native_atari
 from alf_ddp.environments.slots import Episode
@@ -98,7 +99,7 @@ def play_episodes(
         environment = open_environment(
             recipe, seed, slots, like.device, like.dtype, evaluation=wrapper_state
         )
-        with closing(environment):
+        with closing_environment(environment):
             rollout = Rollout(seed, slots, initial_state(algorithm, len(slots)))
             rollout.move_to(0, environment.reset(), rollout.initial_state)
             with context(noise=rollout.noise):

@@ -3,9 +3,8 @@
 import logging
 import math
 import shlex
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,9 +21,10 @@ from alf_ddp.distributed.processes import StopRequest, deferred_signals
 from alf_ddp.distributed.stopwatch import stopwatch
 from alf_ddp.engine.engine import Engine
 from alf_ddp.engine.exact import repeatable_kernels, without_global_draws
+from alf_ddp.engine.execution import compiler_lack
 from alf_ddp.environments import EnvironmentRecipe
 from alf_ddp.environments.batched import open_environment
-from alf_ddp.environments.environment import Environment
+from alf_ddp.environments.environment import Environment, closing_environment
 from alf_ddp.environments.global_state import GlobalState
 from alf_ddp.errors import InputError, Interrupted, TrainingError, describe
 from alf_ddp.networks.observation_format import Reading
@@ -46,7 +46,6 @@ from alf_ddp.training.trainer import Horizon, RunResult, find_horizon, run_loop,
 
 _log = logging.getLogger(__name__)
 
-_CLOSE_SECONDS = 3
 _SET_UP_SECONDS = 15  # how uneven set-up may be, even with a shorter collective timeout
 
 Settings = tuple[TrainerConfig, EnvironmentRecipe]
@@ -134,12 +133,13 @@ def _train(job: Job, stop: StopRequest, stack: ExitStack) -> RunResult:
         seed_global_generators(job.seed, "environments", slots.start)
         dtype, is_exact = getattr(torch, config.dtype), config.exact_blocks > 0
         environment = open_environment(recipe, job.seed, slots, device, dtype, exact=is_exact)
-        stack.enter_context(_closing_environment(environment))
+        stack.enter_context(closing_environment(environment))
     stack.enter_context(repeatable_kernels(device, is_exact))
+    lack = _others_compiler_lack(config, device)
     # Playing episodes again, and starting a compiler, take times that differ between workers.
     limit = math.inf if checkpoint or config.compile else patience
     with patiently("the other workers to get ready", limit):
-        engine, reading = _ready_engine(job, config, environment, saved)
+        engine, reading = _ready_engine(job, config, environment, saved, lack)
         stack.enter_context(closing(engine))
     if job.use_ddp:
         engine.distribute()
@@ -182,8 +182,21 @@ def _train(job: Job, stop: StopRequest, stack: ExitStack) -> RunResult:
     )
 
 
+def _others_compiler_lack(config: TrainerConfig, device: torch.device) -> str | None:
+    """All workers must round alike, so none is native if one cannot be."""
+    may_be_native = device.type == "cpu" and config.record_steps and config.native is not False
+    if collectives.world_size() == 1 or not may_be_native:
+        return None
+    lacks = collectives.on_each_worker("the other workers' compilers", compiler_lack, InputError)
+    return next(filter(None, lacks), None)
+
+
 def _ready_engine(
-    job: Job, config: TrainerConfig, environment: Environment, saved: SavedRun | None
+    job: Job,
+    config: TrainerConfig,
+    environment: Environment,
+    saved: SavedRun | None,
+    lack: str | None,
 ) -> tuple[Engine, Reading]:
     spaces = environment.observation_space, environment.action_space
     rules = job.description.observation_rules
@@ -196,7 +209,7 @@ def _ready_engine(
     algorithm.to(environment.device)
     seed_global_generators(job.seed, "training", environment.slots.start)
     with without_global_draws(environment.device) if config.exact_blocks else nullcontext():
-        options = job.threads, job.folder, saved.was_native if saved else None
+        options = job.threads, job.folder, saved.was_native if saved else None, lack
         engine = Engine(algorithm, environment, plan, job.seed, *options)
         saved.load_engine(engine) if saved else engine.start()
     if saved:
@@ -277,24 +290,6 @@ def _open_folder(job: Job, engine: Engine, saved: SavedRun | None, horizon: Hori
     lengths = saved.reporter_state["files"] if saved else None
     histograms = engine.plan.summarize_grads_and_vars
     return RunWriter(folder, engine.algorithm, engine.environment, histograms, lengths)
-
-
-@contextmanager
-def _closing_environment(environment: Environment) -> Iterator[None]:
-    """After a failure, a simulator that will not close must not hide or delay the error."""
-
-    def try_to_close() -> None:
-        with suppress(Exception):
-            environment.close()
-
-    try:
-        yield
-    except BaseException:
-        closer = threading.Thread(target=try_to_close, daemon=True)
-        closer.start()
-        closer.join(_CLOSE_SECONDS)
-        raise
-    environment.close()
 
 
 def _warn_of_settings(config: TrainerConfig) -> None:

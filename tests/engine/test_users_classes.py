@@ -114,7 +114,8 @@ def test_a_changing_attribute_is_named_once_and_the_run_is_that_of_python(read, 
     assert_the_run_of_python(annealed(read))
     assert (execution("run")["acting"], execution("run")["learning"]) == ("native", "python")
     assert f"reads Annealed.{name}, which changes" in execution("run")["reason"]
-    (warning,) = [x for x in capsys.readouterr().err.splitlines() if x.startswith("warning")]
+    last_run = capsys.readouterr().err.rpartition("Training into")[2]
+    (warning,) = [x for x in last_run.splitlines() if x.startswith("warning")]
     assert f"Annealed.{name}" in warning
 
 

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import time
 from functools import partial
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import pytest
 from alf_ddp.distributed.collectives import rank
 from alf_ddp.native import library
 from alf_ddp.train import main
+from alf_ddp.training import worker
 from tests.commands import assert_same_run, execution, gin_flags, train_here
 from tests.training.test_equivalence import FLAGS, REPLAY
 from tests.workers import in_workers
@@ -57,6 +59,17 @@ def test_if_one_worker_lacks_a_compiler_none_uses_one():
     in_workers(job, 2)
     train_here([*SAVING, EXACT, OFF], "played")
     assert_same_run("run", "played", tolerance=0)
+
+
+def test_a_worker_may_be_slow_to_build_its_algorithm_and_its_library():
+    def job():
+        for name in "compiler_lack", "build_algorithm":
+            quick = getattr(worker, name)
+            setattr(worker, name, lambda *args, f=quick: time.sleep(0.5 * rank()) or f(*args))
+        train_here([*SAVING, "--gin_param=TrainerConfig.num_iterations=3"], "run")
+
+    in_workers(job, 2, timeout=20)
+    assert execution("run") == NATIVE
 
 
 @pytest.mark.parametrize(("first", "way"), [([], "native"), ([OFF], "recorded")])

@@ -95,13 +95,13 @@ def test_sampled_actions_differ_and_repeat_with_their_seed(runs):
 
 
 def test_an_observation_or_environment_that_does_not_fit_is_refused(runs):
-    with pytest.raises(InputError, match=r"it has the shape \(4,\)"):
+    with pytest.raises(InputError, match=r"observation has the shape \(4,\)"):
         load_policy(runs / "lstm").act(np.zeros(4))
     with pytest.raises(InputError, match="The state is not that of 1"):
         load_policy(runs / "lstm").act(np.zeros(2), load_policy(runs / "lstm").initial_state(2))
     with pytest.raises(InputError, match="out of range"):
         load_policy(runs / "dials").act([0, 3])
-    with pytest.raises(InputError, match="its values are not uint8"):
+    with pytest.raises(InputError, match="does not fit the type uint8"):
         load_policy(runs / "breakout").act(np.full((4, 84, 84), 0.9))
     with pytest.raises(InputError, match="was trained on Box"):
         load_policy(runs / "lstm", environment=create_environment("CartPole-v1")).evaluate()

@@ -145,7 +145,7 @@ def test_what_cannot_be_repeated_stays_python_and_says_why(function, reason):
     for _ in range(40):
         holder.step(torch.ones(2))
     assert holder.calls() == 40
-    assert reason in holder.step.refusal
+    assert reason in (holder.step.refusal or holder.step.too_large)
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from tests.commands import (
     ROOT,
     assert_same_run,
     episodes,
+    execution,
     gin_flags,
     metrics,
     same_pendulum,
@@ -68,6 +69,8 @@ def assert_resumes(stored, workers):
     # Starting again from the beginning would give the same results.
     starts = [(start["workers"], start["iteration"]) for start in read("run/run.json")["starts"]]
     assert starts == [(facts(stored)["workers"], 0), (workers, facts(stored)["iteration"])]
+    if stored.parent.name == "bf843a4":  # which had no native code, so its rounding is torch's
+        assert "native" not in execution("run").values()
 
 
 def test_the_data_of_the_first_release_is_all_found():

@@ -85,7 +85,7 @@ class MovingSettings(Optimizer):
 def test_an_optimizer_that_moves_the_parameters_is_not_recorded_past():
     ctor = partial(PPOAlgorithm, optimizer=MovingSettings())
     for folder, on in [("run", True), ("python", False)]:
-        config = TrainerConfig(algorithm_ctor=ctor, num_iterations=4, record_steps=on)
+        config = TrainerConfig(algorithm_ctor=ctor, num_iterations=4, record_steps=on, native=False)
         train(config, CARTPOLE, folder, device="cpu")
     assert "does not stay in its memory" in execution("run")["reason"]
     assert_same_run("run", "python", tolerance=0)

@@ -54,12 +54,13 @@ PUCKS = {"env_load_fn": Pucks, "batched": True}
 )
 def test_the_host_waits_for_the_device_only_to_fetch_actions(kind, options, waits, monkeypatch):
     seen, numpy = Counter(), torch.Tensor.numpy
+    is_started = False  # until then, what is fetched are the faults of the first observations
 
     def fetched(tensor, force=False):
         if not (tensor.is_meta and force):
             return numpy(tensor, force=force)
         seen["waits"] += 1
-        return numpy(torch.ones(tensor.shape, dtype=tensor.dtype))
+        return numpy(torch.full(tensor.shape, is_started, dtype=tensor.dtype))
 
     monkeypatch.setattr(torch.Tensor, "numpy", fetched)
     optimizers = sys.modules["torch.optim.optimizer"]
@@ -70,6 +71,7 @@ def test_the_host_waits_for_the_device_only_to_fetch_actions(kind, options, wait
     ctor = partial(kind, optimizer=CLIPPED)
     engine = start_engine(ctor, recipe, "meta", unroll_length=UNROLL, record_steps=False)
     seen.clear()
+    is_started = True
     with engine.running():
         for _ in range(4):
             engine.train_iter(UNROLL)

@@ -251,8 +251,13 @@ def test_what_goes_wrong_in_a_block_ends_the_run_and_its_threads(action, error, 
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("block-")]
 
 
+class NeverRepeats(gymnasium.ObservationWrapper):
+    def observation(self, observation):
+        return observation + np.random.default_rng().normal(0, 0.01, 4).astype(np.float32)
+
+
 def test_episodes_that_cannot_be_brought_back_are_refused_on_every_worker():
-    run = partial(train_with, wrappers=[gymnasium.wrappers.NormalizeObservation])
+    run = partial(train_with, wrappers=[NeverRepeats])
     run(num_iterations=20)
     for error in outcomes(partial(run, num_iterations=21), 2):
         assert isinstance(error, InputError)

@@ -20,7 +20,6 @@ from alf_ddp.environments import create_environment
 from alf_ddp.storage import writer
 from alf_ddp.training import TrainerConfig, train
 from tests.commands import TRAIN, Command, episodes, gin_flags, metrics, torchrun, weights
-from tests.envs import Faulty
 from tests.workers import in_workers
 
 SOON = 30
@@ -147,6 +146,13 @@ class Meddling(ActorCriticAlgorithm):
         self.critic.head.bias.data += 1e-6 * dist.get_rank()
 
 
+class NotANumber(ActorCriticAlgorithm):
+    def preprocess_experience(self, experience):
+        if self.num_updates == 2 and dist.get_rank() == 1:
+            experience = experience._replace(reward=experience.reward * torch.nan)
+        return super().preprocess_experience(experience)
+
+
 class Bypassing(ActorCriticAlgorithm):
     unroll = ActorCriticAlgorithm.unroll.__wrapped__
 
@@ -159,20 +165,14 @@ class Noisy(ActorCriticAlgorithm):
 
 def go_wrong_in_step(root):
     """Faults that leave the workers in step, so that one job can try them all."""
-    cases = {
-        "nan": (ActorCriticAlgorithm, [partial(Faulty, fault="nan")]),
-        "meddling": (Meddling, []),
-        "bypassing": (Bypassing, []),
-        "noisy": (Noisy, []),
-    }
+    cases = {"nan": NotANumber, "meddling": Meddling, "bypassing": Bypassing, "noisy": Noisy}
     errors = {}
-    for name, (algorithm, wrappers) in cases.items():
+    for name, algorithm in cases.items():
         config = TrainerConfig(
             algorithm_ctor=algorithm, num_iterations=4, summary_interval=1, checkpoint_interval=1
         )
-        recipe = create_environment("CartPole-v1", 4, wrappers=wrappers)
         try:
-            train(config, recipe, root / name, device="cpu")
+            train(config, create_environment("CartPole-v1", 4), root / name, device="cpu")
         except TrainingError as error:
             errors[name] = str(error)
     return errors

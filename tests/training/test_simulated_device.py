@@ -223,7 +223,7 @@ def test_updates_of_several_unrolls_equal_those_on_the_cpu(settings, base, updat
 
 
 def test_checking_gradients_on_the_device_changes_no_bit():
-    command(sac(), "at_once", "cpu")
+    command([*sac(), "--gin_param=TrainerConfig.native=False"], "at_once", "cpu")
     on_device(partial(command, sac()), "later")
     assert_same_run("later", "at_once", tolerance=0)
 

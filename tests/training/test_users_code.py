@@ -105,7 +105,7 @@ class Standardized(DqnAlgorithm):
 
 def test_an_off_policy_algorithm_learns_from_what_its_preprocess_experience_gives():
     train_briefly(toys(), ctor=Doubled, record_steps=True)
-    train_briefly(toys(options={"reward_scale": 2}), "scaled", DqnAlgorithm)
+    train_briefly(toys(options={"reward_scale": 2}), "scaled", DqnAlgorithm, record_steps=True)
     assert_same_run("run", "scaled", 0)
     assert execution("run")["learning"] == "native"
 
