@@ -6,6 +6,7 @@ be put aside: a block that needs all blocks' values waits in `together`, and the
 next. No other file knows of that waiting.
 """
 
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -14,7 +15,7 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
-from greenlet import greenlet
+from greenlet import getcurrent, greenlet
 from torch import Tensor
 
 from alf_ddp.distributed.collectives import all_sum, rank, share, world_size
@@ -27,6 +28,7 @@ R = TypeVar("R")
 Context = Callable[[], AbstractContextManager[object]]
 
 _current: ContextVar["_Call | None"] = ContextVar("block", default=None)
+_local = threading.local()  # a greenlet belongs to one thread
 
 
 class _Stop(NamedTuple):
@@ -132,14 +134,18 @@ class _Call:
         self._stack: greenlet | None = None
 
     def start(self, is_alone: bool) -> _Stop:
-        self.is_alone, self._stack = is_alone, greenlet(self._run)
-        self._stack.gr_context = self._context
-        return cast(_Stop, self._stack.switch())
+        if idle := vars(_local).setdefault("idle", []):
+            self._stack = idle.pop()
+            self._stack.parent = getcurrent()
+        else:
+            self._stack = greenlet(_serve)
+            self._stack.switch()
+        self.is_alone, self._stack.gr_context = is_alone, self._context
+        return self._switch(self._run)
 
     def resume(self, reply: Any) -> _Stop:
-        assert self._stack is not None
         self.is_alone = True
-        return cast(_Stop, self._stack.switch(reply))
+        return self._switch(reply)
 
     def cancel(self) -> None:
         if self._stack:  # it has started, and not ended
@@ -159,13 +165,28 @@ class _Call:
                 stack.enter_context(context())
             return self._stack.parent.switch(stop)
 
-    def _run(self) -> _Stop:
+    def _switch(self, value: Any) -> _Stop:
+        assert self._stack is not None
+        if stop := self._stack.switch(value):
+            return cast(_Stop, stop)
+        self._stack.gr_context = None
+        _local.idle.append(self._stack)
+        self._stack = None
+        return _Stop("the end", value=self._result)
+
+    def _run(self) -> None:
         _current.set(self)
         try:
             with torch.set_grad_enabled(self._grad_is_enabled):
-                return _Stop("the end", value=self._function())
+                self._result = self._function()
         finally:
             _current.set(None)  # or this cycle would keep the call's tensors
+
+
+def _serve() -> None:
+    """Makes one call after another: a new greenlet would cost more than a small network's step."""
+    while True:
+        cast(greenlet, getcurrent().parent).switch()()
 
 
 def block_index() -> int | None:

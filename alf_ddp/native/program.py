@@ -5,6 +5,7 @@ import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -114,7 +115,7 @@ class Writer:
         indices = self._dense(torch.atleast_1d(indices), torch.long)
         dense = self._dense(values, dtype, is_read=not gathers)
         header = _INDEX, _type(dtype), _INDEXING.index(function), indices.numel()
-        tensors = table, dense, indices, _offsets(indices.shape, strides)
+        tensors = table, dense, indices, _offsets(indices.shape, tuple(strides))
         self.instructions.append([*header, stride, table.shape[dim], *tensors])
         self._deliver(*((values, dense) if gathers else (given, table)))
 
@@ -296,7 +297,8 @@ def _joined_axes(out: Tensor, source: Tensor) -> list[tuple[int, int, int]]:
     return axes
 
 
-def _offsets(sizes: Sequence[int], strides: Sequence[int]) -> Tensor:
+@lru_cache(1024)  # so that a program's products share them in the CPU's cache too
+def _offsets(sizes: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:
     """Of each entry, in order."""
     offsets = np.zeros(1, np.int64)
     for size, stride in zip(sizes, strides, strict=True):
