@@ -135,10 +135,12 @@ def _decode(path: Path, encoding: str | None, notes: list[str]) -> str:
             raise InputError(
                 f"--encoding {encoding} does not fit ({error}). Try another."
             ) from None
+    if not data:
+        return ""
     text = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"])
     if "\0" in text.unicode_markup:
         raise InputError("this is not plain text. Save it as CSV UTF-8, or give its --encoding.")
-    if data and not text.original_encoding.startswith("utf-"):
+    if not text.original_encoding.startswith("utf-"):
         notes.append(
             f"read as {text.original_encoding.title()}. If it is not, give its --encoding."
         )

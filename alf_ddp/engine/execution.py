@@ -95,7 +95,7 @@ class Execution:
     def native_parts(self) -> list[str]:
         """What a resumed run must keep native, and no more, to round as this one goes on to."""
         parts = self._native_parts if self.is_native or self._is_kept else []
-        return [x for x in parts if not (x in self._recorded and self._recorded[x].refusal)]
+        return [x for x in parts if not (x in self._recorded and self._recorded[x].is_ending())]
 
     def _find_why_not_native(self, others_lack: str | None) -> str | None:
         """An empty text where there is nothing to gain."""
@@ -141,7 +141,8 @@ class Execution:
         if not self._obstacle:
             is_native = self.is_native and kind in self._native_parts
             options = self._algorithm, self._plan.compile, run_alone, is_native, self.around_kernels
-            recorded = self._recorded[kind] = Recorded(name, with_summaries, *options)
+            keys = self._plan.exact_blocks or 1
+            recorded = self._recorded[kind] = Recorded(name, with_summaries, *options, keys)
 
         def step(noise: Noise, nest: Any, *constants: Any) -> Any:
             with context(noise=noise):

@@ -33,6 +33,8 @@ def _var_mean(
 
 
 def _cumsum(values: Tensor, dim: int, *, dtype: Any = None) -> Tensor:
+    if values.numel() * values.shape[dim] > 2**20:
+        raise Unavailable("of so many entries")  # the work below grows with their square
     places = torch.arange(values.shape[dim])
     terms = torch.where(places[:, None] >= places, values.movedim(dim, -1)[..., None, :], 0)
     return terms.sum(-1, dtype=dtype).movedim(-1, dim)

@@ -28,8 +28,11 @@ class LargeProducts(TorchDispatchMode):
         if kernel.overloadpacket not in _TAKEN or kwargs.keys() - {"out"}:
             return kernel(*args, **kwargs)
         tensors = [each for each in args if isinstance(each, Tensor)]
-        are_apart = len(set(map(storage_id, tensors))) == len(tensors)
-        if max(map(Tensor.numel, tensors)) < _LEAST_ENTRIES or not are_apart:
+        if (
+            max(map(Tensor.numel, tensors)) < _LEAST_ENTRIES
+            or any(each.layout != torch.strided for each in tensors)
+            or len(set(map(storage_id, tensors))) < len(tensors)
+        ):
             return kernel(*args, **kwargs)
         programs = vars(_local).setdefault("programs", {})
         if (key := (kernel.overloadpacket, *map(_layout, args))) not in programs:
@@ -39,7 +42,7 @@ class LargeProducts(TorchDispatchMode):
         if programs[key] is None:
             return kernel(*args, **kwargs)
         result = programs[key](*tensors)
-        return kwargs["out"].copy_(result) if kwargs else result
+        return kwargs["out"].resize_(result.shape).copy_(result) if kwargs else result
 
 
 def _layout(value: Any) -> Hashable:

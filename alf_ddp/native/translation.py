@@ -55,7 +55,9 @@ def _add_checked(writer: Writer, call: Call) -> None:
     first = len(writer.instructions)
     try:
         _add(writer, call, _DEPTH)
-    except (TypeError, ValueError, RuntimeError, AssertionError) as error:
+    except Unavailable:
+        raise
+    except Exception as error:  # torch has run this call, so the fault is the translation's
         raise Unavailable("with these arguments") from error
     changed = [args[0]] if _is_in_place(kernel) else []
     before = [tensor.clone() for tensor in changed]

@@ -101,6 +101,8 @@ def _is_same_literal(new: object, old: object) -> bool:
 def _content(tensor: Tensor) -> object:
     if isinstance(tensor, nn.Parameter):
         return None  # its own module answers for it
+    if tensor.layout != torch.strided:
+        tensor = tensor.to_sparse_coo().coalesce().values()
     first = tensor.detach().reshape(-1)[: _MOST_BYTES // tensor.itemsize]
     return zlib.crc32(first.cpu().clone().view(torch.uint8).numpy().data)
 

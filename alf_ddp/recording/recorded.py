@@ -51,6 +51,8 @@ class Recorded:
         before_recording: must keep other threads away from `module`.
         is_native: translate each recording, whose result is then that of every call.
         around_kernels: surrounds all that torch computes.
+        keys: how many all workers have together. Each gets its share of the memory, so whether a
+            call is recorded does not depend on the other keys of its worker.
 
     Attributes:
         refusal: why the function runs as Python; None unless it does.
@@ -68,6 +70,7 @@ class Recorded:
         before_recording: Callable[[], None] = lambda: None,
         is_native: bool = False,
         around_kernels: Callable[[], AbstractContextManager[Any]] = nullcontext,
+        keys: int = 1,
     ) -> None:
         self.refusal: str | None = None
         self.too_large: str | None = None
@@ -77,7 +80,8 @@ class Recorded:
         self._name, self._function, self._module = name, function, module
         self._compiles, self._before_recording = compiles, before_recording
         self._recordings: dict[Hashable, list[_Recording]] = defaultdict(list)
-        self._room = _MOST_BYTES_IN_ALL
+        self._room: dict[Hashable, int] = defaultdict(lambda: _MOST_BYTES_IN_ALL // keys)
+        self._latest: _Recording | None = None
         self._tried: set[int] = set()  # the ids of the variants whose first call changed something
         self._too_large: set[int] = set()  # likewise; other shapes must not round by that
 
@@ -94,11 +98,12 @@ class Recorded:
             if id(variants) in self._too_large:
                 return self._as_python(argument, constants)
             with self._around_kernels():
-                return self._record(variants, argument, constants)
+                return self._record(variants, key, argument, constants)
+        self._latest = recording
         if name := recording.guard.find_change():
             self._refuse(f"reads {name}, which changes. {_REMEDY}", is_broken=True)
-        elif list(map(operator.call, recording.addresses)) != recording.first_addresses:
-            self._refuse("reads a parameter or a buffer that does not stay in its memory")
+        elif recording.has_moved():
+            self._refuse("reads a parameter or another tensor that does not stay in its memory")
         if self.refusal:
             return self._as_python(argument, constants)
         recording.plays = plays = recording.plays + 1
@@ -115,6 +120,11 @@ class Recorded:
             recording.run()
         return recording.result
 
+    def is_ending(self) -> bool:
+        """Whether it runs as Python, or will if it is next called as it was last."""
+        latest = self._latest
+        return bool(self.refusal or (latest and (latest.guard.find_change() or latest.has_moved())))
+
     def check_soon(self) -> None:
         """Has each recording compared with Python when it is next played."""
         for recording in itertools.chain(*self._recordings.values()):
@@ -124,10 +134,12 @@ class Recorded:
         with self._around_kernels():
             return self._function(argument, *constants)
 
-    def _record(self, variants: list["_Recording"], argument: Any, constants: Sequence[Any]) -> Any:
+    def _record(
+        self, variants: list["_Recording"], key: Hashable, argument: Any, constants: Sequence[Any]
+    ) -> Any:
         self._before_recording()
         inputs = [tensor.detach().clone() for tensor in tensors_in(argument)]
-        tape = Tape(math.inf if self._compiles else min(_MOST_BYTES, self._room))
+        tape = Tape(math.inf if self._compiles else min(_MOST_BYTES, self._room[key]))
         before = fingerprints(self._module)
         with tape.running(parts_of(self._module)):
             result = self._function(with_tensors(argument, inputs), *constants)
@@ -158,7 +170,8 @@ class Recorded:
             recording.run = self._around(recording.run)
         if not names:
             variants.append(recording)
-            self._room -= tape.nbytes
+            self._room[key] -= tape.nbytes
+            self._latest = recording
         return recording.result
 
     def _check(
@@ -200,6 +213,7 @@ class Recorded:
     def _refuse(self, reason: str, is_broken: bool = False) -> None:
         self.refusal, self.is_broken = f"{self._name} {reason}", is_broken
         self._recordings.clear()
+        self._latest = None
 
 
 class _Recording:
@@ -209,8 +223,9 @@ class _Recording:
         outputs = tensors_in(result)
         operations, needed = tape.needed_for(outputs)
         owned = [*module.parameters(), *module.buffers()]
-        self.addresses = [x.data_ptr for x in owned if storage_id(x) in needed]
-        self.first_addresses = list(map(operator.call, self.addresses))
+        self._addresses = [x.data_ptr for x in owned if _is_in(x, needed)]
+        self._first_addresses = list(map(operator.call, self._addresses))
+        self._known = {storage_id(x) for x in (*owned, *inputs, *tape.refills) if _is_in(x, needed)}
         self.guard = AttributeGuard(tape.attributes)
         self.conditions, self.outcomes = list(tape.branches), list(tape.branches.values())
         self.result = map_tensors(Tensor.detach, result)
@@ -226,20 +241,33 @@ class _Recording:
     def make_native(self) -> str | None:
         """Has `run` call native code, and runs it. Else it says why not."""
         outputs = set(map(storage_id, tensors_in(self.result)))
-        temporary = {key for each in self._operations for key in each.creates} - outputs
+        created = {key for each in self._operations for key in each.creates}
         try:
-            self.run = translate((each[:4] for each in self._operations), temporary).run
+            self.run = translate((each[:4] for each in self._operations), created - outputs).run
         except Unavailable as lack:
             return str(lack)
+        # torch follows a tensor whose storage moves, as in `share_memory_`. An address does not.
+        read = tensors_in([each[1:3] for each in self._operations])
+        for key, tensor in {storage_id(x): x for x in read}.items():
+            if key not in created and key not in self._known:
+                self._addresses.append(tensor.data_ptr)
+                self._first_addresses.append(tensor.data_ptr())
         self.is_native = True
         self.run()
         return None
+
+    def has_moved(self) -> bool:
+        return list(map(operator.call, self._addresses)) != self._first_addresses
 
     def fill(self, inputs: list[Tensor], host_values: Iterable[Any]) -> None:
         for fill, values in zip(self._fillers, host_values, strict=True):
             fill(values)
         for index, tensor in self._inputs:
             tensor.copy_(inputs[index])
+
+
+def _is_in(tensor: Tensor, storages: set[int]) -> bool:
+    return tensor.layout == torch.strided and storage_id(tensor) in storages
 
 
 def _filler(tensor: Tensor) -> Callable[[Any], object]:

@@ -17,6 +17,7 @@ from alf_ddp.torch_internals import (
     TorchDispatchMode,
     schema,
     storage_id,
+    tree_leaves,
     validates_distributions,
     without_dispatch_modes,
 )
@@ -127,6 +128,9 @@ class Tape(TorchDispatchMode):
     def _note(self, kernel: Any, args: Any, kwargs: dict[str, Any], result: Any) -> str | None:
         if kernel.namespace != "aten":
             return f"calls {kernel}"
+        tensors = [x for x in tree_leaves((args, kwargs, result)) if isinstance(x, Tensor)]
+        if any(tensor.layout != torch.strided for tensor in tensors):
+            return f"has a sparse tensor ({kernel})"
         parameters = schema(kernel).arguments
         given = dict(zip((each.name for each in parameters), args, strict=False)) | kwargs
         if (tags := _UNREPEATABLE.keys() & kernel.tags) and not _repeats(kernel, given):

@@ -149,6 +149,47 @@ def test_an_unknown_kernel_is_named_and_the_recording_played():
     assert "aten.sort" in recorded.lack
 
 
+@pytest.mark.parametrize("function", [lambda x: x.sum().flip(0), lambda x: x.cumsum(1)])
+def test_what_cannot_be_translated_or_would_take_long_is_played(function):
+    recorded = native(function)
+    for values in torch.randn(3, 8, 1500):
+        assert recorded(values).equal(function(values))
+    assert "has no native kernel" in recorded.lack
+
+
+def test_memory_that_a_tensor_has_left_is_not_read():
+    table = torch.ones(100_000)
+    recorded = native(lambda x: x * table[1:])
+    for _ in range(3):
+        recorded(torch.ones(1))
+    assert not recorded.is_ending()
+    table.share_memory_().add_(1)
+    assert recorded.is_ending()
+    assert recorded(torch.ones(1)).unique().tolist() == [2]
+
+
+def test_which_blocks_are_native_does_not_depend_on_their_workers_other_blocks(monkeypatch):
+    def results(blocks):
+        recorded = Recorded("it", lambda x: x.exp().tanh(), nn.Module(), is_native=True, keys=8)
+        return [recorded(values[:size], key=key).clone() for key in blocks for size in (999, 1000)]
+
+    monkeypatch.setattr("alf_ddp.recording.recorded._MOST_BYTES_IN_ALL", 80_000)
+    values = torch.linspace(-3, 1, 1000)
+    together, apart = results(range(8)), results(range(4)) + results(range(4, 8))
+    torch.testing.assert_close(together, apart, rtol=0, atol=0)
+
+
+def test_sparse_factors_and_an_empty_out_are_as_in_torch():
+    sparse, dense = torch.eye(200).to_sparse(), torch.randn(200, 200)
+    with LargeProducts():
+        assert torch.mm(sparse, dense).equal(dense)
+        assert torch.mm(torch.eye(200), dense, out=torch.empty(0)).equal(dense)
+    (module := nn.Module()).adjacency = sparse
+    recorded = Recorded("it", lambda x: module.adjacency @ x, module, is_native=True)
+    assert recorded(dense).equal(dense)
+    assert "has a sparse tensor" in recorded.refusal
+
+
 def test_a_kernel_with_a_wrong_result_is_found_before_it_is_used(monkeypatch):
     monkeypatch.setitem(instructions._RULES, "neg", instructions._RULES["clone"])
     recorded = native(lambda x: -x)

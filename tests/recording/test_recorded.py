@@ -154,7 +154,7 @@ def test_what_cannot_be_repeated_stays_python_and_says_why(function, reason):
         (lambda self: setattr(self, "beta", 2.0), "Holder.beta"),
         (lambda self: setattr(self, "shared", 2.0), "Holder.shared"),
         (lambda self: setattr(self, "scale", self.scale * 2), "Holder.scale"),
-        (lambda self: setattr(self.scale, "data", self.scale * 2), "a parameter or a buffer"),
+        (lambda self: setattr(self.scale, "data", self.scale * 2), "a parameter or another tensor"),
         (lambda self: self.table["a"].insert(0, 2.0), "Holder.table"),
         (lambda self: setattr(self.options, "rate", 2.0), "Holder.options"),
         (lambda self: setattr(self.slotted, "rate", 2.0), "Holder.slotted"),
