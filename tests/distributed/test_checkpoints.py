@@ -53,9 +53,9 @@ def test_plain_values_come_back_through_strict_json(state):
 
 
 def is_known_to_safetensors(tensor):
-    """Its older versions lack some types."""
+    """Its older versions lack some types, and cannot load an empty tensor."""
     try:
-        load(safetensors.torch.save({"x": torch.zeros(1, dtype=tensor.dtype)}))
+        load(safetensors.torch.save({"x": torch.zeros(tensor.shape, dtype=tensor.dtype)}))
     except Exception:
         return False
     return True
