@@ -37,33 +37,32 @@ class Rollout:
     Attributes:
         steps: how many each slot has taken.
         state: as the last step left it, also where that ended an episode.
+        rows: its own in `time_step`, which a worker's blocks share.
     """
 
     time_step: TimeStep
     steps: int
 
-    def __init__(self, seed: int, slots: range, initial_state: Any) -> None:
+    def __init__(self, seed: int, slots: range, initial_state: Any, first_row: int = 0) -> None:
         self.slots, self.initial_state = slots, initial_state
+        self.rows = slice(first_row, first_row + len(slots))
         self.state = initial_state
         self.noise = SlotNoise(seed, "rollout", slots)
 
     def current_state(self) -> Any:
-        return restarted(self.state, self.initial_state, self.time_step.is_first)
+        return restarted(self.state, self.initial_state, self.time_step.is_first[self.rows])
 
     def move_to(self, steps: int, time_step: TimeStep, state: Any) -> None:
         self.steps, self.time_step, self.state = steps, time_step, state
         self.noise.seek(steps)
 
-    @torch.no_grad()
     def lead(self, parts: Sequence["Rollout"], states: Sequence[Any] | None = None) -> None:
         """Moves `parts`, which divide these slots, to here. They take any `states` given."""
-        sizes, now = [len(part.slots) for part in parts], self.time_step
-        is_one = now.next_observation is now.observation
-        steps = separated(now[: -1 if is_one else None], sizes)
         if states is None:
+            sizes = [len(part.slots) for part in parts]
             states = separated(map_tensors(Tensor.detach, self.state), sizes)
-        for part, fields, state in zip(parts, steps, states, strict=True):
-            part.move_to(self.steps, TimeStep(*fields, *fields[:is_one]), state)
+        for part, state in zip(parts, states, strict=True):
+            part.move_to(self.steps, self.time_step, state)
 
     def state_dict(self, environment: Environment) -> list[dict[str, Any]]:
         """An entry for each slot. Its observation is not there: replaying the episode gives it."""
@@ -84,7 +83,3 @@ class Rollout:
         rest, state = with_tensors(nest, tensors)
         self.move_to(environment.steps, TimeStep(first.observation, *rest), state)
         return np.flatnonzero(is_new)
-
-
-def rows_within(part: range, whole: range) -> slice:
-    return slice(part.start - whole.start, part.stop - whole.start)

@@ -70,6 +70,11 @@ class Blocks:
             for index in range(count if count > 1 else 0)
         ]
 
+    @property
+    def take_turns(self) -> bool:
+        """Whether calls that never wait can do without `map`: no threads, and nothing to watch."""
+        return self.total > 0 and not self._threads and self.watch is nullcontext
+
     def ranges(self, size: int) -> list[range]:
         """Each of this worker's blocks' part of `range(size)`."""
         return [share(size, block, self.total) for block in self._mine]

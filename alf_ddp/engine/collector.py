@@ -3,7 +3,8 @@
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from operator import itemgetter
+from functools import partial
+from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -19,11 +20,11 @@ from alf_ddp.algorithms.base import (
     initial_state,
     learns_through_unroll,
 )
-from alf_ddp.data.records import AlgStep, Experience, joined, stack_steps
+from alf_ddp.data.records import AlgStep, Experience, as_batches, joined, separated, stack_steps
 from alf_ddp.data.replay import Replay
 from alf_ddp.data.rollout import Rollout, is_empty
 from alf_ddp.distributed.blocks import Blocks
-from alf_ddp.engine.execution import Execution
+from alf_ddp.engine.execution import Call, Execution
 from alf_ddp.environments import TimeStep
 from alf_ddp.environments.environment import Environment
 from alf_ddp.nesting import map_tensors
@@ -61,16 +62,20 @@ class Collector:
         blocks: Blocks,
         execution: Execution,
     ) -> None:
-        def rollout(slots: range) -> Rollout:
-            return Rollout(seed, slots, initial_state(algorithm, len(slots)))
+        def rollout(slots: range, first_row: int = 0) -> Rollout:
+            return Rollout(seed, slots, initial_state(algorithm, len(slots)), first_row)
 
         self._algorithm, self._environment, self._blocks = algorithm, environment, blocks
         name = f"{type(algorithm).__name__}.rollout_step"
-        self._act = execution.wrap(self._normalize_and_act, "acting", name, copies=True)
+        self._act = execution.wrap(self._normalize_and_act, "acting", name, blocks, copies=True)
         self._around_kernels = execution.around_kernels
         self.rollout = rollout(environment.slots)
         self._halves = [rollout(slots) for slots in environment.halves]
-        self._parts = [rollout(slots) for slots in blocks.ranges(environment.total_slots)]
+        self._has_state = not is_empty(self.rollout.initial_state)
+        self._parts = [
+            rollout(slots, slots.start - environment.slots.start)
+            for slots in blocks.ranges(environment.total_slots)
+        ]
         self.block_rollouts = self._parts or [self.rollout]
         self.replay: Replay | None = None
         self._for_replay: list[Any] = []
@@ -95,9 +100,12 @@ class Collector:
         """Takes `length` steps, and gives each block's."""
         # Where the loss is taken from these very steps, they are the learning too.
         with nullcontext() if learns_through_unroll(self._algorithm) else self._evaluation_mode():
-            steps = zip(*self._take_steps(length), strict=True)
+            choices, results = zip(*self._take_steps(length), strict=True)
+        facts = stack_steps([(x.reward, x.is_first, x.truncated, x.terminated) for x in results])
+        each = as_batches(facts, [len(rollout.slots) for rollout in self.block_rollouts])
+        columns = self.block_rollouts, zip(*choices, strict=True), each
         with self._evaluation_mode():
-            return self._blocks.map(self._as_experience, self.block_rollouts, steps)
+            return self._blocks.map(partial(self._as_experience, results), *columns)
 
     @contextmanager
     def _evaluation_mode(self) -> Iterator[None]:
@@ -111,33 +119,35 @@ class Collector:
             for attributes in training:
                 attributes["training"] = True
 
-    def _take_steps(self, count: int) -> Iterator[list[tuple[_Choice, TimeStep]]]:
-        """For each step, each block's choice and what it led to."""
+    def _take_steps(self, count: int) -> Iterator[tuple[list[_Choice], TimeStep]]:
+        """For each step, each block's choice, and what all of them led to."""
         whole, rollouts = self.rollout, self.block_rollouts
         if parts := self._parts or self._halves:
             whole.lead(parts)
-        if not is_empty(whole.initial_state):
+        if self._has_state:
             self._blocks.map(self._begin_unroll, self._halves or rollouts)
         if self._halves:
             yield from self._overlapped_steps(count)
             return
         for _ in range(count):
-            choices = self._blocks.map(self._choose, rollouts)
+            choices = self._choose(rollouts)
             choice = self._joined_blocks(choices) if self._parts else choices[0]
             self._arrive(self._environment.step(choice.action), choice)
             if self._parts:
                 whole.lead(self._parts, [own.state for own in choices])
-            yield [(own, x.time_step) for own, x in zip(choices, rollouts, strict=True)]
+            yield choices, whole.time_step
 
-    def _overlapped_steps(self, count: int) -> Iterator[list[tuple[_Choice, TimeStep]]]:
+    def _overlapped_steps(self, count: int) -> Iterator[tuple[list[_Choice], TimeStep]]:
         """One half of the slots steps in the background while the networks choose for the other."""
         environment, under_way = self._environment, deque[_Choice]()
 
         def start(index: int) -> None:
-            under_way.append(self._choose(self._halves[index]))
+            under_way.extend(self._choose([self._halves[index]]))
             environment.start_half(index, under_way[-1].action)
 
-        for index in range(len(self._halves)):
+        sizes = [len(half.slots) for half in self._halves]
+        for index, time_step in enumerate(separated(self.rollout.time_step, sizes)):
+            self._halves[index].time_step = time_step
             start(index)
         for remaining in reversed(range(count)):
             choices = []
@@ -148,7 +158,7 @@ class Collector:
                     start(index)
             choice = joined(choices)
             self._arrive(environment.join_halves([x.time_step for x in self._halves]), choice)
-            yield [(choice, self.rollout.time_step)]
+            yield [choice], self.rollout.time_step
 
     def _begin_unroll(self, rollout: Rollout) -> None:
         """Cuts the state's graph, and asks for the initial state again, which may be learned."""
@@ -156,23 +166,38 @@ class Collector:
         with context(noise=rollout.noise):
             rollout.initial_state = initial_state(self._algorithm, len(rollout.slots))
 
-    def _choose(self, rollout: Rollout) -> _Choice:
-        before = rollout.current_state()
-        now = rollout.time_step, before
-        observation, (action, state, info) = self._act(rollout.noise, now, False)
-        if rollout.steps < self.random_steps:
-            action = _random_like(action, self._environment.action_space, rollout.noise)
-        return _Choice(observation, action, state, info, before)
+    def _choose(self, rollouts: Sequence[Rollout]) -> list[_Choice]:
+        """For each block, whose `rollouts` share one time step."""
+        if self._has_state:  # in the blocks' own threads, since it may be part of their graphs
+            states = self._blocks.map(Rollout.current_state, rollouts)
+        else:
+            states = [rollout.initial_state for rollout in rollouts]
+        pairs = zip(rollouts, states, strict=True)
+        calls = [Call(rollout.noise, state, (False,), rollout.rows) for rollout, state in pairs]
+        steps, choices = self._act(calls, shared=rollouts[0].time_step), []
+        for call, (observation, (action, state, info)) in zip(calls, steps, strict=True):
+            if rollouts[0].steps < self.random_steps:
+                action = _random_like(action, self._environment.action_space, call.noise)
+            choices.append(_Choice(observation, action, state, info, call.argument))
+        return choices
 
     def _normalize_and_act(self, now: tuple[TimeStep, Any], _: bool) -> tuple[Any, AlgStep]:
         time_step = self._algorithm.normalizers.time_step(now[0])
         observation = () if self.replay else time_step.observation  # replay takes the raw one
         return observation, act(self._algorithm, time_step, now[1])
 
-    @torch.no_grad()  # each block keeps its graph to itself
     def _joined_blocks(self, choices: list[_Choice]) -> _Choice:
-        unneeded: dict[str, Any] = {} if self.replay else {"info": (), "before": ()}
-        return joined([choice._replace(observation=(), **unneeded) for choice in choices])
+        """What the environments, the worker's state and any replay need, without the graphs."""
+
+        def of_all(field: str, is_needed: bool) -> Any:
+            return joined(list(map(attrgetter(field), choices))) if is_needed else ()
+
+        has_replay = self.replay is not None
+        with torch.no_grad() if torch.is_grad_enabled() else nullcontext():
+            action, info = of_all("action", True), of_all("info", has_replay)
+            if not self._has_state:
+                return _Choice((), action, empty := choices[0].before, info, empty)
+            return _Choice((), action, of_all("state", True), info, of_all("before", has_replay))
 
     def _arrive(self, result: TimeStep, choice: _Choice) -> None:
         self._algorithm.normalizers.record(self.rollout.time_step.observation, result)
@@ -182,30 +207,33 @@ class Collector:
             self._for_replay.append((choice.action, choice.info, choice.before, result, on_host))
 
     def _as_experience(
-        self, rollout: Rollout, steps: Sequence[tuple[_Choice, TimeStep]]
+        self,
+        results: Sequence[TimeStep],
+        rollout: Rollout,
+        choices: Sequence[_Choice],
+        facts: tuple[Tensor, ...],
     ) -> Experience:
-        observation, action, reward, done, info, before = stack_steps(
-            [(c.observation, c.action, x.reward, x.is_first, c.info, c.before) for c, x in steps]
+        """`results` have all of the worker's rows, and the other arguments this block's."""
+        reward, done, truncated, terminated = facts
+        observation, action, info, before = stack_steps(
+            [(c.observation, c.action, c.info, c.before) for c in choices]
         )
-        with context(noise=rollout.noise), self._around_kernels():
-            values = self._bootstrap([(result, choice.state) for choice, result in steps])
+        # An episode that goes on unseen needs the value of what its action led to. Which do is
+        # asked once for the unroll, since on a GPU the answer has to be waited for.
+        cut = fetch(torch.cat([truncated[:-1], ~terminated[-1:]]))
+        values = torch.zeros_like(reward)
+        with context(noise=rollout.noise), self._around_kernels(), torch.no_grad():
+            for t in np.flatnonzero(cut.any(1)).tolist():
+                rows = send(np.flatnonzero(cut[t]), values.device)
+                result = map_tensors(itemgetter(rows + rollout.rows.start), results[t])
+                state = map_tensors(itemgetter(rows), choices[t].state)
+                values[t, rows] = self._next_value(result, state)
         return Experience(observation, action, reward, done, values, info, before)
 
-    @torch.no_grad()
-    def _bootstrap(self, ends: list[tuple[TimeStep, Any]]) -> Tensor:
-        """Values `[T, B]` of what the actions led to, where an episode goes on unseen; else 0."""
-        algorithm, last = cast(OnPolicyAlgorithm, self._algorithm), ends[-1][0]
-        values = last.reward.new_zeros(len(ends), len(last.reward))
-        # Asked once for the unroll, since on a GPU the answer has to be waited for.
-        cut = fetch(torch.stack([*(result.truncated for result, _ in ends[:-1]), ~last.terminated]))
-        for t in np.flatnonzero(cut.any(1)).tolist():
-            rows = send(np.flatnonzero(cut[t]), values.device)
-            result, state = map_tensors(itemgetter(rows), ends[t])
-            no = torch.zeros_like(result.is_first)
-            result = result._replace(observation=result.next_observation, is_first=no)
-            result = algorithm.normalizers.time_step(result)
-            values[t, rows] = algorithm.estimate_value(result, state)
-        return values
+    def _next_value(self, result: TimeStep, state: Any) -> Tensor:
+        algorithm, no = cast(OnPolicyAlgorithm, self._algorithm), torch.zeros_like(result.is_first)
+        result = result._replace(observation=result.next_observation, is_first=no)
+        return algorithm.estimate_value(algorithm.normalizers.time_step(result), state)
 
 
 def _switched_by_eval(algorithm: Algorithm) -> list[dict[str, Any]]:

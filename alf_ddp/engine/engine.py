@@ -18,7 +18,7 @@ from alf_ddp.algorithms.base import (
 )
 from alf_ddp.data.records import Experience, joined
 from alf_ddp.data.replay import open_replay
-from alf_ddp.data.rollout import Rollout, rows_within
+from alf_ddp.data.rollout import Rollout
 from alf_ddp.data.samplers import Group, Sampler
 from alf_ddp.distributed import no_sync
 from alf_ddp.distributed.blocks import Blocks, block_index, together
@@ -148,8 +148,7 @@ class Engine:
 
     def _end_collecting(self) -> None:
         stopwatch.switch(LEARNING)
-        rows = [rows_within(x.slots, self.environment.slots) for x in self._rollouts]
-        self.algorithm.normalizers.update(rows, self._blocks.sum)
+        self.algorithm.normalizers.update([x.rows for x in self._rollouts], self._blocks.sum)
 
     def _in_blocks(self, function: Callable[[Any], Any], arguments: Sequence[Any]) -> list[Any]:
         def call(rollout: Rollout, argument: Any) -> Any:

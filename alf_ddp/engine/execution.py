@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +16,8 @@ from alf_ddp.algorithms.base import (
     first_weight,
     learns_through_unroll,
 )
-from alf_ddp.distributed.blocks import block_index, run_alone
+from alf_ddp.data.records import separated
+from alf_ddp.distributed.blocks import Blocks, block_index, run_alone
 from alf_ddp.distributed.summaries import Entry, Summaries, entry
 from alf_ddp.engine.plan import Plan
 from alf_ddp.errors import InputError, describe
@@ -37,7 +38,21 @@ _STEPS = "forward", "__call__", "rollout_step", "train_step", "calc_loss"
 _LARGE = 1_000_000  # parameters; smaller networks spend their time waiting for Python
 _NATIVE_PARTS = "acting", "learning", "kernels"
 
-Step = Callable[..., Any]
+
+class Call(NamedTuple):
+    """One block's call of a step.
+
+    Attributes:
+        noise: what the algorithm samples from.
+        argument: a nest of tensors.
+        constants: the first says whether the rows are padding, which has no summaries.
+        rows: the block's, in a nest that all blocks share.
+    """
+
+    noise: Noise
+    argument: Any
+    constants: tuple[Hashable, ...]
+    rows: slice = slice(0, 0)
 
 
 class Execution:
@@ -115,11 +130,18 @@ class Execution:
             )
         return reason
 
-    def wrap(self, function: Step, kind: str, name: str, copies: bool = False) -> Step:
-        """Wraps `function(tensors, is_padding, *constants)`, which has no side effects.
+    def wrap(
+        self,
+        function: Callable[..., Any],
+        kind: str,
+        name: str,
+        blocks: Blocks,
+        copies: bool = False,
+    ) -> Callable[..., list[Any]]:
+        """Wraps `function(argument, *constants)`, which has no side effects.
 
-        The result takes a noise before those, from which the algorithm samples. Unless the rows
-        are padding, their summaries are reported.
+        The result takes a `Call` for each block, and gives their results. If it is also given a
+        `shared` nest, each argument becomes a pair: the block's rows of that, and its own.
 
         Args:
             kind: "acting" or "learning".
@@ -144,15 +166,30 @@ class Execution:
             keys = self._plan.exact_blocks or 1
             recorded = self._recorded[kind] = Recorded(name, with_summaries, *options, keys)
 
-        def step(noise: Noise, nest: Any, *constants: Any) -> Any:
-            with context(noise=noise):
+        def in_block(call: Call, argument: Any) -> Any:
+            with context(noise=call.noise):
                 if recorded:  # a block has its own, whose results the next block leaves alone
-                    result, entries = recorded(nest, *constants, key=block_index())
-                else:
-                    with self.around_kernels():
-                        result, entries = with_summaries(nest, *constants)
-            self._summaries.add_entries(entries)
+                    return finished(recorded(argument, *call.constants, key=block_index()))
+                with self.around_kernels():
+                    return finished(with_summaries(argument, *call.constants))
+
+        def finished(result_and_entries: tuple[Any, Sequence[Entry]]) -> Any:
+            result, entries = result_and_entries
+            if entries:
+                self._summaries.add_entries(entries)
             return map_tensors(Tensor.clone, result) if recorded and copies else result
+
+        def step(calls: Sequence[Call], shared: Any = None) -> list[Any]:
+            if recorded and blocks.take_turns:
+                plays = [(context(noise=call.noise), *call[1:]) for call in calls]
+                if results := recorded.play_in_turn(plays, shared):
+                    return list(map(finished, results))
+            arguments = [call.argument for call in calls]
+            if shared is not None:
+                sizes = [call.rows.stop - call.rows.start for call in calls]
+                parts = separated(shared, sizes) if blocks.total else [shared]
+                arguments = list(zip(parts, arguments, strict=True))
+            return blocks.map(in_block, calls, arguments)
 
         return step
 

@@ -21,14 +21,14 @@ from alf_ddp.data.records import LossInfo, Transitions, split_steps, stack_steps
 from alf_ddp.data.rollout import is_empty, restarted
 from alf_ddp.data.samplers import Group
 from alf_ddp.distributed import global_mean_loss, no_sync
-from alf_ddp.distributed.blocks import Blocks, participants
+from alf_ddp.distributed.blocks import Blocks
 from alf_ddp.distributed.collectives import all_gather, world_size
 from alf_ddp.distributed.decorator import average_gradients
 from alf_ddp.distributed.ordered_sum import Gradient, flattened, ordered_gradient_sum
 from alf_ddp.distributed.statistics import as_padding
 from alf_ddp.distributed.summaries import Entry, Summaries, entry
 from alf_ddp.engine.batch_growth import BatchGrowth
-from alf_ddp.engine.execution import Execution
+from alf_ddp.engine.execution import Call, Execution
 from alf_ddp.engine.plan import Plan
 from alf_ddp.errors import InputError, NotFinite
 from alf_ddp.nesting import map_tensors
@@ -79,7 +79,7 @@ class Update:
         self._gradient_is_kept = plan.summarize_grads_and_vars or not optimizers.are_torchs
         self._held: Gradient = ()  # the sum over the earlier unrolls of this update
         name = f"{type(algorithm).__name__}'s loss"
-        self._wrapped_differentiate = execution.wrap(self._differentiate, "learning", name)
+        self._wrapped_differentiate = execution.wrap(self._differentiate, "learning", name, blocks)
 
     def __call__(self, groups: Sequence[Group], part: int = 0, parts: int = 1) -> bool:
         """Learns from `groups`. Returns False if the algorithm's `should_stop` has prevented that.
@@ -87,7 +87,10 @@ class Update:
         Args:
             part, parts: the step adds up that many calls' gradients, and this is number `part`.
         """
-        results = self._blocks.map(partial(self._run_group, parts), groups)
+        participants = self._blocks.total or world_size()
+        in_halves = bool(self._growth.noise_scale) and parts * participants == 1
+        calls = [Call(x.noise, x.batch, (x.is_padding, x.entries, in_halves)) for x in groups]
+        results: list[_Result] = self._wrapped_differentiate(calls)
         if self._may_stop and self._should_stop(groups, results):
             return False
         for result in results:
@@ -111,11 +114,6 @@ class Update:
             raise NotFinite(f"{_blamed_terms(mine) or 'the gradient'} is not finite")
 
     # 1. The gradients of one group. This part leaves all as it was, so it can be recorded.
-
-    def _run_group(self, parts: int, group: Group) -> _Result:
-        in_halves = bool(self._growth.noise_scale) and parts * participants() == 1
-        batch, noise, entries, is_padding = group
-        return self._wrapped_differentiate(noise, batch, is_padding, entries, in_halves)
 
     def _differentiate(self, batch: Any, is_padding: bool, entries: int, halves: bool) -> _Result:
         algorithm = self._algorithm

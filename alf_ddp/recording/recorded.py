@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from enum import IntEnum
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,9 @@ _CHECK_INTERVAL = 1024  # plays, once the checks at plays 1, 4, 16 and so on are
 _ROUNDING = 1e-3  # of a tensor's largest value: more than another order of adding would explain
 
 _REMEDY = "Read a changing value through alf_ddp.recording.varying or branch"
+
+# What surrounds a call, its argument, its constants, and its rows of a shared nest.
+Play = tuple[AbstractContextManager[Any], Any, tuple[Hashable, ...], slice]
 
 
 class _Match(IntEnum):
@@ -82,6 +86,7 @@ class Recorded:
         self._recordings: dict[Hashable, list[_Recording]] = defaultdict(list)
         self._room: dict[Hashable, int] = defaultdict(lambda: _MOST_BYTES_IN_ALL // keys)
         self._latest: _Recording | None = None
+        self._guards: dict[Hashable, AttributeGuard] = {}  # by what the calls have read
         self._tried: set[int] = set()  # the ids of the variants whose first call changed something
         self._too_large: set[int] = set()  # likewise; other shapes must not round by that
 
@@ -91,10 +96,7 @@ class Recorded:
             return self._as_python(argument, constants)
         inputs = tensors_in(argument)
         variants = self._recordings[key, constants, *[tensor.shape for tensor in inputs]]
-        for recording in variants:
-            if list(map(operator.call, recording.conditions)) == recording.outcomes:
-                break
-        else:
+        if not (recording := _on_course(variants)):
             if id(variants) in self._too_large:
                 return self._as_python(argument, constants)
             with self._around_kernels():
@@ -119,6 +121,38 @@ class Recorded:
             recording.fill(inputs, map(operator.call, recording.refills.values()))
             recording.run()
         return recording.result
+
+    def play_in_turn(self, plays: Sequence[Play], shared: Any = None) -> list[Any] | None:
+        """The results of calls with the keys 0, 1 and so on, for less work than each call takes.
+
+        It does nothing, and returns None, if any of them needs more than its recording.
+
+        Args:
+            shared: makes each argument a pair: the call's rows of this nest, and its own argument.
+        """
+        common = [] if shared is None else tensors_in(shared)
+        shapes, found = tuple([tensor.shape for tensor in common]), []
+        for key, (_, argument, constants, rows) in enumerate(plays):
+            inputs, cut = tensors_in(argument), _with_rows(shapes, rows.stop - rows.start)
+            variants = self._recordings.get((key, constants, *cut, *[x.shape for x in inputs]), ())
+            recording = _on_course(variants)
+            if (
+                not recording
+                or recording.plays + 1 == recording.next_check
+                or recording.has_moved()
+            ):
+                return None
+            found.append((recording, common + inputs))
+        if any(guard.find_change() for guard in {recording.guard for recording, _ in found}):
+            return None
+        for (recording, inputs), (surrounding, *_, rows) in zip(found, plays, strict=True):
+            with surrounding:
+                host_values = map(operator.call, recording.refills.values())
+                recording.fill(inputs, host_values, len(common), rows)
+            recording.run()
+            recording.plays += 1
+            self._latest = recording
+        return [recording.result for recording, _ in found]
 
     def is_ending(self) -> bool:
         """Whether it runs as Python, or will if it is next called as it was last."""
@@ -160,7 +194,10 @@ class Recorded:
             if self.refusal or not self.is_native:
                 return result
         expected = map_tensors(Tensor.clone, result)
-        recording = _Recording(tape, inputs, result, self._module, self._compiles)
+        guard = self._guards.get(reads := frozenset(tape.attributes))
+        if not guard or guard.find_change():
+            guard = self._guards[reads] = AttributeGuard(tape.attributes)
+        recording = _Recording(tape, inputs, result, guard, self._module, self._compiles)
         if not self._check(recording, inputs, tape.host_values, expected):
             return expected
         if self.is_native and (lack := recording.make_native()):
@@ -218,7 +255,13 @@ class Recorded:
 
 class _Recording:
     def __init__(
-        self, tape: Tape, inputs: list[Tensor], result: Any, module: nn.Module, compiles: bool
+        self,
+        tape: Tape,
+        inputs: list[Tensor],
+        result: Any,
+        guard: AttributeGuard,
+        module: nn.Module,
+        compiles: bool,
     ) -> None:
         outputs = tensors_in(result)
         operations, needed = tape.needed_for(outputs)
@@ -226,7 +269,7 @@ class _Recording:
         self._addresses = [x.data_ptr for x in owned if _is_in(x, needed)]
         self._first_addresses = list(map(operator.call, self._addresses))
         self._known = {storage_id(x) for x in (*owned, *inputs, *tape.refills) if _is_in(x, needed)}
-        self.guard = AttributeGuard(tape.attributes)
+        self.guard = guard
         self.conditions, self.outcomes = list(tape.branches), list(tape.branches.values())
         self.result = map_tensors(Tensor.detach, result)
         self.plays, self.checked, self.next_check = 0, 0, 1
@@ -259,11 +302,27 @@ class _Recording:
     def has_moved(self) -> bool:
         return list(map(operator.call, self._addresses)) != self._first_addresses
 
-    def fill(self, inputs: list[Tensor], host_values: Iterable[Any]) -> None:
+    def fill(
+        self, inputs: list[Tensor], host_values: Iterable[Any], shared: int = 0, rows: Any = None
+    ) -> None:
+        """Of the first `shared` inputs, it takes only `rows`."""
         for fill, values in zip(self._fillers, host_values, strict=True):
             fill(values)
         for index, tensor in self._inputs:
-            tensor.copy_(inputs[index])
+            tensor.copy_(inputs[index][rows] if index < shared else inputs[index])
+
+
+def _on_course(variants: Iterable[_Recording]) -> _Recording | None:
+    """The one whose branches would go the same way now."""
+    for recording in variants:
+        if list(map(operator.call, recording.conditions)) == recording.outcomes:
+            return recording
+    return None
+
+
+@lru_cache(256)
+def _with_rows(shapes: tuple[torch.Size, ...], rows: int) -> list[tuple[int, ...]]:
+    return [(rows, *shape[1:]) for shape in shapes]
 
 
 def _is_in(tensor: Tensor, storages: set[int]) -> bool:
