@@ -42,7 +42,8 @@ class _Result(NamedTuple):
 
     Attributes:
         info: their losses, detached. Padding has a mask of zeros.
-        gradient: of their part of the global mean, as if no entry were masked.
+        gradient: of their part of the global mean, as if no entry were masked. Empty if
+            only `flat` is needed.
         first_half: the same for half of the rows, if the noise scale has no other group to go by.
         flat: `gradient` in one piece, in exact mode.
         size: how many entries count, if the algorithm gives a mask.
@@ -141,6 +142,8 @@ class Update:
         info = map_tensors(Tensor.detach, info)
         size = _counted(info).sum() if is_masked else None
         flat = flattened(gradient, self._parameters) if self._blocks.total else None
+        if flat is not None and not self._growth.noise_scale:
+            gradient = ()  # so that the blocks need no memory of their own for it
         return _Result(info, gradient, first_half, flat, size, _terms(info))
 
     def _gradient_of(self, loss: Tensor, keeps_graph: bool = False) -> Gradient:

@@ -14,7 +14,9 @@
 #define LANES ((I)(VECTOR_BYTES / sizeof(T)))
 #define WIDTH (2 * LANES)  // of a tile
 #define DEPTH 128          // of a panel: the part of `b` that stays in the first cache
-#define HEIGHT 768         // of the part of `a` that stays in the second
+#define HEIGHT 768         // of the parts of `a` and `c` that stay in the second
+#define BREADTH 256        // of that part of `c`
+#define PACKED_HEIGHT (8 * WIDTH)
 #define VECTOR TYPED(Vector)
 #define MASK TYPED(Mask)
 #define UNROLLED _Pragma("GCC unroll 16")
@@ -24,6 +26,12 @@ static inline int is_run(const I *offsets, I size) {
   for (I i = 0; i < size; i++) gaps |= offsets[i] - offsets[0] - i;
   return !gaps;
 }
+
+// The lines of the next panel, which are fetched into the cache during the work on this one.
+typedef struct {
+  const void *lines[2 * DEPTH];
+  I count;
+} Ahead;
 
 // A thread takes some rows, or some columns if there are more of those.
 typedef struct {
@@ -95,32 +103,56 @@ static inline void TYPED(put)(const Product *p, I m, I n, T sum, int is_first, i
   if (is_last && p->gate && ((T *)p->gate)[offset] <= 0) *c = 0;
 }
 
-// The rows `m` to `stop`, times a panel that begins at `k` and `n`.
-static void TYPED(by_panel)(const Product *p, const T *panel, I m, I stop, I k, I n, I width) {
+static void TYPED(look_ahead)(Ahead *ahead, const Product *p, I k, I n) {
+  I depth = LESSER(DEPTH, p->k - k), width = LESSER(WIDTH, p->n - n), count = 0;
+  const I *outer = p->b.rows + k, *inner = p->b.columns + n;
+  I outers = depth, inners = width;
+  if (!is_run(inner, inners)) outer = inner, inner = p->b.rows + k, outers = width, inners = depth;
+  if (is_run(inner, inners))
+    for (I i = 0; i < outers; i++)
+      for (I j = 0; j < inners; j += 64 / sizeof(T))
+        ahead->lines[count++] = (T *)p->b.data + outer[i] + inner[j];
+  ahead->count = count;
+}
+
+static inline __attribute__((always_inline)) void TYPED(add_products)(
+    VECTOR sums[ROWS][2], const T *rows[ROWS], I column, const VECTOR *b) {
   FUSED
-  I depth = LESSER(DEPTH, p->k - k);
-  const I *columns = p->a.columns + k;
+  const VECTOR left = b[0], right = b[1];
+  UNROLLED for (I i = 0; i < ROWS; i++) {
+    T x = rows[i][column];
+    sums[i][0] += x * left;
+    sums[i][1] += x * right;
+  }
+}
+
+// The rows `m` to `stop`, times a panel that begins at `k` and `n`. `a` begins at `m` and `k`.
+static void TYPED(by_panel)(const Product *p, Matrix a, const T *panel, I m, I stop, I k, I n,
+                            const Ahead *ahead) {
+  FUSED
+  I depth = LESSER(DEPTH, p->k - k), width = LESSER(WIDTH, p->n - n), fetched = 0;
   int is_whole = width == WIDTH && is_run(p->c.columns + n, WIDTH), is_last = k + depth == p->k;
   int adds = p->accumulates || k;
   T *c = (T *)p->c.data + p->c.columns[n];
   T *gate = is_last && p->gate ? (T *)p->gate + p->c.columns[n] : 0;
   VECTOR bias[2] = {{0}, {0}};
   if (is_whole && p->bias) memcpy(bias, (T *)p->bias + n, sizeof(bias));
-  for (; m < stop; m += ROWS) {
+  for (I first = m; m < stop; m += ROWS) {
     const T *rows[ROWS];
     VECTOR sums[ROWS][2];
     UNROLLED for (I i = 0; i < ROWS; i++) {
-      rows[i] = (T *)p->a.data + p->a.rows[LESSER(m + i, stop - 1)];
+      I row = LESSER(m + i, stop - 1);
+      rows[i] = (T *)a.data + a.rows[row - first];
+      __builtin_prefetch(c + p->c.rows[row], 1);
+      __builtin_prefetch(c + p->c.rows[row] + LANES, 1);
       sums[i][0] = sums[i][1] = (VECTOR){0};
     }
-    for (I j = 0; j < depth; j++) {
-      const VECTOR left = ((VECTOR *)panel)[2 * j], right = ((VECTOR *)panel)[2 * j + 1];
-      UNROLLED for (I i = 0; i < ROWS; i++) {
-        T x = rows[i][columns[j]];
-        sums[i][0] += x * left;
-        sums[i][1] += x * right;
-      }
+    I j = 0;
+    for (I end = LESSER(depth, ahead->count - fetched); j < end; j++) {
+      __builtin_prefetch(ahead->lines[fetched++], 0, 2);
+      TYPED(add_products)(sums, rows, a.columns[j], (VECTOR *)panel + 2 * j);
     }
+    for (; j < depth; j++) TYPED(add_products)(sums, rows, a.columns[j], (VECTOR *)panel + 2 * j);
     if (is_whole) {
       UNROLLED for (I i = 0; i < ROWS; i++) {
         if (m + i >= stop) break;
@@ -144,18 +176,49 @@ static void TYPED(by_panel)(const Product *p, const T *panel, I m, I stop, I k, 
   }
 }
 
+// A part of `c` that stays in the cache until its sums are whole.
+static void TYPED(by_panels)(const Product *p, Region r, int packs_a) {
+  T panel[DEPTH * WIDTH] __attribute__((aligned(64)));
+  T packed[PACKED_HEIGHT * DEPTH] __attribute__((aligned(64)));
+  I rows[PACKED_HEIGHT], columns[DEPTH], height = r.last_row - r.first_row;
+  int is_far = p->k * p->n * sizeof(T) > 16384;  // a smaller `b` is not worth fetching ahead
+  Ahead ahead;
+  for (I k = 0; k < p->k; k += DEPTH) {
+    I depth = LESSER(DEPTH, p->k - k);
+    Matrix a = {p->a.data, p->a.rows + r.first_row, p->a.columns + k};
+    if (packs_a) {
+      for (I i = 0; i < height; i += WIDTH)
+        TYPED(pack)(packed + i * DEPTH, a.data, a.columns, depth, a.rows + i,
+                    LESSER(WIDTH, height - i));
+      for (I i = 0; i < height; i++) rows[i] = i / WIDTH * WIDTH * DEPTH + i % WIDTH;
+      for (I j = 0; j < depth; j++) columns[j] = j * WIDTH;
+      a = (Matrix){packed, rows, columns};
+    }
+    for (I n = r.first_column; n < r.last_column; n += WIDTH) {
+      TYPED(pack)(panel, p->b.data, p->b.rows + k, depth, p->b.columns + n, LESSER(WIDTH, p->n - n));
+      int is_last = n + WIDTH >= r.last_column;
+      I next_k = is_last ? k + DEPTH : k, next_n = is_last ? r.first_column : n + WIDTH;
+      ahead.count = 0;
+      if (is_far && next_k < p->k) TYPED(look_ahead)(&ahead, p, next_k, next_n);
+      TYPED(by_panel)(p, a, panel, r.first_row, r.last_row, k, n, &ahead);
+    }
+  }
+}
+
 static void TYPED(tiles)(const void *arguments, I part, I parts) {
   const Product *p = arguments;
-  T panel[DEPTH * WIDTH] __attribute__((aligned(64)));
   Region r = region(p, ROWS, WIDTH, part, parts);
-  I height = p->overlap ? PIECES(HEIGHT, p->overlap) * p->overlap : HEIGHT;
+  // In a transposed `a`, as a weight's gradient has, a row's entries evict each other's lines.
+  int packs_a = !p->overlap && p->k > 1 && p->n > 2 * WIDTH && p->m >= WIDTH &&
+                is_run(p->a.rows, WIDTH);
+  I height = packs_a ? PACKED_HEIGHT : HEIGHT, breadth = BREADTH;
+  if (p->overlap) height = PIECES(HEIGHT, p->overlap) * p->overlap, breadth = p->n;
+  if (packs_a && p->k <= 32) height = WIDTH, breadth = p->n;  // the time goes to writing `c`
   for (I m = r.first_row; m < r.last_row; m += height)
-    for (I k = 0; k < p->k; k += DEPTH)
-      for (I n = r.first_column; n < r.last_column; n += WIDTH) {
-        I width = LESSER(WIDTH, p->n - n), depth = LESSER(DEPTH, p->k - k);
-        TYPED(pack)(panel, p->b.data, p->b.rows + k, depth, p->b.columns + n, width);
-        TYPED(by_panel)(p, panel, m, LESSER(m + height, r.last_row), k, n, width);
-      }
+    for (I n = r.first_column; n < r.last_column; n += breadth) {
+      I stop = LESSER(m + height, r.last_row), end = LESSER(n + breadth, r.last_column);
+      TYPED(by_panels)(p, (Region){m, stop, n, end}, packs_a);
+    }
 }
 
 // For a few rows or columns, where packing would take longer than the product: 4x4 at a time.

@@ -182,6 +182,8 @@ class Program:
         temporary: the storages whose values nothing else reads. They share one piece of memory,
             small enough to stay in the cache.
         arguments: tensors whose places others of the same strides take in each `run`.
+        pool: the pieces of memory of programs that never run at the same time as this one. It takes
+            one of those, or adds its own.
     """
 
     def __init__(
@@ -189,13 +191,17 @@ class Program:
         instructions: Sequence[Instruction],
         temporary: Collection[int] = (),
         arguments: Sequence[Tensor] = (),
+        pool: list[Tensor] | None = None,
     ) -> None:
         self._run = library().run
         instructions = _with_gates_joined(instructions, temporary)
         self._words = words = np.zeros((len(instructions), _WORDS), np.int64)
         self._code = words.ctypes.data, len(words)
         starts, size = _shared_places(instructions, temporary)
-        self._kept = [memory := torch.empty(size, dtype=torch.uint8)]
+        pool = [] if pool is None else pool
+        if not pool or len(pool[-1]) < size:
+            pool.append(torch.empty(size, dtype=torch.uint8))
+        self._kept = [memory := pool[-1]]
         owners, moving = {storage_id(x): i for i, x in enumerate(arguments)}, []
         for row, instruction in enumerate(instructions):
             for column, word in enumerate(instruction):

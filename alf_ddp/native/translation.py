@@ -33,7 +33,10 @@ FACTORIES = {
 
 
 def translate(
-    calls: Iterable[Call], temporary: Collection[int] = (), arguments: Sequence[Tensor] = ()
+    calls: Iterable[Call],
+    temporary: Collection[int] = (),
+    arguments: Sequence[Tensor] = (),
+    pool: list[Tensor] | None = None,
 ) -> Program:
     """A program that writes what `calls` would. See `Program` for the rest.
 
@@ -47,7 +50,7 @@ def translate(
                 _add_checked(writer, call)
             except Unavailable as lack:
                 raise Unavailable(f"has no native kernel for {call[0]} ({lack})") from None
-        return Program(writer.instructions, {*temporary, *writer.scratch}, arguments)
+        return Program(writer.instructions, {*temporary, *writer.scratch}, arguments, pool)
 
 
 def _add_checked(writer: Writer, call: Call) -> None:

@@ -3,6 +3,7 @@
 import itertools
 import math
 import operator
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -87,6 +88,7 @@ class Recorded:
         self._room: dict[Hashable, int] = defaultdict(lambda: _MOST_BYTES_IN_ALL // keys)
         self._latest: _Recording | None = None
         self._guards: dict[Hashable, AttributeGuard] = {}  # by what the calls have read
+        self._pools: dict[int, list[Tensor]] = defaultdict(list)  # a key keeps to one thread
         self._tried: set[int] = set()  # the ids of the variants whose first call changed something
         self._too_large: set[int] = set()  # likewise; other shapes must not round by that
 
@@ -200,7 +202,7 @@ class Recorded:
         recording = _Recording(tape, inputs, result, guard, self._module, self._compiles)
         if not self._check(recording, inputs, tape.host_values, expected):
             return expected
-        if self.is_native and (lack := recording.make_native()):
+        if self.is_native and (lack := recording.make_native(self._pools[threading.get_ident()])):
             self.lack = f"{self._name} {lack}"
             recording.run()  # the attempt has left its own values
         if not recording.is_native:
@@ -281,12 +283,13 @@ class _Recording:
                 self.run = compile_tape(tape.operations, outputs)
         self.is_native, self._operations = False, operations
 
-    def make_native(self) -> str | None:
+    def make_native(self, pool: list[Tensor]) -> str | None:
         """Has `run` call native code, and runs it. Else it says why not."""
         outputs = set(map(storage_id, tensors_in(self.result)))
         created = {key for each in self._operations for key in each.creates}
         try:
-            self.run = translate((each[:4] for each in self._operations), created - outputs).run
+            calls = (each[:4] for each in self._operations)
+            self.run = translate(calls, created - outputs, pool=pool).run
         except Unavailable as lack:
             return str(lack)
         # torch follows a tensor whose storage moves, as in `share_memory_`. An address does not.
