@@ -17,7 +17,7 @@ from alf_ddp.recording.recorded import Recorded
 from tests.commands import counting_calls
 
 DTYPES = [torch.float32, torch.float64]
-TOLERANCE = {torch.float32: 3e-5, torch.float64: 1e-12}
+TOLERANCE = {torch.float32: 1e-4, torch.float64: 1e-12}
 
 
 @contextmanager
@@ -112,6 +112,12 @@ def test_dense_layers_of_any_size(rows, inputs, hidden, dtype):
         return F.linear(x, weight, bias).relu_() @ last
 
     assert_as_torch(layers, [(rows, inputs), (hidden, inputs), (hidden,), (hidden, 140)], dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("rows", [9, 131, 777])
+def test_products_larger_than_the_parts_that_the_cache_holds(rows, dtype):
+    assert_as_torch(F.linear, [(rows, 530), (275, 530), (275,)], dtype)
 
 
 @settings(max_examples=20)

@@ -1,3 +1,4 @@
+from contextlib import nullcontext
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -214,3 +215,44 @@ def test_a_kernel_that_is_bound_wrongly_is_noticed(monkeypatch):
     monkeypatch.setattr(kernels, "_quickest", lambda operation: operation.results[0].zero_)
     holder = Holder(lambda _, x: -x)
     assert [holder.step(torch.tensor(x)).item() for x in (1.0, 2.0)] == [-1, -2]
+
+
+def in_turn(holder, shared, own):
+    """Two keys, with one row of `shared` and two, as the engine calls them; and if in one pass."""
+    parts = list(zip([slice(0, 1), slice(1, 3)], own, strict=True))
+    played = holder.step.play_in_turn([(nullcontext(), x, (), rows) for rows, x in parts], shared)
+    results = played or [holder.step((shared[r], x), key=k) for k, (r, x) in enumerate(parts)]
+    return [result.tolist() for result in results], played is not None
+
+
+def test_keys_played_in_turn_get_their_own_rows_and_leave_out_no_check():
+    holder = Holder(
+        lambda self, pair: pair[0] * self.weight[0] + pair[1] + varying(lambda: self.beta)
+    )
+    one_by_one = []
+    for n in range(18):
+        holder.beta, own = n, [torch.tensor(100.0 * n), torch.tensor(-100.0)]
+        results, is_one_pass = in_turn(holder, torch.tensor([1.0, 2, 3]) * n, own)
+        assert results == [[103 * n], [5 * n - 100, 7 * n - 100]]
+        one_by_one += [] if is_one_pass else [n]
+    assert one_by_one == [0, 1, 4, 16]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda holder: setattr(holder, "beta", 2.0),
+        lambda holder: setattr(holder.weight, "data", 2 * holder.weight.data),
+    ],
+    ids=["attribute", "memory"],
+)
+def test_a_change_that_only_a_later_key_reads_ends_the_playing_in_turn(change):
+    def function(self, pair):
+        return pair[0] * self.beta * self.weight[0] if len(pair[0]) == 2 else -pair[0]
+
+    holder, arguments = Holder(function), (torch.ones(3), [(), ()])
+    for _ in range(5):
+        in_turn(holder, *arguments)
+    assert in_turn(holder, *arguments) == ([[-1], [2, 2]], True)
+    change(holder)
+    assert in_turn(holder, *arguments) == ([[-1], [4, 4]], False)
