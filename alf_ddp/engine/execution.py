@@ -51,7 +51,7 @@ class Call(NamedTuple):
 
     noise: Noise
     argument: Any
-    constants: tuple[Hashable, ...]
+    constants: tuple[Any, ...]
     rows: slice = slice(0, 0)
 
 
