@@ -93,7 +93,7 @@ class ObservationCheck:
                 rows.append(clean_observation(observation, self._space))
             except Misfit as misfit:
                 raise refusal(misfit, *place(row)) from None
-        return build_nest(self._space, lambda path, _: np.stack([leaf_at(x, path) for x in rows]))
+        return build_nest(self._space, lambda path, _: np.array([leaf_at(x, path) for x in rows]))
 
     def _stacked(self, path: Path, space: Space[Any], values: Sequence[Any]) -> NDArray[Any]:
         array = np.array(values)

@@ -32,6 +32,7 @@ typedef struct {
   const void *lines[2 * DEPTH];
   I count;
 } Ahead;
+_Static_assert(VECTOR_BYTES <= 64, "a panel's row would have more than two lines");
 
 // A thread takes some rows, or some columns if there are more of those.
 typedef struct {

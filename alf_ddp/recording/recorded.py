@@ -252,6 +252,7 @@ class Recorded:
     def _refuse(self, reason: str, is_broken: bool = False) -> None:
         self.refusal, self.is_broken = f"{self._name} {reason}", is_broken
         self._recordings.clear()
+        self._pools.clear()
         self._latest = None
 
 

@@ -12,6 +12,7 @@ from gymnasium import spaces
 
 from alf_ddp import InputError
 from alf_ddp.environments import create_environment, current_slot
+from alf_ddp.environments.boundary import ObservationCheck
 from alf_ddp.environments.environment import Environment
 from tests.commands import assert_same_run, metrics, train_gin
 from tests.environments.test_environment import play
@@ -57,6 +58,15 @@ def test_what_users_ordinarily_return_works_like_the_clean_value(name):
     clean_steps, clean_episodes = play(toys(space, options=options), 7, action=1)
     torch.testing.assert_close(steps, clean_steps, rtol=0, atol=0)
     assert episodes == clean_episodes == [(15, (slot, 5, 5, {"steps": 5})) for slot in range(3)]
+
+
+def test_a_batch_has_one_layout_whatever_its_slots_return():
+    """Kernels round by the layout, which must not depend on a worker's other slots."""
+    check = ObservationCheck(spaces.Dict(image=pixels(2, 3), fuel=ONE))
+    image = np.arange(6, dtype=np.uint8).reshape(3, 2).T
+    for fuel in (np.ones(1, np.float32), 1.0):
+        batch = check.batch([{"image": image, "fuel": fuel}] * 2, lambda row: (row, 0))
+        assert batch["image"].strides == (6, 3, 1)
 
 
 WRONG = {
