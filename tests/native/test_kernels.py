@@ -17,7 +17,7 @@ from alf_ddp.recording.recorded import Recorded
 from tests.commands import counting_calls
 
 DTYPES = [torch.float32, torch.float64]
-TOLERANCE = {torch.float32: 1e-4, torch.float64: 1e-12}
+TOLERANCE = {torch.float32: 3e-5, torch.float64: 1e-12}
 
 
 @contextmanager
