@@ -108,8 +108,9 @@ def separated(nest: Any, sizes: Sequence[int], dim: int = 0) -> list[Any]:
     if not (tensors := tensors_in(nest)):
         return [nest] * len(sizes)
     split: Any = torch.split_with_sizes_copy  # its stub knows only the form with `out`
-    pieces = {id(x): split(x, sizes, dim) for x in {id(x): x for x in tensors}.values()}
-    columns = [pieces[id(tensor)] for tensor in tensors]
+    # A time step's two observations are mostly one tensor, which is copied once.
+    pieces = {tensor: split(tensor, sizes, dim) for tensor in set(tensors)}
+    columns = [pieces[tensor] for tensor in tensors]
     return [with_tensors(nest, parts) for parts in zip(*columns, strict=True)]
 
 

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from operator import attrgetter, itemgetter
+from operator import itemgetter
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -186,18 +186,10 @@ class Collector:
         observation = () if self.replay else time_step.observation  # replay takes the raw one
         return observation, act(self._algorithm, time_step, now[1])
 
+    @torch.no_grad()  # each block keeps its graph to itself
     def _joined_blocks(self, choices: list[_Choice]) -> _Choice:
-        """What the environments, the worker's state and any replay need, without the graphs."""
-
-        def of_all(field: str, is_needed: bool) -> Any:
-            return joined(list(map(attrgetter(field), choices))) if is_needed else ()
-
-        has_replay = self.replay is not None
-        with torch.no_grad() if torch.is_grad_enabled() else nullcontext():
-            action, info = of_all("action", True), of_all("info", has_replay)
-            if not self._has_state:
-                return _Choice((), action, empty := choices[0].before, info, empty)
-            return _Choice((), action, of_all("state", True), info, of_all("before", has_replay))
+        unneeded: dict[str, Any] = {} if self.replay else {"info": (), "before": ()}
+        return joined([choice._replace(observation=(), **unneeded) for choice in choices])
 
     def _arrive(self, result: TimeStep, choice: _Choice) -> None:
         self._algorithm.normalizers.record(self.rollout.time_step.observation, result)
