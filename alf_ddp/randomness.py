@@ -48,7 +48,9 @@ def get_global_generators(device: torch.device) -> dict[str, Any]:
 
 def set_global_generators(states: dict[str, Any], device: torch.device) -> None:
     random.setstate(states["random"])
-    np.random.set_state(states["numpy"])
+    # NumPy reads the state back number by number, which is slow from an array.
+    words = {key: np.asarray(value).tolist() for key, value in states["numpy"]["state"].items()}
+    np.random.set_state(states["numpy"] | {"state": words})
     torch.set_rng_state(states["torch"])
     if device.type == "cuda" and "cuda" in states:
         torch.cuda.set_rng_state(states["cuda"], device)

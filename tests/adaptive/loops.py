@@ -75,12 +75,14 @@ def die_at(model, step, number=signal.SIGKILL):
             os.kill(os.getpid(), number)
 
 
-def adaptive_regression(kill=None, number=signal.SIGKILL, data=None, dropout=0.0, **options):
+def adaptive_regression(
+    kill=None, number=signal.SIGKILL, data=None, dropout=0.0, wrap=None, **options
+):
     rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
     net, optimizer, scheduler = regression(seed=rank, dropout=dropout)
     options = {"root_dir": "run", "checkpoint_interval": 2} | options
     model = AdaptiveDataParallel(net, optimizer, scheduler, **options)
-    datasets = {"train": rows(), "eval": rows(4)}
+    datasets = {"train": wrap(rows()) if wrap else rows(), "eval": rows(4)}
     data = AdaptiveDataIterator(datasets, 7, **data or {})
     history = model.register("history", {"means": []})
     for epoch in model.epochs(EPOCHS):

@@ -1,7 +1,9 @@
 """The iterators alone. In the property tests, one process plays each worker in turn."""
 
 import itertools
+import random
 import tracemalloc
+from collections import Counter
 from contextlib import contextmanager
 from unittest import mock
 
@@ -10,11 +12,18 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.utils.data import DataLoader, TensorDataset
+from scipy import stats
+from torch.utils.data import (
+    DataLoader,
+    IterableDataset,
+    RandomSampler,
+    TensorDataset,
+    WeightedRandomSampler,
+)
 
 from alf_ddp import InputError
-from alf_ddp.adaptive import AdaptiveBPTTIterator, AdaptiveDataIterator
-from alf_ddp.adaptive.samples import shuffled
+from alf_ddp.adaptive import AdaptiveBPTTIterator, AdaptiveDataIterator, streams
+from alf_ddp.adaptive.orders import shuffled
 
 
 @contextmanager
@@ -274,3 +283,108 @@ def other_data():
 def test_bad_input_is_named(action, message):
     with pytest.raises(InputError, match=message):
         action()
+
+
+class Shuffling(IterableDataset):
+    """Draws from the global generator as it goes."""
+
+    def __init__(self, length):
+        self._length = length
+
+    def __iter__(self):
+        left = list(range(self._length))
+        while left:
+            yield left.pop(random.randrange(len(left)))
+
+
+def samples_of(data, batch):
+    return [] if data.is_padding else batch.tolist()
+
+
+@settings(max_examples=60)
+@given(st.integers(1, 60), starts, st.sampled_from(["stream", "draws", "no replacement"]))
+def test_streams_and_weighted_draws_are_the_same_through_any_restarts(length, plan, kind):
+    dataset, options = np.arange(length), {"weights": np.arange(length) + 1.0}
+    if kind == "stream":
+        dataset, options = Shuffling(length), {"shuffle": False}
+    elif kind == "no replacement":
+        options = {"weights": WeightedRandomSampler(options["weights"], -(-length // 2), False)}
+
+    def make(size, bounds):
+        return AdaptiveDataIterator(dataset, size, local_bsz_bounds=bounds, **options)
+
+    with mock.patch.object(streams, "all_gather", lambda value, _: [value]):
+        seen = one_epoch(make, samples_of, plan)
+    expected = [sample for batch in make(1, None) for sample in batch.tolist()]
+    assert sorted(seen) == sorted(expected)
+    assert len(expected) == (-(-length // 2) if kind == "no replacement" else length)
+    assert kind == "draws" or len(set(expected)) == len(expected)
+
+
+@pytest.mark.parametrize("dataset", [np.arange(23), Shuffling(23)], ids=["indexed", "stream"])
+def test_drop_last_leaves_whole_batches_in_training_and_all_samples_otherwise(dataset):
+    def make(size, bounds):
+        return AdaptiveDataIterator(dataset, size, drop_last=True, local_bsz_bounds=bounds)
+
+    with mock.patch.object(streams, "all_gather", lambda value, _: [value]):
+        seen = one_epoch(make, samples_of, [(3, 5, None, 2), (2, 4, 1, 1)])
+    assert len(seen) == len(set(seen)) == 2 * 5 + 3 * 4
+    data = make(5, None)
+    first, second = (torch.stack(list(iter(data))) for _ in range(2))
+    assert first.shape == second.shape == (4, 5)
+    assert not first.equal(second)
+    assert isinstance(dataset, Shuffling) or len(data) == 4
+    with torch.no_grad():
+        assert [len(batch) for batch in data] == [5, 5, 5, 5, 3]
+
+
+def test_draws_follow_the_weights():
+    weights, draws = np.array([0, 1, 2, 0, 5, 0]), 40_000
+    sampler = WeightedRandomSampler(weights, draws)
+    counts = np.bincount(next(iter(AdaptiveDataIterator(np.arange(6), draws, weights=sampler))))
+    assert counts.nonzero()[0].tolist() == [1, 2, 4]
+    assert stats.chisquare(counts[[1, 2, 4]], np.array([1, 2, 5]) * draws / 8).pvalue > 0.01
+
+
+def test_draws_without_replacement_follow_the_weights_that_are_left():
+    sampler = WeightedRandomSampler([1, 0, 3, 4], 2, replacement=False)
+    data = AdaptiveDataIterator(np.arange(4), 2, weights=sampler, repeat=True)
+    pairs = Counter(tuple(batch.tolist()) for batch in itertools.islice(data, 2000))
+    chances = {(0, 2): 3 / 56, (0, 3): 4 / 56, (2, 0): 3 / 40, (2, 3): 12 / 40}
+    chances |= {(3, 0): 1 / 8, (3, 2): 3 / 8}
+    assert pairs.keys() == chances.keys()
+    expected = [2000 * chance for chance in chances.values()]
+    assert stats.chisquare([pairs[pair] for pair in chances], expected).pvalue > 0.01
+
+
+def test_a_stream_that_begins_otherwise_is_not_resumed():
+    data = AdaptiveDataIterator(Shuffling(50), 4, shuffle=False)
+    next(iter(data))
+    other = AdaptiveDataIterator(Shuffling(51), 4, shuffle=False)
+    other.load_state_dict(data.state_dict())
+    with pytest.raises(InputError, match="begins otherwise"):
+        next(iter(other))
+
+
+def test_a_stream_says_that_it_is_not_shuffled(caplog):
+    AdaptiveDataIterator(Shuffling(5), 2)
+    assert "cannot be shuffled" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("dataset", "options", "words"),
+    [
+        (range(3), {"weights": [1, 2]}, "one for each sample"),
+        (range(3), {"weights": [1, -1, 1]}, "at least 0"),
+        (range(3), {"weights": "abc"}, "must be numbers"),
+        (range(3), {"weights": RandomSampler(range(3))}, "draws for itself"),
+        (range(3), {"weights": WeightedRandomSampler([1, 0, 0], 2, False)}, "only 1 have"),
+        (range(3), {"drop_last": True}, "leaves no batch"),
+        (Shuffling(3), {"drop_last": True}, "too few for a step"),
+        (Shuffling(3), {"weights": [1, 1, 1]}, "gives dataset"),
+        (Shuffling(3), {"loader_processes": 1}, "loader_processes=0"),
+    ],
+)
+def test_a_promise_that_cannot_be_kept_is_named(dataset, options, words):
+    with pytest.raises(InputError, match=words):
+        next(iter(AdaptiveDataIterator(dataset, 4, **options)))

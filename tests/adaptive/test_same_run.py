@@ -8,10 +8,11 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from alf_ddp import InputError, TrainingError
 from alf_ddp.adaptive import AdaptiveDataIterator, AdaptiveDataParallel
+from alf_ddp.distributed.collectives import rank
 from tests.adaptive import loops
 from tests.adaptive.loops import adaptive_language_model, adaptive_regression, noted
 from tests.workers import in_workers, outcomes
@@ -134,3 +135,23 @@ def test_a_plain_data_loader_on_several_workers_gets_one_warning_that_names_the_
     both = in_workers(lambda: (warnings(False), warnings(True)), 2)
     assert both == [([True], []), ([], [])]
     assert warnings(False) == []
+
+
+class AsStream(IterableDataset):
+    def __init__(self, rows, by_rank=False):
+        self._rows, self._by_rank = rows, by_rank
+
+    def __iter__(self):
+        return map(self._rows.__getitem__, range(self._by_rank * rank(), len(self._rows)))
+
+
+def test_a_stream_killed_in_mid_epoch_goes_on_from_two_to_three_workers():
+    train = partial(adaptive_regression, wrap=AsStream, data={"shuffle": False})
+    killed(partial(train, kill=11), 2)
+    assert_is_plain_regression(in_workers(train, 3), 2, 3)
+
+
+def test_a_stream_that_differs_between_workers_is_refused():
+    for error in outcomes(partial(adaptive_regression, wrap=partial(AsStream, by_rank=True)), 2):
+        assert isinstance(error, InputError)
+        assert "read different samples" in str(error)
