@@ -1,38 +1,37 @@
 """Draw the curves of runs, and say how they differ. The first is the baseline.
 
-usage: python -m alf_ddp.compare RUN_OR_GROUP... [--output FILE]
+usage: python -m alf_ddp.compare RUN_OR_GROUP... [--metric KEY] [--output FILE] [--json FILE]
 
 A run is the --root_dir of a training. A group is a folder of runs, one for each seed.
 """
 
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
 from absl import flags
 
 from alf_ddp.command import run_command
-from alf_ddp.errors import InputError
+from alf_ddp.comparison.result import check_picture, compare
+from alf_ddp.errors import InputError, printable
 
 _FLAGS = flags.FlagValues()
-flags.DEFINE_string("output", "comparison.png", "The picture to write: .png or .svg.", _FLAGS)
+flags.DEFINE_string("output", "comparison.png", "The picture to write: .png, .svg or .pdf.", _FLAGS)
+flags.DEFINE_string(
+    "metric", None, "A key of metrics.jsonl. Default: the return of the last 100 episodes.", _FLAGS
+)
+flags.DEFINE_string("json", None, "Write the comparison to this file too, for scripts.", _FLAGS)
+flags.DEFINE_list("labels", None, "Names in place of the folders': 'PPO,Our method'.", _FLAGS)
 
 
 def _compare(paths: list[str]) -> None:
-    output = Path(_FLAGS.output).expanduser()
-    if not paths:
-        raise InputError("No run was given. Name the folders of runs, or of groups of runs.")
-    if output.suffix.lower() not in (".png", ".svg"):
-        raise InputError(f"--output is {_FLAGS.output!r}; it must end in .png or .svg.")
-
-    # Imported late, so that --help does not wait for matplotlib and SciPy.
-    from alf_ddp.comparison.plot import plot
-    from alf_ddp.comparison.report import report
-    from alf_ddp.comparison.runs import read_groups
-
-    groups = read_groups(paths)
-    plot(groups, output)
-    print(f"{report(groups)}\n\nThe curves are in {output}")
+    check_picture(_FLAGS.output)
+    if _FLAGS.json == "":
+        raise InputError("--json is empty. Name a file, or leave it out.")
+    comparison = compare(paths, _FLAGS.metric, _FLAGS.labels)
+    comparison.plot(_FLAGS.output)
+    if _FLAGS.json:
+        comparison.write_json(_FLAGS.json)
+    print(f"{comparison}\n\nThe curves are in {printable(_FLAGS.output)}")
 
 
 def main(argv: Sequence[str]) -> int:

@@ -1,78 +1,111 @@
-"""Draws return against steps and against time."""
+"""Draws a metric against steps and against time, and for groups, where each seed ended."""
 
 import itertools
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
+import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter
 
+from alf_ddp.comparison.analysis import CONFIDENCE, MIN_SEEDS, contrast, interquartile_mean, summary
 from alf_ddp.comparison.runs import Array, Group
-from alf_ddp.errors import InputError
+from alf_ddp.errors import printable
 from alf_ddp.run_folder import RECENT_EPISODES
 
 _POINTS = 500
+# Okabe and Ito's, which colour-blind readers can tell apart.
+_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 # Dashes keep a curve visible where it lies exactly on another.
 _DASHES = ("-", (0, (4, 2)), (0, (1, 1)), (0, (5, 1, 1, 1)))
 
 
-def plot(groups: Sequence[Group], output: Path) -> None:
-    figure = Figure(figsize=(11, 4.4), layout="constrained")
-    by_steps, by_time = figure.subplots(1, 2, sharey=True)
+def draw(groups: Sequence[Group]) -> Figure:
+    has_finals = any(len(group.by_seed) >= MIN_SEEDS for group in groups)
+    widths = [3.4, 3.4, 0.5 + 0.8 * len(groups)] if has_finals else [4.5, 4.5]
+    figure = Figure(figsize=(sum(widths), 3.6), layout=ConstrainedLayoutEngine(wspace=0.06))
+    by_steps, by_time, *finals = figure.subplots(1, len(widths), sharey=True, width_ratios=widths)
     longest = max(run.clock[-1, 1] for group in groups for run in group.runs)
     unit, length = next(
         ((name, size) for name, size in (("hours", 3600), ("minutes", 60)) if longest > 5 * size),
         ("seconds", 1),
     )
     lines = []
-    for index, (group, dashes) in enumerate(zip(groups, itertools.cycle(_DASHES))):
+    for group, *style in zip(groups, itertools.cycle(_COLOURS), itertools.cycle(_DASHES)):
         runs = group.by_seed.values()
         steps = np.linspace(0, group.steps, _POINTS)
         seconds = np.linspace(0, min(run.clock[-1, 1] for run in runs), _POINTS)
-        against_steps = [run.average_return(steps) for run in runs]
+        against_steps = [run.curve(group.metric, steps) for run in runs]
         against_time = [
-            run.average_return(np.interp(seconds, run.clock[:, 1], run.clock[:, 0])) for run in runs
+            run.curve(group.metric, np.interp(seconds, run.clock[:, 1], run.clock[:, 0]))
+            for run in runs
         ]
-        lines.append(_draw(by_steps, steps, against_steps, f"C{index}", dashes))
-        _draw(by_time, seconds / length, against_time, f"C{index}", dashes)
+        lines.append(_draw_curves(by_steps, steps, np.array(against_steps), *style))
+        _draw_curves(by_time, seconds / length, np.array(against_time), *style)
 
-    by_steps.set(xlabel="environment steps", ylabel=f"return, last {RECENT_EPISODES} episodes")
+    name = printable(groups[0].metric or f"return, last {RECENT_EPISODES} episodes")
+    by_steps.set_ylabel(name, parse_math=False)
+    by_steps.set(xlabel="environment steps", xlim=(0, None))
     by_steps.xaxis.set_major_formatter(EngFormatter(sep=""))
-    by_time.set(xlabel=f"training time ({unit})")
-    for axes in (by_steps, by_time):
-        axes.grid(alpha=0.3)
-        axes.set_xlim(left=0)
+    by_time.set(xlabel=f"training time ({unit})", xlim=(0, None))
+    for axes in finals:
+        _draw_finals(axes, groups)
+    for axes in figure.axes:
+        axes.grid(alpha=0.3, axis="y" if axes in finals else "both")
         axes.spines[["top", "right"]].set_visible(False)
     # Labels are set afterwards: matplotlib drops one that starts with _, and typesets $...$.
     legend = figure.legend(lines, ["?"] * len(lines), loc="outside upper center", ncols=2)
     legend.set_frame_on(False)
     for text, group in zip(legend.get_texts(), groups, strict=True):
         text.set(text=_label(group), parse_math=False)
-    try:
-        output.parent.mkdir(parents=True, exist_ok=True)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", message="Glyph .* missing")
-            figure.savefig(output, dpi=120)
-    except OSError as error:
-        raise InputError(
-            f"{output} cannot be written: {error.strerror}. Choose another --output."
-        ) from error
+    return figure
 
 
-def _draw(axes: Axes, x: Array, curves: list[Array], colour: str, dashes: object) -> Line2D:
+def save(figure: Figure, path: Path) -> None:
+    # Publishers refuse the Type 3 fonts that a PDF would have by default.
+    with warnings.catch_warnings(), matplotlib.rc_context({"pdf.fonttype": 42}):
+        warnings.filterwarnings("ignore", message="Glyph .* missing")
+        figure.savefig(path, dpi=200, bbox_inches="tight")
+
+
+def _draw_curves(axes: Axes, x: Array, curves: Array, colour: object, dashes: object) -> Line2D:
+    """`curves` is `[seeds, len(x)]`. Nothing is drawn where a seed has no value."""
+    if len(curves) >= MIN_SEEDS:
+        middle, low, high = np.where(np.isnan(curves).any(0), np.nan, interquartile_mean(curves))
+    else:
+        middle, low, high = curves.mean(0), curves.min(0), curves.max(0)
     if len(curves) > 1:
-        low, high = np.min(curves, axis=0), np.max(curves, axis=0)
         axes.fill_between(x, low, high, color=colour, alpha=0.18, linewidth=0)
-    return axes.plot(x, np.mean(curves, axis=0), color=colour, linestyle=dashes)[0]
+    marker = "o" if np.isfinite(middle).sum() == 1 else None  # such as a lone evaluation
+    return axes.plot(x, middle, color=colour, linestyle=dashes, marker=marker)[0]
+
+
+def _draw_finals(axes: Axes, groups: Sequence[Group]) -> None:
+    labels = []
+    for place, (group, colour) in enumerate(zip(groups, itertools.cycle(_COLOURS))):
+        values = group.values_at(group.steps)
+        beside = place + 0.2 + np.linspace(-0.07, 0.07, len(values))
+        axes.plot(beside, values, "o", color=colour, markersize=3.5, fillstyle="none")
+        if middle := summary(group).interquartile_mean:
+            axes.plot([place - 0.1] * 2, middle[1:], color=colour, marker="_")
+            axes.plot(place - 0.1, middle.value, "s", color=colour, markersize=5)
+        chance = contrast(groups[0], group).probability_of_improvement if place else None
+        labels.append(f"{chance.value:.2f}" if chance else "-" if place else "baseline")
+    axes.set_xticks(range(len(groups)), labels if len(groups) > 1 else [""])
+    axes.set(xlim=(-0.5, len(groups) - 0.5), xlabel="P(above baseline)" if groups[1:] else "")
+    axes.set_title("last step, and each seed", fontsize="medium")
 
 
 def _label(group: Group) -> str:
     workers = "/".join(map(str, sorted({run.workers for run in group.runs})))
     details = "1 worker" if workers == "1" else f"{workers} workers"
-    if len(group.by_seed) > 1:
-        details += f", mean and range of {len(group.by_seed)} seeds"
-    return f"{group.name} ({details})"
+    if (seeds := len(group.by_seed)) >= MIN_SEEDS:
+        details += f"; IQM of {seeds} seeds, {CONFIDENCE:.0%} interval"
+    elif seeds > 1:
+        details += f"; mean and range of {seeds} seeds"
+    return f"{printable(group.name)} ({details})"

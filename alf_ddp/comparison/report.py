@@ -1,11 +1,19 @@
 """The comparison in words. The first group is the baseline."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from alf_ddp.comparison.analysis import CONFIDENCE, MIN_SEEDS, agreement, are_identical, difference
-from alf_ddp.comparison.runs import Array, Group, Run
+from alf_ddp.comparison.analysis import (
+    CONFIDENCE,
+    MIN_SEEDS,
+    Agreement,
+    Contrast,
+    contrast,
+    summary,
+)
+from alf_ddp.comparison.runs import Group, differing_settings
 from alf_ddp.errors import printable
 from alf_ddp.run_folder import RECENT_EPISODES
 
@@ -14,71 +22,94 @@ _SEED = "TrainerConfig.random_seed"
 
 def report(groups: Sequence[Group]) -> str:
     baseline, *others = groups
-    sections = [_summary(groups), _configurations(groups)]
+    sections = [_summary(groups), _interquartile_means(groups), _configurations(groups)]
     for group in others:
-        lines = list(_agreements(baseline, group))
-        if len(baseline.runs + group.runs) > 2 or not are_identical(*baseline.runs, *group.runs):
-            lines.append(_verdict(baseline, group))
+        found = contrast(baseline, group)
+        if len(baseline.runs + group.runs) > 2:
+            lines = _agreements_by_seed(found.agreements) + _verdict(baseline, group, found)
+        else:
+            (only,) = found.agreements
+            lines = [f"The runs {_agreement(only)}."]
+            lines += [] if only.is_identical else _verdict(baseline, group, found)
         sections.append([f"{group.name} against {baseline.name}:", *_indented(lines)])
-    return "\n\n".join("\n".join(section) for section in sections if section)
+    return "\n\n".join("\n".join(map(printable, section)) for section in sections if section)
 
 
 def _summary(groups: Sequence[Group]) -> list[str]:
     speeds = [np.mean([run.steps_per_second for run in group.runs]) for group in groups]
-    rows = [["run", "seeds", "workers", "steps", "final return", "steps/s", "speed-up"]]
+    final = f"final {_name(groups[0])}"
+    rows = [["run", "seeds", "workers", "steps", final, "steps/s", "speed-up"]]
     for group, speed in zip(groups, speeds, strict=True):
-        returns = _returns(group, group.steps)
-        spread = f" +/- {_number(returns.std(ddof=1))}" if len(returns) > 1 else ""
+        mean, deviation, _ = summary(group)
+        spread = f" +/- {_value(deviation, group)}" if len(group.by_seed) > 1 else ""
         rows.append(
             [
                 group.name,
                 str(len(group.by_seed)),
                 _either(str(run.workers) for run in group.runs),
                 f"{group.steps:,}",
-                _number(returns.mean()) + spread,
+                _value(mean, group) + spread,
                 _number(speed, ",.0f"),
                 _number(speed / speeds[0], ".2f"),
             ]
         )
-    note = f"The final return is the mean of the last {RECENT_EPISODES} episodes"
+    note = f"The {final} is the mean of the last {RECENT_EPISODES} episodes"
+    if groups[0].metric:
+        note = f"The {final} is that of the last summary that has one"
     if any(len(group.by_seed) > 1 for group in groups):
         note += ", +/- the deviation over seeds"
-    repeats = [
-        f"{group.name} has several runs of one seed; only the first of them is counted."
-        for group in groups
-        if len(group.by_seed) < len(group.runs)
-    ]
-    return [*_table(rows, numbers=True), f"{note}.", *repeats]
+    notes = [f"{note}."]
+    for group in groups:
+        if len(group.by_seed) < len(group.runs):
+            notes.append(
+                f"{group.name} has several runs of one seed; only the first of them is counted."
+            )
+        if (longest := max(run.steps for run in group.runs)) > group.steps:
+            notes.append(
+                f"{group.name} has runs of up to {longest:,} steps; all count as far as the "
+                "shortest has come."
+            )
+    return [*_table(rows, numbers=True), *notes]
+
+
+def _interquartile_means(groups: Sequence[Group]) -> list[str]:
+    rows = []
+    for group in groups:
+        if middle := summary(group).interquartile_mean:
+            value, low, high = (_value(each, group) for each in middle)
+            rows.append([group.name, value, f"({low} to {high})"])
+    title = f"Interquartile mean over seeds, with its {CONFIDENCE:.0%} bootstrap interval:"
+    return [title, *_indented(_table(rows, numbers=True))] if rows else []
 
 
 def _configurations(groups: Sequence[Group]) -> list[str]:
-    runs = [run for group in groups for run in group.runs]
-    if len(runs) == 1:
+    count, differing = sum(len(group.runs) for group in groups), differing_settings(groups)
+    if count == 1:
         return []
-    names = sorted({name for run in runs for name in run.settings})
-    differing = [name for name in names if len({run.settings.get(name) for run in runs}) > 1]
-    if differing == [_SEED] and len(runs) > len(groups):
+    if list(differing) == [_SEED] and count > len(groups):
         return ["The configurations are the same, apart from the seeds."]
     if not differing:
         return ["The configurations are the same."]
     rows = [["setting", *(group.name for group in groups)]]
-    for name in differing:
-        values = [_either(run.settings.get(name, "-") for run in group.runs) for group in groups]
-        rows.append([name, *values])
+    for name, values in differing.items():
+        if name != _SEED or any(own != values[0] for own in values):
+            rows.append([name, *(_either(each or "-" for each in own) for own in values)])
     return ["The configurations differ:", *_indented(_table(rows, numbers=False))]
 
 
-def _agreements(baseline: Group, group: Group) -> Iterator[str]:
-    if len(baseline.runs) == len(group.runs) == 1:
-        yield f"The runs {_agreement(baseline.runs[0], group.runs[0])}."
-        return
-    for seed in sorted(baseline.by_seed.keys() & group.by_seed.keys()):
-        yield f"The runs of seed {seed} {_agreement(baseline.by_seed[seed], group.by_seed[seed])}."
+def _agreements_by_seed(agreements: Sequence[Agreement]) -> list[str]:
+    seeds = defaultdict(list)
+    for each in agreements:
+        seeds[_agreement(each)].append(str(each.seeds[0]))
+    return [
+        f"The runs of seed{'s' * (len(own) > 1)} {', '.join(own)} {words}."
+        for words, own in seeds.items()
+    ]
 
 
-def _agreement(first: Run, second: Run) -> str:
-    episodes, steps, parts_at = agreement(first, second)
-    if are_identical(first, second):
+def _agreement(found: Agreement) -> str:
+    _, episodes, steps, parts_at, is_identical = found
+    if is_identical:
         return (
             f"are identical up to step {steps:,}, their last: the same {episodes:,} episodes and "
             "the same weights, bit for bit"
@@ -89,34 +120,42 @@ def _agreement(first: Run, second: Run) -> str:
     return f"are identical up to step {steps:,} ({episodes:,} episodes), {rest}"
 
 
-def _verdict(baseline: Group, group: Group) -> str:
-    steps = min(baseline.steps, group.steps)
-    first, second = _returns(baseline, steps), _returns(group, steps)
-    if min(len(first), len(second)) < MIN_SEEDS:
-        return (
-            f"Too few seeds ({len(second)} against {len(first)}) to judge a difference in return: "
+def _verdict(baseline: Group, group: Group, found: Contrast) -> list[str]:
+    seeds, name = (len(group.by_seed), len(baseline.by_seed)), _name(group)
+    if min(seeds) < MIN_SEEDS:
+        return [
+            f"Too few seeds ({seeds[0]} against {seeds[1]}) to judge a difference in {name}: "
             f"that takes at least {MIN_SEEDS} on each side."
-        )
-    if np.isnan([*first, *second]).any():
-        return f"The returns cannot be judged: a run has finished no episode by step {steps:,}."
-    mean, low, high = difference(first, second)
-    judgement = "within what" if low <= 0 <= high else "more than"
-    return (
-        f"At step {steps:,} the return differs by {mean:+,.2f} ({CONFIDENCE:.0%} confidence "
-        f"interval {low:+,.2f} to {high:+,.2f}): {judgement} the seeds explain."
-    )
+        ]
+    if not (found.difference and found.probability_of_improvement):
+        lack = "has no value" if group.metric else "has finished no episode"
+        return [f"The {name} cannot be judged: a run {lack} by step {found.steps:,}."]
+    judgement = "within what" if found.difference.low <= 0 <= found.difference.high else "more than"
+    mean, low, high = (_value(each, group, "+") for each in found.difference)
+    chance = found.probability_of_improvement
+    return [
+        f"At step {found.steps:,} the {name} differs by {mean} ({CONFIDENCE:.0%} confidence "
+        f"interval {low} to {high}): {judgement} the seeds explain.",
+        f"The probability of improvement, that a seed's is above one of the baseline's, is "
+        f"{chance.value:.2f} ({chance.low:.2f} to {chance.high:.2f}).",
+    ]
 
 
-def _returns(group: Group, steps: int) -> Array:
-    return np.concatenate([run.average_return(np.array([steps])) for run in group.by_seed.values()])
+def _name(group: Group) -> str:
+    return group.metric or "return"
 
 
-def _number(value: float | np.floating, layout: str = ",.2f") -> str:
+def _value(value: float, group: Group, sign: str = "") -> str:
+    """A metric may be as small as a learning rate."""
+    return _number(value, f"{sign}.3g" if group.metric and abs(value) < 1 else f"{sign},.2f")
+
+
+def _number(value: float | np.floating, layout: str) -> str:
     return "-" if np.isnan(value) else format(value, layout)
 
 
 def _either(values: Iterable[str]) -> str:
-    return printable(" | ".join(dict.fromkeys(values)))
+    return " | ".join(dict.fromkeys(values))
 
 
 def _indented(lines: Iterable[str]) -> list[str]:
@@ -124,6 +163,7 @@ def _indented(lines: Iterable[str]) -> list[str]:
 
 
 def _table(rows: list[list[str]], numbers: bool) -> list[str]:
+    rows = [list(map(printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return [
         "  ".join(

@@ -19,6 +19,39 @@ from alf_ddp.gin_settings import read_settings
 T = TypeVar("T")
 Array = NDArray[np.float64]
 
+_COUNTS = "iteration", "env_steps", "episodes", "updates", "env_index", "length"
+
+
+@dataclass(frozen=True, eq=False)
+class RunData:
+    """What `load_run` returns.
+
+    Attributes:
+        settings: each as text, by its name in gin.
+        metrics: for each key of `metrics.jsonl`, `[summaries]`. NaN where a summary has no value.
+        episodes: for each column of `episodes.csv`, `[episodes]`.
+    """
+
+    seed: int
+    settings: dict[str, str]
+    metrics: dict[str, NDArray[Any]]
+    episodes: dict[str, NDArray[Any]]
+
+
+def load_run(root_dir: str | os.PathLike[str]) -> RunData:
+    """A run's metrics and episodes as arrays, as far as it has come."""
+    path = Path(root_dir).expanduser()
+    (run, *_), is_group = _read_runs(path), not (path / run_folder.DESCRIPTION).exists()
+    if is_group:
+        names = printable(str(path)), printable(str(run.folder))
+        raise InputError("{} holds several runs. Give one of them, such as {}.".format(*names))
+    columns = dict(zip(run_folder.EPISODES_HEADER.split(","), run.episodes.T, strict=True))
+    metrics, episodes = (
+        {key: x.astype(np.int64) if key in _COUNTS else x for key, x in table.items()}
+        for table in (run.metrics, columns)
+    )
+    return RunData(run.seed, run.settings, metrics, episodes)
+
 
 @dataclass(frozen=True)
 class Run:
@@ -26,15 +59,20 @@ class Run:
 
     Attributes:
         episodes: `[N, 4]`, the rows of episodes.csv.
-        clock: `[M, 2]`, environment steps and seconds at the start and at each summary.
+        metrics: as in `RunData`.
     """
 
     seed: int
     workers: int
     settings: dict[str, str]
     episodes: Array
-    clock: Array
+    metrics: dict[str, Array]
     folder: Path
+
+    @cached_property
+    def clock(self) -> Array:
+        """`[M, 2]`, environment steps and seconds at the start and at each summary."""
+        return np.stack([np.append(0.0, self.metrics[key]) for key in ("env_steps", "seconds")], 1)
 
     @property
     def steps(self) -> int:
@@ -57,7 +95,26 @@ class Run:
         except (OSError, ValueError, TypeError):
             return None
 
-    def average_return(self, steps: Array) -> Array:
+    def curve(self, metric: str | None, steps: Array) -> Array:
+        """At each of `steps`, straight between two summaries; NaN before the first value."""
+        if metric is None:
+            return self._average_return(steps)
+        known, values = self._measured(metric)
+        return np.interp(steps, known, values, left=np.nan) if len(known) else steps * np.nan
+
+    def value_at(self, metric: str | None, steps: int) -> float:
+        """The latest that was measured by then; NaN if none was."""
+        if metric is None:
+            return float(self._average_return(np.array([steps]))[0])
+        known, values = self._measured(metric)
+        return float(np.append(np.nan, values[known <= steps])[-1])
+
+    def _measured(self, metric: str) -> tuple[Array, Array]:
+        steps = self.metrics["env_steps"]
+        values = self.metrics.get(metric, steps * np.nan)
+        return steps[np.isfinite(values)], values[np.isfinite(values)]
+
+    def _average_return(self, steps: Array) -> Array:
         """The mean of the last 100 returns at each of `steps`; NaN before the first episode."""
         totals = np.concatenate([[0], np.cumsum(self.episodes[:, 2])])
         end = np.searchsorted(self.episodes[:, 0], steps, side="right")
@@ -67,10 +124,11 @@ class Run:
 
 @dataclass(frozen=True)
 class Group:
-    """One run, or the runs of several seeds."""
+    """One run, or the runs of several seeds. A `metric` of None is the return."""
 
     name: str
     runs: list[Run]
+    metric: str | None
 
     @property
     def steps(self) -> int:
@@ -80,22 +138,47 @@ class Group:
     @property
     def by_seed(self) -> dict[int, Run]:
         """One run for each seed: a repeated seed is no new evidence."""
-        return {run.seed: run for run in reversed(self.runs)}
+        return dict(sorted({run.seed: run for run in reversed(self.runs)}.items()))
+
+    def values_at(self, steps: int) -> Array:
+        """`[seeds]`."""
+        return np.array([run.value_at(self.metric, steps) for run in self.by_seed.values()])
 
 
-def read_groups(paths: Sequence[str]) -> list[Group]:
+def read_groups(
+    paths: Sequence[str], metric: str | None = None, labels: Sequence[str] | None = None
+) -> list[Group]:
     """Each path is a run's folder, or a folder of runs."""
     names = [Path(os.path.abspath(path)).name for path in paths]
     if len(set(names)) < len(names):
         names = [os.path.normpath(path) for path in paths]
-    groups = []
-    for name, path in zip(names, paths, strict=True):
-        try:
-            runs = [_read_run(folder) for folder in _run_folders(Path(path))]
-        except OSError as error:
-            raise InputError(f"{error.filename} cannot be read: {error.strerror}.") from error
-        groups.append(Group(printable(name), runs))
+    pairs = zip(labels or names, paths, strict=True)
+    groups = [Group(str(name), _read_runs(Path(path)), metric) for name, path in pairs]
+    for group, path in zip(groups, paths, strict=True):
+        known = sorted({key for run in group.runs for key in run.metrics})
+        if metric is not None and metric not in known:
+            remedy = suggest(str(metric), known) or f" It has {', '.join(known)}."
+            if str(metric).startswith("eval/") and "eval/average_return" not in known:
+                remedy = " It has made no evaluation, which takes TrainerConfig.evaluate = True."
+            raise InputError(printable(f"{path} has no metric {metric!r}.{remedy}"))
     return groups
+
+
+def differing_settings(groups: Sequence[Group]) -> dict[str, list[list[str | None]]]:
+    """For each, the values that each group has. None stands for a run without it."""
+    runs = [run for group in groups for run in group.runs]
+    return {
+        name: [list(dict.fromkeys(run.settings.get(name) for run in x.runs)) for x in groups]
+        for name in sorted({name for run in runs for name in run.settings})
+        if len({run.settings.get(name) for run in runs}) > 1
+    }
+
+
+def _read_runs(path: Path) -> list[Run]:
+    try:
+        return [_read_run(folder) for folder in _run_folders(path)]
+    except OSError as error:
+        raise InputError(f"{error.filename} cannot be read: {error.strerror}.") from error
 
 
 def _run_folders(path: Path) -> list[Path]:
@@ -127,7 +210,7 @@ def _read_run(folder: Path) -> Run:
         workers,
         _parse(folder / run_folder.CONFIG, read_settings),
         _parse(folder / run_folder.EPISODES, _episodes),
-        _parse(folder / run_folder.METRICS, _clock),
+        _parse(folder / run_folder.METRICS, _metrics),
         folder,
     )
 
@@ -162,12 +245,15 @@ def _episodes(text: str) -> Array:
     return np.array(_rows(rows, numbers, first_line=2)).reshape(-1, 4)
 
 
-def _clock(text: str) -> Array:
-    def numbers(line: str) -> list[float]:
+def _metrics(text: str) -> dict[str, Array]:
+    def numbers(line: str) -> dict[str, float]:
         summary = json.loads(line)
-        return [float(summary["env_steps"]), float(summary["seconds"])]
+        clock = {key: float(summary[key]) for key in ("env_steps", "seconds")}
+        return {k: v if isinstance(v, int | float) else np.nan for k, v in summary.items()} | clock
 
-    return np.array([[0, 0], *_rows(text, numbers, first_line=1)], float)
+    rows = _rows(text, numbers, first_line=1)
+    keys = dict.fromkeys(["env_steps", "seconds", *(key for row in rows for key in row)])
+    return {key: np.array([row.get(key, np.nan) for row in rows], float) for key in keys}
 
 
 def _rows(text: str, parser: Callable[[str], Any], first_line: int) -> list[Any]:
