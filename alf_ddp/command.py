@@ -31,6 +31,11 @@ def run_command(
         return exit_status(error)
 
 
+def define_checkpoint_flag(values: flags.FlagValues) -> None:
+    text = "Which model: latest, best (by evaluation), or the iteration of a kept checkpoint."
+    flags.DEFINE_string("checkpoint", "latest", text, values)
+
+
 def require_root_dir(arguments: list[str], root_dir: str | None) -> None:
     if arguments:
         raise InputError(

@@ -14,14 +14,17 @@ from typing import Any
 # The packages are named, since the extra's own name works only beside our source.
 _EXTRAS = {
     "gym": "'gym>=0.26' shimmy",
+    "mlflow": "mlflow-skinny alembic sqlalchemy",
     "mujoco": "'gymnasium[mujoco]'",
     "onnx": "onnx onnxscript onnxruntime",
     "transformers": "transformers",
     "video": "av pygame-ce",
+    "wandb": "wandb",
 }
 
 
 MOST_EPISODES = 10**7  # of one evaluation
+MOST_SEEDS = 1000  # of one command
 MOST_PROCESSES = 4096  # workers that one command starts, and threads of one worker
 
 _LONGEST_MESSAGE = 1000
@@ -37,6 +40,10 @@ class TrainingError(RuntimeError):
 
 class NotFinite(TrainingError):
     """Raised on all workers at once, before the update is applied."""
+
+
+class CallbackError(TrainingError):
+    """A callback raised. The message has its traceback."""
 
 
 class Interrupted(KeyboardInterrupt):
@@ -58,6 +65,8 @@ def describe(error: BaseException) -> str:
     """An error in a line: ours as it is, any other with its type and where it arose."""
     # gin appends its own call stack to whatever passes through a configurable.
     message = str(error).split("\n  In call to configurable")[0].strip()
+    if isinstance(error, CallbackError):
+        return message
     if len(message) > _LONGEST_MESSAGE:  # it repeats a long value
         message = f"{message[:200]} ... {message[-200:]}"
     if isinstance(error, InputError | TrainingError):

@@ -1,4 +1,4 @@
-"""Play episodes with a run's latest policy, and report the mean return.
+"""Play episodes with a run's policy, and report the mean return.
 
 usage: python -m alf_ddp.evaluate --root_dir DIR [--num_episodes N] [--video FILE]
 """
@@ -8,11 +8,18 @@ from collections.abc import Sequence
 
 from absl import flags
 
-from alf_ddp.command import find_users_modules, import_torch, require_root_dir, run_command
+from alf_ddp.command import (
+    define_checkpoint_flag,
+    find_users_modules,
+    import_torch,
+    require_root_dir,
+    run_command,
+)
 from alf_ddp.errors import MOST_EPISODES, check_integer, printable
 
 _FLAGS = flags.FlagValues()
 flags.DEFINE_string("root_dir", None, "The run's folder.", _FLAGS)
+define_checkpoint_flag(_FLAGS)
 flags.DEFINE_integer("num_episodes", 100, "How many episodes to play.", flag_values=_FLAGS)
 flags.DEFINE_bool("sampled", False, "Act as in training, in place of greedily.", _FLAGS)
 flags.DEFINE_integer("seed", None, "For other episodes. Default: the run's.", flag_values=_FLAGS)
@@ -28,7 +35,7 @@ def _evaluate(arguments: list[str]) -> None:
     import_torch()
     from alf_ddp.policies import load_policy
 
-    policy, greedy = load_policy(_FLAGS.root_dir), not _FLAGS.sampled
+    policy, greedy = load_policy(_FLAGS.root_dir, checkpoint=_FLAGS.checkpoint), not _FLAGS.sampled
     if _FLAGS.video is not None:  # first, since it has more ways to be refused
         policy.record(_FLAGS.video, greedy, _FLAGS.seed)
         print(f"The video is in {printable(_FLAGS.video)}", flush=True)

@@ -1,4 +1,4 @@
-"""Write a run's latest policy as an ONNX model: raw observations in, valid greedy actions out.
+"""Write a run's policy as an ONNX model: raw observations in, valid greedy actions out.
 
 usage: python -m alf_ddp.export --root_dir DIR --output FILE.onnx
 """
@@ -8,11 +8,18 @@ from collections.abc import Sequence
 
 from absl import flags
 
-from alf_ddp.command import find_users_modules, import_torch, require_root_dir, run_command
+from alf_ddp.command import (
+    define_checkpoint_flag,
+    find_users_modules,
+    import_torch,
+    require_root_dir,
+    run_command,
+)
 from alf_ddp.errors import InputError, printable
 
 _FLAGS = flags.FlagValues()
 flags.DEFINE_string("root_dir", None, "The run's folder.", _FLAGS)
+define_checkpoint_flag(_FLAGS)
 flags.DEFINE_string("output", None, "The file to write, ending in .onnx.", _FLAGS)
 
 
@@ -26,7 +33,7 @@ def _export(arguments: list[str]) -> None:
     import_torch()
     from alf_ddp.policies import load_policy
 
-    signature = load_policy(_FLAGS.root_dir).export(_FLAGS.output)
+    signature = load_policy(_FLAGS.root_dir, checkpoint=_FLAGS.checkpoint).export(_FLAGS.output)
     print(f"{signature}\n\nThe policy is in {printable(_FLAGS.output)}")
 
 

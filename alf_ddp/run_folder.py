@@ -9,12 +9,17 @@ DESCRIPTION = "run.json"
 EPISODES = "episodes.csv"
 METRICS = "metrics.jsonl"
 MODEL = "model.safetensors"
+BEST_MODEL = "best_model.safetensors"
+VIDEOS = "videos"
+TRACKERS = "trackers"
 TENSORBOARD = "tensorboard"
 PROFILE = "profile"
 LOGS = "logs"
 CHECKPOINTS = "checkpoints"
 # There until the first checkpoint. It says that the results so far may be made again.
 UNSAVED = ".no-checkpoint-yet"
+# Marks a folder that `--seeds` has filled with runs.
+GROUP = ".seeds"
 
 EPISODES_HEADER = "env_steps,env_index,return,length"
 

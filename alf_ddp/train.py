@@ -4,6 +4,7 @@ usage: python -m alf_ddp.train --gin_file ac_cartpole.gin [--num_workers 2] [--r
 """
 
 import os
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,7 +12,7 @@ from pathlib import Path
 from absl import flags
 
 from alf_ddp.command import find_users_modules, import_torch, run_command
-from alf_ddp.errors import InputError
+from alf_ddp.errors import MOST_SEEDS, InputError, check_integer
 
 _BUNDLED = sorted(path.name for path in Path(__file__).parent.glob("configs/*_*.gin"))
 
@@ -31,6 +32,15 @@ flags.DEFINE_string(
     None,
     "The run's folder; one that holds the run resumes it. Default: new, under runs/.",
     _FLAGS,
+)
+flags.DEFINE_string(
+    "seeds", None, "Train a run for each, in ROOT_DIR/seed-1 and so on: 1,2,3 or 1-5.", _FLAGS
+)
+flags.DEFINE_integer(
+    "parallel_seeds",
+    None,
+    "How many of them train at once. Default: as many as the cores and GPUs allow.",
+    flag_values=_FLAGS,
 )
 flags.DEFINE_integer(
     "num_workers",
@@ -65,10 +75,13 @@ def _train(arguments: list[str]) -> None:
     if arguments:
         raise InputError(
             f"{arguments[0]!r} follows no flag. Write --gin_file before a file, and put each "
-            "--gin_param in quotes."
+            "--gin_param in quotes. A list, as of --seeds, has commas and no spaces."
         )
     if not _FLAGS.gin_file:
         raise InputError("No --gin_file was given. Try --gin_file ac_cartpole.gin.")
+    seeds = None if _FLAGS.seeds is None else _parse_seeds(_FLAGS.seeds)
+    if _FLAGS.parallel_seeds is not None and seeds is None:
+        raise InputError("--parallel_seeds has no effect without --seeds. Give both, or neither.")
     find_users_modules()
     if "OMP_WAIT_POLICY" not in os.environ:
         # Read as torch loads. Its idle threads would spin for milliseconds on the emulators' cores.
@@ -78,8 +91,9 @@ def _train(arguments: list[str]) -> None:
     import_torch()
     from alf_ddp.distributed.hardware import workers_for_mode
     from alf_ddp.distributed.leaving import noting_failure
-    from alf_ddp.settings.gin_run import train_from_gin
-    from alf_ddp.training.run import Placement
+    from alf_ddp.settings.gin_run import read_source
+    from alf_ddp.training.job import Placement
+    from alf_ddp.training.run import start, start_seeds
 
     workers = workers_for_mode(_FLAGS.distributed, _FLAGS.num_workers, _FLAGS.device)
     placement = Placement(
@@ -94,7 +108,22 @@ def _train(arguments: list[str]) -> None:
         _FLAGS.profile,
     )
     with noting_failure():
-        train_from_gin(_FLAGS.gin_file, _FLAGS.gin_param, placement)
+        source = read_source(_FLAGS.gin_file, _FLAGS.gin_param)
+        if seeds is None:
+            start(source, placement)
+        else:
+            start_seeds(source, placement, seeds, _FLAGS.parallel_seeds)
+
+
+def _parse_seeds(text: str) -> list[int]:
+    seeds: list[int] = []
+    for part in re.split(r"[,\s]+", text.strip("[], \t")):
+        match = re.fullmatch(r"(\d{1,40})(?:-(\d{1,40}))?", part)
+        if not match or (count := int(match[2] or match[1]) - int(match[1]) + 1) < 1:
+            raise InputError(f"--seeds is {text!r}. Write whole numbers, as in 1,2,3 or 1-5.")
+        check_integer("The number of seeds", len(seeds) + count, 1, MOST_SEEDS)
+        seeds += range(int(match[1]), int(match[1]) + count)
+    return seeds
 
 
 def main(argv: Sequence[str]) -> int:

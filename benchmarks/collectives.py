@@ -21,7 +21,6 @@ from functools import partial
 from typing import Any
 from unittest import mock
 
-import gin
 import torch
 from peers import runs
 from peers.report import table
@@ -31,7 +30,6 @@ from alf_ddp.engine.update import Update
 from alf_ddp.settings.gin_run import train_from_gin
 from alf_ddp.training.drift import DriftWatch
 from alf_ddp.training.reporter import Reporter
-from alf_ddp.training.run import Placement
 
 SLOTS = 8
 SHRUNK = {
@@ -82,13 +80,12 @@ def count(name: str, folder: str) -> list[str]:
         *runs.length(WARM_UP, COUNTED + 1),  # the last one checks and saves, and is left out
         "TrainerConfig.summary_interval=1",
     ]
-    gin.clear_config()
     gc.collect()  # an earlier run's module would make each update ask which to average
     with ExitStack() as stack:
-        ends = stack.enter_context(spans_of(DriftWatch, "check"))  # once in each iteration
+        ends = stack.enter_context(spans_of(DriftWatch, "on_iteration"))  # once in each iteration
         calls = [stack.enter_context(spans_of(owner, method)) for owner, method, _ in CALLS]
         train_from_gin(
-            [f"{name}.gin"], settings, Placement(f"{folder}/{name}", None, 1, "cpu", 300)
+            f"{name}.gin", settings, f"{folder}/{name}", threads_per_worker=1, device="cpu"
         )
 
     begin, end = ends[WARM_UP - 1][1], ends[WARM_UP + COUNTED - 1][1]

@@ -59,19 +59,17 @@ def growth(name: str, timed: int, rounds: int) -> list[list[str]]:
 
 def own_cost(gin: list[str], folder: str) -> tuple[float, float, float]:
     """Trains as a worker. Gives its CPU seconds with and without gloo's threads, and its MB."""
-    from alf_ddp.settings.gin_run import train_from_gin
+    from alf_ddp import train_from_gin
     from alf_ddp.training.reporter import Reporter
-    from alf_ddp.training.run import Placement
 
-    report, clock = Reporter.report, []
+    write, clock = Reporter.write, []
 
-    def timed_report(self: Any, iteration: int, summarize: bool) -> None:
-        report(self, iteration, summarize)
-        if summarize:
-            clock.append((time.process_time(), time.thread_time()))
+    def timed_write(self: Any, metrics: Any) -> None:
+        write(self, metrics)
+        clock.append((time.process_time(), time.thread_time()))
 
-    Reporter.report = timed_report
-    train_from_gin([f"{SHARED}.gin"], gin, Placement(folder, None, 1, "cpu", 300))
+    Reporter.write = timed_write
+    train_from_gin(f"{SHARED}.gin", gin, folder, threads_per_worker=1, device="cpu")
     # Not PSS, which would fall as more workers share torch's libraries.
     (kilobytes,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
     return clock[-1][0] - clock[0][0], clock[-1][1] - clock[0][1], 1024 * int(kilobytes) / 1e6

@@ -19,6 +19,7 @@ LAYERS = [
     *("engine", "algorithms", "optim", "data"),
     *("networks", "environments", "adaptive", "distributed", "recording", "native"),
     *(
+        "tracking",
         "gin_settings",
         "run_folder",
         "text_files",

@@ -91,6 +91,19 @@ class CheckpointFolder:
                 f"{error.filename or self._path} cannot be read: {error.strerror}."
             ) from error
 
+    def by_step(self) -> dict[int, Path]:
+        """The newest checkpoint of each step, but for those that are marked as damaged."""
+        return {int(path.name.partition("-")[0]): path for path in self._usable()}
+
+    @staticmethod
+    def read_alone(path: Path, part: str) -> Any:
+        """One part of a checkpoint, without the other workers. Raises ValueError if damaged."""
+        files = _manifest(path)
+        for name in (f"{part}.json", f"{part}.safetensors"):
+            if _measured(path / name) != files[name]:
+                raise ValueError(f"the checksum of {name} is wrong")
+        return Checkpoint(path, (part,), ()).read(part)
+
     def _latest(self) -> Checkpoint | None:
         # Rank 0's list: a network file system may show another host an older one.
         everything, candidates = all_gather((self._all(), self._usable()), "the checkpoints")[0]
@@ -183,6 +196,14 @@ def _write_file(path: Path, content: Iterable[bytes | memoryview]) -> dict[str, 
         return {"bytes": file.tell(), "crc32": checksum}
 
 
+def _measured(path: Path) -> dict[str, int]:
+    checksum = 0
+    with path.open("rb") as file:
+        while chunk := file.read(_CHUNK_BYTES):
+            checksum = zlib.crc32(chunk, checksum)
+        return {"bytes": file.tell(), "crc32": checksum}
+
+
 def _manifest(path: Path) -> dict[str, dict[str, int]]:
     manifest = json.loads((path / _MANIFEST).read_bytes())
     if manifest["format_version"] > FORMAT_VERSION:
@@ -202,12 +223,8 @@ def _find_damage(path: Path) -> str | None:
         if not files or any(name not in files for part in parts for name in part):
             return f"{_MANIFEST} does not list all of its files"
         for name, expected in list(files.items())[rank() :: world_size()]:
-            checksum = 0
-            with (path / name).open("rb") as file:
-                while chunk := file.read(_CHUNK_BYTES):
-                    checksum = zlib.crc32(chunk, checksum)
-                if {"bytes": file.tell(), "crc32": checksum} != expected:
-                    return f"the checksum of {printable(name)} is wrong"
+            if _measured(path / name) != expected:
+                return f"the checksum of {printable(name)} is wrong"
     except FileNotFoundError as error:
         return f"{printable(Path(error.filename).name)} is missing"
     except OSError as error:

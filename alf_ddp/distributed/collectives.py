@@ -138,17 +138,17 @@ def copy_from_first_worker(tensors: Iterable[torch.Tensor], what: str) -> None:
 
 
 @contextmanager
-def patiently(what: str, limit: float = math.inf) -> Iterator[None]:
+def patiently(what: str, limit: float = math.inf, group: Any = None) -> Iterator[None]:
     """A block that all workers leave together, the first waiting up to `limit` seconds.
 
     Workers exchange heartbeats meanwhile, so the timeout still catches a stopped process.
-    The block itself must not communicate.
+    The block itself must not communicate, unless the heartbeats have a `group` of their own.
     """
     if world_size() == 1:
         yield
         return
     with waiting_for(what):
-        group = group_for(_CPU)
+        group = group or group_for(_CPU)
     done = threading.Event()
     errors: list[Exception] = []
     abandoned = False

@@ -5,6 +5,8 @@ import secrets
 import socket
 import time
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -128,6 +130,18 @@ def use_backend(backend: str) -> None:
             all_gather(None, "the other workers' devices")  # so that none leaves too early
             leave()
             _join(dist.PrefixStore("again", store), *layout, backend, timeout)
+
+
+@contextmanager
+def second_group(timeout: float) -> Iterator[Any]:
+    """All workers again, on the CPU, for collectives that run beside the others. None if alone."""
+    if world_size() == 1:
+        yield None
+        return
+    with waiting_for("the other workers to get ready"):
+        group = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout))
+    yield group
+    dist.destroy_process_group(group)  # not after a failure: the others may still be in it
 
 
 def leave() -> None:

@@ -1,6 +1,7 @@
 """Deals out the machine's devices and cores among its workers."""
 
 import ctypes
+import itertools
 import os
 import re
 from collections.abc import Iterator
@@ -14,21 +15,9 @@ from alf_ddp.errors import InputError, suggest
 
 def choose_devices(request: str, num_workers: int) -> list[str]:
     """A device for each of this machine's workers, from `auto`, `cpu`, `cuda` or `cuda:0,2`."""
-    if not re.fullmatch(r"auto|cpu|cuda(:\d+(,\d+)*)?", request):
-        raise InputError(
-            f"The device {request!r} is not one of auto, cpu, cuda or a list such as cuda:0,2."
-            + suggest(request, ["auto", "cpu", "cuda"])
-        )
-    visible = 0 if request == "cpu" else torch.cuda.device_count()
-    if request in ("auto", "cpu") and not visible:
+    cards = _cards(request)
+    if request in ("auto", "cpu") and not cards:
         return ["cpu"] * num_workers
-    listed = request.partition(":")[2]
-    cards = [int(index) for index in listed.split(",")] if listed else list(range(visible))
-    if listed and max(cards) >= visible:
-        raise InputError(
-            f"The device cuda:{max(cards)} does not exist: torch sees {visible} GPUs. "
-            "Name GPUs that it sees, counting from 0, or use --device cpu."
-        )
     if request == "auto":  # they take turns, and then talk through gloo
         cards *= num_workers
     if num_workers > len(cards):
@@ -37,6 +26,38 @@ def choose_devices(request: str, num_workers: int) -> list[str]:
             "Use fewer workers, --device auto to share the GPUs, or --device cpu."
         )
     return [f"cuda:{card}" for card in cards[:num_workers]]
+
+
+def devices_side_by_side(
+    request: str, num_workers: int, threads: int, jobs: int, at_once: int | None
+) -> list[list[str]]:
+    """Those of each job that runs `at_once`: by default, all that have cores and GPUs to spare."""
+    first, cards = choose_devices(request, num_workers), _cards(request)
+    room = usable_cores() // (num_workers * threads)
+    if cards:
+        room = min(room, len(cards) // num_workers)
+    count = min(jobs, at_once or max(room, 1))
+    if not cards:
+        return [first] * count
+    turns = itertools.cycle(cards)
+    return [[f"cuda:{next(turns)}" for _ in first] for _ in range(count)]
+
+
+def _cards(request: str) -> list[int]:
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+(,\d+)*)?", request):
+        raise InputError(
+            f"The device {request!r} is not one of auto, cpu, cuda or a list such as cuda:0,2."
+            + suggest(request, ["auto", "cpu", "cuda"])
+        )
+    visible = 0 if request == "cpu" else torch.cuda.device_count()
+    listed = request.partition(":")[2]
+    cards = [int(index) for index in listed.split(",")] if listed else list(range(visible))
+    if listed and max(cards) >= visible:
+        raise InputError(
+            f"The device cuda:{max(cards)} does not exist: torch sees {visible} GPUs. "
+            "Name GPUs that it sees, counting from 0, or use --device cpu."
+        )
+    return cards
 
 
 def workers_for_mode(mode: str | None, num_workers: int | None, device: str) -> int | None:

@@ -1,6 +1,7 @@
-"""Runs a function in several local workers, and turns their failures into one error."""
+"""Runs a function in local processes, and turns their failures into one error."""
 
 import logging
+import multiprocessing
 import os
 import pickle
 import signal
@@ -12,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from multiprocessing import connection, resource_tracker
+from multiprocessing import connection
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -24,14 +25,22 @@ from alf_ddp.distributed.collectives import WorkerLost, WorkerTimeout
 from alf_ddp.distributed.group import join_local
 from alf_ddp.distributed.pickling import serialize
 from alf_ddp.distributed.processes import (
-    STOP_SIGNALS,
     StopRequest,
     deferred_signals,
     describe_exit,
     die_with_parent,
     exit_now,
+    spawning,
 )
-from alf_ddp.errors import InputError, Interrupted, NotFinite, TrainingError, describe, printable
+from alf_ddp.errors import (
+    CallbackError,
+    InputError,
+    Interrupted,
+    NotFinite,
+    TrainingError,
+    describe,
+    printable,
+)
 
 T = TypeVar("T")
 
@@ -118,26 +127,28 @@ def _meeting_place(function: bytes) -> Iterator[Path]:
 
 
 def _start(folder: Path, num_workers: int, backend: str, timeout: float) -> list[BaseProcess]:
-    # Workers inherit the mask, so Ctrl-C cannot hit them in the middle of their imports.
-    # Starting multiprocessing's tracker clears the mask, so that comes first.
-    resource_tracker.ensure_running()
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-    try:
+    with spawning():
         context = torch.multiprocessing.start_processes(
             _work, (folder, num_workers, backend, timeout), num_workers, join=False
         )
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     return list(context.processes)
 
 
 def _work(rank: int, folder: Path, num_workers: int, backend: str, timeout: float) -> None:
-    die_with_parent()
-    try:
+    def in_group() -> Any:
         function = pickle.loads((folder / "function").read_bytes())
         join_local(str(folder / "store"), rank, num_workers, backend, timeout)
-        outcome = _Outcome(value=function())
+        value = function()
         dist.destroy_process_group()
+        return value
+
+    die_with_parent()
+    _leave_outcome(in_group, folder, rank)
+
+
+def _leave_outcome(function: Callable[[], Any], folder: Path, rank: int) -> None:
+    try:
+        outcome = _Outcome(value=function())
     except BaseException as error:
         outcome = _Outcome(error=_portable(error, rank), traceback=traceback.format_exc())
     (folder / f"{rank}.part").write_bytes(serialize(outcome))
@@ -151,7 +162,7 @@ def _portable(error: BaseException, rank: int) -> BaseException:
     """The error as one of our own types, which the launcher can always unpickle."""
     if isinstance(error, Interrupted):
         return Interrupted(error.signal_number)
-    for kind in (WorkerLost, WorkerTimeout, NotFinite, TrainingError, InputError):
+    for kind in (WorkerLost, WorkerTimeout, NotFinite, CallbackError, TrainingError, InputError):
         if isinstance(error, kind):
             return kind(describe(error))
     return TrainingError(f"worker {rank} failed: {describe(error)}")
@@ -207,3 +218,47 @@ def _first_cause(
     if silent and (cause is None or isinstance(cause, WorkerTimeout)):
         return WorkerTimeout(f"No answer from worker {', '.join(silent)}; {cause or 'it hung.'}")
     return cause
+
+
+class WatchedProcess:
+    """Calls a function in a new process, alone, and hands its standard error to this one.
+
+    It has signals as a worker of `launch` does, may start workers itself, and dies with this one.
+    """
+
+    def __init__(self, function: Callable[[], object]) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._stack = ExitStack()
+        self._folder = self._stack.enter_context(_meeting_place(serialize(function)))
+        self.stderr, theirs = context.Pipe(duplex=False)
+        self._stack.enter_context(self.stderr)
+        self._process = context.Process(target=_work_alone, args=(self._folder, theirs))
+        with spawning(), theirs:
+            self._process.start()
+        self.pid, self._open_line = cast(int, self._process.pid), b""
+
+    def poll(self) -> tuple[list[str], Any]:
+        """Its new lines; and once it has ended, what it returned or raised, and until then None."""
+        code, text = self._process.exitcode, self._open_line
+        while self.stderr.poll() and (more := os.read(self.stderr.fileno(), 2**16)):
+            text += more
+        *lines, self._open_line = (text if code is None else text + b"\n").split(b"\n")
+        decoded = [line.decode(errors="replace") for line in lines if line.strip()]
+        if code is None:
+            return decoded, None
+        with self._stack:
+            if (outcome := _read_outcome(self._folder, 0)) is None:
+                return decoded, TrainingError(f"its process {describe_exit(code)}.")
+        return decoded, outcome.error or outcome.value
+
+    def kill(self) -> None:
+        with self._stack:
+            self._process.kill()
+            self._process.join()
+
+
+def _work_alone(folder: Path, stderr: connection.Connection) -> None:
+    die_with_parent()
+    with stderr:
+        os.dup2(stderr.fileno(), 2)
+    _leave_outcome(lambda: pickle.loads((folder / "function").read_bytes())(), folder, 0)

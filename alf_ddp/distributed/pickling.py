@@ -1,5 +1,6 @@
 """Sends functions and classes to another process, those of the user's script included."""
 
+import importlib
 import inspect
 import io
 import pickle
@@ -9,6 +10,7 @@ from typing import Any
 
 import cloudpickle
 
+from alf_ddp.distributed.processes import has_script
 from alf_ddp.errors import InputError, describe
 
 
@@ -16,7 +18,17 @@ class _Pickler(cloudpickle.Pickler):
     recipes: Mapping[int, Any]
 
     def reducer_override(self, value: object) -> Any:
-        return self.recipes.get(id(value)) or super().reducer_override(value)
+        reduced = self.recipes.get(id(value)) or super().reducer_override(value)
+        if reduced is NotImplemented or not inspect.isfunction(value) or has_script():
+            return reduced
+        # What a library's decorator, such as gin's, has made of a notebook's function keeps that
+        # library's globals, and no copy of them. A script's would go by its name.
+        module = value.__globals__.get("__name__", "__main__")
+        if module in sys.modules and value.__module__ == "__main__" != module:
+            make, (code, _, *rest), (attributes, slots), *more = reduced
+            state = attributes, slots | {"__globals__": {}}
+            return make, (code, _ModuleGlobals(module), *rest), state, *more
+        return reduced
 
 
 def serialize(value: object, recipes: Mapping[int, Any] | None = None) -> bytes:
@@ -45,6 +57,18 @@ def serialize(value: object, recipes: Mapping[int, Any] | None = None) -> bytes:
 class _ScriptGlobals(dict[str, Any]):
     def __reduce__(self) -> Any:
         return script_globals, ()
+
+
+class _ModuleGlobals:
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __reduce__(self) -> Any:
+        return _globals_of, (self._name,)
+
+
+def _globals_of(module: str) -> dict[str, Any]:
+    return vars(importlib.import_module(module))
 
 
 def script_globals() -> dict[str, Any]:

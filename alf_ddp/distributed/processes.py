@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from multiprocessing import resource_tracker
 from types import FrameType
 from typing import NoReturn
 
@@ -59,6 +60,28 @@ def deferred_signals() -> Iterator[StopRequest]:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         for number, handler in handlers.items():
             signal.signal(number, handler or signal.SIG_DFL)
+
+
+@contextmanager
+def spawning() -> Iterator[None]:
+    """A block that starts new Pythons, in which stop signals wait for `deferred_signals`."""
+    # They inherit the mask, so Ctrl-C cannot hit them in the middle of their imports.
+    # Starting multiprocessing's tracker clears the mask, so that comes first.
+    resource_tracker.ensure_running()
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    # multiprocessing has each of them run the script, even one whose file is called <stdin>.
+    main = vars(sys.modules["__main__"])
+    hidden = {"__file__": main.pop("__file__")} if "__file__" in main and not has_script() else {}
+    try:
+        yield
+    finally:
+        main.update(hidden)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def has_script() -> bool:
+    """Whether a new Python can import this one's `__main__`. It cannot a notebook's."""
+    return os.path.isfile(getattr(sys.modules["__main__"], "__file__", ""))
 
 
 def start_method() -> str:

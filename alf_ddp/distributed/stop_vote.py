@@ -25,10 +25,11 @@ class StopVote:
 
     Attributes:
         seconds: the workers' common clock, as of the last vote.
+        wish: any worker may raise it. After a vote or a meeting, all have the highest.
     """
 
     def __init__(self, interval: int, request: StopRequest | None = None) -> None:
-        self.seconds = 0.0
+        self.seconds, self.wish = 0.0, 0
         self._interval, self._request = interval, request or StopRequest()
         self._signals, self._depth = ExitStack(), 0
         self._start = time.monotonic()
@@ -61,8 +62,7 @@ class StopVote:
 
     def vote(self, step: int, what: str) -> tuple[int, bool]:
         """The signal that any worker got, or 0, and whether it is time to save."""
-        mine = self._request.signal_number, time.monotonic() - self._start
-        number, now = all_max(torch.tensor(mine, dtype=torch.float64), what).tolist()
+        number, now, _ = self._exchange(0, what)
         steps = (step - self._last_step) * _VOTE_SECONDS / max(now - self.seconds, 1e-9)
         self._next_step = step + (max(int(min(steps, _MOST_STEPS)), 1) if self._next_step else 1)
         self._last_step, self.seconds = step, now
@@ -71,11 +71,21 @@ class StopVote:
         is_late = not self._interval and now - self._saved_at >= SAVE_SECONDS
         return int(number), is_late or self._is_interval(step)
 
+    def meet(self, mark: int, what: str) -> bool:
+        """Whether all workers have come with this `mark`. One that is voting has come with 0."""
+        return self._exchange(mark, what)[2]
+
     def note_save(self) -> None:
         self._saved_at = None  # counted from the next vote, so that a slow save is left out
 
     def note_stop(self) -> None:
         self._request = StopRequest()
+
+    def _exchange(self, mark: int, what: str) -> tuple[float, float, bool]:
+        mine = self._request.signal_number, time.monotonic() - self._start, self.wish, mark, -mark
+        highest = all_max(torch.tensor(mine, dtype=torch.float64), what).tolist()
+        self.wish = int(highest[2])
+        return highest[0], highest[1], highest[3] == -highest[4]
 
     def _is_interval(self, step: int) -> bool:
         return bool(self._interval) and step % self._interval == 0

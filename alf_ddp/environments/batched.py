@@ -18,7 +18,7 @@ from alf_ddp.environments.boundary import Misfit
 from alf_ddp.environments.environment import Environment
 from alf_ddp.environments.nests import Path, build_nest, leaf_at, leaves, part_name
 from alf_ddp.environments.recipe import EnvironmentRecipe
-from alf_ddp.environments.slots import Episode
+from alf_ddp.environments.slots import Episode, MethodCall
 from alf_ddp.environments.time_step import TimeStep
 from alf_ddp.errors import InputError
 from alf_ddp.nesting import map_leaves, map_tensors
@@ -81,6 +81,10 @@ class BatchedEnvironment(Environment):
         return [None] * len(self.slots)
 
     def restore(self, states: Sequence[Any]) -> tuple[TimeStep, NDArray[np.bool_]]:
+        if self.calls:
+            self.reset()  # as before the first of them
+        for call in self.calls:
+            self._call(call)
         return self.reset(), np.ones(len(self.slots), bool)
 
     def step(self, action: Tensor) -> TimeStep:
@@ -155,6 +159,9 @@ class BatchedEnvironment(Environment):
 
     def close(self) -> None:
         self._env.close()
+
+    def _call(self, call: MethodCall) -> list[Any]:
+        return [call.make([self._env, getattr(self._env, "unwrapped", self._env)])]
 
     def _observed(self, nest: Any, is_step: bool = False) -> Any:
         """In the order and the types of the space, whatever those of the simulator's dicts."""

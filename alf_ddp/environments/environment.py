@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -14,10 +14,11 @@ from torch import Tensor
 
 from alf_ddp.distributed.stopwatch import ENVIRONMENT, stopwatch
 from alf_ddp.environments.overlapped_slots import OverlappedSlots
-from alf_ddp.environments.recipe import EnvironmentRecipe, open_slots
-from alf_ddp.environments.slots import Episode, Slots, Transition
+from alf_ddp.environments.recipe import EnvironmentRecipe, is_native_atari, open_slots
+from alf_ddp.environments.slots import CallableSlots, Episode, MethodCall, Slots, Transition
 from alf_ddp.environments.time_step import TimeStep, map_fields
 from alf_ddp.environments.wrapper_state import State
+from alf_ddp.errors import InputError
 from alf_ddp.nesting import map_leaves, map_tensors
 from alf_ddp.torch_internals import tree_map
 from alf_ddp.transfers import fetch, send
@@ -27,11 +28,12 @@ _CLOSE_SECONDS = 3
 
 
 class Environment:
-    """Steps a range of slots together. All of its state belongs to slots, except two counts.
+    """Steps a range of slots together. Its state belongs to slots, but for the first three below.
 
     Attributes:
         steps: how many steps each slot has taken.
         env_steps: the steps taken over all workers' slots.
+        calls: all that were made through `call`, which `restore` makes again.
         halves: the two ranges of slots that can step apart, or none.
     """
 
@@ -48,6 +50,7 @@ class Environment:
         self.slots = slots
         self.total_slots = recipe.num_parallel_environments
         self.steps = self.env_steps = 0
+        self.calls: list[MethodCall] = []
         self._recipe = recipe
         self.device, self.dtype = torch.device(device), dtype
         self._is_on_host = self.device.type == "cpu"
@@ -79,9 +82,17 @@ class Environment:
         return dict((self.state_dict()[0] or {}).get("for_evaluation", {}))
 
     def restore(self, states: Sequence[Any]) -> tuple[TimeStep, NDArray[np.bool_]]:
-        """In place of `reset`, once `steps` is set. Also gives the slots that had to start anew."""
+        """In place of `reset`, once `steps` and `calls` are set. Also gives who starts anew."""
+        if self.calls:
+            self._callable_backend().set_earlier_calls(self.calls)
         observation, restarted = self._backend.restore(states, self.steps)
         return self._first_step(observation), restarted
+
+    def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        """Calls a method of each slot's environment, between two steps, and gives the results."""
+        results = self._call(call := MethodCall(self.steps, name, args, kwargs))
+        self.calls.append(call)
+        return results
 
     def step(self, action: Tensor) -> TimeStep:
         """Takes `action`, `[B, ...]`. Discrete actions count from 0; boxes are clipped."""
@@ -122,6 +133,18 @@ class Environment:
 
     def close(self) -> None:
         self._backend.close()
+
+    def _call(self, call: MethodCall) -> list[Any]:
+        return self._callable_backend().call(call)
+
+    def _callable_backend(self) -> CallableSlots:
+        if is_native_atari(self._recipe):
+            raise InputError(
+                "Atari's native environment has no methods for call_environments. Set "
+                "create_environment.env_load_fn = @load_gymnasium, and preprocess the frames with "
+                "wrappers."
+            )
+        return cast(CallableSlots, self._backend)
 
     def _count_step(self) -> None:
         self.steps += 1

@@ -11,6 +11,7 @@ import gin
 import gymnasium
 
 from alf_ddp.distributed.pickling import script_globals, serialize
+from alf_ddp.distributed.processes import has_script
 from alf_ddp.errors import InputError
 
 _GIN_NAMES = "alf_ddp.settings.gin_names"
@@ -19,10 +20,10 @@ _found: list[tuple[str, str]] = []
 
 
 def name_in_gin(module: str, name: str) -> bool:
-    """Registers a module's wrapper or environment. Nothing else: a file must not call any code."""
+    """Registers a wrapper, an environment or a callback. No more: a file must not call any code."""
     kind = getattr(importlib.import_module(module), name, None)
-    bases = getattr(kind, "__mro__", ())
-    if not any(x.__name__ == "Env" and x.__module__.startswith("gym") for x in bases):
+    bases = {(x.__module__.partition(".")[0], x.__name__) for x in getattr(kind, "__mro__", ())}
+    if not bases & {("gym", "Env"), ("gymnasium", "Env"), ("alf_ddp", "Callback")}:
         return False
     if f"{module}.{name}" not in gin.config._REGISTRY:
         gin.external_configurable(kind, name, module)
@@ -44,6 +45,7 @@ class GlobalState:
     gin_values: bytes  # gin's text leaves out what is not a literal, and sorts dicts
     env_specs: dict[str, bytes]
     found_classes: list[tuple[str, str]]
+    notebooks_names: bytes  # what gin knows of a `__main__` that no other process can import
 
     @classmethod
     def capture(cls) -> "GlobalState":
@@ -64,13 +66,19 @@ class GlobalState:
         for name, spec in gymnasium.registry.items():
             with contextlib.suppress(InputError):  # it may have nothing to do with this run
                 specs[name] = serialize(spec)
-        return cls(
-            sorted(modules) if gin_text else [], gin_text, serialize(values), specs, list(_found)
-        )
+        entries = [entry for _, entry in gin.config._REGISTRY.items()]
+        own = [x for x in entries if getattr(x.wrapped, "__module__", "") == "__main__"]
+        names = serialize(own if gin_text and not has_script() else [])
+        imported = sorted(modules) if gin_text else []
+        return cls(imported, gin_text, serialize(values), specs, list(_found), names)
 
     def restore(self) -> None:
         for module in self.gin_modules:
             importlib.import_module(module)
+        for entry in pickle.loads(self.notebooks_names):
+            gin.config._REGISTRY[entry.selector] = gin.config._INVERSE_REGISTRY[entry.wrapped] = (
+                entry
+            )
         with gin.unlock_config():
             for module, name in self.found_classes:
                 name_in_gin(module, name)

@@ -23,7 +23,7 @@ from alf_ddp.distributed.nested_state import read_tensors
 from alf_ddp.environments import boundary
 from alf_ddp.environments.boundary import Misfit, ObservationCheck, as_number
 from alf_ddp.environments.nests import leaf_at, leaves
-from alf_ddp.environments.slots import Episode, Transition
+from alf_ddp.environments.slots import Episode, MethodCall, Transition
 from alf_ddp.environments.wrapper_state import State, WrapperState, layers
 from alf_ddp.errors import InputError, describe
 from alf_ddp.randomness import derive_seed
@@ -132,6 +132,7 @@ class _Slot:
         self._wrappers_before: State = {}  # that reset
         self._shaped_return = 0.0  # after the wrappers, which may have a memory of their own
         self._actions = bytearray()
+        self._calls = self._calls_before = 0  # so far, and before the open game
 
     def reset(self) -> None:
         games, wrappers = self.score.games, self.wrappers.state_dict() if self._resets else {}
@@ -141,6 +142,7 @@ class _Slot:
         if self.score.games > games:  # a wrapper may end episodes within one game
             self._first_reset, self.length, self._actions = self._resets, 0, bytearray()
             self._shaped_return, self._wrappers_before = 0.0, wrappers
+            self._calls_before = self._calls
         self._resets += 1
 
     def step(
@@ -173,6 +175,11 @@ class _Slot:
             self.reset()
         return reward, terminated, truncated, following, None if self.length else episode
 
+    def call(self, call: MethodCall) -> Any:
+        result = call.make(list(layers(self.env)))
+        self._calls += 1
+        return result
+
     def state_dict(self) -> dict[str, Any]:
         if self.length > _LONGEST_REPLAY:
             return {"wrappers": self.wrappers.state_dict()}
@@ -183,26 +190,32 @@ class _Slot:
             "actions": actions.reshape(self.length, *(space.shape or ())),
             "check": self._check(),
             "wrappers": self._wrappers_before,
+            "calls": self._calls_before,
             "unsaved": self.wrappers.unsaved(),
         }
 
-    def replay(self, state: dict[str, Any]) -> bool:
-        """Plays a game again, and says whether it came out the same."""
-        if wrappers := state.get("wrappers"):
+    def replay(self, state: dict[str, Any], steps: int, calls: Sequence[MethodCall]) -> bool:
+        """Plays a game again, with the calls among its steps. Says whether it came out the same."""
+        earlier, wrappers = calls[: state.get("calls", len(calls))], state.get("wrappers", {})
+        if earlier or wrappers:
             self._reset(0)  # a wrapper may set itself up then, and note that it has
-            self.wrappers.load_state_dict(read_tensors(wrappers))
+        self._catch_up(earlier, steps)
+        self.wrappers.load_state_dict(read_tensors(wrappers))
         if "actions" not in state:
             return False
         self._resets = state["first_reset"]
         self.reset()
         try:
-            for action in state["actions"]:
+            for step, action in enumerate(state["actions"], steps - len(state["actions"])):
+                self._catch_up(calls, step)
                 self.step(action, action.tobytes(), ())
+            self._catch_up(calls, steps)
             return bool(self._check() == state["check"])
         except Exception:  # an action may be illegal in a game that went another way
             return False
 
-    def restart(self, steps: int) -> None:
+    def restart(self, steps: int, calls: Sequence[MethodCall]) -> None:
+        self._catch_up(calls, steps)
         self._resets = max(self._resets, 2 * steps + 1)  # more than a slot can have had
         self.reset()
 
@@ -210,6 +223,10 @@ class _Slot:
         if wrappers:
             self._reset(0)  # as in `replay`
         self.wrappers.load_for_evaluation(wrappers)
+
+    def _catch_up(self, calls: Sequence[MethodCall], steps: int) -> None:
+        while self._calls < len(calls) and calls[self._calls].steps <= steps:
+            self.call(calls[self._calls])
 
     def _reset(self, seed: int) -> Any:
         try:
@@ -251,6 +268,7 @@ class GymnasiumSlots:
     ) -> None:
         self._slots: list[_Slot] = []
         self._info_keys, self._evaluation = info_keys, evaluation
+        self._earlier_calls: Sequence[MethodCall] = ()
         with ExitStack() as stack:
             for number in slots:
                 token = _being_made.set(SlotInfo(number, total_slots, evaluation is not None))
@@ -304,6 +322,12 @@ class GymnasiumSlots:
         following = self._check.batch(outcomes, place) if any(ended) else None
         return Transition(self._observations(), rewards, terminated, truncated, following, episodes)
 
+    def call(self, call: MethodCall) -> list[Any]:
+        return [slot.call(call) for slot in self._slots]
+
+    def set_earlier_calls(self, calls: Sequence[MethodCall]) -> None:
+        self._earlier_calls = calls
+
     def state_dict(self) -> list[Any]:
         states = [slot.state_dict() for slot in self._slots]
         if self._slots[0].number == 0:
@@ -313,8 +337,8 @@ class GymnasiumSlots:
     def restore(self, states: Sequence[Any], steps: int) -> tuple[Any, NDArray[np.bool_]]:
         restarted = np.zeros(len(self._slots), bool)
         for row, (slot, state) in enumerate(zip(self._slots, states, strict=True)):
-            if state is None or not slot.replay(state):
-                slot.restart(steps)
+            if not slot.replay(state or {}, steps, self._earlier_calls):
+                slot.restart(steps, self._earlier_calls)
                 restarted[row] = True
         first, then = self._slots[0], (states[0] or {}).get("unsaved", {})
         lost = first.wrappers.lost | dict(then.items() - first.wrappers.unsaved().items()).keys()

@@ -8,7 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from alf_ddp.environments.slots import Slots, Transition, joined_arrays, joined_transition
+from alf_ddp.environments.slots import (
+    MethodCall,
+    Slots,
+    Transition,
+    joined_arrays,
+    joined_transition,
+)
 
 
 class OverlappedSlots:
@@ -17,7 +23,7 @@ class OverlappedSlots:
     def __init__(self, open_slots: Callable[[range], Slots], slots: range) -> None:
         self._middle = (len(slots) + 1) // 2
         self.ranges = slots[: self._middle], slots[self._middle :]
-        self._halves = [open_slots(each) for each in self.ranges]
+        self._halves: list[Any] = [open_slots(each) for each in self.ranges]
         first = self._halves[0]
         self.observation_space, self.action_space = first.observation_space, first.action_space
         self.frame_stack = first.frame_stack
@@ -37,6 +43,13 @@ class OverlappedSlots:
 
     def step(self, actions: NDArray[Any]) -> Transition:
         return joined_transition([half.step(part) for half, part in self._dealt(actions)])
+
+    def call(self, call: MethodCall) -> list[Any]:
+        return [result for half in self._halves for result in half.call(call)]
+
+    def set_earlier_calls(self, calls: Sequence[MethodCall]) -> None:
+        for half in self._halves:
+            half.set_earlier_calls(calls)
 
     def state_dict(self) -> list[Any]:
         return [state for half in self._halves for state in half.state_dict()]

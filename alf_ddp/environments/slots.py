@@ -1,12 +1,14 @@
 """The interface of whatever steps a range of slots, in NumPy."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import gymnasium
 import numpy as np
 from numpy.typing import NDArray
 
+from alf_ddp.errors import InputError, suggest
 from alf_ddp.torch_internals import tree_map
 
 
@@ -28,6 +30,27 @@ class Transition(NamedTuple):
     truncated: NDArray[np.bool_]
     next_observation: Any
     episodes: list[Episode]
+
+
+class MethodCall(NamedTuple):
+    """A call of every environment's method, made when each slot had taken `steps`."""
+
+    steps: int
+    name: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def make(self, layers: Sequence[Any]) -> Any:
+        """Calls the first of `layers` that has the method. It may keep its arguments."""
+        for layer in layers:
+            method: Callable[..., Any] | None = getattr(layer, self.name, None)
+            if callable(method):
+                return method(*copy.deepcopy(self.args), **copy.deepcopy(self.kwargs))
+        known = {name for layer in layers for name in dir(type(layer)) if name[0] != "_"}
+        raise InputError(
+            f"Neither {type(layers[-1]).__name__} nor its wrappers have the method {self.name!r}, "
+            f"which call_environments was given.{suggest(self.name, known) or ' Define it.'}"
+        )
 
 
 class Slots(Protocol):
@@ -55,6 +78,16 @@ class Slots(Protocol):
         """
 
     def close(self) -> None: ...
+
+
+class CallableSlots(Slots, Protocol):
+    """Slots of environments that are Python objects."""
+
+    def call(self, call: MethodCall) -> list[Any]:
+        """Each slot's result."""
+
+    def set_earlier_calls(self, calls: Sequence[MethodCall]) -> None:
+        """Has `restore` make these again, each at its place in the episodes."""
 
 
 def joined_arrays(parts: Sequence[Any]) -> Any:

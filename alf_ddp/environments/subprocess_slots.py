@@ -24,7 +24,13 @@ from alf_ddp.distributed.processes import (
     start_method,
 )
 from alf_ddp.environments.global_state import GlobalState, serialize_with_gin
-from alf_ddp.environments.slots import Slots, Transition, joined_arrays, joined_transition
+from alf_ddp.environments.slots import (
+    MethodCall,
+    Slots,
+    Transition,
+    joined_arrays,
+    joined_transition,
+)
 from alf_ddp.errors import InputError, TrainingError, describe
 
 _CLOSE_SECONDS = 2.0
@@ -101,18 +107,20 @@ class SubprocessSlots:
             raise
 
     def reset(self) -> Any:
-        for child in self._children:
-            child.send("reset")
-        return joined_arrays(self._receive())
+        return joined_arrays(self._ask_all("reset"))
 
     def step(self, actions: NDArray[Any]) -> Transition:
         self._deal("step", actions)
         return joined_transition(self._receive())
 
+    def call(self, call: MethodCall) -> list[Any]:
+        return [result for part in self._ask_all("call", call) for result in part]
+
+    def set_earlier_calls(self, calls: Sequence[MethodCall]) -> None:
+        self._ask_all("set_earlier_calls", calls)
+
     def state_dict(self) -> list[Any]:
-        for child in self._children:
-            child.send("state_dict")
-        return [state for part in self._receive() for state in part]
+        return [state for part in self._ask_all("state_dict") for state in part]
 
     def restore(self, states: Sequence[Any], steps: int) -> tuple[Any, NDArray[np.bool_]]:
         self._deal("restore", states, steps)
@@ -128,6 +136,11 @@ class SubprocessSlots:
             child.process.kill()
             child.process.join()
             child.pipe.close()
+
+    def _ask_all(self, method: str, *arguments: Any) -> list[Any]:
+        for child in self._children:
+            child.send(method, *arguments)
+        return self._receive()
 
     def _deal(self, method: str, rows: Any, *arguments: Any) -> None:
         for child in self._children:

@@ -29,13 +29,15 @@ class Acting(nn.Module):
         self.register_buffer("like", first_weight(algorithm).new_empty(0), persistent=False)
 
     def forward(
-        self, observation: Any, state: Any, is_first: bool = False, greedy: bool = True
+        self, observation: Any, state: Any, is_first: bool | Tensor = False, greedy: bool = True
     ) -> tuple[Tensor, Any]:
         """Observations and state `[B, ...]` to actions and the next state. The reward is 0."""
         observation = self.algorithm.normalizers.observation(observation)
         reward = self.like.new_zeros(tree_leaves(observation)[0].shape[0])
         no = torch.zeros_like(reward, dtype=torch.bool)
-        time_step = TimeStep(observation, reward, no, no, ~no if is_first else no, observation)
+        if isinstance(is_first, bool):
+            is_first = ~no if is_first else no
+        time_step = TimeStep(observation, reward, no, no, is_first, observation)
         action, state, _ = act(self.algorithm, time_step, state, greedy)
         if self._clipped:
             return action.clamp(self.low.to(action.dtype), self.high.to(action.dtype)), state

@@ -17,7 +17,7 @@ from alf_ddp.algorithms.base import initial_state
 from alf_ddp.environments.nests import build_nest, example_batch, leaves
 from alf_ddp.errors import InputError, describe, import_extra, printable
 from alf_ddp.policies.acting import Acting
-from alf_ddp.policies.outputs import output_file
+from alf_ddp.storage.outputs import output_file
 from alf_ddp.torch_internals import tree_flatten_with_path, tree_leaves, tree_map_only
 
 FORMAT_VERSION = 1

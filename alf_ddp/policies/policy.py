@@ -16,6 +16,7 @@ from torch import Tensor
 
 from alf_ddp.algorithms import Algorithm
 from alf_ddp.algorithms.base import context, defines, initial_state
+from alf_ddp.data.rollout import restarted
 from alf_ddp.environments import EnvironmentRecipe, boundary
 from alf_ddp.environments.nests import build_nest, leaves
 from alf_ddp.environments.wrapper_state import USE_OURS, State, has_running_statistics
@@ -31,10 +32,10 @@ from alf_ddp.policies.acting import Acting
 from alf_ddp.policies.onnx_export import export_onnx
 from alf_ddp.policies.scores import Scores
 from alf_ddp.policies.stored_run import StoredRun
-from alf_ddp.policies.video import record_episode
 from alf_ddp.randomness import SlotNoise
 from alf_ddp.torch_internals import tree_leaves, tree_map_only
 from alf_ddp.training.evaluation import play_episodes
+from alf_ddp.training.video import record_episode
 
 _log = logging.getLogger(__name__)
 
@@ -45,12 +46,14 @@ _WORTH_THREADS = 1_000_000
 def load_policy(
     root_dir: str | os.PathLike[str],
     *,
+    checkpoint: str | int = "latest",
     algorithm_ctor: Callable[..., Algorithm] | None = None,
     environment: EnvironmentRecipe | None = None,
 ) -> "Policy":
-    """The latest policy of a run, on the CPU. The modules that its config.gin names are imported.
+    """A policy of a run, on the CPU. The modules that its config.gin names are imported.
 
     Args:
+        checkpoint: 'latest', 'best' by evaluation, or the iteration of a kept checkpoint.
         algorithm_ctor: as in training. It is needed if that was from Python, with your own classes.
         environment: a result of `create_environment`, to evaluate on in place of the run's.
 
@@ -59,7 +62,7 @@ def load_policy(
     """
     if not isinstance(environment, EnvironmentRecipe | None):
         raise InputError("environment must be a result of create_environment, or None.")
-    return Policy(StoredRun(Path(root_dir).expanduser()), algorithm_ctor, environment)
+    return Policy(StoredRun(Path(root_dir).expanduser(), checkpoint), algorithm_ctor, environment)
 
 
 class Policy:
@@ -89,10 +92,30 @@ class Policy:
             state: what the last call returned; None at the start of an episode.
             greedy: if False, act as in training.
         """
+        return self._act(observation, state, None, greedy)
+
+    def predict(
+        self,
+        observation: Any,
+        state: Any = None,
+        episode_start: Any = None,
+        deterministic: bool = False,
+    ) -> tuple[Any, Any]:
+        """`act`, with the arguments and defaults of Stable-Baselines3: it samples unless told.
+
+        Args:
+            episode_start: for each observation, whether its state starts anew.
+        """
+        return self._act(observation, state, episode_start, deterministic)
+
+    def _act(self, observation: Any, state: Any, starts: Any, greedy: bool) -> tuple[Any, Any]:
         self._require(greedy)
         batch, is_single = self._as_batch(observation)
-        size, is_first = len(tree_leaves(batch)[0]), state is None
+        size = len(tree_leaves(batch)[0])
+        is_first: bool | Tensor = state is None
         state = self.initial_state(size) if is_first else state
+        if starts is not None and np.size(starts) not in (1, size):
+            raise InputError(f"episode_start must have one entry for each of {size} observations.")
         if any(np.shape(leaf)[:1] != (size,) for leaf in tree_leaves(state) if leaf is not None):
             raise InputError(
                 f"The state is not that of {size} observations. Pass what the last call of act "
@@ -103,6 +126,9 @@ class Policy:
         self._calls += 1
         with self._run.bindings(), torch.no_grad(), context(noise=noise):
             state = tree_map_only(np.ndarray, torch.tensor, state)
+            if starts is not None and not is_first:
+                is_first = torch.tensor(np.array(starts, bool)).reshape(-1).expand(size)
+                state = restarted(state, initial_state(self.algorithm, size), is_first)
             action, state = self._acting(batch, state, is_first, greedy)
         actions = action.numpy().astype(self.action_space.dtype)
         if isinstance(self.action_space, Box):  # float32 may round past a float64 bound

@@ -17,7 +17,8 @@ from alf_ddp.randomness import global_generators_kept
 from alf_ddp.settings import gin_names
 from alf_ddp.settings.gin_files import GinReader, GinTables
 from alf_ddp.storage.folder import read_description
-from alf_ddp.storage.model_file import Spaces, load_weights, read_model
+from alf_ddp.storage.kept_models import read_kept_model
+from alf_ddp.storage.model_file import Spaces, load_weights
 from alf_ddp.training import TrainerConfig
 from alf_ddp.training.build import as_bad_input, build_algorithm
 
@@ -27,9 +28,9 @@ _ENVIRONMENT = f"{gin_names.MODULE}.create_environment"
 class StoredRun:
     """What a run folder says. Its gin bindings are its own, and leave the caller's alone."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, checkpoint: str | int) -> None:
         self.name = printable(str(folder))
-        self._model = read_model(folder)
+        self._model = read_kept_model(folder, checkpoint)
         self.wrapper_state = self._model.wrapper_state
         description = read_description(folder)
         self.seed, self._observation_rules = description.seed, description.observation_rules

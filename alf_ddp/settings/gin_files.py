@@ -87,8 +87,13 @@ class GinReader:
         self._refuse_unused_macros()
 
     def read_stored(self, path: Path) -> set[str]:
-        """Reads a run's config.gin, and gives the configurables that use macros left open."""
+        """Reads a run's config.gin, and gives the configurables that use macros left open.
+
+        Its callbacks are left out, since only training has a use for them.
+        """
         self._read_file(path, ())
+        gin.bind_parameter(key := ("", f"{gin_names.MODULE}.TrainerConfig", "callbacks"), ())
+        self._macro_uses.pop(key, None)
         _check_macros()
         return {name for (_, name, _), *_ in self._open_macros()}
 
@@ -287,7 +292,7 @@ def _bind(statement: Any, place: str) -> Key:
 
 
 def _matches(name: str) -> list[str]:
-    """Any wrapper is known: by its whole name, or as one of Gymnasium or of an imported module."""
+    """Any wrapper or callback is known: by its whole name, or as Gymnasium's or an import's."""
     if not gin.config._REGISTRY.matching_selectors(name):
         module, _, short = name.rpartition(".")
         imported = [each.module for each in gin.config._IMPORTS]
@@ -307,7 +312,7 @@ def _look_up(name: str, place: str) -> str:
         known = [full.rpartition(".")[2] for full, _ in gin.config._REGISTRY.items()]
         remedy = (
             suggest(name, known)
-            or " Import its module first. A class that is no wrapper needs @gin.configurable."
+            or " Import its module first. Only wrappers and callbacks need no @gin.configurable."
         )
         raise InputError(f"{place}: gin knows no {name}.{remedy}")
     return matches[0]

@@ -3,14 +3,19 @@
 import gin
 import gymnasium
 
-from alf_ddp import algorithms, environments, networks
-from alf_ddp.training.config import TrainerConfig
+from alf_ddp import algorithms, environments, networks, training
 
 MODULE = "alf_ddp"
 
 # gin changes these classes in place, so that bindings also reach the ones made by default.
 for _class in (
-    TrainerConfig,
+    training.TrainerConfig,
+    training.MlflowTracker,
+    training.SaveVideos,
+    training.StopAfterTime,
+    training.StopAtReturn,
+    training.StopWithoutImprovement,
+    training.WandbTracker,
     algorithms.ActorCriticAlgorithm,
     algorithms.ActorCriticLoss,
     algorithms.DqnAlgorithm,

@@ -1,21 +1,64 @@
 """Runs what gin files describe."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import gin
 
+from alf_ddp.errors import InputError
 from alf_ddp.settings import gin_names
-from alf_ddp.settings.gin_files import GinReader
+from alf_ddp.settings.gin_files import GinReader, GinTables
 from alf_ddp.training.config import TrainerConfig
-from alf_ddp.training.run import Placement, start
-from alf_ddp.training.trainer import RunResult
-from alf_ddp.training.worker import Settings
+from alf_ddp.training.config_file import is_literal, with_objects
+from alf_ddp.training.job import Settings, Source
+from alf_ddp.training.run import placement_of, start, start_seeds
+
+File = str | os.PathLike[str]
 
 
-def train_from_gin(files: Sequence[str], params: Sequence[str], placement: Placement) -> RunResult:
-    reader = GinReader()
-    reader.read(files, params)
+def train_from_gin(
+    gin_file: File | Sequence[File],
+    overrides: Mapping[str, Any] | Sequence[str] = (),
+    root_dir: File | None = None,
+    *,
+    seeds: Iterable[int] | None = None,
+    parallel_seeds: int | None = None,
+    **flags: Any,
+) -> Any:
+    """Does what `python -m alf_ddp.train` does. Your own gin bindings are left alone.
+
+    Args:
+        gin_file: a bundled one or yours, or several.
+        overrides: Python values by setting, as in `{"Adam.lr": 3e-4}`; or a list of gin's lines.
+        seeds, parallel_seeds: as for `train_seeds`.
+        flags: those of `train`.
+
+    Returns:
+        A `RunResult`; with `seeds`, a list of them.
+    """
+    files = [gin_file] if isinstance(gin_file, str | os.PathLike) else gin_file
+    if not files or not isinstance(files, Sequence):
+        raise InputError("train_from_gin takes a gin file first, such as 'ppo_cartpole.gin'.")
+    if parallel_seeds is not None and seeds is None:
+        raise InputError("parallel_seeds has no effect without seeds. Give both, or neither.")
+    placement, tables = placement_of(root_dir, flags), GinTables()
+    with tables.in_force():
+        source = read_source([os.fspath(file) for file in files], *_separated(overrides))
+        if seeds is None:
+            return start(source, placement, tables.in_force)
+        return start_seeds(source, placement, seeds, parallel_seeds, tables.in_force)
+
+
+def read_source(
+    files: Sequence[str], params: Sequence[str], objects: Mapping[str, Any] | None = None
+) -> Source:
+    """Binds the files, then the parameters, and then the values that gin has no text for."""
+    reader, objects = GinReader(), objects or {}
+    reader.read(files, [*params, *(f"{setting}=None" for setting in objects)])
+    for setting, value in objects.items():
+        gin.bind_parameter(setting, _AsItIs(value))
 
     def operative_config(seed: int) -> str:
         reader.refuse_unread()
@@ -25,9 +68,30 @@ def train_from_gin(files: Sequence[str], params: Sequence[str], placement: Place
         for (scope, name), arguments in gin.config._CONFIG.items():
             if not gin_names.is_ours(name):
                 operative[scope, name] = arguments | operative.get((scope, name), {})
-        return reader.import_folder_lines() + str(gin.operative_config_str(max_line_length=100))
+        text = reader.import_folder_lines() + str(gin.operative_config_str(max_line_length=100))
+        return with_objects(text, objects) if objects else text
 
-    return start(_settings, operative_config, Path(files[-1]).stem, placement)
+    return Source(_settings, operative_config, Path(files[-1]).stem)
+
+
+class _AsItIs:
+    """gin hands on a deep copy of what is bound. That of this is the object itself."""
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+
+    def __deepcopy__(self, _: object) -> Any:
+        return self._value
+
+
+def _separated(overrides: Mapping[str, Any] | Sequence[str]) -> tuple[list[str], dict[str, Any]]:
+    lines = [overrides] if isinstance(overrides, str) else overrides
+    if not isinstance(lines, Iterable) or not all(isinstance(each, str) for each in lines):
+        raise InputError("overrides must be a dict by setting, as in {'Adam.lr': 3e-4}.")
+    if not isinstance(lines, Mapping):
+        return list(lines), {}
+    objects = {name: value for name, value in lines.items() if not is_literal(value)}
+    return [f"{name}={value!r}" for name, value in lines.items() if name not in objects], objects
 
 
 def _settings() -> Settings:

@@ -7,6 +7,7 @@ is partitioned, from all.
 import logging
 import shutil
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -18,18 +19,29 @@ from alf_ddp.distributed.collectives import rank, world_size
 from alf_ddp.distributed.nested_state import read_tensors
 from alf_ddp.engine.engine import Engine
 from alf_ddp.environments.nests import leaves
+from alf_ddp.environments.slots import MethodCall
 from alf_ddp.errors import InputError
 from alf_ddp.nesting import tensors_in
 from alf_ddp.randomness import get_global_generators, seed_global_generators, set_global_generators
-from alf_ddp.storage.model_file import load_weights
+from alf_ddp.storage.model_file import activations, load_weights
 
 _log = logging.getLogger(__name__)
 
 
 def save_checkpoint(
-    folder: Path, engine: Engine, keep: int, schedule_steps: int | None, reporter: dict[str, Any]
+    folder: Path,
+    engine: Engine,
+    keep: int,
+    schedule_steps: int | None,
+    reporter: dict[str, Any],
+    callbacks: Callable[[], dict[str, Any]],
+    stop: dict[str, Any] | None,
 ) -> None:
-    """Every worker calls this, with its reporter's state."""
+    """Every worker calls this, with its reporter's state. Only rank 0's `callbacks` are asked.
+
+    Args:
+        stop: what has ended the run before its limit, if anything has.
+    """
     start, algorithm, environment = time.monotonic(), engine.algorithm, engine.environment
 
     def own_parts() -> dict[str, Any]:
@@ -46,6 +58,10 @@ def save_checkpoint(
                 "slot_layout": _slot_layout(engine),
                 "schedule_steps": schedule_steps,
                 "reporter": reporter,
+                "activations": activations(algorithm),
+                "callbacks": callbacks(),
+                "stop": stop,
+                "environment_calls": list(map(tuple, environment.calls)),
                 "pace": engine.growth.state_dict(),
             }
         if (optimizers := engine.optimizers.state_dict()) is not None:
@@ -81,6 +97,8 @@ class SavedRun:
         self.iteration: int = self.reporter_state["iteration"]
         self.env_steps: int = self._shared["env_steps"]
         self.schedule_steps: int | None = self._shared["schedule_steps"]
+        self.callbacks_state: dict[str, Any] = read_tensors(self._shared.get("callbacks", {}))
+        self.stop: dict[str, Any] | None = self._shared.get("stop")
 
     def load_model(self, algorithm: Algorithm) -> None:
         if misfits := load_weights(algorithm, read_tensors(self._shared["model"])):
@@ -95,6 +113,8 @@ class SavedRun:
         """With each open episode brought back, where that can be done."""
         shared, read, environment = self._shared, self._checkpoint.read, engine.environment
         environment.steps, environment.env_steps = shared["steps"], shared["env_steps"]
+        calls = read_tensors(shared.get("environment_calls", []))
+        environment.calls = [MethodCall(*call) for call in calls]
         self.has_slots = shared["slot_layout"] == _slot_layout(engine)
         mine, workers, found = environment.slots, shared["workers"], {}
         for worker in range(workers) if self.has_slots else ():
@@ -123,7 +143,12 @@ class SavedRun:
         """Copies the results into a damaged checkpoint, before they are cut back to this one."""
         for damaged in self._checkpoint.passed_over[:1]:
             (kept := damaged / "results").mkdir(exist_ok=True)
-            for name in (run_folder.EPISODES, run_folder.METRICS, run_folder.MODEL):
+            for name in (
+                run_folder.EPISODES,
+                run_folder.METRICS,
+                run_folder.MODEL,
+                run_folder.BEST_MODEL,
+            ):
                 if (folder / name).exists():
                     shutil.copy(folder / name, kept)
 

@@ -92,6 +92,11 @@ def taken_folder(
     with writing_into(Path("runs"), "--root_dir"):
         folder = root_dir or _new_folder(name)
     with take_folder(folder, patience, "--root_dir"):
+        if (folder / run_folder.GROUP).exists():
+            raise InputError(
+                f"{folder} holds the runs of several seeds. To resume them, give --seeds; for a "
+                "single run, choose another --root_dir."
+            )
         with writing_into(folder, "--root_dir"):
             if not has_trained(folder):
                 _start_anew(folder)
@@ -102,6 +107,22 @@ def taken_folder(
                     f"{folder} holds results, but no checkpoint to resume from. Choose another "
                     "--root_dir; --init_from can carry the weights over."
                 )
+        yield folder
+
+
+@contextmanager
+def taken_group_folder(root_dir: Path | None, name: str) -> Iterator[Path]:
+    """As `taken_folder`, for one that holds a run for each seed."""
+    with writing_into(Path("runs"), "--root_dir"):
+        folder = root_dir or _new_folder(name)
+    with take_folder(folder, 0, "--root_dir"):
+        if (folder / run_folder.DESCRIPTION).exists():
+            raise InputError(
+                f"{folder} holds a single run. To resume it, leave out --seeds; for several, "
+                "choose another --root_dir."
+            )
+        with writing_into(folder, "--root_dir"):
+            (folder / run_folder.GROUP).touch()
         yield folder
 
 

@@ -25,7 +25,10 @@ class _UnusualSpace(Exception):
     pass
 
 
-def save_model(path: Path, module: nn.Module, both: Spaces, wrappers: State | None = None) -> None:
+def save_model(
+    path: Path, module: nn.Module, both: Spaces, wrappers: State | None = None, **facts: float
+) -> None:
+    """`facts` go into the metadata."""
     # Copied, because safetensors refuses tensors that share memory, as tied weights do.
     tensors = {
         name: value.detach().cpu().clone(memory_format=torch.contiguous_format)
@@ -34,6 +37,7 @@ def save_model(path: Path, module: nn.Module, both: Spaces, wrappers: State | No
     }
     metadata = {"format_version": str(run_folder.FORMAT_VERSION), "crc32": _checksum(tensors)}
     metadata["activations"] = json.dumps(activations(module))
+    metadata |= {name: json.dumps(value) for name, value in facts.items()}
     if wrappers:
         metadata["wrappers"] = json.dumps(wrappers, default=_array_to_json)
     with suppress(_UnusualSpace):  # whoever loads the model then asks the environment
@@ -147,7 +151,7 @@ def reading(path: Path) -> Iterator[Path]:
         raise InputError(f"{name} is damaged ({reason}). Restore it from a copy.") from error
 
 
-def read_model(folder: Path) -> StoredModel:
+def read_model(folder: Path, file: str = run_folder.MODEL) -> StoredModel:
     name = printable(str(folder))
     with reading(folder):
         around = [p for p in list(folder.parents)[:2] if (p / run_folder.DESCRIPTION).exists()]
@@ -164,11 +168,12 @@ def read_model(folder: Path) -> StoredModel:
                 f"{name} holds no run: it has no {run_folder.DESCRIPTION}. "
                 f"Give the --root_dir of a run{example}."
             )
-        if not (folder / run_folder.MODEL).exists():
+        if not (folder / file).exists():
+            first = "evaluate (TrainerConfig.evaluate)" if file != run_folder.MODEL else "train"
             raise InputError(
-                f"{name} has no {run_folder.MODEL}. Let the run train first, or restore the file."
+                f"{name} has no {file}. Let the run {first} first, or restore the file."
             )
-    with reading(folder / run_folder.MODEL) as path:
+    with reading(folder / file) as path:
         return load_model(path)
 
 

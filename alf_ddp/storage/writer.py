@@ -3,7 +3,6 @@
 import itertools
 import json
 import logging
-import math
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -83,12 +82,10 @@ class RunWriter:
         self._append(run_folder.EPISODES, rows)
 
     def add_summary(self, metrics: Mapping[str, float | None]) -> None:
-        # JSON has no NaN.
-        finite = {k: v if v is not None and math.isfinite(v) else None for k, v in metrics.items()}
-        self._append(run_folder.METRICS, [json.dumps(finite)])
-        iteration, steps = finite.pop("iteration"), finite.pop("env_steps")
+        self._append(run_folder.METRICS, [json.dumps(values := dict(metrics))])
+        iteration, steps = values.pop("iteration"), values.pop("env_steps")
         self._board.add_scalar("Metrics/EnvironmentSteps", steps, iteration)
-        for name, value in finite.items():
+        for name, value in values.items():
             if value is None:
                 continue
             if tag := _ALF_TAGS.get(name):
@@ -98,9 +95,9 @@ class RunWriter:
                 self._board.add_scalar(_OTHER_TAGS.get(name, name), value, iteration)
         if self._histograms:
             for name, parameter in self._module.named_parameters():
-                for kind, values in (("vars", parameter), ("grads", parameter.grad)):
-                    if values is not None and values.numel() and values.isfinite().all():
-                        self._board.add_histogram(f"summarize_{kind}/{name}", values, iteration)
+                for kind, tensor in (("vars", parameter), ("grads", parameter.grad)):
+                    if tensor is not None and tensor.numel() and tensor.isfinite().all():
+                        self._board.add_histogram(f"summarize_{kind}/{name}", tensor, iteration)
 
     def add_split(self, split: Mapping[str, float], iteration: int) -> None:
         for phase, fraction in split.items():
@@ -109,11 +106,10 @@ class RunWriter:
     def add_execution(self, execution: Mapping[str, str]) -> None:
         amend_start(self._folder, execution=execution)
 
-    def save_model(self) -> None:
+    def save_model(self, name: str = run_folder.MODEL, **facts: float) -> None:
         environment = self._environment
         spaces = environment.observation_space, environment.action_space
-        path = self._folder / run_folder.MODEL
-        save_model(path, self._module, spaces, environment.wrapper_state())
+        save_model(self._folder / name, self._module, spaces, environment.wrapper_state(), **facts)
 
     def close(self) -> None:
         self._board.close()

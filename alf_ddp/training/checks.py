@@ -24,6 +24,8 @@ from alf_ddp.errors import InputError
 from alf_ddp.optim.step import Optimizers
 from alf_ddp.storage.model_file import take_weights
 from alf_ddp.training.build import as_bad_input, build_algorithm, has_schedule, make_plan
+from alf_ddp.training.bundled_callbacks import BundledCallback
+from alf_ddp.training.callback_runner import states_of
 from alf_ddp.training.config import TrainerConfig
 from alf_ddp.training.hidden_settings import HiddenSettings
 
@@ -54,6 +56,10 @@ def check_run(
             raise InputError(
                 f"Exact mode cannot take create_environment.{option}. Remove it, {OFF}."
             )
+    split_state(states_of(config.callbacks))  # refuses what no checkpoint could hold
+    for callback in config.callbacks:
+        if isinstance(callback, BundledCallback):
+            callback.check(config, recipe)
     with ExitStack() as stack:
         with as_bad_input("The environment cannot be made"):
             environment = _open(config, recipe, seed, workers, device, stack)
@@ -121,10 +127,11 @@ def _check_algorithm(config: TrainerConfig, algorithm: Algorithm, init_from: Pat
         take_weights(algorithm, init_from)
     if config.partition_optimizer:
         Optimizers(algorithm, algorithm.parameter_groups(), Summaries()).partition()
-    if has_schedule(algorithm) and not (config.num_iterations or config.num_env_steps):
+    has_end = config.num_iterations or config.num_env_steps or config.schedule_env_steps
+    if has_schedule(algorithm) and not has_end:
         raise InputError(
             "A setting follows a schedule, but the run has no end. "
-            "Set TrainerConfig.num_env_steps or TrainerConfig.num_iterations."
+            "Set TrainerConfig.num_env_steps, num_iterations or schedule_env_steps."
         )
 
 

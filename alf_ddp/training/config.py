@@ -2,18 +2,20 @@
 
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from alf_ddp.algorithms import Algorithm
 from alf_ddp.errors import MOST_EPISODES, InputError, check_constructor, check_flag, check_integer
 from alf_ddp.networks.observation_format import check_setting
+from alf_ddp.training.callback import Callback, check_callbacks
 
 # Each with its least value, and its limit.
 _COUNTS = {
     "unroll_length": (1, 10**6),
     "num_iterations": (0, math.inf),
     "num_env_steps": (0, math.inf),
+    "schedule_env_steps": (0, math.inf),
     "summary_interval": (1, math.inf),
     "eval_interval": (1, math.inf),
     "num_eval_episodes": (1, MOST_EPISODES),
@@ -50,6 +52,8 @@ class TrainerConfig:
         unroll_length: the steps that each slot takes in an iteration.
         num_iterations: end after this many iterations; 0 for no limit.
         num_env_steps: end with the iteration that reaches this many steps; 0 for no limit.
+        schedule_env_steps: the steps at which schedules end; 0 for the limit of the first start.
+        callbacks: code that runs between iterations, in this order.
         random_seed: None draws one, which the run folder records.
         dtype: 'float32' or 'float64'.
         summary_interval: the iterations between two summaries.
@@ -86,6 +90,8 @@ class TrainerConfig:
     unroll_length: int = 8
     num_iterations: int = 0
     num_env_steps: int = 0
+    schedule_env_steps: int = 0
+    callbacks: Sequence[Callback] = ()
     random_seed: int | None = 0
     dtype: str = "float32"
     summary_interval: int = 50
@@ -132,6 +138,8 @@ class TrainerConfig:
         if self.native is not None:
             check_flag("TrainerConfig.native", self.native)
         check_setting(self.observation_format)
+        check_callbacks(self.callbacks)
+        object.__setattr__(self, "callbacks", tuple(self.callbacks))
         if self.random_seed is not None:
             check_integer("TrainerConfig.random_seed", self.random_seed, 0)
         if self.dtype not in ("float32", "float64"):

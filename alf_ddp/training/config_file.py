@@ -15,12 +15,13 @@ import gin
 import numpy as np
 import torch
 
-from alf_ddp import algorithms, environments, networks
+from alf_ddp import algorithms, environments, networks, training
 from alf_ddp.environments import EnvironmentRecipe
 from alf_ddp.errors import InputError, printable
 from alf_ddp.gin_settings import read_settings
 from alf_ddp.storage.folder import Description, read_description
 from alf_ddp.training import config
+from alf_ddp.training.callback import Callback
 from alf_ddp.training.config import TrainerConfig
 
 # These leave what has been learned as it is, and how it goes on, up to rounding.
@@ -32,13 +33,16 @@ _FREE = {
             *("evaluate", "eval_interval", "num_eval_episodes", "summarize_noise_scale"),
             *("checkpoint_interval", "num_checkpoints"),
             *("partition_optimizer", "reduce_scatter_gradients", "record_steps", "compile"),
-            "native",
+            *("native", "callbacks"),
         )
     ),
     "create_environment.info_keys",
     "create_environment.overlap",
     "create_environment.slots_per_process",
 }
+SEED = "TrainerConfig.random_seed"
+_CALLBACKS, _CALLBACK_MACRO = "TrainerConfig.callbacks", "callback_"
+_LIMITS = "TrainerConfig.num_iterations", "TrainerConfig.num_env_steps"
 PERHAPS = "perhaps "  # starts the name of a hidden setting that may be none
 _OPEN_MACRO = re.compile(r"^# To train from this file, define (\w+)\. It was (.*?) *$", re.M)
 
@@ -53,6 +57,16 @@ def settings_as_gin(config: TrainerConfig, recipe: EnvironmentRecipe, seed: int)
         short = name.rpartition(".")[2]
         if arguments and not scope and not any(line.startswith(f"{short}.") for line in lines):
             _bind(lines, "", short, _bound_in_gin(name))
+    return "\n".join(lines) + "\n"
+
+
+def with_objects(text: str, objects: Mapping[str, Any]) -> str:
+    """Adds to a config.gin the settings that were given as Python objects, which gin leaves out."""
+    lines = text.splitlines()
+    for setting, value in objects.items():
+        scope, _, name = setting.rpartition("/")
+        owner, _, argument = name.rpartition(".")
+        _bind(lines, scope and f"{scope}/", owner, {argument: value})
     return "\n".join(lines) + "\n"
 
 
@@ -75,6 +89,9 @@ def _text(lines: list[str], outer: str, argument: str, value: Any) -> str:
         target, arguments, call = type(value), _fields(value), "()"
     name = getattr(target, "__name__", type(target).__name__)
     if not getattr(target, "__module__", "").startswith("alf_ddp."):
+        if isinstance(value, Callback):  # by its class, since it may move within the list
+            argument = f"{_CALLBACK_MACRO}{name}"
+            argument += "_" * sum(f"define {argument}" in line for line in lines)
         lines.append(f"# To train from this file, define {argument}. It was {sketch(value)}")
         return f"%{argument}"
     # One class may serve twice with different arguments, which takes a scope. Without one, a
@@ -104,9 +121,20 @@ def sketch(value: Any) -> str:
         return f"[{', '.join(map(sketch, value))}]"
     if isinstance(value, partial):
         return " ".join(map(sketch, (value.func, *value.args, value.keywords)))
+    if isinstance(value, Callback):
+        return f"{type(value).__name__} {sketch(_arguments_of(value))}"
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return f"{type(value).__name__} {sketch(_fields(value))}"
     return str(getattr(value, "__name__", type(value).__name__))
+
+
+def _arguments_of(callback: Callback) -> dict[str, Any]:
+    """The simple ones, which it keeps under their names and which are not its state."""
+    own = {name.lstrip("_"): value for name, value in vars(callback).items()}
+    names = inspect.signature(type(callback).__init__).parameters.keys() & own.keys()
+    if isinstance(state := callback.state_dict(), Mapping):
+        names -= state.keys()
+    return {name: own[name] for name in names if isinstance(own[name], int | float | str | tuple)}
 
 
 def _bound_in_gin(name: str) -> dict[str, Any]:
@@ -147,7 +175,7 @@ def changes(folder: Path, now: Description) -> list[str]:
     old, new, found = earlier.settings, now.settings, []
     for name in sorted((old.keys() | new.keys()) - _FREE):
         before, after = (side[name] if name in side else _default(name) for side in (old, new))
-        if before != after:
+        if before != after and not (_callback_of(name, old) or _callback_of(name, new)):
             found.append(f"{name} from {before} to {after}")
     # These would mostly say the same again.
     return found or [x for x in _hidden_changes(earlier, now) if not x.startswith(PERHAPS)]
@@ -155,8 +183,44 @@ def changes(folder: Path, now: Description) -> list[str]:
 
 def possible_changes(folder: Path, now: Description) -> list[str]:
     """Those that may leave the run as it is, as a new folder for an environment's log does."""
-    found = _hidden_changes(read_description(folder), now)
-    return [printable(x.removeprefix(PERHAPS)) for x in found if x.startswith(PERHAPS)]
+    earlier = read_description(folder)
+    hidden = _hidden_changes(earlier, now)
+    found = [x.removeprefix(PERHAPS) for x in hidden if x.startswith(PERHAPS)]
+    before, after = (_users_callbacks(side.settings) for side in (earlier, now))
+    if before != after:
+        found.append(f"your callbacks from {before} to {after}")
+    return list(map(printable, found))
+
+
+def stop_conditions(settings: Mapping[str, str], callback: str) -> dict[str, str]:
+    """The settings under which a run stays stopped, once a callback of that class has ended it."""
+    return {
+        name: value
+        for name, value in settings.items()
+        if name in _LIMITS or _callback_of(name, settings) == callback
+    }
+
+
+def _callback_of(setting: str, settings: Mapping[str, str]) -> str | None:
+    """The class of the callback that a setting belongs to, if it belongs to one."""
+    if setting.startswith(f"%{_CALLBACK_MACRO}"):
+        return setting.removeprefix(f"%{_CALLBACK_MACRO}").rstrip("_")
+    owner = re.split("[./]", setting.rpartition(".")[0])[-1]
+    return owner if owner in _named_callbacks(settings) else None
+
+
+def _named_callbacks(settings: Mapping[str, str]) -> list[str]:
+    return re.findall(r"(\w+)\(\)", settings.get(_CALLBACKS, ""))
+
+
+def _users_callbacks(settings: Mapping[str, str]) -> str:
+    """With their settings. The bundled ones leave the learning as it is."""
+    bundled = None, *training.__all__
+    parts = [name for name in _named_callbacks(settings) if name not in bundled]
+    for name, value in settings.items():
+        if _callback_of(name, settings) not in bundled:
+            parts.append(value if name.startswith("%") else f"{name} = {value}")
+    return f"[{', '.join(sorted(parts))}]"
 
 
 def _hidden_changes(earlier: Description, now: Description) -> list[str]:

@@ -1,6 +1,7 @@
 """Watches a run for what would make it depend on the number of workers."""
 
 import logging
+from typing import TYPE_CHECKING
 
 from torch import nn
 
@@ -8,13 +9,17 @@ from alf_ddp.distributed import check_parameters_agree
 from alf_ddp.distributed.collectives import all_gather, rank, world_size
 from alf_ddp.distributed.consistency import batch_dependent_layers, global_generator_states
 from alf_ddp.engine.exact import DRAWS, inexact_draws
+from alf_ddp.training.callback import Callback
+
+if TYPE_CHECKING:
+    from alf_ddp.training.callback_runner import Run
 
 _log = logging.getLogger(__name__)
 
 _INTERVAL = 50  # iterations
 
 
-class DriftWatch:
+class DriftWatch(Callback):
     def __init__(self, module: nn.Module, is_exact: bool) -> None:
         self._module, self._is_exact = module, is_exact
         self._device = next(module.parameters()).device
@@ -22,9 +27,12 @@ class DriftWatch:
         if layers := batch_dependent_layers(module):
             _warn(f"The algorithm has dropout or batch normalization in {', '.join(layers)}")
 
-    def check(self, iteration: int, now: bool) -> None:
-        is_due = now or iteration == 1 or iteration % _INTERVAL == 0
-        if not is_due or (world_size() == 1 and not self._is_exact):
+    def on_iteration(self, run: "Run") -> None:
+        if run.iteration == 1 or run.iteration % _INTERVAL == 0:
+            self.check()
+
+    def check(self) -> None:
+        if world_size() == 1 and not self._is_exact:
             return
         check_parameters_agree(self._module)
         states = global_generator_states(self._device)

@@ -38,19 +38,14 @@ class Evaluator:
     def __init__(
         self, config: TrainerConfig, recipe: EnvironmentRecipe, seed: int, engine: Engine
     ) -> None:
-        self._config, self._recipe, self._seed, self._engine = config, recipe, seed, engine
-
-    def is_due(self, iteration: int, last: bool) -> bool:
-        return self._config.evaluate and (last or iteration % self._config.eval_interval == 0)
+        self._config, self.recipe, self.seed, self._engine = config, recipe, seed, engine
 
     def evaluate(self, stop: StopRequest) -> list[Episode]:
         """All workers' episodes; none if a signal came first. Every worker calls this."""
         count = self._config.num_eval_episodes
         parts = self._config.exact_blocks or world_size()
         state = all_gather(self._engine.environment.wrapper_state(), "the wrappers' statistics")[0]
-        play = partial(
-            play_episodes, self._engine.algorithm, self._recipe, state, self._seed, count
-        )
+        play = partial(play_episodes, self._engine.algorithm, self.recipe, state, self.seed, count)
         mine = []
         with patiently("the evaluation"):
             for index in share(parts, rank(), world_size()):

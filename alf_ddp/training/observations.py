@@ -1,11 +1,16 @@
 """Tells the user how observations are read, and when their values speak against that."""
 
 import logging
+from typing import TYPE_CHECKING
 
 from alf_ddp.distributed.collectives import rank
+from alf_ddp.engine.engine import Engine
 from alf_ddp.environments.nests import leaf_at, part_name
-from alf_ddp.environments.time_step import TimeStep
 from alf_ddp.networks.observation_format import Reading, how_to_set
+from alf_ddp.training.callback import Callback
+
+if TYPE_CHECKING:
+    from alf_ddp.training.callback_runner import Run
 
 _log = logging.getLogger(__name__)
 
@@ -18,15 +23,22 @@ def announce(reading: Reading, is_normalized: bool) -> None:
         _log.log(logging.WARNING if is_guess else logging.INFO, "%s", line)
 
 
-class PixelWatch:
+class PixelWatch(Callback):
     """Warns of a grid of small codes that declares 0 to 255, and so is scaled almost to 0."""
 
-    def __init__(self, reading: Reading) -> None:
+    def __init__(self, reading: Reading, engine: Engine) -> None:
+        self._engine = engine
         self._largest = dict.fromkeys(reading.taken_for_pixels() if rank() == 0 else (), 0)
         self._first_step: int | None = None
 
-    def check(self, time_step: TimeStep, steps: int, last: bool) -> None:
-        """After an iteration, at whose end each slot has taken `steps`."""
+    def on_iteration(self, run: "Run") -> None:
+        self._check(last=False)
+
+    def on_end(self, run: "Run") -> None:
+        self._check(last=True)
+
+    def _check(self, last: bool) -> None:
+        time_step, steps = self._engine.time_step, self._engine.environment.steps
         self._first_step = self._first_step or steps
         for path, before in list(self._largest.items()):
             largest = max(before, int(leaf_at(time_step.observation, path).max()))

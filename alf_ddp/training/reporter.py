@@ -1,11 +1,12 @@
 """Merges what all workers saw into one account of the run."""
 
 import logging
+import math
 import time
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from alf_ddp.distributed.collectives import all_gather, patiently, rank
 from alf_ddp.distributed.stopwatch import mean_split, stopwatch
@@ -14,15 +15,19 @@ from alf_ddp.engine.engine import Engine
 from alf_ddp.environments.slots import Episode
 from alf_ddp.run_folder import RECENT_EPISODES
 from alf_ddp.storage.writer import RunWriter
+from alf_ddp.training.callback import Callback
 from alf_ddp.training.console import Progress
 from alf_ddp.training.profiler import fractions
+
+if TYPE_CHECKING:
+    from alf_ddp.training.callback_runner import Run
 
 _log = logging.getLogger(__name__)
 
 _SAVE_SECONDS = 60
 
 
-class Reporter:
+class Reporter(Callback):
     """Every worker has one, and calls it at the same points. Only rank 0 has the outputs."""
 
     def __init__(
@@ -32,7 +37,7 @@ class Reporter:
         writer: RunWriter | None,
         progress: Progress | None,
     ) -> None:
-        self.iteration = 0
+        self.iteration = self._first_iteration = 0
         self.seconds = 0.0
         self.owes_evaluation = False  # one is due at `iteration`, and a signal has prevented it
         self.split: dict[str, float] = defaultdict(float)  # seconds by phase, since this start
@@ -47,7 +52,6 @@ class Reporter:
         self._start = time.monotonic()
         self._last_summary = (0, 0.0)  # env_steps and seconds
         self._last_save = -float("inf")
-        self._evaluation: list[Episode] = []
         self._totals: Totals = {}  # of all workers, since the last summary
 
     @property
@@ -62,31 +66,39 @@ class Reporter:
             yield
         self._start += time.monotonic() - start
 
-    def add_evaluation(self, episodes: list[Episode]) -> None:
-        """Has the next summary report `episodes`, which are all workers'."""
-        self._evaluation, self.owes_evaluation = episodes, not episodes
-        if episodes and rank() == 0:
+    def on_iteration(self, run: "Run") -> None:
+        if self._engine.algorithm.num_updates > self._first_update:
+            self._report_execution()
+
+    def on_end(self, run: "Run") -> None:
+        if run.iteration > self._first_iteration:
+            self._report_execution()
+        if run.is_finished:
+            self._warn_of_unseen_keys()
+
+    def evaluation_metrics(self, episodes: list[Episode]) -> dict[str, float | None]:
+        """`episodes` are all workers'."""
+        if rank() == 0:
             _log.info(
                 "Evaluation at %s steps: return %s over %d episodes",
                 f"{self._environment.env_steps:,}",
                 f"{_mean([episode.episode_return for episode in episodes]):,.2f}",
                 len(episodes),
             )
+        return _finite({f"eval/{name}": value for name, value in _averages(episodes).items()})
 
-    def report_execution(self, last: bool) -> None:
+    def _report_execution(self) -> None:
         """Says how the steps run, once both have, and again if that changes."""
         engine = self._engine
-        if not self._writer or not (last or engine.algorithm.num_updates > self._first_update):
-            return
-        if (execution := engine.execution.describe()) != self._execution:
+        if self._writer and (execution := engine.execution.describe()) != self._execution:
             self._execution = execution
             self._writer.add_execution(execution)
             line = "Acting: {acting}. Learning: {learning}.".format_map(execution)
             line += execution["reason"] and f" Why: {execution['reason']}."
             _log.log(logging.WARNING if engine.execution.is_broken else logging.INFO, "%s", line)
 
-    def report(self, iteration: int, summarize: bool) -> None:
-        """Records the episodes that have ended, and if `summarize`, the metrics."""
+    def report(self, iteration: int) -> None:
+        """Gathers what all workers have seen, and records the episodes that have ended."""
         mine = (
             self._environment.take_episodes(),
             self._engine.summaries.totals(),
@@ -99,9 +111,7 @@ class Reporter:
         for phase, spent in mean_split(laps).items():
             self.split[phase] += spent
             self._recent_split[phase] += spent
-        self._totals = {} if summarize else merged(totals)
-        if summarize:
-            self._engine.summaries.start_from({})
+        self._totals = merged(totals)
         # One clock for all, so that they agree on when to save.
         self.iteration, self.seconds = iteration, seconds[0]
         ended = sorted((row for part in episodes for row in part), key=lambda r: (r[0], r[1].slot))
@@ -109,17 +119,38 @@ class Reporter:
         self._num_episodes += len(ended)
         self._unseen_keys.difference_update(*(episode.info for _, episode in ended))
         if self._num_episodes >= RECENT_EPISODES:
-            self.warn_of_unseen_keys()
+            self._warn_of_unseen_keys()
         if self._writer:
             self._writer.add_episodes(ended)
-            if summarize:
-                metrics = self._metrics()
-                extra = {k: total / count for k, (total, count) in merged(totals).items() if count}
-                self._writer.add_summary(metrics | {k: extra[k] for k in extra if k not in metrics})
-                self._writer.add_split(fractions(self._recent_split), iteration)
-                self._recent_split.clear()
         if self._progress:
             self._progress.update(self._environment.env_steps, self.seconds, self.average_return)
+
+    def summary(self, is_interim: bool = False) -> dict[str, float | None]:
+        """The metrics as of the last report. An interim summary's means go on into the next."""
+        steps = self._environment.env_steps
+        old_steps, old_seconds = self._last_summary
+        self._last_summary = steps, self.seconds
+        metrics = {
+            "iteration": self.iteration,
+            "env_steps": steps,
+            "seconds": self.seconds,
+            "steps_per_second": (steps - old_steps) / (self.seconds - old_seconds),
+            "episodes": self._num_episodes,
+            "updates": self._engine.algorithm.num_updates,
+        } | _averages(self._recent)
+        for name, (total, count) in self._totals.items():
+            if count:
+                metrics.setdefault(name, total / count)
+        if not is_interim:
+            self._totals = {}
+            self._engine.summaries.start_from({})
+        return _finite(metrics)
+
+    def write(self, metrics: Mapping[str, float | None]) -> None:
+        if self._writer:
+            self._writer.add_summary(metrics)
+            self._writer.add_split(fractions(self._recent_split), self.iteration)
+        self._recent_split.clear()
 
     def save_model(self, force: bool) -> None:
         if force or self.seconds - self._last_save > _SAVE_SECONDS:
@@ -128,7 +159,7 @@ class Reporter:
                 if self._writer:
                     self._writer.save_model()
 
-    def state_dict(self) -> dict[str, Any]:
+    def saved_state(self) -> dict[str, Any]:
         """As of the last report. Every worker calls this, and rank 0 syncs its files."""
         with patiently("the results to reach the disk"):
             files = self._writer and self._writer.sync()
@@ -143,7 +174,9 @@ class Reporter:
             "owes_evaluation": self.owes_evaluation,
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def resume(self, state: dict[str, Any]) -> None:
+        """Takes `saved_state`, which has a place of its own in a checkpoint."""
+        self._first_iteration = state["iteration"]
         self.iteration, self.seconds = state["iteration"], state["seconds"]
         self.owes_evaluation = state.get("owes_evaluation", False)
         self._start = time.monotonic() - self.seconds
@@ -153,24 +186,7 @@ class Reporter:
         if rank() == 0:
             self._engine.summaries.start_from(state["totals"])
 
-    def _metrics(self) -> dict[str, float | None]:
-        steps = self._environment.env_steps
-        old_steps, old_seconds = self._last_summary
-        self._last_summary = steps, self.seconds
-        metrics: dict[str, float | None] = {
-            "iteration": self.iteration,
-            "env_steps": steps,
-            "seconds": self.seconds,
-            "steps_per_second": (steps - old_steps) / (self.seconds - old_seconds),
-            "episodes": self._num_episodes,
-            "updates": self._engine.algorithm.num_updates,
-        }
-        evaluation, self._evaluation = self._evaluation, []
-        if evaluation:
-            metrics |= {f"eval/{name}": value for name, value in _averages(evaluation).items()}
-        return metrics | _averages(self._recent)
-
-    def warn_of_unseen_keys(self) -> None:
+    def _warn_of_unseen_keys(self) -> None:
         if self._unseen_keys and self._num_episodes and rank() == 0:
             _log.warning(
                 "create_environment.info_keys has %s, which no episode has ended with so far, or "
@@ -182,6 +198,11 @@ class Reporter:
 
 def stored_average_return(state: dict[str, Any]) -> float | None:
     return _mean([Episode(*episode).episode_return for episode in state["recent"]])
+
+
+def _finite(metrics: Mapping[str, float | None]) -> dict[str, float | None]:
+    """JSON has no NaN."""
+    return {k: v if v is not None and math.isfinite(v) else None for k, v in metrics.items()}
 
 
 def _averages(episodes: Sequence[Episode]) -> dict[str, float | None]:

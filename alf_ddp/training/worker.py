@@ -3,10 +3,10 @@
 import logging
 import math
 import shlex
-from collections.abc import Callable
 from contextlib import ExitStack, closing, nullcontext
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,72 +15,60 @@ from alf_ddp.distributed import collectives
 from alf_ddp.distributed.blocks import owned
 from alf_ddp.distributed.checkpoints import CheckpointFolder
 from alf_ddp.distributed.collectives import patiently
-from alf_ddp.distributed.group import elastic_warning
+from alf_ddp.distributed.group import elastic_warning, second_group
 from alf_ddp.distributed.hardware import keep_freed_memory
 from alf_ddp.distributed.processes import StopRequest, deferred_signals
+from alf_ddp.distributed.stop_vote import StopVote
 from alf_ddp.distributed.stopwatch import stopwatch
 from alf_ddp.engine.engine import Engine
 from alf_ddp.engine.exact import repeatable_kernels, without_global_draws
 from alf_ddp.engine.execution import compiler_lack
-from alf_ddp.environments import EnvironmentRecipe
 from alf_ddp.environments.batched import open_environment
 from alf_ddp.environments.environment import Environment, closing_environment
-from alf_ddp.environments.global_state import GlobalState
 from alf_ddp.errors import InputError, Interrupted, TrainingError, describe
 from alf_ddp.networks.observation_format import Reading
 from alf_ddp.randomness import seed_global_generators
-from alf_ddp.storage.checkpoints import SavedRun
+from alf_ddp.storage.checkpoints import SavedRun, save_checkpoint
 from alf_ddp.storage.folder import Description, has_trained, read_description, record_start
 from alf_ddp.storage.model_file import read_model, take_weights
 from alf_ddp.storage.writer import RunWriter
 from alf_ddp.torch_internals import missing_names_warning
+from alf_ddp.training.best_model import BestModel
 from alf_ddp.training.build import build_algorithm, has_schedule, make_plan
+from alf_ddp.training.callback_runner import CallbackRunner, Run, load_states, states_of
 from alf_ddp.training.config import TrainerConfig
-from alf_ddp.training.config_file import changes, possible_changes
-from alf_ddp.training.console import Progress, worker_log
+from alf_ddp.training.config_file import changes, possible_changes, stop_conditions
+from alf_ddp.training.console import Progress, closing_line, worker_log
+from alf_ddp.training.drift import DriftWatch
 from alf_ddp.training.evaluation import Evaluator
+from alf_ddp.training.horizon import Horizon, find_horizon
+from alf_ddp.training.job import Job, Settings
 from alf_ddp.training.observations import PixelWatch, announce
 from alf_ddp.training.profiler import Profiler, fractions, split_line
-from alf_ddp.training.reporter import Reporter
-from alf_ddp.training.trainer import Horizon, RunResult, find_horizon, run_loop, stored_result
+from alf_ddp.training.reporter import Reporter, stored_average_return
+from alf_ddp.training.result import RunResult
+from alf_ddp.training.trainer import Trainer
 
 _log = logging.getLogger(__name__)
 
 _SET_UP_SECONDS = 15  # how uneven set-up may be, even with a shorter collective timeout
 
-Settings = tuple[TrainerConfig, EnvironmentRecipe]
+
+class Outcome(NamedTuple):
+    """The callbacks' states are for a caller in another process, whose own have stood still."""
+
+    result: RunResult
+    callback_states: dict[str, Any]
 
 
-@dataclass(frozen=True)
-class Job:
-    """A run that has been checked and given its folder."""
-
-    settings: Callable[[], Settings]
-    description: Description
-    folder: Path
-    devices: list[str]  # by global rank
-    threads: int
-    timeout: float
-    config_text: str
-    init_from: Path | None
-    use_ddp: bool
-    global_state: GlobalState | None = None
-    profile: bool = False
-    allows_change: bool = False
-
-    @property
-    def seed(self) -> int:
-        return self.description.seed
-
-
-def work(job: Job) -> RunResult:
+def work(job: Job) -> Outcome:
     rank = collectives.rank()
     log = job.folder / run_folder.LOGS / f"worker-{rank}.log"
     log.parent.mkdir(exist_ok=True)
-    with deferred_signals() as stop, worker_log(log, rank):
+    with deferred_signals() as stop, worker_log(log, rank, job.in_group):
         try:
             with ExitStack() as stack:
-                result = _train(job, stop, stack)
+                outcome = _train(job, stop, stack)
         except Interrupted as interruption:
             _log.info(
                 "The run was %s. To go on, give the command again, with --root_dir %s",
@@ -95,13 +83,13 @@ def work(job: Job) -> RunResult:
             raise TrainingError(
                 f"worker {rank} failed: {describe(error)}. The traceback is in {log}"
             ) from error
-        if result.time_split:
-            _log.info("%s", split_line(result.time_split, len(job.devices)))
-        _log.info("%s", _closing_line(result))
-        return result
+        if split := outcome.result.time_split:
+            _log.info("%s", split_line(split, len(job.devices)))
+        _log.info("%s Results: %s", closing_line(outcome.result), job.folder)
+        return outcome
 
 
-def _train(job: Job, stop: StopRequest, stack: ExitStack) -> RunResult:
+def _train(job: Job, stop: StopRequest, stack: ExitStack) -> Outcome:
     rank, workers = collectives.rank(), collectives.world_size()
     device = torch.device(job.devices[rank])
     if device.type == "cuda":
@@ -111,7 +99,7 @@ def _train(job: Job, stop: StopRequest, stack: ExitStack) -> RunResult:
     keep_freed_memory()
 
     checkpoint = CheckpointFolder(job.folder / run_folder.CHECKPOINTS).latest()
-    patience = max(job.timeout, _SET_UP_SECONDS)
+    patience = max(job.placement.collective_timeout, _SET_UP_SECONDS)
     with patiently("the other workers to set up", limit=math.inf if checkpoint else patience):
         if job.global_state:
             job.global_state.restore()
@@ -119,13 +107,18 @@ def _train(job: Job, stop: StopRequest, stack: ExitStack) -> RunResult:
         saved = SavedRun(checkpoint) if checkpoint else None
     so_far = (saved.iteration, saved.env_steps, saved.schedule_steps) if saved else ()
     horizon = find_horizon(config, recipe.num_parallel_environments, *so_far)
+    if saved and (stopped_by := _standing_stop(job, config, saved)):
+        horizon = replace(horizon, last_iteration=saved.iteration, last_step=saved.env_steps)
     if saved and horizon.is_reached(saved.iteration):
         is_incomplete = collectives.on_first_worker(
             "the folder", lambda: _is_incomplete(job, saved)
         )
-        _log.info("The run has reached its limit already. To go on, raise the limit.")
+        if stopped_by:
+            _log.info("The run has ended already. To go on, change or remove %s.", stopped_by)
+        else:
+            _log.info("The run has reached its limit already. To go on, raise the limit.")
         if not is_incomplete:
-            return stored_result(job.folder, saved)
+            return _stored_outcome(job, config, saved, stopped_by)
     with patiently("the other workers to set up", limit=patience):
         slots = owned(recipe.num_parallel_environments, rank, workers, config.exact_blocks)
         _log.info("Training into %s with %s", job.folder, _layout(job))
@@ -143,43 +136,89 @@ def _train(job: Job, stop: StopRequest, stack: ExitStack) -> RunResult:
         stack.enter_context(closing(engine))
     if job.use_ddp:
         engine.distribute()
-    algorithm = engine.algorithm
-
     if saved and not horizon.is_reached(saved.iteration):
         _announce_resume(saved, horizon, engine)
+    return _run_loop(job, (config, recipe), horizon, engine, reading, saved, stop, stack)
+
+
+def _run_loop(
+    job: Job,
+    settings: Settings,
+    horizon: Horizon,
+    engine: Engine,
+    reading: Reading,
+    saved: SavedRun | None,
+    signals: StopRequest,
+    stack: ExitStack,
+) -> Outcome:
+    """Gives the trainer its collaborators, and lets it train."""
+    (config, recipe), folder, algorithm = settings, job.folder, engine.algorithm
     writer = progress = None
     with patiently("the run folder to be opened"):
-        if rank == 0:
+        if collectives.rank() == 0:
             announce(reading, config.normalize_observations)
             _warn_of_settings(config)
             if job.init_from and not saved:
                 _warn_of_origin(job.init_from, job.description)
             writer = stack.enter_context(closing(_open_folder(job, engine, saved, horizon)))
-            progress = stack.enter_context(closing(Progress(horizon.last_step)))
+            progress = stack.enter_context(closing(Progress(horizon.last_step, job.in_group)))
     reporter = Reporter(engine, recipe.info_keys, writer, progress)
+    drift = DriftWatch(algorithm, is_exact=config.exact_blocks > 0)
+    own = [drift, PixelWatch(reading, engine), reporter, BestModel(folder, writer)]
+    if job.placement.profile:
+        own.append(Profiler(folder, algorithm, reporter.off_the_clock))
+    timeout, vote = job.placement.collective_timeout, StopVote(config.checkpoint_interval, signals)
+    heartbeats = stack.enter_context(second_group(timeout)) if config.callbacks else None
+    callbacks = CallbackRunner(own, config.callbacks, vote, heartbeats)
+    stack.enter_context(closing(callbacks))
     if saved:
-        reporter.load_state_dict(saved.reporter_state)
+        reporter.resume(saved.reporter_state)
         reporter.save_model(force=True)  # the file may be from after the checkpoint
-    evaluator, pixels = Evaluator(config, recipe, job.seed, engine), PixelWatch(reading)
-    profiler = (
-        stack.enter_context(closing(Profiler(job.folder, algorithm))) if job.profile else None
-    )
+        callbacks.load_state_dict(saved.callbacks_state)
+    earlier_stop = _standing_stop(job, config, saved)
+
+    def save() -> None:
+        drift.check()
+        reporter.save_model(force=True)
+        stop = None
+        if name := earlier_stop or callbacks.stopped_by:
+            stop = {"by": name, "under": stop_conditions(job.description.settings, name)}
+        states = reporter.saved_state(), callbacks.state_dict, stop
+        save_checkpoint(folder, engine, config.num_checkpoints, horizon.schedule_steps, *states)
+        vote.note_save()
+
+    evaluator = Evaluator(config, recipe, job.seed, engine)
+    run = Run(folder, config, engine, reporter, evaluator, callbacks)
     with stopwatch.running():
-        run_loop(job.folder, config, horizon, engine, reporter, evaluator, profiler, pixels, stop)
-    reporter.warn_of_unseen_keys()
-    if rank == 0 and not algorithm.num_updates:
+        Trainer(run, horizon, engine, reporter, evaluator, callbacks, save, vote, signals).train()
+    stopped_by = earlier_stop or callbacks.stopped_by
+    if run.is_chief and not algorithm.num_updates and not stopped_by:
         _log.warning(
             "The run ended before its first update. To learn, make it longer, or lower "
             "TrainerConfig.initial_collect_steps or mini_batch_length."
         )
-    return RunResult(
-        job.folder,
-        reporter.iteration,
-        environment.env_steps,
-        reporter.seconds,
-        reporter.average_return,
-        fractions(reporter.split),
-    )
+    totals = run.iteration, run.env_steps, reporter.seconds, reporter.average_return
+    result = RunResult(folder, *totals, fractions(reporter.split), stopped_by)
+    return Outcome(result, states_of(config.callbacks))
+
+
+def _standing_stop(job: Job, config: TrainerConfig, saved: SavedRun | None) -> str | None:
+    """The callback that has ended the run, unless it or the limits have changed since."""
+    if not (saved and saved.stop):
+        return None
+    name: str = saved.stop["by"]
+    is_there = any(type(each).__name__ == name for each in config.callbacks)
+    is_same = saved.stop["under"] == stop_conditions(job.description.settings, name)
+    return name if is_there and is_same else None
+
+
+def _stored_outcome(
+    job: Job, config: TrainerConfig, saved: SavedRun, stopped_by: str | None
+) -> Outcome:
+    state, states = saved.reporter_state, saved.callbacks_state.get("users", {})
+    load_states(config.callbacks, states)
+    totals = saved.iteration, saved.env_steps, state["seconds"], stored_average_return(state)
+    return Outcome(RunResult(job.folder, *totals, stopped_by=stopped_by), states)
 
 
 def _others_compiler_lack(config: TrainerConfig, device: torch.device) -> str | None:
@@ -221,7 +260,7 @@ def _is_incomplete(job: Job, saved: SavedRun) -> bool:
     """Whether a run at its limit lacks what these very settings can make from its checkpoint."""
     if (job.folder / run_folder.DESCRIPTION).exists():
         doubts = possible_changes(job.folder, job.description)
-        if doubts and not job.allows_change:
+        if doubts and not job.placement.allow_config_change:
             raise InputError(
                 f"{job.folder} holds a finished run, and this would change {'; '.join(doubts)}. "
                 "To take that run as it is, add --allow_config_change; for a new run, choose "
@@ -263,7 +302,8 @@ def _announce_resume(saved: SavedRun, horizon: Horizon, engine: Engine) -> None:
     if (horizon.last_step or 0) > (horizon.schedule_steps or 0) and has_schedule(engine.algorithm):
         _log.warning(
             "Schedules keep their first horizon, and stay at their end from step %s on. A "
-            "learning rate may then be 0; to set another, use --allow_config_change.",
+            "learning rate may then be 0; to set another, use --allow_config_change. For a run in "
+            "several parts, state TrainerConfig.schedule_env_steps from its start.",
             f"{horizon.schedule_steps:,}",
         )
 
@@ -316,12 +356,3 @@ def _layout(job: Job) -> str:
     workers = f"{len(job.devices)} workers (DDP)" if len(job.devices) > 1 else "1 worker"
     threads = f"{job.threads} thread{'s' if job.threads > 1 else ''}"
     return f"{workers} on {', '.join(dict.fromkeys(job.devices))}, {threads} each, seed {job.seed}"
-
-
-def _closing_line(result: RunResult) -> str:
-    average = result.average_return
-    score = "no episode ended" if average is None else f"average return {average:,.2f}"
-    return (
-        f"Finished {result.env_steps:,} steps in {result.seconds:,.1f} s "
-        f"({result.env_steps / result.seconds:,.0f} steps/s), {score}. Results: {result.root_dir}"
-    )

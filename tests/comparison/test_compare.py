@@ -6,9 +6,9 @@ import pytest
 from safetensors.numpy import save_file
 from scipy import stats
 
-from alf_ddp import train
+from alf_ddp import InputError, comparison, load_run, train
 from alf_ddp.compare import main
-from alf_ddp.comparison.analysis import difference
+from alf_ddp.comparison.analysis import difference, interquartile_mean, probability_of_improvement
 from alf_ddp.comparison.runs import read_groups
 from tests.commands import gin_flags
 
@@ -147,6 +147,10 @@ def test_a_damaged_run_is_refused(compare, file, content, words):
     [
         ([], "No run was given"),
         (["baselin"], "Did you mean baseline"),
+        (["baseline", "--metric", "second"], "Did you mean seconds"),
+        (["baseline", "--metric", "eval/average_return"], "TrainerConfig.evaluate"),
+        (["baseline", "--labels", "a,b"], "one for each"),
+        (["baseline", "--json", "empty"], "cannot be written"),
         (["empty"], "holds no run"),
         (["baseline", "--output", "x.jpg"], ".png or .svg"),
         (["baseline", "--output", "baseline/run.json/x.png"], "cannot be written"),
@@ -165,3 +169,87 @@ def test_reads_what_training_writes(compare):
     output = compare("a", "b")
     assert "The configurations are the same." in output
     assert "identical up to step 768" in output
+
+
+TEN = np.array([312.0, 455.5, 198.25, 500.0, 421.0, 87.5, 366.0, 500.0, 274.75, 403.0])
+SEVEN = np.array([500.0, 468.0, 390.5, 500.0, 244.0, 481.25, 433.0])
+
+
+# The expected values are from rliable 1.2.0's `get_interval_estimates`, with 20,000+ resamples.
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        (TEN, [372.04166667, 264.125, 451.41666667]),
+        (SEVEN, [454.55, 358.55, 492.5]),
+        (TEN[:5], [396.16666667, 236.16666667, 485.16666667]),
+    ],
+)
+def test_the_interquartile_mean_and_its_interval_are_rliables(values, expected):
+    found = interquartile_mean(values)
+    assert found[0] == pytest.approx(expected[0])
+    assert found[1:] == pytest.approx(expected[1:], rel=0.01)  # another draw of resamples
+
+
+def test_the_probability_of_improvement_and_its_interval_are_rliables():
+    value, *interval = probability_of_improvement(TEN, SEVEN)
+    assert value == pytest.approx(0.6857142857142857)
+    assert interval == pytest.approx([0.41428571, 0.92857143], abs=0.015)  # steps of 1/140
+
+
+def write_metrics(path, **columns):
+    rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+    lines = [json.dumps({"env_steps": 10 * n, "seconds": n} | x) for n, x in enumerate(rows, 1)]
+    Path(path, "metrics.jsonl").write_text("\n".join(lines) + "\n")
+
+
+def test_json_has_any_metric_as_of_the_last_common_step_and_equals_pythons(compare):
+    for name, finals in (("a", [1, 2, 3, 100]), ("b", [2, 5, 6])):
+        for seed, value in enumerate(finals):
+            write_run(f"{name}/{seed}", [0] * 3, seed)
+            later = [7] * (seed == 0)
+            write_metrics(f"{name}/{seed}", **{"eval/é $x$": [0, value / 1000, None, *later]})
+    flags = "--metric", "eval/é $x$", "--json", "out/c.json", "--labels", "Old,New one"
+    output = compare("a", "b", *flags, "--output", "c.pdf")
+    content = json.loads(Path("out/c.json").read_text())
+    assert content == comparison.compare(["a", "b"], "eval/é $x$", ["Old", "New one"]).as_dict()
+    old, (new,) = content["groups"][0], content["comparisons"]
+    assert [run["value"] for run in old["runs"]] == [0.001, 0.002, 0.003, 0.1]
+    assert (old["steps"], old["interquartile_mean"]["value"]) == (30, 0.0025)
+    assert (new["name"], new["probability_of_improvement"]["value"]) == ("New one", 7.5 / 12)
+    assert "Old 0.0025 (0.001 to 0.1)" in output
+    assert "a seed's is above one of the baseline's, is 0.62" in output
+    assert "Old has runs of up to 40 steps" in output
+    assert b"Type3" not in Path("c.pdf").read_bytes()
+
+
+def test_what_cannot_be_estimated_is_null_in_json(compare):
+    write_run("a", [])
+    write_run("b", [1])
+    compare("a", "b", "--json", "c.json")
+    content = json.loads(Path("c.json").read_text(), parse_constant=pytest.fail)
+    assert [group["mean"] for group in content["groups"]] == [None, 1]
+    assert content["comparisons"][0]["probability_of_improvement"] is None
+
+
+def test_the_picture_draws_the_interquartile_mean_of_a_group():
+    write_group("a", [1, 2, 3, 100])
+    by_steps, _, finals = comparison.compare(["a"]).plot().axes
+    assert by_steps.lines[0].get_ydata()[-1] == 2.5
+    assert finals.lines[0].get_ydata().tolist() == [1, 2, 3, 100]
+
+
+def test_a_run_loads_as_arrays():
+    write_run("group/a", [1.5, 2], seed=7)
+    write_metrics("group/a", iteration=[1, 2], loss=[None, 0.5])
+    run = load_run("group/a")
+    assert (run.seed, run.settings["Adam.lr"]) == (7, "0.001")
+    np.testing.assert_equal(run.metrics["loss"], [np.nan, 0.5])
+    assert {key: column.tolist() for key, column in run.episodes.items()} == {
+        "env_steps": [10, 20],
+        "env_index": [0, 0],
+        "return": [1.5, 2],
+        "length": [10, 10],
+    }
+    assert run.metrics["iteration"].dtype == run.episodes["length"].dtype == np.int64
+    with pytest.raises(InputError, match="such as group/a"):
+        load_run("group")

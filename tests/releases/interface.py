@@ -14,7 +14,7 @@ from tests.commands import train_gin
 PACKAGES = [
     "alf_ddp",
     *("alf_ddp.adaptive", "alf_ddp.algorithms", "alf_ddp.distributed", "alf_ddp.environments"),
-    *("alf_ddp.networks", "alf_ddp.policies", "alf_ddp.training"),
+    *("alf_ddp.comparison", "alf_ddp.networks", "alf_ddp.policies", "alf_ddp.training"),
 ]
 COMMANDS = ["train", "compare", "evaluate", "export", "launch"]
 

@@ -20,11 +20,12 @@ from alf_ddp.environments.loaders import Env, find_spec
 from alf_ddp.environments.recipe import is_native_atari
 from alf_ddp.environments.wrapper_state import State
 from alf_ddp.errors import InputError, describe, import_extra, missing_extra
-from alf_ddp.policies.outputs import output_file
+from alf_ddp.storage.outputs import output_file
 from alf_ddp.training.evaluation import evaluation_seed, play_episodes
 
 # By suffix: the codec, and its kind of pixel.
 _CODECS = {".mp4": ("h264", "yuv420p"), ".webm": ("vp8", "yuv420p"), ".gif": ("gif", "rgb8")}
+SUFFIXES = tuple(_CODECS)
 
 
 class _Film:

@@ -1,0 +1,164 @@
+"""Callbacks that stop a run or film it. They use only what a user's own can."""
+
+import logging
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from alf_ddp import run_folder
+from alf_ddp.environments import EnvironmentRecipe
+from alf_ddp.errors import (
+    InputError,
+    check_integer,
+    check_number,
+    check_positive,
+    describe,
+    import_extra,
+    suggest,
+)
+from alf_ddp.training.callback import Callback, Metrics
+from alf_ddp.training.config import TrainerConfig
+from alf_ddp.training.video import SUFFIXES
+
+if TYPE_CHECKING:
+    from alf_ddp.training.callback_runner import Run
+
+_log = logging.getLogger(__name__)
+
+
+class BundledCallback(Callback):
+    """One that leaves the learning as it is, so its settings may change at a resume."""
+
+    def check(self, config: TrainerConfig, recipe: EnvironmentRecipe) -> None:
+        """Refuses a run that it cannot serve, before that has a folder."""
+
+    def _require_evaluation(self, config: TrainerConfig) -> None:
+        if not config.evaluate:
+            raise InputError(f"{type(self).__name__} needs TrainerConfig.evaluate = True. Set it.")
+
+
+class _MetricWatch(BundledCallback):
+    metric: str | None
+    _is_settled = False  # the metric has been seen, or warned of
+
+    def check(self, config: TrainerConfig, recipe: EnvironmentRecipe) -> None:
+        if not isinstance(self.metric, str | None):
+            raise InputError(f"{type(self).__name__}.metric must be a metric's name, in quotes.")
+        if (self.metric or "").startswith("eval/"):
+            self._require_evaluation(config)
+
+    def _value(self, run: "Run", metrics: Metrics) -> float | None:
+        key = self.metric or ("eval/average_return" if run.config.evaluate else "average_return")
+        could_be_there = metrics["episodes"] and metrics["updates"]
+        if key.startswith("eval/"):
+            could_be_there = "eval/average_return" in metrics
+        if could_be_there and not self._is_settled and key not in metrics and run.is_chief:
+            name, remedy = type(self).__name__, suggest(key, metrics)
+            _log.warning("%s watches %r, which the run has not reported.%s", name, key, remedy)
+        self._is_settled |= bool(could_be_there) or key in metrics
+        return metrics.get(key)
+
+
+@dataclass(eq=False)
+class StopAtReturn(_MetricWatch):
+    """Ends the run at the first summary whose return is at least `threshold`.
+
+    Args:
+        metric: by default `eval/average_return` if the run evaluates, and else `average_return`.
+    """
+
+    threshold: float
+    metric: str | None = None
+
+    def __post_init__(self) -> None:
+        check_number("StopAtReturn.threshold", self.threshold, -math.inf)
+
+    def on_summary(self, run: "Run", metrics: Metrics) -> None:
+        if (value := self._value(run, metrics)) is not None and value >= self.threshold:
+            run.stop()
+
+
+@dataclass(eq=False)
+class StopWithoutImprovement(_MetricWatch):
+    """Ends the run once `patience` values in a row have not beaten the best by over `min_delta`.
+
+    Args:
+        metric: as for `StopAtReturn`. Each summary that has it gives one value.
+    """
+
+    patience: int = 10
+    min_delta: float = 0.0
+    metric: str | None = None
+
+    def __post_init__(self) -> None:
+        check_integer("StopWithoutImprovement.patience", self.patience, 1)
+        check_number("StopWithoutImprovement.min_delta", self.min_delta)
+        self._best, self._waited = -math.inf, 0
+
+    def on_start(self, run: "Run") -> None:
+        if not run.iteration:  # it may have served another run
+            self._best, self._waited = -math.inf, 0
+
+    def on_summary(self, run: "Run", metrics: Metrics) -> None:
+        if (value := self._value(run, metrics)) is None:
+            return
+        self._waited += 1
+        if value > self._best + self.min_delta:
+            self._best, self._waited = value, 0
+        if self._waited >= self.patience:
+            run.stop()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"best": self._best, "waited": self._waited}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._best, self._waited = state["best"], state["waited"]
+
+
+@dataclass(eq=False)
+class StopAfterTime(BundledCallback):
+    """Ends the run once it has trained for `seconds`, over all of its starts."""
+
+    seconds: float
+
+    def __post_init__(self) -> None:
+        check_positive("StopAfterTime.seconds", self.seconds)
+
+    def on_iteration(self, run: "Run") -> None:
+        if run.seconds >= self.seconds:
+            run.stop()
+
+
+@dataclass(eq=False)
+class SaveVideos(BundledCallback):
+    """Films an episode at each evaluation, into `videos/<iteration><suffix>` in the run's folder.
+
+    Args:
+        suffix: '.mp4', '.webm' or '.gif'.
+    """
+
+    suffix: str = ".mp4"
+
+    def __post_init__(self) -> None:
+        if self.suffix not in SUFFIXES:
+            allowed = " or ".join(map(repr, SUFFIXES))
+            raise InputError(f"SaveVideos.suffix is {self.suffix!r}; it must be {allowed}.")
+        self._has_failed = False
+
+    def check(self, config: TrainerConfig, recipe: EnvironmentRecipe) -> None:
+        self._require_evaluation(config)
+        if recipe.batched:
+            raise InputError("A batched environment cannot be filmed. Leave out SaveVideos.")
+        import_extra("av", "SaveVideos", "video")
+
+    def on_start(self, run: "Run") -> None:
+        self._has_failed = False
+
+    def on_evaluation(self, run: "Run", metrics: Metrics) -> None:
+        if self._has_failed:
+            return
+        try:
+            run.record_video(run.root_dir / run_folder.VIDEOS / f"{run.iteration:09d}{self.suffix}")
+        except Exception as error:  # not worth the run
+            self._has_failed = True
+            _log.warning("The run goes on without videos: %s", describe(error))

@@ -1,0 +1,174 @@
+"""Turns a run's settings and flags into a job, after all checks that need no folder."""
+
+import os
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from alf_ddp import run_folder
+from alf_ddp.distributed import collectives, group
+from alf_ddp.distributed.hardware import choose_devices, usable_cores
+from alf_ddp.environments import EnvironmentRecipe
+from alf_ddp.environments.global_state import GlobalState
+from alf_ddp.errors import MOST_PROCESSES, InputError, check_integer, check_positive
+from alf_ddp.networks.observation_format import RULES_VERSION
+from alf_ddp.storage.folder import Description, has_checkpoint, has_trained, read_description
+from alf_ddp.training.build import as_bad_input
+from alf_ddp.training.checks import check_run
+from alf_ddp.training.config import TrainerConfig
+from alf_ddp.training.config_file import settings_of
+
+Settings = tuple[TrainerConfig, EnvironmentRecipe]
+
+
+@dataclass(frozen=True)
+class Placement:
+    """The flags: who does a run's work, where it starts from, and where the results go."""
+
+    root_dir: str | os.PathLike[str] | None = None
+    num_workers: int | None = None
+    threads_per_worker: int | None = None
+    device: str = "auto"
+    collective_timeout: float = 300
+    max_restarts: int = 0
+    init_from: str | os.PathLike[str] | None = None
+    allow_config_change: bool = False
+    profile: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("num_workers", "threads_per_worker"):
+            if getattr(self, name) is not None:
+                check_integer(name, getattr(self, name), 1, MOST_PROCESSES)
+        check_positive("collective_timeout", self.collective_timeout)
+        check_integer("max_restarts", self.max_restarts, 0)
+        if self.init_from == "":
+            raise InputError("init_from is empty. Name the folder of a run, or leave it out.")
+        if self.root_dir == "":
+            raise InputError("root_dir is empty. Name a folder, or leave it out for a new one.")
+
+    @property
+    def folder(self) -> Path | None:
+        return None if self.root_dir is None else Path(self.root_dir).expanduser()
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where a run's settings come from.
+
+    Attributes:
+        settings: makes them, in any process that has this one's gin bindings.
+        as_gin: gives the text of `config.gin` for a seed, once everything has been built.
+        name: starts the name of a new folder.
+    """
+
+    settings: Callable[[], Settings]
+    as_gin: Callable[[int], str]
+    name: str
+
+    def read(self) -> Settings:
+        with as_bad_input("The configuration cannot be used"):
+            return self.settings()
+
+
+@dataclass(frozen=True)
+class Job:
+    """A run that has been checked. Its workers get it once it has a `folder`.
+
+    Attributes:
+        devices: those of this machine's workers; once all have joined, by global rank.
+        in_group: it is one of several seeds, whose progress another process shows.
+    """
+
+    settings: Callable[[], Settings]
+    description: Description
+    config_text: str
+    placement: Placement
+    devices: list[str]
+    threads: int
+    init_from: Path | None
+    use_ddp: bool
+    folder: Path = Path()
+    global_state: GlobalState | None = None
+    in_group: bool = False
+
+    @property
+    def seed(self) -> int:
+        return self.description.seed
+
+
+def is_joining() -> bool:
+    """Whether this process is a worker of a job that another has started."""
+    return collectives.in_group() or group.under_torchrun()
+
+
+def prepare(
+    source: Source, settings: Settings, placement: Placement, seed: int | None = None
+) -> Job:
+    """`settings` are the source's. A given `seed` takes the place of theirs."""
+    workers, local_workers, local_rank = _count_workers(placement.num_workers)
+    root_dir = placement.folder
+    init_from = None if placement.init_from is None else Path(placement.init_from).expanduser()
+    config, recipe = settings
+    with as_bad_input(f"{root_dir} cannot be read"):
+        earlier = _earlier_description(root_dir)
+        seed = _choose_seed(config, earlier) if seed is None else seed
+        init_from = _choose_origin(init_from, root_dir, earlier)
+        rules = _observation_rules(earlier, init_from)
+    devices = choose_devices(placement.device, local_workers)
+    layout = workers, local_workers, devices[local_rank]
+    hidden = check_run(config, recipe, seed, *layout, init_from, rules)
+    threads = placement.threads_per_worker or max(1, usable_cores() // local_workers)
+    text, use_ddp = source.as_gin(seed), is_joining() or workers > 1
+    description = Description(seed, settings_of(text), [], hidden, rules)
+    return Job(source.settings, description, text, placement, devices, threads, init_from, use_ddp)
+
+
+def _earlier_description(root_dir: Path | None) -> Description | None:
+    if root_dir and has_trained(root_dir) and (root_dir / run_folder.DESCRIPTION).exists():
+        return read_description(root_dir)
+    return None
+
+
+def _choose_seed(config: TrainerConfig, earlier: Description | None) -> int:
+    if config.random_seed is not None:
+        return config.random_seed
+    return earlier.seed if earlier else secrets.randbits(31)
+
+
+def _observation_rules(earlier: Description | None, init_from: Path | None) -> int:
+    """Weights go on being read as they were trained."""
+    source = earlier or _earlier_description(init_from)
+    return source.observation_rules if source else RULES_VERSION
+
+
+def _choose_origin(
+    init_from: Path | None, root_dir: Path | None, earlier: Description | None
+) -> Path | None:
+    """The run whose weights this start takes. Once there is a checkpoint, it may be gone."""
+    if earlier is None:
+        return init_from
+    firsts = [start for start in earlier.starts if not start.get("iteration")]
+    recorded = firsts[-1].get("init_from") if firsts else None
+    # By name, since both folders may have been moved.
+    if init_from and (recorded is None or Path(recorded).name != init_from.resolve().name):
+        raise InputError(
+            f"{root_dir} holds a run that did not start from {init_from}. To resume it, leave out "
+            "--init_from; for a new run, choose another --root_dir."
+        )
+    if has_checkpoint(root_dir):
+        return None
+    return init_from or (Path(recorded) if recorded else None)
+
+
+def _count_workers(requested: int | None) -> tuple[int, int, int]:
+    """The workers in all, those on this machine, and this process's index among those."""
+    if not is_joining():
+        return requested or 1, requested or 1, 0
+    layout = group.joined_layout()
+    if requested not in (None, layout[0]):
+        raise InputError(
+            f"num_workers is {requested}, but this process belongs to a job of {layout[0]} "
+            "workers. Leave num_workers out under torchrun."
+        )
+    return layout

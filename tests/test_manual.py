@@ -1,0 +1,101 @@
+"""The manual's examples, run as they are written but for their length."""
+
+import re
+import runpy
+import shlex
+from importlib import import_module
+from pathlib import Path
+
+import gin
+import nbformat
+from nbclient import NotebookClient
+
+from alf_ddp import train_from_gin
+from tests.commands import ROOT, assert_same_run, metrics
+from tests.workers import in_workers
+
+SHORT = ["--gin_param=TrainerConfig.num_iterations=2", "--device=cpu"]
+
+
+def blocks(page, language):
+    text = (ROOT / "docs" / page).read_text()
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.M | re.S)
+
+
+def run_commands(block, *training_flags):
+    for line in block.replace("\\\n", " ").splitlines():
+        _, _, module, *arguments = shlex.split(line)
+        gin.clear_config()
+        more = training_flags if module == "alf_ddp.train" else []
+        assert import_module(module).main([*arguments, *more]) == 0, line
+
+
+def test_the_bundled_callbacks():
+    run_commands(blocks("callbacks.md", "sh")[0], *SHORT, "--gin_param=Adam.lr=0")
+    assert Path("runs/solved/videos/000000002.mp4").stat().st_size
+
+
+def test_the_curriculum(capsys):
+    exec(blocks("callbacks.md", "python")[0], {"__name__": "__main__"})
+    assert "Curriculum stopped the run" in capsys.readouterr().out
+
+
+def test_seeds_and_their_comparison(capsys):
+    run_commands(blocks("experiments.md", "sh")[0].replace("1,2,3,4,5", "1,2,3"), *SHORT)
+    output = capsys.readouterr()
+    assert "probability of improvement" in output.out
+    assert Path("seeds.png").stat().st_size
+    assert len(re.findall(r"^seed \d: Finished", output.err, re.M)) == 6
+    assert "Acting" not in output.err
+
+    settings = {"TrainerConfig.num_iterations": 2, "TrainerConfig.random_seed": 2}
+    train_from_gin("ppo_cartpole.gin", settings, "alone", device="cpu")
+    assert_same_run("runs/ppo/seed-2", "alone", tolerance=0)
+    assert Path("runs/ppo/seed-2/config.gin").read_text() == Path("alone/config.gin").read_text()
+
+    exec(blocks("experiments.md", "python")[0], {})
+    assert "'value': " in capsys.readouterr().out
+    assert Path("lengths.pdf").stat().st_size
+
+
+def test_the_trackers():
+    exec(blocks("experiments.md", "python")[1], {})
+    assert "WARNING" not in Path("runs/tracked/logs/worker-0.log").read_text()
+    for name in ("wandb", "mlflow"):
+        assert '"step": 8000' in Path(f"runs/tracked/trackers/{name}.json").read_text()
+
+
+def test_optuna_prunes_some_trials_and_finishes_others():
+    def tune():
+        _, script, *_ = shlex.split(blocks("experiments.md", "sh")[1])
+        study = runpy.run_path(ROOT / script)["main"](["--trials=5", "--steps=4400"])
+        return {(trial.state.name, trial.value is not None) for trial in study.trials}
+
+    assert in_workers(tune, 1)[0] == {("COMPLETE", True), ("PRUNED", True)}
+
+
+def test_the_iterators_options(capsys):
+    exec(next(x for x in blocks("adaptive.md", "python") if "drop_last" in x), {})
+    ones, squares = capsys.readouterr().out.splitlines()
+    assert [8 < int(count) < 24 for count in re.findall(r"\d+", ones)] == [True] * 3
+    assert squares.endswith("tensor([64, 81])]")
+
+
+def test_the_notebook_in_a_jupyter_kernel(monkeypatch):
+    for name in ("IPYTHONDIR", "JUPYTER_RUNTIME_DIR"):
+        monkeypatch.setenv(name, str(Path("jupyter").resolve()))
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    at_once = """
+        assert len(returns.values) == 3
+        train(replace(config, num_env_steps=1920, callbacks=[]), environment, "at-once")
+        """
+    cells = [*blocks("python.md", "python"), re.sub(r"\n +", "\n", at_once)]
+    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
+    NotebookClient(notebook, timeout=200, kernel_name="python3").execute()
+    assert any("image/png" in output.get("data", {}) for output in notebook.cells[-2].outputs)
+    shown = "".join(output.get("text", "") for output in notebook.cells[2].outputs)
+    assert f"[{metrics('runs/parts')[0]['average_return']}]" in shown
+    parts, whole = (metrics(name)[-1] for name in ("runs/parts", "at-once"))
+    assert 0 < parts["learning_rate"] < 4e-4
+    assert abs(parts["loss"] - whole["loss"]) < 1e-3 * abs(whole["loss"])
