@@ -16,7 +16,7 @@ import time
 import traceback
 from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -89,7 +89,11 @@ class _Mlflow:
         import mlflow
 
         self._entities = entities = mlflow.entities
-        self._client = client = mlflow.MlflowClient(options["tracking_uri"])
+        uri = options["tracking_uri"] or mlflow.get_tracking_uri()
+        # Two clients that set up one new database at once leave it broken.
+        database = re.match("sqlite:///([^?]+)", uri)
+        with _locked(Path(f"{database[1]}.lock")) if database else nullcontext():
+            self._client = client = mlflow.MlflowClient(uri)
         experiment = options["experiment"] or os.environ.get("MLFLOW_EXPERIMENT_NAME", "Default")
         memory.load([re.sub("//[^/]*@", "//", client.tracking_uri), experiment])  # no password
         if memory.id is None:
@@ -121,12 +125,8 @@ class _Mlflow:
 
 
 def _follow(kind: str, folder: Path, options: Row, ending: "Future[str]") -> None:
-    import fcntl  # which Windows lacks
-
-    (own := folder / run_folder.TRACKERS).mkdir(exist_ok=True)
-    with (own / f".{kind}.lock").open("ab") as lock:
-        with suppress(OSError):  # not every file system has locks
-            fcntl.flock(lock, fcntl.LOCK_EX)  # that of a start that was killed may still be sending
+    own = folder / run_folder.TRACKERS
+    with _locked(own / f".{kind}.lock"):  # that of a start that was killed may still be sending
         description = json.loads((folder / run_folder.DESCRIPTION).read_bytes())
         memory, client = _Memory(own / f"{kind}.json"), _Wandb if kind == "wandb" else _Mlflow
         tracker = client(folder, options, description["settings"], memory)
@@ -136,6 +136,23 @@ def _follow(kind: str, folder: Path, options: Row, ending: "Future[str]") -> Non
                 memory.step = row["env_steps"]
                 memory.save()
         tracker.finish(ending.result())
+
+
+def last_step_sent(kind: str, folder: Path) -> int:
+    with suppress(OSError, ValueError, LookupError):
+        return int(json.loads((folder / run_folder.TRACKERS / f"{kind}.json").read_bytes())["step"])
+    return -1
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    import fcntl  # which Windows lacks
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("ab") as lock:
+        with suppress(OSError):  # not every file system has locks
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
 
 
 def _rows(path: Path, ending: "Future[str]") -> Iterator[Row]:

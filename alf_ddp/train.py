@@ -34,7 +34,11 @@ flags.DEFINE_string(
     _FLAGS,
 )
 flags.DEFINE_string(
-    "seeds", None, "Train a run for each, in ROOT_DIR/seed-1 and so on: 1,2,3 or 1-5.", _FLAGS
+    "seeds",
+    None,
+    "Train a run for each, in ROOT_DIR/seed-1 and so on: 1,2,3 or 1-5. A single run's seed is "
+    "the setting TrainerConfig.random_seed.",
+    _FLAGS,
 )
 flags.DEFINE_integer(
     "parallel_seeds",

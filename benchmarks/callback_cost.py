@@ -58,7 +58,7 @@ def rounds(folder: str, count: int, steps: int) -> list[tuple[float, float]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--steps", type=int, default=100_000)
+    parser.add_argument("--steps", type=int, default=40_000)
     flags = parser.parse_args()
     rows = ["| Workers | Share of the time | Ratio of whole runs |", "|---|---|---|"]
     for workers in (1, 2):

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import gin
@@ -13,6 +14,10 @@ os.environ.update(
 
 settings.register_profile("seeded", derandomize=True, max_examples=50, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each of the collector's passes would go over all that has been imported
 
 
 @pytest.fixture(autouse=True)

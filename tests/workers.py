@@ -1,5 +1,6 @@
 """Real workers in a real process group, forked from a server that has done the slow imports."""
 
+import gc
 import multiprocessing
 import pickle
 import tempfile
@@ -45,6 +46,7 @@ def in_workers(function, workers, timeout=120):
 
 
 def _work(function, folder, workers, timeout, rank):
+    gc.freeze()  # one collection of the server's objects takes longer than many a test
     torch.set_num_threads(1)
     try:
         if workers > 1:

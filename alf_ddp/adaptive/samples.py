@@ -103,6 +103,8 @@ class AdaptiveDataIterator(AdaptiveIterator):
 
 
 def _check_dataset(name: str, dataset: Any, loader_processes: int) -> None:
+    if isinstance(dataset, type):
+        raise InputError(f"The dataset {name!r} is a class. Write {dataset.__name__}(...).")
     if isinstance(dataset, IterableDataset):
         if loader_processes:
             raise InputError(

@@ -1,8 +1,9 @@
 """A pass over an `IterableDataset`. Every worker reads all of it, and keeps its own share."""
 
+import dataclasses
 import itertools
 import zlib
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,6 @@ from alf_ddp.randomness import (
     seed_global_generators,
     set_global_generators,
 )
-from alf_ddp.torch_internals import tree_leaves
 
 _CHECKED = 32  # samples at the start of a pass, by which a stream is known again
 _SKIPPED_AT_ONCE = 256
@@ -117,7 +117,8 @@ class Stream(Cursor):
         if len(self._ahead) < self._least:
             raise InputError(
                 f"The IterableDataset gave {len(self._ahead)} samples, too few for a step. Each "
-                "iter(dataset) must begin again with its first sample."
+                "iter(dataset) must begin with its first sample, and with drop_last, give at least "
+                "batch_size."
             )
 
     def _advance(self, size: int) -> None:
@@ -138,15 +139,24 @@ class Stream(Cursor):
 
 
 def _checksum(samples: list[Any]) -> int:
-    """Of their numbers and texts. Any other object counts by its class."""
     value = 0
-    for leaf in tree_leaves(samples):
-        if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided:
-            content = leaf.detach().cpu().flatten().clone().view(torch.uint8).numpy().tobytes()
-        elif isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject:
-            content = leaf.tobytes()
-        else:
-            is_plain = isinstance(leaf, int | float | str | bytes | np.generic)
-            content = ascii(leaf if is_plain else type(leaf).__name__).encode()
+    for content in _contents(samples):
         value = zlib.crc32(content, value)
     return value
+
+
+def _contents(sample: Any) -> Iterator[bytes]:
+    """Its numbers, texts and images. Any other object counts by its class."""
+    if dataclasses.is_dataclass(sample):
+        sample = [getattr(sample, field.name) for field in dataclasses.fields(sample)]
+    if isinstance(sample, Mapping | list | tuple):
+        for member in sample.values() if isinstance(sample, Mapping) else sample:
+            yield from _contents(member)
+    elif isinstance(sample, torch.Tensor):
+        known = sample.float() if sample.dtype == torch.bfloat16 else sample  # to NumPy
+        yield known.to_dense().numpy(force=True).tobytes()
+    elif hasattr(sample, "__array_interface__") and not np.asarray(sample).dtype.hasobject:
+        yield np.asarray(sample).tobytes()
+    else:
+        is_plain = isinstance(sample, int | float | str | bytes)
+        yield ascii(sample if is_plain else type(sample).__name__).encode()

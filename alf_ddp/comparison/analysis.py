@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from alf_ddp.comparison.runs import Array, Group, Run
+from alf_ddp.comparison.runs import Array, Group, Run, common_steps
 
 MIN_SEEDS = 3
 CONFIDENCE = 0.95
@@ -65,12 +65,13 @@ def summary(group: Group) -> Summary:
 
 
 def contrast(baseline: Group, group: Group) -> Contrast:
-    """At the last step that all of their runs have reached."""
+    """At the last step for which all of their runs have values."""
     pairs = [(baseline.runs[0], group.runs[0])]
     if len(baseline.runs + group.runs) > 2:
         seeds = sorted(baseline.by_seed.keys() & group.by_seed.keys())
         pairs = [(baseline.by_seed[seed], group.by_seed[seed]) for seed in seeds]
-    steps, agreements = min(baseline.steps, group.steps), [agreement(*pair) for pair in pairs]
+    steps = common_steps(baseline.runs + group.runs)
+    agreements = [agreement(*pair) for pair in pairs]
     both = baseline.values_at(steps), group.values_at(steps)
     if not all(map(_can_judge, both)):
         return Contrast(steps, None, None, agreements)

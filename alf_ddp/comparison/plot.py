@@ -10,7 +10,6 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
-from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter
 
 from alf_ddp.comparison.analysis import CONFIDENCE, MIN_SEEDS, contrast, interquartile_mean, summary
@@ -19,6 +18,7 @@ from alf_ddp.errors import printable
 from alf_ddp.run_folder import RECENT_EPISODES
 
 _POINTS = 500
+_MOST_MARKERS = 25
 # Okabe and Ito's, which colour-blind readers can tell apart.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 # Dashes keep a curve visible where it lies exactly on another.
@@ -27,7 +27,7 @@ _DASHES = ("-", (0, (4, 2)), (0, (1, 1)), (0, (5, 1, 1, 1)))
 
 def draw(groups: Sequence[Group]) -> Figure:
     has_finals = any(len(group.by_seed) >= MIN_SEEDS for group in groups)
-    widths = [3.4, 3.4, 0.5 + 0.8 * len(groups)] if has_finals else [4.5, 4.5]
+    widths = [3.4, 3.4, 1.0 + 0.8 * len(groups)] if has_finals else [4.5, 4.5]
     figure = Figure(figsize=(sum(widths), 3.6), layout=ConstrainedLayoutEngine(wspace=0.06))
     by_steps, by_time, *finals = figure.subplots(1, len(widths), sharey=True, width_ratios=widths)
     longest = max(run.clock[-1, 1] for group in groups for run in group.runs)
@@ -36,17 +36,20 @@ def draw(groups: Sequence[Group]) -> Figure:
         ("seconds", 1),
     )
     lines = []
-    for group, *style in zip(groups, itertools.cycle(_COLOURS), itertools.cycle(_DASHES)):
+    for group, colour, dashes in zip(groups, itertools.cycle(_COLOURS), itertools.cycle(_DASHES)):
         runs = group.by_seed.values()
-        steps = np.linspace(0, group.steps, _POINTS)
-        seconds = np.linspace(0, min(run.clock[-1, 1] for run in runs), _POINTS)
-        against_steps = [run.curve(group.metric, steps) for run in runs]
-        against_time = [
-            run.curve(group.metric, np.interp(seconds, run.clock[:, 1], run.clock[:, 0]))
-            for run in runs
-        ]
-        lines.append(_draw_curves(by_steps, steps, np.array(against_steps), *style))
-        _draw_curves(by_time, seconds / length, np.array(against_time), *style)
+        # A few measurements, as of evaluations, must not look like a dense curve.
+        known = [run.measured(group.metric)[0] for run in runs] if group.metric else []
+        points = np.unique(np.concatenate([[], *known]))
+        is_sparse = 0 < len(points) <= _MOST_MARKERS
+        steps = points[points <= group.steps] if is_sparse else np.linspace(0, group.steps, _POINTS)
+        seconds = np.mean([np.interp(steps, *run.clock.T) for run in runs], axis=0)
+        middle, low, high = _band(np.array([run.curve(group.metric, steps) for run in runs]))
+        for axes, x in ((by_steps, steps), (by_time, seconds / length)):
+            axes.fill_between(x, low, high, color=colour, alpha=0.18, linewidth=0)
+            marker = "o" if is_sparse else None
+            (line,) = axes.plot(x, middle, c=colour, ls=dashes, marker=marker, markersize=3.5)
+        lines.append(line)
 
     name = printable(groups[0].metric or f"return, last {RECENT_EPISODES} episodes")
     by_steps.set_ylabel(name, parse_math=False)
@@ -73,16 +76,11 @@ def save(figure: Figure, path: Path) -> None:
         figure.savefig(path, dpi=200, bbox_inches="tight")
 
 
-def _draw_curves(axes: Axes, x: Array, curves: Array, colour: object, dashes: object) -> Line2D:
-    """`curves` is `[seeds, len(x)]`. Nothing is drawn where a seed has no value."""
-    if len(curves) >= MIN_SEEDS:
-        middle, low, high = np.where(np.isnan(curves).any(0), np.nan, interquartile_mean(curves))
-    else:
-        middle, low, high = curves.mean(0), curves.min(0), curves.max(0)
-    if len(curves) > 1:
-        axes.fill_between(x, low, high, color=colour, alpha=0.18, linewidth=0)
-    marker = "o" if np.isfinite(middle).sum() == 1 else None  # such as a lone evaluation
-    return axes.plot(x, middle, color=colour, linestyle=dashes, marker=marker)[0]
+def _band(curves: Array) -> Array:
+    """`[seeds, N]` to `[3, N]`: the line and its band. NaN where a seed has no value."""
+    if len(curves) >= MIN_SEEDS and curves.size:
+        return np.where(np.isnan(curves).any(0), np.nan, interquartile_mean(curves))
+    return np.stack([curves.mean(0), curves.min(0), curves.max(0)])
 
 
 def _draw_finals(axes: Axes, groups: Sequence[Group]) -> None:
@@ -95,10 +93,9 @@ def _draw_finals(axes: Axes, groups: Sequence[Group]) -> None:
             axes.plot([place - 0.1] * 2, middle[1:], color=colour, marker="_")
             axes.plot(place - 0.1, middle.value, "s", color=colour, markersize=5)
         chance = contrast(groups[0], group).probability_of_improvement if place else None
-        labels.append(f"{chance.value:.2f}" if chance else "-" if place else "baseline")
+        labels.append(f"P = {chance.value:.2f}" if chance else "-" if place else "baseline")
     axes.set_xticks(range(len(groups)), labels if len(groups) > 1 else [""])
-    axes.set(xlim=(-0.5, len(groups) - 0.5), xlabel="P(above baseline)" if groups[1:] else "")
-    axes.set_title("last step, and each seed", fontsize="medium")
+    axes.set(xlim=(-0.5, len(groups) - 0.5), xlabel="final value, and each seed's")
 
 
 def _label(group: Group) -> str:

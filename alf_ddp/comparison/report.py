@@ -1,5 +1,6 @@
 """The comparison in words. The first group is the baseline."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
@@ -17,7 +18,8 @@ from alf_ddp.comparison.runs import Group, differing_settings
 from alf_ddp.errors import printable
 from alf_ddp.run_folder import RECENT_EPISODES
 
-_SEED = "TrainerConfig.random_seed"
+_SEED, _ALGORITHM = "TrainerConfig.random_seed", "TrainerConfig.algorithm_ctor"
+_OWN = r"\w+(Algorithm|Loss)\."  # what another algorithm lacks anyway
 
 
 def report(groups: Sequence[Group]) -> str:
@@ -69,6 +71,8 @@ def _summary(groups: Sequence[Group]) -> list[str]:
                 f"{group.name} has runs of up to {longest:,} steps; all count as far as the "
                 "shortest has come."
             )
+        if any(run.was_stopped and run.steps < group.steps for run in group.runs):
+            notes.append(f"{group.name} has runs that a callback stopped; their last values hold.")
     return [*_table(rows, numbers=True), *notes]
 
 
@@ -79,6 +83,8 @@ def _interquartile_means(groups: Sequence[Group]) -> list[str]:
             value, low, high = (_value(each, group) for each in middle)
             rows.append([group.name, value, f"({low} to {high})"])
     title = f"Interquartile mean over seeds, with its {CONFIDENCE:.0%} bootstrap interval:"
+    if any(MIN_SEEDS <= len(group.by_seed) < 10 for group in groups):
+        title = title.replace(":", " (too narrow below 10 seeds):")
     return [title, *_indented(_table(rows, numbers=True))] if rows else []
 
 
@@ -92,7 +98,8 @@ def _configurations(groups: Sequence[Group]) -> list[str]:
         return ["The configurations are the same."]
     rows = [["setting", *(group.name for group in groups)]]
     for name, values in differing.items():
-        if name != _SEED or any(own != values[0] for own in values):
+        is_one_sided = _ALGORITHM in differing and [None] in values and re.match(_OWN, name)
+        if not is_one_sided and (name != _SEED or any(own != values[0] for own in values)):
             rows.append([name, *(_either(each or "-" for each in own) for own in values)])
     return ["The configurations differ:", *_indented(_table(rows, numbers=False))]
 

@@ -35,7 +35,8 @@ def compare(
         raise InputError("No run was given. Name the folders of runs, or of groups of runs.")
     if labels is not None and (isinstance(labels, str) or len(labels) != len(paths)):
         raise InputError(
-            f"The labels are {labels!r}, for {len(paths)} folders. Give a list with one for each."
+            f"The labels are {labels!r}, for {len(paths)} folders. Give one for each: a list, or "
+            "for --labels, with commas between them."
         )
     return Comparison(read_groups(paths, metric, labels))
 

@@ -19,6 +19,7 @@ from alf_ddp.gin_settings import read_settings
 T = TypeVar("T")
 Array = NDArray[np.float64]
 
+_SAME_END = 1.05
 _COUNTS = "iteration", "env_steps", "episodes", "updates", "env_index", "length"
 
 
@@ -60,10 +61,12 @@ class Run:
     Attributes:
         episodes: `[N, 4]`, the rows of episodes.csv.
         metrics: as in `RunData`.
+        was_stopped: a callback has ended it. Its last values then hold for all later steps.
     """
 
     seed: int
     workers: int
+    was_stopped: bool
     settings: dict[str, str]
     episodes: Array
     metrics: dict[str, Array]
@@ -99,17 +102,20 @@ class Run:
         """At each of `steps`, straight between two summaries; NaN before the first value."""
         if metric is None:
             return self._average_return(steps)
-        known, values = self._measured(metric)
+        known, values = self.measured(metric)
         return np.interp(steps, known, values, left=np.nan) if len(known) else steps * np.nan
 
     def value_at(self, metric: str | None, steps: int) -> float:
         """The latest that was measured by then; NaN if none was."""
         if metric is None:
             return float(self._average_return(np.array([steps]))[0])
-        known, values = self._measured(metric)
-        return float(np.append(np.nan, values[known <= steps])[-1])
+        known, values = self.measured(metric)
+        # Runs of one limit end a little apart, each with a whole iteration and its evaluation.
+        last = self.steps if self.steps <= _SAME_END * steps else steps
+        return float(np.append(np.nan, values[known <= last])[-1])
 
-    def _measured(self, metric: str) -> tuple[Array, Array]:
+    def measured(self, metric: str) -> tuple[Array, Array]:
+        """The steps of the summaries that have it, and its values there."""
         steps = self.metrics["env_steps"]
         values = self.metrics.get(metric, steps * np.nan)
         return steps[np.isfinite(values)], values[np.isfinite(values)]
@@ -132,8 +138,7 @@ class Group:
 
     @property
     def steps(self) -> int:
-        """How far all of its runs have come."""
-        return min(run.steps for run in self.runs)
+        return common_steps(self.runs)
 
     @property
     def by_seed(self) -> dict[int, Run]:
@@ -143,6 +148,12 @@ class Group:
     def values_at(self, steps: int) -> Array:
         """`[seeds]`."""
         return np.array([run.value_at(self.metric, steps) for run in self.by_seed.values()])
+
+
+def common_steps(runs: Sequence[Run]) -> int:
+    """How far all of them have values."""
+    longest = max(run.steps for run in runs)
+    return min((run.steps for run in runs if not run.was_stopped), default=longest)
 
 
 def read_groups(
@@ -200,7 +211,7 @@ def _run_folders(path: Path) -> list[Path]:
 
 
 def _read_run(folder: Path) -> Run:
-    seed, workers = _parse(folder / run_folder.DESCRIPTION, _description)
+    seed, workers, was_stopped = _parse(folder / run_folder.DESCRIPTION, _description)
     if not (folder / run_folder.EPISODES).exists():
         raise InputError(
             f"{folder} has no {run_folder.EPISODES}: it has not trained. Leave it out."
@@ -208,6 +219,7 @@ def _read_run(folder: Path) -> Run:
     return Run(
         seed,
         workers,
+        was_stopped,
         _parse(folder / run_folder.CONFIG, read_settings),
         _parse(folder / run_folder.EPISODES, _episodes),
         _parse(folder / run_folder.METRICS, _metrics),
@@ -227,10 +239,11 @@ def _parse(path: Path, parser: Callable[[str], T]) -> T:
         ) from error
 
 
-def _description(text: str) -> tuple[int, int]:
+def _description(text: str) -> tuple[int, int, bool]:
     content = json.loads(text)
     run_folder.check_version(content["format_version"])
-    return int(content["seed"]), int(content["starts"][-1]["workers"])
+    latest = content["starts"][-1]
+    return int(content["seed"]), int(latest["workers"]), "stopped_by" in latest
 
 
 def _episodes(text: str) -> Array:

@@ -83,8 +83,9 @@ class BatchedEnvironment(Environment):
     def restore(self, states: Sequence[Any]) -> tuple[TimeStep, NDArray[np.bool_]]:
         if self.calls:
             self.reset()  # as before the first of them
+        failed = None if self.slots.start else set[str]()
         for call in self.calls:
-            self._call(call)
+            call.make_again(self._layers(), failed)
         return self.reset(), np.ones(len(self.slots), bool)
 
     def step(self, action: Tensor) -> TimeStep:
@@ -161,7 +162,10 @@ class BatchedEnvironment(Environment):
         self._env.close()
 
     def _call(self, call: MethodCall) -> list[Any]:
-        return [call.make([self._env, getattr(self._env, "unwrapped", self._env)])]
+        return [call.make(self._layers())]
+
+    def _layers(self) -> list[Any]:
+        return [self._env, getattr(self._env, "unwrapped", self._env)]
 
     def _observed(self, nest: Any, is_step: bool = False) -> Any:
         """In the order and the types of the space, whatever those of the simulator's dicts."""

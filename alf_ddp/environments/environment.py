@@ -1,5 +1,6 @@
 """A worker's slots as an algorithm meets them: tensors in, a `TimeStep` out."""
 
+import copy
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -90,7 +91,7 @@ class Environment:
 
     def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         """Calls a method of each slot's environment, between two steps, and gives the results."""
-        results = self._call(call := MethodCall(self.steps, name, args, kwargs))
+        results = self._call(call := MethodCall(self.steps, name, *copy.deepcopy((args, kwargs))))
         self.calls.append(call)
         return results
 

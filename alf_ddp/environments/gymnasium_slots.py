@@ -133,6 +133,7 @@ class _Slot:
         self._shaped_return = 0.0  # after the wrappers, which may have a memory of their own
         self._actions = bytearray()
         self._calls = self._calls_before = 0  # so far, and before the open game
+        self._failed_calls: set[str] | None = None if number else set()  # one slot speaks for all
 
     def reset(self) -> None:
         games, wrappers = self.score.games, self.wrappers.state_dict() if self._resets else {}
@@ -200,6 +201,8 @@ class _Slot:
         if earlier or wrappers:
             self._reset(0)  # a wrapper may set itself up then, and note that it has
         self._catch_up(earlier, steps)
+        if earlier and state:
+            self.wrappers.forget()  # what those have set may have changed back since
         self.wrappers.load_state_dict(read_tensors(wrappers))
         if "actions" not in state:
             return False
@@ -226,7 +229,8 @@ class _Slot:
 
     def _catch_up(self, calls: Sequence[MethodCall], steps: int) -> None:
         while self._calls < len(calls) and calls[self._calls].steps <= steps:
-            self.call(calls[self._calls])
+            calls[self._calls].make_again(list(layers(self.env)), self._failed_calls)
+            self._calls += 1
 
     def _reset(self, seed: int) -> Any:
         try:

@@ -1,6 +1,7 @@
 """The interface of whatever steps a range of slots, in NumPy."""
 
 import copy
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -8,8 +9,10 @@ import gymnasium
 import numpy as np
 from numpy.typing import NDArray
 
-from alf_ddp.errors import InputError, suggest
+from alf_ddp.errors import InputError, describe, suggest
 from alf_ddp.torch_internals import tree_map
+
+_log = logging.getLogger(__name__)
 
 
 class Episode(NamedTuple):
@@ -51,6 +54,20 @@ class MethodCall(NamedTuple):
             f"Neither {type(layers[-1]).__name__} nor its wrappers have the method {self.name!r}, "
             f"which call_environments was given.{suggest(self.name, known) or ' Define it.'}"
         )
+
+    def make_again(self, layers: Sequence[Any], failed: set[str] | None) -> None:
+        """For a resume. It warns once of each method that fails, unless `failed` is None."""
+        try:
+            self.make(layers)
+        except Exception as error:  # such as a mean over steps, of which there are none yet
+            if failed is not None and self.name not in failed:
+                failed.add(self.name)
+                _log.warning(
+                    "A callback's earlier call of %s failed as it was made again: %s. Unless it "
+                    "only reads, this run may differ from an unbroken one.",
+                    self.name,
+                    describe(error).rstrip("."),
+                )
 
 
 class Slots(Protocol):

@@ -123,6 +123,12 @@ class WrapperState:
                     except _NotPlain:
                         self.lost.add(f"{key}.{name}")
 
+    def forget(self) -> None:
+        """Gives their first values back to the attributes that `state_dict` would hold."""
+        for key in self._watched.keys() - self._saving.keys():
+            first = self._first[key]
+            self.load_state_dict({key: {k: first[k] for k in self._changed(key) if k in first}})
+
     def for_evaluation(self) -> State:
         """The part that decides what a policy is shown."""
         state, most_bytes = {}, _MOST_BYTES_FOR_EVALUATION

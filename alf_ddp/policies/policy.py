@@ -118,7 +118,7 @@ class Policy:
             raise InputError(f"episode_start must have one entry for each of {size} observations.")
         if any(np.shape(leaf)[:1] != (size,) for leaf in tree_leaves(state) if leaf is not None):
             raise InputError(
-                f"The state is not that of {size} observations. Pass what the last call of act "
+                f"The state is not that of {size} observations. Pass what the last call "
                 "returned, or None."
             )
         noise = SlotNoise(self._run.seed, "act", range(size))

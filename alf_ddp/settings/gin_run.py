@@ -85,13 +85,16 @@ class _AsItIs:
 
 
 def _separated(overrides: Mapping[str, Any] | Sequence[str]) -> tuple[list[str], dict[str, Any]]:
-    lines = [overrides] if isinstance(overrides, str) else overrides
-    if not isinstance(lines, Iterable) or not all(isinstance(each, str) for each in lines):
-        raise InputError("overrides must be a dict by setting, as in {'Adam.lr': 3e-4}.")
-    if not isinstance(lines, Mapping):
-        return list(lines), {}
-    objects = {name: value for name, value in lines.items() if not is_literal(value)}
-    return [f"{name}={value!r}" for name, value in lines.items() if name not in objects], objects
+    is_table = isinstance(overrides, Mapping | list | tuple)
+    if not is_table or not all(isinstance(each, str) for each in overrides):
+        raise InputError(
+            "overrides must be a dict by setting, as in {'Adam.lr': 3e-4}, or a list of gin's "
+            "lines. Give a folder as root_dir=."
+        )
+    if not isinstance(overrides, Mapping):
+        return list(overrides), {}
+    objects = {name: value for name, value in overrides.items() if not is_literal(value)}
+    return [f"{k}={value!r}" for k, value in overrides.items() if k not in objects], objects
 
 
 def _settings() -> Settings:

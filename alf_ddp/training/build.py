@@ -1,5 +1,6 @@
 """Builds a run's algorithm from its settings, and checks that the parts fit."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields
@@ -19,6 +20,8 @@ from alf_ddp.optim.schedules import follows_schedule
 from alf_ddp.randomness import seed_global_generators
 from alf_ddp.storage.model_file import Spaces
 from alf_ddp.training.config import TrainerConfig
+
+_UNSET_IN_GIN = r"supplied by Gin or caller for arguments: \['(\w+)'.*?call to configurable '(\w+)'"
 
 
 def build_algorithm(
@@ -81,4 +84,6 @@ def as_bad_input(context: str) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:
+        if lack := re.search(_UNSET_IN_GIN, str(error), re.S):
+            raise InputError(f"{lack[2]}.{lack[1]} has no default. Set it.") from error
         raise InputError(f"{context}: {describe(error)}") from error

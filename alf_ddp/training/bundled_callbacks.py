@@ -54,6 +54,7 @@ class _MetricWatch(BundledCallback):
             could_be_there = "eval/average_return" in metrics
         if could_be_there and not self._is_settled and key not in metrics and run.is_chief:
             name, remedy = type(self).__name__, suggest(key, metrics)
+            remedy = remedy or f" It has {', '.join(metrics)}."
             _log.warning("%s watches %r, which the run has not reported.%s", name, key, remedy)
         self._is_settled |= bool(could_be_there) or key in metrics
         return metrics.get(key)

@@ -10,6 +10,11 @@ if TYPE_CHECKING:
     from alf_ddp.training.callback_runner import Run
 
 HOOKS = ("on_start", "on_iteration", "on_evaluation", "on_summary", "on_end")
+_FROM_STABLE_BASELINES = {
+    **dict.fromkeys(("on_step", "on_rollout_start", "on_rollout_end"), "on_iteration"),
+    "on_training_start": "on_start",
+    "on_training_end": "on_end",
+}
 
 Metrics = Mapping[str, Any]
 
@@ -67,11 +72,12 @@ def check_callbacks(callbacks: object) -> None:
                 f"subclass of alf_ddp.training.Callback (in gin: @Name())."
             )
         for method, _ in inspect.getmembers(type(each), inspect.isfunction):
-            # The other is Stable-Baselines3's.
-            if (method.startswith("on_") and method not in HOOKS) or method == "_on_step":
+            meant = _FROM_STABLE_BASELINES.get(method.removeprefix("_"))
+            if meant or (method.startswith("on_") and method not in HOOKS):
+                remedy = f" Use {meant}." if meant else suggest(method, HOOKS)
                 raise InputError(
-                    f"{name}.{method} would never be called.{suggest(method, HOOKS)} The hooks "
-                    f"are {', '.join(HOOKS)}."
+                    f"{name}.{method} would never be called.{remedy} The hooks are "
+                    f"{', '.join(HOOKS)}."
                 )
         if overrides(each, "state_dict") != overrides(each, "load_state_dict"):
             raise InputError(f"{name} needs both state_dict and load_state_dict, or neither.")

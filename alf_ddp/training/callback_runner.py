@@ -1,6 +1,7 @@
 """Calls the callbacks on every worker, and gives them their view of the run."""
 
 import logging
+import re
 import traceback
 import zlib
 from collections import Counter
@@ -27,6 +28,11 @@ from alf_ddp.training.reporter import Reporter
 from alf_ddp.training.video import record_episode
 
 _log = logging.getLogger(__name__)
+
+_TRAINERS_METRICS = re.compile(
+    "iteration|env_steps|seconds|steps_per_second|episodes|updates|average_return|"
+    "average_episode_length|(loss|gradient_norm|learning_rate)(/.*)?|(eval|info)/.*"
+)
 
 
 class Run:
@@ -91,6 +97,10 @@ class Run:
 
     def summarize(self, name: str, value: float) -> None:
         """Adds to a metric, whose mean is in the next summary. All workers give the same value."""
+        if not isinstance(name, str):
+            raise InputError(f"summarize takes a metric's name first, in quotes, and got {name!r}.")
+        if _TRAINERS_METRICS.fullmatch(name):
+            raise InputError(f"The run has a metric {name!r}. Give yours another name.")
         check_number(f"The value of the metric {name}", value, -np.inf)
         self._engine.summaries.add(name, value)
 
@@ -117,6 +127,7 @@ class CallbackRunner:
         heartbeats: Any,
     ) -> None:
         self._own, self._users = list(own), list(users)
+        self._open = [*own, *users]
         self._vote, self._heartbeats = vote, heartbeats
         self._with_hook = {
             hook: [(n, each) for n, each in enumerate(users, 1) if overrides(each, hook)]
@@ -124,6 +135,7 @@ class CallbackRunner:
         }
         self._calling = 0  # the number of a user's callback, from 1
         self._patience: ExitStack | None = None
+        self._warned: set[str] = set()
         self._first_attributes: dict[str, object] = {}
 
     @property
@@ -178,8 +190,15 @@ class CallbackRunner:
                 ", ".join(state["unsaved"]),
             )
 
+    def close_together(self) -> None:
+        """A worker that left first with a signal's status would have the others killed."""
+        if any(overrides(each, "close") for each in self._users):
+            with patiently("the callbacks to close", group=self._heartbeats):
+                self.close()
+
     def close(self) -> None:
-        for each in [*self._own, *self._users]:
+        still_open, self._open = self._open, []
+        for each in still_open:
             try:
                 each.close()
             except Exception as error:  # it must not hide the error that has ended the run
@@ -197,7 +216,13 @@ class CallbackRunner:
             seed_global_generators(run.seed, hook, run.iteration, gpus=False)
             for number, callback in self._with_hook[hook]:
                 self._calling = number
-                _call(callback, hook, run, *map(dict, metrics))
+                if _call(callback, hook, run, *map(dict, metrics)) is False and run.is_chief:
+                    self._warn_of_false(f"{type(callback).__name__}.{hook}")
+
+    def _warn_of_false(self, method: str) -> None:
+        if method not in self._warned:  # Stable-Baselines3 stops at that
+            self._warned.add(method)
+            _log.warning("%s returns False, which does nothing. To stop, call run.stop().", method)
 
 
 def states_of(callbacks: Sequence[Callback]) -> dict[str, Any]:

@@ -42,8 +42,11 @@ def check_run(
     device: str,
     init_from: Path | None,
     observation_rules: int,
-) -> dict[str, str]:
-    """Builds a few environments and the algorithm. Gives the settings that functions hide."""
+) -> tuple[dict[str, str], float]:
+    """Builds a few environments and the algorithm.
+
+    Gives the settings that functions hide, and the bytes of the run's replay or unroll.
+    """
     slots, hidden = recipe.num_parallel_environments, HiddenSettings(recipe, config.algorithm_ctor)
     if workers > slots:
         raise InputError(
@@ -68,11 +71,11 @@ def check_run(
             algorithm, _ = build_algorithm(config, both, seed, observation_rules)
             plan = make_plan(config, algorithm, slots)
         _check_algorithm(config, algorithm, init_from)
-        _check_memory(algorithm, plan, environment, local_workers / workers)
+        size = _check_memory(algorithm, plan, environment, local_workers / workers)
         if not is_native_atari(recipe):
             _try_a_step(environment)
     hidden.note("the algorithm", type(algorithm))
-    return hidden.as_text()
+    return hidden.as_text(), size
 
 
 def _open(
@@ -135,7 +138,9 @@ def _check_algorithm(config: TrainerConfig, algorithm: Algorithm, init_from: Pat
         )
 
 
-def _check_memory(algorithm: Algorithm, plan: Plan, environment: Environment, share: float) -> None:
+def _check_memory(
+    algorithm: Algorithm, plan: Plan, environment: Environment, share: float
+) -> float:
     """Refuses what cannot fit in this machine, which has that `share` of the workers."""
 
     def require(what: str, size: float, remedy: str) -> None:
@@ -150,13 +155,14 @@ def _check_memory(algorithm: Algorithm, plan: Plan, environment: Environment, sh
         steps = plan.unroll_length * environment.total_slots
         remedy = "TrainerConfig.unroll_length or create_environment.num_parallel_environments"
         require(f"An unroll of {steps:,} steps", steps * step, remedy)
-        return
+        return steps * step
     length, steps = plan.replay_buffer_length, plan.mini_batch_size * plan.mini_batch_length
-    size = replay_bytes(environment, length, plan.mini_batch_length)
-    require(f"A replay of {length:,} steps", size, "TrainerConfig.replay_buffer_length")
+    replay = replay_bytes(environment, length, plan.mini_batch_length)
+    require(f"A replay of {length:,} steps", replay, "TrainerConfig.replay_buffer_length")
     size = steps * (2 * step + 32 * getattr(algorithm, "n_step", 1))
     remedy = "TrainerConfig.mini_batch_size or mini_batch_length, or n_step"
     require(f"A minibatch of {steps:,} steps", size, remedy)
     updates, remedy = plan.num_updates_per_train_iter, "TrainerConfig.num_updates_per_train_iter"
     size = updates * (_UPDATE_BYTES + 32 * plan.mini_batch_size)
     require(f"Drawing {updates:,} minibatches", size, remedy)
+    return replay

@@ -186,10 +186,12 @@ def possible_changes(folder: Path, now: Description) -> list[str]:
     earlier = read_description(folder)
     hidden = _hidden_changes(earlier, now)
     found = [x.removeprefix(PERHAPS) for x in hidden if x.startswith(PERHAPS)]
+    return list(map(printable, found + _callback_changes(earlier, now)))
+
+
+def _callback_changes(earlier: Description, now: Description) -> list[str]:
     before, after = (_users_callbacks(side.settings) for side in (earlier, now))
-    if before != after:
-        found.append(f"your callbacks from {before} to {after}")
-    return list(map(printable, found))
+    return [f"your callbacks from {before} to {after}"] if before != after else []
 
 
 def stop_conditions(settings: Mapping[str, str], callback: str) -> dict[str, str]:
@@ -230,8 +232,13 @@ def _hidden_changes(earlier: Description, now: Description) -> list[str]:
     return [f"{name} from {old[name]} to {new[name]}" for name in names]
 
 
-def require_same_run(description: Description, allow_change: bool, folder: Path) -> None:
-    if (changed := changes(folder, description)) and not allow_change:
+def require_same_run(
+    description: Description, allow_change: bool, folder: Path, same_callbacks: bool = False
+) -> None:
+    changed = changes(folder, description)
+    if same_callbacks:
+        changed += _callback_changes(read_description(folder), description)
+    if changed and not allow_change:
         raise InputError(
             f"{folder} holds a run with other settings: this would change "
             f"{printable('; '.join(changed))}. To go on with them, add --allow_config_change; for "

@@ -145,9 +145,11 @@ class GroupProgress:
         steps, seeds = sum(self._steps.values()), len(self._steps)
         parts = [f"{self._finished}/{seeds} seeds"]
         if rate := sum(rate for rate, _ in self._running.values()):
-            parts += _pace(steps, self._each and self._each * seeds, rate)
-        if returns := [f"{x:,.2f}" for _, x in self._running.values() if x is not None]:
-            parts.append(f"return {' '.join(returns)}")
+            pace = _pace(steps, self._each and self._each * seeds, rate)
+            parts += pace[1:] if self._bar is not None and self._each else pace  # for 80 columns
+        if returns := [x for _, x in self._running.values() if x is not None]:
+            ends = dict.fromkeys(f"{x:,.2f}" for x in (min(returns), max(returns)))
+            parts.append(f"return {' to '.join(ends)}")
         if self._bar is not None:
             self._bar.n = min(steps, self._bar.total or steps)
             self._bar.set_description_str(", ".join(parts))

@@ -77,6 +77,7 @@ class Job:
 
     Attributes:
         devices: those of this machine's workers; once all have joined, by global rank.
+        least_bytes: what its replay or its unroll takes.
         in_group: it is one of several seeds, whose progress another process shows.
     """
 
@@ -88,6 +89,7 @@ class Job:
     threads: int
     init_from: Path | None
     use_ddp: bool
+    least_bytes: float
     folder: Path = Path()
     global_state: GlobalState | None = None
     in_group: bool = False
@@ -117,11 +119,12 @@ def prepare(
         rules = _observation_rules(earlier, init_from)
     devices = choose_devices(placement.device, local_workers)
     layout = workers, local_workers, devices[local_rank]
-    hidden = check_run(config, recipe, seed, *layout, init_from, rules)
+    hidden, size = check_run(config, recipe, seed, *layout, init_from, rules)
     threads = placement.threads_per_worker or max(1, usable_cores() // local_workers)
     text, use_ddp = source.as_gin(seed), is_joining() or workers > 1
     description = Description(seed, settings_of(text), [], hidden, rules)
-    return Job(source.settings, description, text, placement, devices, threads, init_from, use_ddp)
+    where = placement, devices, threads, init_from
+    return Job(source.settings, description, text, *where, use_ddp, size)
 
 
 def _earlier_description(root_dir: Path | None) -> Description | None:

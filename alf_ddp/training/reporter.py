@@ -142,7 +142,6 @@ class Reporter(Callback):
             if count:
                 metrics.setdefault(name, total / count)
         if not is_interim:
-            self._totals = {}
             self._engine.summaries.start_from({})
         return _finite(metrics)
 
@@ -163,13 +162,15 @@ class Reporter(Callback):
         """As of the last report. Every worker calls this, and rank 0 syncs its files."""
         with patiently("the results to reach the disk"):
             files = self._writer and self._writer.sync()
+        # Callbacks may have added to them since.
+        totals = all_gather(self._engine.summaries.totals(), "the other workers' metrics")
         return {
             "iteration": self.iteration,
             "seconds": self.seconds,
             "episodes": self._num_episodes,
             "recent": [tuple(episode) for episode in self._recent],
             "last_summary": self._last_summary,
-            "totals": self._totals,
+            "totals": merged(totals),
             "files": files,
             "owes_evaluation": self.owes_evaluation,
         }

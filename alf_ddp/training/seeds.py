@@ -13,7 +13,7 @@ from multiprocessing import connection
 from pathlib import Path
 
 from alf_ddp import run_folder
-from alf_ddp.distributed.hardware import devices_side_by_side, usable_cores
+from alf_ddp.distributed.hardware import devices_side_by_side, usable_cores, usable_memory
 from alf_ddp.distributed.launch import WatchedProcess, check_launch
 from alf_ddp.distributed.pickling import serialize
 from alf_ddp.distributed.processes import StopRequest, deferred_signals
@@ -35,6 +35,7 @@ from alf_ddp.training.result import RunResult
 from alf_ddp.training.worker import Outcome
 
 _POLL_SECONDS = 0.1
+_PROCESS_BYTES = 3e8  # about what Python takes with torch
 
 Execute = Callable[[Job], Outcome]
 
@@ -49,27 +50,31 @@ def run_seeds(
 ) -> list[RunResult]:
     """A seed that fails leaves the others to finish, and is reported then."""
     seeds, workers = _checked(given, most), placement.num_workers or 1
-    threads = placement.threads_per_worker
-    lanes = devices_side_by_side(placement.device, workers, threads or 1, len(seeds), most)
-    threads = threads or max(1, usable_cores() // (len(lanes) * workers))
-    placement = replace(placement, threads_per_worker=threads)
     jobs = [prepare(source, settings, _for_seed(placement, placement.folder, x), x) for x in seeds]
+    threads, count = placement.threads_per_worker, _fitting_in_memory(jobs, most)
+    lanes = devices_side_by_side(placement.device, workers, threads or 1, count, most)
+    threads = threads or max(1, usable_cores() // (len(lanes) * workers))
     check_launch(source.settings)
     state, (config, recipe) = GlobalState.capture(), settings
     steps = find_horizon(config, recipe.num_parallel_environments).last_step
     with taken_group_folder(placement.folder, source.name) as folder:
-        _require_same_group(folder, jobs[0])
+        _require_same_group(folder, jobs[0], seeds)
         jobs = [
-            replace(job, placement=_for_seed(placement, folder, job.seed), in_group=True)
+            replace(
+                job,
+                placement=_for_seed(placement, folder, job.seed),
+                threads=threads,
+                in_group=True,
+            )
             for job in jobs
         ]
         with closing(GroupProgress(seeds, steps)) as progress, deferred_signals() as stop:
-            progress.say(f"Training {len(seeds)} seeds into {folder}, {len(lanes)} at a time")
+            progress.say(f"Training into {folder}, {len(lanes)} of {len(seeds)} seeds at a time")
             ended = _run_all(jobs, lanes, partial(_in_process, state, execute), progress, stop)
     results = [each for seed in seeds if isinstance(each := ended.get(seed), RunResult)]
     if len(results) < len(seeds):
         raise _failure(ended, stop, folder)
-    sys.stderr.write(f"All {len(seeds)} seeds have finished. Results: {folder}\n")
+    sys.stderr.write(f"Every seed has finished. Results: {folder}\n")
     return results
 
 
@@ -89,17 +94,28 @@ def _checked(given: Iterable[int], most: int | None) -> list[int]:
     return list(map(int, seeds))
 
 
+def _fitting_in_memory(jobs: list[Job], wanted: int | None) -> int:
+    each = jobs[0].least_bytes + _PROCESS_BYTES * len(jobs[0].devices)
+    count = min(len(jobs), max(int(usable_memory() // each), 1))
+    if min(wanted or 0, len(jobs)) > count:
+        raise InputError(
+            f"Each seed takes {each / 1e9:,.1f} GB or more, and this machine has "
+            f"{usable_memory() / 1e9:,.1f} GB. Lower parallel_seeds to {count}."
+        )
+    return count
+
+
 def _for_seed(placement: Placement, folder: Path | None, seed: int) -> Placement:
     return replace(placement, root_dir=folder and folder / f"seed-{seed}")
 
 
-def _require_same_group(folder: Path, job: Job) -> None:
+def _require_same_group(folder: Path, job: Job, seeds: list[int]) -> None:
     """Of the seeds that are not asked for too, since `compare` takes all as one."""
     for path in sorted(folder.glob(f"seed-*/{run_folder.DESCRIPTION}")):
         if has_trained(path.parent):
-            settings = job.description.settings | {SEED: str(read_description(path.parent).seed)}
-            description = replace(job.description, settings=settings)
-            require_same_run(description, job.placement.allow_config_change, path.parent)
+            seed, allowed = read_description(path.parent).seed, job.placement.allow_config_change
+            ours = replace(job.description, settings=job.description.settings | {SEED: str(seed)})
+            require_same_run(ours, allowed, path.parent, same_callbacks=seed not in seeds)
 
 
 def _in_process(state: GlobalState, execute: Execute, job: bytes) -> RunResult:
@@ -137,7 +153,7 @@ def _run_all(
                 ended[job.seed] = outcome
                 free.append(running.pop(process).devices)
                 progress.end(job.seed, _last_words(outcome), isinstance(outcome, RunResult))
-                if isinstance(outcome, InputError | Interrupted):  # the rest would fare the same
+                if isinstance(outcome, Interrupted):
                     waiting = []
     finally:
         for process in running:

@@ -28,7 +28,7 @@ _log = logging.getLogger(__name__)
 _RETRY_SECONDS = 300
 
 
-class _Tracker(BundledCallback):
+class Tracker(BundledCallback):
     """The client has a process of its own, so that it cannot stall, crash or reseed the run."""
 
     kind: ClassVar[str]
@@ -44,11 +44,16 @@ class _Tracker(BundledCallback):
         if importlib.util.find_spec(self.kind) is None:
             raise missing_extra(type(self).__name__, self.kind)
 
+    def catch_up(self, folder: Path, env_steps: int) -> None:
+        """For a run that had finished before this start: sends what is missing of it."""
+        if tracking.last_step_sent(self.kind, folder) < env_steps:
+            self._follow(folder)
+            self._end(tracking.FINISHED)
+            self.close()
+
     def on_start(self, run: "Run") -> None:
-        self._folder, self._has_warned, self._has_ended = run.root_dir.absolute(), False, False
-        self._log_file = self._folder / run_folder.LOGS / f"{self.kind}.log"
         if run.is_chief:
-            self._start()
+            self._follow(run.root_dir)
 
     def on_summary(self, run: "Run", metrics: Metrics) -> None:
         if self._has_failed() and time.monotonic() - self._started > _RETRY_SECONDS:
@@ -57,8 +62,7 @@ class _Tracker(BundledCallback):
     def on_end(self, run: "Run") -> None:
         if self._has_failed() and run.is_finished:
             self._start()
-        self._has_ended = True
-        self._tell(tracking.FINISHED if run.is_finished else tracking.STOPPED)
+        self._end(tracking.FINISHED if run.is_finished else tracking.STOPPED)
 
     def close(self) -> None:
         if self._process is None:
@@ -72,6 +76,15 @@ class _Tracker(BundledCallback):
 
     def _options(self) -> dict[str, Any]:
         return {each.name: getattr(self, each.name) for each in fields(self)}  # type: ignore[arg-type]
+
+    def _follow(self, folder: Path) -> None:
+        self._folder, self._has_warned, self._has_ended = folder.absolute(), False, False
+        self._log_file = self._folder / run_folder.LOGS / f"{self.kind}.log"
+        self._start()
+
+    def _end(self, ending: str) -> None:
+        self._has_ended = True
+        self._tell(ending)
 
     def _start(self) -> None:
         self._tell(tracking.FAILED)  # closes the pipe to an earlier one
@@ -102,8 +115,8 @@ class _Tracker(BundledCallback):
             self._has_warned = True
             lines = self._log_file.read_text("utf-8", "replace").strip().splitlines()
             _log.warning(
-                "%s has failed: %s (more is in %s). The run does not depend on it, and what is "
-                "missing is sent at the next attempt.",
+                "%s has failed: %s (more is in %s). The run does not depend on it. If anything is "
+                "missing there at the end, give the same command again.",
                 type(self).__name__,
                 printable(lines[-1][:300]) if lines else "it was killed",
                 self._log_file,
@@ -112,7 +125,7 @@ class _Tracker(BundledCallback):
 
 
 @dataclass(eq=False)
-class WandbTracker(_Tracker):
+class WandbTracker(Tracker):
     """Sends the configuration and the metrics to one run of Weights & Biases.
 
     Args:
@@ -131,7 +144,7 @@ class WandbTracker(_Tracker):
 
 
 @dataclass(eq=False)
-class MlflowTracker(_Tracker):
+class MlflowTracker(Tracker):
     """Sends the configuration and the metrics to one run of MLflow.
 
     Args:
@@ -145,3 +158,8 @@ class MlflowTracker(_Tracker):
     experiment: str | None = None
     tracking_uri: str | None = None
     name: str | None = None
+
+    def check(self, config: TrainerConfig, recipe: EnvironmentRecipe) -> None:
+        super().check(config, recipe)
+        if (uri := self.tracking_uri or "").endswith(".db") and ":" not in uri:
+            raise InputError(f"MlflowTracker.tracking_uri is a file. Write 'sqlite:///{uri}'.")

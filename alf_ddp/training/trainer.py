@@ -60,6 +60,7 @@ class Trainer:
                 self._save()
         run.is_finished &= not reporter.owes_evaluation
         self._call_off_the_clock("on_end")
+        self._callbacks.close_together()
         if not run.is_finished:
             raise Interrupted(self._signal_number)
 

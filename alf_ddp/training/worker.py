@@ -29,12 +29,19 @@ from alf_ddp.errors import InputError, Interrupted, TrainingError, describe
 from alf_ddp.networks.observation_format import Reading
 from alf_ddp.randomness import seed_global_generators
 from alf_ddp.storage.checkpoints import SavedRun, save_checkpoint
-from alf_ddp.storage.folder import Description, has_trained, read_description, record_start
+from alf_ddp.storage.folder import (
+    Description,
+    amend_start,
+    has_trained,
+    read_description,
+    record_start,
+)
 from alf_ddp.storage.model_file import read_model, take_weights
 from alf_ddp.storage.writer import RunWriter
 from alf_ddp.torch_internals import missing_names_warning
 from alf_ddp.training.best_model import BestModel
 from alf_ddp.training.build import build_algorithm, has_schedule, make_plan
+from alf_ddp.training.callback import overrides
 from alf_ddp.training.callback_runner import CallbackRunner, Run, load_states, states_of
 from alf_ddp.training.config import TrainerConfig
 from alf_ddp.training.config_file import changes, possible_changes, stop_conditions
@@ -47,6 +54,7 @@ from alf_ddp.training.observations import PixelWatch, announce
 from alf_ddp.training.profiler import Profiler, fractions, split_line
 from alf_ddp.training.reporter import Reporter, stored_average_return
 from alf_ddp.training.result import RunResult
+from alf_ddp.training.trackers import Tracker
 from alf_ddp.training.trainer import Trainer
 
 _log = logging.getLogger(__name__)
@@ -114,7 +122,7 @@ def _train(job: Job, stop: StopRequest, stack: ExitStack) -> Outcome:
             "the folder", lambda: _is_incomplete(job, saved)
         )
         if stopped_by:
-            _log.info("The run has ended already. To go on, change or remove %s.", stopped_by)
+            _log.info("%s has ended the run. To go on, remove it, or raise the limit.", stopped_by)
         else:
             _log.info("The run has reached its limit already. To go on, raise the limit.")
         if not is_incomplete:
@@ -183,6 +191,8 @@ def _run_loop(
         stop = None
         if name := earlier_stop or callbacks.stopped_by:
             stop = {"by": name, "under": stop_conditions(job.description.settings, name)}
+            if writer:
+                amend_start(folder, stopped_by=name)
         states = reporter.saved_state(), callbacks.state_dict, stop
         save_checkpoint(folder, engine, config.num_checkpoints, horizon.schedule_steps, *states)
         vote.note_save()
@@ -217,6 +227,10 @@ def _stored_outcome(
 ) -> Outcome:
     state, states = saved.reporter_state, saved.callbacks_state.get("users", {})
     load_states(config.callbacks, states)
+    with patiently("the trackers"):
+        for each in config.callbacks:
+            if isinstance(each, Tracker) and collectives.rank() == 0:
+                each.catch_up(job.folder, saved.env_steps)
     totals = saved.iteration, saved.env_steps, state["seconds"], stored_average_return(state)
     return Outcome(RunResult(job.folder, *totals, stopped_by=stopped_by), states)
 
@@ -335,6 +349,10 @@ def _open_folder(job: Job, engine: Engine, saved: SavedRun | None, horizon: Hori
 def _warn_of_settings(config: TrainerConfig) -> None:
     for warning in filter(None, [elastic_warning(), missing_names_warning()]):
         _log.warning("%s", warning)
+    for each in () if config.evaluate else config.callbacks:
+        if overrides(each, "on_evaluation"):
+            name = type(each).__name__
+            _log.warning("%s.on_evaluation needs TrainerConfig.evaluate = True.", name)
     for name in ("eval_interval", "num_eval_episodes"):
         if not config.evaluate and getattr(config, name) != getattr(TrainerConfig, name):
             _log.warning(

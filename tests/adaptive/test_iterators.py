@@ -3,8 +3,9 @@
 import itertools
 import random
 import tracemalloc
-from collections import Counter
+from collections import Counter, UserDict
 from contextlib import contextmanager
+from dataclasses import make_dataclass
 from unittest import mock
 
 import numpy as np
@@ -12,6 +13,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from PIL import Image
 from scipy import stats
 from torch.utils.data import (
     DataLoader,
@@ -357,10 +359,22 @@ def test_draws_without_replacement_follow_the_weights_that_are_left():
     assert stats.chisquare([pairs[pair] for pair in chances], expected).pvalue > 0.01
 
 
-def test_a_stream_that_begins_otherwise_is_not_resumed():
-    data = AdaptiveDataIterator(Shuffling(50), 4, shuffle=False)
+@pytest.mark.parametrize(
+    "form",
+    [
+        int,
+        lambda n: make_dataclass("Sample", ["number"])(n),
+        lambda n: UserDict(image=Image.new("L", (1, 1), n)),
+        lambda n: torch.full((1, 2), n, dtype=torch.bfloat16).T[0],
+    ],
+)
+def test_a_stream_that_begins_otherwise_is_not_resumed(form):
+    class Formed(Shuffling):
+        def __iter__(self):
+            return map(form, super().__iter__())
+
+    data, other = (AdaptiveDataIterator(Formed(n), 4, collate_fn=list) for n in (50, 51))
     next(iter(data))
-    other = AdaptiveDataIterator(Shuffling(51), 4, shuffle=False)
     other.load_state_dict(data.state_dict())
     with pytest.raises(InputError, match="begins otherwise"):
         next(iter(other))

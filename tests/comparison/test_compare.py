@@ -253,3 +253,24 @@ def test_a_run_loads_as_arrays():
     assert run.metrics["iteration"].dtype == run.episodes["length"].dtype == np.int64
     with pytest.raises(InputError, match="such as group/a"):
         load_run("group")
+
+
+def test_a_run_that_a_callback_stopped_keeps_its_last_value():
+    write_group("a", [1, 2, 3])
+    for seed, returns in enumerate([[10], [0, 0, 0, 0, 0, 0, 140], [30] * 3]):
+        write_run(f"b/{seed}", returns, seed)
+        path = Path(f"b/{seed}/run.json")
+        path.write_text(path.read_text().replace('"workers"', '"stopped_by": "X", "workers"'))
+    content = comparison.compare(["a", "b"]).as_dict()
+    assert [run["value"] for run in content["groups"][1]["runs"]] == [10, 20, 30]
+    (found,) = content["comparisons"]
+    assert (found["steps"], found["difference"]["value"]) == (50, pytest.approx(40 / 3 - 2))
+
+
+def test_a_last_evaluation_counts_though_one_run_ends_a_little_later():
+    for name, rows in (("a", 50), ("b", 51)):
+        for seed in range(3):
+            write_run(f"{name}/{seed}", [0], seed)
+            write_metrics(f"{name}/{seed}", score=[0, *[None] * (rows - 2), rows])
+    (found,) = comparison.compare(["a", "b"], "score").as_dict()["comparisons"]
+    assert (found["steps"], found["difference"]["value"]) == (500, 1)

@@ -84,7 +84,8 @@ class Calling(Callback):
     """Each hook is a given function."""
 
     def __init__(self, **hooks):
-        vars(self).update(hooks)
+        for name, function in hooks.items():
+            setattr(self, name, lambda *given, function=function: function(*given) or None)
 
 
 def go(folder, *callbacks, recipe=None, flags=None, **settings):
@@ -233,6 +234,7 @@ def test_one_workers_stop_ends_the_run_as_a_finished_one(hook, last):
     for result in in_workers(run, 2):
         assert (result.iterations, result.stopped_by) == (last, "Calling")
     assert iterations("run") == [last]
+    assert json.loads(Path("run/run.json").read_text())["starts"][0]["stopped_by"] == "Calling"
     assert "eval/average_return" in metrics("run")[0]
     assert Path("run/best_model.safetensors").exists()
     assert (run().iterations, run().stopped_by, len(starts("run"))) == (last, "Calling", 1)
@@ -269,6 +271,23 @@ def test_a_time_limit_ends_a_run_without_another():
 def test_a_misspelt_metric_gets_one_warning(capsys):
     go("run", StopAtReturn(1, "average_retrun"))
     assert capsys.readouterr().err.count("Did you mean average_return") == 1
+
+
+def test_habits_that_do_nothing_here_get_one_warning_each(capsys):
+    class Habits(Callback):
+        def on_iteration(self, run):
+            return False
+
+        def on_evaluation(self, run, metrics): ...
+
+    assert go("run", Habits()).iterations == 6
+    output = capsys.readouterr().err
+    assert output.count("call run.stop()") == output.count("on_evaluation needs") == 1
+
+
+def test_a_callbacks_metric_is_not_mixed_into_the_runs():
+    with pytest.raises(InputError, match="has a metric 'learning_rate'"):
+        go("run", Calling(on_start=lambda run: run.summarize("learning_rate", 5)))
 
 
 def test_a_slow_callback_is_waited_for_and_may_communicate():
@@ -389,6 +408,7 @@ class Unsavable(HalfSaved):
         (lambda: Curriculum, r"Write Curriculum\(\) with parentheses"),
         (lambda: print, "subclass of alf_ddp.training.Callback"),
         (Misspelt, "Did you mean on_evaluation"),
+        (type("Old", (Callback,), {"_on_step": lambda self: True}), "Use on_iteration"),
         (HalfSaved, "needs both"),
         (Unsavable, "cannot hold Unsavable/file"),
         (SaveVideos, "needs TrainerConfig.evaluate"),
@@ -415,3 +435,59 @@ def test_a_callback_that_cannot_work_is_refused_before_there_is_a_folder(make, w
 def test_a_call_that_cannot_be_made_or_kept_is_refused(arguments, words):
     with pytest.raises(InputError, match=words):
         go("run", Calling(on_start=lambda run: run.call_environments(*arguments)))
+
+
+class Gadgets(gymnasium.Wrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.boosted, self.steps, self.weights = 0, 0, np.ones(1)
+
+    def boost(self, steps):
+        self.boosted = steps
+
+    def weigh(self, weights):
+        self.weights = weights
+
+    def inverse_steps(self):
+        return 1 / self.steps
+
+    def step(self, action):
+        observation, reward, *rest = self.env.step(action)
+        reward = reward * self.weights[0] + self.boosted
+        self.boosted, self.steps = max(self.boosted - 1, 0), self.steps + 1
+        return observation, reward, *rest
+
+
+def test_calls_that_read_or_wear_off_or_reuse_an_array_and_late_metrics_come_through_a_kill():
+    weights = np.ones(1)
+
+    def meddle(run, metrics):
+        weights[:] = run.iteration
+        run.call_environments("weigh", weights)
+        run.call_environments("inverse_steps")
+        run.summarize("late", run.iteration)
+        if run.iteration == 1:
+            run.call_environments("boost", 3)
+
+    recipe = create_environment(None, 5, Ladder, wrappers=[Gadgets])
+    settings = {"recipe": recipe, "summary_interval": 1, "checkpoint_interval": 5}
+    run = partial(go, num_iterations=7, **settings)
+    run("unbroken", Calling(on_summary=meddle))
+    kill(partial(run, "run", Calling(on_summary=meddle)), 1, iteration=6)
+    run("run", Calling(on_summary=meddle))
+    assert_same_run("run", "unbroken", tolerance=1e-12, weights_tolerance=0)
+    assert Path("run/logs/worker-0.log").read_text().count("call of inverse_steps failed") == 1
+
+
+def test_after_a_signal_no_worker_leaves_before_all_have_closed():
+    def close():
+        time.sleep(0.5 * (rank() == 0))
+        Path(f"closed-{rank()}").touch()
+
+    def run():
+        strike = Calling(on_start=lambda run: signal.raise_signal(signal.SIGTERM), close=close)
+        with pytest.raises(Interrupted):
+            go("run", strike)
+        return Path("closed-0").exists()
+
+    assert in_workers(run, 2) == [True, True]

@@ -107,6 +107,8 @@ def test_objects_among_the_overrides_are_in_the_config_which_repeats_the_run():
         (({"create_environment.env_load_f": Ladder},), {}, "Did you mean env_load_fn"),
         (({"num_env_steps": 1},), {}, "TrainerConfig.num_env_steps"),
         (([1],), {}, "must be a dict"),
+        (("folder",), {}, "as root_dir="),
+        ((["TrainerConfig.callbacks = [@StopAtReturn()]"],), {}, "StopAtReturn.threshold has no"),
         ((), {"num_worker": 2}, "Did you mean num_workers"),
         ((), {"seeds": 5}, "a list of numbers"),
     ],

@@ -38,7 +38,7 @@ def test_a_group_stops_at_a_signal_resumes_on_more_workers_and_outlives_one_seed
     with Command(*TRAIN, *flags, "--seeds=1-3") as command:
         command.wait_until(lambda: len(list(Path().glob("waiting-*"))) == 2)
         command.process.send_signal(signal.SIGTERM)
-        command.wait_until(lambda: "2 at a time" in command.output)
+        command.wait_until(lambda: "2 of 3 seeds at a time" in command.output)
         with pytest.raises(InputError, match="Another run is training"):
             train_from_gin("ac_cartpole.gin", root_dir="my group", seeds=[4])
         os.remove("wait")
@@ -93,6 +93,9 @@ def test_a_group_takes_neither_other_settings_nor_a_single_run(capsys):
     train_from_gin("ac_cartpole.gin", settings, "group/seed-1")
     assert "holds a single run" in refusal(capsys, "--seeds=2", "--root_dir=group/seed-1")
     assert "Adam.lr from 0.1" in refusal(capsys, "--seeds=2", "--root_dir=group")
+    lines = "TrainerConfig.num_iterations=1", "Adam.lr=0.1", "import tests.training.test_callbacks"
+    other = gin_flags("", *lines, "TrainerConfig.callbacks=[@Forgetful()]")[2:]
+    assert "from [] to [Forgetful" in refusal(capsys, *other, "--seeds=2", "--root_dir=group")
     assert "give --seeds" in refusal(capsys, "--root_dir=group")
 
 
@@ -132,4 +135,11 @@ def test_one_bar_shows_all_seeds_and_a_shared_warning_once(capsys, monkeypatch):
     progress.close()
     output = capsys.readouterr().err
     assert output.count("of the settings") == output.count("seed 2: own words\n") == 1
-    assert "| 1/3 seeds, 150/300 steps, 30 steps/s, 00:05 left, return 7.50" in output
+    assert "| 1/3 seeds, 30 steps/s, 00:05 left, return 7.50" in output
+
+
+def test_more_seeds_at_once_than_the_memory_holds_are_refused(capsys):
+    flags = gin_flags("sac_pendulum.gin", "TrainerConfig.replay_buffer_length=10000000")
+    with mock.patch("alf_ddp.training.seeds.usable_memory", return_value=2.2e9):
+        assert train.main([*flags, "--seeds=1-3", "--parallel_seeds=3"]) == 2
+    assert "Lower parallel_seeds to 2" in capsys.readouterr().err

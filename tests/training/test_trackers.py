@@ -11,10 +11,13 @@ from pathlib import Path
 import pytest
 
 from alf_ddp import InputError
+from alf_ddp.distributed import group
+from alf_ddp.distributed.collectives import rank
 from alf_ddp.training import MlflowTracker, WandbTracker
 from tests.commands import metrics
 from tests.training.test_callbacks import go
 from tests.training.test_resume import kill
+from tests.workers import in_workers
 
 
 def wandb_records(folder):
@@ -88,6 +91,20 @@ def test_a_tracker_that_fails_costs_one_warning(capsys):
     (warning,) = [x for x in capsys.readouterr().err.splitlines() if x.startswith("warning")]
     assert "MlflowTracker has failed" in warning
     assert "nothing://here" in warning
+
+
+def test_finished_runs_are_sent_later_and_side_by_side_to_one_new_store():
+    def send():
+        name = f"run-{rank()}"
+        group.leave()  # so that each is a run of one worker
+        go(name, MlflowTracker(tracking_uri="sqlite:///store.db"))
+
+    for name in ("run-0", "run-1"):
+        go(name)
+    in_workers(send, 2)
+    assert query("select status from runs") == [("FINISHED",)] * 2
+    steps = query("select step from metrics where key = 'loss' order by step")
+    assert [step for (step,) in steps] == [40, 40, 80, 80, 120, 120]
 
 
 @pytest.mark.parametrize(
