@@ -60,7 +60,7 @@ class Contrast(NamedTuple):
 def summary(group: Group) -> Summary:
     values = group.values_at(group.steps)
     deviation = float(values.std(ddof=1)) if len(values) > 1 else float("nan")
-    middle = Estimate(*map(float, interquartile_mean(values))) if _can_judge(values) else None
+    middle = Estimate(*map(float, interquartile_mean(values))) if can_judge(values) else None
     return Summary(float(values.mean()), deviation, middle)
 
 
@@ -73,7 +73,7 @@ def contrast(baseline: Group, group: Group) -> Contrast:
     steps = common_steps(baseline.runs + group.runs)
     agreements = [agreement(*pair) for pair in pairs]
     both = baseline.values_at(steps), group.values_at(steps)
-    if not all(map(_can_judge, both)):
+    if not all(map(can_judge, both)):
         return Contrast(steps, None, None, agreements)
     return Contrast(steps, difference(*both), probability_of_improvement(*both), agreements)
 
@@ -140,7 +140,7 @@ def _interval(resampled: Array) -> Array:
     return np.quantile(resampled, [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2], axis=0)
 
 
-def _can_judge(values: Array) -> bool:
+def can_judge(values: Array) -> bool:
     return len(values) >= MIN_SEEDS and bool(np.isfinite(values).all())
 
 

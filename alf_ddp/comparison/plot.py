@@ -12,8 +12,14 @@ from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.ticker import EngFormatter
 
-from alf_ddp.comparison.analysis import CONFIDENCE, MIN_SEEDS, contrast, interquartile_mean, summary
-from alf_ddp.comparison.runs import Array, Group
+from alf_ddp.comparison.analysis import (
+    CONFIDENCE,
+    MIN_SEEDS,
+    can_judge,
+    interquartile_mean,
+    probability_of_improvement,
+)
+from alf_ddp.comparison.runs import Array, Group, common_steps
 from alf_ddp.errors import printable
 from alf_ddp.run_folder import RECENT_EPISODES
 
@@ -84,18 +90,23 @@ def _band(curves: Array) -> Array:
 
 
 def _draw_finals(axes: Axes, groups: Sequence[Group]) -> None:
-    labels = []
+    """At the last step that all have reached, so that the marks show what P is computed from."""
+    labels, steps = [], common_steps([run for group in groups for run in group.runs])
+    baseline = groups[0].values_at(steps)
     for place, (group, colour) in enumerate(zip(groups, itertools.cycle(_COLOURS))):
-        values = group.values_at(group.steps)
+        values = group.values_at(steps)
         beside = place + 0.2 + np.linspace(-0.07, 0.07, len(values))
         axes.plot(beside, values, "o", color=colour, markersize=3.5, fillstyle="none")
-        if middle := summary(group).interquartile_mean:
-            axes.plot([place - 0.1] * 2, middle[1:], color=colour, marker="_")
-            axes.plot(place - 0.1, middle.value, "s", color=colour, markersize=5)
-        chance = contrast(groups[0], group).probability_of_improvement if place else None
-        labels.append(f"P = {chance.value:.2f}" if chance else "-" if place else "baseline")
+        if can_judge(values):
+            middle, *interval = interquartile_mean(values)
+            axes.plot([place - 0.1] * 2, interval, color=colour, marker="_")
+            axes.plot(place - 0.1, middle, "s", color=colour, markersize=5)
+        if place and can_judge(baseline) and can_judge(values):
+            labels.append(f"P = {probability_of_improvement(baseline, values).value:.2f}")
+        else:
+            labels.append("-" if place else "baseline")
     axes.set_xticks(range(len(groups)), labels if len(groups) > 1 else [""])
-    axes.set(xlim=(-0.5, len(groups) - 0.5), xlabel="final value, and each seed's")
+    axes.set(xlim=(-0.5, len(groups) - 0.5), xlabel=f"IQM and seeds at step {steps:,}")
 
 
 def _label(group: Group) -> str:
