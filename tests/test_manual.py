@@ -48,8 +48,11 @@ def test_seeds_and_their_comparison(capsys):
     assert len(re.findall(r"^seed \d: Finished", output.err, re.M)) == 6
     assert "Acting" not in output.err
 
+    threads = int(
+        re.search(r"(\d+) thread", Path("runs/ppo/seed-2/logs/worker-0.log").read_text())[1]
+    )
     settings = {"TrainerConfig.num_iterations": 2, "TrainerConfig.random_seed": 2}
-    train_from_gin("ppo_cartpole.gin", settings, "alone", device="cpu")
+    train_from_gin("ppo_cartpole.gin", settings, "alone", device="cpu", threads_per_worker=threads)
     assert_same_run("runs/ppo/seed-2", "alone", tolerance=0)
     assert Path("runs/ppo/seed-2/config.gin").read_text() == Path("alone/config.gin").read_text()
 

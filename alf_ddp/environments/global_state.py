@@ -74,7 +74,12 @@ class GlobalState:
 
     def restore(self) -> None:
         for module in self.gin_modules:
-            importlib.import_module(module)
+            try:
+                importlib.import_module(module)
+            except ModuleNotFoundError as error:
+                # An earlier run's may be out of reach by now. If this one needs it, gin says so.
+                if error.name not in (module, module.partition(".")[0]):
+                    raise
         for entry in pickle.loads(self.notebooks_names):
             gin.config._REGISTRY[entry.selector] = gin.config._INVERSE_REGISTRY[entry.wrapped] = (
                 entry
