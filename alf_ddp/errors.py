@@ -14,6 +14,7 @@ from typing import Any
 # The packages are named, since the extra's own name works only beside our source.
 _EXTRAS = {
     "gym": "'gym>=0.26' shimmy",
+    "minari": "'minari[hdf5]' pillow",
     "mlflow": "mlflow-skinny alembic sqlalchemy",
     "mujoco": "'gymnasium[mujoco]'",
     "onnx": "onnx onnxscript onnxruntime",

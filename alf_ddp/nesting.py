@@ -1,4 +1,4 @@
-"""Short cuts through the nests that every step handles: tensors in tuples and named tuples.
+"""Short cuts through the nests that every step handles: tensors in tuples, named ones and dicts.
 
 torch's pytree takes the rest. It is written in Python, and would cost more than a small network.
 """
@@ -19,6 +19,8 @@ def map_tensors(function: Callable[[Tensor], Any], nest: Any) -> Any:
         return tuple([map_tensors(function, each) for each in nest])
     if _is_named_tuple(kind):
         return kind._make([map_tensors(function, each) for each in nest])
+    if kind is dict:
+        return {key: map_tensors(function, each) for key, each in nest.items()}
     return None if nest is None else tree_map_only(Tensor, function, nest)
 
 
@@ -32,6 +34,8 @@ def map_leaves(function: Callable[..., Any], *nests: Any) -> Any:
     ):
         members = [map_leaves(function, *each) for each in zip(*nests, strict=True)]
         return tuple(members) if kind is tuple else kind._make(members)
+    if kind is dict and all(type(nest) is dict and nest.keys() == first.keys() for nest in nests):
+        return {key: map_leaves(function, *[nest[key] for nest in nests]) for key in first}
     return tree_map(function, *nests)
 
 
@@ -51,8 +55,8 @@ def _collect(nest: Any, found: list[Tensor]) -> None:
     kind = type(nest)
     if kind is Tensor:
         found.append(nest)
-    elif kind is tuple or _is_named_tuple(kind):
-        for each in nest:
+    elif kind is tuple or kind is dict or _is_named_tuple(kind):
+        for each in nest.values() if kind is dict else nest:
             _collect(each, found)
     else:
         found += [leaf for leaf in tree_leaves(nest) if isinstance(leaf, Tensor)]

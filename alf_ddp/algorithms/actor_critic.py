@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 from gymnasium import Space, spaces
@@ -46,15 +45,14 @@ class ActorAndValue(OnPolicyAlgorithm):
         check_number(f"{type(self).__name__}.gamma", gamma, 0, 1)
         self.gamma = gamma
         name = f"{type(self).__name__}.{{}}_ctor".format
-        make = partial(make_network, may_be_recurrent=True)
         self.encoder, features = None, observation_space
         if encoder_ctor is not None:
-            self.encoder = make(name("encoder"), "encoder", encoder_ctor, observation_space)
+            self.encoder = make_network(name("encoder"), "encoder", encoder_ctor, observation_space)
             features = self.encoder.output_space
-        self.actor = make(
+        self.actor = make_network(
             name("actor_network"), "actor", actor_network_ctor, features, action_space
         )
-        self.critic = make(name("value_network"), "value", value_network_ctor, features)
+        self.critic = make_network(name("value_network"), "value", value_network_ctor, features)
 
     def initial_state(self, batch_size: int) -> Any:
         state = {part: initial_state_of(getattr(self, part), batch_size) for part in _PARTS}

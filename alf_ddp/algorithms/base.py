@@ -227,6 +227,13 @@ class OffPolicyAlgorithm(Algorithm):
         """Changes each minibatch, `[T, B]`, after the normalizers and before `train_step`."""
         return experience
 
+    def calc_priority(self, experience: Transitions, loss_info: LossInfo) -> Tensor:
+        """For prioritized replay: how much each step has to teach, `[T, B]`. Its sign is dropped.
+
+        It gets what `calc_loss` got and gave. The default is the loss.
+        """
+        return loss_info.loss
+
 
 def defines(algorithm: Algorithm, method: str) -> bool:
     """Whether it has its own in place of `Algorithm`'s."""

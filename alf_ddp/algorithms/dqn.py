@@ -3,17 +3,17 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
 from gymnasium import Space, spaces
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from alf_ddp.algorithms.base import OffPolicyAlgorithm
+from alf_ddp.algorithms.temporal_difference import TdAlgorithm
 from alf_ddp.data.records import AlgStep, LossInfo, Transitions
 from alf_ddp.environments import TimeStep
+from alf_ddp.environments.nests import split_mask
 from alf_ddp.errors import check_flag, check_integer, check_positive
 from alf_ddp.networks import QNetwork
-from alf_ddp.networks.distributions import Categorical
+from alf_ddp.networks.distributions import epsilon_greedy as epsilon_greedy_policy
 from alf_ddp.networks.roles import make_network
 from alf_ddp.optim.optimizers import Optimizer
 from alf_ddp.optim.schedules import Schedule, check_schedule, value_at
@@ -27,7 +27,7 @@ class DqnInfo(NamedTuple):
 
 
 @recordable(parts=False)
-class DqnAlgorithm(OffPolicyAlgorithm):
+class DqnAlgorithm(TdAlgorithm):
     """Descends the Huber loss of `Q(s, a) - (r + discount Q'(s', a'))`, for discrete actions.
 
     Args:
@@ -67,34 +67,39 @@ class DqnAlgorithm(OffPolicyAlgorithm):
         both = observation_space, action_space
         self.q = make_network("DqnAlgorithm.q_network_ctor", "q", q_network_ctor, *both)
         self.target_q = target_copy(self.q)
+        self._find_recurrent_networks()
 
     def rollout_step(self, time_step: TimeStep, state: Any) -> AlgStep:
-        values, _ = self.q(time_step.observation, ())
+        memory = self._memory(state)
+        values = memory.step(self.q, time_step.observation)
         epsilon = varying(lambda: value_at(self.epsilon_greedy, self.progress))
         self.summarize("epsilon", epsilon)
-        is_best = torch.zeros_like(values).scatter_(1, values.argmax(1, keepdim=True), 1)
-        chances = epsilon / values.shape[1] + (1 - epsilon) * is_best
-        return AlgStep(self.sample(Categorical(chances.log())))
+        policy = epsilon_greedy_policy(values, epsilon, split_mask(time_step.observation)[1])
+        return AlgStep(self.sample(policy), memory.state())
 
     def predict_step(self, time_step: TimeStep, state: Any) -> AlgStep:
-        values, _ = self.q(time_step.observation, ())
-        return AlgStep(values.argmax(1))
+        memory = self._memory(state)
+        return AlgStep(memory.step(self.q, time_step.observation).argmax(1), memory.state())
 
     def train_step(self, batch: Transitions, state: Any) -> AlgStep:
+        memory, following = self._memory(state), (batch.next_observation, batch.observation)
         with bootstrapping(self.q):
-            next_values, _ = self.target_q(batch.next_observation, ())
-            chooser = self.q(batch.next_observation, ())[0] if self.double_q else next_values
+            next_values = memory.next(self.target_q, *following)
+            chooser = memory.next(self.q, *following) if self.double_q else next_values
             next_value = next_values.gather(1, chooser.argmax(1, keepdim=True)).squeeze(1)
-        values, _ = self.q(batch.observation, ())
-        return AlgStep(info=DqnInfo(values.gather(1, batch.action[:, None]).squeeze(1), next_value))
+        value = memory.step(self.q, batch.observation).gather(1, batch.action[:, None]).squeeze(1)
+        return AlgStep(state=memory.state(), info=DqnInfo(value, next_value))
 
     def calc_loss(self, experience: Transitions) -> LossInfo:
         value, next_value = experience.info
         self.summarize("q_value", value)
-        target = experience.reward + experience.discount * next_value
+        target = self._td_target(experience, next_value)
         if self.huber_delta is None:
             return LossInfo(0.5 * (value - target).square())
         return LossInfo(F.huber_loss(value, target, reduction="none", delta=self.huber_delta))
+
+    def calc_priority(self, experience: Transitions, loss_info: LossInfo) -> Tensor:
+        return experience.info.value - self._td_target(experience, experience.info.next_value)
 
     def after_update(self) -> None:
         if self.num_updates % self.target_update_period == 0:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,9 +11,10 @@ from gymnasium import Space, spaces
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from alf_ddp.algorithms.base import OffPolicyAlgorithm
+from alf_ddp.algorithms.temporal_difference import TdAlgorithm
 from alf_ddp.data.records import AlgStep, LossInfo, Transitions
 from alf_ddp.environments import TimeStep
+from alf_ddp.environments.nests import split_mask
 from alf_ddp.errors import check_number, check_positive
 from alf_ddp.networks import ActorDistributionNetwork, CriticNetwork, QNetwork
 from alf_ddp.networks.action_box import bounded_box
@@ -31,7 +33,7 @@ class SacInfo(NamedTuple):
 
 
 @recordable(parts=False)
-class SacAlgorithm(OffPolicyAlgorithm):
+class SacAlgorithm(TdAlgorithm):
     """Maximizes the return plus alpha times the entropy, and learns alpha.
 
     Args:
@@ -39,7 +41,8 @@ class SacAlgorithm(OffPolicyAlgorithm):
             an unbounded one; tanh takes its samples into the real box.
         critic_network_ctor: by default `CriticNetwork` for a `Box`, and `QNetwork` for `Discrete`.
         target_entropy: by default -1 for each continuous entry, in the units of [-1, 1], or 0.3
-            times the largest entropy of discrete actions.
+            times the largest entropy of discrete actions. With an action mask it is for a step
+            at which all are legal, and shrinks with the largest entropy of those that are.
         initial_alpha: the first temperature.
         target_update_tau: how far the target critics follow after each update.
         optimizer: for each of actor, critics and alpha that has none of its own.
@@ -100,35 +103,54 @@ class SacAlgorithm(OffPolicyAlgorithm):
         self.add_optimizer("actor", actor_optimizer, self.actor)
         self.add_optimizer("critic", critic_optimizer, self.critics)
         self.add_optimizer("alpha", alpha_optimizer, self.log_alpha)
+        self._find_recurrent_networks()
 
     def rollout_step(self, time_step: TimeStep, state: Any) -> AlgStep:
-        policy, _ = self.actor(time_step.observation, ())
-        return AlgStep(self._to_action(self.sample(policy)))
+        memory = self._memory(state)
+        action = self._to_action(self.sample(memory.step(self.actor, time_step.observation)))
+        memory.follow(self.critics, self._critics_input(time_step.observation, action))
+        return AlgStep(action, memory.state())
 
     def predict_step(self, time_step: TimeStep, state: Any) -> AlgStep:
-        policy, _ = self.actor(time_step.observation, ())
-        return AlgStep(self._to_action(policy.mode))
+        memory = self._memory(state)
+        action = self._to_action(memory.step(self.actor, time_step.observation).mode)
+        return AlgStep(action, memory.state())
 
     def train_step(self, batch: Transitions, state: Any) -> AlgStep:
-        values = self._values(self.critics, batch.observation, batch.action)
+        memory, taken = self._memory(state), self._critics_input(batch.observation, batch.action)
+        outputs = [memory.step(critic, taken) for critic in self.critics]
+        if self.box is None:
+            outputs = [each.gather(1, batch.action[:, None])[:, 0] for each in outputs]
         with frozen(self.critics):
-            now = self._value_and_entropy(self.critics, batch.observation)
+            policy = memory.step(self.actor, batch.observation)
+            now = self._value_and_entropy(policy, batch.observation, self.critics, memory.peek)
         with bootstrapping(self.actor):
-            following = self._value_and_entropy(self.target_critics, batch.next_observation)
-        return AlgStep(info=SacInfo(values, *now, *following))
+            policy = memory.next(self.actor, batch.next_observation, batch.observation)
+            targets = self.target_critics, partial(memory.next, inputs=taken)
+            following = self._value_and_entropy(policy, batch.next_observation, *targets)
+        return AlgStep(
+            state=memory.state(), info=SacInfo(torch.stack(outputs, 1), *now, *following)
+        )
 
     def calc_loss(self, experience: Transitions) -> LossInfo:
         info, alpha = experience.info, self.log_alpha.detach().exp()
         self.summarize("alpha", alpha)
         self.summarize("entropy", info.entropy)
-        soft_value = info.next_value + alpha * info.next_entropy
-        target = experience.reward + experience.discount * soft_value
+        target = self._td_target(experience, info.next_value + alpha * info.next_entropy)
+        target_entropy = self.target_entropy
+        if (mask := split_mask(experience.observation)[1]) is not None:
+            legal = mask.to(alpha.dtype).sum(-1)
+            target_entropy = target_entropy * legal.log() / math.log(max(mask.shape[-1], 2))
         terms = {
             "critic": 0.5 * (info.values - target[..., None]).square().sum(-1),
             "actor": -(info.policy_value + alpha * info.entropy),
-            "alpha": self.log_alpha * (info.entropy.detach() - self.target_entropy),
+            "alpha": self.log_alpha * (info.entropy.detach() - target_entropy),
         }
         return LossInfo(terms["critic"] + terms["actor"] + terms["alpha"], terms)
+
+    def calc_priority(self, experience: Transitions, loss_info: LossInfo) -> Tensor:
+        assert loss_info.extra is not None
+        return loss_info.extra["critic"].sqrt()  # the two TD errors' root mean square
 
     def after_update(self) -> None:
         move_target(self.target_critics, self.critics, self.target_update_tau)
@@ -136,19 +158,19 @@ class SacAlgorithm(OffPolicyAlgorithm):
     def _to_action(self, sample: Tensor) -> Tensor:
         return sample if self.box is None else self.box.from_unit(sample.tanh())
 
-    def _values(self, critics: nn.ModuleList, observation: Any, action: Tensor) -> Tensor:
-        if self.box is None:
-            return torch.cat([q(observation, ())[0].gather(1, action[:, None]) for q in critics], 1)
-        return torch.stack([q((observation, action), ())[0] for q in critics], 1)
+    def _critics_input(self, observation: Any, action: Tensor) -> Any:
+        return observation if self.box is None else (observation, action)
 
-    def _value_and_entropy(self, critics: nn.ModuleList, observation: Any) -> tuple[Tensor, Tensor]:
+    def _value_and_entropy(
+        self, policy: Any, observation: Any, critics: nn.ModuleList, call: Callable[..., Tensor]
+    ) -> tuple[Tensor, Tensor]:
         """Of the policy's action, each `[B]`: exact if it is discrete, else from one sample."""
-        policy, _ = self.actor(observation, ())
         if self.box is None:
-            values = torch.minimum(*(q(observation, ())[0] for q in critics))
+            values = torch.minimum(*(call(critic, observation) for critic in critics))
             return (policy.probs * values).sum(1), policy.entropy()
         sample = self.sample(policy)
         # log(1 - tanh²), written so that it stays finite where tanh saturates.
         log_slope = 2 * (math.log(2) - sample - F.softplus(-2 * sample))
         entropy = log_slope.reshape(len(sample), -1).sum(1) - policy.log_prob(sample)
-        return self._values(critics, observation, self._to_action(sample)).amin(1), entropy
+        inputs = observation, self._to_action(sample)
+        return torch.stack([call(critic, inputs) for critic in critics], 1).amin(1), entropy

@@ -8,7 +8,7 @@ from gymnasium import Space, spaces
 from torch import Tensor, nn
 from torch.distributions import Normal
 
-from alf_ddp.algorithms.base import OffPolicyAlgorithm
+from alf_ddp.algorithms.temporal_difference import TdAlgorithm
 from alf_ddp.data.records import AlgStep, LossInfo, Transitions
 from alf_ddp.environments import TimeStep
 from alf_ddp.errors import InputError, check_integer, check_number
@@ -28,7 +28,7 @@ class Td3Info(NamedTuple):
 
 
 @recordable(parts=False)
-class Td3Algorithm(OffPolicyAlgorithm):
+class Td3Algorithm(TdAlgorithm):
     """A deterministic policy for a bounded `Box`. Noise is in units of half the box's width.
 
     DDPG is `num_critics = 1`, `policy_delay = 1` and `target_noise = 0`.
@@ -89,35 +89,46 @@ class Td3Algorithm(OffPolicyAlgorithm):
         self.target_actor, self.target_critics = target_copy(self.actor), target_copy(self.critics)
         self.add_optimizer("actor", actor_optimizer, self.actor)
         self.add_optimizer("critic", critic_optimizer, self.critics)
+        self._find_recurrent_networks()
 
     def rollout_step(self, time_step: TimeStep, state: Any) -> AlgStep:
-        action = self.predict_step(time_step, state).output
+        action, state, _ = self.predict_step(time_step, state)
         deviation = varying(lambda: value_at(self.exploration_noise, self.progress))
-        return AlgStep(self._perturbed(action, deviation))
+        action, memory = self._perturbed(action, deviation), self._memory(state)
+        memory.follow(self.critics, (time_step.observation, action))
+        return AlgStep(action, memory.state())
 
     def predict_step(self, time_step: TimeStep, state: Any) -> AlgStep:
-        return AlgStep(self.actor(time_step.observation, ())[0].mode)
+        memory = self._memory(state)
+        return AlgStep(memory.step(self.actor, time_step.observation).mode, memory.state())
 
     def train_step(self, batch: Transitions, state: Any) -> AlgStep:
+        memory, taken = self._memory(state), (batch.observation, batch.action)
         with torch.no_grad():
-            action = self.target_actor(batch.next_observation, ())[0].mode
+            action = memory.next(self.target_actor, batch.next_observation, batch.observation).mode
             action = self._perturbed(action, self.target_noise, self.target_noise_clip)
-            next_value = _values(self.target_critics, batch.next_observation, action).amin(1)
-        values = _values(self.critics, batch.observation, batch.action)
+            following = batch.next_observation, action
+            next_values = [memory.next(critic, following, taken) for critic in self.target_critics]
+            next_value = torch.stack(next_values, 1).amin(1)
+        values = torch.stack([memory.step(critic, taken) for critic in self.critics], 1)
         policy_value = None
         if branch(lambda: (self.num_updates + 1) % self.policy_delay == 0):
-            action = self.actor(batch.observation, ())[0].mode
+            action = memory.step(self.actor, batch.observation).mode
             with frozen(self.critics[0]):
-                policy_value, _ = self.critics[0]((batch.observation, action), ())
-        return AlgStep(info=Td3Info(values, next_value, policy_value))
+                policy_value = memory.peek(self.critics[0], (batch.observation, action))
+        return AlgStep(state=memory.state(), info=Td3Info(values, next_value, policy_value))
 
     def calc_loss(self, experience: Transitions) -> LossInfo:
         info = experience.info
-        target = experience.reward + experience.discount * info.next_value
+        target = self._td_target(experience, info.next_value)
         critic = (info.values - target[..., None]).square().sum(-1)
         if info.policy_value is None:
             return LossInfo(critic, {"critic": critic})
         return LossInfo(critic - info.policy_value, {"critic": critic, "actor": -info.policy_value})
+
+    def calc_priority(self, experience: Transitions, loss_info: LossInfo) -> Tensor:
+        assert loss_info.extra is not None
+        return (loss_info.extra["critic"] / len(self.critics)).sqrt()
 
     def after_update(self) -> None:
         if self.num_updates % self.policy_delay == 0:
@@ -129,7 +140,3 @@ class Td3Algorithm(OffPolicyAlgorithm):
         noise = deviation * self.sample(normal)
         unit = self.box.to_unit(action) + noise.clamp(-limit, limit)
         return self.box.from_unit(unit.clamp(-1, 1))
-
-
-def _values(critics: nn.ModuleList, observation: Any, action: Tensor) -> Tensor:
-    return torch.stack([critic((observation, action), ())[0] for critic in critics], 1)

@@ -12,7 +12,7 @@ from torch import Tensor
 from alf_ddp.data.records import SIGNED, take_rows
 from alf_ddp.distributed.tensor_files import Pieces, StoredTensor
 from alf_ddp.environments import TimeStep
-from alf_ddp.environments.nests import leaves
+from alf_ddp.environments.nests import Path, leaf_at, leaves
 from alf_ddp.nesting import map_leaves, map_tensors, tensors_in
 from alf_ddp.transfers import fetch, send
 
@@ -53,10 +53,14 @@ class FrameStore:
         self._frames = map_tensors(
             lambda x: x.new_empty((num_slots * capacity, *x.shape[dimensions:])), first_observation
         )
-        self._latest = fetch(first_observation) if stack > 1 else np.zeros(0)
         self._rows = np.arange(num_slots)
         self.written = np.zeros(num_slots, np.int64)
-        self.add(first_observation, self._rows)
+        self.begin(first_observation)
+
+    def begin(self, observation: Any) -> None:
+        """Adds the observation at which every slot stands."""
+        self._latest = fetch(observation) if self._stack > 1 else np.zeros(0)
+        self.add(observation, self._rows)
 
     @property
     def oldest(self) -> Indices:
@@ -93,9 +97,9 @@ class FrameStore:
             rows, positions = rows[:, None], positions[..., None] + np.arange(1 - self._stack, 1)
         return rows * self._capacity + positions % self._capacity
 
-    def get(self, indices: Indices) -> Any:
-        """Observations `[T, N, ...]`."""
-        return take_rows(self._frames, indices)
+    def get(self, indices: Indices, path: Path = ()) -> Any:
+        """Observations `[T, N, ...]`, or one part of them."""
+        return take_rows(leaf_at(self._frames, path), indices)
 
     def state_dict(self, row: int) -> dict[str, Any]:
         written = int(self.written[row])

@@ -23,6 +23,7 @@ from alf_ddp.data.returns import n_step_returns
 from alf_ddp.distributed.tensor_files import Pieces
 from alf_ddp.environments import TimeStep
 from alf_ddp.environments.environment import Environment
+from alf_ddp.environments.nests import Path
 from alf_ddp.errors import InputError
 from alf_ddp.nesting import map_tensors, tensors_in, with_tensors
 from alf_ddp.transfers import send
@@ -61,7 +62,7 @@ class Replay:
         self.steps = 0
         self.device = torch.device(device)
         self._is_placed = tensors_in(first_observation)[0].device == self.device
-        self._capacity = capacity
+        self.capacity = capacity
         self._rows = np.arange(num_slots)
         self._first = self._placed(first_observation)
         self._observation_bytes = sum(x[0].nbytes for x in tensors_in(first_observation))
@@ -97,13 +98,17 @@ class Replay:
         if self._choice is None:
             self._choice = choice
             self._allocate([torch.from_numpy(positions), *facts, *tensors_in(choice)])
-        place = slice(self.steps % self._capacity, None, self._capacity)
+        place = slice(self.steps % self.capacity, None, self.capacity)
         for array, values in zip(self._arrays, [positions, *map(Tensor.numpy, facts)], strict=True):
             array[place] = values
         for column, tensor in zip(self._columns[_CHOICES:], tensors_in(choice), strict=True):
             column[place] = tensor
         self.steps += 1
         self._forget_overwritten()
+
+    def move_to(self, observation: Any) -> None:
+        """Before the first step: the slots stand here, and not at `first_observation`."""
+        self._frames.begin(self._placed(observation))
 
     def sequence_starts(self, rows: Indices, length: int) -> tuple[Indices, int]:
         """Where a sequence of `length` can begin: from a time for each of `rows`, up to another."""
@@ -120,16 +125,15 @@ class Replay:
 
         The arithmetic is done for all batches at once, and the gathering as they are taken.
         """
-        positions, rewards, terminated, done = self._arrays
+        positions, done = self._arrays[_POSITIONS], self._arrays[_DONE]
         rows, starts = map(np.concatenate, zip(*batches, strict=True))
         times = starts + np.arange(length)[:, None]
-        ahead = np.minimum(times + np.arange(n_step)[:, None, None], self.steps - 1)
-        indices = self._index(rows, ahead)
-        cut = done[indices] | (ahead == self.steps - 1)
-        reward, discount, steps = n_step_returns(rewards[indices], terminated[indices], cut, gamma)
-        now = self._frames.indices(rows, positions[indices[0], 0])
+        outcomes = self.outcomes(rows, self.following_times(times, n_step))
+        reward, discount, steps = n_step_returns(*outcomes, gamma)
+        indices = self._index(rows, times)
+        now = self._frames.indices(rows, positions[indices, 0])
         following = self._frames.indices(rows, positions[self._index(rows, times + steps - 1), 1])
-        columns = indices[0], now, following, reward, discount, done[indices[0]]
+        columns = indices, now, following, reward, discount, done[indices]
         choices, stop = tuple(self._columns[_CHOICES:]), 0
         sizes = [len(own_rows) for own_rows, _ in batches]
         count = batches_at_once(2 * length * max(sizes) * self._observation_bytes)
@@ -142,13 +146,33 @@ class Replay:
             steps = Transitions(first, action, reward, discount, second, is_last, info, state)
             yield from as_batches(steps, some)
 
+    def following_times(self, times: Indices, count: int) -> Indices:
+        """`[count, T, N]`: `times` and those after them, up to the latest."""
+        return np.minimum(times + np.arange(count)[:, None, None], self.steps - 1)
+
+    def outcomes(
+        self, rows: Indices, times: Indices
+    ) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
+        """The steps' rewards, which terminated, and which have no later step of their episode."""
+        _, rewards, terminated, done = self._arrays
+        indices = self._index(rows, times)
+        return rewards[indices], terminated[indices], done[indices] | (times == self.steps - 1)
+
+    def done(self, rows: Indices, times: Indices) -> NDArray[np.bool_]:
+        return self._arrays[_DONE][self._index(rows, times)]
+
+    def observed(self, path: Path, rows: Indices, times: Indices, is_next: bool) -> Tensor:
+        """One part of the steps' observations, or of those that they led to."""
+        positions = self._arrays[_POSITIONS][self._index(rows, times), int(is_next)]
+        return self._frames.get(self._frames.indices(rows, positions), path)
+
     def state_dict(self) -> list[dict[str, Any]]:
         """For each slot, its steps from the oldest on, as views of the storage."""
         return [
             {
                 "steps": self.steps,
                 "columns": [
-                    Pieces(circular_views(column, row, self._capacity, int(oldest), self.steps))
+                    Pieces(circular_views(column, row, self.capacity, int(oldest), self.steps))
                     for column in self._columns
                 ],
                 "frames": self._frames.state_dict(row),
@@ -164,7 +188,7 @@ class Replay:
             self._frames.load_state_dict(row, slot["frames"])
             self._oldest[row] = self.steps - len(slot["columns"][0])
             for column, saved in zip(self._columns, slot["columns"], strict=True):
-                fill_circular(column, row, self._capacity, self.steps, saved)
+                fill_circular(column, row, self.capacity, self.steps, saved)
         self._arrays[_DONE][self._index(restarted, self.steps - 1)] = True
         self._frames.add(self._first, restarted)
         self._forget_overwritten()
@@ -173,10 +197,10 @@ class Replay:
         return nest if self._is_placed else map_tensors(lambda x: send(x, self.device), nest)
 
     def _index(self, rows: Indices, times: Indices | int) -> Indices:
-        return rows * self._capacity + times % self._capacity
+        return rows * self.capacity + times % self.capacity
 
     def _allocate(self, like: Sequence[Any]) -> None:
-        size = self._capacity * len(self._rows)
+        size = self.capacity * len(self._rows)
         if not self._columns:
             for index, x in enumerate(like):
                 device = "cpu" if index < _CHOICES else self.device
@@ -191,7 +215,7 @@ class Replay:
             )
 
     def _forget_overwritten(self) -> None:
-        np.maximum(self._oldest, self.steps - self._capacity, out=self._oldest)
+        np.maximum(self._oldest, self.steps - self.capacity, out=self._oldest)
         first = self._arrays[_POSITIONS][:, 0]
         while (gone := first[self._index(self._rows, self._oldest)] < self._frames.oldest).any():
             self._oldest += gone

@@ -72,3 +72,17 @@ def n_step_returns(reward: Any, terminated: Any, cut: Any, gamma: float) -> tupl
         steps += going
         going = going & ~(terminated[t] | cut[t])
     return total, discount, steps
+
+
+def sequence_targets(
+    reward: Tensor, discount: Tensor, next_value: Tensor, done: Tensor, n_step: int
+) -> Tensor:
+    """n-step TD targets from sequences of single steps, all `[T, B]`.
+
+    A target sums fewer rewards where its episode or its sequence ends.
+    """
+    target = reward + discount * next_value
+    for _ in range(min(n_step, len(reward)) - 1):
+        following = torch.where(done[:-1], next_value[:-1], target[1:])
+        target = reward + discount * torch.cat([following, next_value[-1:]])
+    return target

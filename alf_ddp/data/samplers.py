@@ -1,4 +1,4 @@
-"""Chooses the rows of each minibatch: in epochs over unrolls, or uniformly from replay.
+"""Deals the members of minibatches to slots, and takes them in epochs over unrolls.
 
 Slots take turns in a fixed order, without end. A minibatch is a run of those turns, so each slot
 gives the same number of members, and the remainder rotates. A worker takes those of its own slots.
@@ -12,14 +12,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from alf_ddp.data.records import Experience, as_batches, batches_at_once, take_rows
-from alf_ddp.data.replay import Replay
 from alf_ddp.data.rollout import is_empty
 from alf_ddp.environments.environment import Environment
 from alf_ddp.nesting import map_tensors, tensors_in
 from alf_ddp.randomness import Noise, SlotNoise, check_rows, derive_seed
-from alf_ddp.transfers import send
 
 
 class Group(NamedTuple):
@@ -28,17 +27,21 @@ class Group(NamedTuple):
     Attributes:
         batch: `Experience` or `Transitions`, `[T, B]`.
         noise: for what the algorithm samples on them.
-        entries: the steps in the whole minibatch, over all workers.
+        entries: the steps that are learned from in the whole minibatch, over all workers.
         is_padding: it has no member. Its one row is only there to take part in the exchange.
+        weights: `[B]`, by which each sequence's loss is multiplied; None for all alike.
+        priorities: a list to which the update adds the sequences' new priorities, `[B]`.
     """
 
     batch: Any
     noise: Noise
     entries: int
     is_padding: bool = False
+    weights: Tensor | None = None
+    priorities: list[Tensor] | None = None
 
 
-class Sampler:
+class EpochSampler:
     """Gives each minibatch as a `Group` of sequences of `length` for each of `blocks`.
 
     Args:
@@ -47,7 +50,7 @@ class Sampler:
 
     def __init__(self, seed: int, environment: Environment, blocks: Sequence[range], length: int):
         self._seed, self._length = seed, length
-        self._total_slots, self._device = environment.total_slots, environment.device
+        self._total_slots = environment.total_slots
         self._noises = [SlotNoise(seed, "minibatch", slots) for slots in blocks]
         self._orders = [SlotNoise(seed, "epochs", slots) for slots in blocks]
 
@@ -68,7 +71,7 @@ class Sampler:
                 shares, indices = zip(*own, strict=True)
                 rows = take_rows(table, np.concatenate(indices, 1))
                 batches = as_batches(rows, [len(share.rows) for share in shares])
-                by_block.append(list(map(partial(_group, noise=noise), batches, shares)))
+                by_block.append(list(map(partial(as_group, noise=noise), batches, shares)))
             for groups in zip(*by_block, strict=True):
                 for noise in self._noises:
                     noise.seek(update)
@@ -94,34 +97,12 @@ class Sampler:
                     chosen.append((share, own_times * len(order.slots) + share.rows))
                 yield chosen
 
-    def uniform(
-        self, replay: Replay, size: int, updates: range, n_step: int, gamma: float
-    ) -> Iterator[list[Group]]:
-        """A minibatch for each of `updates`, whose sequences begin anywhere in their slots."""
-        shares, chosen = {}, []
-        for update in updates:
-            for noise in self._noises:
-                share = deal(update * size, size, noise.slots, self._total_slots)
-                shares[update, noise] = share
-                rows = share.rows + (noise.slots.start - self._noises[0].slots.start)
-                oldest, stop = replay.sequence_starts(rows, self._length)
-                noise.seek(update)
-                where = MemberNoise(noise, share).uniform(rows.shape)
-                chosen.append((rows, oldest + (where * (stop - oldest)).astype(np.int64)))
-        batches = replay.sequences(chosen, self._length, n_step, gamma)
-        if replay.device != self._device:
-            batches = (map_tensors(lambda x: send(x, self._device), batch) for batch in batches)
-        for update in updates:
-            for noise in self._noises:
-                noise.seek(update, draw=1)  # the first chose the members
-            yield [_group(next(batches), shares[update, noise], noise) for noise in self._noises]
 
-
-def _group(batch: Any, share: "Share", noise: SlotNoise) -> Group:
+def as_group(batch: Any, share: "Share", noise: SlotNoise, burn_in: int = 0) -> Group:
     length = batch.done.shape[0]
     steps_per_call = length if is_empty(batch.state) else 1
     members = MemberNoise(noise, share, steps_per_call)
-    return Group(batch, members, length * share.size, share.is_padding)
+    return Group(batch, members, (length - burn_in) * share.size, share.is_padding)
 
 
 class Share(NamedTuple):

@@ -1,7 +1,7 @@
 """Lets an algorithm act in a worker's slots: all at once, by blocks, or in overlapping halves."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from operator import itemgetter
@@ -24,15 +24,19 @@ from alf_ddp.data.records import AlgStep, Experience, as_batches, joined, separa
 from alf_ddp.data.replay import Replay
 from alf_ddp.data.rollout import Rollout, is_empty
 from alf_ddp.distributed.blocks import Blocks
+from alf_ddp.distributed.collectives import patiently
 from alf_ddp.engine.execution import Call, Execution
 from alf_ddp.environments import TimeStep
+from alf_ddp.environments.demonstrations import Demonstrations
 from alf_ddp.environments.environment import Environment
+from alf_ddp.environments.nests import split_mask
 from alf_ddp.nesting import map_tensors
 from alf_ddp.networks.action_box import bounded_entries, is_continuous
 from alf_ddp.randomness import Noise
 from alf_ddp.transfers import fetch, send
 
 _STEPS_AT_ONCE = 4
+_NORMALIZED_AT_ONCE = 256  # steps of demonstrations
 
 
 class _Choice(NamedTuple):
@@ -89,6 +93,34 @@ class Collector:
                 if len(self._for_replay) == _STEPS_AT_ONCE:
                     self._add_to_replay()
         self._add_to_replay()
+
+    @torch.no_grad()
+    def add_demonstrations(
+        self, demonstrations: Demonstrations, update_normalizers: Callable[[], None]
+    ) -> None:
+        """Fills an empty replay. The slots stay where they are.
+
+        The algorithm acts on these steps too, for its `info` and state, as it does on random ones.
+        """
+        environment, whole, replay = self._environment, self.rollout, cast(Replay, self.replay)
+        live = whole.steps, whole.time_step, whole.state
+        with patiently("the demonstrations to be read"):
+            start, played = demonstrations.play(map_tensors(fetch, whole.time_step.observation))
+        whole.move_to(0, environment.on_device(start), whole.state)
+        replay.move_to(whole.time_step.observation)
+        for action, on_host in played:
+            if self._parts:
+                whole.lead(self._parts)
+            with self._evaluation_mode():
+                choice = self._joined_blocks(self._choose(self.block_rollouts))
+            result = environment.on_device(on_host)
+            self._algorithm.normalizers.record(whole.time_step.observation, result)
+            action = send(action, environment.device, choice.action.dtype)
+            replay.add(action, choice.info, choice.before, result, on_host)
+            whole.move_to(replay.steps, result, choice.state)
+            if replay.steps % _NORMALIZED_AT_ONCE == 0:
+                update_normalizers()
+        whole.move_to(*live)
 
     def _add_to_replay(self) -> None:
         """Several steps in a row take half the time each, since the code stays in the cache."""
@@ -177,7 +209,11 @@ class Collector:
         steps, choices = self._act(calls, shared=rollouts[0].time_step), []
         for call, (observation, (action, state, info)) in zip(calls, steps, strict=True):
             if rollouts[0].steps < self.random_steps:
-                action = _random_like(action, self._environment.action_space, call.noise)
+                mask = split_mask(rollouts[0].time_step.observation)[1]
+                if mask is None:
+                    action = _random_like(action, self._environment.action_space, call.noise)
+                else:
+                    action = _random_legal(mask[call.rows], call.noise).to(action.dtype)
             choices.append(_Choice(observation, action, state, info, call.argument))
         return choices
 
@@ -239,6 +275,10 @@ def _switched_by_eval(algorithm: Algorithm) -> list[dict[str, Any]]:
     for module, training in modes.items():
         module.training = training
     return switched
+
+
+def _random_legal(mask: Tensor, noise: Noise) -> Tensor:
+    return (send(noise.uniform(tuple(mask.shape)), mask.device) * mask).argmax(-1)
 
 
 def _random_like(action: Tensor, space: Space[Any], noise: Noise) -> Tensor:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -16,13 +16,17 @@ from alf_ddp.algorithms.base import (
     defines,
     learns_through_unroll,
 )
+from alf_ddp.algorithms.temporal_difference import learns_from_sequences
+from alf_ddp.data.hindsight import Hindsight
+from alf_ddp.data.priorities import Priorities
 from alf_ddp.data.records import Experience, joined
-from alf_ddp.data.replay import open_replay
+from alf_ddp.data.replay import Replay, open_replay
+from alf_ddp.data.replay_sampler import ReplaySampler
 from alf_ddp.data.rollout import Rollout
-from alf_ddp.data.samplers import Group, Sampler
+from alf_ddp.data.samplers import EpochSampler, Group
 from alf_ddp.distributed import no_sync
 from alf_ddp.distributed.blocks import Blocks, block_index, together
-from alf_ddp.distributed.collectives import rank
+from alf_ddp.distributed.collectives import patiently, rank
 from alf_ddp.distributed.decorator import take_first_workers_tensors
 from alf_ddp.distributed.nested_state import read_tensors
 from alf_ddp.distributed.stopwatch import INFERENCE, LEARNING, OTHER, stopwatch
@@ -34,7 +38,9 @@ from alf_ddp.engine.execution import Execution
 from alf_ddp.engine.plan import Plan
 from alf_ddp.engine.update import Update
 from alf_ddp.environments import TimeStep
+from alf_ddp.environments.demonstrations import Demonstrations
 from alf_ddp.environments.environment import Environment
+from alf_ddp.optim.schedules import value_at
 from alf_ddp.optim.step import Optimizers
 
 
@@ -77,8 +83,9 @@ class Engine:
         self._watch = ChangeWatch(algorithm, blocks)
         self._collector = Collector(algorithm, environment, seed, blocks, execution)
         self._rollouts = self._collector.block_rollouts
-        slots = [rollout.slots for rollout in self._rollouts]
-        self._sampler = Sampler(seed, environment, slots, plan.mini_batch_length)
+        self._sampling = seed, environment, [rollout.slots for rollout in self._rollouts]
+        self._epoch_sampler = EpochSampler(*self._sampling, plan.mini_batch_length)
+        self._replay_sampler: ReplaySampler | None = None
         parts = self.optimizers, self.growth, summaries
         self._update = Update(algorithm, plan, blocks, execution, *parts)
         self._waiting: list[list[Experience]] = []  # a round's unrolls so far, by block
@@ -109,6 +116,7 @@ class Engine:
     def train_iter(self, unroll_length: int) -> None:
         stopwatch.switch(INFERENCE)
         if isinstance(self.algorithm, OffPolicyAlgorithm):
+            self._add_demonstrations()
             self._collector.fill_replay(unroll_length)
             self._end_collecting()
             self._learn(self._replayed(self.algorithm))
@@ -146,8 +154,20 @@ class Engine:
         self._end_collecting()
         return self._in_blocks(preprocess, unrolls)
 
+    def _add_demonstrations(self) -> None:
+        """To an empty replay. Not at the start, since the normalizers need all workers."""
+        collector, name = self._collector, self.plan.demonstrations
+        if name is not None and not cast(Replay, collector.replay).steps:
+            with patiently("the demonstrations to be opened"):
+                demonstrations = Demonstrations(name, self.environment)
+            collector.add_demonstrations(demonstrations, self._update_normalizers)
+            self._set_warm_up()
+
     def _end_collecting(self) -> None:
         stopwatch.switch(LEARNING)
+        self._update_normalizers()
+
+    def _update_normalizers(self) -> None:
         self.algorithm.normalizers.update([x.rows for x in self._rollouts], self._blocks.sum)
 
     def _in_blocks(self, function: Callable[[Any], Any], arguments: Sequence[Any]) -> list[Any]:
@@ -169,17 +189,19 @@ class Engine:
         size = len(self._waiting) * self.plan.mini_batch_size
         unrolls, self._waiting = [joined(each) for each in zip(*self._waiting, strict=True)], []
         epochs, steps = self.plan.num_updates_per_train_iter, self.environment.steps
-        return self._sampler.epochs(unrolls, size, epochs, steps, self.algorithm.num_updates)
+        return self._epoch_sampler.epochs(unrolls, size, epochs, steps, self.algorithm.num_updates)
 
     def _replayed(self, algorithm: OffPolicyAlgorithm) -> Iterable[Sequence[Group]]:
         plan, replay, first = self.plan, self._collector.replay, algorithm.num_updates
         assert replay is not None
+        assert self._replay_sampler is not None
         warm_up = plan.initial_collect_steps / self.environment.total_slots
-        if replay.steps < max(warm_up, plan.mini_batch_length):
+        if replay.steps < max(warm_up, plan.sequence_length):
             return []
         updates = range(first, first + plan.num_updates_per_train_iter)
-        returns = algorithm.n_step, algorithm.gamma
-        return self._sampler.uniform(replay, plan.mini_batch_size, updates, *returns)
+        beta = value_at(plan.priority_replay_beta, algorithm.progress)
+        n_step = 1 if learns_from_sequences(algorithm) else algorithm.n_step
+        return self._replay_sampler.minibatches(updates, n_step, algorithm.gamma, beta)
 
     # Starting, saving and ending.
 
@@ -206,6 +228,8 @@ class Engine:
         columns["open_return"] = returns.expand(len(self.environment.slots)).tolist()
         if self._collector.replay:
             columns["replay"] = self._collector.replay.state_dict()
+        if self._replay_sampler and self._replay_sampler.priorities:
+            columns["priorities"] = self._replay_sampler.priorities.state_dict()
         return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
     def distribute(self) -> None:
@@ -222,9 +246,26 @@ class Engine:
         plan, environment, collector = self.plan, self.environment, self._collector
         if not plan.replay_buffer_length:
             return
-        sizes = plan.replay_buffer_length, plan.mini_batch_length
-        collector.replay = open_replay(environment, collector.rollout.time_step.observation, *sizes)
+        sizes = plan.replay_buffer_length, plan.sequence_length
+        observation = collector.rollout.time_step.observation
+        collector.replay = replay = open_replay(environment, observation, *sizes)
         if slots:
-            collector.replay.load_state_dict([slot["replay"] for slot in slots], self.restarted)
-        opened_at = environment.steps - collector.replay.steps
-        collector.random_steps = opened_at + plan.initial_collect_steps / environment.total_slots
+            replay.load_state_dict([slot["replay"] for slot in slots], self.restarted)
+        self._set_warm_up()
+        priorities = hindsight = None
+        if plan.priority_replay:
+            settings = plan.sequence_length, plan.priority_replay_alpha, plan.priority_replay_eps
+            priorities = Priorities(replay, environment.slots, environment.total_slots, *settings)
+            if slots and "priorities" in slots[0]:
+                priorities.load_state_dict([slot["priorities"] for slot in slots])
+        if plan.her_proportion:
+            hindsight = Hindsight(environment, replay, plan.her_proportion)
+        shape = plan.mini_batch_size, plan.sequence_length, plan.burn_in_length
+        parts = priorities, hindsight, self.summaries.add
+        self._replay_sampler = ReplaySampler(*self._sampling, replay, *shape, *parts)
+
+    def _set_warm_up(self) -> None:
+        """Actions are random until replay has had `initial_collect_steps`."""
+        collector, environment = self._collector, self.environment
+        missing = self.plan.initial_collect_steps / environment.total_slots
+        collector.random_steps = environment.steps - cast(Replay, collector.replay).steps + missing

@@ -80,7 +80,7 @@ class Execution:
         self._algorithm, self._plan, self._summaries = algorithm, plan, summaries
         self._recorded: dict[str, Recorded] = {}
         is_off_policy = isinstance(algorithm, OffPolicyAlgorithm)
-        steps = (*_STEPS, "preprocess_experience") if is_off_policy else _STEPS
+        steps = (*_STEPS, "preprocess_experience", "calc_priority") if is_off_policy else _STEPS
         self._obstacle = find_obstacle(algorithm, steps) or lacking("recording")
         self.is_marked = self._obstacle is None
         # A step that could be recorded computes in the same way when it is not.
@@ -164,7 +164,10 @@ class Execution:
             is_native = self.is_native and kind in self._native_parts
             options = self._algorithm, self._plan.compile, run_alone, is_native, self.around_kernels
             keys = self._plan.exact_blocks or 1
-            recorded = self._recorded[kind] = Recorded(name, with_summaries, *options, keys)
+            forgets = self._plan.priority_replay  # by which a worker's share takes many sizes
+            recorded = self._recorded[kind] = Recorded(
+                name, with_summaries, *options, keys, forgets
+            )
 
         def in_block(call: Call, argument: Any) -> Any:
             with context(noise=call.noise):

@@ -9,9 +9,21 @@ from alf_ddp.algorithms.base import (
     OnPolicyAlgorithm,
     learns_through_unroll,
 )
+from alf_ddp.algorithms.temporal_difference import learns_from_sequences
 from alf_ddp.data.rollout import is_empty
 from alf_ddp.errors import InputError
 from alf_ddp.networks.encoding import Encoder
+from alf_ddp.optim.schedules import Schedule
+
+# Each with its default.
+_OF_REPLAY = {
+    "replay_buffer_length": None,
+    "initial_collect_steps": 0,
+    "burn_in_length": 0,
+    "priority_replay": False,
+    "her_proportion": 0,
+    "demonstrations": None,
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +41,13 @@ class Plan:
     num_updates_per_train_iter: int = 0
     replay_buffer_length: int = 0
     initial_collect_steps: int
+    burn_in_length: int
+    priority_replay: bool
+    priority_replay_alpha: float
+    priority_replay_beta: float | Schedule
+    priority_replay_eps: float
+    her_proportion: float
+    demonstrations: str | None = None
     exact_blocks: int
     partition_optimizer: bool
     reduce_scatter_gradients: bool
@@ -42,6 +61,11 @@ class Plan:
     batch_sizes_from: str | None = None
     base_batch: int = 0
     replayed_sizes: tuple[BatchSize, ...] = ()
+
+    @property
+    def sequence_length(self) -> int:
+        """Of those that are drawn from replay."""
+        return self.burn_in_length + self.mini_batch_length
 
 
 def complete(given: Plan, algorithm: Algorithm, slots: int) -> Plan:
@@ -67,10 +91,9 @@ def complete(given: Plan, algorithm: Algorithm, slots: int) -> Plan:
 
 def _with_minibatches(plan: Plan, algorithm: Algorithm, slots: int) -> Plan:
     length, capacity = plan.mini_batch_length, 0
-    of_replay = "replay_buffer_length", "initial_collect_steps"
     if learns_through_unroll(algorithm):
         of_minibatches = "mini_batch_size", "mini_batch_length", "num_updates_per_train_iter"
-        _refuse_unread(plan, algorithm, *of_minibatches, *of_replay)
+        _refuse_unread(plan, algorithm, *of_minibatches, *_OF_REPLAY)
         return plan
     if isinstance(algorithm, OnPolicyAlgorithm):
         length = length or (1 if is_empty(algorithm.initial_state(1)) else plan.unroll_length)
@@ -79,14 +102,17 @@ def _with_minibatches(plan: Plan, algorithm: Algorithm, slots: int) -> Plan:
                 f"TrainerConfig.mini_batch_length is {length}, which does not divide the "
                 f"unroll_length of {plan.unroll_length}. Choose one that does."
             )
-        _refuse_unread(plan, algorithm, *of_replay)
+        _refuse_unread(plan, algorithm, *_OF_REPLAY)
     elif isinstance(algorithm, OffPolicyAlgorithm):
-        length, capacity = length or 1, plan.replay_buffer_length or 100_000
-        if capacity < slots * length:
+        length = length or (16 if learns_from_sequences(algorithm) else 1)
+        capacity = plan.replay_buffer_length or 100_000
+        if is_empty(algorithm.initial_state(1)):
+            plan = replace(plan, burn_in_length=0)
+        if capacity < slots * (needed := plan.burn_in_length + length):
             raise InputError(
                 f"TrainerConfig.replay_buffer_length is {capacity}, a total over {slots} "
-                f"environments that each need room for {length}. Raise it to at least "
-                f"{slots * length}."
+                f"environments that each need room for {needed}. Raise it to at least "
+                f"{slots * needed}."
             )
     else:
         name = type(algorithm).__name__
@@ -102,9 +128,7 @@ def _with_minibatches(plan: Plan, algorithm: Algorithm, slots: int) -> Plan:
 
 def _refuse_unread(plan: Plan, algorithm: Algorithm, *names: str) -> None:
     defaults = [
-        f"TrainerConfig.{name} = {0 if name == 'initial_collect_steps' else None}"
-        for name in names
-        if getattr(plan, name)
+        f"TrainerConfig.{name} = {_OF_REPLAY.get(name)}" for name in names if getattr(plan, name)
     ]
     if defaults:
         raise InputError(

@@ -2,8 +2,6 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from functools import partial
-from operator import itemgetter
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -14,21 +12,19 @@ from alf_ddp.algorithms.base import (
     OffPolicyAlgorithm,
     OnPolicyAlgorithm,
     context,
-    initial_state,
     learns_through_unroll,
 )
-from alf_ddp.data.records import LossInfo, Transitions, split_steps, stack_steps
-from alf_ddp.data.rollout import is_empty, restarted
+from alf_ddp.data.records import LossInfo
 from alf_ddp.data.samplers import Group
 from alf_ddp.distributed import global_mean_loss, no_sync
 from alf_ddp.distributed.blocks import Blocks
 from alf_ddp.distributed.collectives import all_gather, world_size
 from alf_ddp.distributed.decorator import average_gradients
 from alf_ddp.distributed.ordered_sum import Gradient, flattened, ordered_gradient_sum
-from alf_ddp.distributed.statistics import as_padding
 from alf_ddp.distributed.summaries import Entry, Summaries, entry
 from alf_ddp.engine.batch_growth import BatchGrowth
 from alf_ddp.engine.execution import Call, Execution
+from alf_ddp.engine.minibatch import after_train_steps, preprocessed, sequence_priority
 from alf_ddp.engine.plan import Plan
 from alf_ddp.errors import InputError, NotFinite
 from alf_ddp.nesting import map_tensors
@@ -48,6 +44,7 @@ class _Result(NamedTuple):
         flat: `gradient` in one piece, in exact mode.
         size: how many entries count, if the algorithm gives a mask.
         terms: the summaries of the loss.
+        priority: `[B]`, of each sequence, with prioritized replay.
     """
 
     info: LossInfo
@@ -56,6 +53,7 @@ class _Result(NamedTuple):
     flat: Any
     size: Tensor | None
     terms: tuple[Entry, ...]
+    priority: Tensor | None
 
 
 class Update:
@@ -90,12 +88,17 @@ class Update:
         """
         participants = self._blocks.total or world_size()
         in_halves = bool(self._growth.noise_scale) and parts * participants == 1
-        calls = [Call(x.noise, x.batch, (x.is_padding, x.entries, in_halves)) for x in groups]
+        calls = [
+            Call(x.noise, (x.batch, x.weights), (x.is_padding, x.entries, in_halves))
+            for x in groups
+        ]
         results: list[_Result] = self._wrapped_differentiate(calls)
         if self._may_stop and self._should_stop(groups, results):
             return False
-        for result in results:
+        for group, result in zip(groups, results, strict=True):
             self._summaries.add_entries(result.terms)
+            if group.priorities is not None:
+                group.priorities.append(cast(Tensor, result.priority).clone())
         entries = groups[0].entries
         counted = self._count(entries, results)
         if self._growth.noise_scale:
@@ -116,13 +119,13 @@ class Update:
 
     # 1. The gradients of one group. This part leaves all as it was, so it can be recorded.
 
-    def _differentiate(self, batch: Any, is_padding: bool, entries: int, halves: bool) -> _Result:
-        algorithm = self._algorithm
+    def _differentiate(self, rows: Any, is_padding: bool, entries: int, halves: bool) -> _Result:
+        algorithm, (batch, weights) = self._algorithm, rows
         with no_sync(algorithm):  # the gradient stays with this worker until the exchange
             if isinstance(algorithm, OffPolicyAlgorithm):
-                batch = _preprocessed(algorithm, batch, is_padding)
+                batch = preprocessed(algorithm, batch, is_padding)
             if self._runs_train_step:
-                batch = batch._replace(info=train_steps(algorithm, batch))
+                batch = after_train_steps(algorithm, batch, self._plan.burn_in_length)
             info = algorithm.calc_loss(batch)
         if not isinstance(info, LossInfo) or info.loss.shape != batch.done.shape:
             raise InputError(
@@ -133,18 +136,20 @@ class Update:
         is_masked = info.mask is not None
         if is_padding:
             info = info._replace(mask=torch.zeros_like(batch.done))
+        weighted = info.loss if weights is None else info.loss * weights
         first_half: Gradient = ()
         if halves:
             first = slice(None), slice(info.loss.shape[1] // 2)
-            loss = global_mean_loss(info.loss[first], _counted(info)[first], entries)
+            loss = global_mean_loss(weighted[first], _counted(info)[first], entries)
             first_half = self._gradient_of(loss, keeps_graph=True)
-        gradient = self._gradient_of(global_mean_loss(info.loss, info.mask, entries))
+        gradient = self._gradient_of(global_mean_loss(weighted, info.mask, entries))
         info = map_tensors(Tensor.detach, info)
         size = _counted(info).sum() if is_masked else None
         flat = flattened(gradient, self._parameters) if self._blocks.total else None
         if flat is not None and not self._growth.noise_scale:
             gradient = ()  # so that the blocks need no memory of their own for it
-        return _Result(info, gradient, first_half, flat, size, _terms(info))
+        priority = None if weights is None else sequence_priority(algorithm, batch, info)
+        return _Result(info, gradient, first_half, flat, size, _terms(info), priority)
 
     def _gradient_of(self, loss: Tensor, keeps_graph: bool = False) -> Gradient:
         parameters = self._parameters
@@ -224,41 +229,6 @@ class Update:
             raise NotFinite(f"{_blamed_terms(mine) or error} is not finite") from None
         object.__setattr__(algorithm, "num_updates", algorithm.num_updates + 1)  # torch's is slow
         algorithm.after_update()
-
-
-def train_steps(algorithm: Algorithm, batch: Any) -> Any:
-    """The `info` of `train_step`, `[T, B, ...]`. Without a state, one call takes all steps."""
-    length, size = batch.done.shape
-    if is_empty(batch.state):
-        rows = map_tensors(partial(Tensor.flatten, start_dim=0, end_dim=1), batch)
-        return split_steps(algorithm.train_step(rows, batch.state).info, length, size)
-    steps = [map_tensors(itemgetter(t), batch) for t in range(length)]
-    first_state, state, infos = initial_state(algorithm, size), steps[0].state, []
-    for rows in steps:
-        _, state, info = algorithm.train_step(rows, state)
-        state = restarted(state, first_state, rows.done)
-        infos.append(info)
-    return stack_steps(infos)
-
-
-def _preprocessed(
-    algorithm: OffPolicyAlgorithm, batch: Transitions, is_padding: bool
-) -> Transitions:
-    """Replay holds raw values, so that old steps get today's normalization."""
-    normalizers = algorithm.normalizers
-    batch = batch._replace(
-        observation=normalizers.observation(batch.observation),
-        next_observation=normalizers.observation(batch.next_observation),
-        reward=normalizers.reward(batch.reward),
-    )
-    with as_padding(is_padding), torch.no_grad():
-        batch = algorithm.preprocess_experience(batch)
-    if not isinstance(batch, Transitions):
-        raise InputError(
-            f"{type(algorithm).__name__}.preprocess_experience returned a {type(batch).__name__}. "
-            "It must return the Transitions that it is given, changed with _replace."
-        )
-    return batch
 
 
 def _by_backward(loss: Tensor, grad_output: Tensor, parameters: Sequence[Tensor]) -> Gradient:

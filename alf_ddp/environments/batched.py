@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -16,7 +16,21 @@ from alf_ddp.distributed.stopwatch import ENVIRONMENT, stopwatch
 from alf_ddp.environments import boundary
 from alf_ddp.environments.boundary import Misfit
 from alf_ddp.environments.environment import Environment
-from alf_ddp.environments.nests import Path, build_nest, leaf_at, leaves, part_name
+from alf_ddp.environments.masks import (
+    NO_LEGAL_ACTION,
+    MaskArranger,
+    MaskLayout,
+    MaskSource,
+    mention_unused_mask,
+)
+from alf_ddp.environments.nests import (
+    MaskedObservation,
+    Path,
+    build_nest,
+    leaf_at,
+    leaves,
+    part_name,
+)
 from alf_ddp.environments.recipe import EnvironmentRecipe
 from alf_ddp.environments.slots import Episode, MethodCall
 from alf_ddp.environments.time_step import TimeStep
@@ -35,9 +49,10 @@ def open_environment(recipe: EnvironmentRecipe, *args: Any, **options: Any) -> E
 class BatchedEnvironment(Environment):
     """Nothing in a step waits for the device. Episodes are counted when they are asked for."""
 
-    def _open(self, seed: int, **_: Any) -> None:
+    def _open(self, seed: int, **options: Any) -> None:
         recipe, size = self._recipe, len(self.slots)
         assert recipe.env_load_fn is not None
+        self._is_training = options["evaluation"] is None
         name = () if recipe.env_name is None else (recipe.env_name,)
         options = {"num_envs": size, "device": self.device, **recipe.env_kwargs}
         self._env = recipe.env_load_fn(*name, **options)
@@ -54,8 +69,13 @@ class BatchedEnvironment(Environment):
                 "step that ends an episode: AutoresetMode.SAME_STEP."
             )
         boundary.check_spaces(self._env, *_INTERFACE[:2])
-        self.observation_space = self._env.single_observation_space
+        self.observation_space = self._own_space = self._env.single_observation_space
         self.action_space = space = self._env.single_action_space
+        self._layout = MaskLayout(space) if recipe.action_mask else None
+        if self._layout:
+            self.observation_space = self._layout.beside(self._own_space)
+            self._mask_source = MaskSource(self._env, self._own_space)
+            self._arrange = MaskArranger(self._layout).to(self.device)
         self.frame_stack, self._seed = 1, seed
         self._action_dtype = torch.from_numpy(np.zeros(0, space.dtype)).dtype
         names = ("low", "high") if isinstance(space, spaces.Box) else ("start",)
@@ -71,8 +91,10 @@ class BatchedEnvironment(Environment):
 
     def reset(self) -> TimeStep:
         seeds = [derive_seed(self._seed, "batch", slot, self.steps, bits=31) for slot in self.slots]
-        observation, _ = self._env.reset(seed=seeds[0], options={"slot_seeds": seeds})
-        self._observation = self._observed(observation)
+        observation, info = self._env.reset(seed=seeds[0], options={"slot_seeds": seeds})
+        if self._is_training and self.slots[0] == self.steps == 0:
+            mention_unused_mask(self._env, self.observation_space, info)
+        self._observation = self._observed(observation, info)
         self._refuse(fetch(self._faults(self._observation)), self._observation)
         no = torch.zeros(len(self.slots), dtype=torch.bool, device=self.device)
         return TimeStep(self._observation, no.to(self.dtype), no, no, ~no, self._observation)
@@ -96,7 +118,8 @@ class BatchedEnvironment(Environment):
             result = self._env.step(action.to(self._action_dtype))
         if len(result) != 5:
             raise InputError(f"The environment's step gives no five values. {boundary.STEP_FORM}")
-        observation, info = self._observed(result[0], is_step=True), result[4] or {}
+        info = result[4] or {}
+        observation = self._observed(result[0], info, is_step=True)
         reward, terminated, truncated = map(self._per_slot, result[1:4])
         terminated, truncated, reward = terminated.bool(), truncated.bool(), reward.to(self.dtype)
         done = terminated | truncated
@@ -107,7 +130,7 @@ class BatchedEnvironment(Environment):
         # Where the simulator does not say how an episode ended, the step before is the nearest.
         final, self._observation = self._observation, observation
         if "final_obs" in info:
-            final = self._observed(info["final_obs"], is_step=True)
+            final = self._observed(info["final_obs"], info, is_step=True, is_final=True)
         elif not self._states_its_mode:
             raise InputError(
                 "The batched environment states no autoreset_mode, which to Gymnasium means that "
@@ -122,11 +145,9 @@ class BatchedEnvironment(Environment):
         self._count_step()
         facts = [reward, done, faults, *(self._reported(info, k) for k in self._recipe.info_keys)]
         self._log.append((self.env_steps, torch.stack([each.double() for each in facts])))
-        if (limit := self._recipe.reward_clip) is not None:
-            reward = reward.clamp(-limit, limit)
         self._latest = TimeStep(
             observation=observation,
-            reward=reward * self._recipe.reward_scale,
+            reward=self.learned_reward(reward),
             terminated=terminated,
             truncated=truncated & ~terminated,
             is_first=done,
@@ -167,7 +188,7 @@ class BatchedEnvironment(Environment):
     def _layers(self) -> list[Any]:
         return [self._env, getattr(self._env, "unwrapped", self._env)]
 
-    def _observed(self, nest: Any, is_step: bool = False) -> Any:
+    def _observed(self, nest: Any, info: Any, is_step: bool = False, is_final: bool = False) -> Any:
         """In the order and the types of the space, whatever those of the simulator's dicts."""
 
         def part(path: Path, space: spaces.Space[Any]) -> Tensor:
@@ -183,13 +204,33 @@ class BatchedEnvironment(Environment):
             return values.reshape(-1, *shape).to(self.dtype if is_float else None)
 
         try:
-            return build_nest(self.observation_space, part)
+            own = build_nest(self._own_space, part)
+            return MaskedObservation(own, self._mask(own, info, is_final)) if self._layout else own
         except Misfit as misfit:
             step = int(self._lengths[0]) + len(self._log) + is_step
             raise boundary.refusal(misfit, self.slots[0], step) from None
 
+    def _mask(self, observation: Any, info: Any, is_final: bool) -> Tensor:
+        """An episode's last mask allows everything if it is unknown, or allows nothing."""
+        everything = self._arrange.exists.expand(len(self.slots), *self._arrange.exists.shape)
+        if is_final and not self._mask_source.is_observed:
+            return everything
+        given = self._mask_source.read(observation, info)
+        parts = [self._taken(x) for x in (given if isinstance(given, tuple) else [given])]
+        size = cast(MaskLayout, self._layout).size
+        if (
+            any(x.dim() < 2 for x in parts)
+            or sum(map(Tensor.numel, parts)) != len(everything) * size
+        ):
+            raise Misfit(f"the action mask must have the shape {(len(everything), size)}")
+        mask = self._arrange(tuple(parts))
+        return mask.where(mask.any(-1, keepdim=True), everything) if is_final else mask
+
     def _faults(self, *observations: Any, reward: Tensor | None = None) -> Tensor:
-        """`[B]`: 0, or which part has values that cannot be right, from 1. The reward is last."""
+        """`[B]`: 0, or which part has values that cannot be right, from 1. The reward is last.
+
+        An action mask is the last part, and is wrong if it allows nothing.
+        """
         faults = torch.zeros(len(self.slots), dtype=torch.long, device=self.device)
         if reward is not None:
             faults.masked_fill_(~reward.isfinite(), len(self._parts) + 1)
@@ -197,6 +238,8 @@ class BatchedEnvironment(Environment):
             for values in (leaf_at(each, path) for each in observations):
                 if limits := self._ranges.get(path):
                     wrong = values.long().clamp(*limits) != values
+                elif self._layout and number == len(self._parts):
+                    wrong = ~values.any(-1)
                 elif values.is_floating_point():
                     wrong = ~values.isfinite()
                 else:
@@ -211,6 +254,8 @@ class BatchedEnvironment(Environment):
         for row in faults.nonzero()[0][:1].tolist():
             name = [*map(part_name, self._parts), "the reward"][int(faults[row]) - 1]
             try:
+                if self._layout and faults[row] == len(self._parts):
+                    raise Misfit(NO_LEGAL_ACTION)
                 for each in observations:
                     one = map_tensors(lambda x, row=row: fetch(x[row]), each)  # type: ignore[misc]
                     boundary.clean_observation(one, self.observation_space)

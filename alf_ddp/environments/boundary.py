@@ -36,12 +36,19 @@ def refusal(misfit: Misfit, slot: int, step: int) -> InputError:
     )
 
 
+def checked_reset(result: Any) -> tuple[Any, Any]:
+    is_pair = isinstance(result, tuple | list) and len(result) == 2
+    if not (is_pair and isinstance(result[1], Mapping | None)):
+        raise InputError(f"The environment's reset gives no info. {RESET_FORM}")
+    return result[0], result[1] or {}
+
+
 def check_spaces(env: object, *names: str) -> None:
     """`names` are those of its observation space and its action space."""
     for name in names:
         if not isinstance(space := getattr(env, name, None), Space):
             raise InputError(
-                f"The environment's {name} is {_shown(space)}; it must be one of gymnasium.spaces."
+                f"The environment's {name} is {shown(space)}; it must be one of gymnasium.spaces."
             )
     observation_space, action_space = (getattr(env, name) for name in names)
     if 0 in (action_space.shape or ()):
@@ -137,7 +144,7 @@ def part_at(observation: Any, path: Path, space: Space[Any]) -> Any:
         kind = "the keys " if isinstance(observation, Mapping) else ""
         raise Misfit(
             f"{part_name(path)} is missing: it is declared as {_declared(space)}, and the "
-            f"observation came with {kind}{_shown(came)}"
+            f"observation came with {kind}{shown(came)}"
         ) from None
 
 
@@ -162,21 +169,21 @@ def clean_values(value: Any, space: Space[Any], path: Path) -> NDArray[Any]:
         problem = "is not finite" if array.dtype.kind == "f" else "is out of range"
     raise Misfit(
         f"{part_name(path)} {problem}: it is declared as {_declared(space)}, and came as "
-        f"{_shown(value)}"
+        f"{shown(value)}"
     )
 
 
 def clean_reward(reward: Any) -> float:
     number = as_number(reward)
     if number is None or not math.isfinite(number):
-        raise Misfit(f"the reward must be one finite number, and came as {_shown(reward)}")
+        raise Misfit(f"the reward must be one finite number, and came as {shown(reward)}")
     return number
 
 
 def clean_flag(name: str, flag: Any) -> bool:
     number = 0 if flag is None else as_number(flag)
     if number is None or math.isnan(number):
-        raise Misfit(f"{name} must be True or False, and came as {_shown(flag)}")
+        raise Misfit(f"{name} must be True or False, and came as {shown(flag)}")
     return bool(number)
 
 
@@ -214,7 +221,7 @@ def _declared(space: Space[Any]) -> str:
     return _one_line(str(space))
 
 
-def _shown(value: Any) -> str:
+def shown(value: Any) -> str:
     if isinstance(value, np.ndarray):
         odd: Any = value[~np.isfinite(value)] if value.dtype.kind == "f" and value.size > 8 else []
         text = f"an array with {odd[0]}" if len(odd) else np.array2string(value, threshold=8)

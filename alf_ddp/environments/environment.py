@@ -16,7 +16,14 @@ from torch import Tensor
 from alf_ddp.distributed.stopwatch import ENVIRONMENT, stopwatch
 from alf_ddp.environments.overlapped_slots import OverlappedSlots
 from alf_ddp.environments.recipe import EnvironmentRecipe, is_native_atari, open_slots
-from alf_ddp.environments.slots import CallableSlots, Episode, MethodCall, Slots, Transition
+from alf_ddp.environments.slots import (
+    CallableSlots,
+    Episode,
+    MethodCall,
+    Question,
+    Slots,
+    Transition,
+)
 from alf_ddp.environments.time_step import TimeStep, map_fields
 from alf_ddp.environments.wrapper_state import State
 from alf_ddp.errors import InputError
@@ -95,13 +102,36 @@ class Environment:
         self.calls.append(call)
         return results
 
+    def ask(self, questions: Sequence[Question | None]) -> list[Any]:
+        """Each slot's environment's answer to its own question. A resume does not repeat these."""
+        return self._callable_backend().ask(questions)
+
+    def learned_reward(self, reward: Any) -> Any:
+        """An array or a tensor of raw rewards, clipped and scaled."""
+        if (limit := self._recipe.reward_clip) is not None:
+            reward = reward.clip(-limit, limit)
+        return reward * self._recipe.reward_scale
+
+    def as_time_step(self, result: Transition) -> TimeStep:
+        """In the CPU's memory."""
+        observation = self._to_tensors(result.observation)
+        following = result.next_observation
+        return TimeStep(
+            observation=observation,
+            reward=self._to_tensor(self.learned_reward(result.reward)),
+            terminated=torch.from_numpy(result.terminated),
+            truncated=torch.from_numpy(result.truncated & ~result.terminated),
+            is_first=torch.from_numpy(result.terminated | result.truncated),
+            next_observation=observation if following is None else self._to_tensors(following),
+        )
+
     def step(self, action: Tensor) -> TimeStep:
         """Takes `action`, `[B, ...]`. Discrete actions count from 0; boxes are clipped."""
         actions = self._to_valid(fetch(action))
         phase = stopwatch.switch(ENVIRONMENT)
         self._latest = self._on_host(self._backend.step(actions))
         self._count_step()
-        time_step = self._on_device(self._latest)
+        time_step = self.on_device(self._latest)
         stopwatch.switch(phase)
         return time_step
 
@@ -113,7 +143,7 @@ class Environment:
         """Waits for the half that was started first."""
         phase = stopwatch.switch(ENVIRONMENT)
         self._halves_on_host.append(self._on_host(self._overlapped.finish()))
-        time_step = self._on_device(self._halves_on_host[-1])
+        time_step = self.on_device(self._halves_on_host[-1])
         stopwatch.switch(phase)
         return time_step
 
@@ -154,26 +184,14 @@ class Environment:
     def _first_step(self, observation: Any) -> TimeStep:
         observation = self._to_tensors(observation)
         no = torch.zeros(len(self.slots), dtype=torch.bool)
-        return self._on_device(TimeStep(observation, no.to(self.dtype), no, no, ~no, observation))
+        return self.on_device(TimeStep(observation, no.to(self.dtype), no, no, ~no, observation))
 
     def _on_host(self, result: Transition) -> TimeStep:
         if result.episodes:
             self._episodes += [(self.env_steps + self.total_slots, x) for x in result.episodes]
-        reward = result.reward
-        if (limit := self._recipe.reward_clip) is not None:
-            reward = reward.clip(-limit, limit)
-        observation = self._to_tensors(result.observation)
-        following = result.next_observation
-        return TimeStep(
-            observation=observation,
-            reward=self._to_tensor(reward * self._recipe.reward_scale),
-            terminated=torch.from_numpy(result.terminated),
-            truncated=torch.from_numpy(result.truncated & ~result.terminated),
-            is_first=torch.from_numpy(result.terminated | result.truncated),
-            next_observation=observation if following is None else self._to_tensors(following),
-        )
+        return self.as_time_step(result)
 
-    def _on_device(self, time_step: TimeStep) -> TimeStep:
+    def on_device(self, time_step: TimeStep) -> TimeStep:
         """Pixels travel as `uint8`, and only once."""
         if self._is_on_host:
             return time_step

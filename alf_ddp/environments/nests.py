@@ -1,7 +1,8 @@
 """Spaces whose members are nested in `Dict` and `Tuple`, and the values that belong to them."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from enum import IntEnum
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,8 +11,54 @@ from gymnasium import Space, spaces
 Path = tuple[Any, ...]  # the keys that lead to a leaf
 
 
+class MaskedObservation(NamedTuple):
+    """What an algorithm observes with `create_environment.action_mask`.
+
+    Attributes:
+        observation: the environment's own.
+        action_mask: which actions are legal, `[B, A]`. For `MultiDiscrete` it is `[B, ..., A]`,
+            with a row for each entry, filled up with False to the longest.
+    """
+
+    observation: Any
+    action_mask: Any
+
+
+class MaskedSpace(spaces.Tuple):
+    """That of a `MaskedObservation`."""
+
+
+class _Side(IntEnum):
+    """The keys of a `MaskedSpace`, which messages leave out."""
+
+    OBSERVATION, MASK = range(2)
+
+
+def own_space(space: Space[Any]) -> Any:
+    """The environment's own observation space."""
+    return space[0] if isinstance(space, MaskedSpace) else space
+
+
+def in_place_of_own(space: Space[Any], own: Space[Any]) -> Space[Any]:
+    """`own`, with any mask that `space` has."""
+    return MaskedSpace((own, space[1])) if isinstance(space, MaskedSpace) else own
+
+
+def own_path(space: Space[Any], *keys: Any) -> Path:
+    """The path in `space` to a part of the environment's own observation."""
+    return (_Side.OBSERVATION, *keys) if isinstance(space, MaskedSpace) else keys
+
+
+def split_mask(observation: Any) -> tuple[Any, Any]:
+    """The environment's own observation, and the action mask or None."""
+    return observation if isinstance(observation, MaskedObservation) else (observation, None)
+
+
 def leaves(space: Space[Any], path: Path = ()) -> Iterator[tuple[Path, Space[Any]]]:
-    if isinstance(space, spaces.Dict | spaces.Tuple):
+    if isinstance(space, MaskedSpace):
+        for side in _Side:
+            yield from leaves(space[side], (*path, side))
+    elif isinstance(space, spaces.Dict | spaces.Tuple):
         members = space.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
         for key, member in members:
             yield from leaves(member, (*path, key))
@@ -21,7 +68,7 @@ def leaves(space: Space[Any], path: Path = ()) -> Iterator[tuple[Path, Space[Any
 
 def part_name(path: Path) -> str:
     """For messages: `observation['camera']`."""
-    return "observation" + "".join(f"[{key!r}]" for key in path)
+    return "observation" + "".join(f"[{key!r}]" for key in path if type(key) is not _Side)
 
 
 def leaf_at(nest: Any, path: Path) -> Any:
@@ -36,6 +83,8 @@ def build_nest(
     """Dicts and tuples in the shape of `space`, filled in the order of `leaves`."""
     if isinstance(space, spaces.Dict):
         return {key: build_nest(member, make_leaf, (*path, key)) for key, member in space.items()}
+    if isinstance(space, MaskedSpace):
+        return MaskedObservation(*(build_nest(space[x], make_leaf, (*path, x)) for x in _Side))
     if isinstance(space, spaces.Tuple):
         return tuple(build_nest(m, make_leaf, (*path, i)) for i, m in enumerate(space.spaces))
     return make_leaf(path, space)

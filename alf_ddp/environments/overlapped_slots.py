@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from alf_ddp.environments.slots import (
     MethodCall,
+    Question,
     Slots,
     Transition,
     joined_arrays,
@@ -47,6 +48,9 @@ class OverlappedSlots:
     def call(self, call: MethodCall) -> list[Any]:
         return [result for half in self._halves for result in half.call(call)]
 
+    def ask(self, questions: Sequence[Question | None]) -> list[Any]:
+        return [answer for half, part in self._dealt(questions) for answer in half.ask(part)]
+
     def set_earlier_calls(self, calls: Sequence[MethodCall]) -> None:
         for half in self._halves:
             half.set_earlier_calls(calls)
@@ -64,5 +68,5 @@ class OverlappedSlots:
         for half in self._halves:
             half.close()
 
-    def _dealt(self, rows: Any) -> list[tuple[Slots, Any]]:
+    def _dealt(self, rows: Any) -> list[tuple[Any, Any]]:
         return list(zip(self._halves, (rows[: self._middle], rows[self._middle :]), strict=True))

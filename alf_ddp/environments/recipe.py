@@ -9,6 +9,7 @@ from alf_ddp.environments.atari_slots import AtariSlots, is_atari
 from alf_ddp.environments.exact_atari import ExactAtariSlots
 from alf_ddp.environments.gymnasium_slots import GymnasiumSlots
 from alf_ddp.environments.loaders import Env, as_gymnasium, find_spec, load_gymnasium
+from alf_ddp.environments.masks import WithMask
 from alf_ddp.environments.slots import Slots
 from alf_ddp.environments.subprocess_slots import SubprocessSlots
 from alf_ddp.environments.wrapper_state import State
@@ -31,6 +32,7 @@ class EnvironmentRecipe:
     slots_per_process: int
     overlap: bool = False
     batched: bool = False
+    action_mask: bool = False
 
 
 def create_environment(
@@ -45,6 +47,7 @@ def create_environment(
     slots_per_process: int = 0,
     overlap: bool = False,
     batched: bool = False,
+    action_mask: bool = False,
 ) -> EnvironmentRecipe:
     """Describes the environments of a run.
 
@@ -62,6 +65,8 @@ def create_environment(
         overlap: step half of a worker's slots in a thread while the networks act for the others.
         batched: `env_load_fn` also gets `num_envs` and `device`, and makes one vector environment
             that takes and returns tensors.
+        action_mask: choose only legal actions, as told by the observation's key `action_mask`, else
+            the method `action_masks()`, else `info["action_mask"]`.
     """
     if env_name is None and env_load_fn is None:
         raise InputError("No environment is chosen. Set create_environment.env_name.")
@@ -84,6 +89,7 @@ def create_environment(
         check_constructor("An entry of create_environment.wrappers", wrapper)
     check_flag("create_environment.overlap", overlap)
     check_flag("create_environment.batched", batched)
+    check_flag("create_environment.action_mask", action_mask)
     if batched and (env_load_fn is None or wrappers or slots_per_process or overlap):
         raise InputError(
             "create_environment.batched needs an env_load_fn, which does any wrapping. Give one, "
@@ -101,6 +107,7 @@ def create_environment(
         slots_per_process,
         overlap,
         batched,
+        action_mask,
     )
 
 
@@ -122,7 +129,7 @@ def open_slots(
         evaluation: None in training; else `Environment.wrapper_state` of the training.
     """
     if is_native_atari(recipe):
-        for name in ("wrappers", "info_keys", "slots_per_process"):
+        for name in ("wrappers", "info_keys", "slots_per_process", "action_mask"):
             if getattr(recipe, name):
                 raise InputError(
                     f"create_environment.{name} does not apply to Atari's native environment. "
@@ -138,7 +145,8 @@ def open_slots(
         name = () if recipe.env_name is None else (recipe.env_name,)
         return as_gymnasium((recipe.env_load_fn or load_gymnasium)(*name, **recipe.env_kwargs))
 
-    settings = recipe.wrappers, recipe.info_keys, seed, recipe.num_parallel_environments
+    wrappers = (*recipe.wrappers, WithMask) if recipe.action_mask else recipe.wrappers
+    settings = wrappers, recipe.info_keys, seed, recipe.num_parallel_environments
     open_here = partial(GymnasiumSlots, make_env, *settings, evaluation)
 
     def open_in_child(part: range) -> Slots:

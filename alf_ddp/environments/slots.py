@@ -14,6 +14,8 @@ from alf_ddp.torch_internals import tree_map
 
 _log = logging.getLogger(__name__)
 
+Question = Callable[[Any], Any]  # of an environment, which it leaves as it is; it can be pickled
+
 
 class Episode(NamedTuple):
     """A finished episode: its raw return, and the chosen keys of its last `info`."""
@@ -102,6 +104,9 @@ class CallableSlots(Slots, Protocol):
 
     def call(self, call: MethodCall) -> list[Any]:
         """Each slot's result."""
+
+    def ask(self, questions: Sequence[Question | None]) -> list[Any]:
+        """Each slot's answer to its own question, or None."""
 
     def set_earlier_calls(self, calls: Sequence[MethodCall]) -> None:
         """Has `restore` make these again, each at its place in the episodes."""

@@ -26,6 +26,7 @@ from alf_ddp.distributed.processes import (
 from alf_ddp.environments.global_state import GlobalState, serialize_with_gin
 from alf_ddp.environments.slots import (
     MethodCall,
+    Question,
     Slots,
     Transition,
     joined_arrays,
@@ -115,6 +116,10 @@ class SubprocessSlots:
 
     def call(self, call: MethodCall) -> list[Any]:
         return [result for part in self._ask_all("call", call) for result in part]
+
+    def ask(self, questions: Sequence[Question | None]) -> list[Any]:
+        self._deal("ask", questions)
+        return [answer for part in self._receive() for answer in part]
 
     def set_earlier_calls(self, calls: Sequence[MethodCall]) -> None:
         self._ask_all("set_earlier_calls", calls)

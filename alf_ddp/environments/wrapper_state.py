@@ -47,6 +47,11 @@ def layers(env: Any) -> Iterator[Any]:
         yield from layers(env.env)
 
 
+def find_method(env: Any, name: str) -> Any:
+    """That of the outermost layer that has it; None if none has."""
+    return next(filter(callable, (getattr(layer, name, None) for layer in layers(env))), None)
+
+
 def has_running_statistics(state: State) -> bool:
     """Whether a result of `for_evaluation` has those of a `NormalizeObservation`."""
     return any("obs_rms" in attributes for attributes in state.values())

@@ -2,6 +2,7 @@
 
 from alf_ddp.networks.actor import ActorDistributionNetwork
 from alf_ddp.networks.encoding import EncodingNetwork
+from alf_ddp.networks.masks import masked
 from alf_ddp.networks.value import CriticNetwork, QNetwork, ValueNetwork
 
 __all__ = [
@@ -10,4 +11,5 @@ __all__ = [
     "EncodingNetwork",
     "QNetwork",
     "ValueNetwork",
+    "masked",
 ]

@@ -9,18 +9,20 @@ from gymnasium import Space, spaces
 from torch import Tensor, nn
 from torch.distributions import Distribution, Independent, Normal
 
+from alf_ddp.environments.masks import MaskLayout
+from alf_ddp.environments.nests import split_mask
 from alf_ddp.errors import InputError, check_flag, check_positive
 from alf_ddp.networks.action_box import ActionBox, is_continuous
 from alf_ddp.networks.distributions import Categorical
 from alf_ddp.networks.encoding import Encoder
 from alf_ddp.networks.layers import ConvParams, initialized
+from alf_ddp.networks.masks import masked
 from alf_ddp.recording import recordable
 
 # Small, so that the policy starts uniform, or centred; not 0, which would stop its gradient.
 _OUTPUT_GAIN = 0.01
 _STD = 0.5
 _LOG_STD_RANGE = (-20, 2)
-_IMPOSSIBLE = -1e9  # a logit; minus infinity would make the entropy's gradient NaN
 
 
 @recordable(parts=False)
@@ -39,17 +41,16 @@ class _MultiCategoricalHead(nn.Module):
 
     def __init__(self, size: int, space: spaces.MultiDiscrete) -> None:
         super().__init__()
-        counts = torch.tensor(space.nvec, dtype=torch.long)
-        exists = torch.arange(int(counts.max())) < counts[..., None]
-        self.logits = initialized(nn.Linear(size, int(counts.sum())), _OUTPUT_GAIN)
+        layout = MaskLayout(space)
+        self.logits = initialized(nn.Linear(size, layout.size), _OUTPUT_GAIN)
         self.exists: Tensor
         self.columns: Tensor
-        self.register_buffer("exists", exists, persistent=False)
-        self.register_buffer("columns", exists.flatten().cumsum(0) - 1, persistent=False)
+        self.register_buffer("exists", torch.tensor(layout.exists), persistent=False)
+        self.register_buffer("columns", torch.tensor(layout.columns.ravel()), persistent=False)
 
     def forward(self, features: Tensor) -> Distribution:
         logits = self.logits(features).index_select(1, self.columns).unflatten(1, self.exists.shape)
-        choices = Categorical(torch.where(self.exists, logits, _IMPOSSIBLE))
+        choices = Categorical(masked(logits, self.exists))
         return Independent(choices, self.exists.dim() - 1, validate_args=False)
 
 
@@ -133,4 +134,4 @@ class ActorDistributionNetwork(nn.Module):
     def forward(self, observation: Any, state: Any = ()) -> tuple[Distribution, Any]:
         """Observations `[B, ...]` to a distribution with the batch shape `[B]`."""
         features, state = self.body(observation, state)
-        return self.head(features), state
+        return masked(self.head(features), split_mask(observation)[1]), state

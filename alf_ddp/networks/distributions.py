@@ -29,6 +29,17 @@ class Categorical(D.Categorical):
         return Categorical(self.logits.expand(*batch_shape, self.logits.shape[-1]))
 
 
+def epsilon_greedy(values: Tensor, epsilon: Any, action_mask: Tensor | None) -> Categorical:
+    """The best action by `values`, `[B, A]`, or with the chance `epsilon` any legal one."""
+    is_best = torch.zeros_like(values).scatter_(1, values.argmax(1, keepdim=True), 1)
+    if action_mask is None:
+        at_random = epsilon / values.shape[1]
+    else:
+        legal = action_mask.to(values.dtype)
+        at_random = epsilon * legal / legal.sum(1, keepdim=True)
+    return Categorical((at_random + (1 - epsilon) * is_best).log())
+
+
 def sample(distribution: D.Distribution, noise: Callable[[], Noise]) -> Tensor:
     """One sample `[B, ...]`. A continuous one is reparameterised: it carries gradients.
 

@@ -11,7 +11,7 @@ import torch
 from gymnasium import Space, spaces
 from torch import Tensor, nn
 
-from alf_ddp.environments.nests import leaf_at, leaves
+from alf_ddp.environments.nests import leaf_at, leaves, own_space, split_mask
 from alf_ddp.errors import InputError
 from alf_ddp.networks.layers import ConvParams, conv_stack, dense_stack, smallest_side
 from alf_ddp.networks.observation_format import Format, choose_formats
@@ -156,7 +156,7 @@ class Encoder(nn.Module):
         gru_hidden_size: int | None = None,
     ) -> None:
         super().__init__()
-        self._paths, parts = zip(*leaves(space), strict=True)
+        self._paths, parts = zip(*leaves(own_space(space)), strict=True)
         side = smallest_side(conv_layer_params) if conv_layer_params else None
         inputs = [
             _input_layer(part, chosen, conv_layer_params, activation)
@@ -181,7 +181,7 @@ class Encoder(nn.Module):
         return initial_state_of(self.core, batch_size)
 
     def forward(self, observation: Any, state: Any) -> tuple[Tensor, Any]:
-        like = self.like
+        like, observation = self.like, split_mask(observation)[0]
         if self.in_bfloat16:
             with torch.autocast(like.device.type, torch.bfloat16, cache_enabled=False):
                 features = self._features(observation, like.dtype).to(like.dtype)

@@ -10,7 +10,8 @@ from gymnasium import Space
 from torch import Tensor, nn
 
 from alf_ddp.environments import TimeStep
-from alf_ddp.environments.nests import build_nest, leaf_at, leaves
+from alf_ddp.environments.masks import KEY as MASK_KEY
+from alf_ddp.environments.nests import MaskedSpace, build_nest, leaf_at, leaves, own_path
 from alf_ddp.errors import InputError, NotFinite
 from alf_ddp.recording import recordable
 
@@ -93,10 +94,12 @@ class Normalizers(nn.Module):
         self._gamma = gamma
         floats = {}
         if observation_space is not None:
+            is_masked = isinstance(observation_space, MaskedSpace)
+            mask = own_path(observation_space, MASK_KEY) if is_masked else None
             floats = {
                 path: Moments(leaf.shape or ())
                 for path, leaf in leaves(observation_space)
-                if leaf.dtype is not None and np.issubdtype(leaf.dtype, np.floating)
+                if np.dtype(leaf.dtype).kind == "f" and path[:2] != mask
             }
             if not floats:
                 raise InputError(

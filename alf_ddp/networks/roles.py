@@ -9,11 +9,11 @@ from gymnasium import Space
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from alf_ddp.environments.nests import example_batch
+from alf_ddp.environments.nests import MaskedSpace, example_batch, own_space
 from alf_ddp.errors import InputError, check_constructor
+from alf_ddp.networks.masks import MaskedNetwork
 from alf_ddp.networks.recurrent import initial_state_of
 from alf_ddp.randomness import global_generators_kept
-from alf_ddp.torch_internals import tree_leaves
 
 Role = Literal["encoder", "actor", "value", "q", "critic"]
 
@@ -21,25 +21,17 @@ _ROWS = 3
 
 
 def make_network(
-    setting: str,
-    role: Role,
-    ctor: Callable[..., nn.Module],
-    *spaces: Space[Any],
-    may_be_recurrent: bool = False,
+    setting: str, role: Role, ctor: Callable[..., nn.Module], *spaces: Space[Any]
 ) -> Any:
-    """`ctor(*spaces)`. `setting` is the name under which the user chose `ctor`."""
+    """`ctor(*spaces)`, which need not know of action masks. The user chose it as `setting`."""
     check_constructor(setting, ctor)
-    network = ctor(*spaces)
+    own_spaces = own_space(spaces[0]), *spaces[1:]
+    network = ctor(*own_spaces)
     if not isinstance(network, nn.Module):
         raise InputError(f"{setting} made a {type(network).__name__}; it must make an nn.Module.")
-    state = initial_state_of(network, 1)
-    if not may_be_recurrent and any(isinstance(leaf, Tensor) for leaf in tree_leaves(state)):
-        raise InputError(
-            f"{setting} made a recurrent network, which this algorithm cannot train. Remove the "
-            "recurrent core, or use PPOAlgorithm or ActorCriticAlgorithm."
-        )
-    _check_output(setting, role, network, spaces)
-    return network
+    _check_output(setting, role, network, own_spaces)
+    is_masked = isinstance(spaces[0], MaskedSpace)
+    return MaskedNetwork(network, role, spaces[0]) if is_masked else network
 
 
 def _check_output(setting: str, role: Role, network: nn.Module, spaces: tuple[Any, ...]) -> None:

@@ -6,10 +6,12 @@ from typing import Any
 from gymnasium import Space, spaces
 from torch import Tensor, nn
 
+from alf_ddp.environments.nests import split_mask
 from alf_ddp.errors import InputError, check_flag
 from alf_ddp.networks.action_box import ActionBox, is_continuous
 from alf_ddp.networks.encoding import Encoder
 from alf_ddp.networks.layers import ConvParams, initialized
+from alf_ddp.networks.masks import masked
 from alf_ddp.recording import recordable
 
 _OUTPUT_GAIN = 0.1
@@ -53,6 +55,8 @@ class CriticNetwork(nn.Module):
         conv_layer_params: ConvParams | None = None,
         fc_layer_params: Sequence[int] | None = (64, 64),
         activation: str = "relu",
+        lstm_hidden_size: int | None = None,
+        gru_hidden_size: int | None = None,
     ) -> None:
         super().__init__()
         if not (isinstance(action_space, spaces.Box) and is_continuous(action_space)):
@@ -62,8 +66,12 @@ class CriticNetwork(nn.Module):
             )
         self.box = ActionBox(action_space)
         inputs = spaces.Tuple((observation_space, spaces.Box(-1, 1, (action_space.low.size,))))
-        self.body = Encoder(inputs, conv_layer_params, fc_layer_params, activation)
+        layers = conv_layer_params, fc_layer_params, activation
+        self.body = Encoder(inputs, *layers, lstm_hidden_size, gru_hidden_size)
         self.head = initialized(nn.Linear(self.body.size, 1), _OUTPUT_GAIN)
+
+    def initial_state(self, batch_size: int) -> Any:
+        return self.body.initial_state(batch_size)
 
     def forward(self, inputs: tuple[Any, Tensor], state: Any = ()) -> tuple[Tensor, Any]:
         """Observations and actions, each `[B, ...]`, to values `[B]`."""
@@ -88,6 +96,8 @@ class QNetwork(nn.Module):
         fc_layer_params: Sequence[int] | None = (64, 64),
         activation: str = "relu",
         dueling: bool = False,
+        lstm_hidden_size: int | None = None,
+        gru_hidden_size: int | None = None,
     ) -> None:
         super().__init__()
         check_flag("QNetwork.dueling", dueling)
@@ -96,9 +106,13 @@ class QNetwork(nn.Module):
                 f"QNetwork takes Discrete actions, not {action_space}. "
                 "For a Box, use CriticNetwork."
             )
-        self.body = Encoder(observation_space, conv_layer_params, fc_layer_params, activation)
+        layers = conv_layer_params, fc_layer_params, activation
+        self.body = Encoder(observation_space, *layers, lstm_hidden_size, gru_hidden_size)
         self.head = initialized(nn.Linear(self.body.size, int(action_space.n)), _OUTPUT_GAIN)
         self.value = initialized(nn.Linear(self.body.size, 1), _OUTPUT_GAIN) if dueling else None
+
+    def initial_state(self, batch_size: int) -> Any:
+        return self.body.initial_state(batch_size)
 
     def forward(self, observation: Any, state: Any = ()) -> tuple[Tensor, Any]:
         """Observations `[B, ...]` to values `[B, A]`."""
@@ -106,4 +120,4 @@ class QNetwork(nn.Module):
         values = self.head(features)
         if self.value is not None:
             values = self.value(features) + values - values.mean(1, keepdim=True)
-        return values, state
+        return masked(values, split_mask(observation)[1]), state

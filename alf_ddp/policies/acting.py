@@ -9,15 +9,23 @@ from torch import Tensor, nn
 
 from alf_ddp.algorithms.base import Algorithm, act, first_weight
 from alf_ddp.environments import TimeStep
+from alf_ddp.environments.masks import MaskArranger, MaskLayout
+from alf_ddp.environments.nests import MaskedObservation, MaskedSpace
 from alf_ddp.torch_internals import tree_leaves
 
 
 class Acting(nn.Module):
     """All of it is torch, so that what is exported is what `Policy.act` runs."""
 
-    def __init__(self, algorithm: Algorithm, action_space: Space[Any]) -> None:
+    def __init__(
+        self, algorithm: Algorithm, observation_space: Space[Any], action_space: Space[Any]
+    ) -> None:
         super().__init__()
         self.algorithm = algorithm
+        self.layout = (
+            MaskLayout(action_space) if isinstance(observation_space, MaskedSpace) else None
+        )
+        self.arrange = MaskArranger(self.layout) if self.layout else None
         self._clipped = isinstance(action_space, spaces.Box)
         self.low: Tensor
         self.high: Tensor
@@ -29,9 +37,20 @@ class Acting(nn.Module):
         self.register_buffer("like", first_weight(algorithm).new_empty(0), persistent=False)
 
     def forward(
-        self, observation: Any, state: Any, is_first: bool | Tensor = False, greedy: bool = True
+        self,
+        observation: Any,
+        mask: Any,
+        state: Any,
+        is_first: bool | Tensor = False,
+        greedy: bool = True,
     ) -> tuple[Tensor, Any]:
-        """Observations and state `[B, ...]` to actions and the next state. The reward is 0."""
+        """Observations and state `[B, ...]` to actions and the next state. The reward is 0.
+
+        Args:
+            observation, mask: as the environment gives them. The mask is None if there is none.
+        """
+        if self.arrange is not None:
+            observation = MaskedObservation(observation, self.arrange(mask))
         observation = self.algorithm.normalizers.observation(observation)
         reward = self.like.new_zeros(tree_leaves(observation)[0].shape[0])
         no = torch.zeros_like(reward, dtype=torch.bool)

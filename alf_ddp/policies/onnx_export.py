@@ -14,6 +14,8 @@ from gymnasium import Space
 from torch import Tensor, nn
 
 from alf_ddp.algorithms.base import initial_state
+from alf_ddp.environments.masks import KEY as MASK_KEY
+from alf_ddp.environments.masks import has_mask_key
 from alf_ddp.environments.nests import build_nest, example_batch, leaves
 from alf_ddp.errors import InputError, describe, import_extra, printable
 from alf_ddp.policies.acting import Acting
@@ -27,7 +29,7 @@ _OPSET = 18
 
 
 class _Flat(nn.Module):
-    """`Acting` on a flat list of tensors: the observation's, then the state's."""
+    """`Acting` on a flat list of tensors: the observation's, any action mask, and the state's."""
 
     def __init__(self, acting: Acting, space: Space[Any], state: Any) -> None:
         super().__init__()
@@ -37,8 +39,11 @@ class _Flat(nn.Module):
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         remaining = iter(inputs)
         observation = build_nest(self._space, lambda *_: next(remaining))
+        mask = None
+        if self.acting.layout:
+            mask = observation[MASK_KEY] if has_mask_key(self._space) else next(remaining)
         state = tree_map_only(int, lambda _: next(remaining), self._state)
-        action, state = self.acting(observation, state)
+        action, state = self.acting(observation, mask, state)
         # Cloned, because an output that is an input unchanged would take the input's name.
         return action, *(leaf.clone() for leaf in tree_leaves(state) if leaf is not None)
 
@@ -52,6 +57,8 @@ def export_onnx(acting: Acting, space: Space[Any], path: Path) -> str:
         _name("observation", keys): example_batch(leaf, _EXAMPLE_ROWS)
         for keys, leaf in leaves(space)
     }
+    if acting.layout and not has_mask_key(space):
+        observation[MASK_KEY] = torch.ones(_EXAMPLE_ROWS, acting.layout.size, dtype=torch.bool)
     states = {
         _name("state", map(_key, keys)): leaf.detach().clone()
         for keys, leaf in tree_flatten_with_path(state)[0]

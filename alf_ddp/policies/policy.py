@@ -17,8 +17,8 @@ from torch import Tensor
 from alf_ddp.algorithms import Algorithm
 from alf_ddp.algorithms.base import context, defines, initial_state
 from alf_ddp.data.rollout import restarted
-from alf_ddp.environments import EnvironmentRecipe, boundary
-from alf_ddp.environments.nests import build_nest, leaves
+from alf_ddp.environments import EnvironmentRecipe, boundary, masks
+from alf_ddp.environments.nests import build_nest, leaves, own_space
 from alf_ddp.environments.wrapper_state import USE_OURS, State, has_running_statistics
 from alf_ddp.errors import (
     MOST_EPISODES,
@@ -79,20 +79,25 @@ class Policy:
         environment: EnvironmentRecipe | None,
     ) -> None:
         self._run, self._recipe = run, environment
-        self.observation_space, self.action_space = spaces = run.spaces(environment)
+        self._spaces = spaces = run.spaces(environment)
+        self.observation_space, self.action_space = own_space(spaces[0]), spaces[1]
         self.algorithm = run.algorithm(spaces, algorithm_ctor)
-        self._acting = Acting(self.algorithm, self.action_space)
+        self._acting = Acting(self.algorithm, *spaces)
         self._calls = 0
 
-    def act(self, observation: Any, state: Any = None, greedy: bool = True) -> tuple[Any, Any]:
+    def act(
+        self, observation: Any, state: Any = None, greedy: bool = True, action_mask: Any = None
+    ) -> tuple[Any, Any]:
         """The action for an observation as the environment gives it, and the next state.
 
         Args:
             observation: one, or a batch of them along a first dimension.
             state: what the last call returned; None at the start of an episode.
             greedy: if False, act as in training.
+            action_mask: the legal actions, for a policy that was trained with a mask which the
+                observation does not hold.
         """
-        return self._act(observation, state, None, greedy)
+        return self._act(observation, action_mask, state, None, greedy)
 
     def predict(
         self,
@@ -100,18 +105,22 @@ class Policy:
         state: Any = None,
         episode_start: Any = None,
         deterministic: bool = False,
+        action_masks: Any = None,
     ) -> tuple[Any, Any]:
         """`act`, with the arguments and defaults of Stable-Baselines3: it samples unless told.
 
         Args:
             episode_start: for each observation, whether its state starts anew.
         """
-        return self._act(observation, state, episode_start, deterministic)
+        return self._act(observation, action_masks, state, episode_start, deterministic)
 
-    def _act(self, observation: Any, state: Any, starts: Any, greedy: bool) -> tuple[Any, Any]:
+    def _act(
+        self, observation: Any, mask: Any, state: Any, starts: Any, greedy: bool
+    ) -> tuple[Any, Any]:
         self._require(greedy)
         batch, is_single = self._as_batch(observation)
         size = len(tree_leaves(batch)[0])
+        mask = self._as_masks(observation, mask, () if is_single else (size,))
         is_first: bool | Tensor = state is None
         state = self.initial_state(size) if is_first else state
         if starts is not None and np.size(starts) not in (1, size):
@@ -129,7 +138,7 @@ class Policy:
             if starts is not None and not is_first:
                 is_first = torch.tensor(np.array(starts, bool)).reshape(-1).expand(size)
                 state = restarted(state, initial_state(self.algorithm, size), is_first)
-            action, state = self._acting(batch, state, is_first, greedy)
+            action, state = self._acting(batch, mask, state, is_first, greedy)
         actions = action.numpy().astype(self.action_space.dtype)
         if isinstance(self.action_space, Box):  # float32 may round past a float64 bound
             actions = actions.clip(self.action_space.low, self.action_space.high)
@@ -192,8 +201,12 @@ class Policy:
         if seed is not None:
             check_integer("seed", seed, 0)
         recipe = self._recipe or self._run.recipe()
-        ours = self.observation_space, self.action_space
-        for trained, given in zip(ours, self._run.spaces_of(recipe), strict=True):
+        if recipe.action_mask != bool(self._acting.layout):
+            raise InputError(
+                f"The policy was trained with {masks.SETTING} = {not recipe.action_mask}. Give "
+                "the environment the same."
+            )
+        for trained, given in zip(self._spaces, self._run.spaces_of(recipe), strict=True):
             if _layout(trained) != _layout(given):
                 raise InputError(
                     f"The policy was trained on {trained}, but the environment has {given}. "
@@ -211,6 +224,24 @@ class Policy:
             raise TrainingError(f"Playing an episode failed: {describe(error)}") from error
         finally:
             torch.set_num_threads(threads)
+
+    def _as_masks(self, observation: Any, given: Any, batch: tuple[int, ...]) -> Tensor | None:
+        """`[B, actions]`, or None for a policy that takes none."""
+        if (layout := self._acting.layout) is None:
+            if given is not None:
+                raise InputError(f"The policy was trained without {masks.SETTING}. Give no mask.")
+            return None
+        if given is None and not masks.has_mask_key(self.observation_space):
+            raise InputError(
+                "The policy was trained with an action mask. Pass it: act(observation, "
+                "action_mask=...), or predict(observation, action_masks=...)."
+            )
+        try:
+            mask = layout.clean(observation[masks.KEY] if given is None else given, batch)
+            masks.require_legal(layout.arranged(mask))
+        except boundary.Misfit as misfit:
+            raise InputError(f"The policy cannot act: {misfit}.") from None
+        return torch.from_numpy(mask.reshape(-1, layout.size))
 
     def _as_batch(self, observation: Any) -> tuple[Any, bool]:
         """The observation as tensors `[B, ...]`, and whether it had no batch dimension."""

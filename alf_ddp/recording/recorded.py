@@ -4,7 +4,7 @@ import itertools
 import math
 import operator
 import threading
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from enum import IntEnum
@@ -58,6 +58,8 @@ class Recorded:
         around_kernels: surrounds all that torch computes.
         keys: how many all workers have together. Each gets its share of the memory, so whether a
             call is recorded does not depend on the other keys of its worker.
+        forgets: once a key's memory is full, its oldest recordings make room. Whether a call is
+            recorded then does not depend on the earlier ones either.
 
     Attributes:
         refusal: why the function runs as Python; None unless it does.
@@ -76,6 +78,7 @@ class Recorded:
         is_native: bool = False,
         around_kernels: Callable[[], AbstractContextManager[Any]] = nullcontext,
         keys: int = 1,
+        forgets: bool = False,
     ) -> None:
         self.refusal: str | None = None
         self.too_large: str | None = None
@@ -86,6 +89,8 @@ class Recorded:
         self._compiles, self._before_recording = compiles, before_recording
         self._recordings: dict[Hashable, list[_Recording]] = defaultdict(list)
         self._room: dict[Hashable, int] = defaultdict(lambda: _MOST_BYTES_IN_ALL // keys)
+        self._forgets, self._whole_room = forgets, _MOST_BYTES_IN_ALL // keys
+        self._made: dict[Hashable, deque[tuple[list[_Recording], int]]] = defaultdict(deque)
         self._latest: _Recording | None = None
         self._guards: dict[Hashable, AttributeGuard] = {}  # by what the calls have read
         self._pools: dict[int, list[Tensor]] = defaultdict(list)  # a key keeps to one thread
@@ -175,7 +180,8 @@ class Recorded:
     ) -> Any:
         self._before_recording()
         inputs = [tensor.detach().clone() for tensor in tensors_in(argument)]
-        tape = Tape(math.inf if self._compiles else min(_MOST_BYTES, self._room[key]))
+        room = self._whole_room if self._forgets else self._room[key]
+        tape = Tape(math.inf if self._compiles else min(_MOST_BYTES, room))
         before = fingerprints(self._module)
         with tape.running(parts_of(self._module)):
             result = self._function(with_tensors(argument, inputs), *constants)
@@ -210,7 +216,12 @@ class Recorded:
         if not names:
             variants.append(recording)
             self._room[key] -= tape.nbytes
+            self._made[key].append((variants, tape.nbytes))
             self._latest = recording
+        while self._forgets and self._room[key] < 0:
+            older, nbytes = self._made[key].popleft()
+            del older[0]
+            self._room[key] += nbytes
         return recording.result
 
     def _check(
@@ -252,6 +263,7 @@ class Recorded:
     def _refuse(self, reason: str, is_broken: bool = False) -> None:
         self.refusal, self.is_broken = f"{self._name} {reason}", is_broken
         self._recordings.clear()
+        self._made.clear()
         self._pools.clear()
         self._latest = None
 

@@ -157,7 +157,7 @@ def _slot_layout(engine: Engine) -> dict[str, Any]:
     """What must stay the same for the slots' states to be of use."""
     environment, plan = engine.environment, engine.plan
     both = environment.observation_space, environment.action_space
-    replay = [environment.frame_stack, plan.mini_batch_length]
+    replay = [environment.frame_stack, plan.sequence_length]
     return {
         "slots": environment.total_slots,
         "dtype": str(environment.dtype),

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from alf_ddp import run_folder
 from alf_ddp.distributed.files import write_atomically
+from alf_ddp.environments.nests import MaskedSpace
 from alf_ddp.environments.wrapper_state import State
 from alf_ddp.errors import InputError, printable, suggest, what_is_wrong
 
@@ -100,8 +101,8 @@ def _array_from_json(content: dict[str, Any]) -> Any:
 def _to_json(space: Space[Any]) -> dict[str, Any]:
     if type(space) is spaces.Dict and all(isinstance(key, str) for key in space):
         return {"Dict": [[key, _to_json(member)] for key, member in space.items()]}
-    if type(space) is spaces.Tuple:
-        return {"Tuple": [_to_json(member) for member in space.spaces]}
+    if type(space) is spaces.Tuple or type(space) is MaskedSpace:
+        return {type(space).__name__: [_to_json(member) for member in space.spaces]}
     if type(space) is spaces.MultiBinary:
         return {"MultiBinary": {"n": space.shape}}
     arguments: dict[str, Any] = {"dtype": str(space.dtype)}
@@ -124,8 +125,8 @@ def _from_json(description: dict[str, Any]) -> Space[Any]:
     ((kind, content),) = description.items()
     if kind == "Dict":
         return spaces.Dict([(key, _from_json(member)) for key, member in content])
-    if kind == "Tuple":
-        return spaces.Tuple(map(_from_json, content))
+    if kind in ("Tuple", "MaskedSpace"):
+        return (spaces.Tuple if kind == "Tuple" else MaskedSpace)(map(_from_json, content))
     if kind == "Box":
         low, high = (
             np.full(content["shape"], content[k], content["dtype"]) for k in ("low", "high")

@@ -13,6 +13,7 @@ from gymnasium import Space
 from alf_ddp import algorithms
 from alf_ddp.algorithms.base import Algorithm
 from alf_ddp.engine.plan import Plan, complete
+from alf_ddp.environments.nests import in_place_of_own, own_space
 from alf_ddp.errors import InputError, describe
 from alf_ddp.networks.normalizers import Normalizers
 from alf_ddp.networks.observation_format import RULES_VERSION, Reading, plan_reading
@@ -34,9 +35,10 @@ def build_algorithm(
     ctor = config.algorithm_ctor
     _check_action_space(ctor.func if isinstance(ctor, partial) else ctor, action_space)
     seed_global_generators(seed, "weights", gpus=False)
-    reading = plan_reading(observation_space, config.observation_format, observation_rules)
+    own = own_space(observation_space)
+    reading = plan_reading(own, config.observation_format, observation_rules)
     with reading.in_force():
-        algorithm = ctor(reading.space, action_space)
+        algorithm = ctor(in_place_of_own(observation_space, reading.space), action_space)
     reading.require_used()
     if not isinstance(algorithm, Algorithm):
         raise InputError(
@@ -57,9 +59,10 @@ def make_plan(config: TrainerConfig, algorithm: Algorithm, slots: int) -> Plan:
     return complete(Plan(**{k: v for k, v in given.items() if v is not None}), algorithm, slots)
 
 
-def has_schedule(algorithm: Algorithm) -> bool:
-    return any(
-        map(follows_schedule, [algorithm, *(g.settings for g in algorithm.parameter_groups())])
+def has_schedule(algorithm: Algorithm, plan: Plan) -> bool:
+    holders = [algorithm, *(group.settings for group in algorithm.parameter_groups())]
+    return any(map(follows_schedule, holders)) or (
+        plan.priority_replay and callable(plan.priority_replay_beta)
     )
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from gymnasium import spaces
 
-from alf_ddp.algorithms.base import Algorithm, OnPolicyAlgorithm, defines
+from alf_ddp.algorithms.base import Algorithm, OnPolicyAlgorithm, defines, initial_state
 from alf_ddp.data.frames import observation_bytes
 from alf_ddp.data.replay import replay_bytes
 from alf_ddp.distributed.hardware import usable_memory
@@ -18,9 +18,13 @@ from alf_ddp.engine.exact import OFF, check_blocks, check_layers
 from alf_ddp.engine.plan import Plan
 from alf_ddp.environments import EnvironmentRecipe
 from alf_ddp.environments.batched import open_environment
+from alf_ddp.environments.demonstrations import Demonstrations
 from alf_ddp.environments.environment import Environment
+from alf_ddp.environments.goals import Goals
+from alf_ddp.environments.nests import split_mask
 from alf_ddp.environments.recipe import is_native_atari
 from alf_ddp.errors import InputError
+from alf_ddp.nesting import tensors_in
 from alf_ddp.optim.step import Optimizers
 from alf_ddp.storage.model_file import take_weights
 from alf_ddp.training.build import as_bad_input, build_algorithm, has_schedule, make_plan
@@ -30,6 +34,7 @@ from alf_ddp.training.config import TrainerConfig
 from alf_ddp.training.hidden_settings import HiddenSettings
 
 _STEP_BYTES = 64  # the least that a step takes beside its observation
+_TREE_BYTES = 32  # the most that a step takes in a sum tree
 _UPDATE_BYTES = 1000  # likewise for an update from replay, whose members are all drawn at once
 
 
@@ -70,10 +75,11 @@ def check_run(
             both = environment.observation_space, environment.action_space
             algorithm, _ = build_algorithm(config, both, seed, observation_rules)
             plan = make_plan(config, algorithm, slots)
-        _check_algorithm(config, algorithm, init_from)
+        _check_algorithm(config, algorithm, plan, init_from)
         size = _check_memory(algorithm, plan, environment, local_workers / workers)
         if not is_native_atari(recipe):
             _try_a_step(environment)
+        _check_replays_sources(plan, recipe, environment)
     hidden.note("the algorithm", type(algorithm))
     return hidden.as_text(), size
 
@@ -109,15 +115,36 @@ def _try_a_step(environment: Environment) -> None:
     dtype = environment.dtype if isinstance(space, spaces.Box) else torch.long
     shape = len(environment.slots), *(space.shape or ())
     try:
-        environment.reset()
-        environment.step(torch.zeros(shape, dtype=dtype, device=environment.device))
+        mask = split_mask(environment.reset().observation)[1]
+        action = torch.zeros(shape, dtype=dtype, device=environment.device)
+        environment.step(action if mask is None else mask.long().argmax(-1))
     except InputError:
         raise
     except Exception:
         pass  # the action may be one that the algorithm would never take
 
 
-def _check_algorithm(config: TrainerConfig, algorithm: Algorithm, init_from: Path | None) -> None:
+def _check_replays_sources(plan: Plan, recipe: EnvironmentRecipe, environment: Environment) -> None:
+    if plan.her_proportion and recipe.batched:
+        raise InputError(
+            "TrainerConfig.her_proportion asks each slot's own environment for rewards, and "
+            "create_environment.batched has none. Leave one of them out."
+        )
+    if plan.her_proportion:
+        Goals(environment)
+    if plan.demonstrations is not None:
+        demonstrations = Demonstrations(plan.demonstrations, environment)
+        demonstrations.check()
+        if (needed := demonstrations.steps * environment.total_slots) > plan.replay_buffer_length:
+            raise InputError(
+                f"The demonstrations take {needed:,} steps, and TrainerConfig.replay_buffer_length "
+                f"is {plan.replay_buffer_length:,}. Raise it."
+            )
+
+
+def _check_algorithm(
+    config: TrainerConfig, algorithm: Algorithm, plan: Plan, init_from: Path | None
+) -> None:
     if config.exact_blocks:
         check_layers(algorithm, config.partition_optimizer)
     name = type(algorithm).__name__
@@ -131,7 +158,7 @@ def _check_algorithm(config: TrainerConfig, algorithm: Algorithm, init_from: Pat
     if config.partition_optimizer:
         Optimizers(algorithm, algorithm.parameter_groups(), Summaries()).partition()
     has_end = config.num_iterations or config.num_env_steps or config.schedule_env_steps
-    if has_schedule(algorithm) and not has_end:
+    if has_schedule(algorithm, plan) and not has_end:
         raise InputError(
             "A setting follows a schedule, but the run has no end. "
             "Set TrainerConfig.num_env_steps, num_iterations or schedule_env_steps."
@@ -156,8 +183,10 @@ def _check_memory(
         remedy = "TrainerConfig.unroll_length or create_environment.num_parallel_environments"
         require(f"An unroll of {steps:,} steps", steps * step, remedy)
         return steps * step
-    length, steps = plan.replay_buffer_length, plan.mini_batch_size * plan.mini_batch_length
-    replay = replay_bytes(environment, length, plan.mini_batch_length)
+    length, steps = plan.replay_buffer_length, plan.mini_batch_size * plan.sequence_length
+    replay = replay_bytes(environment, length, plan.sequence_length)
+    state = sum(each.nbytes for each in tensors_in(initial_state(algorithm, 1)))
+    replay += length * (state + _TREE_BYTES * plan.priority_replay + 8 * bool(plan.her_proportion))
     require(f"A replay of {length:,} steps", replay, "TrainerConfig.replay_buffer_length")
     size = steps * (2 * step + 32 * getattr(algorithm, "n_step", 1))
     remedy = "TrainerConfig.mini_batch_size or mini_batch_length, or n_step"

@@ -6,8 +6,17 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from alf_ddp.algorithms import Algorithm
-from alf_ddp.errors import MOST_EPISODES, InputError, check_constructor, check_flag, check_integer
+from alf_ddp.errors import (
+    MOST_EPISODES,
+    InputError,
+    check_constructor,
+    check_flag,
+    check_integer,
+    check_number,
+    check_positive,
+)
 from alf_ddp.networks.observation_format import check_setting
+from alf_ddp.optim.schedules import Schedule, check_schedule
 from alf_ddp.training.callback import Callback, check_callbacks
 
 # Each with its least value, and its limit.
@@ -28,6 +37,7 @@ _COUNTS = {
     "num_updates_per_train_iter": (1, 10**6),
     "replay_buffer_length": (1, math.inf),  # memory is its limit
     "initial_collect_steps": (0, math.inf),
+    "burn_in_length": (0, 10**6),
 }
 _FLAGS = (
     "summarize_grads_and_vars",
@@ -40,6 +50,7 @@ _FLAGS = (
     "record_steps",
     "compile",
     "bfloat16",
+    "priority_replay",
 )
 
 
@@ -82,8 +93,13 @@ class TrainerConfig:
         num_updates_per_train_iter: minibatches from replay in an iteration; for PPO, epochs.
         replay_buffer_length: the steps that replay holds.
         initial_collect_steps: steps with random actions, before learning from replay starts.
+        burn_in_length: the steps before each sequence from replay that only renew its stored state.
+        priority_replay: draw with a chance that follows `(priority + eps) ** alpha`.
+        priority_replay_beta: how far importance weights undo that, 0 to 1: a number or a schedule.
+        her_proportion: the share of sequences from replay that get a goal which was reached later.
+        demonstrations: the id or the folder of a Minari data set, with which replay starts.
 
-    Of the last five, None is the algorithm's default, and one that it does not read is refused.
+    From `mini_batch_size` on, None is the algorithm's default, and what it never reads is refused.
     """
 
     algorithm_ctor: Callable[..., Algorithm] | None = None
@@ -119,6 +135,13 @@ class TrainerConfig:
     num_updates_per_train_iter: int | None = None
     replay_buffer_length: int | None = None
     initial_collect_steps: int = 0
+    burn_in_length: int = 0
+    priority_replay: bool = False
+    priority_replay_alpha: float = 0.7
+    priority_replay_beta: float | Schedule = 0.4
+    priority_replay_eps: float = 1e-6
+    her_proportion: float = 0.0
+    demonstrations: str | None = None
 
     def __post_init__(self) -> None:
         if self.algorithm_ctor is None:
@@ -137,6 +160,7 @@ class TrainerConfig:
             check_flag(f"TrainerConfig.{name}", getattr(self, name))
         if self.native is not None:
             check_flag("TrainerConfig.native", self.native)
+        self._check_replay()
         check_setting(self.observation_format)
         check_callbacks(self.callbacks)
         object.__setattr__(self, "callbacks", tuple(self.callbacks))
@@ -184,3 +208,13 @@ class TrainerConfig:
                     "TrainerConfig.batch_sizes_from needs TrainerConfig.max_unrolls_per_update. "
                     "Set that as the other run had it."
                 )
+
+    def _check_replay(self) -> None:
+        check_number("TrainerConfig.priority_replay_alpha", self.priority_replay_alpha, 0, 10)
+        check_schedule("TrainerConfig.priority_replay_beta", self.priority_replay_beta, high=1)
+        check_positive("TrainerConfig.priority_replay_eps", self.priority_replay_eps)
+        check_number("TrainerConfig.her_proportion", self.her_proportion, 0, 1)
+        if self.demonstrations is not None:
+            if not (isinstance(self.demonstrations, str | os.PathLike) and self.demonstrations):
+                raise InputError("TrainerConfig.demonstrations must name a data set, in quotes.")
+            object.__setattr__(self, "demonstrations", os.fspath(self.demonstrations))

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from alf_ddp.distributed.collectives import rank
 from alf_ddp.engine.engine import Engine
-from alf_ddp.environments.nests import leaf_at, part_name
+from alf_ddp.environments.nests import leaf_at, part_name, split_mask
 from alf_ddp.networks.observation_format import Reading, how_to_set
 from alf_ddp.training.callback import Callback
 
@@ -41,7 +41,7 @@ class PixelWatch(Callback):
         time_step, steps = self._engine.time_step, self._engine.environment.steps
         self._first_step = self._first_step or steps
         for path, before in list(self._largest.items()):
-            largest = max(before, int(leaf_at(time_step.observation, path).max()))
+            largest = max(before, int(leaf_at(split_mask(time_step.observation)[0], path).max()))
             self._largest[path] = largest
             # A screen may begin black.
             is_tiny = 0 < largest < _TINY and (last or steps - self._first_step >= _STEPS)

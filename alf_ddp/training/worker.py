@@ -25,6 +25,7 @@ from alf_ddp.engine.exact import repeatable_kernels, without_global_draws
 from alf_ddp.engine.execution import compiler_lack
 from alf_ddp.environments.batched import open_environment
 from alf_ddp.environments.environment import Environment, closing_environment
+from alf_ddp.environments.goals import SUCCESS_KEYS
 from alf_ddp.errors import InputError, Interrupted, TrainingError, describe
 from alf_ddp.networks.observation_format import Reading
 from alf_ddp.randomness import seed_global_generators
@@ -112,6 +113,8 @@ def _train(job: Job, stop: StopRequest, stack: ExitStack) -> Outcome:
         if job.global_state:
             job.global_state.restore()
         config, recipe = job.settings()
+        if config.her_proportion:  # a task with goals is judged by its success rate
+            recipe = replace(recipe, info_keys=(*recipe.info_keys, *SUCCESS_KEYS))
         saved = SavedRun(checkpoint) if checkpoint else None
     so_far = (saved.iteration, saved.env_steps, saved.schedule_steps) if saved else ()
     horizon = find_horizon(config, recipe.num_parallel_environments, *so_far)
@@ -165,12 +168,15 @@ def _run_loop(
     with patiently("the run folder to be opened"):
         if collectives.rank() == 0:
             announce(reading, config.normalize_observations)
-            _warn_of_settings(config)
+            _warn_of_settings(config, engine)
             if job.init_from and not saved:
                 _warn_of_origin(job.init_from, job.description)
             writer = stack.enter_context(closing(_open_folder(job, engine, saved, horizon)))
             progress = stack.enter_context(closing(Progress(horizon.last_step, job.in_group)))
-    reporter = Reporter(engine, recipe.info_keys, writer, progress)
+    expected_keys = [
+        x for x in recipe.info_keys if not (config.her_proportion and x in SUCCESS_KEYS)
+    ]
+    reporter = Reporter(engine, expected_keys, writer, progress)
     drift = DriftWatch(algorithm, is_exact=config.exact_blocks > 0)
     own = [drift, PixelWatch(reading, engine), reporter, BestModel(folder, writer)]
     if job.placement.profile:
@@ -313,7 +319,9 @@ def _announce_resume(saved: SavedRun, horizon: Horizon, engine: Engine) -> None:
             restarted,
             engine.environment.total_slots,
         )
-    if (horizon.last_step or 0) > (horizon.schedule_steps or 0) and has_schedule(engine.algorithm):
+    if (horizon.last_step or 0) > (horizon.schedule_steps or 0) and has_schedule(
+        engine.algorithm, engine.plan
+    ):
         _log.warning(
             "Schedules keep their first horizon, and stay at their end from step %s on. A "
             "learning rate may then be 0; to set another, use --allow_config_change. For a run in "
@@ -346,7 +354,9 @@ def _open_folder(job: Job, engine: Engine, saved: SavedRun | None, horizon: Hori
     return RunWriter(folder, engine.algorithm, engine.environment, histograms, lengths)
 
 
-def _warn_of_settings(config: TrainerConfig) -> None:
+def _warn_of_settings(config: TrainerConfig, engine: Engine) -> None:
+    if config.burn_in_length and not engine.plan.burn_in_length:
+        _log.warning("TrainerConfig.burn_in_length has no effect without a recurrent network.")
     for warning in filter(None, [elastic_warning(), missing_names_warning()]):
         _log.warning("%s", warning)
     for each in () if config.evaluate else config.callbacks:

@@ -21,7 +21,7 @@ from alf_ddp.algorithms import (
     target_copy,
 )
 from alf_ddp.algorithms.base import context
-from alf_ddp.engine.update import train_steps
+from alf_ddp.engine.minibatch import after_train_steps
 from alf_ddp.environments import TimeStep, create_environment
 from alf_ddp.randomness import Noise, SlotNoise
 from tests.engines import start_engine
@@ -64,7 +64,7 @@ def terms(algorithm, action, discount=0.5):
     action = torch.tensor([[action]])
     batch = Transitions(one[None], action, one, discount * one, 2 * one[None], one < 0)
     with context(noise=Ones()):
-        result = algorithm.calc_loss(batch._replace(info=train_steps(algorithm, batch)))
+        result = algorithm.calc_loss(after_train_steps(algorithm, batch, 0))
     result.loss.sum().backward()
     named = {"loss": result.loss} | (result.extra or {})
     return {name: value.item() for name, value in named.items()}

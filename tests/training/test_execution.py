@@ -1,6 +1,7 @@
 """Which steps of the bundled files run natively. All ways give the same results, so nothing else
 would show that a fast path has been lost."""
 
+import runpy
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,7 @@ from alf_ddp.algorithms import (
     Td3Algorithm,
 )
 from alf_ddp.native.program import Program
-from tests.commands import counting_calls, execution, metrics, train_gin
+from tests.commands import ROOT, counting_calls, execution, metrics, train_gin
 
 NATIVE, RECORDED, PYTHON = "native", "recorded", "python"
 SLOTS = 2
@@ -43,15 +44,23 @@ TABLE = {
     "ac_cartpole.gin": (PYTHON, PYTHON, actor_critic(32)),
     "ac_pendulum.gin": (PYTHON, PYTHON, actor_critic(32)),
     "dqn_breakout.gin": (NATIVE, NATIVE, replay(DqnAlgorithm, 12)),
+    "dqn_bit_flipping.gin": (NATIVE, NATIVE, replay(DqnAlgorithm)),
     "dqn_cartpole.gin": (NATIVE, NATIVE, replay(DqnAlgorithm)),
+    "dqn_chain_prioritized.gin": (NATIVE, NATIVE, replay(DqnAlgorithm)),
+    "dqn_lstm_cartpole.gin": (NATIVE, NATIVE, replay(DqnAlgorithm)),
+    "dqn_mountain_car.gin": (NATIVE, NATIVE, replay(DqnAlgorithm)),
+    "dqn_taxi.gin": (NATIVE, NATIVE, replay(DqnAlgorithm)),
     # The tensors of an update take over 64 MB.
     "ppo_breakout.gin": (NATIVE, PYTHON, ppo(256, 12)),
     "ppo_cartpole.gin": (NATIVE, NATIVE, ppo(200)),
     "ppo_halfcheetah.gin": (NATIVE, NATIVE, ppo(250)),
     "ppo_lstm_cartpole.gin": (NATIVE, NATIVE, ppo(64 * 8)),
     "ppo_pendulum.gin": (NATIVE, NATIVE, ppo(250)),
+    "ppo_taxi.gin": (NATIVE, NATIVE, ppo(256)),
     "sac_halfcheetah.gin": (NATIVE, NATIVE, replay(SacAlgorithm)),
+    "sac_lstm_pendulum.gin": (NATIVE, NATIVE, replay(SacAlgorithm)),
     "sac_pendulum.gin": (NATIVE, NATIVE, replay(SacAlgorithm)),
+    "sac_point_maze.gin": (NATIVE, NATIVE, replay(SacAlgorithm)),
     "td3_pendulum.gin": (NATIVE, NATIVE, replay(Td3Algorithm, 48)),  # two kinds of update
 }
 
@@ -91,8 +100,13 @@ def test_the_table_has_every_bundled_file():
 
 
 @pytest.mark.parametrize("file", TABLE)
-def test_a_bundled_file_acts_and_learns_as_the_table_says(file):
-    assert observe(file) == TABLE[file][:2]
+def test_a_bundled_file_acts_and_learns_as_the_table_says(file, monkeypatch):
+    params = ["TrainerConfig.evaluate=False"]
+    if file == "dqn_mountain_car.gin":
+        monkeypatch.setenv("MINARI_DATASETS_PATH", str(Path.cwd()))
+        runpy.run_path(ROOT / "examples/record_demonstrations.py", run_name="__main__")
+        params.append("TrainerConfig.replay_buffer_length=10000")
+    assert observe(file, *params) == TABLE[file][:2]
 
 
 @pytest.mark.parametrize("file", ["ppo_cartpole.gin", "dqn_cartpole.gin"])

@@ -1,0 +1,92 @@
+"""What DQN, SAC and TD3 share: their TD target, and the states of any recurrent networks."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor, nn
+
+from alf_ddp.algorithms.base import Algorithm, OffPolicyAlgorithm
+from alf_ddp.data.records import Transitions
+from alf_ddp.data.returns import sequence_targets
+from alf_ddp.data.rollout import is_empty
+from alf_ddp.networks.recurrent import initial_state_of
+
+_TARGET = "target_"  # before a network's name, for that of its target network
+
+
+class TdAlgorithm(OffPolicyAlgorithm):
+    """Its state has an entry for each recurrent network, by name, or is empty if there is none."""
+
+    _recurrent: tuple[str, ...] = ()
+
+    @property
+    def is_recurrent(self) -> bool:
+        return bool(self._recurrent)
+
+    def initial_state(self, batch_size: int) -> Any:
+        states = {x: initial_state_of(self.get_submodule(x), batch_size) for x in self._recurrent}
+        return states or ()
+
+    def _find_recurrent_networks(self) -> None:
+        networks: dict[str, nn.Module] = {}
+        for name, child in self.named_children():
+            is_list = isinstance(child, nn.ModuleList)
+            members = {f"{name}.{key}": each for key, each in child.named_children()}
+            networks |= members if is_list else {name: child}
+        self._recurrent = tuple(
+            k for k, x in networks.items() if not is_empty(initial_state_of(x, 1))
+        )
+
+    def _memory(self, state: Any) -> "Memory":
+        return Memory({self.get_submodule(name): name for name in self._recurrent}, state)
+
+    def _td_target(self, experience: Transitions, next_value: Tensor) -> Tensor:
+        """`[T, B]`, from the values of the next observations."""
+        steps = experience.reward, experience.discount, next_value, experience.done
+        return sequence_targets(*steps, self.n_step if self._recurrent else 1)
+
+
+def learns_from_sequences(algorithm: Algorithm) -> bool:
+    """Then it sums its n-step returns itself: its networks must see the steps in between."""
+    return isinstance(algorithm, TdAlgorithm) and algorithm.is_recurrent
+
+
+class Memory:
+    """Calls networks for one step, each recurrent one with its own part of `state`."""
+
+    def __init__(self, names: dict[nn.Module, str], state: Any) -> None:
+        self._names, self._before = names, state
+        self._after: dict[str, Any] = {}
+
+    def step(self, network: nn.Module, inputs: Any) -> Any:
+        """The output for this step's `inputs`, which the network then remembers."""
+        name = self._names.get(network)
+        output, state = network(inputs, self._before[name] if name else ())
+        if name:
+            self._after[name] = state
+        return output
+
+    def peek(self, network: nn.Module, inputs: Any) -> Any:
+        """The same for inputs that it must not remember, such as an action that was not taken."""
+        name = self._names.get(network)
+        return network(inputs, self._before[name] if name else ())[0]
+
+    def next(self, network: nn.Module, next_inputs: Any, inputs: Any) -> Any:
+        """The output for the step after this one, whose own are `inputs`."""
+        self.follow([network], inputs)
+        name = self._names.get(network)
+        return network(next_inputs, self._after[name] if name else ())[0]
+
+    def follow(self, networks: Iterable[nn.Module], inputs: Any) -> None:
+        """Has the recurrent ones among `networks` remember `inputs`, unless they have stepped."""
+        for network in networks:
+            if network in self._names and self._names[network] not in self._after:
+                self.step(network, inputs)
+
+    def state(self) -> Any:
+        """For the next step. A target network that has not run takes that of its own network."""
+        after = self._before | self._after if self._names else {}
+        return {
+            name: after[name if name in self._after else name.removeprefix(_TARGET)]
+            for name in self._names.values()
+        } or ()

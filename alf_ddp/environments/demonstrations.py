@@ -1,0 +1,184 @@
+"""Reads a Minari data set as if it were steps of the run's slots."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from alf_ddp.environments import boundary, masks
+from alf_ddp.environments.boundary import Misfit
+from alf_ddp.environments.environment import Environment
+from alf_ddp.environments.nests import MaskedObservation, MaskedSpace, build_nest, own_space
+from alf_ddp.environments.slots import Transition
+from alf_ddp.environments.time_step import TimeStep
+from alf_ddp.errors import InputError, describe, import_extra, printable
+from alf_ddp.torch_internals import tree_map
+
+SETTING = "TrainerConfig.demonstrations"
+
+
+class _Steps(NamedTuple):
+    """Nests of arrays `[T, ...]`."""
+
+    observation: Any
+    action: Any
+    reward: Any
+    terminated: Any
+    done: Any
+    next_observation: Any
+
+
+class Demonstrations:
+    """All episodes end to end, cut into an equal part for each slot, whichever worker has it.
+
+    An episode that is cut counts as truncated there. The last part is filled up from the start.
+
+    Args:
+        name: the data set's id, or its folder.
+
+    Attributes:
+        steps: those of each slot.
+    """
+
+    def __init__(self, name: str, environment: Environment) -> None:
+        self._name, self._environment = printable(name), environment
+        self._dataset = dataset = _open(name)
+        with self._reading():
+            facts = dataset.storage.get_episode_metadata(dataset.episode_indices)
+            self._ends = np.cumsum([0, *(int(each["total_steps"]) for each in facts)])
+        if not self._ends[-1]:
+            raise InputError(f"The data set {self._name} has no steps. Choose another.")
+        self.steps = int(-(-self._ends[-1] // environment.total_slots))
+
+    def check(self) -> None:
+        """Raises if the first episode does not fit the environment."""
+        self._episode(int(self._ends.searchsorted(0, "right")) - 1)
+
+    def play(self, afterwards: Any) -> tuple[TimeStep, Iterator[tuple[Any, TimeStep]]]:
+        """Where this worker's slots begin, and each step's actions with their result, on the host.
+
+        Args:
+            afterwards: the observation that follows the last step, as the start of an episode.
+        """
+        parts = [self._part(slot * self.steps) for slot in self._environment.slots]
+        steps = tree_map(lambda *each: np.stack(each, 1), *parts)
+        steps.done[-1] = True
+        as_time_step, no = self._environment.as_time_step, np.zeros(len(parts), bool)
+
+        def at(nest: Any, time: int) -> Any:
+            return tree_map(lambda each: each[time], nest)
+
+        def results() -> Iterator[tuple[Any, TimeStep]]:
+            for time in range(self.steps):
+                _, action, *outcome = at(steps, time)
+                now = afterwards if time + 1 == self.steps else at(steps.observation, time + 1)
+                yield action, as_time_step(Transition._make([now, *outcome, []]))
+
+        start = as_time_step(Transition(at(steps.observation, 0), 0.0 * no, no, no, None, []))
+        return start._replace(is_first=~start.is_first), results()
+
+    def _part(self, start: int) -> _Steps:
+        pieces, stop = [], start + self.steps
+        while start < stop:
+            place = start % self._ends[-1]
+            index = int(self._ends.searchsorted(place, "right")) - 1
+            first = place - self._ends[index]
+            own = slice(first, first + stop - start)
+            pieces.append(tree_map(lambda each, own=own: each[own], self._episode(index)))
+            start += len(pieces[-1].done)
+        return tree_map(lambda *each: np.concatenate(each), *pieces)
+
+    def _episode(self, index: int) -> _Steps:
+        environment = self._environment
+        with self._reading():
+            episode = self._dataset[index]
+        try:
+            reward, length = np.asarray(episode.rewards, np.float64), len(episode.rewards)
+            if not np.isfinite(reward).all():
+                raise Misfit("a reward is not finite")
+            action = _actions(episode.actions, environment.action_space, length)
+            observation = _observations(episode.observations, environment.observation_space, length)
+            if isinstance(environment.observation_space, MaskedSpace):
+                observation = _with_masks(observation, episode.infos, action, environment)
+        except Misfit as misfit:
+            raise InputError(
+                f"The data set {self._name} does not fit the environment: in its episode {index}, "
+                f"{misfit}. Use one that was recorded with the same environment and wrappers."
+            ) from None
+        terminated = np.asarray(episode.terminations, bool)
+        done = (
+            terminated | np.asarray(episode.truncations, bool) | (np.arange(length) == length - 1)
+        )
+        now, following = (tree_map(lambda x, k=k: x[k : length + k], observation) for k in (0, 1))
+        return _Steps(now, action, reward, terminated, done, following)
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            raise _unreadable(self._name, error) from error
+
+
+def _open(name: str) -> Any:
+    minari = import_extra("minari", SETTING, "minari")
+    folder = Path(name).expanduser()
+    try:
+        for each in (folder / "data", folder):
+            if os.path.isfile(each / "metadata.json"):
+                return minari.MinariDataset(each)
+        return minari.load_dataset(name)
+    except FileNotFoundError:
+        raise InputError(
+            f"{SETTING} is {name!r}, which is neither the id of a Minari data set on this machine "
+            "nor the folder of one. To fetch a published one, use `minari download`."
+        ) from None
+    except Exception as error:
+        raise _unreadable(printable(name), error) from error
+
+
+def _unreadable(name: str, error: Exception) -> InputError:
+    return InputError(
+        f"The data set {name} cannot be read: {describe(error).rstrip('.')}. Fetch it again."
+    )
+
+
+def _observations(given: Any, space: Space[Any], length: int) -> Any:
+    def part(path: Any, leaf: Space[Any]) -> Any:
+        array = boundary.clean_values(boundary.part_at(given, path, leaf), leaf, path)
+        if array.shape != (length + 1, *(leaf.shape or ())):
+            raise boundary.wrong_shape(array.shape[1:], path, leaf)
+        return array
+
+    return build_nest(own_space(space), part)
+
+
+def _actions(given: Any, space: Any, length: int) -> Any:
+    """As an algorithm gives them: discrete ones count from 0."""
+    array = np.asarray(given)
+    fits = array.dtype.kind in "biuf" and array.shape == (length, *space.shape)
+    if fits and isinstance(space, spaces.Box) and np.isfinite(array).all():
+        return array.clip(space.low, space.high)
+    if fits and not isinstance(space, spaces.Box):
+        low, high = boundary.category_range(space) or (0, 0)
+        if (array == array.round().clip(low, high)).all():
+            return (array - low).astype(np.int64)
+    raise Misfit(f"the actions are not those of {space}")
+
+
+def _with_masks(observation: Any, infos: Any, action: Any, environment: Environment) -> Any:
+    layout = masks.MaskLayout(environment.action_space)
+    is_observed = masks.has_mask_key(own_space(environment.observation_space))
+    if not (is_observed or masks.KEY in (infos or {})):
+        raise Misfit(f"neither the observations nor the infos have the key {masks.KEY!r}")
+    given = (observation if is_observed else infos)[masks.KEY]
+    mask = layout.arranged(layout.clean(given, (len(action) + 1,)))
+    if not np.take_along_axis(mask[:-1], action[..., None], -1).all():
+        raise Misfit("an action is one that its mask rules out")
+    if not mask[-1].any(-1).all():
+        mask[-1] = layout.exists  # as after any episode's last step
+    return MaskedObservation(observation, mask)

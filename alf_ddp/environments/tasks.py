@@ -1,0 +1,77 @@
+"""Two small tasks whose rewards are too rare for plain replay. Importing this registers them."""
+
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+from alf_ddp.errors import check_integer
+
+
+class BitFlipping(gymnasium.Env[Any, Any]):
+    """Flip one bit a step until they equal the goal (Andrychowicz et al., 2017).
+
+    Each step that does not reach the goal costs 1, and an episode has as many steps as bits.
+    """
+
+    def __init__(self, bits: int = 15) -> None:
+        check_integer("bits", bits, 1, 10_000)
+        keys = "observation", "achieved_goal", "desired_goal"
+        self.observation_space = spaces.Dict(
+            {key: spaces.Box(0, 1, (bits,), np.uint8) for key in keys}
+        )
+        self.action_space, self._size = spaces.Discrete(bits), bits
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        self._bits = self._goal = np.zeros(0, np.uint8)
+        while np.array_equal(self._bits, self._goal):
+            self._bits, self._goal = self.np_random.integers(
+                2, size=(2, self._size), dtype=np.uint8
+            )
+        self._steps = 0
+        return self._observation(), {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        self._bits[action] ^= 1
+        self._steps += 1
+        success = bool(self.compute_terminated(self._bits, self._goal, {}))
+        is_over = self._steps == self._size
+        return self._observation(), success - 1.0, success, is_over, {"is_success": success}
+
+    def compute_reward(self, achieved_goal: Any, desired_goal: Any, info: Any) -> Any:
+        return self.compute_terminated(achieved_goal, desired_goal, info) - 1.0
+
+    def compute_terminated(self, achieved_goal: Any, desired_goal: Any, info: Any) -> Any:
+        return (achieved_goal == desired_goal).all(-1)
+
+    def _observation(self) -> dict[str, Any]:
+        bits = self._bits.copy()
+        return {"observation": bits, "achieved_goal": bits, "desired_goal": self._goal}
+
+
+class Chain(gymnasium.Env[Any, Any]):
+    """The Blind Cliffwalk (Schaul et al., 2016): only `length` right actions in a row pay 1.
+
+    A wrong one ends the episode. Which of the two is right alternates.
+    """
+
+    def __init__(self, length: int = 10) -> None:
+        check_integer("length", length, 1, 10_000)
+        self.observation_space, self.action_space = spaces.Discrete(length), spaces.Discrete(2)
+        self._length = length
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        self._place = 0
+        return self._place, {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        is_right, is_last = bool(action == self._place % 2), self._place == self._length - 1
+        self._place += is_right and not is_last
+        return self._place, float(is_right and is_last), is_last or not is_right, False, {}
+
+
+for _name in ("BitFlipping", "Chain"):
+    gymnasium.register(f"alf_ddp/{_name}-v0", f"{__name__}:{_name}", disable_env_checker=True)
