@@ -2,6 +2,7 @@
 
     python benchmarks/scores.py runs/scores [NAME...]
 
+dqn_mountain_car needs the data set of examples/record_demonstrations.py.
 Runs that are finished are not repeated. The status is 1 if a median misses its target.
 """
 
@@ -15,6 +16,15 @@ from pathlib import Path
 from alf_ddp import load_policy
 
 SEEDS = range(3)
+
+
+def _without_lstm(*networks: str) -> list[str]:
+    """A dense layer takes its place, and a minibatch has as many steps."""
+    settings = ("lstm_hidden_size=None", "fc_layer_params=(64, 64)")
+    params = [f"{network}.{each}" for network in networks for each in settings]
+    return [*params, "TrainerConfig.burn_in_length=0"]
+
+
 # By name: the gin file, more settings, and the least and the most that the median may be.
 TASKS = {
     "ppo_cartpole": ("ppo_cartpole.gin", [], 475, None),
@@ -24,6 +34,23 @@ TASKS = {
     "td3_pendulum": ("td3_pendulum.gin", [], -180, None),
     "ppo_lstm_cartpole": ("ppo_lstm_cartpole.gin", [], 400, None),
     "without_lstm": ("ppo_lstm_cartpole.gin", ["EncodingNetwork.lstm_hidden_size=None"], None, 100),
+    "dqn_lstm_cartpole": ("dqn_lstm_cartpole.gin", [], 400, None),
+    "dqn_without_lstm": ("dqn_lstm_cartpole.gin", _without_lstm("QNetwork"), None, 100),
+    "sac_lstm_pendulum": ("sac_lstm_pendulum.gin", [], -200, None),
+    "sac_without_lstm": (
+        "sac_lstm_pendulum.gin",
+        _without_lstm("ActorDistributionNetwork", "CriticNetwork"),
+        None,
+        -500,
+    ),
+    "sac_point_maze": ("sac_point_maze.gin", [], 0.9, None),
+    "dqn_mountain_car": ("dqn_mountain_car.gin", [], -130, None),
+    "without_demonstrations": (
+        "dqn_mountain_car.gin",
+        ["TrainerConfig.demonstrations=None"],
+        None,
+        None,
+    ),
     "ppo_halfcheetah": ("ppo_halfcheetah.gin", [], None, None),
 }
 
@@ -59,9 +86,11 @@ def main() -> int:
             missed, target = missed or median < least, f"at least {least}"
         elif most is not None:
             missed, target = missed or median > most, f"at most {most}"
-        each = ", ".join(f"{mean:.0f}" for mean in means)
+        form = ".2f" if abs(median) <= 1 else ".0f"
+        each = ", ".join(f"{mean:{form}}" for mean in means)
         print(
-            f"| `{name}` | {last['env_steps']:,} | {each} | {median:.0f} | {target} |", flush=True
+            f"| `{name}` | {last['env_steps']:,} | {each} | {median:{form}} | {target} |",
+            flush=True,
         )
     return int(missed)
 

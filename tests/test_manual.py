@@ -77,6 +77,14 @@ def test_optuna_prunes_some_trials_and_finishes_others():
     assert in_workers(tune, 1)[0] == {("COMPLETE", True), ("PRUNED", True)}
 
 
+def test_masks_in_a_trained_policy_and_in_a_users_algorithm(capsys):
+    run_commands(blocks("hard-tasks.md", "sh")[0], *SHORT)
+    for block in blocks("hard-tasks.md", "python"):
+        exec(block, {})
+    assert capsys.readouterr().out.startswith("1\n")
+    assert metrics("runs/table")[-1]["priority/spread"] > 1
+
+
 def test_the_iterators_options(capsys):
     exec(next(x for x in blocks("adaptive.md", "python") if "drop_last" in x), {})
     ones, squares = capsys.readouterr().out.splitlines()

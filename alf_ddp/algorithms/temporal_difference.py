@@ -9,6 +9,7 @@ from alf_ddp.algorithms.base import Algorithm, OffPolicyAlgorithm
 from alf_ddp.data.records import Transitions
 from alf_ddp.data.returns import sequence_targets
 from alf_ddp.data.rollout import is_empty
+from alf_ddp.nesting import map_tensors
 from alf_ddp.networks.recurrent import initial_state_of
 
 _TARGET = "target_"  # before a network's name, for that of its target network
@@ -69,7 +70,8 @@ class Memory:
     def peek(self, network: nn.Module, inputs: Any) -> Any:
         """The same for inputs that it must not remember, such as an action that was not taken."""
         name = self._names.get(network)
-        return network(inputs, self._before[name] if name else ())[0]
+        # Through the state, the actor's loss would train the critic's earlier steps.
+        return network(inputs, map_tensors(Tensor.detach, self._before[name]) if name else ())[0]
 
     def next(self, network: nn.Module, next_inputs: Any, inputs: Any) -> Any:
         """The output for the step after this one, whose own are `inputs`."""

@@ -103,6 +103,7 @@ class ActorDistributionNetwork(nn.Module):
         state_dependent_std: bool = False,
         lstm_hidden_size: int | None = None,
         gru_hidden_size: int | None = None,
+        output_fc_layer_params: Sequence[int] = (),
     ) -> None:
         super().__init__()
         check_positive("ActorDistributionNetwork.initial_std", initial_std)
@@ -114,7 +115,8 @@ class ActorDistributionNetwork(nn.Module):
             )
         self._deviation_is_set = initial_std != _STD or state_dependent_std
         layers = conv_layer_params, fc_layer_params, activation
-        self.body = Encoder(observation_space, *layers, lstm_hidden_size, gru_hidden_size)
+        memory = lstm_hidden_size, gru_hidden_size, output_fc_layer_params
+        self.body = Encoder(observation_space, *layers, *memory)
         self.head: nn.Module
         if isinstance(action_space, spaces.Discrete):
             self.head = _CategoricalHead(self.body.size, action_space)

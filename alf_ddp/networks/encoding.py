@@ -110,6 +110,7 @@ class EncodingNetwork(nn.Module):
         fc_layer_params: the size of each dense layer.
         activation: 'relu', 'tanh', 'elu' or 'silu', after every layer.
         lstm_hidden_size, gru_hidden_size: either adds a recurrent core after the dense layers.
+        output_fc_layer_params: the size of each dense layer after that core.
 
     Attributes:
         output_space: that of the features, from which further networks can be built.
@@ -123,10 +124,12 @@ class EncodingNetwork(nn.Module):
         activation: str = "relu",
         lstm_hidden_size: int | None = None,
         gru_hidden_size: int | None = None,
+        output_fc_layer_params: Sequence[int] = (),
     ) -> None:
         super().__init__()
         layers = conv_layer_params, fc_layer_params, activation
-        self.body = Encoder(observation_space, *layers, lstm_hidden_size, gru_hidden_size)
+        memory = lstm_hidden_size, gru_hidden_size, output_fc_layer_params
+        self.body = Encoder(observation_space, *layers, *memory)
         self.output_space = spaces.Box(-np.inf, np.inf, (self.body.size,))
 
     def initial_state(self, batch_size: int) -> Any:
@@ -154,6 +157,7 @@ class Encoder(nn.Module):
         activation: str,
         lstm_hidden_size: int | None = None,
         gru_hidden_size: int | None = None,
+        output_fc_layer_params: Sequence[int] = (),
     ) -> None:
         super().__init__()
         self._paths, parts = zip(*leaves(own_space(space)), strict=True)
@@ -173,6 +177,9 @@ class Encoder(nn.Module):
         self.core = recurrent_core(self.size, lstm_hidden_size, gru_hidden_size)
         if self.core is not None:
             self.size = self.core.hidden_size
+        self.output = None
+        if output_fc_layer_params:
+            self.output, self.size = dense_stack(self.size, output_fc_layer_params, activation)
         # Follows .to(dtype), also where there are no layers to ask.
         self.like: Tensor
         self.register_buffer("like", torch.empty(0), persistent=False)
@@ -187,7 +194,9 @@ class Encoder(nn.Module):
                 features = self._features(observation, like.dtype).to(like.dtype)
         else:
             features = self._features(observation, like.dtype)
-        return (features, state) if self.core is None else self.core.step(features, state)
+        if self.core is not None:
+            features, state = self.core.step(features, state)
+        return (features if self.output is None else self.output(features)), state
 
     def _features(self, observation: Any, dtype: torch.dtype) -> Tensor:
         parts = [

@@ -29,10 +29,12 @@ class ValueNetwork(nn.Module):
         activation: str = "relu",
         lstm_hidden_size: int | None = None,
         gru_hidden_size: int | None = None,
+        output_fc_layer_params: Sequence[int] = (),
     ) -> None:
         super().__init__()
         layers = conv_layer_params, fc_layer_params, activation
-        self.body = Encoder(observation_space, *layers, lstm_hidden_size, gru_hidden_size)
+        memory = lstm_hidden_size, gru_hidden_size, output_fc_layer_params
+        self.body = Encoder(observation_space, *layers, *memory)
         self.head = initialized(nn.Linear(self.body.size, 1), _OUTPUT_GAIN)
 
     def initial_state(self, batch_size: int) -> Any:
@@ -57,6 +59,7 @@ class CriticNetwork(nn.Module):
         activation: str = "relu",
         lstm_hidden_size: int | None = None,
         gru_hidden_size: int | None = None,
+        output_fc_layer_params: Sequence[int] = (),
     ) -> None:
         super().__init__()
         if not (isinstance(action_space, spaces.Box) and is_continuous(action_space)):
@@ -67,7 +70,8 @@ class CriticNetwork(nn.Module):
         self.box = ActionBox(action_space)
         inputs = spaces.Tuple((observation_space, spaces.Box(-1, 1, (action_space.low.size,))))
         layers = conv_layer_params, fc_layer_params, activation
-        self.body = Encoder(inputs, *layers, lstm_hidden_size, gru_hidden_size)
+        memory = lstm_hidden_size, gru_hidden_size, output_fc_layer_params
+        self.body = Encoder(inputs, *layers, *memory)
         self.head = initialized(nn.Linear(self.body.size, 1), _OUTPUT_GAIN)
 
     def initial_state(self, batch_size: int) -> Any:
@@ -98,6 +102,7 @@ class QNetwork(nn.Module):
         dueling: bool = False,
         lstm_hidden_size: int | None = None,
         gru_hidden_size: int | None = None,
+        output_fc_layer_params: Sequence[int] = (),
     ) -> None:
         super().__init__()
         check_flag("QNetwork.dueling", dueling)
@@ -107,7 +112,8 @@ class QNetwork(nn.Module):
                 "For a Box, use CriticNetwork."
             )
         layers = conv_layer_params, fc_layer_params, activation
-        self.body = Encoder(observation_space, *layers, lstm_hidden_size, gru_hidden_size)
+        memory = lstm_hidden_size, gru_hidden_size, output_fc_layer_params
+        self.body = Encoder(observation_space, *layers, *memory)
         self.head = initialized(nn.Linear(self.body.size, int(action_space.n)), _OUTPUT_GAIN)
         self.value = initialized(nn.Linear(self.body.size, 1), _OUTPUT_GAIN) if dueling else None
 

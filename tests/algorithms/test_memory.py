@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from alf_ddp.algorithms import SGD, DqnAlgorithm, SacAlgorithm, Td3Algorithm
+from alf_ddp.algorithms import SGD, DqnAlgorithm, LossInfo, SacAlgorithm, Td3Algorithm
 from alf_ddp.data.returns import sequence_targets
 from alf_ddp.environments import create_environment
 from alf_ddp.networks import ActorDistributionNetwork, CriticNetwork, QNetwork
@@ -109,6 +109,27 @@ def test_acting_stores_every_networks_state_and_gives_targets_that_of_their_netw
     for name in ("critics.1", "target_critics.1"):
         torch.testing.assert_close(tuple(each[4] for each in episode.state[name]), state)
     assert episode.state["actor"][4].any()
+
+
+@pytest.mark.parametrize(
+    ("kind", "environment", "critic"),
+    [
+        (SacAlgorithm, "Pendulum-v1", CRITIC),
+        (SacAlgorithm, "CartPole-v1", partial(QNetwork, gru_hidden_size=4)),
+        (partial(Td3Algorithm, policy_delay=1), "Pendulum-v1", CRITIC),
+    ],
+)
+@pytest.mark.parametrize("term", ["actor", "critic"])
+def test_the_actors_loss_and_the_critics_each_train_only_their_own(kind, environment, critic, term):
+    class OneTerm(getattr(kind, "func", kind)):
+        def calc_loss(self, experience):
+            return LossInfo(super().calc_loss(experience).extra[term])
+
+    options = {"actor_network_ctor": ACTOR, "critic_network_ctor": critic}
+    algorithm, *_ = sequences(OneTerm, environment, **options, **getattr(kind, "keywords", {}))
+    gradients = {name: x.grad for name, x in algorithm.named_parameters() if x.grad is not None}
+    trained = {name.split(".")[0] for name, gradient in gradients.items() if gradient.any()}
+    assert trained == {"actor" if term == "actor" else "critics"}
 
 
 def test_a_burn_in_restarts_with_an_episode_and_is_not_learned_from():

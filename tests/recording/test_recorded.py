@@ -149,6 +149,25 @@ def test_what_cannot_be_repeated_stays_python_and_says_why(function, reason):
     assert reason in (holder.step.refusal or holder.step.too_large)
 
 
+@pytest.mark.parametrize("forgets", [False, True])
+def test_a_full_memory_leaves_new_shapes_to_python_unless_old_ones_may_go(monkeypatch, forgets):
+    monkeypatch.setattr(recorded, "_MOST_BYTES_IN_ALL", 10_000)
+    calls = []
+    step = Recorded("step", lambda x: calls.append(1) or x + 1, nn.Module(), forgets=forgets)
+
+    def calls_for(size):
+        calls.clear()
+        for _ in range(20):
+            assert step(torch.ones(size)).tolist() == [2] * size
+        return len(calls)
+
+    first = calls_for(1000)
+    assert calls_for(1001) == first < 20
+    assert calls_for(1002) == (first if forgets else 20)
+    assert calls_for(1001) < first
+    assert (calls_for(1000) == first) is forgets
+
+
 @pytest.mark.parametrize(
     ("change", "name"),
     [
