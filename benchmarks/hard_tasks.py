@@ -51,8 +51,8 @@ class StopAtTrueValues(Callback):
     """
 
     def on_iteration(self, run: Any) -> None:
-        places, true = torch.arange(10), torch.zeros(10, 2)
-        true[places, places % 2] = run.algorithm.gamma ** (9 - places)
+        places, true = torch.arange(12), torch.zeros(12, 2)
+        true[places, places % 2] = run.algorithm.gamma ** (11 - places)
         with torch.no_grad():
             self.error = float((run.algorithm.q(places)[0] - true).square().mean())
         self.updates = run.algorithm.num_updates
@@ -62,7 +62,7 @@ class StopAtTrueValues(Callback):
 
 def chain(seed: int, goal: float, **trainer: Any) -> Outcome:
     stop = StopAtTrueValues()
-    trainer |= {"random_seed": seed, "callbacks": [stop], "num_env_steps": 40_000}
+    trainer |= {"random_seed": seed, "callbacks": [stop], "num_env_steps": 60_000}
     settings = {f"TrainerConfig.{name}": value for name, value in trainer.items()}
     with tempfile.TemporaryDirectory() as folder:
         flags = {"device": "cpu", "threads_per_worker": 1}

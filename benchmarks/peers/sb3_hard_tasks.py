@@ -81,7 +81,7 @@ def bits(seed: int, goal: float) -> tuple[int, float]:
 def _until(
     model: Any, score: Callable[[], float], goal: float, every: int, most: int
 ) -> tuple[int, float]:
-    """The steps taken, and the best score. Each score is taken after its steps were learned from."""
+    """The steps taken, and the best score. A score comes after its steps were learned from."""
     from stable_baselines3.common.callbacks import BaseCallback
 
     scores: dict[int, float] = {}
