@@ -4,6 +4,7 @@
   compare   draw the curves of runs, and say how they differ
   evaluate  play episodes with a run's policy, and film one
   export    write a run's policy as an ONNX model
+  convert   print a gin file of ALF's in our names
   launch    run a training script of your own on several workers
 
 `alf-ddp COMMAND --help` lists a command's flags.
@@ -15,7 +16,7 @@ from importlib import import_module
 import alf_ddp
 from alf_ddp.errors import suggest
 
-_COMMANDS = ("train", "compare", "evaluate", "export", "launch")
+_COMMANDS = ("train", "compare", "evaluate", "export", "convert", "launch")
 
 
 def main() -> int:

@@ -13,11 +13,13 @@ from typing import Any
 
 # The packages are named, since the extra's own name works only beside our source.
 _EXTRAS = {
+    "box2d": "'gymnasium[box2d]'",
     "gym": "'gym>=0.26' shimmy",
     "minari": "'minari[hdf5]' pillow",
     "mlflow": "mlflow-skinny alembic sqlalchemy",
     "mujoco": "'gymnasium[mujoco]'",
     "onnx": "onnx onnxscript onnxruntime",
+    "robotics": "gymnasium-robotics 'mujoco<3.12'",
     "transformers": "transformers",
     "video": "av pygame-ce",
     "wandb": "wandb",
@@ -33,6 +35,10 @@ _LONGEST_MESSAGE = 1000
 
 class InputError(ValueError):
     """A flag, file or setting cannot be used. Commands exit with 2."""
+
+
+class ListedInputError(InputError):
+    """Its message lists many causes, and is shown whole."""
 
 
 class TrainingError(RuntimeError):
@@ -66,7 +72,7 @@ def describe(error: BaseException) -> str:
     """An error in a line: ours as it is, any other with its type and where it arose."""
     # gin appends its own call stack to whatever passes through a configurable.
     message = str(error).split("\n  In call to configurable")[0].strip()
-    if isinstance(error, CallbackError):
+    if isinstance(error, CallbackError | ListedInputError):
         return message
     if len(message) > _LONGEST_MESSAGE:  # it repeats a long value
         message = f"{message[:200]} ... {message[-200:]}"
@@ -97,10 +103,10 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
-def suggest(name: str, valid: Iterable[str]) -> str:
+def suggest(name: str, valid: Iterable[str], likeness: float = 0.6) -> str:
     """A sentence, after a space, with the valid names nearest to a misspelt one; or nothing."""
     by_lower_case = {candidate.lower(): candidate for candidate in valid}
-    nearest = difflib.get_close_matches(name.lower(), by_lower_case, n=3)
+    nearest = difflib.get_close_matches(name.lower(), by_lower_case, n=3, cutoff=likeness)
     if not nearest:
         return ""
     return f" Did you mean {' or '.join(by_lower_case[match] for match in nearest)}?"

@@ -20,7 +20,7 @@ _FLAGS = flags.FlagValues()
 flags.DEFINE_multi_string(
     "gin_file",
     [],
-    f"A gin file of yours, or a bundled one: {', '.join(_BUNDLED)}. "
+    f"A gin file of yours or of ALF's, or a bundled one: {', '.join(_BUNDLED)}. "
     "May be repeated; later files win.",
     _FLAGS,
 )

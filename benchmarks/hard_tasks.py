@@ -92,7 +92,7 @@ TASKS: dict[str, tuple[float, int, dict[str, Callable[..., Outcome]]]] = {
     ),
     "chain": (
         -1e-3,
-        5,
+        21,
         {
             "`dqn_chain_prioritized`": chain,
             "The same with uniform replay": partial(
@@ -116,6 +116,7 @@ def main() -> None:
                 for when, best in outcomes
             ]
             times = [when if best >= goal else math.inf for when, best in outcomes]
+            cells = cells if seeds < 6 else [f"{seeds} seeds, {min(times):,} to {max(times):,}"]
             median = f"{statistics.median(times):,}".replace("inf", "")
             print(f"| {name} | {way} | {'; '.join(cells)} | {median} |", flush=True)
 

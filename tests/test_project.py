@@ -14,7 +14,7 @@ from tests.commands import ROOT, run
 
 PACKAGE = ROOT / "alf_ddp"
 LAYERS = [
-    *("__main__", "train", "compare", "evaluate", "export", "launch", "command"),
+    *("__main__", "train", "compare", "evaluate", "export", "convert", "launch", "command"),
     *("comparison", "policies", "settings", "training", "storage"),
     *("engine", "algorithms", "optim", "data"),
     *("networks", "environments", "adaptive", "distributed", "recording", "native"),
@@ -91,6 +91,7 @@ def test_imports_stay_light(statement, heavy):
         ("compare", "--output"),
         ("evaluate", "--video"),
         ("export", "--output"),
+        ("convert", "--gin_param"),
         ("launch", "--max_restarts"),
     ],
 )

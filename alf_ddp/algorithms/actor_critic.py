@@ -10,11 +10,11 @@ from torch.distributions import Distribution
 
 from alf_ddp.algorithms.base import OnPolicyAlgorithm
 from alf_ddp.data.records import AlgStep, Experience, LossInfo
-from alf_ddp.data.returns import generalized_advantages
+from alf_ddp.data.returns import generalized_advantages, value_loss
 from alf_ddp.data.rollout import is_empty
 from alf_ddp.distributed import standardize
 from alf_ddp.environments import TimeStep
-from alf_ddp.errors import InputError, check_flag, check_number
+from alf_ddp.errors import InputError, check_flag, check_number, check_positive
 from alf_ddp.networks import ActorDistributionNetwork, ValueNetwork
 from alf_ddp.networks.encoding import sharing_images
 from alf_ddp.networks.recurrent import initial_state_of
@@ -101,6 +101,7 @@ class ActorCriticLoss:
         use_gae: A is the generalized advantage, else the discounted return less V(s).
         use_td_lambda_return: R is the TD(lambda) return, else the discounted return.
         normalize_advantages: scale A to mean 0 and deviation 1 over the global batch.
+        huber_delta: take the Huber loss, which is linear beyond this, in place of the square.
     """
 
     gamma: float | None = None
@@ -110,11 +111,14 @@ class ActorCriticLoss:
     normalize_advantages: bool = False
     td_loss_weight: float = 0.5
     entropy_regularization: float = 0.0
+    huber_delta: float | None = None
 
     def __post_init__(self) -> None:
         if self.gamma is not None:
             check_number("ActorCriticLoss.gamma", self.gamma, 0, 1)
         check_number("ActorCriticLoss.td_lambda", self.td_lambda, 0, 1)
+        if self.huber_delta is not None:
+            check_positive("ActorCriticLoss.huber_delta", self.huber_delta)
         for name in ("td_loss_weight", "entropy_regularization"):
             check_number(f"ActorCriticLoss.{name}", getattr(self, name))
         for name in ("use_gae", "use_td_lambda_return", "normalize_advantages"):
@@ -137,7 +141,7 @@ class ActorCriticLoss:
         assert info.advantage is not None
         assert info.value_target is not None
         policy = -info.advantage * info.log_prob
-        value = (info.value_target - info.value).square()
+        value = value_loss(info.value, info.value_target, self.huber_delta)
         loss = policy + self.td_loss_weight * value - self.entropy_regularization * info.entropy
         return LossInfo(loss, {"policy": policy, "value": value, "entropy": info.entropy})
 

@@ -11,7 +11,7 @@ from alf_ddp.algorithms.temporal_difference import TdAlgorithm
 from alf_ddp.data.records import AlgStep, LossInfo, Transitions
 from alf_ddp.environments import TimeStep
 from alf_ddp.environments.nests import split_mask
-from alf_ddp.errors import check_flag, check_integer, check_positive
+from alf_ddp.errors import check_flag, check_integer
 from alf_ddp.networks import QNetwork
 from alf_ddp.networks.distributions import epsilon_greedy as epsilon_greedy_policy
 from alf_ddp.networks.roles import make_network
@@ -37,6 +37,7 @@ class DqnAlgorithm(TdAlgorithm):
         huber_delta: the error beyond which the loss grows linearly; None for never.
         target_update_period: the updates between two moves of Q'.
         target_update_tau: how far Q' then moves towards Q.
+        td_lambda: above 0, targets are lambda-returns within each sequence of a minibatch.
     """
 
     action_spaces = (spaces.Discrete,)
@@ -54,15 +55,14 @@ class DqnAlgorithm(TdAlgorithm):
         target_update_period: int = 100,
         target_update_tau: float = 1.0,
         optimizer: Optimizer | None = None,
+        td_lambda: float = 0.0,
     ) -> None:
-        super().__init__(optimizer, gamma, n_step)
+        super().__init__(optimizer, gamma, n_step, td_lambda, huber_delta)
         check_schedule("DqnAlgorithm.epsilon_greedy", epsilon_greedy, high=1)
         check_flag("DqnAlgorithm.double_q", double_q)
         check_integer("DqnAlgorithm.target_update_period", target_update_period, 1)
         check_tau("DqnAlgorithm.target_update_tau", target_update_tau)
-        if huber_delta is not None:
-            check_positive("DqnAlgorithm.huber_delta", huber_delta)
-        self.epsilon_greedy, self.double_q, self.huber_delta = epsilon_greedy, double_q, huber_delta
+        self.epsilon_greedy, self.double_q = epsilon_greedy, double_q
         self.target_update_period, self.target_update_tau = target_update_period, target_update_tau
         both = observation_space, action_space
         self.q = make_network("DqnAlgorithm.q_network_ctor", "q", q_network_ctor, *both)

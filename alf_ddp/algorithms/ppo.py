@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from alf_ddp.algorithms.actor_critic import ActorAndValue
 from alf_ddp.data.records import AlgStep, Experience, LossInfo
-from alf_ddp.data.returns import generalized_advantages
+from alf_ddp.data.returns import generalized_advantages, value_loss
 from alf_ddp.distributed import global_mean, standardize
 from alf_ddp.environments import TimeStep
 from alf_ddp.errors import InputError, check_flag, check_number, check_positive
@@ -44,6 +44,7 @@ class PPOLoss:
         importance_ratio_clipping: e, a number or a schedule.
         td_lambda: lambda of the generalized advantage A and of the return R.
         normalize_advantages: scale A to mean 0 and deviation 1 over the whole global unroll.
+        huber_delta: take the Huber loss, which is linear beyond this, in place of the square.
     """
 
     importance_ratio_clipping: float | Schedule = 0.2
@@ -51,11 +52,14 @@ class PPOLoss:
     normalize_advantages: bool = True
     td_loss_weight: float = 0.5
     entropy_regularization: float = 0.0
+    huber_delta: float | None = None
 
     def __post_init__(self) -> None:
         check_schedule("PPOLoss.importance_ratio_clipping", self.importance_ratio_clipping)
         check_number("PPOLoss.td_lambda", self.td_lambda, 0, 1)
         check_flag("PPOLoss.normalize_advantages", self.normalize_advantages)
+        if self.huber_delta is not None:
+            check_positive("PPOLoss.huber_delta", self.huber_delta)
         for name in ("td_loss_weight", "entropy_regularization"):
             check_number(f"PPOLoss.{name}", getattr(self, name))
 
@@ -65,7 +69,7 @@ class PPOLoss:
         ratio = log_ratio.exp()
         clipped = ratio.clamp(1 - limit, 1 + limit)
         policy = -torch.minimum(ratio * info.old.advantage, clipped * info.old.advantage)
-        value = (info.old.value_target - info.value).square()
+        value = value_loss(info.value, info.old.value_target, self.huber_delta)
         loss = policy + self.td_loss_weight * value - self.entropy_regularization * info.entropy
         terms = {"policy": policy, "value": value, "entropy": info.entropy}
         # An estimate of KL(old, new) that is unbiased and never negative.

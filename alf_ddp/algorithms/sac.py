@@ -13,11 +13,13 @@ from torch.nn import functional as F
 
 from alf_ddp.algorithms.temporal_difference import TdAlgorithm
 from alf_ddp.data.records import AlgStep, LossInfo, Transitions
+from alf_ddp.data.returns import value_loss
 from alf_ddp.environments import TimeStep
 from alf_ddp.environments.nests import split_mask
-from alf_ddp.errors import check_number, check_positive
+from alf_ddp.errors import InputError, check_flag, check_integer, check_number, check_positive
 from alf_ddp.networks import ActorDistributionNetwork, CriticNetwork, QNetwork
 from alf_ddp.networks.action_box import bounded_box
+from alf_ddp.networks.distributions import Categorical
 from alf_ddp.networks.roles import Role, make_network
 from alf_ddp.optim.optimizers import Optimizer
 from alf_ddp.optim.targets import bootstrapping, check_tau, frozen, move_target, target_copy
@@ -38,14 +40,17 @@ class SacAlgorithm(TdAlgorithm):
 
     Args:
         actor_network_ctor: makes the policy from the two spaces. In place of a `Box` it is given
-            an unbounded one; tanh takes its samples into the real box.
+            an unbounded one; tanh takes its samples into the real box. For `Discrete`, None makes
+            the policy the softmax of the smaller critic's values over alpha.
         critic_network_ctor: by default `CriticNetwork` for a `Box`, and `QNetwork` for `Discrete`.
         target_entropy: by default -1 for each continuous entry, in the units of [-1, 1], or 0.3
             times the largest entropy of discrete actions. With an action mask it is for a step
             at which all are legal, and shrinks with the largest entropy of those that are.
         initial_alpha: the first temperature.
-        target_update_tau: how far the target critics follow after each update.
+        target_update_tau: how far the target critics follow, every `target_update_period` updates.
         optimizer: for each of actor, critics and alpha that has none of its own.
+        use_entropy_reward: if False, the critics estimate the return without the entropy.
+        td_lambda, huber_delta: as for `DqnAlgorithm`.
     """
 
     action_spaces = (spaces.Discrete, spaces.Box)
@@ -54,7 +59,7 @@ class SacAlgorithm(TdAlgorithm):
         self,
         observation_space: Space[Any],
         action_space: Space[Any],
-        actor_network_ctor: Callable[..., nn.Module] = ActorDistributionNetwork,
+        actor_network_ctor: Callable[..., nn.Module] | None = ActorDistributionNetwork,
         critic_network_ctor: Callable[..., nn.Module] | None = None,
         gamma: float = 0.99,
         n_step: int = 1,
@@ -65,11 +70,18 @@ class SacAlgorithm(TdAlgorithm):
         actor_optimizer: Optimizer | None = None,
         critic_optimizer: Optimizer | None = None,
         alpha_optimizer: Optimizer | None = None,
+        target_update_period: int = 1,
+        use_entropy_reward: bool = True,
+        td_lambda: float = 0.0,
+        huber_delta: float | None = None,
     ) -> None:
-        super().__init__(optimizer, gamma, n_step)
+        super().__init__(optimizer, gamma, n_step, td_lambda, huber_delta)
         check_positive("SacAlgorithm.initial_alpha", initial_alpha)
         check_tau("SacAlgorithm.target_update_tau", target_update_tau)
-        self.target_update_tau = target_update_tau
+        check_integer("SacAlgorithm.target_update_period", target_update_period, 1)
+        check_flag("SacAlgorithm.use_entropy_reward", use_entropy_reward)
+        self.target_update_tau, self.target_update_period = target_update_tau, target_update_period
+        self.use_entropy_reward = use_entropy_reward
         samples: Space[Any]
         if isinstance(action_space, spaces.Discrete):
             self.box, samples = None, action_space
@@ -91,29 +103,35 @@ class SacAlgorithm(TdAlgorithm):
 
         name = "SacAlgorithm.{}_network_ctor".format
         role: Role = "q" if self.box is None else "critic"
-        self.actor = make_network(
-            name("actor"), "actor", actor_network_ctor, observation_space, samples
-        )
+        self.actor: Any = None
+        if actor_network_ctor is not None:
+            both = observation_space, samples
+            self.actor = make_network(name("actor"), "actor", actor_network_ctor, *both)
+            self.add_optimizer("actor", actor_optimizer, self.actor)
+        elif self.box is not None or actor_optimizer is not None:
+            raise InputError(
+                f"{name('actor')} is None, which is only for Discrete actions, and without an "
+                "actor_optimizer. Set it to @ActorDistributionNetwork."
+            )
         self.critics = nn.ModuleList(
             make_network(name("critic"), role, critic_network_ctor, observation_space, action_space)
             for _ in range(2)
         )
         self.target_critics = target_copy(self.critics)
         self.log_alpha = nn.Parameter(torch.tensor(math.log(initial_alpha)))
-        self.add_optimizer("actor", actor_optimizer, self.actor)
         self.add_optimizer("critic", critic_optimizer, self.critics)
         self.add_optimizer("alpha", alpha_optimizer, self.log_alpha)
         self._find_recurrent_networks()
 
     def rollout_step(self, time_step: TimeStep, state: Any) -> AlgStep:
         memory = self._memory(state)
-        action = self._to_action(self.sample(memory.step(self.actor, time_step.observation)))
+        action = self._to_action(self.sample(self._policy(memory.step, time_step.observation)))
         memory.follow(self.critics, self._critics_input(time_step.observation, action))
         return AlgStep(action, memory.state())
 
     def predict_step(self, time_step: TimeStep, state: Any) -> AlgStep:
         memory = self._memory(state)
-        action = self._to_action(memory.step(self.actor, time_step.observation).mode)
+        action = self._to_action(self._policy(memory.step, time_step.observation).mode)
         return AlgStep(action, memory.state())
 
     def train_step(self, batch: Transitions, state: Any) -> AlgStep:
@@ -122,10 +140,12 @@ class SacAlgorithm(TdAlgorithm):
         if self.box is None:
             outputs = [each.gather(1, batch.action[:, None])[:, 0] for each in outputs]
         with frozen(self.critics):
-            policy = memory.step(self.actor, batch.observation)
+            call = memory.peek if self.actor is None else memory.step  # the critics have stepped
+            policy = self._policy(call, batch.observation)
             now = self._value_and_entropy(policy, batch.observation, self.critics, memory.peek)
-        with bootstrapping(self.actor):
-            policy = memory.next(self.actor, batch.next_observation, batch.observation)
+        with bootstrapping(self.critics if self.actor is None else self.actor):
+            ahead = partial(memory.next, inputs=batch.observation)
+            policy = self._policy(ahead, batch.next_observation)
             targets = self.target_critics, partial(memory.next, inputs=taken)
             following = self._value_and_entropy(policy, batch.next_observation, *targets)
         return AlgStep(
@@ -136,13 +156,14 @@ class SacAlgorithm(TdAlgorithm):
         info, alpha = experience.info, self.log_alpha.detach().exp()
         self.summarize("alpha", alpha)
         self.summarize("entropy", info.entropy)
-        target = self._td_target(experience, info.next_value + alpha * info.next_entropy)
+        target = self._soft_target(experience, alpha * info.next_entropy)
         target_entropy = self.target_entropy
         if (mask := split_mask(experience.observation)[1]) is not None:
             legal = mask.to(alpha.dtype).sum(-1)
             target_entropy = target_entropy * legal.log() / math.log(max(mask.shape[-1], 2))
+        errors = value_loss(info.values, target[..., None], self.huber_delta).sum(-1)
         terms = {
-            "critic": 0.5 * (info.values - target[..., None]).square().sum(-1),
+            "critic": 0.5 * errors if self.huber_delta is None else errors,
             "actor": -(info.policy_value + alpha * info.entropy),
             "alpha": self.log_alpha * (info.entropy.detach() - target_entropy),
         }
@@ -153,7 +174,25 @@ class SacAlgorithm(TdAlgorithm):
         return loss_info.extra["critic"].sqrt()  # the two TD errors' root mean square
 
     def after_update(self) -> None:
-        move_target(self.target_critics, self.critics, self.target_update_tau)
+        if self.num_updates % self.target_update_period == 0:
+            move_target(self.target_critics, self.critics, self.target_update_tau)
+
+    def _policy(self, call: Callable[..., Any], observation: Any) -> Any:
+        if self.actor is not None:
+            return call(self.actor, observation)
+        values = torch.minimum(*(call(critic, observation) for critic in self.critics))
+        return Categorical((values / self.log_alpha.exp()).detach())
+
+    def _soft_target(self, experience: Transitions, bonus: Tensor) -> Tensor:
+        """`bonus`, `[T, B]`, is for the entropy at each next observation."""
+        next_value = experience.info.next_value
+        if not self.use_entropy_reward:
+            return self._td_target(experience, next_value)
+        if not self.td_lambda:
+            return self._td_target(experience, next_value + bonus)
+        # A lambda-return has the bonus of each of its steps in full.
+        reward = experience.reward + experience.discount * bonus
+        return self._td_target(experience._replace(reward=reward), next_value)
 
     def _to_action(self, sample: Tensor) -> Tensor:
         return sample if self.box is None else self.box.from_unit(sample.tanh())

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from gymnasium import Space, spaces
 from torch import Tensor, nn
-from torch.distributions import Normal
+from torch.distributions import Normal, Uniform
 
 from alf_ddp.algorithms.temporal_difference import TdAlgorithm
 from alf_ddp.data.records import AlgStep, LossInfo, Transitions
+from alf_ddp.data.returns import value_loss
 from alf_ddp.environments import TimeStep
 from alf_ddp.errors import InputError, check_integer, check_number
 from alf_ddp.networks import ActorDistributionNetwork, CriticNetwork
@@ -41,6 +42,12 @@ class Td3Algorithm(TdAlgorithm):
         policy_delay: the actor and the targets move once in this many updates.
         target_update_tau: how far the targets then follow.
         optimizer: for each of actor and critics that has none of its own.
+        target_update_period: the targets move once in this many of the actor's updates.
+        exploration_damping: each step's noise is a new draw plus `1 - exploration_damping` times
+            the last (an Ornstein-Uhlenbeck process). Below 1, that is part of the state.
+        random_action_probability: the chance that training acts uniformly at random instead.
+        action_l2: the weight in the actor's loss of its actions' squares, scaled to [-1, 1].
+        td_lambda, huber_delta: as for `DqnAlgorithm`.
     """
 
     action_spaces = (spaces.Box,)
@@ -62,17 +69,29 @@ class Td3Algorithm(TdAlgorithm):
         optimizer: Optimizer | None = None,
         actor_optimizer: Optimizer | None = None,
         critic_optimizer: Optimizer | None = None,
+        target_update_period: int = 1,
+        exploration_damping: float = 1.0,
+        random_action_probability: float = 0.0,
+        action_l2: float = 0.0,
+        td_lambda: float = 0.0,
+        huber_delta: float | None = None,
     ) -> None:
-        super().__init__(optimizer, gamma, n_step)
+        super().__init__(optimizer, gamma, n_step, td_lambda, huber_delta)
         check_schedule("Td3Algorithm.exploration_noise", exploration_noise)
         check_number("Td3Algorithm.target_noise", target_noise)
         check_number("Td3Algorithm.target_noise_clip", target_noise_clip)
         check_integer("Td3Algorithm.num_critics", num_critics, 1, 1000)
         check_integer("Td3Algorithm.policy_delay", policy_delay, 1)
         check_tau("Td3Algorithm.target_update_tau", target_update_tau)
+        check_integer("Td3Algorithm.target_update_period", target_update_period, 1)
+        check_number("Td3Algorithm.exploration_damping", exploration_damping, 0, 1)
+        check_number("Td3Algorithm.random_action_probability", random_action_probability, 0, 1)
+        check_number("Td3Algorithm.action_l2", action_l2)
         self.exploration_noise, self.policy_delay = exploration_noise, policy_delay
         self.target_noise, self.target_noise_clip = target_noise, target_noise_clip
-        self.target_update_tau = target_update_tau
+        self.target_update_tau, self.target_update_period = target_update_tau, target_update_period
+        self.exploration_damping, self.action_l2 = exploration_damping, action_l2
+        self.random_action_probability = random_action_probability
         self.box = bounded_box("Td3Algorithm", action_space)
 
         name, both = "Td3Algorithm.{}_network_ctor".format, (observation_space, action_space)
@@ -91,10 +110,23 @@ class Td3Algorithm(TdAlgorithm):
         self.add_optimizer("critic", critic_optimizer, self.critics)
         self._find_recurrent_networks()
 
+    def initial_state(self, batch_size: int) -> Any:
+        state = super().initial_state(batch_size)
+        if self.exploration_damping == 1:
+            return state
+        radius = self.box.radius
+        return dict(state) | {"noise": radius.new_zeros(batch_size, *radius.shape)}
+
     def rollout_step(self, time_step: TimeStep, state: Any) -> AlgStep:
         action, state, _ = self.predict_step(time_step, state)
         deviation = varying(lambda: value_at(self.exploration_noise, self.progress))
-        action, memory = self._perturbed(action, deviation), self._memory(state)
+        noise = self._noise(action, deviation)
+        if self.exploration_damping < 1:
+            noise = noise + (1 - self.exploration_damping) * state["noise"]
+            state = state | {"noise": noise}
+        action, memory = self._perturbed(action, noise), self._memory(state)
+        if self.random_action_probability:
+            action = self._sometimes_random(action)
         memory.follow(self.critics, (time_step.observation, action))
         return AlgStep(action, memory.state())
 
@@ -106,8 +138,9 @@ class Td3Algorithm(TdAlgorithm):
         memory, taken = self._memory(state), (batch.observation, batch.action)
         with torch.no_grad():
             action = memory.next(self.target_actor, batch.next_observation, batch.observation).mode
-            action = self._perturbed(action, self.target_noise, self.target_noise_clip)
-            following = batch.next_observation, action
+            noise = self._noise(action, self.target_noise)
+            noise = noise.clamp(-self.target_noise_clip, self.target_noise_clip)
+            following = batch.next_observation, self._perturbed(action, noise)
             next_values = [memory.next(critic, following, taken) for critic in self.target_critics]
             next_value = torch.stack(next_values, 1).amin(1)
         values = torch.stack([memory.step(critic, taken) for critic in self.critics], 1)
@@ -116,12 +149,15 @@ class Td3Algorithm(TdAlgorithm):
             action = memory.step(self.actor, batch.observation).mode
             with frozen(self.critics[0]):
                 policy_value = memory.peek(self.critics[0], (batch.observation, action))
+            if self.action_l2:
+                squares = self.box.to_unit(action).square().reshape(action.shape[0], -1).sum(1)
+                policy_value = policy_value - self.action_l2 * squares
         return AlgStep(state=memory.state(), info=Td3Info(values, next_value, policy_value))
 
     def calc_loss(self, experience: Transitions) -> LossInfo:
         info = experience.info
         target = self._td_target(experience, info.next_value)
-        critic = (info.values - target[..., None]).square().sum(-1)
+        critic = value_loss(info.values, target[..., None], self.huber_delta).sum(-1)
         if info.policy_value is None:
             return LossInfo(critic, {"critic": critic})
         return LossInfo(critic - info.policy_value, {"critic": critic, "actor": -info.policy_value})
@@ -131,12 +167,20 @@ class Td3Algorithm(TdAlgorithm):
         return (loss_info.extra["critic"] / len(self.critics)).sqrt()
 
     def after_update(self) -> None:
-        if self.num_updates % self.policy_delay == 0:
+        if self.num_updates % (self.policy_delay * self.target_update_period) == 0:
             move_target(self.target_actor, self.actor, self.target_update_tau)
             move_target(self.target_critics, self.critics, self.target_update_tau)
 
-    def _perturbed(self, action: Tensor, deviation: float, limit: float = torch.inf) -> Tensor:
+    def _noise(self, action: Tensor, deviation: float) -> Tensor:
         normal = Normal(torch.zeros_like(action), torch.ones_like(action), validate_args=False)
-        noise = deviation * self.sample(normal)
-        unit = self.box.to_unit(action) + noise.clamp(-limit, limit)
-        return self.box.from_unit(unit.clamp(-1, 1))
+        return deviation * self.sample(normal)
+
+    def _perturbed(self, action: Tensor, noise: Tensor) -> Tensor:
+        return self.box.from_unit((self.box.to_unit(action) + noise).clamp(-1, 1))
+
+    def _sometimes_random(self, action: Tensor) -> Tensor:
+        ones = torch.ones_like(action)
+        one = action.new_ones(action.shape[0], *[1] * (action.dim() - 1))
+        chosen = self.sample(Uniform(0 * one, one, validate_args=False))
+        random = self.box.from_unit(self.sample(Uniform(-ones, ones, validate_args=False)))
+        return torch.where(chosen < self.random_action_probability, random, action)

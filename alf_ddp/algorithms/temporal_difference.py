@@ -7,18 +7,42 @@ from torch import Tensor, nn
 
 from alf_ddp.algorithms.base import Algorithm, OffPolicyAlgorithm
 from alf_ddp.data.records import Transitions
-from alf_ddp.data.returns import sequence_targets
+from alf_ddp.data.returns import lambda_targets, sequence_targets
 from alf_ddp.data.rollout import is_empty
+from alf_ddp.errors import InputError, check_number, check_positive
 from alf_ddp.nesting import map_tensors
 from alf_ddp.networks.recurrent import initial_state_of
+from alf_ddp.optim.optimizers import Optimizer
 
 _TARGET = "target_"  # before a network's name, for that of its target network
 
 
 class TdAlgorithm(OffPolicyAlgorithm):
-    """Its state has an entry for each recurrent network, by name, or is empty if there is none."""
+    """Its state has an entry for each recurrent network, by name, or is empty if there is none.
+
+    Args:
+        td_lambda: above 0, targets are lambda-returns within each sequence of a minibatch.
+        huber_delta: the error beyond which the critic's loss grows linearly; None for never.
+    """
 
     _recurrent: tuple[str, ...] = ()
+
+    def __init__(
+        self,
+        optimizer: Optimizer | None,
+        gamma: float,
+        n_step: int,
+        td_lambda: float,
+        huber_delta: float | None,
+    ) -> None:
+        super().__init__(optimizer, gamma, n_step)
+        name = type(self).__name__
+        check_number(f"{name}.td_lambda", td_lambda, 0, 1)
+        if td_lambda and n_step > 1:
+            raise InputError(f"{name} has both a td_lambda and an n_step. Remove one.")
+        if huber_delta is not None:
+            check_positive(f"{name}.huber_delta", huber_delta)
+        self.td_lambda, self.huber_delta = td_lambda, huber_delta
 
     @property
     def is_recurrent(self) -> bool:
@@ -44,6 +68,8 @@ class TdAlgorithm(OffPolicyAlgorithm):
     def _td_target(self, experience: Transitions, next_value: Tensor) -> Tensor:
         """`[T, B]`, from the values of the next observations."""
         steps = experience.reward, experience.discount, next_value, experience.done
+        if self.td_lambda:
+            return lambda_targets(*steps, self.td_lambda)
         return sequence_targets(*steps, self.n_step if self._recurrent else 1)
 
 
@@ -87,8 +113,10 @@ class Memory:
 
     def state(self) -> Any:
         """For the next step. A target network that has not run takes that of its own network."""
-        after = self._before | self._after if self._names else {}
-        return {
+        if not self._names:
+            return self._before
+        after = self._before | self._after
+        return self._before | {
             name: after[name if name in self._after else name.removeprefix(_TARGET)]
             for name in self._names.values()
-        } or ()
+        }

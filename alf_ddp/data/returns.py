@@ -1,10 +1,11 @@
-"""Returns and advantages, as pure functions."""
+"""Returns, advantages and the loss of a value, as pure functions."""
 
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 
 def generalized_advantages(
@@ -86,3 +87,23 @@ def sequence_targets(
         following = torch.where(done[:-1], next_value[:-1], target[1:])
         target = reward + discount * torch.cat([following, next_value[-1:]])
     return target
+
+
+def lambda_targets(
+    reward: Tensor, discount: Tensor, next_value: Tensor, done: Tensor, td_lambda: float
+) -> Tensor:
+    """TD(lambda) targets within sequences, all `[T, B]`. They stop at an episode's end."""
+    steps = zip(reward.unbind(), discount.unbind(), next_value.unbind(), done.unbind(), strict=True)
+    targets: list[Tensor] = []
+    for now, factor, value, is_over in reversed(list(steps)):
+        if targets:
+            value = torch.where(is_over, value, value + td_lambda * (targets[-1] - value))
+        targets.append(now + factor * value)
+    return torch.stack(targets[::-1])
+
+
+def value_loss(value: Tensor, target: Tensor, huber_delta: float | None) -> Tensor:
+    """The squared error; with `huber_delta`, half of that up to there, and a line beyond."""
+    if huber_delta is None:
+        return (target - value).square()
+    return F.huber_loss(value, target.expand_as(value), reduction="none", delta=huber_delta)

@@ -50,6 +50,9 @@ def load_gymnasium(env_name: str, **env_kwargs: Any) -> Env:
         if str(spec.entry_point).startswith("gymnasium.envs.mujoco"):
             import_extra("imageio", spec.id, "mujoco")
             stack.enter_context(_mujoco_warnings_logged(import_extra("mujoco", spec.id, "mujoco")))
+        if str(spec.entry_point).startswith("gymnasium.envs.box2d"):
+            with warnings.catch_warnings(action="ignore"):  # SWIG's, of its own types
+                import_extra("Box2D", spec.id, "box2d")
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", message=".*is out of date")  # it would come once a slot
         return gymnasium.make(spec.id, **env_kwargs)

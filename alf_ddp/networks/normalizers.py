@@ -25,8 +25,9 @@ _EPSILON = 1e-8
 class Moments(nn.Module):
     """A running mean and variance in float64. They are the same on all workers."""
 
-    def __init__(self, shape: tuple[int, ...]) -> None:
+    def __init__(self, shape: tuple[int, ...], clip: float | None = _CLIP) -> None:
         super().__init__()
+        self._clip = clip
         self.count: Tensor
         self.mean: Tensor
         self.variance: Tensor
@@ -35,8 +36,8 @@ class Moments(nn.Module):
         self.register_buffer("variance", torch.ones(shape, dtype=torch.float64))
 
     def scale(self, values: Tensor) -> Tensor:
-        factor = (self.variance + _EPSILON).rsqrt()
-        return (values * factor.to(values.dtype)).clamp(-_CLIP, _CLIP)
+        scaled = values * (self.variance + _EPSILON).rsqrt().to(values.dtype)
+        return scaled if self._clip is None else scaled.clamp(-self._clip, self._clip)
 
     def standardize(self, values: Tensor) -> Tensor:
         return self.scale(values - self.mean.to(values.dtype))
@@ -89,7 +90,12 @@ class Normalizers(nn.Module):
         gamma: the discount of the returns; None to leave rewards as they are.
     """
 
-    def __init__(self, observation_space: Space[Any] | None = None, gamma: float | None = None):
+    def __init__(
+        self,
+        observation_space: Space[Any] | None = None,
+        gamma: float | None = None,
+        observation_clip: float | None = _CLIP,
+    ) -> None:
         super().__init__()
         self._gamma = gamma
         floats = {}
@@ -97,7 +103,7 @@ class Normalizers(nn.Module):
             is_masked = isinstance(observation_space, MaskedSpace)
             mask = own_path(observation_space, MASK_KEY) if is_masked else None
             floats = {
-                path: Moments(leaf.shape or ())
+                path: Moments(leaf.shape or (), observation_clip)
                 for path, leaf in leaves(observation_space)
                 if np.dtype(leaf.dtype).kind == "f" and path[:2] != mask
             }

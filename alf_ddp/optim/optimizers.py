@@ -7,7 +7,7 @@ from typing import ClassVar
 import torch
 from torch import nn
 
-from alf_ddp.errors import InputError, check_number, check_positive
+from alf_ddp.errors import InputError, check_flag, check_number, check_positive
 from alf_ddp.optim.schedules import Schedule, check_schedule, value_at
 from alf_ddp.torch_internals import lacking
 
@@ -19,6 +19,7 @@ class Optimizer(ABC):
     Args:
         lr: the learning rate: a number, or a function of the fraction of the run that is done.
         gradient_clipping: the largest norm allowed for the whole averaged gradient.
+        clip_by_global_norm: if False, that limit is for each parameter's gradient alone.
 
     Attributes:
         elementwise: set it in a subclass whose optimizer is not torch's and can be partitioned.
@@ -28,12 +29,14 @@ class Optimizer(ABC):
 
     lr: float | Schedule = 1e-3
     gradient_clipping: float | None = None
+    clip_by_global_norm: bool = True
 
     def __post_init__(self) -> None:
         name = type(self).__name__
         check_schedule(f"{name}.lr", self.lr)
         if self.gradient_clipping is not None:
             check_positive(f"{name}.gradient_clipping", self.gradient_clipping)
+        check_flag(f"{name}.clip_by_global_norm", self.clip_by_global_norm)
 
     def learning_rate(self, progress: float) -> float:
         return value_at(self.lr, progress)

@@ -42,6 +42,14 @@ class ParameterGroup(NamedTuple):
     settings: Optimizer
     parameters: list[nn.Parameter]
 
+    @property
+    def whole_limit(self) -> float | None:
+        return self.settings.gradient_clipping if self.settings.clip_by_global_norm else None
+
+    @property
+    def tensor_limit(self) -> float | None:
+        return None if self.settings.clip_by_global_norm else self.settings.gradient_clipping
+
 
 def make_groups(
     module: nn.Module,
@@ -94,6 +102,11 @@ class Optimizers:
         ]
 
     def partition(self, reduce_scatter: bool = False, exact: bool = False) -> None:
+        if reduce_scatter and any(group.tensor_limit for group in self._groups):
+            raise InputError(
+                "clip_by_global_norm = False needs whole gradients, which no worker has with "
+                "TrainerConfig.reduce_scatter_gradients. Set that to False."
+            )
         self.torch_optimizers = [
             PartitionedOptimizer(
                 optimizer,
@@ -136,7 +149,7 @@ class Optimizers:
         norms = [
             native.norm(group.parameters)
             if native
-            else clip(optimizer, group.parameters, group.settings.gradient_clipping)
+            else clip(optimizer, group.parameters, group.whole_limit)
             for group, optimizer, native in parts
         ]
         self._guard([norm for norm in norms if norm is not None])
@@ -145,6 +158,8 @@ class Optimizers:
         ):
             if norm is None:
                 continue
+            if group.tensor_limit:
+                _clip_each(group.parameters, group.tensor_limit)
             rate = group.settings.learning_rate(progress) * factor
             for each in optimizer.param_groups:
                 each["lr"] = rate
@@ -228,10 +243,16 @@ def clip(
     return norm
 
 
+def _clip_each(parameters: list[nn.Parameter], limit: float) -> None:
+    gradients = [gradient for p in parameters if (gradient := p.grad) is not None]
+    norms = torch.stack(foreach_norm(gradients))
+    foreach_mul_(gradients, (limit / (norms + _MARGIN)).clamp_(max=1).unbind())
+
+
 def _clip_and_step(
     native: NativeAdam, optimizer: torch.optim.Optimizer, group: ParameterGroup, norm: float
 ) -> None:
-    scale = min((group.settings.gradient_clipping or math.inf) / (norm + _MARGIN), 1)
+    scale = min((group.whole_limit or math.inf) / (norm + _MARGIN), 1)
     if not isinstance(optimizer, PartitionedOptimizer):
         return native.step(optimizer, scale)
     if scale < 1:

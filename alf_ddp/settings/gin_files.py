@@ -22,23 +22,27 @@ from alf_ddp.settings.imports import ImportFolders
 from alf_ddp.text_files import read_text
 
 BUNDLED = Path(__file__).parent.parent / "configs"
+IMPORTS_ALF = re.compile(r"^[ \t]*+(?:import|from)[ \t]++alf\b", re.M)
 _IMPORT_FOLDER = "# Imports are also looked for in "
 
-_MOST_BYTES = 10**7  # of a file
+MOST_BYTES = 10**7  # of a file
 _MOST_VALUES = 10**7  # in a setting, once its macros are filled in
-_DEEPEST = 50  # of lists and macros within each other, and of includes
+DEEPEST = 50  # of lists and macros within each other, and of includes
 
 Key = tuple[str, str, str]  # scope, full name of the configurable, argument
 
 
 @dataclass
 class _Source:
-    """A file's text, or that of one --gin_param."""
+    """A file's text, that of one --gin_param, or a translation with its lines' `origins`."""
 
     text: str
     path: Path | None = None
+    origins: Sequence[str] = ()
 
     def place(self, line: int | None) -> str:
+        if self.origins:
+            return self.origins[min(line or 1, len(self.origins)) - 1]
         return f"{self.path}, line {line}" if self.path else f"--gin_param {self.text[:200]!r}"
 
 
@@ -52,7 +56,7 @@ class _Names(gin.config.ParserDelegate):
 
     def configurable_reference(self, scoped_selector: str, evaluate: bool) -> Any:
         name = scoped_selector.rpartition("/")[2]
-        if len(_matches(name)) != 1:
+        if len(matches_of(name)) != 1:
             self.unknown.append(name)
             return None
         return super().configurable_reference(scoped_selector, evaluate)
@@ -73,7 +77,7 @@ class GinReader:
 
     def read(self, files: Sequence[str], params: Sequence[str]) -> None:
         for name in files:
-            self._read_file(_find(name, None, ""), ())
+            self._read_file(find_file(name, None, ""), ())
         for param in params:
             self.imports.note_names(param)
             with self.imports.searched():
@@ -85,6 +89,12 @@ class GinReader:
             remedy = suggest(macro, _defined_macros()) or f" Add a line '{macro} = ...'."
             raise InputError(f"{place}: the macro %{macro} is not defined.{remedy}")
         self._refuse_unused_macros()
+
+    def read_translation(self, text: str, origins: Sequence[str]) -> None:
+        """Call `read` after it, if only with nothing."""
+        self.imports.note_names(text)
+        with self.imports.searched():
+            self._read_source(_Source(text, origins=origins), ())
 
     def read_stored(self, path: Path) -> set[str]:
         """Reads a run's config.gin, and gives the configurables that use macros left open.
@@ -109,7 +119,7 @@ class GinReader:
             f"{name.rpartition('.')[2]}.{argument}"
             for name, _ in gin.config._REGISTRY.items()
             if gin_names.is_ours(name)
-            for argument in _parameters(name)
+            for argument in parameters_of(name)
         ]
         for (macro, name, _), place in self._written.items():
             if name != "gin.macro" or macro in used:
@@ -146,7 +156,7 @@ class GinReader:
                 for (used_scope, used_name), read in gin.config._OPERATIVE_CONFIG.items()
             ):
                 continue
-            parameter = _parameters(name).get(argument)
+            parameter = parameters_of(name).get(argument)
             if parameter is None or gin.config._CONFIG[scope, name][argument] != parameter.default:
                 short = prefix + name.rpartition(".")[2]
                 raise InputError(
@@ -157,9 +167,9 @@ class GinReader:
     def _read_file(self, path: Path, including: tuple[Path, ...]) -> None:
         if path.resolve() in including:
             raise InputError(f"{path} includes itself. Remove the include that leads back to it.")
-        if len(including) > _DEEPEST:
-            raise InputError(f"{path} is included {_DEEPEST} files deep, which is the limit.")
-        text = read_text(path, _MOST_BYTES) + "\n"
+        if len(including) > DEEPEST:
+            raise InputError(f"{path} is included {DEEPEST} files deep, which is the limit.")
+        text = read_text(path, MOST_BYTES) + "\n"
         # So that `import` finds a module beside the file, or where it was for an earlier run.
         folders = [path.resolve().parent] if path.parent != BUNDLED else []
         for quoted in re.findall(f'^{_IMPORT_FOLDER}(".*")$', text, re.MULTILINE):
@@ -177,7 +187,7 @@ class GinReader:
             for name in names.unknown:
                 _look_up(name, place)
             if isinstance(statement, config_parser.IncludeStatement):
-                found = _find(statement.filename, source.path, f"{place}: ", including)
+                found = find_file(statement.filename, source.path, f"{place}: ", including)
                 self._read_file(found, including)
             elif isinstance(statement, config_parser.ImportStatement):
                 _import(statement, place)
@@ -195,7 +205,7 @@ def _check_macros() -> None:
     sizes: dict[str, int] = {}
 
     def size(value: Any, within: tuple[str, ...], depth: int) -> int:
-        if depth > _DEEPEST:
+        if depth > DEEPEST:
             raise _too_deep(within[0])
         if isinstance(value, list | tuple | dict):
             members = [*value, *value.values()] if isinstance(value, dict) else value
@@ -220,17 +230,19 @@ def _check_macros() -> None:
 
 
 def _too_deep(what: str) -> InputError:
-    return InputError(f"{what} nests its lists or macros deeper than the limit of {_DEEPEST}.")
+    return InputError(f"{what} nests its lists or macros deeper than the limit of {DEEPEST}.")
 
 
 def _defined_macros() -> list[str]:
     return [scope for scope, name in gin.config._CONFIG if name == "gin.macro"]
 
 
-def _find(name: str, beside: Path | None, prefix: str, skip: Sequence[Path] = ()) -> Path:
+def find_file(name: str, beside: Path | None, prefix: str, skip: Sequence[Path] = ()) -> Path:
     given = Path(name).expanduser()
     candidates = [given, *([beside.parent / given] if beside else []), BUNDLED / given]
     found = [path for path in candidates if path.exists() and not path.is_dir()]
+    if beside and beside.parent == BUNDLED:  # ALF has an atari.gin too
+        found = [path for path in found if not IMPORTS_ALF.search(read_text(path, MOST_BYTES))]
     if found:
         # A file may include the bundled one of its own name.
         return next((path for path in found if path.resolve() not in skip), found[0])
@@ -285,13 +297,13 @@ def _bind(statement: Any, place: str) -> Key:
     try:
         gin.bind_parameter(key, statement.value)
     except ValueError as error:
-        valid = _parameters(key[1])
+        valid = parameters_of(key[1])
         remedy = suggest(argument, valid) or f" It has {', '.join(valid)}."
         raise InputError(f"{place}: {name} has no setting {argument!r}.{remedy}") from error
     return key
 
 
-def _matches(name: str) -> list[str]:
+def matches_of(name: str) -> list[str]:
     """Any wrapper or callback is known: by its whole name, or as Gymnasium's or an import's."""
     if not gin.config._REGISTRY.matching_selectors(name):
         module, _, short = name.rpartition(".")
@@ -305,7 +317,7 @@ def _matches(name: str) -> list[str]:
 
 
 def _look_up(name: str, place: str) -> str:
-    matches = _matches(name)
+    matches = matches_of(name)
     if len(matches) > 1:
         raise InputError(f"{place}: {name} is ambiguous. Write {' or '.join(sorted(matches))}.")
     if not matches:
@@ -318,7 +330,7 @@ def _look_up(name: str, place: str) -> str:
     return matches[0]
 
 
-def _parameters(full_name: str) -> dict[str, inspect.Parameter]:
+def parameters_of(full_name: str) -> dict[str, inspect.Parameter]:
     return dict(inspect.signature(gin.config._REGISTRY[full_name].wrapped).parameters)
 
 

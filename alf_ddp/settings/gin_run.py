@@ -1,6 +1,7 @@
 """Runs what gin files describe."""
 
 import os
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,8 @@ import gin
 
 from alf_ddp.errors import InputError
 from alf_ddp.settings import gin_names
+from alf_ddp.settings.alf.reading import is_alfs
+from alf_ddp.settings.alf.translator import translate
 from alf_ddp.settings.gin_files import GinReader, GinTables
 from alf_ddp.training.config import TrainerConfig
 from alf_ddp.training.config_file import is_literal, with_objects
@@ -56,7 +59,16 @@ def read_source(
 ) -> Source:
     """Binds the files, then the parameters, and then the values that gin has no text for."""
     reader, objects = GinReader(), objects or {}
-    reader.read(files, [*params, *(f"{setting}=None" for setting in objects)])
+    placeholders, remarks = [f"{setting}=None" for setting in objects], ""
+    if is_alfs(files):
+        translation = translate(files, params, reader.imports)
+        reader.read_translation(translation.text, translation.origins)
+        reader.read([], placeholders)
+        remarks = translation.remarks
+        if not int(os.environ.get("RANK", 0)):  # under torchrun, every worker reads the files
+            print(translation.summary, file=sys.stderr)
+    else:
+        reader.read(files, [*params, *placeholders])
     for setting, value in objects.items():
         gin.bind_parameter(setting, _AsItIs(value))
 
@@ -69,7 +81,7 @@ def read_source(
             if not gin_names.is_ours(name):
                 operative[scope, name] = arguments | operative.get((scope, name), {})
         text = reader.import_folder_lines() + str(gin.operative_config_str(max_line_length=100))
-        return with_objects(text, objects) if objects else text
+        return remarks + (with_objects(text, objects) if objects else text)
 
     return Source(_settings, operative_config, Path(files[-1]).stem)
 

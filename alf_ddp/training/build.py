@@ -50,6 +50,7 @@ def build_algorithm(
     algorithm.normalizers = Normalizers(  # after the cast: their statistics stay float64
         observation_space if config.normalize_observations else None,
         algorithm.gamma if config.normalize_rewards else None,
+        config.normalized_observation_clip,
     )
     return algorithm, reading
 

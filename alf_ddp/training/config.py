@@ -71,6 +71,7 @@ class TrainerConfig:
         summarize_grads_and_vars: add histograms of parameters and gradients to TensorBoard.
         summarize_noise_scale: report the gradient noise scale, in steps.
         normalize_observations: standardize their floating-point parts by running statistics.
+        normalized_observation_clip: those are then clipped to this, either way; None for never.
         normalize_rewards: divide them by the running deviation of the discounted return.
         observation_format: how the bundled networks read observations, where their shapes and
             types mislead: 'pixels' or 'raw', and 'flat' or axes such as 'HWC'; or that by key.
@@ -114,6 +115,7 @@ class TrainerConfig:
     summarize_grads_and_vars: bool = False
     summarize_noise_scale: bool = False
     normalize_observations: bool = False
+    normalized_observation_clip: float | None = 10
     normalize_rewards: bool = False
     observation_format: str | Mapping[str, str] | None = None
     evaluate: bool = False
@@ -160,6 +162,8 @@ class TrainerConfig:
             check_flag(f"TrainerConfig.{name}", getattr(self, name))
         if self.native is not None:
             check_flag("TrainerConfig.native", self.native)
+        if (clip := self.normalized_observation_clip) is not None:
+            check_positive("TrainerConfig.normalized_observation_clip", clip)
         self._check_replay()
         check_setting(self.observation_format)
         check_callbacks(self.callbacks)

@@ -13,6 +13,7 @@ from torch.distributions import Categorical, Independent, Normal
 from alf_ddp import InputError
 from alf_ddp.algorithms import (
     SGD,
+    Adam,
     DqnAlgorithm,
     SacAlgorithm,
     Td3Algorithm,
@@ -21,6 +22,7 @@ from alf_ddp.algorithms import (
     target_copy,
 )
 from alf_ddp.algorithms.base import context
+from alf_ddp.algorithms.sac import SacInfo
 from alf_ddp.engine.minibatch import after_train_steps
 from alf_ddp.environments import TimeStep, create_environment
 from alf_ddp.randomness import Noise, SlotNoise
@@ -157,11 +159,98 @@ def test_td3(noise, target):
     assert algorithm.critics[0].weight.grad.tolist() == [2 * (7 - target), 6 * (7 - target)]
 
 
+@pytest.mark.parametrize("use_entropy_reward", [True, False])
+def test_discrete_sac_without_an_actor_follows_the_softmax_of_its_values(use_entropy_reward):
+    options = {"initial_alpha": 2, "huber_delta": 1, "use_entropy_reward": use_entropy_reward}
+    algorithm = SacAlgorithm(OBSERVATION, TWO, None, TABLE, target_entropy=0.2, **options)
+    # Over alpha, the smaller values are log 3 apart, and at the next observation log 9.
+    high = 4 + 2 * math.log(3)
+    give([*algorithm.critics, *algorithm.target_critics], [4, 9], [6, high], [1, 5], [2, 4])
+    entropy, next_entropy = (-p * math.log(p) - (1 - p) * math.log(1 - p) for p in (0.25, 0.1))
+    target = 1 + 0.5 * (0.1 * 2 + 0.9 * 8 + use_entropy_reward * 2 * next_entropy)
+    found = terms(algorithm, 1)
+    assert found["critic"] == pytest.approx((9 - target - 0.5) + (high - target - 0.5), 1e-5)
+    assert found["alpha"] == pytest.approx(math.log(2) * (entropy - 0.2), 1e-5)
+    assert [critic.weight.grad.tolist() for critic in algorithm.critics] == [[0, 1], [0, 1]]
+    assert algorithm.log_alpha.grad.item() == pytest.approx(entropy - 0.2, 1e-5)
+    with pytest.raises(InputError, match="only for Discrete"):
+        SacAlgorithm(OBSERVATION, BOX, None)
+
+
+def test_sacs_lambda_return_has_every_steps_entropy_and_stops_at_an_episodes_end():
+    algorithm = SacAlgorithm(OBSERVATION, TWO, td_lambda=0.25, initial_alpha=2)
+    reward, value, entropy = torch.tensor([[1.0, 2, 4], [16, 32, 64], [3, 5, 7]])[..., None]
+    done, zeros = torch.tensor([[False], [True], [False]]), torch.zeros(3, 1)
+    info = SacInfo(torch.zeros(3, 1, 2), zeros, zeros, value, entropy)
+    batch = Transitions(zeros, zeros, reward, zeros + 0.5, zeros, done, info=info)
+    second, third = 2 + 0.5 * (10 + 32), 4 + 0.5 * (14 + 64)
+    first = 1 + 0.5 * (6 + 0.75 * 16 + 0.25 * second)
+    targets = algorithm.calc_loss(batch).extra["critic"].sqrt()
+    assert targets[:, 0].tolist() == pytest.approx([first, second, third])
+
+
+def test_td3_with_a_huber_loss_and_a_cost_for_large_actions():
+    options = {"policy_delay": 1, "target_noise": 0, "num_critics": 1}
+    algorithm = Td3Algorithm(
+        OBSERVATION, BOX, NORMAL, LINEAR, **options, action_l2=4, huber_delta=2
+    )
+    give([algorithm.actor, algorithm.target_actor], [3, 1], [1, 1])
+    give([*algorithm.critics, *algorithm.target_critics], [1, 2], [1, 2])
+    # The error is 7 - 4, and the action 3 is 0.5 in the unit box.
+    assert terms(algorithm, [3.0]) == {"loss": -2, "critic": 2 * (3 - 1), "actor": -7 + 4 * 0.25}
+
+
+def test_td3s_noise_can_remember_and_its_actions_can_be_random():
+    algorithm = Td3Algorithm(OBSERVATION, BOX, NORMAL, exploration_damping=0.25)
+    give([algorithm.actor], [2, 1])
+    step, state, actions = TimeStep(torch.ones(1, 1), *[None] * 5), algorithm.initial_state(1), []
+    for _ in range(3):
+        with context(noise=Ones()):
+            action, state, _ = algorithm.rollout_step(step, state)
+        actions.append(action.item())
+    assert actions == pytest.approx([2.2, 2.35, 2.4625])
+    assert algorithm.predict_step(step, state).output.item() == 2
+
+    options = {"exploration_noise": 0, "random_action_probability": 0.3}
+    algorithm = Td3Algorithm(OBSERVATION, BOX, NORMAL, **options)
+    give([algorithm.actor], [2, 1])
+    with context(noise=SlotNoise(0, "test", range(10_000))):
+        action = algorithm.rollout_step(TimeStep(torch.ones(10_000, 1), *[None] * 5), ()).output
+    quarters = torch.histc(action[action != 2].detach(), 4, 0, 4) / 10_000
+    assert quarters.tolist() == pytest.approx([0.075] * 4, abs=0.01)
+
+
+@pytest.mark.parametrize("native", [True, False])
+def test_each_tensors_gradient_can_be_clipped_alone(native):
+    optimizer = Adam(gradient_clipping=0.01, clip_by_global_norm=False)
+    settings = {"num_updates_per_train_iter": 1, "dtype": "float64", "native": native}
+    recipe, moments = create_environment("CartPole-v1", 2), []
+    for each in (Adam(), optimizer):
+        engine = start_engine(partial(DqnAlgorithm, optimizer=each), recipe, **settings)
+        engine.iterate(0)
+        states = engine.optimizers.torch_optimizers[0].state.values()
+        moments.append([10 * state["exp_avg"].norm().item() for state in states])
+    assert sum(norm > 0.01 for norm in moments[0]) > 1
+    assert moments[1] == pytest.approx([min(norm, 0.01) for norm in moments[0]], rel=1e-3)
+
+
 @pytest.mark.parametrize(
     ("ctor", "space", "name", "expected"),
     [
         (partial(DqnAlgorithm, target_update_period=3), TWO, "q", [0, 0, 8, 8]),
         (partial(SacAlgorithm, target_update_tau=0.5), BOX, "critics", [4, 6, 7, 7.5]),
+        (
+            partial(SacAlgorithm, target_update_period=3, target_update_tau=1),
+            BOX,
+            "critics",
+            [0, 0, 8, 8],
+        ),
+        (
+            partial(Td3Algorithm, target_update_period=2, target_update_tau=1),
+            BOX,
+            "actor",
+            [0, 0, 0, 8],
+        ),
         (partial(Td3Algorithm, target_update_tau=0.5), BOX, "critics", [0, 4, 4, 6]),
         (partial(Td3Algorithm, target_update_tau=0.5), BOX, "actor", [0, 4, 4, 6]),
     ],

@@ -1,0 +1,53 @@
+"""Print a gin file of ALF's in our names, with a comment wherever the meaning differs.
+
+usage: python -m alf_ddp.convert FILE... [--gin_param 'Name.argument=value'] > ours.gin
+"""
+
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+
+from absl import flags
+
+from alf_ddp.command import find_users_modules, import_torch, run_command
+from alf_ddp.errors import InputError, printable
+
+_FLAGS = flags.FlagValues()
+flags.DEFINE_multi_string(
+    "gin_param", [], "A setting on top of the files, in ALF's names. May be repeated.", _FLAGS
+)
+flags.DEFINE_bool("list", False, "Print what each of ALF's settings becomes, instead.", _FLAGS)
+
+
+def _convert(files: list[str]) -> None:
+    if bool(files) == _FLAGS.list:
+        raise InputError("Name a gin file of ALF's, or give --list.")
+    find_users_modules()
+
+    # Imported late, so that --help and a wrong flag do not wait for torch.
+    import_torch()
+    from alf_ddp.settings.alf import reading, table, translator
+    from alf_ddp.settings.gin_files import GinTables, find_file
+    from alf_ddp.settings.imports import ImportFolders
+
+    if _FLAGS.list:
+        print(table.as_markdown())
+        return
+    if not reading.is_alfs(files):
+        paths = [find_file(name, None, "") for name in files]
+        raise InputError(
+            f"{printable(str(paths[0]))} imports nothing of ALF's, so it is read in our names "
+            "already. If it is ALF's, add the line: import alf"
+        )
+    # Some packages of environments print as they load.
+    with redirect_stdout(sys.stderr), GinTables().in_force():
+        translation = translator.translate(files, _FLAGS.gin_param, ImportFolders())
+    print(translation.text, end="")
+
+
+def main(argv: Sequence[str]) -> int:
+    return run_command(_convert, _FLAGS, __doc__, argv)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

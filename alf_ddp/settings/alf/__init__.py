@@ -1,0 +1,1 @@
+"""Translates gin files of ALF (HorizonRobotics/alf) into ours. Nothing else knows its names."""

@@ -1,0 +1,183 @@
+"""Turns ALF's files into one of ours, or says all that stands in the way."""
+
+import importlib
+import math
+import textwrap
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from alf_ddp.errors import ListedInputError, describe, printable, suggest
+from alf_ddp.settings.alf.algorithms import iterations_of, translate_algorithm
+from alf_ddp.settings.alf.calls import MISSPELT, Call, Draft, Line, unknown_setting
+from alf_ddp.settings.alf.environment import translate_environment
+from alf_ddp.settings.alf.reading import AlfFiles, Statement
+from alf_ddp.settings.alf.table import (
+    EVERYWHERE,
+    FORMER_NAMES,
+    TABLE,
+    USED_WITHIN,
+    Kind,
+    settings_of,
+)
+from alf_ddp.settings.gin_files import matches_of, parameters_of
+from alf_ddp.settings.imports import ImportFolders
+
+_UNUSED = "ALF does not use it in this run either"
+
+
+class Translation(NamedTuple):
+    """A gin file in our names.
+
+    Attributes:
+        origins: for each line of `text`, where the user wrote what it comes from.
+        remarks: its comments alone, each with the name of its setting.
+        summary: a few lines for the console.
+    """
+
+    text: str
+    origins: list[str]
+    remarks: str
+    summary: str
+
+
+def translate(files: Sequence[str], params: Sequence[str], imports: ImportFolders) -> Translation:
+    """Imports what the files import, but for ALF, and makes their environment once.
+
+    Raises:
+        InputError: with all that cannot be translated.
+    """
+    draft = Draft(read := AlfFiles(files, params))
+    draft.obstacles.update(read.faults.items())
+    imports.folders += [x for x in dict.fromkeys(read.folders) if x not in imports.folders]
+    with imports.searched():
+        for statement in read.imports:
+            _import(draft, statement)
+        trainer = Call(draft, "TrainerConfig")
+        slots = (task := translate_environment(trainer)).slots
+        translate_algorithm(trainer, task)
+        _put_length_and_reports(trainer, slots)
+        for statement in read.bindings.values():
+            if not statement.is_used:
+                _account_for(draft, statement)
+    name = printable(Path(files[-1]).name)
+    if draft.obstacles:
+        raise ListedInputError(_refusal(name, draft))
+    return _written(name, draft)
+
+
+def _import(draft: Draft, statement: Statement) -> None:
+    try:
+        importlib.import_module(statement.selector)
+    except Exception as error:
+        draft.obstacles[statement] = f"{describe(error)}. Install it, or remove the import."
+
+
+def _put_length_and_reports(trainer: Call, slots: int) -> None:
+    trainer.copy()
+    if trainer.get("num_iterations") and trainer.get("num_env_steps"):
+        trainer.draft.notes.append("The run ends at the first of its two limits.")
+    seed = trainer.get("random_seed")
+    trainer.put("random_seed", value=seed or 0, noted=seed is None)
+    iterations = iterations_of(trainer, slots)
+    reports = [("summary_interval", "num_summaries")]
+    if trainer.get("evaluate"):
+        reports.insert(0, ("eval_interval", "num_evals"))
+        trainer.put("num_eval_episodes")
+    for interval, number in reports:
+        if iterations < math.inf and trainer.get(number):
+            trainer.put(number, value=math.ceil(iterations / trainer.get(number)))
+        else:
+            trainer.put(interval)
+    trainer.put("summarize_grads_and_vars", noted=trainer.get("summarize_grads_and_vars"))
+
+
+def _account_for(draft: Draft, statement: Statement) -> None:
+    """One that ALF's run would not read, as far as that run is known."""
+    owner, settings = statement.owner, settings_of(statement.owner)
+    newer = [name for name in settings if statement.argument in FORMER_NAMES.get(name, ())]
+    argument = newer[0] if newer else statement.argument
+    is_translated = any(line.name == statement.setting for line in draft.lines)
+    if (statement.is_parameter and is_translated) or (
+        argument not in settings and _is_ours(statement)
+    ):
+        draft.lines = [line for line in draft.lines if line.name != statement.setting]
+        draft.add(statement.setting, statement.value, "", statement)
+    elif owner not in TABLE:
+        draft.obstacles[statement] = f"There is no {owner} here.{suggest(owner, TABLE, MISSPELT)}"
+    elif argument not in settings:
+        draft.obstacles[statement] = unknown_setting(owner, argument)
+    elif draft.is_partial or owner in USED_WITHIN:
+        draft.converted(statement, owner, argument)
+        draft.ignored[statement] = settings[argument].note or _UNUSED
+    elif settings[argument].kind is Kind.IGNORED:
+        draft.ignored[statement] = settings[argument].note
+    elif statement.is_parameter:
+        used = [x for x in draft.files.bindings.values() if x.is_used and x.argument == argument]
+        remedy = f" Did you mean {' or '.join(x.setting for x in used)}?" if used else ""
+        draft.obstacles[statement] = f"This would have no effect, here or in ALF.{remedy}"
+    else:
+        draft.ignored[statement] = _UNUSED
+
+
+def _is_ours(statement: Statement) -> bool:
+    """Or that of a wrapper, or of a class of the user's."""
+    matches = matches_of(statement.selector)
+    return len(matches) == 1 and statement.argument in parameters_of(matches[0])
+
+
+def _refusal(name: str, draft: Draft) -> str:
+    lines = [f"{name} is ALF's, and cannot be translated until these are changed or removed."]
+    for why, statements in _by_reason(draft.obstacles).items():
+        lines += ["", *(f"  {each}" for each in statements), f"    -> {printable(why)}"]
+    return "\n".join(lines)
+
+
+def _by_reason(reasons: Mapping[Any, str]) -> dict[str, dict[str, None]]:
+    """The statements as text, each once, and in the order in which they were read."""
+    groups: dict[str, dict[str, None]] = {}
+    for what in sorted(reasons, key=lambda each: getattr(each, "number", math.inf)):
+        groups.setdefault(reasons[what], {})[printable(str(what))] = None
+    return groups
+
+
+def _written(name: str, draft: Draft) -> Translation:
+    kept = [line for line in draft.lines if line.origin or line.note or not _is_default(line)]
+    head = _comment(f"Translated from ALF's {name}. {EVERYWHERE}")
+    rows = [(text, name) for text in head]
+    if draft.files.imports:
+        rows += [("", name), *((f"import {x.selector}", x.place) for x in draft.files.imports)]
+    for group in _by_owner(kept):
+        rows.append(("", name))
+        for line in group:
+            place = line.origin.place if line.origin else f"{name}, by ALF's defaults"
+            rows += [(x, place) for x in (*_comment(line.note), f"{line.name} = {line.value!a}")]
+    tail = [text for note in dict.fromkeys(draft.notes) for text in ("", *_comment(note))]
+    for why, statements in _by_reason(draft.ignored).items():
+        tail += ["", f"# Ignored ({why}):", *(f"#   {each}" for each in statements)]
+    texts, origins = zip(*rows, *((text, name) for text in tail), strict=True)
+
+    notes = [text for x in kept if x.note for text in _comment(f"{x.name}: {x.note}")]
+    summary = f"{name} is ALF's, so it was translated. The run's config.gin says what differs."
+    if draft.ignored:
+        ignored = sorted(draft.ignored, key=lambda each: each.number)
+        names = dict.fromkeys(each.text.partition("=")[0].strip() for each in ignored)
+        summary += f"\nIgnored, as they do not change the learning: {printable(', '.join(names))}."
+    remarks = "\n".join([*head, "", *notes, *tail, "", ""])
+    return Translation("\n".join(texts) + "\n", list(origins), remarks, summary)
+
+
+def _by_owner(lines: Sequence[Line]) -> list[list[Line]]:
+    groups: dict[str, dict[str, Line]] = {}
+    for line in lines:
+        groups.setdefault(line.name.rpartition(".")[0], {})[line.name] = line
+    return [[*groups[x].values()] for x in sorted(groups, key=lambda x: x == "TrainerConfig")]
+
+
+def _is_default(line: Line) -> bool:
+    selector, _, argument = line.name.rpartition("/")[2].rpartition(".")
+    return bool(parameters_of(matches_of(selector)[0])[argument].default == line.value)
+
+
+def _comment(text: str) -> list[str]:
+    return textwrap.wrap(printable(text), 100, initial_indent="# ", subsequent_indent="# ")
