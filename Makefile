@@ -15,7 +15,7 @@ DEVICE ?= $(shell $(VENV)/bin/python -c \
 TRAIN = $(VENV)/bin/python -m alf_ddp.train --gin_file "$(GIN)" --device $(DEVICE) \
 	--gin_param TrainerConfig.exact_blocks=$(BLOCKS) $(FLAGS)
 
-.PHONY: demo test lint gpu
+.PHONY: demo test lint docs gpu
 
 demo: $(VENV)/.installed
 	$(TRAIN) --root_dir $(DEMO)/single
@@ -36,6 +36,10 @@ lint: $(VENV)/.installed
 	$(VENV)/bin/python -m ruff check .
 	$(VENV)/bin/python -m ruff format --check .
 	$(VENV)/bin/python -m mypy
+
+# The manual, as site/index.html. A link that leads nowhere fails it.
+docs: $(VENV)/.installed
+	NO_MKDOCS_2_WARNING=1 $(VENV)/bin/python -m mkdocs build
 
 $(VENV)/.installed: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)

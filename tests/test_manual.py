@@ -3,15 +3,21 @@
 import re
 import runpy
 import shlex
+import sys
+from contextlib import nullcontext
 from importlib import import_module
 from pathlib import Path
 
 import gin
+import gymnasium
 import nbformat
+import numpy as np
+import pytest
 from nbclient import NotebookClient
 
-from alf_ddp import train_from_gin
+from alf_ddp import InputError, train_from_gin
 from tests.commands import ROOT, assert_same_run, metrics
+from tests.hard_tasks import record
 from tests.workers import in_workers
 
 SHORT = ["--gin_param=TrainerConfig.num_iterations=2", "--device=cpu"]
@@ -28,6 +34,73 @@ def run_commands(block, *training_flags):
         gin.clear_config()
         more = training_flags if module == "alf_ddp.train" else []
         assert import_module(module).main([*arguments, *more]) == 0, line
+
+
+def test_the_tutorial(capsys, monkeypatch):
+    environment, settings, use = blocks("tutorial.md", "python")
+    Path("thermostat.py").write_text(environment)
+    Path("thermostat.gin").write_text(settings)
+    workers, rates, export = blocks("tutorial.md", "sh")
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    run_commands(workers, "--gin_param=TrainerConfig.num_env_steps=12000", "--device=cpu")
+    assert "bit for bit" in capsys.readouterr().out
+    run_commands(rates.replace("1,2,3", "1"), *SHORT)
+    run_commands(export)
+    exec(use, {})
+    assert capsys.readouterr().out.endswith("[2 0]\n")
+
+
+def test_the_names_for_stable_baselines3s_users():
+    page = (ROOT / "docs/stable-baselines3.md").read_text()
+    exec(blocks("stable-baselines3.md", "python")[0].replace("10_000,", "200,"), {})
+    settings = re.findall(
+        r"`(\w+(?:Config|Algorithm|Loss|Network|_environment)|Adam)\.(\w+)`", page
+    )
+    assert len(settings) > 25
+    for owner, argument in settings:
+        gin.bind_parameter(f"{owner}.{argument}", None)
+
+
+class Unbounded(gymnasium.ActionWrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.action_space = gymnasium.spaces.Box(-np.inf, np.inf, (1,))
+
+    def action(self, action):
+        return action
+
+
+def test_the_table_of_what_works_with_what(monkeypatch):
+    lines = (ROOT / "docs/algorithms.md").read_text().split("\n\n")[1].splitlines()
+    (_, *algorithms), _, *rows = (re.split(r"`? \| `?", line.strip("| `")) for line in lines)
+    data = {
+        x: str(record(monkeypatch, Path(x).resolve(), actions=x)[0]) for x in ("discrete", "box")
+    }
+    for column, name in enumerate(algorithms):
+        usual = "box" if name == "Td3Algorithm" else "discrete"
+        network = "QNetwork" if name == "DqnAlgorithm" else "ActorDistributionNetwork"
+        cases = [
+            ("Discrete", "discrete", {}),
+            ("MultiDiscrete", "multi", {}),
+            ("Box", "box", {}),
+            ("without bounds", "box", {"create_environment.wrappers": [Unbounded]}),
+            ("masks", usual, {"create_environment.action_mask": True}),
+            ("Recurrent", usual, {f"{network}.gru_hidden_size": 2}),
+            ("Prioritized", usual, {"TrainerConfig.priority_replay": True}),
+            ("Hindsight", usual, {"TrainerConfig.her_proportion": 0.5}),
+            ("Demonstrations", usual, {"TrainerConfig.demonstrations": data[usual]}),
+        ]
+        Path("ring.gin").write_text(
+            f"TrainerConfig.algorithm_ctor = @{name}\nTrainerConfig.num_iterations = 2\n"
+            "TrainerConfig.record_steps = False\ncreate_environment.num_parallel_environments = 2\n"
+            "create_environment.env_name = 'tests.hard_tasks:Ring-v0'"
+        )
+        for (label, *cells), (feature, actions, settings) in zip(rows, cases, strict=True):
+            assert feature in label
+            settings["create_environment.env_kwargs"] = {"actions": actions}
+            with pytest.raises(InputError) if cells[column] == "no" else nullcontext():
+                result = train_from_gin("ring.gin", settings, f"{name} {feature}", device="cpu")
+            assert cells[column] == "no" or metrics(result.root_dir)[-1]["updates"]
 
 
 def test_the_bundled_callbacks():

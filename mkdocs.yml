@@ -1,0 +1,89 @@
+site_name: alf_ddp
+site_description: "Reinforcement learning in PyTorch: the same run on any number of workers"
+use_directory_urls: false  # so that the site opens from a folder
+strict: true
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+exclude_docs: |
+  *.py
+  __pycache__/
+not_in_nav: source/
+hooks: [docs/hooks.py]
+
+theme:
+  name: material
+  font: false
+  features: [navigation.sections, content.code.copy]
+
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc: {permalink: true}
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            extensions: [docs/docstrings.py]
+            docstring_options: {warn_unknown_params: false, warn_missing_types: false}
+            docstring_section_style: list
+            filters: ["!^_"]
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: true
+            show_if_no_docstring: true
+            show_source: false
+
+nav:
+  - Start:
+      - Overview: index.md
+      - concepts.md
+      - tutorial.md
+      - stable-baselines3.md
+      - alf.md
+  - Training:
+      - configuration.md
+      - environments.md
+      - algorithms.md
+      - hard-tasks.md
+      - callbacks.md
+      - python.md
+      - resuming.md
+  - Results:
+      - runs.md
+      - experiments.md
+      - policies.md
+  - Several workers:
+      - distributed.md
+      - exact.md
+      - gpu.md
+      - clusters.md
+  - Your own code:
+      - writing-an-algorithm.md
+      - recording.md
+      - adaptive.md
+      - bert.md
+  - Measurements:
+      - speed.md
+      - benchmarks.md
+      - platforms.md
+  - API reference:
+      - api/alf_ddp.md
+      - api/training.md
+      - api/environments.md
+      - api/algorithms.md
+      - api/networks.md
+      - api/policies.md
+      - api/comparison.md
+      - api/recording.md
+      - api/distributed.md
+      - api/adaptive.md
+  - Development:
+      - contributing.md
+      - architecture.md
