@@ -67,6 +67,8 @@ def _parse(values: flags.FlagValues, argv: Sequence[str]) -> list[str]:
     except flags.UnrecognizedFlagError as error:
         name = f"--{error.flagname}"
         remedy = suggest(name, [f"--{known}" for known in values]) or " See --help."
+        if error.flagname in ("conf", "conf_param"):  # as later versions of ALF have them
+            remedy = " Use --gin_file and --gin_param."
         raise InputError(f"There is no flag {name}.{remedy}") from None
     except flags.Error as error:
         message = re.sub(

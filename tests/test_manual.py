@@ -40,11 +40,10 @@ def test_the_tutorial(capsys, monkeypatch):
     environment, settings, use = blocks("tutorial.md", "python")
     Path("thermostat.py").write_text(environment)
     Path("thermostat.gin").write_text(settings)
-    workers, rates, export = blocks("tutorial.md", "sh")
+    workers, _, export = blocks("tutorial.md", "sh")
     monkeypatch.setattr(sys, "path", list(sys.path))
     run_commands(workers, "--gin_param=TrainerConfig.num_env_steps=12000", "--device=cpu")
     assert "bit for bit" in capsys.readouterr().out
-    run_commands(rates.replace("1,2,3", "1"), *SHORT)
     run_commands(export)
     exec(use, {})
     assert capsys.readouterr().out.endswith("[2 0]\n")

@@ -96,9 +96,8 @@ TrainerConfig.unroll_length = 3
     "dqn.gin": """
 include 'sac_discrete.gin'
 Agent.rl_algorithm_cls = @DqnAlgorithm
-DqnAlgorithm.rollout_epsilon_greedy = @LinearScheduler()
-LinearScheduler.progress_type = 'percent'
-LinearScheduler.schedule = [(0, 1.0), (0.5, 0.05)]
+DqnAlgorithm.rollout_epsilon_greedy = @LinearScheduler('percent')
+LinearScheduler.schedule = [(0, 1.0), (0.5, 0.05), (1, 0.05)]
 """,
     "ddpg.gin": """
 include 'off_policy.gin'

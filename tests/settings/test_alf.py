@@ -252,6 +252,15 @@ def test_parameters_take_alfs_names_and_ours(capsys):
     assert setting("actor/Adam.lr", "slow/Adam.lr=0.5") == "0.5"
     assert setting("critic/Adam.lr", "critic/Adam.lr=0.25") == "0.25"
     assert setting("SacAlgorithm.gamma", "SacAlgorithm.gamma=0.125") == "0.125"
+    options = "create_environment.env_kwargs"
+    assert setting(options, f"{options}={{'g': 2}}") == "{'g': 2, 'max_episode_steps': 10}"
+    wrappers = (
+        "TrainerConfig.data_transformer_ctor=@FrameStacker",
+        "create_environment.wrappers=[@ClipAction]",
+    )
+    assert (
+        setting("create_environment.wrappers", *wrappers) == "(@ClipAction, @FrameStackObservation)"
+    )
     stop = "TrainerConfig.callbacks=[@StopAtReturn()]", "StopAtReturn.threshold=3"
     assert setting("StopAtReturn.threshold", *stop) == "3"
 
@@ -300,6 +309,20 @@ def test_all_obstacles_come_in_one_message_with_their_lines(capsys):
         ("ppo.gin", "TrainerConfig.mini_batch_length=3", "must divide"),
         ("ppo.gin", "TrainerConfig.num_iterations=0", "a run that has an end"),
         ("ppo.gin", "TrainerConfig.clear_replay_buffer=False", "only from its last unroll"),
+        (
+            "ppo.gin",
+            "TrainerConfig.data_transformer_ctor=[@RewardNormalizer, @RewardScaling]",
+            "only come before",
+        ),
+        ("ac.gin", "TrainerConfig.algorithm_ctor=@PPOAlgorithm", "only have @PPOLoss"),
+        ("ac.gin", "ActorCriticAlgorithm.optimizer=@Adam(1e-3)", "Name each argument"),
+        ("ddpg.gin", "create_environment.env_name='CartPole-v0'", "DdpgAlgorithm cannot choose"),
+        ("dqn.gin", "LinearScheduler.schedule=[(0, 1), (0.5, 0.5), (1, 0)]", "one straight line"),
+        (
+            "her.gin",
+            "TrainerConfig.data_transformer_ctor=[@FrameStacker, @HindsightExperienceTransformer]",
+            "stacked goals",
+        ),
         ("ac.gin", "RewardClipping.minmax=(0, 1)", r"only be \(-x, x\)"),
         ("ac.gin", "TrainerConfig.mini_batch_size=9", "no effect"),
         ("breakout.gin", "create_environment.env_name='Breakout-v4'", "NoFrameskip id"),

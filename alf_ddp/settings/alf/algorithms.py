@@ -5,6 +5,7 @@ from typing import Any
 
 from gymnasium import spaces
 
+from alf_ddp import algorithms
 from alf_ddp.settings.alf import values
 from alf_ddp.settings.alf.calls import Call
 from alf_ddp.settings.alf.environment import Task, put_hindsight
@@ -39,6 +40,12 @@ class _Algorithm:
 
     def translate(self) -> None:
         trainer, call = self._trainer, self._call
+        space, kinds = self._task.action_space, getattr(algorithms, self._ours).action_spaces
+        if space is not None and not isinstance(space, kinds):
+            holder = (
+                (self._agent, "rl_algorithm_cls") if self._agent else (trainer, "algorithm_ctor")
+            )
+            Call.refuse(*holder, f"{call.name} cannot choose actions in {space}.")
         if call.name == "DdpgAlgorithm":
             self._draft.add("Td3Algorithm.policy_delay", 1, "DDPG is TD3 with these two settings.")
             self._draft.add("Td3Algorithm.target_noise", 0.0)
@@ -59,9 +66,13 @@ class _Algorithm:
         call, is_ppo = self._call, self._call.name == "PPOAlgorithm"
         expected = "PPOLoss" if is_ppo else "ActorCriticLoss"
         loss = call.part("loss_class", otherwise=expected)
-        if loss and loss.name != expected:
-            call.refuse("loss_class", f"{call.name} can only have @{expected}.")
+        is_implied = is_ppo and not call.statement("loss_class")  # ALF would take the other
+        has_other = any(owner == "ActorCriticLoss" for _, owner, _ in self._draft.files.bindings)
+        if (loss and loss.name != expected) or (is_implied and has_other):
+            call.refuse("loss_class", f"{call.name} can only have @{expected}. Set that.")
         elif loss:
+            if is_implied:
+                call.remark("loss_class")
             loss.put("gamma", self._ours)
             loss.copy()
             if is_ppo:
@@ -82,7 +93,9 @@ class _Algorithm:
             rule.put("min_prob", value=round(_peaked_entropy(space, rule.get("min_prob")), 6))
         else:
             call.put("target_entropy")
-        if isinstance(space, spaces.Discrete) or (not space and call.statement("q_network_cls")):
+        if isinstance(space, spaces.Discrete) or (
+            space is None and call.statement("q_network_cls")
+        ):
             self._draft.add(
                 f"{self._ours}.actor_network_ctor", None, call.note("actor_network_cls")
             )
@@ -122,7 +135,7 @@ class _Algorithm:
 
     def _policy(self, argument: str) -> None:
         network, space = self._network(argument, _ACTOR), self._task.action_space
-        if network and space and not isinstance(space, spaces.Box):
+        if network and space is not None and not isinstance(space, spaces.Box):
             network.part("discrete_projection_net_ctor")
         elif network and (head := network.part("continuous_projection_net_ctor")):
             head.copy()
@@ -168,17 +181,17 @@ class _Algorithm:
         steps = iterations * slots * self._trainer.get("unroll_length")
         whole = {"percent": 1, "iterations": iterations, "env_steps": steps}
         try:
-            (first, start), (last, end) = (
+            (first, start), (last, end), *rest = (
                 map(values.number, values.sequence(point)) for point in scheduler.get("schedule")
             )
             fraction = last / whole[scheduler.get("progress_type")]
-            if first or fraction <= 0:
+            if first or fraction <= 0 or any(value != end for _, value in rest):
                 raise ValueError
         except (ValueError, KeyError):
             call.refuse(
                 argument,
-                "A schedule can only have two points, the first at 0, and count the 'percent', "
-                "'iterations' or 'env_steps' of a run that has an end.",
+                "A schedule can only be one straight line from 0 on, and then level. It counts the "
+                "'percent', 'iterations' or 'env_steps' of a run that has an end.",
             )
             return
         call.put(argument, owner, Reference("LinearSchedule", scope, is_called=True))

@@ -1,11 +1,11 @@
 """Looks up what ALF would call a class with, and collects what that becomes in our names."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from alf_ddp.errors import suggest
 from alf_ddp.settings.alf.reading import AlfFiles, Reference, Statement
-from alf_ddp.settings.alf.table import FORMER_NAMES, INHERITED, Kind, settings_of
+from alf_ddp.settings.alf.table import FORMER_NAMES, INHERITED, POSITIONS, Kind, settings_of
 from alf_ddp.settings.alf.values import Lacking
 
 MISSPELT = 0.87  # likeness, below which a name is more likely another of ALF's
@@ -116,7 +116,10 @@ class Call:
         for name, value in reference.arguments.items():
             origin = self.statement(argument)
             assert origin is not None
-            given[name] = replace(origin, text=f"{name}={value!r} in {origin.text}", value=value)
+            name = POSITIONS.get((reference.name, name), name)
+            text = f"{name}={value!r} in {origin.text}"
+            where = origin.place, text, origin.number, origin.is_parameter
+            given[name] = Statement(*where, reference.scope, reference.selector, name, value)
         return Call(self.draft, reference.name, reference.scope or self._scope, given)
 
     def put(
@@ -149,5 +152,7 @@ class Call:
 
 
 def unknown_setting(owner: str, argument: str) -> str:
+    if argument.isdigit():
+        return f"Name each argument of {owner}, as in name=value."
     remedy = suggest(argument, settings_of(owner), MISSPELT)
     return f"{owner}.{argument} has no counterpart here.{remedy}"

@@ -37,7 +37,7 @@ def translate_environment(trainer: Call) -> Task:
         Call(draft, "suite_gym.wrap_env")
         steps = _parts(load, "gym_env_wrappers") + steps
         _put_frames(create, load, steps, env)
-    _put_rewards(steps)
+    _put_rewards(trainer, steps)
     by_name = {step.name: step for step in steps}
     if scale := by_name.get("ImageScaleTransformer"):
         for argument, ours in (("min", 0), ("max", 1)):
@@ -132,24 +132,30 @@ def _put_frames(create: Call, load: Call, steps: Sequence[Call], env: Any) -> No
     if limit is not None:
         load.put("max_episode_steps", value={"max_episode_steps": limit or -1})
     wrappers = []
+    has_hindsight = any(step.name == "HindsightExperienceTransformer" for step in steps)
     if load.name == "suite_robotics.load":
         draft.add(f"{_OURS}.info_keys", ("is_success",))
         if load.get("concat_desired_goal"):
             wrappers.append("FilterObservation")
             load.put("concat_desired_goal", value=["observation", "desired_goal"])
-            if any(step.name == "HindsightExperienceTransformer" for step in steps):
+            if has_hindsight:
                 load.refuse("concat_desired_goal", "Hindsight needs the goals. Set it to False.")
     if size > 1:
         wrappers.append("FrameStackObservation")
         stacks[0].put("stack_size")
+        if has_hindsight:
+            stacks[0].refuse("stack_size", "Hindsight cannot relabel stacked goals. Set it to 1.")
     if wrappers:
         draft.add(f"{_OURS}.wrappers", list(map(Reference, wrappers)))
 
 
-def _put_rewards(steps: Sequence[Call]) -> None:
-    """Ours are clipped, and then scaled."""
+def _put_rewards(trainer: Call, steps: Sequence[Call]) -> None:
+    """Ours are clipped, scaled and normalized, in that order."""
     clip, scale, last = float("inf"), 1.0, {}
     for step in steps:
+        if "RewardNormalizer" in last and step.name.startswith("Reward"):
+            why = f"{step.name} can only come before RewardNormalizer here."
+            trainer.refuse("data_transformer_ctor", why)
         last[step.name] = step
         if step.name == "RewardScaling":
             scale *= step.get("scale")

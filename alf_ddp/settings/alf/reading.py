@@ -249,7 +249,7 @@ def _value(node: ast.expr) -> Any:
             scope, _, selector = name[1:].rpartition("/")
             return Reference(selector, scope)
         case ast.Call(function, given, named) if isinstance(called := _value(function), Reference):
-            arguments = {f"argument_{index}": _value(each) for index, each in enumerate(given)}
+            arguments = {str(index): _value(each) for index, each in enumerate(given)}
             arguments |= {str(each.arg): _value(each.value) for each in named}
             return replace(called, is_called=True, arguments=arguments)
         case ast.List(members):

@@ -250,12 +250,17 @@ _ON_POLICY_LOSS: Settings = {
 _TD_LOSS: Settings = {"gamma": _copied(0.99, v.number, "gamma"), "td_error_loss_fn": _ERROR}
 _ALGORITHM: Settings = {
     **_ignored(_GREEDY, "epsilon_greedy"),
-    **_fixed(None, "reward_weights"),
+    **_fixed(None, "reward_weights checkpoint"),
 }
 _ACTOR_CRITIC: Settings = {
     "actor_network_ctor": _part("ActorDistributionNetwork", "ActorDistributionRNNNetwork"),
     "value_network_ctor": _part("ValueNetwork", "ValueRNNNetwork"),
-    "loss_class": _part(None, "ActorCriticLoss", "PPOLoss"),
+    "loss_class": _part(
+        None,
+        "ActorCriticLoss",
+        "PPOLoss",
+        note="Each algorithm has its own loss here, also where ALF's PPO would need to be told.",
+    ),
     "optimizer": _optimizer("optimizer"),
     **_ALGORITHM,
 }
@@ -444,6 +449,7 @@ _ENVIRONMENTS: dict[str, Settings] = {
         ),
         "noop_max": _read(30, v.whole, "create_environment.env_kwargs"),
         "screen_size": _read(84, v.count, "create_environment.env_kwargs"),
+        **_fixed(True, "gray_scale"),
     },
     **_for_each(_STACK, "FrameStacker", "FrameStack"),
     "ImageScaleTransformer": {
@@ -559,18 +565,21 @@ _TRAINER: dict[str, Settings] = {
         **_fixed(False, "unroll_with_grad async_unroll enable_amp"),
         **_fixed(None, "offline_buffer_dir"),
         **_ignored(_GREEDY, "epsilon_greedy"),
-        **_ignored(_SAVING, "num_checkpoints confirm_checkpoint_upon_crash"),
+        **_ignored(_SAVING, "num_checkpoints confirm_checkpoint_upon_crash load_checkpoint_strict"),
+        **_ignored("a run that evaluates keeps its best model", "save_checkpoint_for_best_eval"),
+        **_ignored("give the folder as --root_dir", "root_dir"),
+        **_fixed(True, "mask_out_loss_for_last_step"),
         **_ignored(
             _SUMMARIES,
             "summarize_first_interval summarize_action_distributions summarize_output "
             "summarize_gradient_noise_scale summaries_flush_secs summary_max_queue "
             "update_counter_every_mini_batch metric_min_buffer_size profiling code_snapshots "
-            "ddp_paras_check_interval",
+            "ddp_paras_check_interval eval_uncertainty",
         ),
         **_ignored(
             _MACHINE,
             "temporally_independent_train_step async_eval num_eval_environments empty_cache "
-            "no_thread_env_for_conf",
+            "no_thread_env_for_conf sync_progress_to_envs use_root_inputs_for_after_train_iter",
         ),
     },
     "ReplayBuffer": {
@@ -585,7 +594,10 @@ _TRAINER: dict[str, Settings] = {
         _ignored(_SUMMARIES, "with_histogram"), "summarize_gradients", "summarize_variables"
     ),
     "estimated_entropy": _ignored(_SUMMARIES, "check_numerics"),
-    "EncodingNetwork": _fixed(None, "conv_layer_params fc_layer_params activation"),
+    "EncodingNetwork": {
+        **_fixed(None, "conv_layer_params fc_layer_params"),
+        **_fixed(Reference("torch.relu_"), "activation", Reference("relu")),
+    },
 }
 
 TABLE: Mapping[str, Settings] = _TRAINER | _ENVIRONMENTS | _ALGORITHMS | _NETWORKS | _OPTIMIZERS
@@ -614,6 +626,9 @@ FORMER_NAMES: Mapping[str, tuple[str, ...]] = {
         for end in ("ctor", "cls")
     },
 }
+
+# Arguments that are often given without their names.
+POSITIONS = {("LinearScheduler", "0"): "progress_type", ("LinearScheduler", "1"): "schedule"}
 
 
 def settings_of(owner: str) -> Settings:

@@ -101,8 +101,7 @@ def _account_for(draft: Draft, statement: Statement) -> None:
     if (statement.is_parameter and is_translated) or (
         argument not in settings and _is_ours(statement)
     ):
-        draft.lines = [line for line in draft.lines if line.name != statement.setting]
-        draft.add(statement.setting, statement.value, "", statement)
+        _add_ours(draft, statement)
     elif owner not in TABLE:
         draft.obstacles[statement] = f"There is no {owner} here.{suggest(owner, TABLE, MISSPELT)}"
     elif argument not in settings:
@@ -118,6 +117,18 @@ def _account_for(draft: Draft, statement: Statement) -> None:
         draft.obstacles[statement] = f"This would have no effect, here or in ALF.{remedy}"
     else:
         draft.ignored[statement] = _UNUSED
+
+
+def _add_ours(draft: Draft, statement: Statement) -> None:
+    """The environment's arguments and wrappers join the translated ones; others replace theirs."""
+    value, note = statement.value, ""
+    for line in draft.lines:
+        if line.name == statement.setting and statement.owner == "create_environment":
+            if isinstance(line.value, dict) and isinstance(value, dict | None):
+                value, note = line.value | (value or {}), line.note
+            elif isinstance(line.value, list | tuple) and isinstance(value, list | tuple):
+                value = [*value, *(each for each in line.value if each not in value)]
+    draft.add(statement.setting, value, note, statement)
 
 
 def _is_ours(statement: Statement) -> bool:
@@ -142,7 +153,8 @@ def _by_reason(reasons: Mapping[Any, str]) -> dict[str, dict[str, None]]:
 
 
 def _written(name: str, draft: Draft) -> Translation:
-    kept = [line for line in draft.lines if line.origin or line.note or not _is_default(line)]
+    last = {line.name: line for line in draft.lines}
+    kept = [line for line in last.values() if line.origin or line.note or not _is_default(line)]
     head = _comment(f"Translated from ALF's {name}. {EVERYWHERE}")
     rows = [(text, name) for text in head]
     if draft.files.imports:
@@ -161,17 +173,17 @@ def _written(name: str, draft: Draft) -> Translation:
     summary = f"{name} is ALF's, so it was translated. The run's config.gin says what differs."
     if draft.ignored:
         ignored = sorted(draft.ignored, key=lambda each: each.number)
-        names = dict.fromkeys(each.text.partition("=")[0].strip() for each in ignored)
+        names = dict.fromkeys(each.setting for each in ignored)
         summary += f"\nIgnored, as they do not change the learning: {printable(', '.join(names))}."
     remarks = "\n".join([*head, "", *notes, *tail, "", ""])
     return Translation("\n".join(texts) + "\n", list(origins), remarks, summary)
 
 
 def _by_owner(lines: Sequence[Line]) -> list[list[Line]]:
-    groups: dict[str, dict[str, Line]] = {}
+    groups: dict[str, list[Line]] = {}
     for line in lines:
-        groups.setdefault(line.name.rpartition(".")[0], {})[line.name] = line
-    return [[*groups[x].values()] for x in sorted(groups, key=lambda x: x == "TrainerConfig")]
+        groups.setdefault(line.name.rpartition(".")[0], []).append(line)
+    return [groups[x] for x in sorted(groups, key=lambda x: x == "TrainerConfig")]
 
 
 def _is_default(line: Line) -> bool:
