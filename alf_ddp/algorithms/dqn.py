@@ -70,7 +70,7 @@ class DqnAlgorithm(TdAlgorithm):
         self._find_recurrent_networks()
 
     def rollout_step(self, time_step: TimeStep, state: Any) -> AlgStep:
-        memory = self._memory(state)
+        memory = self._memory_from(state)
         values = memory.step(self.q, time_step.observation)
         epsilon = varying(lambda: value_at(self.epsilon_greedy, self.progress))
         self.summarize("epsilon", epsilon)
@@ -78,11 +78,11 @@ class DqnAlgorithm(TdAlgorithm):
         return AlgStep(self.sample(policy), memory.state())
 
     def predict_step(self, time_step: TimeStep, state: Any) -> AlgStep:
-        memory = self._memory(state)
+        memory = self._memory_from(state)
         return AlgStep(memory.step(self.q, time_step.observation).argmax(1), memory.state())
 
     def train_step(self, batch: Transitions, state: Any) -> AlgStep:
-        memory, following = self._memory(state), (batch.next_observation, batch.observation)
+        memory, following = self._memory_from(state), (batch.next_observation, batch.observation)
         with bootstrapping(self.q):
             next_values = memory.next(self.target_q, *following)
             chooser = memory.next(self.q, *following) if self.double_q else next_values
@@ -99,6 +99,8 @@ class DqnAlgorithm(TdAlgorithm):
         return LossInfo(F.huber_loss(value, target, reduction="none", delta=self.huber_delta))
 
     def calc_priority(self, experience: Transitions, loss_info: LossInfo) -> Tensor:
+        if not isinstance(experience.info, DqnInfo):  # a subclass has its own
+            return super().calc_priority(experience, loss_info)
         return experience.info.value - self._td_target(experience, experience.info.next_value)
 
     def after_update(self) -> None:

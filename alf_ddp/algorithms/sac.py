@@ -124,28 +124,33 @@ class SacAlgorithm(TdAlgorithm):
         self._find_recurrent_networks()
 
     def rollout_step(self, time_step: TimeStep, state: Any) -> AlgStep:
-        memory = self._memory(state)
-        action = self._to_action(self.sample(self._policy(memory.step, time_step.observation)))
+        memory = self._memory_from(state)
+        action = self._to_action(
+            self.sample(self._policy_through(memory.step, time_step.observation))
+        )
         memory.follow(self.critics, self._critics_input(time_step.observation, action))
         return AlgStep(action, memory.state())
 
     def predict_step(self, time_step: TimeStep, state: Any) -> AlgStep:
-        memory = self._memory(state)
-        action = self._to_action(self._policy(memory.step, time_step.observation).mode)
+        memory = self._memory_from(state)
+        action = self._to_action(self._policy_through(memory.step, time_step.observation).mode)
         return AlgStep(action, memory.state())
 
     def train_step(self, batch: Transitions, state: Any) -> AlgStep:
-        memory, taken = self._memory(state), self._critics_input(batch.observation, batch.action)
+        memory, taken = (
+            self._memory_from(state),
+            self._critics_input(batch.observation, batch.action),
+        )
         outputs = [memory.step(critic, taken) for critic in self.critics]
         if self.box is None:
             outputs = [each.gather(1, batch.action[:, None])[:, 0] for each in outputs]
         with frozen(self.critics):
             call = memory.peek if self.actor is None else memory.step  # the critics have stepped
-            policy = self._policy(call, batch.observation)
+            policy = self._policy_through(call, batch.observation)
             now = self._value_and_entropy(policy, batch.observation, self.critics, memory.peek)
         with bootstrapping(self.critics if self.actor is None else self.actor):
             ahead = partial(memory.next, inputs=batch.observation)
-            policy = self._policy(ahead, batch.next_observation)
+            policy = self._policy_through(ahead, batch.next_observation)
             targets = self.target_critics, partial(memory.next, inputs=taken)
             following = self._value_and_entropy(policy, batch.next_observation, *targets)
         return AlgStep(
@@ -170,14 +175,16 @@ class SacAlgorithm(TdAlgorithm):
         return LossInfo(terms["critic"] + terms["actor"] + terms["alpha"], terms)
 
     def calc_priority(self, experience: Transitions, loss_info: LossInfo) -> Tensor:
-        assert loss_info.extra is not None
-        return loss_info.extra["critic"].sqrt()  # the two TD errors' root mean square
+        if not isinstance(info := experience.info, SacInfo):  # a subclass has its own
+            return super().calc_priority(experience, loss_info)
+        target = self._soft_target(experience, self.log_alpha.exp() * info.next_entropy)
+        return (info.values - target[..., None]).square().mean(-1).sqrt()
 
     def after_update(self) -> None:
         if self.num_updates % self.target_update_period == 0:
             move_target(self.target_critics, self.critics, self.target_update_tau)
 
-    def _policy(self, call: Callable[..., Any], observation: Any) -> Any:
+    def _policy_through(self, call: Callable[..., Any], observation: Any) -> Any:
         if self.actor is not None:
             return call(self.actor, observation)
         values = torch.minimum(*(call(critic, observation) for critic in self.critics))

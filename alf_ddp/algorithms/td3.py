@@ -120,27 +120,27 @@ class Td3Algorithm(TdAlgorithm):
     def rollout_step(self, time_step: TimeStep, state: Any) -> AlgStep:
         action, state, _ = self.predict_step(time_step, state)
         deviation = varying(lambda: value_at(self.exploration_noise, self.progress))
-        noise = self._noise(action, deviation)
+        noise = self._normal_noise(action, deviation)
         if self.exploration_damping < 1:
             noise = noise + (1 - self.exploration_damping) * state["noise"]
             state = state | {"noise": noise}
-        action, memory = self._perturbed(action, noise), self._memory(state)
+        action, memory = self._with_noise(action, noise), self._memory_from(state)
         if self.random_action_probability:
             action = self._sometimes_random(action)
         memory.follow(self.critics, (time_step.observation, action))
         return AlgStep(action, memory.state())
 
     def predict_step(self, time_step: TimeStep, state: Any) -> AlgStep:
-        memory = self._memory(state)
+        memory = self._memory_from(state)
         return AlgStep(memory.step(self.actor, time_step.observation).mode, memory.state())
 
     def train_step(self, batch: Transitions, state: Any) -> AlgStep:
-        memory, taken = self._memory(state), (batch.observation, batch.action)
+        memory, taken = self._memory_from(state), (batch.observation, batch.action)
         with torch.no_grad():
             action = memory.next(self.target_actor, batch.next_observation, batch.observation).mode
-            noise = self._noise(action, self.target_noise)
+            noise = self._normal_noise(action, self.target_noise)
             noise = noise.clamp(-self.target_noise_clip, self.target_noise_clip)
-            following = batch.next_observation, self._perturbed(action, noise)
+            following = batch.next_observation, self._with_noise(action, noise)
             next_values = [memory.next(critic, following, taken) for critic in self.target_critics]
             next_value = torch.stack(next_values, 1).amin(1)
         values = torch.stack([memory.step(critic, taken) for critic in self.critics], 1)
@@ -163,19 +163,21 @@ class Td3Algorithm(TdAlgorithm):
         return LossInfo(critic - info.policy_value, {"critic": critic, "actor": -info.policy_value})
 
     def calc_priority(self, experience: Transitions, loss_info: LossInfo) -> Tensor:
-        assert loss_info.extra is not None
-        return (loss_info.extra["critic"] / len(self.critics)).sqrt()
+        if not isinstance(info := experience.info, Td3Info):  # a subclass has its own
+            return super().calc_priority(experience, loss_info)
+        target = self._td_target(experience, info.next_value)
+        return (info.values - target[..., None]).square().mean(-1).sqrt()
 
     def after_update(self) -> None:
         if self.num_updates % (self.policy_delay * self.target_update_period) == 0:
             move_target(self.target_actor, self.actor, self.target_update_tau)
             move_target(self.target_critics, self.critics, self.target_update_tau)
 
-    def _noise(self, action: Tensor, deviation: float) -> Tensor:
+    def _normal_noise(self, action: Tensor, deviation: float) -> Tensor:
         normal = Normal(torch.zeros_like(action), torch.ones_like(action), validate_args=False)
         return deviation * self.sample(normal)
 
-    def _perturbed(self, action: Tensor, noise: Tensor) -> Tensor:
+    def _with_noise(self, action: Tensor, noise: Tensor) -> Tensor:
         return self.box.from_unit((self.box.to_unit(action) + noise).clamp(-1, 1))
 
     def _sometimes_random(self, action: Tensor) -> Tensor:

@@ -25,7 +25,7 @@ class TdAlgorithm(OffPolicyAlgorithm):
         huber_delta: the error beyond which the critic's loss grows linearly; None for never.
     """
 
-    _recurrent: tuple[str, ...] = ()
+    _recurrent_networks: tuple[str, ...] = ()
 
     def __init__(
         self,
@@ -46,11 +46,22 @@ class TdAlgorithm(OffPolicyAlgorithm):
 
     @property
     def is_recurrent(self) -> bool:
-        return bool(self._recurrent)
+        return bool(self._recurrent_networks)
 
     def initial_state(self, batch_size: int) -> Any:
-        states = {x: initial_state_of(self.get_submodule(x), batch_size) for x in self._recurrent}
+        states = {
+            x: initial_state_of(self.get_submodule(x), batch_size) for x in self._recurrent_networks
+        }
         return states or ()
+
+    def state_with_action(self, observation: Any, action: Tensor, before: Any, after: Any) -> Any:
+        """`after`, had the step from `before` taken `action`, such as a random one."""
+        critics = [x for x in self._recurrent_networks if x.startswith("critics.")]
+        if not (critics and action.is_floating_point()):  # only those read the action
+            return after
+        memory = self._memory_from(before)
+        memory.follow(map(self.get_submodule, critics), (observation, action))
+        return after | {name: x for name, x in memory.state().items() if "critics." in name}
 
     def _find_recurrent_networks(self) -> None:
         networks: dict[str, nn.Module] = {}
@@ -58,19 +69,19 @@ class TdAlgorithm(OffPolicyAlgorithm):
             is_list = isinstance(child, nn.ModuleList)
             members = {f"{name}.{key}": each for key, each in child.named_children()}
             networks |= members if is_list else {name: child}
-        self._recurrent = tuple(
+        self._recurrent_networks = tuple(
             k for k, x in networks.items() if not is_empty(initial_state_of(x, 1))
         )
 
-    def _memory(self, state: Any) -> "Memory":
-        return Memory({self.get_submodule(name): name for name in self._recurrent}, state)
+    def _memory_from(self, state: Any) -> "Memory":
+        return Memory({self.get_submodule(name): name for name in self._recurrent_networks}, state)
 
     def _td_target(self, experience: Transitions, next_value: Tensor) -> Tensor:
         """`[T, B]`, from the values of the next observations."""
         steps = experience.reward, experience.discount, next_value, experience.done
         if self.td_lambda:
             return lambda_targets(*steps, self.td_lambda)
-        return sequence_targets(*steps, self.n_step if self._recurrent else 1)
+        return sequence_targets(*steps, self.n_step if self._recurrent_networks else 1)
 
 
 def learns_from_sequences(algorithm: Algorithm) -> bool:

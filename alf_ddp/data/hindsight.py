@@ -123,6 +123,6 @@ class Hindsight:
             )
         if not self._goals.knows_ends:
             _log.info(
-                "The environment has no compute_terminated, so an episode does not end early where "
-                "it reaches a relabelled goal."
+                "The environment has no compute_terminated that works from the two goals alone, so "
+                "an episode does not end early where it reaches a relabelled goal."
             )

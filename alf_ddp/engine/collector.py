@@ -20,6 +20,7 @@ from alf_ddp.algorithms.base import (
     initial_state,
     learns_through_unroll,
 )
+from alf_ddp.algorithms.temporal_difference import TdAlgorithm
 from alf_ddp.data.records import AlgStep, Experience, as_batches, joined, separated, stack_steps
 from alf_ddp.data.replay import Replay
 from alf_ddp.data.rollout import Rollout, is_empty
@@ -112,10 +113,12 @@ class Collector:
             if self._parts:
                 whole.lead(self._parts)
             with self._evaluation_mode():
-                choice = self._joined_blocks(self._choose(self.block_rollouts))
+                choices = self._choose(self.block_rollouts)
+                action = send(action, environment.device, choices[0].action.dtype)
+                taken = [action[rollout.rows] for rollout in self.block_rollouts]
+                choice = self._joined_blocks(self._instead(taken, choices, self.block_rollouts))
             result = environment.on_device(on_host)
             self._algorithm.normalizers.record(whole.time_step.observation, result)
-            action = send(action, environment.device, choice.action.dtype)
             replay.add(action, choice.info, choice.before, result, on_host)
             whole.move_to(replay.steps, result, choice.state)
             if replay.steps % _NORMALIZED_AT_ONCE == 0:
@@ -208,14 +211,40 @@ class Collector:
         calls = [Call(rollout.noise, state, (False,), rollout.rows) for rollout, state in pairs]
         steps, choices = self._act(calls, shared=rollouts[0].time_step), []
         for call, (observation, (action, state, info)) in zip(calls, steps, strict=True):
-            if rollouts[0].steps < self.random_steps:
-                mask = split_mask(rollouts[0].time_step.observation)[1]
-                if mask is None:
-                    action = _random_like(action, self._environment.action_space, call.noise)
-                else:
-                    action = _random_legal(mask[call.rows], call.noise).to(action.dtype)
             choices.append(_Choice(observation, action, state, info, call.argument))
-        return choices
+        if rollouts[0].steps >= self.random_steps:
+            return choices
+        mask, space = (
+            split_mask(rollouts[0].time_step.observation)[1],
+            self._environment.action_space,
+        )
+        actions = [
+            _random_like(choice.action, space, call.noise)
+            if mask is None
+            else _random_legal(mask[call.rows], call.noise).to(choice.action.dtype)
+            for call, choice in zip(calls, choices, strict=True)
+        ]
+        return self._instead(actions, choices, rollouts)
+
+    def _instead(
+        self, actions: list[Tensor], choices: list[_Choice], rollouts: Sequence[Rollout]
+    ) -> list[_Choice]:
+        """Each block's choice with another action, which any recurrent critic then remembers."""
+        choices = [x._replace(action=action) for x, action in zip(choices, actions, strict=True)]
+        algorithm, observation = self._algorithm, rollouts[0].time_step.observation
+        if not (isinstance(algorithm, TdAlgorithm) and algorithm.is_recurrent):
+            return choices
+
+        @torch.no_grad()
+        def remembered(choice: _Choice, rollout: Rollout) -> _Choice:
+            own = map_tensors(itemgetter(rollout.rows), observation), choice.action, choice.before
+            seen, action, before = map_tensors(Tensor.clone, own)
+            with self._around_kernels():
+                seen = algorithm.normalizers.observation(seen)
+                state = algorithm.state_with_action(seen, action, before, choice.state)
+            return choice._replace(state=state)
+
+        return self._blocks.map(remembered, choices, rollouts)
 
     def _normalize_and_act(self, now: tuple[TimeStep, Any], _: bool) -> tuple[Any, AlgStep]:
         time_step = self._algorithm.normalizers.time_step(now[0])

@@ -148,9 +148,14 @@ class WithMask(gymnasium.Wrapper[Any, Any, Any, Any]):
                 "Q-values or its policy through alf_ddp.networks.masked."
             )
         observation, reward, terminated, truncated, info = self.env.step(action)
+        try:
+            self._mask = self._read(observation, info)
+        except Exception:
+            if not terminated:  # a finished game need not say what is legal
+                raise
+            self._mask = self._layout.exists
         # No action follows an episode's last observation, but its value must be finite.
-        self._mask = self._layout.exists if terminated else self._read(observation, info)
-        if truncated and not self._mask.any(-1).all():
+        if (terminated or truncated) and not self._mask.any(-1).all():
             self._mask = self._layout.exists
         require_legal(self._mask)
         return MaskedObservation(observation, self._mask), reward, terminated, truncated, info

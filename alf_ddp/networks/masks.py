@@ -50,6 +50,15 @@ class MaskedNetwork(nn.Module):
         if role == "encoder":  # the mask passes by, to the networks that follow
             self.output_space = in_place_of_own(observation_space, network.output_space)
 
+    def __getattr__(self, name: str) -> Any:
+        """An algorithm may call its network's own methods."""
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name == "network" or name.startswith("_"):
+                raise
+            return getattr(self.network, name)
+
     def initial_state(self, batch_size: int) -> Any:
         return initial_state_of(self.network, batch_size)
 

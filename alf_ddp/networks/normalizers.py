@@ -88,6 +88,7 @@ class Normalizers(nn.Module):
     Args:
         observation_space: None to leave observations as they are.
         gamma: the discount of the returns; None to leave rewards as they are.
+        pooled_keys: parts of a `Dict` that each get the statistics of them all.
     """
 
     def __init__(
@@ -95,9 +96,10 @@ class Normalizers(nn.Module):
         observation_space: Space[Any] | None = None,
         gamma: float | None = None,
         observation_clip: float | None = _CLIP,
+        pooled_keys: Sequence[str] = (),
     ) -> None:
         super().__init__()
-        self._gamma = gamma
+        self._gamma, self._pooled = gamma, []
         floats = {}
         if observation_space is not None:
             is_masked = isinstance(observation_space, MaskedSpace)
@@ -107,6 +109,8 @@ class Normalizers(nn.Module):
                 for path, leaf in leaves(observation_space)
                 if np.dtype(leaf.dtype).kind == "f" and path[:2] != mask
             }
+            pooled = [own_path(observation_space, key) for key in pooled_keys]
+            self._pooled = pooled if floats.keys() >= set(pooled) else []
             if not floats:
                 raise InputError(
                     "normalize_observations needs floating-point observations, and this "
@@ -153,7 +157,11 @@ class Normalizers(nn.Module):
         observations, rewards, are_first = zip(*self._seen, strict=True)
         self._seen = []
         moments = list(self._by_path.values())
-        columns = [torch.stack([leaf_at(x, path) for x in observations]) for path in self._by_path]
+        sources = [self._pooled if path in self._pooled else [path] for path in self._by_path]
+        columns = [
+            torch.stack([leaf_at(x, path) for path in paths for x in observations])
+            for paths in sources
+        ]
         if self.returns is not None:
             moments.append(self.returns)
             columns.append(self._discounted(torch.stack(rewards).double(), are_first))

@@ -13,6 +13,7 @@ from gymnasium import Space
 from alf_ddp import algorithms
 from alf_ddp.algorithms.base import Algorithm
 from alf_ddp.engine.plan import Plan, complete
+from alf_ddp.environments.goals import ACHIEVED, DESIRED
 from alf_ddp.environments.nests import in_place_of_own, own_space
 from alf_ddp.errors import InputError, describe
 from alf_ddp.networks.normalizers import Normalizers
@@ -51,6 +52,8 @@ def build_algorithm(
         observation_space if config.normalize_observations else None,
         algorithm.gamma if config.normalize_rewards else None,
         config.normalized_observation_clip,
+        # Hindsight turns achieved goals into desired ones, which by themselves may never vary.
+        (ACHIEVED, DESIRED) if config.her_proportion else (),
     )
     return algorithm, reading
 

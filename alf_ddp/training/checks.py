@@ -156,7 +156,8 @@ def _check_algorithm(
     if init_from is not None:
         take_weights(algorithm, init_from)
     if config.partition_optimizer:
-        Optimizers(algorithm, algorithm.parameter_groups(), Summaries()).partition()
+        optimizers = Optimizers(algorithm, algorithm.parameter_groups(), Summaries())
+        optimizers.partition(config.reduce_scatter_gradients)
     has_end = config.num_iterations or config.num_env_steps or config.schedule_env_steps
     if has_schedule(algorithm, plan) and not has_end:
         raise InputError(

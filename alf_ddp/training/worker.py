@@ -357,6 +357,8 @@ def _open_folder(job: Job, engine: Engine, saved: SavedRun | None, horizon: Hori
 def _warn_of_settings(config: TrainerConfig, engine: Engine) -> None:
     if config.burn_in_length and not engine.plan.burn_in_length:
         _log.warning("TrainerConfig.burn_in_length has no effect without a recurrent network.")
+    if engine.plan.mini_batch_length == 1 and getattr(engine.algorithm, "td_lambda", None):
+        _log.warning("td_lambda has no effect while TrainerConfig.mini_batch_length is 1.")
     for warning in filter(None, [elastic_warning(), missing_names_warning()]):
         _log.warning("%s", warning)
     for each in () if config.evaluate else config.callbacks:

@@ -17,7 +17,7 @@ ACTOR = partial(ActorDistributionNetwork, gru_hidden_size=4)
 CRITIC = partial(CriticNetwork, lstm_hidden_size=4)
 
 
-def sequences(kind, environment, **options):
+def sequences(kind, environment, random_steps=0, **options):
     """An algorithm that does not learn, and its 3 steps after a burn-in of 2, of episodes of 5."""
 
     class Keeping(kind):
@@ -30,6 +30,7 @@ def sequences(kind, environment, **options):
 
     recipe = create_environment(environment, 1, env_kwargs={"max_episode_steps": 5})
     settings = {"mini_batch_length": 3, "burn_in_length": 2, "unroll_length": 5, "dtype": "float64"}
+    settings["initial_collect_steps"] = random_steps
     engine = start_engine(
         partial(Keeping, optimizer=SGD(lr=0), **options), recipe, mini_batch_size=1, **settings
     )
@@ -100,9 +101,10 @@ def test_discrete_sac_sees_each_observation_with_all_before_it():
 
 
 @pytest.mark.parametrize("kind", [SacAlgorithm, Td3Algorithm])
-def test_acting_stores_every_networks_state_and_gives_targets_that_of_their_network(kind):
+@pytest.mark.parametrize("random_steps", [0, 3])
+def test_acting_stores_each_networks_state_and_gives_targets_that_of_theirs(kind, random_steps):
     options = {"actor_network_ctor": ACTOR, "critic_network_ctor": CRITIC}
-    algorithm, episode, _ = sequences(kind, "Pendulum-v1", **options)
+    algorithm, episode, _ = sequences(kind, "Pendulum-v1", random_steps, **options)
     state = algorithm.critics[1].initial_state(1)
     for step in zip(episode.observation[:4], episode.action[:4], strict=True):
         _, state = algorithm.critics[1](step, state)
@@ -130,6 +132,19 @@ def test_the_actors_loss_and_the_critics_each_train_only_their_own(kind, environ
     gradients = {name: x.grad for name, x in algorithm.named_parameters() if x.grad is not None}
     trained = {name.split(".")[0] for name, gradient in gradients.items() if gradient.any()}
     assert trained == {"actor" if term == "actor" else "critics"}
+
+
+@pytest.mark.parametrize("kind", [SacAlgorithm, Td3Algorithm])
+def test_a_subclass_with_its_own_loss_still_has_priorities(kind):
+    class Own(kind):
+        def calc_loss(self, experience):
+            return LossInfo(super().calc_loss(experience).loss)
+
+    algorithm, _, batch = sequences(Own, "Pendulum-v1", huber_delta=1e-3, gamma=0)
+    errors = batch.info.values - batch.reward[..., None]
+    priority = algorithm.calc_priority(batch, LossInfo(batch.reward))
+    torch.testing.assert_close(priority, errors.square().mean(-1).sqrt())
+    assert algorithm.calc_priority(batch._replace(info=()), LossInfo(batch.reward)) is batch.reward
 
 
 def test_a_burn_in_restarts_with_an_episode_and_is_not_learned_from():

@@ -132,3 +132,14 @@ def test_point_maze_judges_each_goal_alone():
     assert torch.equal(batch.reward, is_near.float())
     assert torch.equal(batch.discount, 0.5 * ~is_near)
     assert 0 < is_near.sum() < is_near.numel()
+
+
+def test_the_two_goals_are_normalized_alike():
+    recipe = create_environment("tests.hard_tasks:Ring-v0", 1)
+    settings = {"normalize_observations": True, "unroll_length": 1, "record_steps": False}
+    engine = start_engine(DqnAlgorithm, recipe, her_proportion=0.5, **settings)
+    first = engine.time_step.observation
+    engine.iterate(0)
+    normalized = engine.algorithm.normalizers.observation(first)
+    goals = [normalized[key].item() for key in ("achieved_goal", "desired_goal")]
+    assert sorted(goals) == pytest.approx([-1, 1])

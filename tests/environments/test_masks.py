@@ -1,5 +1,6 @@
 """Action masks, from the environment to the policy."""
 
+import copy
 import math
 import runpy
 from collections import Counter
@@ -18,9 +19,10 @@ from alf_ddp import InputError, load_policy
 from alf_ddp.algorithms import AlgStep, DqnAlgorithm, PPOAlgorithm, SacAlgorithm, Transitions
 from alf_ddp.environments import create_environment
 from alf_ddp.environments.batched import open_environment
-from alf_ddp.environments.masks import MaskLayout
+from alf_ddp.environments.masks import MaskLayout, WithMask
 from alf_ddp.environments.nests import MaskedObservation
 from alf_ddp.networks import masked
+from alf_ddp.networks.masks import MaskedNetwork
 from tests.commands import ROOT, weights
 from tests.engines import start_engine
 from tests.hard_tasks import Ring
@@ -199,3 +201,25 @@ def test_a_batched_environment_has_masks_too():
     assert train_briefly(recipe(), ctor=PPOAlgorithm).average_return == 4
     with pytest.raises(InputError, match="slot 1, at step 2 of an episode, no action is legal"):
         train_briefly(recipe({"stuck_at": 6}), "stuck")
+
+
+def test_an_episodes_last_mask_is_kept_for_hindsight_to_go_on_from():
+    class Ending(gymnasium.Env):
+        observation_space = action_space = gymnasium.spaces.Discrete(2)
+
+        def reset(self, *, seed=None, options=None):
+            return 0, {"action_mask": [1, 1]}
+
+        def step(self, action):
+            return 0, 0, True, False, {"action_mask": [0, 1]} if action else {}
+
+    env = WithMask(Ending())
+    for action, expected in ((1, [False, True]), (0, [True, True])):
+        env.reset()
+        assert env.step(action)[0].action_mask.tolist() == expected
+
+
+def test_a_users_network_keeps_its_attributes_under_a_mask():
+    network = MaskedNetwork(torch.nn.Linear(2, 3), "q", None)
+    assert copy.deepcopy(network).out_features == 3
+    assert not hasattr(network, "nothing")
