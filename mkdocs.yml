@@ -18,6 +18,8 @@ theme:
   font: false
   features: [navigation.sections, content.code.copy]
 
+extra_css: [site.css]
+
 markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences
@@ -37,7 +39,7 @@ plugins:
             merge_init_into_class: true
             separate_signature: true
             show_bases: true
-            show_if_no_docstring: true
+            members_order: source
             show_source: false
 
 nav:
