@@ -38,7 +38,8 @@ plugins:
             filters: ["!^_"]
             merge_init_into_class: true
             separate_signature: true
-            show_bases: true
+            show_signature_annotations: true
+            show_bases: false
             members_order: source
             show_source: false
 

@@ -1,4 +1,4 @@
-"""Gives the site the pages that lie outside docs/: the README, the API, and linked source files."""
+"""Gives the site the pages that lie outside docs/: the README, and linked source files."""
 
 import posixpath
 import re
@@ -22,9 +22,6 @@ def on_files(files: Files, config: MkDocsConfig) -> Files:
             # A link to nothing gets no page, which the strict build then reports.
             if _page_of(path).startswith("source/") and (ROOT / path).exists():
                 pages[_page_of(path)] = _listing(path)
-    for name in re.findall(r"api/(\w+)\.md", str(config.nav)):
-        module = name if name == "alf_ddp" else f"alf_ddp.{name}"
-        pages[f"api/{name}.md"] = f"# {module}\n\n::: {module}\n"
     for name, text in pages.items():
         files.append(File.generated(config, name, content=text))
     return files

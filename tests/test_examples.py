@@ -12,7 +12,7 @@ EXAMPLES = ROOT / "examples"
 def test_the_manuals_off_policy_algorithm_trains():
     page = (ROOT / "docs/writing-an-algorithm.md").read_text()
     names = {}
-    exec(page.partition("```python")[2].partition("```")[0], names)
+    exec(page.split("```python")[2].partition("```")[0].replace("@gin.configurable", ""), names)
     config = TrainerConfig(algorithm_ctor=names["SoftQLearning"], num_iterations=2, evaluate=True)
     train(config, create_environment("CartPole-v1"), "run", device="cpu")
     assert metrics("run")[-1]["updates"] == 8

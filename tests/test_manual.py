@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 from nbclient import NotebookClient
 
-from alf_ddp import InputError, train_from_gin
+from alf_ddp import InputError, TrainingError, train_from_gin
 from tests.commands import ROOT, assert_same_run, metrics
 from tests.hard_tasks import record
 from tests.workers import in_workers
@@ -47,6 +47,24 @@ def test_the_tutorial(capsys, monkeypatch):
     run_commands(export)
     exec(use, {})
     assert capsys.readouterr().out.endswith("[2 0]\n")
+
+
+def test_the_two_algorithms_of_a_user(monkeypatch):
+    on_policy, off_policy, settings = blocks("writing-an-algorithm.md", "python")[:3]
+    Path("mine.py").write_text(on_policy + off_policy)
+    Path("mine.gin").write_text(settings)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    run_commands(blocks("writing-an-algorithm.md", "sh")[0].splitlines()[0], *SHORT)
+    assert metrics("runs/mine-1")[-1]["updates"] == 8
+    more = ["TrainerConfig.algorithm_ctor=@MyActorCritic", "TrainerConfig.num_iterations=150"]
+    result = train_from_gin("mine.gin", [*more, "Adam.lr=0.01"], device="cpu", threads_per_worker=1)
+    assert result.policy.evaluate(5).mean > 50
+
+    monkeypatch.setattr(sys.modules["mine"].MyActorCritic, "preprocess_experience", lambda *_: None)
+    with pytest.raises(
+        (InputError, TrainingError), match="preprocess_experience returned a NoneType"
+    ):
+        train_from_gin("mine.gin", more, device="cpu")
 
 
 def test_the_names_for_stable_baselines3s_users():

@@ -61,7 +61,7 @@ class context:
 
 
 class Algorithm(nn.Module):
-    """A module that says what to compute for a batch; the engine does the rest.
+    """A module that says what to compute for a batch; the trainer does the rest.
 
     The trainer makes one as `algorithm_ctor(observation_space, action_space)`. Every method that
     takes a batch must treat its rows independently, because a worker sees only its own.
@@ -187,11 +187,11 @@ class OnPolicyAlgorithm(Algorithm):
     """
 
     def estimate_value(self, time_step: TimeStep, state: Any) -> Tensor:
-        """The return `[B]` expected from here, for episodes that go on unseen. By default 0."""
+        """The return `[B]` from where a time limit or the unroll's end cuts in; by default 0."""
         return torch.zeros_like(time_step.reward)
 
     def preprocess_experience(self, experience: Experience) -> Experience:
-        """Adds targets to `experience.info`. Statistics over all workers are taken here."""
+        """Returns `experience._replace(info=...)` with targets. Take global statistics here."""
         return experience
 
     def should_stop(self, loss_info: LossInfo) -> bool:
@@ -224,7 +224,7 @@ class OffPolicyAlgorithm(Algorithm):
         self.gamma, self.n_step = gamma, n_step
 
     def preprocess_experience(self, experience: Transitions) -> Transitions:
-        """Changes each minibatch, `[T, B]`, after the normalizers and before `train_step`."""
+        """Returns a minibatch, `[T, B]`, changed. It comes after the normalizers."""
         return experience
 
     def calc_priority(self, experience: Transitions, loss_info: LossInfo) -> Tensor:

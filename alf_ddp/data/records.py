@@ -19,7 +19,7 @@ SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: to
 
 
 class AlgStep(NamedTuple):
-    """The result of one step on a batch.
+    """The result of one step on a batch. A field that is left out is empty.
 
     Attributes:
         output: the actions, `[B, ...]`.
@@ -40,8 +40,8 @@ class Experience(NamedTuple):
         action: `[T, B, ...]`, as sampled.
         reward: `[T, B]`.
         done: `[T, B]`, the action was the last of its episode.
-        bootstrap_value: `[T, B]`, `estimate_value` of the next observation where an episode goes
-            on unseen: at a time limit, and in the last row. Elsewhere 0.
+        bootstrap_value: `[T, B]`, `estimate_value` of the next observation where an episode is
+            cut: at a time limit, and in the last row. Elsewhere 0.
         info: the `AlgStep.info` of each step, stacked to `[T, B, ...]`.
         state: `[T, B, ...]`, the recurrent state with which the action was chosen.
     """
@@ -64,7 +64,8 @@ class Transitions(NamedTuple):
         discount: `[T, B]`, `gamma ** k`, or 0 if the episode terminated within those steps.
         next_observation: `[T, B, ...]`, after those steps, and always of the same episode.
 
-    The other attributes are those of `Experience`.
+    Its `observation`, `action`, `done`, `info` and `state` are as in `Experience`. `train_step`
+    gets it without the axis of time, as `[B, ...]`.
     """
 
     observation: Any
@@ -78,11 +79,11 @@ class Transitions(NamedTuple):
 
 
 class LossInfo(NamedTuple):
-    """A loss, not yet reduced: the engine takes its mean over all workers' rows.
+    """A loss, not yet reduced: the trainer takes its mean over all workers' rows.
 
     Attributes:
         loss: `[T, B]`.
-        extra: its terms by name, each `[T, B]`. They are reported as `loss/<name>`.
+        extra: its terms by name, each `[T, B]`; or None. They are reported as `loss/<name>`.
         mask: `[T, B]`, which entries count; None for all, on every worker alike.
     """
 

@@ -35,6 +35,7 @@ from alf_ddp.engine.batch_growth import BatchGrowth
 from alf_ddp.engine.collector import Collector
 from alf_ddp.engine.exact import ChangeWatch
 from alf_ddp.engine.execution import Execution
+from alf_ddp.engine.minibatch import with_preprocessing
 from alf_ddp.engine.plan import Plan
 from alf_ddp.engine.update import Update
 from alf_ddp.environments import TimeStep
@@ -148,7 +149,7 @@ class Engine:
 
         def preprocess(experience: Experience) -> Experience:
             reward = algorithm.normalizers.reward(experience.reward)
-            return algorithm.preprocess_experience(experience._replace(reward=reward))
+            return with_preprocessing(algorithm, experience._replace(reward=reward))
 
         unrolls = self._in_blocks(algorithm.unroll, [length] * len(self._rollouts))
         self._end_collecting()

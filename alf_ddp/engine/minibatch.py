@@ -2,21 +2,22 @@
 
 from functools import partial
 from operator import itemgetter
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from alf_ddp.algorithms.base import Algorithm, Context, OffPolicyAlgorithm, context, initial_state
-from alf_ddp.data.records import LossInfo, Transitions, split_steps, stack_steps
+from alf_ddp.data.records import Experience, LossInfo, Transitions, split_steps, stack_steps
 from alf_ddp.data.rollout import is_empty, restarted
 from alf_ddp.distributed.statistics import as_padding
 from alf_ddp.errors import InputError
 from alf_ddp.nesting import map_tensors
 
-_OF_THE_LARGEST = (
-    0.9  # in a sequence's priority, the rest being its mean (Kapturowski et al., 2019)
-)
+Batch = TypeVar("Batch", Experience, Transitions)
+
+# In a sequence's priority, the rest being its mean (Kapturowski et al., 2019).
+_OF_THE_LARGEST = 0.9
 
 
 def preprocessed(
@@ -30,13 +31,18 @@ def preprocessed(
         reward=normalizers.reward(batch.reward),
     )
     with as_padding(is_padding), torch.no_grad():
-        batch = algorithm.preprocess_experience(batch)
-    if not isinstance(batch, Transitions):
+        return with_preprocessing(algorithm, batch)
+
+
+def with_preprocessing(algorithm: Any, batch: Batch) -> Batch:
+    result = algorithm.preprocess_experience(batch)
+    # On-policy, any record with the same fields will do.
+    if result is None or (isinstance(batch, Transitions) and not isinstance(result, Transitions)):
         raise InputError(
-            f"{type(algorithm).__name__}.preprocess_experience returned a {type(batch).__name__}. "
-            "It must return the Transitions that it is given, changed with _replace."
+            f"{type(algorithm).__name__}.preprocess_experience returned a {type(result).__name__}. "
+            f"It must return the {type(batch).__name__} that it is given, changed with _replace."
         )
-    return batch
+    return result
 
 
 def after_train_steps(algorithm: Algorithm, batch: Any, burn_in: int) -> Any:

@@ -324,7 +324,8 @@ def _look_up(name: str, place: str) -> str:
         known = [full.rpartition(".")[2] for full, _ in gin.config._REGISTRY.items()]
         remedy = (
             suggest(name, known)
-            or " Import its module first. Only wrappers and callbacks need no @gin.configurable."
+            or " Import its module, and unless it is a wrapper or a callback, mark it "
+            "@gin.configurable."
         )
         raise InputError(f"{place}: gin knows no {name}.{remedy}")
     return matches[0]

@@ -39,7 +39,7 @@ NATIVE = {"acting": "native", "learning": "native", "reason": ""}
 
 def from_the_manual():
     page, names = (ROOT / "docs/writing-an-algorithm.md").read_text(), {"__name__": "manual"}
-    exec(page.partition("```python")[2].partition("```")[0], names)
+    exec(page.split("```python")[2].partition("```")[0].replace("@gin.configurable", ""), names)
     return names["SoftQLearning"]
 
 
