@@ -51,7 +51,7 @@ def test_the_tutorial(capsys, monkeypatch):
 
 def test_the_two_algorithms_of_a_user(monkeypatch):
     on_policy, off_policy, settings = blocks("writing-an-algorithm.md", "python")[:3]
-    Path("mine.py").write_text(on_policy + off_policy)
+    Path("my_algorithms.py").write_text(on_policy + off_policy)
     Path("mine.gin").write_text(settings)
     monkeypatch.setattr(sys, "path", list(sys.path))
     run_commands(blocks("writing-an-algorithm.md", "sh")[0].splitlines()[0], *SHORT)
@@ -60,7 +60,9 @@ def test_the_two_algorithms_of_a_user(monkeypatch):
     result = train_from_gin("mine.gin", [*more, "Adam.lr=0.01"], device="cpu", threads_per_worker=1)
     assert result.policy.evaluate(5).mean > 50
 
-    monkeypatch.setattr(sys.modules["mine"].MyActorCritic, "preprocess_experience", lambda *_: None)
+    monkeypatch.setattr(
+        sys.modules["my_algorithms"].MyActorCritic, "preprocess_experience", lambda *_: None
+    )
     with pytest.raises(
         (InputError, TrainingError), match="preprocess_experience returned a NoneType"
     ):
