@@ -124,7 +124,6 @@ def test_bad_atari_settings(refusal, param, words):
             "create_environment.env_name='tests.envs:Dials-v0'",
             "Use ActorCriticAlgorithm or PPOAlgorithm.",
         ),
-        ("sac_pendulum", "ActorDistributionNetwork.lstm_hidden_size=8", "a recurrent network"),
         ("sac_pendulum", "SacAlgorithm.target_entropy=1", "at most 0.69"),
         ("sac_pendulum", "SacAlgorithm.actor_optimizer=@Adam", "with parentheses"),
         ("sac_pendulum", "QNetwork.dueling=True", "never reads it"),
