@@ -22,7 +22,10 @@ def pytest_collection_finish():
 
 @pytest.fixture(autouse=True)
 def _isolated(tmp_path, monkeypatch):
-    """Each test has a folder of its own, and leaves no gin bindings behind."""
+    """Each test has a folder of its own, and leaves no gin bindings or global switches behind."""
+    from torch.distributions import Distribution  # not before OMP_WAIT_POLICY is set
+
     monkeypatch.chdir(tmp_path)
     yield
     gin.clear_config()
+    Distribution.set_default_validate_args(True)  # torch.compile turns it off for good
