@@ -15,6 +15,9 @@ DEVICE ?= $(shell $(VENV)/bin/python -c \
 TRAIN = $(VENV)/bin/python -m alf_ddp.train --gin_file "$(GIN)" --device $(DEVICE) \
 	--gin_param TrainerConfig.exact_blocks=$(BLOCKS) $(FLAGS)
 
+# Python compiles each module once, when it is first used. Compiling all takes minutes longer.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint docs gpu
 
 demo: $(VENV)/.installed
@@ -22,9 +25,7 @@ demo: $(VENV)/.installed
 	$(TRAIN) --root_dir $(DEMO)/ddp --num_workers $(WORKERS)
 	$(VENV)/bin/python -m alf_ddp.compare $(DEMO)/single $(DEMO)/ddp --output $(DEMO)/comparison.png
 
-# Tests start hundreds of processes, which would each compile the source where Python keeps none.
 test: $(VENV)/.installed
-	$(VENV)/bin/python -m compileall -q alf_ddp examples
 	$(VENV)/bin/python -m pytest --numprocesses=2 --dist=loadfile
 
 gpu: $(VENV)/.installed
@@ -43,5 +44,5 @@ docs: $(VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/python -m pip install --quiet -r requirements-dev.txt -e .
+	$(VENV)/bin/python -m pip install --quiet --no-compile -r requirements-dev.txt -e .
 	touch $@

@@ -46,18 +46,17 @@ def assert_same_bits(actual, expected):
     assert_same_run(actual, expected, tolerance=1e-12)
 
 
+# Three workers own unequal numbers of blocks. Two and four are in the test of a killed run.
 @pytest.mark.parametrize(
-    ("name", "counts"),
+    "name",
     [
-        *((name, (2, 3, 4)) for name in ("ac-gru-normalized", "ppo-normalized", "ppo-lstm")),
-        *((name, (2, 3, 4)) for name in ("dqn", "sac", "td3-normalized")),
-        *((name, (3,)) for name in ("ppo-kl", "dqn-own-network", "sac-mixed-normalized-sequences")),
+        *("ac-gru-normalized", "ppo-normalized", "ppo-lstm", "ppo-kl", "dqn", "dqn-own-network"),
+        *("sac", "sac-mixed-normalized-sequences", "td3-normalized"),
     ],
 )
-def test_any_number_of_workers_gives_the_same_bits(alone, name, counts):
-    for workers in counts:
-        in_workers(partial(train_here, flags(name, *EXACT), f"run-{workers}"), workers)
-        assert_same_bits(f"run-{workers}", alone(name))
+def test_three_workers_give_the_bits_of_one(alone, name):
+    in_workers(partial(train_here, flags(name, *EXACT), "run"), 3)
+    assert_same_bits("run", alone(name))
 
 
 @pytest.mark.parametrize("name", ["ac-gru-normalized", "ppo-kl", "sac", "td3-normalized"])
