@@ -1,10 +1,10 @@
 """The runs that take an hour each, and the README's picture.
 
-    python benchmarks/long_runs.py train runs/long [NAME...]
+    python benchmarks/long_runs.py train runs/long [NAME...] [--steps N]
     python benchmarks/long_runs.py draw
 
-`train` resumes what was begun, and leaves each run's curve as a table in benchmarks/curves.
-`draw` needs only those tables.
+`train` resumes what was begun, also towards more steps, and leaves each run's curve as a table in
+benchmarks/curves. `draw` needs only those tables.
 """
 
 import argparse
@@ -32,18 +32,20 @@ RUNS = {
 ALF = ((1e6, 5), (2e6, 40), (5e6, 230))
 
 
-def train(name: str, folder: Path) -> None:
+def train(name: str, folder: Path, steps: float | None) -> None:
     command = [sys.executable, "-m", "alf_ddp.train", *RUNS[name], "--device=cpu"]
     command.append(f"--root_dir={folder}")
+    if steps:
+        command.append(f"--gin_param=TrainerConfig.num_env_steps={steps:.0f}")
     if name == "breakout_ddp" and not folder.exists():
         kill_on_its_way(command, folder)
     subprocess.run(command, check=True)
 
     metrics = load_run(folder).metrics
-    columns = "env_steps", "seconds", "average_return"
+    columns = "env_steps", "episodes", "average_return"
     table = np.stack([metrics[column] for column in columns], 1)
     CURVES.mkdir(exist_ok=True)
-    np.savetxt(CURVES / f"{name}.csv", table, "%d,%.0f,%.2f", header=",".join(columns), comments="")
+    np.savetxt(CURVES / f"{name}.csv", table, "%d,%d,%.2f", header=",".join(columns), comments="")
 
 
 def kill_on_its_way(command: list[str], folder: Path) -> None:
@@ -83,13 +85,14 @@ def main() -> None:
     training = actions.add_parser("train")
     training.add_argument("folder", type=Path)
     training.add_argument("names", nargs="*", default=list(RUNS))
+    training.add_argument("--steps", type=float, help="in place of the gin file's")
     actions.add_parser("draw")
     flags = parser.parse_args()
     if flags.action == "draw":
         draw()
     else:
         for name in flags.names:
-            train(name, flags.folder / name)
+            train(name, flags.folder / name, flags.steps)
 
 
 if __name__ == "__main__":

@@ -1,11 +1,12 @@
 """Collectives that say what they waited for when they fail, and do nothing for a lone process."""
 
 import math
+import os
 import re
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, TypeVar, cast
 
 import torch
@@ -54,8 +55,24 @@ def group_for(device: torch.device) -> Any:
         return None
     if (world := dist.group.WORLD) not in _cpu_groups:
         has_cpu = "cpu:" in dist.get_backend_config()
-        _cpu_groups[world] = None if has_cpu else dist.new_group(backend="gloo")
+        with batch_scheduling():
+            _cpu_groups[world] = None if has_cpu else dist.new_group(backend="gloo")
     return _cpu_groups[world]
+
+
+@contextmanager
+def batch_scheduling() -> Iterator[None]:
+    """Threads that start in here, as a new group's do, interrupt no other when they wake.
+
+    gloo's receiving thread would take the core from one that holds its lock, and then spin for a
+    time slice. Where workers fill the cores, that is most of a small collective's time.
+    """
+    with ExitStack() as stack:
+        with suppress(AttributeError, OSError):  # only Linux has it, and a sandbox may refuse it
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 def share(total: int, worker: int, num_workers: int) -> range:

@@ -12,7 +12,13 @@ from typing import Any
 
 import torch.distributed as dist
 
-from alf_ddp.distributed.collectives import all_gather, rank, waiting_for, world_size
+from alf_ddp.distributed.collectives import (
+    all_gather,
+    batch_scheduling,
+    rank,
+    waiting_for,
+    world_size,
+)
 from alf_ddp.distributed.leaving import leave_at_exit
 from alf_ddp.distributed.processes import die_with_parent
 from alf_ddp.errors import InputError
@@ -138,7 +144,7 @@ def second_group(timeout: float) -> Iterator[Any]:
     if world_size() == 1:
         yield None
         return
-    with waiting_for("the other workers to get ready"):
+    with waiting_for("the other workers to get ready"), batch_scheduling():
         group = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout))
     yield group
     dist.destroy_process_group(group)  # not after a failure: the others may still be in it
@@ -150,7 +156,7 @@ def leave() -> None:
 
 
 def _join(store: dist.Store, rank: int, size: int, backend: str, timeout: float) -> None:
-    with waiting_for("the other workers to start"):
+    with waiting_for("the other workers to start"), batch_scheduling():
         store.set(f"started/{rank}", "")
         store.wait([f"started/{worker}" for worker in range(size)], _START_UP)
         dist.init_process_group(

@@ -159,6 +159,7 @@ def without(lines):
 MAC = """
 import os, signal, sys, torch.multiprocessing
 del signal.sigwaitinfo, signal.sigtimedwait, os.sched_getaffinity, os.fork
+del os.sched_getscheduler, os.sched_setscheduler
 torch.multiprocessing._prctl_pr_set_pdeathsig = lambda number: None
 from alf_ddp.distributed import processes
 processes.sys = type("sys", (), vars(sys) | {"platform": "darwin"})
@@ -178,6 +179,17 @@ def test_without_what_macos_lacks_workers_train_and_leave_no_orphan():
         assert len(psutil.Process(command.process.pid).children(recursive=True)) >= 4
         command.process.kill()
         assert command.finish() == -signal.SIGKILL
+
+
+def test_gloos_threads_are_scheduled_as_batch_jobs_and_the_workers_own_as_before():
+    def policies():
+        threads = Path("/proc/self/task").iterdir()
+        gloo = [int(each.name) for each in threads if "gloo" in (each / "comm").read_text()]
+        return {os.sched_getscheduler(thread) for thread in gloo}, os.sched_getscheduler(0)
+
+    if os.sched_getscheduler(0) != os.SCHED_OTHER:
+        pytest.skip("a policy that the user has chosen is left as it is")
+    assert in_workers(policies, 2) == [({os.SCHED_BATCH}, os.SCHED_OTHER)] * 2
 
 
 def test_without_sigwaitinfo_loader_processes_work(monkeypatch):
