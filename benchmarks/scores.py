@@ -1,6 +1,6 @@
-"""Trains bundled configurations on 3 seeds, and evaluates each greedily on 100 episodes.
+"""Trains bundled configurations on several seeds, and evaluates each greedily on 100 episodes.
 
-    python benchmarks/scores.py runs/scores [NAME...]
+    python benchmarks/scores.py runs/scores [NAME...] [--seeds 3]
 
 dqn_mountain_car needs the data set of examples/record_demonstrations.py.
 Runs that are finished are not repeated. The status is 1 if a median misses its target.
@@ -14,8 +14,6 @@ import sys
 from pathlib import Path
 
 from alf_ddp import load_policy
-
-SEEDS = range(3)
 
 
 def _without_lstm(*networks: str) -> list[str]:
@@ -70,13 +68,14 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("names", nargs="*", default=TASKS)
+    parser.add_argument("--seeds", type=int, default=3, help="how many, counted from 0")
     flags, missed = parser.parse_args(), False
 
-    print("| Configuration | Steps | Seeds 0, 1, 2 | Median | Target |\n|---|---|---|---|---|")
+    print("| Configuration | Steps | Each seed | Median | Target |\n|---|---|---|---|---|")
     for name in flags.names:
         file, params, least, most = TASKS[name]
         means = []
-        for seed in SEEDS:
+        for seed in range(flags.seeds):
             folder = flags.folder / name / f"seed-{seed}"
             last = train(folder, file, [*params, f"TrainerConfig.random_seed={seed}"])
             means.append(load_policy(folder).evaluate(100).mean)
