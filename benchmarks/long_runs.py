@@ -75,7 +75,7 @@ def draw() -> None:
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.grid(alpha=0.3)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="upper left")
+    axes.legend(loc="upper left", framealpha=1)  # without a frame, its dot reads as a result
     figure.savefig(PICTURE, dpi=130)
 
 
