@@ -1,7 +1,9 @@
-"""The arithmetic of the speed report."""
+"""The arithmetic of the speed report, and the tables behind the README's picture."""
 
+import numpy as np
 import pytest
 
+from benchmarks.long_runs import CURVES
 from benchmarks.peers import report
 
 MACHINE = {"cpu": "A CPU", "gpu": None, "cores": 2, "versions": {"torch": "2"}}
@@ -70,3 +72,17 @@ def test_only_the_part_between_the_markers_is_rewritten():
     assert report.with_table(page, "new") == page.replace("old", "new")
     with pytest.raises(SystemExit, match="/table"):
         report.with_table(page.replace(report.END, ""), "new")
+
+
+def test_the_curves_of_the_readmes_picture_are_one_and_have_learned():
+    single, ddp = (
+        np.loadtxt(CURVES / f"breakout_{name}.csv", delimiter=",", skiprows=1)
+        for name in ("single", "ddp")
+    )
+    # A run that is stopped reports once more, at a step of its own.
+    _, in_single, in_ddp = np.intersect1d(single[:, 0], ddp[:, 0], return_indices=True)
+    np.testing.assert_array_equal(single[in_single], ddp[in_ddp])
+    steps, _, score = ddp[in_ddp].T
+    assert np.diff(steps, prepend=0).max() <= 10_240
+    assert steps[-1] >= 3e6
+    assert score[-1] > 40  # random play gets 1.4
