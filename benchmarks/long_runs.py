@@ -68,6 +68,7 @@ def draw() -> None:
         ("breakout_ddp", "DDP on 2 workers, killed and resumed", {"color": "k", "linewidth": 0.9}),
     ):
         curve = np.genfromtxt(CURVES / f"{name}.csv", delimiter=",", names=True)
+        label += f", to {curve['env_steps'][-1] / 1e6:.0f}M steps"
         axes.plot(curve["env_steps"], curve["average_return"], label=label, **style)
     axes.plot(*zip(*ALF, strict=True), "o", color="#D55E00", label="ALF's published run")
     axes.set(xlabel="environment steps", ylabel="return, last 100 episodes")
