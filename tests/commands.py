@@ -51,6 +51,14 @@ def train_gin(folder, file, *params):
     train_here(gin_flags(file, *params), folder)
 
 
+def has_ended(process):
+    """A killed process keeps its locks until its last thread has gone."""
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1
+    except psutil.NoSuchProcess:
+        return True
+
+
 class Command:
     """Python in a session of its own. Its descendants can be found even after it has died."""
 
@@ -75,10 +83,12 @@ class Command:
         return self
 
     def __exit__(self, *_):
-        for process in self.processes():
+        killed = self.processes()
+        for process in killed:
             with suppress(psutil.Error):
                 process.kill()
         self.process.wait()
+        self.wait_until(lambda: all(map(has_ended, killed)))
 
     @property
     def output(self):
