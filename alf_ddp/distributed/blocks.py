@@ -6,6 +6,7 @@ be put aside: a block that needs all blocks' values waits in `together`, and the
 next. No other file knows of that waiting.
 """
 
+import operator
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -188,8 +189,14 @@ class _Call:
             _current.set(None)  # or this cycle would keep the call's tensors
 
 
-def _serve() -> None:
-    """Makes one call after another: a new greenlet would cost more than a small network's step."""
+def _serve(padding: int = 64) -> None:
+    """Makes one call after another: a new greenlet would cost more than a small network's step.
+
+    Each error of torch's, even one that is caught, walks 64 frames up the C stack. Above a
+    greenlet's own frames lie stale ones, on which that walk can crash, so it gets that many.
+    """
+    if padding:
+        operator.call(_serve, padding - 1)  # a plain call would add no C frame
     while True:
         cast(greenlet, getcurrent().parent).switch()()
 

@@ -1,3 +1,5 @@
+import ctypes
+import operator
 import threading
 from contextlib import closing
 
@@ -84,3 +86,22 @@ def test_when_one_block_fails_or_does_not_wait_the_others_are_unwound(blocks, la
     assert sorted(unwound) == [0, 1, 2]
     assert layer.weight.requires_grad
     assert torch.is_grad_enabled()
+
+
+def test_the_backtrace_of_a_torch_error_stays_within_the_blocks_own_stack():
+    def walk(_):
+        addresses = (ctypes.c_void_p * 65)()  # as many as c10::Error asks for
+        return addresses[: ctypes.CDLL(None).backtrace(addresses, len(addresses))]
+
+    def from_below(depth):
+        return operator.call(from_below, depth - 1) if depth else Blocks(1).map(walk, [0])[0]
+
+    def first_deep_then_shallow():
+        found.extend(map(from_below, (50, 0)))
+
+    found = []
+    thread = threading.Thread(target=first_deep_then_shallow)  # which has no greenlet yet
+    thread.start()
+    thread.join()
+    assert len(found[0]) == 65
+    assert found[0] == found[1]
