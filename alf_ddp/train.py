@@ -69,6 +69,15 @@ flags.DEFINE_integer(
     "max_restarts", 0, "How often to resume by itself after a failure.", flag_values=_FLAGS
 )
 flags.DEFINE_string("init_from", None, "Start a new run from this run's weights.", _FLAGS)
+flags.DEFINE_string(
+    "init_checkpoint",
+    None,
+    "Which model of --init_from: latest (the default), best, or a kept checkpoint's iteration.",
+    _FLAGS,
+)
+flags.DEFINE_string(
+    "init_networks", None, "Take only these networks of --init_from: encoder,actor.", _FLAGS
+)
 flags.DEFINE_bool(
     "allow_config_change", False, "Resume although settings of the learning differ.", _FLAGS
 )
@@ -101,15 +110,17 @@ def _train(arguments: list[str]) -> None:
 
     workers = workers_for_mode(_FLAGS.distributed, _FLAGS.num_workers, _FLAGS.device)
     placement = Placement(
-        _FLAGS.root_dir,
-        workers,
-        _FLAGS.threads_per_worker,
-        _FLAGS.device,
-        _FLAGS.collective_timeout,
-        _FLAGS.max_restarts,
-        _FLAGS.init_from,
-        _FLAGS.allow_config_change,
-        _FLAGS.profile,
+        root_dir=_FLAGS.root_dir,
+        num_workers=workers,
+        threads_per_worker=_FLAGS.threads_per_worker,
+        device=_FLAGS.device,
+        collective_timeout=_FLAGS.collective_timeout,
+        max_restarts=_FLAGS.max_restarts,
+        init_from=_FLAGS.init_from,
+        init_checkpoint=_FLAGS.init_checkpoint,
+        init_networks=_FLAGS.init_networks,
+        allow_config_change=_FLAGS.allow_config_change,
+        profile=_FLAGS.profile,
     )
     with noting_failure():
         source = read_source(_FLAGS.gin_file, _FLAGS.gin_param)

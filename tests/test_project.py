@@ -18,6 +18,7 @@ LAYERS = [
     *("comparison", "policies", "settings", "training", "storage"),
     *("engine", "algorithms", "optim", "data"),
     *("networks", "environments", "adaptive", "distributed", "recording", "native"),
+    "attributes",
     *(
         "tracking",
         "gin_settings",

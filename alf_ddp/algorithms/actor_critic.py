@@ -16,8 +16,9 @@ from alf_ddp.distributed import standardize
 from alf_ddp.environments import TimeStep
 from alf_ddp.errors import InputError, check_flag, check_number, check_positive
 from alf_ddp.networks import ActorDistributionNetwork, ValueNetwork
+from alf_ddp.networks.distributions import entropy, log_prob, mode
 from alf_ddp.networks.encoding import sharing_images
-from alf_ddp.networks.recurrent import initial_state_of
+from alf_ddp.networks.recurrent import initial_state_of, require_no_state
 from alf_ddp.networks.roles import make_network
 from alf_ddp.optim.optimizers import Optimizer
 from alf_ddp.recording import recordable
@@ -61,7 +62,7 @@ class ActorAndValue(OnPolicyAlgorithm):
     def predict_step(self, time_step: TimeStep, state: Any) -> AlgStep:
         features, states = self._encode(time_step.observation, state)
         policy, states["actor"] = self.actor(features, states["actor"])
-        return AlgStep(policy.mode, states if state else ())
+        return AlgStep(mode(policy), states if state else ())
 
     def estimate_value(self, time_step: TimeStep, state: Any) -> Tensor:
         features, states = self._encode(time_step.observation, state)
@@ -73,6 +74,9 @@ class ActorAndValue(OnPolicyAlgorithm):
         with sharing_images():
             policy, states["actor"] = self.actor(features, states["actor"])
             value, states["critic"] = self.critic(features, states["critic"])
+        if not state:
+            for part, returned in states.items():
+                require_no_state(getattr(self, part), returned)
         return policy, value, states if state else ()
 
     def _encode(self, observation: Any, state: Any) -> tuple[Any, dict[str, Any]]:
@@ -184,7 +188,7 @@ class ActorCriticAlgorithm(ActorAndValue):
     def rollout_step(self, time_step: TimeStep, state: Any) -> AlgStep:
         policy, value, state = self._policy_and_value(time_step.observation, state)
         action = self.sample(policy).detach()
-        info = ActorCriticInfo(policy.log_prob(action), policy.entropy(), value)
+        info = ActorCriticInfo(log_prob(policy, action), entropy(policy, self.sample), value)
         return AlgStep(action, state, info)
 
     def preprocess_experience(self, experience: Experience) -> Experience:

@@ -13,6 +13,7 @@ from gymnasium import Space
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
+from alf_ddp.attributes.tracker import ModuleTracker
 from alf_ddp.data.records import AlgStep, Experience, LossInfo, Transitions
 from alf_ddp.distributed import activate_ddp, data_distributed
 from alf_ddp.distributed.collectives import in_group
@@ -233,6 +234,14 @@ class OffPolicyAlgorithm(Algorithm):
         It gets what `calc_loss` got and gave. The default is the loss.
         """
         return loss_info.loss
+
+
+def track_attributes(algorithm: Algorithm) -> ModuleTracker:
+    """Tracks its plain attributes, but for those that the engine sets and saves by itself."""
+    engines = "progress", "num_updates", "_ddp_activated_rank", "training"
+    return ModuleTracker(
+        algorithm, skipped=(*engines, "normalizers.open_returns", "normalizers._seen")
+    )
 
 
 def defines(algorithm: Algorithm, method: str) -> bool:

@@ -15,6 +15,7 @@ from alf_ddp.distributed import global_mean, standardize
 from alf_ddp.environments import TimeStep
 from alf_ddp.errors import InputError, check_flag, check_number, check_positive
 from alf_ddp.networks import ActorDistributionNetwork, ValueNetwork
+from alf_ddp.networks.distributions import entropy, log_prob
 from alf_ddp.optim.optimizers import Optimizer
 from alf_ddp.optim.schedules import Schedule, check_schedule, value_at
 from alf_ddp.recording import recordable, varying
@@ -112,20 +113,25 @@ class PPOAlgorithm(ActorAndValue):
     def rollout_step(self, time_step: TimeStep, state: Any) -> AlgStep:
         policy, value, state = self._policy_and_value(time_step.observation, state)
         action = self.sample(policy)
-        return AlgStep(action, state, (policy.log_prob(action), value))
+        return AlgStep(action, state, (log_prob(policy, action), value))
 
     def preprocess_experience(self, experience: Experience) -> Experience:
-        log_prob, value = experience.info
+        old_log_prob, value = experience.info
         inputs = experience.reward, value, experience.done, experience.bootstrap_value
         advantage = generalized_advantages(*inputs, self.gamma, self.loss.td_lambda)
         value_target = advantage + value
         if self.loss.normalize_advantages:
             advantage = standardize(advantage)
-        return experience._replace(info=PPOTargets(log_prob, advantage, value_target))
+        return experience._replace(info=PPOTargets(old_log_prob, advantage, value_target))
 
     def train_step(self, batch: Experience, state: Any) -> AlgStep:
         policy, value, state = self._policy_and_value(batch.observation, state)
-        info = PPOInfo(policy.log_prob(batch.action), policy.entropy(), value, batch.info)
+        info = PPOInfo(
+            log_prob=log_prob(policy, batch.action),
+            entropy=entropy(policy, self.sample),
+            value=value,
+            old=batch.info,
+        )
         return AlgStep(state=state, info=info)
 
     def calc_loss(self, experience: Experience) -> LossInfo:

@@ -19,7 +19,7 @@ from alf_ddp.environments.nests import split_mask
 from alf_ddp.errors import InputError, check_flag, check_integer, check_number, check_positive
 from alf_ddp.networks import ActorDistributionNetwork, CriticNetwork, QNetwork
 from alf_ddp.networks.action_box import bounded_box
-from alf_ddp.networks.distributions import Categorical
+from alf_ddp.networks.distributions import Categorical, mode
 from alf_ddp.networks.roles import Role, make_network
 from alf_ddp.optim.optimizers import Optimizer
 from alf_ddp.optim.targets import bootstrapping, check_tau, frozen, move_target, target_copy
@@ -133,7 +133,7 @@ class SacAlgorithm(TdAlgorithm):
 
     def predict_step(self, time_step: TimeStep, state: Any) -> AlgStep:
         memory = self._memory_from(state)
-        action = self._to_action(self._policy_through(memory.step, time_step.observation).mode)
+        action = self._to_action(mode(self._policy_through(memory.step, time_step.observation)))
         return AlgStep(action, memory.state())
 
     def train_step(self, batch: Transitions, state: Any) -> AlgStep:

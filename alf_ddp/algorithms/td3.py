@@ -15,6 +15,7 @@ from alf_ddp.environments import TimeStep
 from alf_ddp.errors import InputError, check_integer, check_number
 from alf_ddp.networks import ActorDistributionNetwork, CriticNetwork
 from alf_ddp.networks.action_box import bounded_box
+from alf_ddp.networks.distributions import mode
 from alf_ddp.networks.roles import make_network
 from alf_ddp.optim.optimizers import Optimizer
 from alf_ddp.optim.schedules import Schedule, check_schedule, value_at
@@ -132,12 +133,12 @@ class Td3Algorithm(TdAlgorithm):
 
     def predict_step(self, time_step: TimeStep, state: Any) -> AlgStep:
         memory = self._memory_from(state)
-        return AlgStep(memory.step(self.actor, time_step.observation).mode, memory.state())
+        return AlgStep(mode(memory.step(self.actor, time_step.observation)), memory.state())
 
     def train_step(self, batch: Transitions, state: Any) -> AlgStep:
         memory, taken = self._memory_from(state), (batch.observation, batch.action)
         with torch.no_grad():
-            action = memory.next(self.target_actor, batch.next_observation, batch.observation).mode
+            action = mode(memory.next(self.target_actor, batch.next_observation, batch.observation))
             noise = self._normal_noise(action, self.target_noise)
             noise = noise.clamp(-self.target_noise_clip, self.target_noise_clip)
             following = batch.next_observation, self._with_noise(action, noise)
@@ -146,7 +147,7 @@ class Td3Algorithm(TdAlgorithm):
         values = torch.stack([memory.step(critic, taken) for critic in self.critics], 1)
         policy_value = None
         if branch(lambda: (self.num_updates + 1) % self.policy_delay == 0):
-            action = memory.step(self.actor, batch.observation).mode
+            action = mode(memory.step(self.actor, batch.observation))
             with frozen(self.critics[0]):
                 policy_value = memory.peek(self.critics[0], (batch.observation, action))
             if self.action_l2:

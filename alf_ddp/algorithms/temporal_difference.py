@@ -11,7 +11,7 @@ from alf_ddp.data.returns import lambda_targets, sequence_targets
 from alf_ddp.data.rollout import is_empty
 from alf_ddp.errors import InputError, check_number, check_positive
 from alf_ddp.nesting import map_tensors
-from alf_ddp.networks.recurrent import initial_state_of
+from alf_ddp.networks.recurrent import initial_state_of, require_no_state
 from alf_ddp.optim.optimizers import Optimizer
 
 _TARGET = "target_"  # before a network's name, for that of its target network
@@ -102,6 +102,8 @@ class Memory:
         output, state = network(inputs, self._before[name] if name else ())
         if name:
             self._after[name] = state
+        else:
+            require_no_state(network, state)
         return output
 
     def peek(self, network: nn.Module, inputs: Any) -> Any:

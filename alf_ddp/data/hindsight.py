@@ -1,36 +1,81 @@
 """Hindsight replay (Andrychowicz et al., 2017): steps get goals that were reached later."""
 
-import logging
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from alf_ddp.data.frames import Indices
 from alf_ddp.data.records import Transitions
 from alf_ddp.data.replay import Replay
 from alf_ddp.data.returns import n_step_returns
+from alf_ddp.distributed.collectives import all_max
+from alf_ddp.distributed.nested_state import read_tensors
 from alf_ddp.environments.environment import Environment
-from alf_ddp.environments.goals import DESIRED, Goals
+from alf_ddp.environments.goals import Floats, Goals, Verdict
 from alf_ddp.environments.nests import leaf_at
+from alf_ddp.errors import InputError
 from alf_ddp.transfers import fetch, send
 
-_log = logging.getLogger(__name__)
-
 _OPEN = np.iinfo(np.int64).max
+_ENOUGH_STEPS = 8  # on each side, to rule out that rewards differ by chance
 
 
 class Hindsight:
-    """Relabels a `proportion` of the sequences. All that it keeps follows from `replay`."""
+    """Relabels a `proportion` of the sequences.
+
+    A relabelled step keeps all that has nothing to do with its goal. Its reward changes by as much
+    as `compute_reward` does, so a penalty for a crash stays, and so does the end after a fall.
+
+    An environment without `compute_terminated` does not say whether a success ends an episode, so
+    its real steps decide. A step's *shortfall* is how much more it would have earned at its goal.
+    A relabelled step ends its episode if real successes with as large a shortfall have ended
+    theirs, and no real step with as small a one has gone on.
+    """
 
     def __init__(self, environment: Environment, replay: Replay, proportion: float) -> None:
-        self._goals, self._replay, self._proportion = Goals(environment), replay, proportion
+        self._goals = Goals(environment, capacity=replay.capacity)
+        self._environment, self._replay, self._proportion = environment, replay, proportion
         self._rows = np.arange(len(environment.slots))
         self._ends = np.empty((len(self._rows), replay.capacity), np.int64)  # of a step's episode
         self._steps = 0  # that `_ends` knows of
         self._open_from = [0] * len(self._rows)
-        self._has_checked = environment.slots.start > 0  # one worker speaks for all
+        # Over all workers' first `_studied_steps`: the largest shortfall of a success that ended
+        # its episode, and the smallest of a step that did not.
+        self._ends_up_to, self._goes_on_from, self._studied_steps = -math.inf, math.inf, 0
+
+    def state_dict(self) -> list[dict[str, Any]]:
+        """An entry for each slot."""
+        successes = [self._ends_up_to, self._goes_on_from, self._studied_steps]
+        return [{"judge": judge, "successes": successes} for judge in self._goals.state_dict()]
+
+    def load_state_dict(self, slots: Sequence[dict[str, Any]]) -> None:
+        self._goals.load_state_dict([read_tensors(slot["judge"]) for slot in slots])
+        self._ends_up_to, self._goes_on_from, self._studied_steps = slots[0]["successes"]
+
+    def study_new_steps(self) -> None:
+        """Learns from them whether a success ends an episode. Every worker calls this."""
+        if self._goals.knows_ends:
+            return
+        replay = self._replay
+        oldest = replay.sequence_starts(self._rows, 1)[0]
+        new = np.arange(max(self._studied_steps, oldest.min()), replay.steps)
+        rows, places = np.nonzero(new >= oldest[:, None])
+        times = new[places]
+        verdict = self._judge(rows, times, new_goals=None)
+        shortfall = np.abs(verdict.reward[-1] - verdict.reward[0])
+        ended = replay.outcomes(rows, times)[1]
+        ends_up_to = shortfall[ended & (verdict.succeeded | (shortfall == 0))]
+        limits = [
+            ends_up_to.max(initial=self._ends_up_to),
+            -shortfall[~ended].min(initial=self._goes_on_from),
+        ]
+        limits = all_max(torch.tensor(limits, dtype=torch.float64), "the successes").tolist()
+        self._ends_up_to, self._goes_on_from = limits[0], -limits[1]
+        self._studied_steps = replay.steps
 
     def relabelled(
         self,
@@ -74,31 +119,45 @@ class Hindsight:
         self, rows: Indices, times: Indices, goals: NDArray[Any], n_step: int, gamma: float
     ) -> tuple[Any, Any]:
         """The reward and the discount, `[T, N]`, had the steps at `times` been after `goals`."""
-        replay, judge = self._replay, self._goals
+        replay = self._replay
         ahead = replay.following_times(times, n_step)
-        old_reward, ended, cut = replay.outcomes(rows, ahead)
+        stored, ended, cut = replay.outcomes(rows, ahead)
         all_rows, all_times = np.broadcast_to(rows, ahead.shape).ravel(), ahead.ravel()
-        achieved = fetch(replay.observed(judge.achieved, all_rows, all_times, is_next=True))
-        desired = np.broadcast_to(goals, (n_step, *goals.shape)).reshape(achieved.shape)
-        reward = judge.reward(all_rows, achieved, desired)
-
-        def old_goals(some: Any) -> NDArray[Any]:
-            return fetch(replay.observed(judge.desired, all_rows[some], all_times[some], False))
-
-        if not self._has_checked:
-            self._check(judge.reward(all_rows, achieved, old_goals(slice(None))), old_reward)
+        new_goals = np.broadcast_to(goals, (n_step, *goals.shape))
+        verdict = self._judge(all_rows, all_times, new_goals.reshape(ahead.size, *goals.shape[2:]))
+        rest = self._rest_of_reward(stored.ravel(), verdict, all_rows + len(self._rows) * all_times)
+        reward = self._environment.learned_reward(verdict.reward[1] + rest)
+        at_goal = verdict.terminated
+        if not self._goals.knows_ends:
+            shortfall = np.abs(verdict.reward[-1] - verdict.reward[:2])
+            at_goal = (shortfall <= self._ends_up_to) & (shortfall < self._goes_on_from)
         # An end that the old goal does not explain, such as a fall, holds for any goal.
-        some = np.flatnonzero(ended)
-        of_ends = all_rows[some], achieved[some]
-        if judge.knows_ends:
-            terminated = judge.terminated(all_rows, achieved, desired)
-            terminated[some] |= ~judge.terminated(*of_ends, old_goals(some))
-        else:
-            terminated, success = np.zeros(len(reward), bool), judge.reward(*of_ends, of_ends[1])
-            was_reached = judge.reward(*of_ends, old_goals(some)) == success
-            terminated[some] = ~was_reached | (reward[some] == success)
-        new = reward.astype(old_reward.dtype).reshape(cut.shape), terminated.reshape(cut.shape)
-        return n_step_returns(*new, cut, gamma)[:2]
+        terminated = at_goal[1] | (ended.ravel() & ~at_goal[0])
+        reward = reward.astype(stored.dtype).reshape(cut.shape)
+        return n_step_returns(reward, terminated.reshape(cut.shape), cut, gamma)[:2]
+
+    def _judge(self, rows: Indices, times: Indices, new_goals: NDArray[Any] | None) -> Verdict:
+        """For each step's own goal; then any new one; and then, for shortfalls, what it reached."""
+        replay, judge = self._replay, self._goals
+        achieved = fetch(replay.observed(judge.achieved, rows, times, is_next=True))
+        goals = [fetch(replay.observed(judge.desired, rows, times, is_next=False))]
+        if new_goals is not None:
+            goals.append(new_goals)
+        if not judge.knows_ends:
+            goals.append(achieved)
+        return judge.judge(rows, replay.steps - 1 - times, achieved, np.stack(goals))
+
+    def _rest_of_reward(self, stored: NDArray[Any], verdict: Verdict, keys: Indices) -> Floats:
+        """`[N]`: what each step earned beside `compute_reward`. Equal `keys` mark the same step."""
+        own = stored.astype(np.float64) / self._environment.reward_scale
+        own = np.where(np.isnan(verdict.unclipped), own, verdict.unclipped)
+        for_goal = verdict.reward[0]
+        # Replay may hold rewards and goals with fewer digits than the environment had.
+        rest = np.where(np.isclose(own, for_goal, rtol=1e-5, atol=1e-6), 0, own - for_goal)
+        if rest.any():
+            distinct = np.unique(keys, return_index=True)[1]
+            _refuse_dependence(rest[distinct], for_goal[distinct])
+        return rest
 
     def _find_ends(self) -> None:
         replay, capacity = self._replay, self._replay.capacity
@@ -111,18 +170,14 @@ class Hindsight:
             self._ends[row, np.arange(first, end + 1) % capacity] = end
             self._open_from[row] = end + 1
 
-    def _check(self, computed: NDArray[np.float64], stored: NDArray[Any]) -> None:
-        self._has_checked = len(computed) > 0
-        # Rounding may take a rare goal across a threshold.
-        if (~np.isclose(computed, stored.ravel(), atol=1e-4)).sum() > 0.1 * len(computed):
-            _log.warning(
-                "compute_reward does not give the rewards of the environment's own steps, so "
-                "relabelled steps are rewarded otherwise. Remove any wrapper that changes rewards "
-                "or %r, or give it a compute_reward.",
-                DESIRED,
-            )
-        if not self._goals.knows_ends:
-            _log.info(
-                "The environment has no compute_terminated that works from the two goals alone, so "
-                "an episode does not end early where it reaches a relabelled goal."
-            )
+
+def _refuse_dependence(rest: Floats, for_goal: Floats) -> None:
+    """Refuses rewards whose rest is a linear function of `compute_reward`, and so of the goal."""
+    usual = np.isclose(for_goal, np.median(for_goal))
+    is_varied = (~usual).sum() >= _ENOUGH_STEPS and len(rest) >= 2 * _ENOUGH_STEPS
+    if is_varied and np.ptp(rest) > 1e-3 and abs(np.corrcoef(rest, for_goal)[0, 1]) > 0.9999:
+        raise InputError(
+            "The environment's rewards depend on the goal in a way that compute_reward does not "
+            "tell: its step, or a wrapper, scales them or adds a bonus at the goal. Hindsight "
+            "cannot work that out for a new goal. Move it into compute_reward."
+        )

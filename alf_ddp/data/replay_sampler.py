@@ -54,7 +54,7 @@ class ReplaySampler:
         hindsight: Hindsight | None,
         report: Callable[[str, Tensor | float], None],
     ) -> None:
-        self.priorities, self._hindsight, self._replay = priorities, hindsight, replay
+        self.priorities, self.hindsight, self._replay = priorities, hindsight, replay
         self._environment, self._blocks, self._report = environment, blocks, report
         self._size, self._length, self._burn_in = size, length, burn_in
         # A member's noise goes by its slot's turn, or where slots take no turns, by its number.
@@ -66,6 +66,8 @@ class ReplaySampler:
         self, updates: range, n_step: int, gamma: float, beta: float
     ) -> Iterator[list[Group]]:
         """One for each of `updates`. A group that has `priorities` must be given them in turn."""
+        if self.hindsight:
+            self.hindsight.study_new_steps()
         if not self.priorities:
             yield from self._gathered(self._uniform(updates), n_step, gamma)
             return
@@ -126,10 +128,10 @@ class ReplaySampler:
         replay, device = self._replay, self._environment.device
         chosen = [(each.rows, each.starts) for each in members]
         batches = replay.sequences(chosen, self._length, n_step, gamma)
-        if self._hindsight:
+        if self.hindsight:
             rows, starts = map(np.concatenate, zip(*chosen, strict=True))
             uniform = np.concatenate(list(map(self._goal_noise, members))).T
-            batches = self._hindsight.relabelled(batches, rows, starts, uniform, n_step, gamma)
+            batches = self.hindsight.relabelled(batches, rows, starts, uniform, n_step, gamma)
         if replay.device != device:
             batches = (map_tensors(lambda x: send(x, device), batch) for batch in batches)
         groups = []

@@ -10,11 +10,13 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from alf_ddp.distributed.collectives import (
     all_gather,
     batch_scheduling,
+    group_for,
     rank,
     waiting_for,
     world_size,
@@ -146,8 +148,17 @@ def second_group(timeout: float) -> Iterator[Any]:
         return
     with waiting_for("the other workers to get ready"), batch_scheduling():
         group = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout))
+        _wait_until_connected(group)
     yield group
     dist.destroy_process_group(group)  # not after a failure: the others may still be in it
+
+
+def _wait_until_connected(group: Any) -> None:
+    """gloo lets a worker go on as soon as its own connections stand.
+
+    If that worker then left the group, as after a short job, the others would fail to connect.
+    """
+    dist.all_reduce(torch.zeros(1), group=group)
 
 
 def leave() -> None:
@@ -162,4 +173,5 @@ def _join(store: dist.Store, rank: int, size: int, backend: str, timeout: float)
         dist.init_process_group(
             backend, store=store, rank=rank, world_size=size, timeout=timedelta(seconds=timeout)
         )
+        _wait_until_connected(group_for(torch.device("cpu")))
     _joined[dist.group.WORLD] = store, backend, timeout

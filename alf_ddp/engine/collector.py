@@ -33,6 +33,7 @@ from alf_ddp.environments.environment import Environment
 from alf_ddp.environments.nests import split_mask
 from alf_ddp.nesting import map_tensors
 from alf_ddp.networks.action_box import bounded_entries, is_continuous
+from alf_ddp.networks.recurrent import check_state
 from alf_ddp.randomness import Noise
 from alf_ddp.transfers import fetch, send
 
@@ -77,6 +78,7 @@ class Collector:
         self.rollout = rollout(environment.slots)
         self._halves = [rollout(slots) for slots in environment.halves]
         self._has_state = not is_empty(self.rollout.initial_state)
+        self._has_checked_state = False
         self._parts = [
             rollout(slots, slots.start - environment.slots.start)
             for slots in blocks.ranges(environment.total_slots)
@@ -211,7 +213,10 @@ class Collector:
         calls = [Call(rollout.noise, state, (False,), rollout.rows) for rollout, state in pairs]
         steps, choices = self._act(calls, shared=rollouts[0].time_step), []
         for call, (observation, (action, state, info)) in zip(calls, steps, strict=True):
+            if not self._has_checked_state:
+                check_state(self._algorithm, call.argument, returned=state, rows=len(action))
             choices.append(_Choice(observation, action, state, info, call.argument))
+        self._has_checked_state = True
         if rollouts[0].steps >= self.random_steps:
             return choices
         mask, space = (

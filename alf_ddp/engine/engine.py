@@ -15,6 +15,7 @@ from alf_ddp.algorithms.base import (
     context,
     defines,
     learns_through_unroll,
+    track_attributes,
 )
 from alf_ddp.algorithms.temporal_difference import learns_from_sequences
 from alf_ddp.data.hindsight import Hindsight
@@ -55,6 +56,7 @@ class Engine:
         was_native, others_lack: as for `Execution`.
 
     Attributes:
+        attributes: knows which of the algorithm's plain attributes have changed.
         restarted: the rows of the slots whose open episodes `resume` could not bring back.
     """
 
@@ -90,6 +92,7 @@ class Engine:
         parts = self.optimizers, self.growth, summaries
         self._update = Update(algorithm, plan, blocks, execution, *parts)
         self._waiting: list[list[Experience]] = []  # a round's unrolls so far, by block
+        self.attributes = track_attributes(algorithm)  # last, since the parts above set some
 
     def iterate(self, progress: float, remaining: int | None = None) -> None:
         """One iteration, of the `remaining` that the run has left."""
@@ -169,7 +172,8 @@ class Engine:
         self._update_normalizers()
 
     def _update_normalizers(self) -> None:
-        self.algorithm.normalizers.update([x.rows for x in self._rollouts], self._blocks.sum)
+        blocks = [rollout.rows for rollout in self._rollouts]
+        self.algorithm.normalizers.update(blocks, self._blocks.sum, report=self.summaries.add)
 
     def _in_blocks(self, function: Callable[[Any], Any], arguments: Sequence[Any]) -> list[Any]:
         def call(rollout: Rollout, argument: Any) -> Any:
@@ -231,6 +235,8 @@ class Engine:
             columns["replay"] = self._collector.replay.state_dict()
         if self._replay_sampler and self._replay_sampler.priorities:
             columns["priorities"] = self._replay_sampler.priorities.state_dict()
+        if self._replay_sampler and self._replay_sampler.hindsight:
+            columns["hindsight"] = self._replay_sampler.hindsight.state_dict()
         return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
     def distribute(self) -> None:
@@ -250,6 +256,7 @@ class Engine:
         sizes = plan.replay_buffer_length, plan.sequence_length
         observation = collector.rollout.time_step.observation
         collector.replay = replay = open_replay(environment, observation, *sizes)
+        slots = [slot for slot in slots if "replay" in slot]
         if slots:
             replay.load_state_dict([slot["replay"] for slot in slots], self.restarted)
         self._set_warm_up()
@@ -261,6 +268,8 @@ class Engine:
                 priorities.load_state_dict([slot["priorities"] for slot in slots])
         if plan.her_proportion:
             hindsight = Hindsight(environment, replay, plan.her_proportion)
+            if slots and "hindsight" in slots[0]:
+                hindsight.load_state_dict([slot["hindsight"] for slot in slots])
         shape = plan.mini_batch_size, plan.sequence_length, plan.burn_in_length
         parts = priorities, hindsight, self.summaries.add
         self._replay_sampler = ReplaySampler(*self._sampling, replay, *shape, *parts)

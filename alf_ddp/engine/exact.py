@@ -1,6 +1,5 @@
 """Exact mode: what it refuses, and how a worker is set up for it."""
 
-import logging
 import os
 from collections import Counter
 from collections.abc import Iterator
@@ -10,18 +9,12 @@ import torch
 
 from alf_ddp.algorithms import Algorithm
 from alf_ddp.distributed.blocks import Blocks
-from alf_ddp.distributed.collectives import rank
 from alf_ddp.distributed.consistency import batch_dependent_layers, global_generator_states
 from alf_ddp.errors import InputError
 from alf_ddp.recording.fingerprints import changed, fingerprints
 
-_log = logging.getLogger(__name__)
-
 OFF = "or set TrainerConfig.exact_blocks = 0"
-DRAWS = (
-    "Training draws from the global generator of {}, where algorithms should use self.sample and "
-    "environments self.np_random"
-)
+DRAWS = "Training draws from the global generator of {}, where an algorithm should use self.sample"
 
 _WATCHED = 3  # iterations from the start, and again from the first update
 
@@ -97,18 +90,14 @@ class ChangeWatch:
     def __init__(self, algorithm: Algorithm, blocks: Blocks) -> None:
         self._algorithm, self._blocks = algorithm, blocks
         self._changes: Counter[str] = Counter()
-        self._unsaved: Counter[str] = Counter()
         self._iterations = self._learning_iterations = 0
 
     @contextmanager
     def iteration(self) -> Iterator[None]:
         algorithm, updates = self._algorithm, self._algorithm.num_updates
         is_early = self._iterations < _WATCHED or 0 < self._learning_iterations <= _WATCHED
-        before = fingerprints(algorithm) if self._blocks.total and is_early else None
-        self._blocks.watch = self._in_blocks if before else nullcontext
+        self._blocks.watch = self._in_blocks if self._blocks.total and is_early else nullcontext
         yield
-        if before:
-            self._warn_of_unsaved(changed(before, fingerprints(algorithm)))
         self._iterations += 1
         self._learning_iterations += algorithm.num_updates > updates
 
@@ -125,17 +114,3 @@ class ChangeWatch:
                     "so it would depend on how many blocks a worker has. Make it a buffer that "
                     f"after_update changes, keep it in the recurrent state, {OFF}."
                 )
-
-    def _warn_of_unsaved(self, names: list[str]) -> None:
-        saved = [*self._algorithm.state_dict(), "num_updates"]
-        if rank() != 0 or any(name.endswith("_extra_state") for name in saved):
-            return
-        for name in names:
-            if name not in saved and not name.startswith("normalizers."):
-                self._unsaved[name] += 1
-                if self._unsaved[name] == 2:
-                    _log.warning(
-                        "%s changes, and no checkpoint holds it, so a resumed run will differ. "
-                        "Make it a buffer, or define get_extra_state.",
-                        name,
-                    )

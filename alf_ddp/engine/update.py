@@ -32,6 +32,12 @@ from alf_ddp.optim.step import Optimizers
 from alf_ddp.recording import branch
 from alf_ddp.torch_internals import storage_id
 
+_ONE_ROW = (
+    "Batch normalization needs at least two rows, and a worker's share of a minibatch has one. "
+    "Choose a TrainerConfig.mini_batch_size that gives each worker two or more, also in an "
+    "epoch's last minibatch, which has the remainder; or use nn.LayerNorm."
+)
+
 
 class _Result(NamedTuple):
     """What a group's rows give.
@@ -92,7 +98,12 @@ class Update:
             Call(x.noise, (x.batch, x.weights), (x.is_padding, x.entries, in_halves))
             for x in groups
         ]
-        results: list[_Result] = self._wrapped_differentiate(calls)
+        try:
+            results: list[_Result] = self._wrapped_differentiate(calls)
+        except ValueError as error:
+            if "Expected more than 1 value per channel" not in str(error):
+                raise
+            raise InputError(_ONE_ROW) from error
         if self._may_stop and self._should_stop(groups, results):
             return False
         for group, result in zip(groups, results, strict=True):
@@ -237,7 +248,7 @@ def _by_backward(loss: Tensor, grad_output: Tensor, parameters: Sequence[Tensor]
     for parameter in parameters:
         parameter.grad = None
     loss.backward(grad_output)
-    gradient = tuple(parameter.grad for parameter in parameters)
+    gradient = tuple(None if x.grad is None else x.grad.to_dense() for x in parameters)
     for parameter, old in zip(parameters, kept, strict=True):
         parameter.grad = old
     return gradient
@@ -248,6 +259,7 @@ def _unshared(tensors: Sequence[Tensor | None]) -> Iterator[Tensor | None]:
     seen = set()
     for tensor in tensors:
         if tensor is not None:
+            tensor = tensor.to_dense() if tensor.is_sparse else tensor
             tensor = (tensor.clone() if storage_id(tensor) in seen else tensor).contiguous()
             seen.add(storage_id(tensor))
         yield tensor

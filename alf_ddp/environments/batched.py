@@ -12,10 +12,11 @@ from gymnasium.vector import AutoresetMode
 from numpy.typing import NDArray
 from torch import Tensor
 
+from alf_ddp.attributes.tracker import Changes
 from alf_ddp.distributed.stopwatch import ENVIRONMENT, stopwatch
 from alf_ddp.environments import boundary
 from alf_ddp.environments.boundary import Misfit
-from alf_ddp.environments.environment import Environment
+from alf_ddp.environments.environment import Environment, not_finite_action
 from alf_ddp.environments.masks import (
     NO_LEGAL_ACTION,
     MaskArranger,
@@ -23,6 +24,7 @@ from alf_ddp.environments.masks import (
     MaskSource,
     mention_unused_mask,
 )
+from alf_ddp.environments.memory import State, track_environment
 from alf_ddp.environments.nests import (
     MaskedObservation,
     Path,
@@ -37,9 +39,12 @@ from alf_ddp.environments.time_step import TimeStep
 from alf_ddp.errors import InputError
 from alf_ddp.nesting import map_leaves, map_tensors
 from alf_ddp.randomness import derive_seed
+from alf_ddp.torch_internals import tree_leaves
 from alf_ddp.transfers import fetch, send
 
 _INTERFACE = ("single_observation_space", "single_action_space", "reset", "step", "close")
+_FINAL_KEYS = "final_obs", "final_observation"  # in Gymnasium 1, and in ManiSkill and gymnax
+_ACTION_FAULT = -1  # beside those of `_faults`
 
 
 def open_environment(recipe: EnvironmentRecipe, *args: Any, **options: Any) -> Environment:
@@ -87,11 +92,18 @@ class BatchedEnvironment(Environment):
             if (limits := boundary.category_range(leaf))
         }
         self._log: list[tuple[int, Tensor]] = []  # env_steps, and `[3 + keys, B]`
+        self._flag_keys: set[str] = set()  # those of `info_keys` that have come as bools
+        self._trackers = [track_environment(layer) for layer in self._layers()]
+        self._is_set_up = False
+        self._saved_attributes: list[Changes] = []
         self._returns, self._lengths = np.zeros(size), np.zeros(size, int)
 
     def reset(self) -> TimeStep:
         seeds = [derive_seed(self._seed, "batch", slot, self.steps, bits=31) for slot in self.slots]
         observation, info = self._env.reset(seed=seeds[0], options={"slot_seeds": seeds})
+        for tracker in () if self._is_set_up else self._trackers:
+            tracker.restart()  # what the first reset changes is set-up, and not state
+        self._is_set_up = True
         if self._is_training and self.slots[0] == self.steps == 0:
             mention_unused_mask(self._env, self.observation_space, info)
         self._observation = self._observed(observation, info)
@@ -102,18 +114,34 @@ class BatchedEnvironment(Environment):
     def state_dict(self) -> list[Any]:
         return [None] * len(self.slots)
 
+    def workers_state(self) -> State:
+        return {"attributes": [tracker.changes() for tracker in self._trackers]}
+
+    def set_workers_state(self, state: State, is_own: bool) -> None:
+        # An array may have a row for each of the other worker's environments.
+        self._saved_attributes = [
+            {path: x for path, x in changes.items() if is_own or not _holds_arrays(x)}
+            for changes in state.get("attributes", ())
+        ]
+
     def restore(self, states: Sequence[Any]) -> tuple[TimeStep, NDArray[np.bool_]]:
-        if self.calls:
+        if self.calls or any(self._saved_attributes):
             self.reset()  # as before the first of them
         failed = None if self.slots.start else set[str]()
         for call in self.calls:
             call.make_again(self._layers(), failed)
+        for tracker, changes in zip(self._trackers, self._saved_attributes, strict=False):
+            tracker.load(changes, device=self.device)
         return self.reset(), np.ones(len(self.slots), bool)
 
     def step(self, action: Tensor) -> TimeStep:
         phase = stopwatch.switch(ENVIRONMENT)
         action = action.detach()
-        action = action.clamp(*self._limits) if len(self._limits) == 2 else action + self._limits[0]
+        is_unsent = None
+        if len(self._limits) == 2:
+            action, is_unsent = self._finite(action.clamp(*self._limits))
+        else:
+            action = action + self._limits[0]
         with torch.no_grad():
             result = self._env.step(action.to(self._action_dtype))
         if len(result) != 5:
@@ -129,8 +157,8 @@ class BatchedEnvironment(Environment):
 
         # Where the simulator does not say how an episode ended, the step before is the nearest.
         final, self._observation = self._observation, observation
-        if "final_obs" in info:
-            final = self._observed(info["final_obs"], info, is_step=True, is_final=True)
+        if key := next((key for key in _FINAL_KEYS if info.get(key) is not None), None):
+            final = self._observed(info[key], info, is_step=True, is_final=True)
         elif not self._states_its_mode:
             raise InputError(
                 "The batched environment states no autoreset_mode, which to Gymnasium means that "
@@ -139,6 +167,8 @@ class BatchedEnvironment(Environment):
             )
         following = map_leaves(chosen, final, observation)
         faults = self._faults(observation, following, reward=reward)
+        if is_unsent is not None:
+            faults.masked_fill_(is_unsent, _ACTION_FAULT)
         if self._is_on_host and faults.any():
             self.take_episodes()  # which counts the steps
             self._refuse(faults.numpy(), observation, following, is_step=True, reward=reward)
@@ -156,6 +186,19 @@ class BatchedEnvironment(Environment):
         stopwatch.switch(phase)
         return self._latest
 
+    def _finite(self, action: Tensor) -> tuple[Tensor, Tensor | None]:
+        """`action`, and on a device also the rows `[B]` in which it had to be replaced.
+
+        Asking the device at once would make each step wait, so the error comes a little later.
+        """
+        is_finite = action.isfinite()
+        if self._is_on_host:
+            if not is_finite.all():
+                raise not_finite_action(self.steps + 1)
+            return action, None
+        harmless = torch.where(is_finite, action, 0).clamp(*self._limits)
+        return harmless, ~is_finite.reshape(len(action), -1).all(1)
+
     def latest_on_host(self) -> TimeStep:
         """Without observations. This waits for the device, as fetching actions otherwise would."""
         facts = torch.stack([each.to(self.dtype) for each in self._latest[1:5]])
@@ -168,12 +211,18 @@ class BatchedEnvironment(Environment):
         steps: Any = fetch(torch.stack([facts for _, facts in log])) if log else []
         episodes = []
         for (env_steps, _), (reward, done, faults, *values) in zip(log, steps, strict=True):
+            if (faults == _ACTION_FAULT).any():
+                raise not_finite_action(env_steps // self.total_slots)
             self._refuse(faults, is_step=True)
             self._returns += reward
             self._lengths += 1
             for row in done.nonzero()[0].tolist():
                 pairs = zip(self._recipe.info_keys, values, strict=True)
-                info = {key: float(each[row]) for key, each in pairs if not np.isnan(each[row])}
+                info = {
+                    key: bool(each[row]) if key in self._flag_keys else float(each[row])
+                    for key, each in pairs
+                    if not np.isnan(each[row])
+                }
                 totals = float(self._returns[row]), int(self._lengths[row])
                 episodes.append((env_steps, Episode(self.slots[row], *totals, info)))
                 self._returns[row] = self._lengths[row] = 0
@@ -186,7 +235,8 @@ class BatchedEnvironment(Environment):
         return [call.make(self._layers())]
 
     def _layers(self) -> list[Any]:
-        return [self._env, getattr(self._env, "unwrapped", self._env)]
+        inner = getattr(self._env, "unwrapped", self._env)
+        return [self._env] if inner is self._env else [self._env, inner]
 
     def _observed(self, nest: Any, info: Any, is_step: bool = False, is_final: bool = False) -> Any:
         """In the order and the types of the space, whatever those of the simulator's dicts."""
@@ -281,7 +331,10 @@ class BatchedEnvironment(Environment):
             info = final
         absent = torch.full((len(self.slots),), torch.nan, dtype=torch.float64, device=self.device)
         with suppress(KeyError, TypeError, ValueError, RuntimeError):
-            values = torch.as_tensor(info[key]).to(absent).reshape(-1).expand_as(absent)
+            given = torch.as_tensor(info[key])
+            if given.dtype == torch.bool:
+                self._flag_keys.add(key)
+            values = given.to(absent).reshape(-1).expand_as(absent)
             if f"_{key}" not in info:  # Gymnasium's mask of the rows that have it
                 return values
             return values.where(torch.as_tensor(info[f"_{key}"]).to(self.device), absent)
@@ -295,3 +348,7 @@ class BatchedEnvironment(Environment):
                 "tensors. For a Gymnasium environment, set create_environment.batched = False."
             )
         return value.to(self.device, self.dtype if value.is_floating_point() else None, copy=True)
+
+
+def _holds_arrays(change: Any) -> bool:
+    return any(isinstance(leaf, np.ndarray) and leaf.ndim for leaf in tree_leaves(change))

@@ -3,18 +3,31 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import gymnasium
 import numpy as np
 from gymnasium import Space, spaces
+from gymnasium.wrappers import ClipAction, NormalizeReward
 
 from alf_ddp.environments import boundary, masks
 from alf_ddp.environments.boundary import Misfit
 from alf_ddp.environments.environment import Environment
-from alf_ddp.environments.nests import MaskedObservation, MaskedSpace, build_nest, own_space
+from alf_ddp.environments.nests import (
+    MaskedObservation,
+    MaskedSpace,
+    build_nest,
+    leaves,
+    own_space,
+    part_name,
+)
+from alf_ddp.environments.slot import Slot
 from alf_ddp.environments.slots import Transition
+from alf_ddp.environments.space_changes import other_bounds
 from alf_ddp.environments.time_step import TimeStep
+from alf_ddp.environments.wrappers import layers
 from alf_ddp.errors import InputError, describe, import_extra, printable
 from alf_ddp.torch_internals import tree_map
 
@@ -55,8 +68,36 @@ class Demonstrations:
         self.steps = int(-(-self._ends[-1] // environment.total_slots))
 
     def check(self) -> None:
-        """Raises if the first episode does not fit the environment."""
+        """Raises if the data does not fit the environment, which has taken a step."""
         self._episode(int(self._ends.searchsorted(0, "right")) - 1)
+        if difference := self._other_units():
+            raise InputError(
+                f"The data set {self._name} was recorded in other units than this run's: "
+                f"{difference}. Record it behind the same wrappers, as minari.DataCollector does; "
+                "or train without them."
+            )
+
+    def _other_units(self) -> str | None:
+        """What shows that the data means something else than the environment's own steps do."""
+        dataset, environment = self._dataset, self._environment
+        both = {
+            "action": (dataset.action_space, environment.action_space),
+            "observation": (dataset.observation_space, own_space(environment.observation_space)),
+        }
+        for name, (recorded, own) in both.items():
+            declared = dict(leaves(recorded))
+            for path, leaf in leaves(own):
+                if path in declared and _has_other_range(declared[path], leaf):
+                    part = part_name(path) if path else name
+                    return f"its {part} is a {declared[path]}, and the environment's a {leaf}"
+        if not environment.has_gymnasium_slots:
+            return None
+        recorded_behind = {x.name for x in getattr(dataset.env_spec, "additional_wrappers", ())}
+        spaces_of_data = dataset.observation_space, dataset.action_space
+        for wrapper, changed in environment.ask_first(partial(_changes, spaces_of_data)):
+            if wrapper not in recorded_behind:
+                return f"{wrapper} changes the {changed}, and the data set does not name it"
+        return None
 
     def play(self, afterwards: Any) -> tuple[TimeStep, Iterator[tuple[Any, TimeStep]]]:
         """Where this worker's slots begin, and each step's actions with their result, on the host.
@@ -122,6 +163,37 @@ class Demonstrations:
             yield
         except Exception as error:
             raise _unreadable(self._name, error) from error
+
+
+def _has_other_range(recorded: Space[Any], own: Space[Any]) -> bool:
+    """A box without bounds says nothing of its units."""
+    if isinstance(recorded, spaces.Box) and isinstance(own, spaces.Box):
+        if recorded.shape != own.shape or not np.isfinite([recorded.low, recorded.high]).any():
+            return False
+        return other_bounds(recorded, own)
+    before, after = boundary.category_range(recorded), boundary.category_range(own)
+    return bool(before and after and not np.array_equal(np.ravel(before), np.ravel(after)))
+
+
+def _changes(spaces_of_data: tuple[Space[Any], Space[Any]], slot: Slot) -> list[tuple[str, str]]:
+    """Each of the recipe's wrappers that changes values, and what it changes.
+
+    It leaves out one that gives the data's space in place of another: that shows its use.
+    """
+    found, others = [], []
+    for layer in list(layers(slot.env))[: -len(list(layers(slot.bare_env)))]:
+        name = type(layer).__name__
+        if isinstance(layer, gymnasium.ObservationWrapper):
+            is_shown = layer.env.observation_space != spaces_of_data[0]
+            found += [] if is_shown else [(name, "observations")]
+        elif isinstance(layer, gymnasium.ActionWrapper) and not isinstance(layer, ClipAction):
+            found += [] if layer.env.action_space != spaces_of_data[1] else [(name, "actions")]
+        elif isinstance(layer, gymnasium.RewardWrapper | NormalizeReward):
+            found.append((name, "rewards"))
+        elif not type(layer).__module__.startswith(("gymnasium.", "alf_ddp.")):
+            others.append((name, "rewards"))
+    is_explained = any(changed == "rewards" for _, changed in found)
+    return found + others * (slot.has_changed_a_reward and not is_explained)
 
 
 def _open(name: str) -> Any:

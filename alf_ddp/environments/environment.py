@@ -14,8 +14,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from alf_ddp.distributed.stopwatch import ENVIRONMENT, stopwatch
+from alf_ddp.environments.generators import unshared
+from alf_ddp.environments.memory import State
 from alf_ddp.environments.overlapped_slots import OverlappedSlots
 from alf_ddp.environments.recipe import EnvironmentRecipe, is_native_atari, open_slots
+from alf_ddp.environments.slot import Slot
 from alf_ddp.environments.slots import (
     CallableSlots,
     Episode,
@@ -25,9 +28,9 @@ from alf_ddp.environments.slots import (
     Transition,
 )
 from alf_ddp.environments.time_step import TimeStep, map_fields
-from alf_ddp.environments.wrapper_state import State
-from alf_ddp.errors import InputError
+from alf_ddp.errors import InputError, TrainingError
 from alf_ddp.nesting import map_leaves, map_tensors
+from alf_ddp.randomness import derive_seed
 from alf_ddp.torch_internals import tree_map
 from alf_ddp.transfers import fetch, send
 
@@ -60,6 +63,7 @@ class Environment:
         self.steps = self.env_steps = 0
         self.calls: list[MethodCall] = []
         self._recipe = recipe
+        self.reward_clip, self.reward_scale = recipe.reward_clip, recipe.reward_scale
         self.device, self.dtype = torch.device(device), dtype
         self._is_on_host = self.device.type == "cpu"
         self._episodes: list[tuple[int, Episode]] = []
@@ -75,8 +79,11 @@ class Environment:
             self.halves = self._overlapped.ranges
         else:
             self._backend = open_part(self.slots)
-        self.observation_space = self._backend.observation_space
-        self.action_space = self._backend.action_space
+        # An algorithm that samples from its spaces must not draw from those of an environment.
+        self.observation_space = unshared(self._backend.observation_space)
+        self.action_space = unshared(self._backend.action_space)
+        for name in ("observation_space", "action_space"):
+            getattr(self, name).seed(derive_seed(seed, name, self.slots.start, bits=31))
         self.frame_stack = self._backend.frame_stack
 
     def reset(self) -> TimeStep:
@@ -87,7 +94,25 @@ class Environment:
 
     def wrapper_state(self) -> State:
         """What evaluation takes over from the wrappers of slot 0; nothing without that slot."""
-        return dict((self.state_dict()[0] or {}).get("for_evaluation", {}))
+        if self.slots.start or not self.has_gymnasium_slots:
+            return {}
+        return dict(self.ask_first(_memory_for_evaluation))
+
+    def take_over(self, wrapper_state: State) -> None:
+        """Before `reset`: gives each slot's wrappers another training's `wrapper_state`."""
+        if self.has_gymnasium_slots:
+            self._callable_backend().take_over(wrapper_state)
+
+    @property
+    def has_gymnasium_slots(self) -> bool:
+        return not (self._recipe.batched or is_native_atari(self._recipe))
+
+    def workers_state(self) -> State:
+        """The state that belongs to this worker, and to none of its slots."""
+        return {}
+
+    def set_workers_state(self, state: State, is_own: bool) -> None:
+        """Has `restore` take it. Unless `is_own`, it is from a worker with other slots."""
 
     def restore(self, states: Sequence[Any]) -> tuple[TimeStep, NDArray[np.bool_]]:
         """In place of `reset`, once `steps` and `calls` are set. Also gives who starts anew."""
@@ -103,14 +128,17 @@ class Environment:
         return results
 
     def ask(self, questions: Sequence[Question | None]) -> list[Any]:
-        """Each slot's environment's answer to its own question. A resume does not repeat these."""
+        """Each slot's answer to its own question. A resume does not repeat these."""
         return self._callable_backend().ask(questions)
+
+    def ask_first(self, question: Question) -> Any:
+        return self.ask([question, *[None] * (len(self.slots) - 1)])[0]
 
     def learned_reward(self, reward: Any) -> Any:
         """An array or a tensor of raw rewards, clipped and scaled."""
-        if (limit := self._recipe.reward_clip) is not None:
-            reward = reward.clip(-limit, limit)
-        return reward * self._recipe.reward_scale
+        if self.reward_clip is not None:
+            reward = reward.clip(-self.reward_clip, self.reward_clip)
+        return reward * self.reward_scale
 
     def as_time_step(self, result: Transition) -> TimeStep:
         """In the CPU's memory."""
@@ -202,6 +230,8 @@ class Environment:
         space = self.action_space
         if isinstance(space, spaces.Box):
             action = action.clip(space.low, space.high)
+            if b"\0" in np.isfinite(action).tobytes():  # quicker than all()
+                raise not_finite_action(self.steps + 1)
         elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
             action = action + space.start
         return action.astype(space.dtype)
@@ -215,6 +245,18 @@ class Environment:
         if array.dtype.kind == "f":
             array = array.astype(_FLOATS[self.dtype], copy=False)
         return torch.from_numpy(array)
+
+
+def not_finite_action(step: int) -> TrainingError:
+    return TrainingError(
+        f"The policy chose an action that is not finite, for step {step:,} of its environments, "
+        "which were not sent it. Look for a logarithm, a root or a division in the networks, or "
+        "lower the learning rate."
+    )
+
+
+def _memory_for_evaluation(slot: Slot) -> State:
+    return slot.memory.for_evaluation()
 
 
 def _joined(parts: Sequence[TimeStep]) -> TimeStep:

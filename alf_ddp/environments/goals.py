@@ -1,64 +1,107 @@
-"""Asks environments with Gymnasium-Robotics' goal interface about goals that they did not set."""
+"""Asks environments with Gymnasium-Robotics' goal interface about goals that they did not set.
 
+`Goals` is the worker's side. Each slot has a `_Judge` beside its environment, which may be in a
+child process, and which keeps what replay does not hold of the slot's steps.
+"""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
+import gymnasium
 import numpy as np
 from gymnasium import Space, spaces
+from gymnasium.wrappers import NormalizeReward
 from numpy.typing import NDArray
 
+from alf_ddp.attributes.plain import SMALL, NotPlain, TooLarge, plain_copy, rebuilt
+from alf_ddp.environments.boundary import as_number
 from alf_ddp.environments.environment import Environment
-from alf_ddp.environments.nests import own_path, own_space
-from alf_ddp.environments.slots import Question
-from alf_ddp.environments.wrapper_state import find_method
+from alf_ddp.environments.nests import own_path, own_space, split_mask
+from alf_ddp.environments.slot import Slot
+from alf_ddp.environments.slots import SUCCESS_KEYS, Question
+from alf_ddp.environments.stand_in import without_effects
+from alf_ddp.environments.wrappers import find_layer, find_method, layers
 from alf_ddp.errors import InputError, describe
 
 ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
-SUCCESS_KEYS = "is_success", "success"  # of `info`, in Fetch's tasks and in the mazes
 
 _REWARD, _TERMINATED = "compute_reward", "compute_terminated"
 _NEED = "TrainerConfig.her_proportion needs"
+_CHECKED_ROWS = 2000  # of each slot, that are computed one by one before batches are trusted
+
+Floats = NDArray[np.float64]
+
+
+class Verdict(NamedTuple):
+    """What the environments say of `N` stored steps, each with `K` goals.
+
+    Attributes:
+        reward: `[K, N]`, the result of `compute_reward`, after any wrappers that scale rewards.
+        terminated: `[K, N]`, the result of `compute_terminated`; all False without that method.
+        unclipped: `[N]`, the step's own reward before `reward_clip`; NaN where none was clipped.
+        succeeded: `[N]`, the step ended its episode with a success in its `info`.
+    """
+
+    reward: Floats
+    terminated: NDArray[np.bool_]
+    unclipped: Floats
+    succeeded: NDArray[np.bool_]
 
 
 class Goals:
-    """The methods of each slot's own environment, which has been reset. Goals are `[N, ...]`.
+    """The goal methods of each slot's own environment, which has been reset.
+
+    Args:
+        capacity: how many of its latest steps each slot may be asked about.
 
     Attributes:
         achieved, desired: the paths of the two goals in an observation.
-        knows_ends: the environment has `compute_terminated`.
+        knows_ends: the environment has a `compute_terminated` that works.
     """
 
-    def __init__(self, environment: Environment) -> None:
+    def __init__(self, environment: Environment, capacity: int) -> None:
         space, self._environment = environment.observation_space, environment
         self._space = _goal_space(own_space(space))
         self.achieved, self.desired = own_path(space, ACHIEVED), own_path(space, DESIRED)
-        self._takes_batches = environment.ask(
-            [partial(_probe, self._space)] * len(environment.slots)
-        )[0]
-        self.knows_ends = _TERMINATED in self._takes_batches
+        appoint = partial(_appoint_judge, capacity=capacity, clip=environment.reward_clip)
+        self.knows_ends: bool = environment.ask([appoint] * len(environment.slots))[0]
 
-    def reward(self, rows: NDArray[np.int64], achieved: Any, desired: Any) -> NDArray[np.float64]:
-        """`[N]`, clipped and scaled. `rows` says which slot each pair belongs to."""
-        return self._environment.learned_reward(self._ask(_REWARD, rows, achieved, desired))
+    def judge(self, rows: NDArray[np.int64], ages: Any, achieved: Any, goals: Any) -> Verdict:
+        """Asks each slot once, about all of its own steps.
 
-    def terminated(self, rows: NDArray[np.int64], achieved: Any, desired: Any) -> NDArray[np.bool_]:
-        return self._ask(_TERMINATED, rows, achieved, desired) != 0
+        Args:
+            rows: `[N]`, the slot of each step.
+            ages: `[N]`, how many steps that slot has taken since.
+            achieved, goals: `[N, ...]` and `[K, N, ...]`.
+        """
+        achieved, goals = (x.astype(self._space.dtype, copy=False) for x in (achieved, goals))
+        places = [np.flatnonzero(rows == row) for row in range(len(self._environment.slots))]
+        questions: list[Question | None] = [
+            partial(_ask_judge, "judge", ages[own], achieved[own], goals[:, own])
+            if len(own)
+            else None
+            for own in places
+        ]
+        verdict = Verdict(
+            reward=np.zeros(goals.shape[:2]),
+            terminated=np.zeros(goals.shape[:2], bool),
+            unclipped=np.zeros(len(rows)),
+            succeeded=np.zeros(len(rows), bool),
+        )
+        for own, answer in zip(places, self._environment.ask(questions), strict=True):
+            for whole, part in zip(verdict, answer or (), strict=False):
+                whole[..., own] = part
+        return verdict
 
-    def _ask(self, name: str, rows: NDArray[np.int64], *goals: Any) -> NDArray[np.float64]:
-        order, counts = rows.argsort(kind="stable"), np.bincount(rows)
-        achieved, desired = (each[order].astype(self._space.dtype, copy=False) for each in goals)
-        questions: list[Question | None] = [None] * len(self._environment.slots)
-        for row, (count, stop) in enumerate(
-            zip(counts.tolist(), counts.cumsum().tolist(), strict=True)
-        ):
-            if count:
-                own = achieved[stop - count : stop], desired[stop - count : stop]
-                questions[row] = partial(_compute, name, self._takes_batches[name], *own)
-        values = np.empty(len(rows))
-        if len(rows):
-            answers = self._environment.ask(questions)
-            values[order] = np.concatenate([each for each in answers if each is not None])
-        return values
+    def state_dict(self) -> list[Any]:
+        """An entry for each slot."""
+        ask = partial(_ask_judge, "state_dict")
+        return self._environment.ask([ask] * len(self._environment.slots))
+
+    def load_state_dict(self, states: Sequence[Any]) -> None:
+        self._environment.ask([partial(_ask_judge, "load_state_dict", x) for x in states])
 
 
 def _goal_space(space: Space[Any]) -> Space[Any]:
@@ -73,40 +116,209 @@ def _goal_space(space: Space[Any]) -> Space[Any]:
     return parts[DESIRED]
 
 
-def _probe(space: Any, env: Any) -> dict[str, bool]:
-    """For each method that it has, whether that takes a batch. PointMaze's two differ in that."""
-    if not find_method(env, _REWARD):
-        raise InputError(
-            f"{_NEED} the environment's method {_REWARD}(achieved_goal, desired_goal, info). "
-            "Define it, or set it to 0."
+def _appoint_judge(slot: Slot, capacity: int, clip: float | None) -> bool:
+    slot.listener = judge = _Judge(slot, capacity, clip)
+    return judge.knows_ends
+
+
+def _ask_judge(method: str, *arguments: Any) -> Any:
+    """The last of the arguments is the slot."""
+    return getattr(arguments[-1].listener, method)(*arguments[:-1])
+
+
+class _WatchedInfo(dict[str, Any]):
+    """An empty `info` that notes whether a method has looked into it."""
+
+    was_read = False
+
+    def _read(self, name: str, *arguments: Any) -> Any:
+        self.was_read = True
+        return getattr({}, name)(*arguments)
+
+    def __getitem__(self, key: str) -> Any:
+        return self._read("__getitem__", key)
+
+    def __contains__(self, key: object) -> bool:
+        return bool(self._read("__contains__", key))
+
+    def __iter__(self) -> Any:
+        return self._read("__iter__")
+
+    def __len__(self) -> int:
+        return int(self._read("__len__"))
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self._read("get", key, default)
+
+    def items(self) -> Any:
+        return self._read("items")
+
+    def values(self) -> Any:
+        return self._read("values")
+
+
+class _Judge:
+    """Calls one environment's goal methods as its own `step` would: for one step, with its info.
+
+    That is slow, so a method gets whole batches once those have given the same values for long
+    enough. The right shape is no proof: HandManipulatePen's batches have wrong values in it.
+    """
+
+    def __init__(self, slot: Slot, capacity: int, clip: float | None) -> None:
+        self._env, self._capacity, self._clip = slot.env, capacity, clip
+        if (owner := find_layer(slot.env, _REWARD)) is None:
+            raise InputError(
+                f"{_NEED} the environment's method {_REWARD}(achieved_goal, desired_goal, info). "
+                "Define it, or set it to 0."
+            )
+        _require_same_goals(slot, owner)
+        self._slope, self._offset = _reward_scaling(slot.env, owner)
+        self._steps = 0
+        self._notes: dict[int, list[Any]] = {}  # by step, for the few that need one
+        self._keeps_infos = False
+        self._checked: dict[str, int | None] = {_REWARD: 0, _TERMINATED: 0}  # None: no batches
+        first = split_mask(slot.observation)[0]
+        self.knows_ends = self._try_methods(*(np.asarray(first[k]) for k in (ACHIEVED, DESIRED)))
+
+    def note(self, reward: float, terminated: bool, info: Any) -> None:
+        """The slot calls this after each step."""
+        is_clipped = self._clip is not None and abs(reward) > self._clip
+        info = info if isinstance(info, Mapping) else {}
+        succeeded = bool(terminated) and any(as_number(info.get(key)) for key in SUCCESS_KEYS)
+        if is_clipped or succeeded or self._keeps_infos:
+            kept = _plain_entries(info) if self._keeps_infos else {}
+            self._notes[self._steps] = [reward if is_clipped else np.nan, succeeded, kept]
+        self._notes.pop(self._steps - self._capacity, None)
+        self._steps += 1
+
+    def judge(self, ages: NDArray[np.int64], achieved: Any, goals: Any) -> Verdict:
+        nothing = [np.nan, False, {}]
+        notes = [self._notes.get(self._steps - 1 - age, nothing) for age in ages.tolist()]
+        unclipped, succeeded, infos = zip(*notes, strict=True)
+        shape = goals.shape[:2]
+        pairs = np.concatenate([achieved] * len(goals)), np.concatenate(list(goals))
+        reward = self._compute(_REWARD, *pairs, infos * len(goals)).reshape(shape)
+        terminated = np.zeros(shape, bool)
+        if self.knows_ends:
+            terminated = self._compute(_TERMINATED, *pairs, infos * len(goals)).reshape(shape) != 0
+        return Verdict(
+            reward=self._slope * reward + self._offset,
+            terminated=terminated,
+            unclipped=np.array(unclipped),
+            succeeded=np.array(succeeded),
         )
-    rows = 2 + max(space.shape, default=0)  # so that no other axis can pass for the batch
-    goals = np.full((rows, *space.shape), getattr(space, "start", 0), space.dtype)
-    found = {}
-    for name in filter(partial(find_method, env), (_REWARD, _TERMINATED)):
-        try:
-            found[name] = _compute(name, True, goals, goals, env).shape == (rows,)
-        except InputError:
-            found[name] = False
-        if not found[name]:
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "steps": self._steps,
+            "notes": self._notes,
+            "keeps_infos": self._keeps_infos,
+            "checked": self._checked,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._steps, self._keeps_infos = state["steps"], state["keeps_infos"]
+        self._notes, self._checked = state["notes"], state["checked"]
+
+    def _try_methods(self, achieved: Any, desired: Any) -> bool:
+        """Finds whether they read `info`, and gives whether `compute_terminated` can be used."""
+        works = {}
+        for name in filter(partial(find_method, self._env), (_REWARD, _TERMINATED)):
+            method, info = without_effects(find_method(self._env, name)), _WatchedInfo()
             try:
-                _compute(name, False, goals[:1], goals[:1], env)
-            except InputError:
-                if name == _REWARD:
-                    raise
-                del found[name]  # GoalEnv's own is abstract
-    return found
+                for goal in (desired, achieved):
+                    method(achieved.copy(), goal.copy(), info)
+                works[name] = True
+            except Exception as error:  # GoalEnv's own compute_terminated is abstract
+                works[name] = info.was_read
+                if name == _REWARD and not info.was_read:
+                    raise _failure(name, error) from error
+            self._keeps_infos |= info.was_read
+        return works.get(_TERMINATED, False)
+
+    def _compute(self, name: str, achieved: Any, desired: Any, infos: Sequence[Any]) -> Floats:
+        """`[N]`. `infos` are the copies that `note` has made."""
+        method, watched = without_effects(find_method(self._env, name)), _WatchedInfo()
+
+        def one_by_one(rows: Sequence[int]) -> Floats:
+            try:
+                values = [
+                    method(achieved[row].copy(), desired[row].copy(), info_of(row)) for row in rows
+                ]
+                return np.array(values, np.float64).reshape(len(rows))
+            except Exception as error:
+                raise _failure(name, error) from error
+            finally:
+                self._keeps_infos |= watched.was_read
+
+        def info_of(row: int) -> dict[str, Any]:
+            return {k: rebuilt(x) for k, x in infos[row].items()} if infos[row] else watched
+
+        count, checked = len(achieved), self._checked[name]
+        if checked is None or self._keeps_infos:
+            return one_by_one(range(count))
+        at_once = np.zeros(0)
+        with suppress(Exception):
+            all_infos = np.full(count, watched, object)
+            at_once = np.asarray(method(achieved.copy(), desired.copy(), all_infos), np.float64)
+        # Later on, one row of each batch is still checked.
+        rows = range(count) if checked < _CHECKED_ROWS else [checked % count]
+        values = one_by_one(rows)
+        if at_once.shape != (count,) or not np.allclose(at_once[rows], values, atol=1e-6):
+            self._checked[name] = None
+            return values if len(rows) == count else one_by_one(range(count))
+        self._checked[name] = checked + len(rows)
+        return values if len(rows) == count else at_once
 
 
-def _compute(name: str, at_once: bool, achieved: Any, desired: Any, env: Any) -> NDArray[Any]:
-    method = find_method(env, name)
-    try:
-        if at_once:
-            return np.asarray(method(achieved, desired, np.full(len(achieved), {})), np.float64)
-        pairs = zip(achieved, desired, strict=True)
-        return np.array([method(*pair, {}) for pair in pairs], np.float64).reshape(len(achieved))
-    except Exception as error:
-        raise InputError(
-            f"The environment's {name} failed for a relabelled goal: {describe(error)}. It must "
-            "give one number from the two goals alone, since replay keeps no info."
-        ) from error
+def _failure(name: str, error: Exception) -> InputError:
+    return InputError(
+        f"The environment's {name} failed for a relabelled goal: {describe(error)}. It must give "
+        "one number from the two goals and the step's info, of which replay keeps the numbers, "
+        "texts and small arrays."
+    )
+
+
+def _plain_entries(info: Mapping[str, Any]) -> dict[str, Any]:
+    entries = {}
+    for key, value in info.items():
+        with suppress(NotPlain, TooLarge):
+            entries[key] = plain_copy(value, SMALL)
+    return entries
+
+
+def _require_same_goals(slot: Slot, owner: Any) -> None:
+    """Replay holds the goals as the wrappers give them, and `owner` knows only its own units."""
+    outer, inner = (slot.memory.first_observations.get(id(x)) for x in (slot.env, owner))
+    outer = split_mask(outer)[0]
+    if not (isinstance(inner, Mapping) and isinstance(outer, Mapping)):
+        return
+    for key in (ACHIEVED, DESIRED):
+        if key in inner and not (
+            np.size(inner[key]) == np.size(outer[key])
+            and np.allclose(np.ravel(inner[key]), np.ravel(outer[key]), rtol=1e-3)
+        ):
+            raise InputError(
+                f"A wrapper changes {key!r}, so {type(owner).__name__}.{_REWARD} would be given "
+                f"goals in other units than its own. Give that wrapper a {_REWARD}; or to scale "
+                "the goals, use TrainerConfig.normalize_observations."
+            )
+
+
+def _reward_scaling(env: Any, owner: Any) -> tuple[float, float]:
+    """The slope and the offset by which the reward wrappers around `owner` change a reward."""
+    outside = list(layers(env))[: -len(list(layers(owner)))]
+    probes = np.array([0.0, 1.0, -1.0, 0.25, 100.0, -100.0])
+    values = probes
+    for layer in reversed(outside):
+        if isinstance(layer, gymnasium.RewardWrapper):
+            change = without_effects(layer.reward)
+            values = np.array([float(change(value)) for value in values])
+        is_linear = np.allclose(values, values[0] + (values[1] - values[0]) * probes, rtol=1e-5)
+        if isinstance(layer, NormalizeReward) or not is_linear:
+            raise InputError(
+                f"{type(layer).__name__} changes rewards in a way that {_REWARD} does not know of, "
+                f"and that hindsight cannot apply to a new goal. Give the wrapper a {_REWARD}; or "
+                "use create_environment.reward_clip or TrainerConfig.normalize_rewards instead."
+            )
+    return float(values[1] - values[0]), float(values[0])

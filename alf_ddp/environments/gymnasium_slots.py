@@ -1,12 +1,12 @@
 """Slots that each hold one Gymnasium environment, stepped in this process."""
 
-import logging
 import os
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from contextvars import ContextVar
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any
 
 import gymnasium
@@ -15,15 +15,15 @@ from gymnasium.spaces import Box
 from gymnasium.wrappers import FrameStackObservation
 from numpy.typing import NDArray
 
+from alf_ddp.attributes.tracker import warn_of_lost
 from alf_ddp.environments import boundary
 from alf_ddp.environments.boundary import ObservationCheck
+from alf_ddp.environments.generators import GlobalGenerators
 from alf_ddp.environments.masks import mention_unused_mask
+from alf_ddp.environments.memory import State
 from alf_ddp.environments.slot import Env, Slot
 from alf_ddp.environments.slots import MethodCall, Question, Transition
-from alf_ddp.environments.wrapper_state import State
 from alf_ddp.errors import InputError, describe
-
-_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -61,27 +61,34 @@ class GymnasiumSlots:
 
     Args:
         evaluation: None in training; else what training's wrappers gave `for_evaluation`.
+        overlap: the steps are taken in the background, while the networks act.
     """
 
     def __init__(
         self,
-        make_env: Callable[[int], Env],
+        make_env: Callable[[], Env],
         wrappers: Sequence[Callable[[Env], Env]],
         info_keys: Sequence[str],
         seed: int,
         total_slots: int,
         evaluation: State | None,
+        overlap: bool,
         slots: range,
     ) -> None:
         self._slots: list[Slot] = []
         self._info_keys, self._evaluation = info_keys, evaluation
         self._earlier_calls: Sequence[MethodCall] = ()
-        with ExitStack() as stack:
+        self._workers_generators = GlobalGenerators(with_torch=not overlap)
+        self._spare_generators = GlobalGenerators(with_torch=not overlap)
+        with ExitStack() as stack, self._workers_generators.kept():
             for number in slots:
+                generators = GlobalGenerators(with_torch=not overlap)
                 token = _being_made.set(SlotInfo(number, total_slots, evaluation is not None))
                 try:
-                    env = self._unshared(make_env, number)
-                    _open[_key(env)] = slot = Slot(number, seed, env, wrappers)
+                    with generators:
+                        generators.seed(seed, "environments", number)
+                        env = self._unshared(make_env, number)
+                        _open[_key(env)] = slot = Slot(number, seed, env, wrappers, generators)
                 finally:
                     _being_made.reset(token)
                 self._slots.append(slot)
@@ -97,16 +104,20 @@ class GymnasiumSlots:
                         f"{slots[0]} has {env.action_space}. Give all slots the same."
                     )
             self._closing = stack.pop_all()
+        self._has_users_code = any(slot.has_users_code for slot in self._slots)
         self._check = ObservationCheck(self.observation_space)
         self.frame_stack = 1
         if isinstance(env, FrameStackObservation) and isinstance(env.observation_space, Box):
             self.frame_stack = env.stack_size
 
     def reset(self) -> Any:
-        for slot in self._slots:
+        def start(slot: Slot) -> None:
             if self._evaluation is not None:
-                slot.prepare_evaluation(self._evaluation)
+                slot.take_over(self._evaluation)
+                slot.memory.freeze_statistics()
             slot.reset()
+
+        self._in_turn(start)
         if (first := self._slots[0]).number == 0 and self._evaluation is None:
             mention_unused_mask(first.env, first.env.observation_space, first.first_info)
         return self._observations()
@@ -116,8 +127,9 @@ class GymnasiumSlots:
         rewards, terminated, truncated = np.zeros(size), np.zeros(size, bool), np.zeros(size, bool)
         outcomes, episodes = [], []
         raw, width = actions.tobytes(), actions.nbytes // size  # far faster than row by row
-        for row, slot in enumerate(self._slots):
-            result = slot.step(actions[row], raw[row * width : (row + 1) * width], self._info_keys)
+        as_bytes = [raw[row * width : (row + 1) * width] for row in range(size)]
+        results = self._in_turn(Slot.step, actions, as_bytes, repeat(self._info_keys))
+        for row, result in enumerate(results):
             rewards[row], terminated[row], truncated[row], outcome, episode = result
             outcomes.append(outcome)
             if episode is not None:
@@ -132,11 +144,15 @@ class GymnasiumSlots:
         return Transition(self._observations(), rewards, terminated, truncated, following, episodes)
 
     def call(self, call: MethodCall) -> list[Any]:
-        return [slot.call(call) for slot in self._slots]
+        return self._in_turn(Slot.call, repeat(call))
 
     def ask(self, questions: Sequence[Question | None]) -> list[Any]:
         pairs = zip(self._slots, questions, strict=True)
-        return [question and question(slot.env) for slot, question in pairs]
+        with self._workers_generators.kept(), self._spare_generators:
+            return [question and question(slot) for slot, question in pairs]
+
+    def take_over(self, memory: State) -> None:
+        self._in_turn(Slot.take_over, repeat(memory))
 
     def set_earlier_calls(self, calls: Sequence[MethodCall]) -> None:
         self._earlier_calls = calls
@@ -144,24 +160,31 @@ class GymnasiumSlots:
     def state_dict(self) -> list[Any]:
         states = [slot.state_dict() for slot in self._slots]
         if self._slots[0].number == 0:
-            states[0]["for_evaluation"] = self._slots[0].wrappers.for_evaluation()
+            states[0]["for_evaluation"] = self._slots[0].memory.for_evaluation()
         return states
 
     def restore(self, states: Sequence[Any], steps: int) -> tuple[Any, NDArray[np.bool_]]:
-        restarted = np.zeros(len(self._slots), bool)
-        for row, (slot, state) in enumerate(zip(self._slots, states, strict=True)):
-            if not slot.replay(state or {}, steps, self._earlier_calls):
-                slot.restart(steps, self._earlier_calls)
-                restarted[row] = True
-        first, then = self._slots[0], (states[0] or {}).get("unsaved", {})
-        lost = first.wrappers.lost | dict(then.items() - first.wrappers.unsaved().items()).keys()
-        if first.number == 0 and lost:
-            _log.warning(
-                "No checkpoint holds %s, so this run may differ from an unbroken one. Give the "
-                "wrapper the methods state_dict and load_state_dict.",
-                ", ".join(sorted(lost)),
-            )
-        return self._observations(), restarted
+        states = [state or {} for state in states]
+        came_back = self._in_turn(Slot.restore, states, repeat(steps), repeat(self._earlier_calls))
+        if self._slots[0].number == 0:
+            warn_of_lost(self._slots[0].memory.lost, remedy="state_dict and load_state_dict")
+        return self._observations(), ~np.array(came_back, bool)
+
+    def _in_turn(self, function: Callable[..., Any], *columns: Any) -> list[Any]:
+        """`function` of each slot and its entry in each column, with the slot's own generators."""
+        if not self._has_users_code:
+            return list(map(function, self._slots, *columns))
+        results = []
+        with self._workers_generators.kept():
+            for slot, *arguments in zip(self._slots, *columns, strict=False):
+                with slot.global_generators:
+                    results.append(function(slot, *arguments))
+        return results
+
+    def first_environment(self) -> Env:
+        """Hands out the first slot's environment, for a caller who steps and closes it."""
+        self.reset()
+        return self._slots[0].env
 
     def close(self) -> None:
         self._closing.close()
@@ -172,9 +195,9 @@ class GymnasiumSlots:
     def _place(self, row: int) -> tuple[int, int]:
         return self._slots[row].number, self._slots[row].length
 
-    def _unshared(self, make_env: Callable[[int], Env], number: int) -> Env:
+    def _unshared(self, make_env: Callable[[], Env], number: int) -> Env:
         try:
-            env = make_env(number)
+            env = make_env()
         except Exception as error:
             if isinstance(error, InputError) or not any(pid == os.getpid() for pid, _ in _open):
                 raise

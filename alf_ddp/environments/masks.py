@@ -13,7 +13,7 @@ from torch import Tensor
 
 from alf_ddp.environments.boundary import Misfit, check_spaces, checked_reset, shown
 from alf_ddp.environments.nests import MaskedObservation, MaskedSpace
-from alf_ddp.environments.wrapper_state import find_method
+from alf_ddp.environments.wrappers import find_method
 from alf_ddp.errors import InputError
 from alf_ddp.nesting import tensors_in
 

@@ -51,6 +51,10 @@ class OverlappedSlots:
     def ask(self, questions: Sequence[Question | None]) -> list[Any]:
         return [answer for half, part in self._dealt(questions) for answer in half.ask(part)]
 
+    def take_over(self, memory: dict[str, Any]) -> None:
+        for half in self._halves:
+            half.take_over(memory)
+
     def set_earlier_calls(self, calls: Sequence[MethodCall]) -> None:
         for half in self._halves:
             half.set_earlier_calls(calls)

@@ -10,11 +10,10 @@ from alf_ddp.environments.exact_atari import ExactAtariSlots
 from alf_ddp.environments.gymnasium_slots import GymnasiumSlots
 from alf_ddp.environments.loaders import Env, as_gymnasium, find_spec, load_gymnasium
 from alf_ddp.environments.masks import WithMask
+from alf_ddp.environments.memory import State
 from alf_ddp.environments.slots import Slots
 from alf_ddp.environments.subprocess_slots import SubprocessSlots
-from alf_ddp.environments.wrapper_state import State
 from alf_ddp.errors import InputError, check_constructor, check_flag, check_integer, check_positive
-from alf_ddp.randomness import seed_global_generators
 
 
 @dataclass(frozen=True)
@@ -125,7 +124,7 @@ def open_slots(
     """Opens the back end that fits the recipe.
 
     Args:
-        exact: Atari can be saved, and a constructor's global draws are its slot's own.
+        exact: Atari runs on emulators that can be saved.
         evaluation: None in training; else `Environment.wrapper_state` of the training.
     """
     if is_native_atari(recipe):
@@ -139,20 +138,26 @@ def open_slots(
         kind = ExactAtariSlots if exact else AtariSlots
         return kind(find_spec(recipe.env_name or ""), recipe.env_kwargs, seed, slots)
 
-    def make_env(slot: int) -> Env:
-        if exact:
-            seed_global_generators(seed, "environments", slot, gpus=False)
+    open_here = partial(open_gymnasium_slots, recipe, seed, evaluation)
+    if recipe.slots_per_process:
+        return SubprocessSlots(open_here, slots, recipe.slots_per_process)
+    return open_here(slots)
+
+
+def open_gymnasium_slots(
+    recipe: EnvironmentRecipe, seed: int, evaluation: State | None, slots: range
+) -> GymnasiumSlots:
+    def make_env() -> Env:
         name = () if recipe.env_name is None else (recipe.env_name,)
         return as_gymnasium((recipe.env_load_fn or load_gymnasium)(*name, **recipe.env_kwargs))
 
-    wrappers = (*recipe.wrappers, WithMask) if recipe.action_mask else recipe.wrappers
-    settings = wrappers, recipe.info_keys, seed, recipe.num_parallel_environments
-    open_here = partial(GymnasiumSlots, make_env, *settings, evaluation)
-
-    def open_in_child(part: range) -> Slots:
-        seed_global_generators(seed, "environments", part.start)  # forks would share one stream
-        return open_here(part)
-
-    if recipe.slots_per_process:
-        return SubprocessSlots(open_in_child, slots, recipe.slots_per_process)
-    return open_here(slots)
+    return GymnasiumSlots(
+        make_env=make_env,
+        wrappers=(*recipe.wrappers, WithMask) if recipe.action_mask else recipe.wrappers,
+        info_keys=recipe.info_keys,
+        seed=seed,
+        total_slots=recipe.num_parallel_environments,
+        evaluation=evaluation,
+        overlap=recipe.overlap,
+        slots=slots,
+    )

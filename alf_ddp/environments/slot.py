@@ -5,18 +5,21 @@ import math
 import re
 import zlib
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, SupportsFloat
 
 import gymnasium
 import numpy as np
-from gymnasium.wrappers import FlattenObservation
+from gymnasium.wrappers import ClipReward, FlattenObservation, NormalizeReward
 
 from alf_ddp.distributed.nested_state import read_tensors
 from alf_ddp.environments import boundary
 from alf_ddp.environments.boundary import Misfit, as_number, checked_reset
+from alf_ddp.environments.generators import EnvironmentGenerators, GlobalGenerators
+from alf_ddp.environments.memory import EnvironmentMemory, State
 from alf_ddp.environments.nests import leaf_at, leaves
 from alf_ddp.environments.slots import Episode, MethodCall
-from alf_ddp.environments.wrapper_state import State, WrapperState, layers
+from alf_ddp.environments.wrappers import TransparentWrapper, is_library_code, layers
 from alf_ddp.errors import InputError
 from alf_ddp.randomness import derive_seed
 
@@ -27,17 +30,22 @@ _NUMBERS = {float, int, np.float64, np.float32, np.int64}
 _FLAGS = {bool, np.bool_}
 
 
-class _Score(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Sits under the user's wrappers, and so sees raw rewards and whole games."""
+@dataclass
+class _Score:
+    """The rewards of the open game as they are at one layer, and the games begun there."""
 
-    def __init__(self, env: Env) -> None:
-        super().__init__(env)
-        self.total = 0.0
-        self.games = 0
+    total: float = 0.0
+    games: int = 0
+
+
+class _Scoring(TransparentWrapper):
+    """Counts the rewards and the resets of the layer beneath it."""
+
+    def __init__(self, env: Env, score: _Score) -> None:
+        super().__init__(env, _alf_ddp_score=score)
 
     def reset(self, **arguments: Any) -> tuple[Any, dict[str, Any]]:
-        self.total = 0.0
-        self.games += 1
+        self._alf_ddp_score.games += 1
         if arguments.get("options") is None:  # which wrappers pass on, and few environments use
             arguments.pop("options", None)
         return checked_reset(self.env.reset(**arguments))
@@ -49,22 +57,50 @@ class _Score(gymnasium.Wrapper[Any, Any, Any, Any]):
         if type(result[1]) not in _NUMBERS:
             reward = boundary.clean_reward(result[1])
             result = result if np.isscalar(result[1]) else (result[0], reward, *result[2:])
-        self.total += float(result[1])
+        self._alf_ddp_score.total += float(result[1])
         return result
+
+
+class _GameScoring(_Scoring):
+    """Sits under the user's wrappers, and so sees raw rewards and whole games."""
+
+    def reset(self, **arguments: Any) -> tuple[Any, dict[str, Any]]:
+        self._alf_ddp_score.total = 0.0
+        return super().reset(**arguments)
 
 
 class Slot:
     """One environment. It keeps the actions of its open game, from which that can be replayed.
 
+    A game is an episode of the environment itself. A wrapper may end several episodes within it,
+    as for each life in an Atari game.
+
+    Args:
+        global_generators: the slot's own. They must be in force whenever a method is called.
+
     Attributes:
         length, last_length: the steps of the open game, and as they were before the latest reset.
         first_info: what the latest reset gave beside the observation.
+        listener: if set, its `note` is given the reward, `terminated` and `info` of each step.
+        has_users_code: the environment may draw from any generator, and may have a memory.
     """
 
-    def __init__(self, number: int, seed: int, env: Env, wrappers: Sequence[Callable[[Env], Env]]):
-        self.number = number
-        self.score = _Score(env)
-        self.env: Env = self.score
+    def __init__(
+        self,
+        number: int,
+        seed: int,
+        env: Env,
+        wrappers: Sequence[Callable[[Env], Env]],
+        global_generators: GlobalGenerators,
+    ) -> None:
+        self.number, self.global_generators, self._seed = number, global_generators, seed
+        self._generators = EnvironmentGenerators()
+        self._raw = _Score()
+        self.bare_env = env
+        self.env: Env = _GameScoring(env, self._raw)
+        if wrappers:  # whose constructors may draw
+            self._generators.seed(env, derive_seed(seed, "wrappers", number))
+        arguments = {}
         for wrapper in wrappers:
             self.env = wrapper(self.env)
             if not isinstance(self.env, gymnasium.Env):
@@ -72,33 +108,52 @@ class Slot:
                     f"An entry of create_environment.wrappers returned {type(self.env).__name__}; "
                     "it must return the wrapped gymnasium.Env."
                 )
+            arguments[id(self.env)] = getattr(wrapper, "keywords", ())
         for layer in layers(self.env):
             if isinstance(layer, FlattenObservation):
                 layer.func = boundary.with_categories_checked(
                     layer.func, layer.env.observation_space
                 )
-        self.wrappers = WrapperState(self.env)
+        self._before_rescaling = self._score_beneath_rescaling()
+        self.has_users_code = not is_library_code(self.env)
+        self.memory = EnvironmentMemory(self.env, arguments)
+        self.listener: Any = None
         self.observation: Any = None
         self.first_info: Any = {}
         self.length = self.last_length = 0
-        self._seed = seed
         self._resets = 0
         self._first_reset = 0  # of the open game
-        self._wrappers_before: State = {}  # that reset
+        self._memory_before: dict[str, Any] = {}  # a snapshot from before that reset
         self._shaped_return = 0.0  # after the wrappers, which may have a memory of their own
+        self._has_changed_a_return = False
         self._actions = bytearray()
         self._calls = self._calls_before = 0  # so far, and before the open game
         self._failed_calls: set[str] | None = None if number else set()  # one slot speaks for all
 
+    def _score_beneath_rescaling(self) -> _Score | None:
+        """Gymnasium's two wrappers only make rewards easier to learn from, so no score has them."""
+        wrappers = list(layers(self.env))[: -len(list(layers(self.bare_env)))]
+        for layer in reversed(wrappers):
+            if isinstance(layer, NormalizeReward | ClipReward):
+                layer.env = _Scoring(layer.env, score := _Score())
+                return score
+        return None
+
+    @property
+    def has_changed_a_reward(self) -> bool:
+        """Whether `create_environment.wrappers` have changed the return of a game so far."""
+        return self._has_changed_a_return or not math.isclose(self._raw.total, self._shaped_return)
+
     def reset(self) -> None:
-        games, wrappers = self.score.games, self.wrappers.state_dict() if self._resets else {}
-        # 32 bits, because many environments hand the seed to numpy.random.seed or to C.
-        seed = derive_seed(self._seed, "episode", self.number, self._resets, bits=32)
-        self.observation, self.last_length = _snapshot(self._reset(seed)), self.length
-        if self.score.games > games:  # a wrapper may end episodes within one game
+        games, memory = self._raw.games, self.memory.snapshot()
+        self._has_changed_a_return = self.has_changed_a_reward
+        self.observation, self.last_length = _snapshot(self._reset(self._resets)), self.length
+        if self._raw.games > games:
             self._first_reset, self.length, self._actions = self._resets, 0, bytearray()
-            self._shaped_return, self._wrappers_before = 0.0, wrappers
+            self._shaped_return, self._memory_before = 0.0, memory
             self._calls_before = self._calls
+            if self._before_rescaling:
+                self._before_rescaling.total = 0.0
         self._resets += 1
 
     def step(
@@ -125,9 +180,20 @@ class Slot:
             ) from error
         self.observation = following = _snapshot(observation)
         self._shaped_return += reward
+        if self.listener:
+            self.listener.note(reward, terminated, info)
         episode = None
         if terminated or truncated:
-            episode = Episode(self.number, self.score.total, self.length, _chosen(info, info_keys))
+            wrapped = (
+                self._before_rescaling.total if self._before_rescaling else self._shaped_return
+            )
+            episode = Episode(
+                slot=self.number,
+                episode_return=self._raw.total,
+                length=self.length,
+                info=_chosen(info, info_keys),
+                wrapped_return=None if math.isclose(wrapped, self._raw.total) else wrapped,
+            )
             self.reset()
         return reward, terminated, truncated, following, None if self.length else episode
 
@@ -137,59 +203,106 @@ class Slot:
         return result
 
     def state_dict(self) -> dict[str, Any]:
+        now = self.memory.state_dict()
         if self.length > _LONGEST_REPLAY:
-            return {"wrappers": self.wrappers.state_dict()}
+            return {"memory": now}
         space = self.env.action_space
         actions = np.frombuffer(bytes(self._actions), space.dtype)
         return {
             "first_reset": self._first_reset,
             "actions": actions.reshape(self.length, *(space.shape or ())),
             "check": self._check(),
-            "wrappers": self._wrappers_before,
+            "wrappers": self.memory.state_dict(self._memory_before),
             "calls": self._calls_before,
-            "unsaved": self.wrappers.unsaved(),
+            "memory": now,
+            "large": self.memory.large_part(now),
+            "returns": [self._shaped_return, *(score.total for score in self._scores())],
         }
 
-    def replay(self, state: dict[str, Any], steps: int, calls: Sequence[MethodCall]) -> bool:
-        """Plays a game again, with the calls among its steps. Says whether it came out the same."""
-        earlier, wrappers = calls[: state.get("calls", len(calls))], state.get("wrappers", {})
-        if earlier or wrappers:
-            self._reset(0)  # a wrapper may set itself up then, and note that it has
+    def restore(self, state: dict[str, Any], steps: int, calls: Sequence[MethodCall]) -> bool:
+        """Brings back the memory and the open game. Gives False if a new game had to start.
+
+        Args:
+            state: a `state_dict`, or an empty one.
+            steps: how many the slot has taken.
+        """
+        state = read_tensors(state)
+        earlier, before = calls[: state.get("calls", len(calls))], state.get("wrappers", {})
+        has_played = state.get("first_reset") != 0 and not self.memory.is_empty
+        if earlier or before or has_played:
+            self._reset(0)  # in which a layer may set itself up
         self._catch_up(earlier, steps)
         if earlier and state:
-            self.wrappers.forget()  # what those have set may have changed back since
-        self.wrappers.load_state_dict(read_tensors(wrappers))
-        if "actions" not in state:
-            return False
-        self._resets = state["first_reset"]
+            self.memory.forget()  # what those calls have set may have changed back since
+        self.memory.load(before)
+        if "actions" in state and self._replay(state, steps, calls):
+            return True
+        self._catch_up(calls, steps)
+        if "memory" in state:
+            self.memory.forget()
+            self.memory.load(state["memory"])
+        self._resets = max(self._resets, 2 * steps + 1)  # more than a slot can have had
         self.reset()
+        return False
+
+    def take_over(self, memory: State) -> None:
+        """Before the first game, takes the memory of a training's wrappers of observations."""
+        if memory:
+            self._reset(0)  # as in `restore`
+        self.memory.take_over(memory)
+
+    def _replay(self, state: dict[str, Any], steps: int, calls: Sequence[MethodCall]) -> bool:
+        """Plays a game again, with the calls among its steps. Says whether it came out the same."""
+        # A large attribute was not copied before the game, so its value from the checkpoint's time
+        # stands in. Rewards that depend on it come out otherwise, and are taken from there too.
+        large = {
+            key: {path: state["memory"][key][path] for path in paths}
+            for key, paths in state.get("large", {}).items()
+        }
+        self.memory.load(large)
+        self._resets = state["first_reset"]
         try:
+            self.reset()
             for step, action in enumerate(state["actions"], steps - len(state["actions"])):
                 self._catch_up(calls, step)
                 self.step(action, action.tobytes(), ())
             self._catch_up(calls, steps)
+            if large:
+                self.memory.load(large)
+                self._shaped_return, *totals = state["returns"]
+                for score, total in zip(self._scores(), totals, strict=False):
+                    score.total = total
             return bool(self._check() == state["check"])
         except Exception:  # an action may be illegal in a game that went another way
             return False
 
-    def restart(self, steps: int, calls: Sequence[MethodCall]) -> None:
-        self._catch_up(calls, steps)
-        self._resets = max(self._resets, 2 * steps + 1)  # more than a slot can have had
-        self.reset()
-
-    def prepare_evaluation(self, wrappers: State) -> None:
-        if wrappers:
-            self._reset(0)  # as in `replay`
-        self.wrappers.load_for_evaluation(wrappers)
+    def _scores(self) -> list[_Score]:
+        return [score for score in (self._raw, self._before_rescaling) if score]
 
     def _catch_up(self, calls: Sequence[MethodCall], steps: int) -> None:
         while self._calls < len(calls) and calls[self._calls].steps <= steps:
             calls[self._calls].make_again(list(layers(self.env)), self._failed_calls)
             self._calls += 1
 
-    def _reset(self, seed: int) -> Any:
+    def _reset(self, count: int) -> Any:
+        """The reset that follows `count` others, with every generator seeded for it."""
+        # 32 bits, because many environments hand the seed to numpy.random.seed or to C.
+        seed = derive_seed(self._seed, "episode", self.number, count, bits=32)
+        if not self.has_users_code:
+            return self._checked_reset(seed)
+        # A wrapper may draw before it passes the seed on, and a reset may drop the seed.
+        games, inner = self._raw.games, self.env.unwrapped
+        generator = inner.np_random if self.length else None
+        self._generators.seed(self.env, derive_seed(seed, "before the reset", self.number, count))
+        self.global_generators.seed(self._seed, "episode's global generators", self.number, count)
+        observation = self._checked_reset(seed)
+        if generator and self._raw.games == games:  # the game goes on, and so does its stream
+            inner.np_random = generator
+        return observation
+
+    def _checked_reset(self, seed: int) -> Any:
         try:
-            observation, self.first_info = checked_reset(self.wrappers.reset(seed))
+            observation, self.first_info = checked_reset(self.memory.reset(seed))
             return observation
         except Misfit as misfit:  # a wrapper may take steps in its reset
             raise boundary.refusal(misfit, self.number, 0) from None
@@ -200,7 +313,7 @@ class Slot:
 
     def _check(self) -> int:
         """A checksum of where the game stands."""
-        counts = self._resets, self.length, self.score.total, self._shaped_return
+        counts = self._resets, self.length, self._raw.total, self._shaped_return
         value = zlib.crc32(repr(counts).encode())
         for path, space in leaves(self.env.observation_space):
             value = zlib.crc32(
@@ -209,10 +322,20 @@ class Slot:
         return value
 
 
+def without_reward_statistics(state: dict[str, Any] | None) -> None:
+    """Removes what `NormalizeReward` has gathered from a slot's `state_dict`."""
+    for part in ("wrappers", "memory", "large"):
+        (state or {}).get(part, {}).pop(NormalizeReward.__name__, None)
+
+
 def _chosen(info: Any, keys: Sequence[str]) -> dict[str, float]:
-    """Those that are numbers. A run warns of a key that never is."""
-    found = {key: as_number(info[key]) for key in keys if isinstance(info, Mapping) and key in info}
-    return {key: number for key, number in found.items() if number is not None}
+    """Those that are numbers or flags. A run warns of a key that never is."""
+    found = {}
+    for key in keys if isinstance(info, Mapping) else ():
+        if (number := as_number(value := info.get(key))) is not None:
+            is_flag = isinstance(value, bool) or "bool" in str(getattr(value, "dtype", ""))
+            found[key] = bool(number) if is_flag else number
+    return found
 
 
 def _snapshot(observation: Any) -> Any:

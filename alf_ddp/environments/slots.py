@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import gymnasium
@@ -14,16 +14,47 @@ from alf_ddp.torch_internals import tree_map
 
 _log = logging.getLogger(__name__)
 
-Question = Callable[[Any], Any]  # of an environment, which it leaves as it is; it can be pickled
+SUCCESS_KEYS = "is_success", "success"  # of `info`, in Fetch's tasks and in the mazes
+
+Question = Callable[[Any], Any]  # a function of a `Slot` that can be pickled
 
 
 class Episode(NamedTuple):
-    """A finished episode: its raw return, and the chosen keys of its last `info`."""
+    """A finished episode.
+
+    Attributes:
+        episode_return: the sum of the raw rewards.
+        info: the chosen keys of its last `info`. A flag stays a bool.
+        wrapped_return: the sum of the rewards as the user's wrappers give them; None if it is
+            the raw one.
+    """
 
     slot: int
     episode_return: float
     length: int
     info: dict[str, float]
+    wrapped_return: float | None = None
+
+
+def mean_infos(
+    infos: Sequence[Mapping[str, float]], flags: Collection[str] = ()
+) -> dict[str, float]:
+    """The mean of each key. A number counts where it is given, and a missing flag is False.
+
+    Args:
+        flags: keys that are known to be flags, also if none of these episodes has them.
+    """
+    means, flags = {}, {*flags, *flag_keys(infos)}
+    for key in sorted(flags.union(*infos) if infos else ()):
+        values = [info[key] for info in infos if key in info]
+        means[key] = sum(values) / len(infos if key in flags else values)
+    return means
+
+
+def flag_keys(infos: Sequence[Mapping[str, float]]) -> set[str]:
+    """The keys that have a bool, or that tell of success."""
+    pairs = (pair for info in infos for pair in info.items())
+    return {key for key, value in pairs if isinstance(value, bool) or key in SUCCESS_KEYS}
 
 
 class Transition(NamedTuple):
@@ -107,6 +138,9 @@ class CallableSlots(Slots, Protocol):
 
     def ask(self, questions: Sequence[Question | None]) -> list[Any]:
         """Each slot's answer to its own question, or None."""
+
+    def take_over(self, memory: dict[str, Any]) -> None:
+        """Before `reset`: gives each slot the memory of a training's wrappers of observations."""
 
     def set_earlier_calls(self, calls: Sequence[MethodCall]) -> None:
         """Has `restore` make these again, each at its place in the episodes."""

@@ -121,6 +121,9 @@ class SubprocessSlots:
         self._deal("ask", questions)
         return [answer for part in self._receive() for answer in part]
 
+    def take_over(self, memory: dict[str, Any]) -> None:
+        self._ask_all("take_over", memory)
+
     def set_earlier_calls(self, calls: Sequence[MethodCall]) -> None:
         self._ask_all("set_earlier_calls", calls)
 

@@ -1,12 +1,67 @@
-"""Wrappers that Gymnasium lacks."""
+"""Wrappers that Gymnasium lacks, and the way through the layers of a wrapped environment."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import gymnasium
 from gymnasium import spaces
 
 from alf_ddp.errors import InputError
+
+
+def layers(env: Any) -> Iterator[Any]:
+    """The wrappers from the outermost in, and then the environment itself."""
+    yield env
+    if isinstance(env, gymnasium.Wrapper):
+        yield from layers(env.env)
+
+
+def find_layer(env: Any, method: str) -> Any:
+    """The outermost layer that has the method; None if none has."""
+    own = (layer for layer in layers(env) if not isinstance(layer, TransparentWrapper))
+    return next((layer for layer in own if callable(getattr(layer, method, None))), None)
+
+
+def find_method(env: Any, name: str) -> Any:
+    """That of the outermost layer that has it; None if none has."""
+    layer = find_layer(env, name)
+    return None if layer is None else getattr(layer, name)
+
+
+def is_library_code(env: Any) -> bool:
+    """Whether all layers are Gymnasium's or ours, and none was given a function to call.
+
+    Such an environment draws only from its `np_random`, and has no memory of earlier episodes.
+    """
+    return all(
+        type(layer).__module__.startswith(("gymnasium.", "alf_ddp."))
+        and not any(map(callable, vars(layer).values()))
+        for layer in layers(env)
+    )
+
+
+class TransparentWrapper(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """The base of the wrappers that we put beneath the user's, which those must not notice.
+
+    A user's wrapper that reads or sets `self.env.level` reaches the environment beneath.
+
+    Args:
+        own: the wrapper's own attributes, under names that no environment is likely to have.
+    """
+
+    def __init__(self, env: gymnasium.Env[Any, Any], **own: Any) -> None:
+        vars(self).update(vars(gymnasium.Wrapper(env)), **own)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "env" or name.startswith("__"):  # as while it is being copied
+            raise AttributeError(name)
+        return getattr(self.env, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self):
+            vars(self)[name] = value
+        else:
+            setattr(self.env, name, value)
 
 
 class KeepObservations(gymnasium.ObservationWrapper[Any, Any, Any]):

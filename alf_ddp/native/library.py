@@ -8,6 +8,8 @@ import shlex
 import subprocess
 import sys
 import tempfile
+import zlib
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -48,30 +50,42 @@ def _load(compiler: str, folder: Path) -> ctypes.CDLL:
     command += ["-fopenmp" if has_threads else "-fopenmp-simd", "-shared", "-fPIC"]
     sources = [path.read_bytes() for path in sorted(_SOURCES.glob("*.[ch]"))]
     key = hashlib.sha256(repr((command, macros, sources, platform.libc_ver())).encode()).hexdigest()
-    path = folder / f"kernels-{key[:24]}.so"
-    try:
-        loaded = ctypes.CDLL(str(path))
-    except OSError:
-        loaded = _build(command, path)
+    stem = f"kernels-{key[:24]}"
+    loaded = _load_whole(folder, stem) or _build(command, folder, stem)
     for name, (result, arguments) in _SIGNATURES.items():
         function = getattr(loaded, name)
         function.restype, function.argtypes = result, arguments
     return loaded
 
 
-def _build(command: list[str], path: Path) -> ctypes.CDLL:
+def _file_name(stem: str, library_file: Path) -> str:
+    """It has a checksum, since loading a library that was cut short kills the process."""
+    return f"{stem}-{zlib.crc32(library_file.read_bytes()):08x}.so"
+
+
+def _load_whole(folder: Path, stem: str) -> ctypes.CDLL | None:
+    for path in folder.glob(f"{stem}-*.so"):
+        with suppress(OSError):
+            if path.name == _file_name(stem, path):
+                return ctypes.CDLL(str(path))
+    return None
+
+
+def _build(command: list[str], cache_folder: Path, stem: str) -> ctypes.CDLL:
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        folder, is_kept = tempfile.TemporaryDirectory(dir=path.parent), True
+        cache_folder.mkdir(parents=True, exist_ok=True)
+        folder, is_kept = tempfile.TemporaryDirectory(dir=cache_folder), True
     except OSError:  # as in a container whose home is read-only
         folder, is_kept = tempfile.TemporaryDirectory(), False
     with folder as name:
-        built = Path(name, path.name)
+        built = Path(name, f"{stem}.so")
         _compile([*command, str(_SOURCES / "kernels.c"), "-o", str(built), "-lm"])
         try:
             with built.open("rb") as file:
                 os.fsync(file.fileno())
-            return ctypes.CDLL(str(built.replace(path) if is_kept else built))
+            if is_kept:
+                built = built.replace(cache_folder / _file_name(stem, built))
+            return ctypes.CDLL(str(built))
         except OSError as error:
             raise Unavailable(f"the native kernels cannot be loaded ({error})") from error
 

@@ -1,6 +1,6 @@
-"""Samples torch's distributions from given noise, and has a categorical one in fewer kernels."""
+"""What algorithms ask of a policy: a sample from given noise, its mode, and its probabilities."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -40,6 +40,72 @@ def epsilon_greedy(values: Tensor, epsilon: Any, action_mask: Tensor | None) -> 
     return Categorical((at_random + (1 - epsilon) * is_best).log())
 
 
+def mode(policy: D.Distribution) -> Tensor:
+    """The greedy action `[B, ...]`. That of a squashed policy is its base's mode, squashed."""
+    if isinstance(policy, D.Independent):
+        return mode(policy.base_dist)
+    if isinstance(policy, D.TransformedDistribution):
+        return _transformed(mode(policy.base_dist), policy)
+    return policy.mode
+
+
+def log_prob(policy: D.Distribution, action: Tensor) -> Tensor:
+    """`[B]`. Unlike torch's, it stays finite where tanh has rounded an action to its bound."""
+    squashed, dims = _inner(policy)
+    if not isinstance(squashed, D.TransformedDistribution):
+        return policy.log_prob(action)
+    limit = 1 - torch.finfo(action.dtype).eps
+    for transform in reversed(_steps(squashed.transforms)):
+        is_tanh = isinstance(transform, D.TanhTransform)
+        action = action.clamp(-limit, limit).atanh() if is_tanh else transform.inv(action)
+    rows = squashed.batch_shape[: len(squashed.batch_shape) - dims]
+    base = squashed.base_dist.log_prob(action)
+    return _per_row(base, rows) - _log_slope(action, squashed, rows)
+
+
+def entropy(policy: D.Distribution, draw: Callable[[D.Distribution], Tensor]) -> Tensor:
+    """`[B]`. A squashed policy has no formula for it, so one sample from `draw` estimates it."""
+    squashed, dims = _inner(policy)
+    if not isinstance(squashed, D.TransformedDistribution):
+        return policy.entropy()
+    rows = squashed.batch_shape[: len(squashed.batch_shape) - dims]
+    base = squashed.base_dist
+    return _per_row(base.entropy(), rows) + _log_slope(draw(base), squashed, rows)
+
+
+def _inner(policy: D.Distribution) -> tuple[D.Distribution, int]:
+    """The distribution within any `Independent`, and how many dimensions those have joined."""
+    dims = 0
+    while isinstance(policy, D.Independent):
+        policy, dims = policy.base_dist, dims + policy.reinterpreted_batch_ndims
+    return policy, dims
+
+
+def _steps(transforms: Sequence[D.Transform]) -> list[D.Transform]:
+    nested = [_steps(x.parts) if isinstance(x, D.ComposeTransform) else [x] for x in transforms]
+    return [step for steps in nested for step in steps]
+
+
+def _transformed(value: Tensor, policy: D.TransformedDistribution) -> Tensor:
+    for transform in policy.transforms:
+        value = transform(value)
+    return value
+
+
+def _log_slope(value: Tensor, policy: D.TransformedDistribution, rows: torch.Size) -> Tensor:
+    """`[*rows]`: the logarithm of how much the transforms stretch the base's `value`."""
+    total = value.new_zeros(rows)
+    for transform in _steps(policy.transforms):
+        result = transform(value)
+        total = total + _per_row(transform.log_abs_det_jacobian(value, result), rows)
+        value = result
+    return total
+
+
+def _per_row(values: Tensor, rows: torch.Size) -> Tensor:
+    return values.reshape(*rows, -1).sum(-1)
+
+
 def sample(distribution: D.Distribution, noise: Callable[[], Noise]) -> Tensor:
     """One sample `[B, ...]`. A continuous one is reparameterised: it carries gradients.
 
@@ -53,10 +119,7 @@ def sample(distribution: D.Distribution, noise: Callable[[], Noise]) -> Tensor:
     if isinstance(distribution, D.Independent):
         return sample(distribution.base_dist, noise)
     if isinstance(distribution, D.TransformedDistribution):
-        value = sample(distribution.base_dist, noise)
-        for transform in distribution.transforms:
-            value = transform(value)
-        return value
+        return _transformed(sample(distribution.base_dist, noise), distribution)
     if isinstance(distribution, D.Categorical):
         logits = distribution.logits.detach()
         return (logits + drawn("gumbel", logits)).argmax(-1)

@@ -1,5 +1,6 @@
 """Scales observations and rewards by statistics of all the data that all workers have seen."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -38,6 +39,11 @@ class Moments(nn.Module):
     def scale(self, values: Tensor) -> Tensor:
         scaled = values * (self.variance + _EPSILON).rsqrt().to(values.dtype)
         return scaled if self._clip is None else scaled.clamp(-self._clip, self._clip)
+
+    def is_clipped(self, values: Tensor) -> Tensor:
+        """For each of `values`, whether `scale` cuts it short."""
+        limit = math.inf if self._clip is None else self._clip
+        return values.abs() > limit * (self.variance + _EPSILON).sqrt()
 
     def standardize(self, values: Tensor) -> Tensor:
         return self.scale(values - self.mean.to(values.dtype))
@@ -97,6 +103,7 @@ class Normalizers(nn.Module):
         gamma: float | None = None,
         observation_clip: float | None = _CLIP,
         pooled_keys: Sequence[str] = (),
+        reward_clip: float | None = _CLIP,
     ) -> None:
         super().__init__()
         self._gamma, self._pooled = gamma, []
@@ -119,9 +126,13 @@ class Normalizers(nn.Module):
         self._by_path = floats
         self._build = None if observation_space is None else partial(build_nest, observation_space)
         self.observations = nn.ModuleList(floats.values())
-        self.returns = None if gamma is None else Moments(())
+        self.returns = None if gamma is None else Moments((), reward_clip)
         self.open_returns: Tensor | float = 0.0
         self._seen: list[tuple[Any, Tensor, Tensor]] = []
+
+    def statistics_of(self, path: tuple[Any, ...]) -> Moments | None:
+        """Those of a part of the observation; None if it is not normalized."""
+        return self._by_path.get(path)
 
     def observation(self, observation: Any) -> Any:
         """A nest of `[..., *shape]`, normalized."""
@@ -150,8 +161,10 @@ class Normalizers(nn.Module):
         if self._by_path or self._gamma is not None:
             self._seen.append((observation, result.reward, result.is_first))
 
-    def update(self, blocks: Sequence[slice], sum_parts: Sum) -> None:
-        """`blocks` are the rows of each."""
+    def update(
+        self, blocks: Sequence[slice], sum_parts: Sum, report: Callable[[str, Tensor], None]
+    ) -> None:
+        """`blocks` are the rows of each. `report` is told which of the rewards are clipped."""
         if not self._seen:
             return
         observations, rewards, are_first = zip(*self._seen, strict=True)
@@ -167,6 +180,8 @@ class Normalizers(nn.Module):
             columns.append(self._discounted(torch.stack(rewards).double(), are_first))
         samples = [[x[:, rows].flatten(0, 1) for x in columns] for rows in blocks]
         update_moments(moments, sum_parts, *samples)
+        if self.returns is not None:
+            report("reward_clip_fraction", self.returns.is_clipped(torch.stack(rewards)))
 
     def _discounted(self, rewards: Tensor, are_first: Sequence[Tensor]) -> Tensor:
         """The open episodes' returns after each of `rewards`, `[T, B]`, written over those."""

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from alf_ddp.errors import InputError, check_integer
+from alf_ddp.nesting import tensors_in
 from alf_ddp.recording import recordable
 
 _MOST_UNITS = 20_000
@@ -56,3 +57,37 @@ def initial_state_of(network: nn.Module | None, batch_size: int) -> Any:
     """A network without the method `initial_state` has none."""
     method = getattr(network, "initial_state", None)
     return () if method is None else method(batch_size)
+
+
+def require_no_state(owner: object, returned: Any) -> None:
+    """Refuses the state that `owner` has returned without an initial one: it would be dropped."""
+    if returned is not None and (type(returned) is not tuple or returned) and tensors_in(returned):
+        raise InputError(
+            f"{type(owner).__name__} returns a recurrent state, but has no initial one, so it "
+            "would never get that state back. Define initial_state(self, batch_size), and return "
+            "the state of an episode's start, with a row for each of batch_size."
+        )
+
+
+def check_state(owner: object, given: Any, returned: Any, rows: int) -> None:
+    """Refuses a recurrent state that cannot be stored for each environment, and restarted.
+
+    Args:
+        given: the `initial_state` of `owner` for that many `rows`.
+        returned: the state that it has made of that.
+    """
+    before, after = ([list(x.shape) for x in tensors_in(state)] for state in (given, returned))
+    name = type(owner).__name__
+    if any(shape[:1] != [rows] for shape in before):
+        raise InputError(
+            f"{name}.initial_state({rows}) has tensors of the shapes {before}. Each must have the "
+            "batch as its first dimension. For nn.LSTM or nn.GRU, which have the layers first, "
+            "transpose the state on its way in and out."
+        )
+    if not before:
+        require_no_state(owner, returned)
+    if before != after:
+        raise InputError(
+            f"{name} returns a state with tensors of the shapes {after}, and its initial_state has "
+            f"{before}. Return the new state in the same form as the initial one."
+        )

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -11,8 +12,9 @@ from torch.distributions import Distribution
 
 from alf_ddp.environments.nests import MaskedSpace, example_batch, own_space
 from alf_ddp.errors import InputError, check_constructor
+from alf_ddp.nesting import tensors_in
 from alf_ddp.networks.masks import MaskedNetwork
-from alf_ddp.networks.recurrent import initial_state_of
+from alf_ddp.networks.recurrent import check_state, initial_state_of
 from alf_ddp.randomness import global_generators_kept
 
 Role = Literal["encoder", "actor", "value", "q", "critic"]
@@ -37,13 +39,19 @@ def make_network(
 def _check_output(setting: str, role: Role, network: nn.Module, spaces: tuple[Any, ...]) -> None:
     try:
         with torch.no_grad(), global_generators_kept():
-            inputs = tuple(example_batch(space, _ROWS) for space in spaces)
-            state = initial_state_of(network, _ROWS)
-            result = copy.deepcopy(network).eval()(inputs if role == "critic" else inputs[0], state)
+            both = tuple(example_batch(space, _ROWS) for space in spaces)
+            inputs, state = both if role == "critic" else both[0], initial_state_of(network, _ROWS)
+            check_state(network, given=state, returned=state, rows=_ROWS)
+            trial = copy.deepcopy(network).eval()
+            result = trial(inputs, state)
+            _refuse_hidden_memory(trial, inputs, state)
+    except InputError:
+        raise
     except Exception:
         return  # it may need real data, its device or its dtype; training will tell
     if not (isinstance(result, tuple) and len(result) == 2):
         raise InputError(f"The network of {setting} must return a pair: (output, state).")
+    check_state(network, given=state, returned=result[1], rows=_ROWS)
     output = result[0]
     shape = list(getattr(output, "batch_shape", getattr(output, "shape", ())))
     kind, wanted = (Distribution if role == "actor" else Tensor), [_ROWS]
@@ -55,3 +63,35 @@ def _check_output(setting: str, role: Role, network: nn.Module, spaces: tuple[An
             f"For {_ROWS} rows, the network of {setting} outputs a {type(output).__name__} of "
             f"shape {shape}. It must output a {kind.__name__} of shape {wanted}.{hint}"
         )
+
+
+def _refuse_hidden_memory(network: nn.Module, inputs: Any, state: Any) -> None:
+    """Refuses a network that keeps its recurrent state in an attribute. It has been called once.
+
+    Such a state would be mixed up between acting and learning, and never restart with an episode.
+    An attribute that only shows the latest call's values is the same after each of these calls.
+    """
+
+    def rows_kept() -> dict[str, list[Tensor]]:
+        attributes = {
+            f"{type(module).__name__}.{name}": tensors_in(value)
+            for module in network.modules()
+            for name, value in vars(module).items()
+            if isinstance(value, Tensor | tuple)
+        }
+        return {k: [x.clone() for x in v if _ROWS in x.shape[:2]] for k, v in attributes.items()}
+
+    def after_a_call() -> dict[str, list[Tensor]]:
+        with global_generators_kept():  # so that both calls draw the same
+            network(inputs, state)
+        return rows_kept()
+
+    if any(rows_kept().values()):
+        first, second = after_a_call(), after_a_call()
+        for name, tensors in first.items():
+            if not all(map(partial(torch.allclose, rtol=0, equal_nan=True), tensors, second[name])):
+                raise InputError(
+                    f"{name} carries values from one call to the next. A recurrent network must "
+                    "take its state as the argument `state`, return the new one, and define "
+                    "initial_state(self, batch_size)."
+                )

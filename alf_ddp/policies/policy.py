@@ -4,22 +4,26 @@ import logging
 import math
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import gymnasium
 import numpy as np
 import torch
 from gymnasium import Space
-from gymnasium.spaces import Box, MultiBinary
+from gymnasium.spaces import Box
 from torch import Tensor
 
 from alf_ddp.algorithms import Algorithm
 from alf_ddp.algorithms.base import context, defines, initial_state
 from alf_ddp.data.rollout import restarted
 from alf_ddp.environments import EnvironmentRecipe, boundary, masks
-from alf_ddp.environments.nests import build_nest, leaves, own_space
-from alf_ddp.environments.wrapper_state import USE_OURS, State, has_running_statistics
+from alf_ddp.environments.memory import USE_OURS, State, has_running_statistics
+from alf_ddp.environments.nests import build_nest, own_space
+from alf_ddp.environments.recipe import is_native_atari, open_gymnasium_slots
+from alf_ddp.environments.space_changes import require_spaces_of_training
 from alf_ddp.errors import (
     MOST_EPISODES,
     InputError,
@@ -34,13 +38,17 @@ from alf_ddp.policies.scores import Scores
 from alf_ddp.policies.stored_run import StoredRun
 from alf_ddp.randomness import SlotNoise
 from alf_ddp.torch_internals import tree_leaves, tree_map_only
-from alf_ddp.training.evaluation import play_episodes
+from alf_ddp.training.evaluation import evaluation_seed, play_episodes
 from alf_ddp.training.video import record_episode
 
 _log = logging.getLogger(__name__)
 
 # Parameters. Below this, threads gain nothing, and beside a busy run they wait for each other.
 _WORTH_THREADS = 1_000_000
+
+
+class _NotMade(InputError):
+    """The environment cannot be made here. A policy can still act without one."""
 
 
 def load_policy(
@@ -84,6 +92,10 @@ class Policy:
         self.algorithm = run.algorithm(spaces, algorithm_ctor)
         self._acting = Acting(self.algorithm, *spaces)
         self._calls = 0
+        self._has_checked_spaces = False
+        if environment is not None:  # `act` must not give actions for other bounds either
+            with suppress(_NotMade):
+                self._check_spaces(environment)
 
     def act(
         self, observation: Any, state: Any = None, greedy: bool = True, action_mask: Any = None
@@ -139,6 +151,10 @@ class Policy:
                 is_first = torch.tensor(np.array(starts, bool)).reshape(-1).expand(size)
                 state = restarted(state, initial_state(self.algorithm, size), is_first)
             action, state = self._acting(batch, mask, state, is_first, greedy)
+        if not action.isfinite().all():
+            raise TrainingError(
+                "The policy chose an action that is not finite. Check its networks."
+            )
         actions = action.numpy().astype(self.action_space.dtype)
         if isinstance(self.action_space, Box):  # float32 may round past a float64 bound
             actions = actions.clip(self.action_space.low, self.action_space.high)
@@ -156,8 +172,30 @@ class Policy:
         check_integer("num_episodes", num_episodes, 1, MOST_EPISODES)
         with self._playing(greedy, seed) as setting:
             episodes = play_episodes(self.algorithm, *setting, num_episodes, greedy)
-        _, returns, lengths, infos = map(list, zip(*episodes, strict=True))
-        return Scores(returns, lengths, infos)
+        return Scores(
+            returns=[episode.episode_return for episode in episodes],
+            lengths=[episode.length for episode in episodes],
+            infos=[episode.info for episode in episodes],
+        )
+
+    def make_environment(self, **env_kwargs: Any) -> gymnasium.Env[Any, Any]:
+        """One environment as `evaluate` has it, whose observations are right for `act`.
+
+        Its wrappers have the statistics of the training, as `NormalizeObservation` needs them.
+
+        Args:
+            env_kwargs: added to those of the run, such as `render_mode="human"`.
+        """
+        with self._playing(greedy=False, seed=None) as (recipe, wrapper_state, seed):
+            if recipe.batched or is_native_atari(recipe):
+                raise InputError(
+                    "make_environment gives one gymnasium.Env, and this run has a vector "
+                    "environment. Use evaluate or record."
+                )
+            env_kwargs = {**recipe.env_kwargs, **env_kwargs}
+            recipe = replace(recipe, env_kwargs=env_kwargs, action_mask=False)
+            slots = open_gymnasium_slots(recipe, evaluation_seed(seed), wrapper_state, range(1))
+            return slots.first_environment()
 
     def record(
         self, path: str | os.PathLike[str], greedy: bool = True, seed: int | None = None
@@ -201,17 +239,7 @@ class Policy:
         if seed is not None:
             check_integer("seed", seed, 0)
         recipe = self._recipe or self._run.recipe()
-        if recipe.action_mask != bool(self._acting.layout):
-            raise InputError(
-                f"The policy was trained with {masks.SETTING} = {not recipe.action_mask}. Give "
-                "the environment the same."
-            )
-        for trained, given in zip(self._spaces, self._run.spaces_of(recipe), strict=True):
-            if _layout(trained) != _layout(given):
-                raise InputError(
-                    f"The policy was trained on {trained}, but the environment has {given}. "
-                    "Use the environment and wrappers of the training."
-                )
+        self._check_spaces(recipe)
         threads = torch.get_num_threads()
         if sum(parameter.numel() for parameter in self.algorithm.parameters()) < _WORTH_THREADS:
             torch.set_num_threads(1)
@@ -224,6 +252,21 @@ class Policy:
             raise TrainingError(f"Playing an episode failed: {describe(error)}") from error
         finally:
             torch.set_num_threads(threads)
+
+    def _check_spaces(self, recipe: EnvironmentRecipe) -> None:
+        if self._has_checked_spaces:
+            return
+        if recipe.action_mask != bool(self._acting.layout):
+            raise InputError(
+                f"The policy was trained with {masks.SETTING} = {not recipe.action_mask}. Give "
+                "the environment the same."
+            )
+        try:
+            given = self._run.spaces_of(recipe)
+        except InputError as error:
+            raise _NotMade(str(error)) from error
+        require_spaces_of_training(self._spaces, given)
+        self._has_checked_spaces = True
 
     def _as_masks(self, observation: Any, given: Any, batch: tuple[int, ...]) -> Tensor | None:
         """`[B, actions]`, or None for a policy that takes none."""
@@ -271,11 +314,3 @@ class Policy:
                 "or a batch of them."
             ) from error
         return batch, None in sizes
-
-
-def _layout(space: Space[Any]) -> list[Any]:
-    """What a network depends on: a box's bounds, and the width of its floats, may differ."""
-    return [
-        (path, (leaf.shape, leaf.dtype.kind) if isinstance(leaf, Box | MultiBinary) else leaf)
-        for path, leaf in leaves(space)
-    ]

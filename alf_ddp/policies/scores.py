@@ -4,6 +4,8 @@ import math
 import statistics
 from dataclasses import dataclass
 
+from alf_ddp.environments.slots import mean_infos
+
 
 @dataclass(frozen=True)
 class Scores:
@@ -42,7 +44,6 @@ class Scores:
             f"Episodes: {count:,}, with returns from {min(self.returns):,.2f} to "
             f"{max(self.returns):,.2f} and a mean length of {statistics.fmean(self.lengths):,.1f}",
         ]
-        for key in sorted({key for info in self.infos for key in info}):
-            mean = statistics.fmean(info[key] for info in self.infos if key in info)
+        for key, mean in mean_infos(self.infos).items():
             lines.append(f"Mean {key}: {mean:,.4g}")
         return "\n".join(lines)

@@ -1,5 +1,6 @@
 """Rebuilds a run's algorithm and environment from its folder."""
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
@@ -9,6 +10,7 @@ import gin
 
 from alf_ddp import run_folder
 from alf_ddp.algorithms import Algorithm
+from alf_ddp.algorithms.base import track_attributes
 from alf_ddp.environments import EnvironmentRecipe
 from alf_ddp.environments.batched import open_environment
 from alf_ddp.environments.environment import closing_environment
@@ -41,6 +43,9 @@ class StoredRun:
         self._tables, self._reader = GinTables(), GinReader()
         with self._tables.in_force():
             self._left_open = self._reader.read_stored(folder / run_folder.CONFIG)
+            # Taken out, since gin would make it with each TrainerConfig, and may not be able to.
+            trainer = gin.config._CONFIG.get(("", f"{gin_names.MODULE}.TrainerConfig"), {})
+            self._eval_environment = trainer.pop("eval_environment", None)
 
     @contextmanager
     def bindings(self) -> Iterator[None]:
@@ -49,6 +54,7 @@ class StoredRun:
             yield
 
     def recipe(self) -> EnvironmentRecipe:
+        """That of the run's evaluations."""
         if _ENVIRONMENT in self._left_open:
             raise InputError(
                 f"{self.name} was trained from Python, on an environment that its config.gin "
@@ -56,7 +62,8 @@ class StoredRun:
                 "to alf_ddp.load_policy."
             )
         with self.bindings(), self._blaming_config():
-            recipe: EnvironmentRecipe = gin_names.create_environment()
+            given = copy.deepcopy(self._eval_environment)  # which is how gin calls a reference
+            recipe: EnvironmentRecipe = given or gin_names.create_environment()
         return recipe
 
     def wrappers_with_memory(self) -> list[str]:
@@ -104,6 +111,7 @@ class StoredRun:
                 f"The weights in {self.name} do not fit the algorithm that {source} makes: they "
                 f"differ in {misfits}. Use the settings and code of the training."
             )
+        track_attributes(algorithm).load_state_dict(self._model.attributes)
         algorithm.progress = 1.0
         return algorithm.eval()
 

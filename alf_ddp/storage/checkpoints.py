@@ -8,22 +8,26 @@ import logging
 import shutil
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from alf_ddp import run_folder
-from alf_ddp.algorithms import Algorithm
+from alf_ddp.attributes.tracker import warn_of_lost
 from alf_ddp.distributed.blocks import owned
 from alf_ddp.distributed.checkpoints import Checkpoint, CheckpointFolder
 from alf_ddp.distributed.collectives import rank, world_size
 from alf_ddp.distributed.nested_state import read_tensors
 from alf_ddp.engine.engine import Engine
 from alf_ddp.environments.nests import leaves
+from alf_ddp.environments.slot import without_reward_statistics
 from alf_ddp.environments.slots import MethodCall
 from alf_ddp.errors import InputError
 from alf_ddp.nesting import tensors_in
 from alf_ddp.randomness import get_global_generators, seed_global_generators, set_global_generators
-from alf_ddp.storage.model_file import activations, load_weights
+from alf_ddp.storage.folder import Description, read_description
+from alf_ddp.storage.kept_models import model_in_checkpoint
+from alf_ddp.storage.model_file import StoredModel, activations, read_model, spaces_as_json
 
 _log = logging.getLogger(__name__)
 
@@ -31,7 +35,10 @@ _log = logging.getLogger(__name__)
 def save_checkpoint(
     folder: Path,
     engine: Engine,
+    *,
     keep: int,
+    description: Description,
+    initial: dict[str, int],
     schedule_steps: int | None,
     reporter: dict[str, Any],
     callbacks: Callable[[], dict[str, Any]],
@@ -40,12 +47,14 @@ def save_checkpoint(
     """Every worker calls this, with its reporter's state. Only rank 0's `callbacks` are asked.
 
     Args:
+        initial: the `initial_checksums` of the engine's algorithm.
         stop: what has ended the run before its limit, if anything has.
     """
     start, algorithm, environment = time.monotonic(), engine.algorithm, engine.environment
 
     def own_parts() -> dict[str, Any]:
         parts = {}
+        attributes, of_environment = engine.attributes.state_dict(), environment.workers_state()
         if rank() == 0:
             parts["shared"] = {
                 "model": algorithm.state_dict(),
@@ -63,6 +72,12 @@ def save_checkpoint(
                 "stop": stop,
                 "environment_calls": list(map(tuple, environment.calls)),
                 "pace": engine.growth.state_dict(),
+                "settings": description.settings,
+                "hidden_settings": description.hidden_settings,
+                "spaces": spaces_as_json((environment.observation_space, environment.action_space)),
+                "initial": initial,
+                "attributes": attributes,
+                "environment": of_environment,
             }
         if (optimizers := engine.optimizers.state_dict()) is not None:
             parts[f"optimizer-{rank()}"] = optimizers
@@ -70,6 +85,8 @@ def save_checkpoint(
             "slots": dict(zip(environment.slots, engine.slot_states(), strict=True)),
             "generators": get_global_generators(environment.device),
         }
+        if rank() != 0:
+            parts[f"slots-{rank()}"] |= {"attributes": attributes, "environment": of_environment}
         return parts
 
     iteration = reporter["iteration"]
@@ -81,15 +98,23 @@ def save_checkpoint(
 
 
 class SavedRun:
-    """Restores a worker in three steps: `load_model`, `load_engine` and `load_generators`.
+    """Restores a worker in three steps: its `model`, then `load_engine` and `load_generators`.
 
     Attributes:
+        description: the run's, as of this checkpoint.
         has_slots: after `load_engine`, whether the slots' states still fitted.
     """
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, folder: Path) -> None:
         self._checkpoint = checkpoint
         self._shared = checkpoint.read("shared")
+        self.path, self._folder = checkpoint.path, folder
+        self.description: Description | None = None
+        if "settings" in self._shared:
+            settings, hidden = self._shared["settings"], self._shared["hidden_settings"]
+            self.description = Description(seed=0, settings=settings, hidden_settings=hidden)
+        elif (folder / run_folder.DESCRIPTION).exists():
+            self.description = read_description(folder)
         self.has_slots = False
         self.was_exact = bool(self._shared.get("blocks"))
         self.was_native: list[str] = list(self._shared.get("native", ()))
@@ -100,18 +125,25 @@ class SavedRun:
         self.callbacks_state: dict[str, Any] = read_tensors(self._shared.get("callbacks", {}))
         self.stop: dict[str, Any] | None = self._shared.get("stop")
 
-    def load_model(self, algorithm: Algorithm) -> None:
-        if misfits := load_weights(algorithm, read_tensors(self._shared["model"])):
-            raise InputError(
-                f"The weights in {self._checkpoint.path} do not fit the algorithm: they differ in "
-                f"{misfits}. Go back to the earlier networks and normalizers, or choose another "
-                "--root_dir."
-            )
-        algorithm.num_updates = self._shared["num_updates"]
+    def model(self) -> StoredModel:
+        spaces = None
+        if "spaces" not in self._shared:
+            with suppress(InputError):  # the run makes a damaged model file again
+                spaces = read_model(self._folder).spaces
+        return model_in_checkpoint(self._shared, spaces)
 
-    def load_engine(self, engine: Engine) -> None:
+    def load_engine(self, engine: Engine, keeps_replay: bool, keeps_reward_scale: bool) -> None:
         """With each open episode brought back, where that can be done."""
         shared, read, environment = self._shared, self._checkpoint.read, engine.environment
+        engine.algorithm.num_updates = shared["num_updates"]
+        # Each worker gets its own attributes back; on another number of workers, rank 0's.
+        is_own = shared["workers"] == world_size()
+        own = read(f"slots-{rank()}") if is_own and rank() != 0 else shared
+        engine.attributes.load_state_dict(own.get("attributes", {}), device=environment.device)
+        if rank() == 0:
+            warn_of_lost(engine.attributes.lost, remedy="get_extra_state and set_extra_state")
+        has_same_slots = is_own and shared["slot_layout"]["slots"] == environment.total_slots
+        environment.set_workers_state(own.get("environment", {}), is_own=has_same_slots)
         environment.steps, environment.env_steps = shared["steps"], shared["env_steps"]
         calls = read_tensors(shared.get("environment_calls", []))
         environment.calls = [MethodCall(*call) for call in calls]
@@ -126,7 +158,14 @@ class SavedRun:
                 "The environments or the sequences have changed, so episodes start anew and any "
                 "replay starts empty."
             )
-        engine.resume([found[slot] for slot in mine] if self.has_slots else [])
+        slots = [found[slot] for slot in mine] if self.has_slots else []
+        for slot in slots:
+            if not keeps_replay:
+                slot.pop("replay", None)
+            if not keeps_reward_scale:
+                slot["open_return"] = 0.0
+                without_reward_statistics(slot["rollout"]["environment"])
+        engine.resume(slots)
         parts = [part for part in self._checkpoint.parts if part.startswith("optimizer-")]
         engine.optimizers.load_state_dict(list(map(read, parts)))
         engine.growth.load_state_dict(shared.get("pace"))

@@ -1,7 +1,9 @@
 """Reads any model that a run has kept: the latest, the best, or that of a checkpoint."""
 
 import numbers
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
@@ -9,7 +11,7 @@ from alf_ddp import run_folder
 from alf_ddp.distributed.checkpoints import CheckpointFolder
 from alf_ddp.distributed.nested_state import read_tensors
 from alf_ddp.errors import InputError, printable, suggest
-from alf_ddp.storage.model_file import StoredModel, read_model, reading
+from alf_ddp.storage.model_file import Spaces, StoredModel, read_model, reading, spaces_from_json
 
 _FILES = {"latest": run_folder.MODEL, "best": run_folder.BEST_MODEL}
 
@@ -36,5 +38,18 @@ def read_kept_model(folder: Path, choice: str | int) -> StoredModel:
         if latest.wrapper_state:  # asked first, since this part may hold all of replay
             slot = checkpoints.read_alone(path, "slots-0")["slots"][0]
             wrappers = slot["rollout"]["environment"].get("for_evaluation", {})
-        weights = {k: v for k, v in read_tensors(shared["model"]).items() if isinstance(v, Tensor)}
-    return StoredModel(weights, latest.spaces, shared.get("activations"), wrappers)
+        model = model_in_checkpoint(shared, latest.spaces)
+    weights = {name: x for name, x in model.weights.items() if isinstance(x, Tensor)}
+    return model._replace(weights=weights, wrapper_state=wrappers)
+
+
+def model_in_checkpoint(shared: Mapping[str, Any], spaces: Spaces | None) -> StoredModel:
+    """From its part `shared`. The given `spaces` serve for a checkpoint that does not hold any."""
+    return StoredModel(
+        weights=read_tensors(shared["model"]),
+        spaces=spaces_from_json(shared.get("spaces")) or spaces,
+        activations=shared.get("activations"),
+        wrapper_state={},
+        initial=shared.get("initial"),
+        attributes=shared.get("attributes", {}),
+    )

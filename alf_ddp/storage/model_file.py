@@ -3,7 +3,8 @@
 import json
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,8 +16,8 @@ from torch import Tensor, nn
 
 from alf_ddp import run_folder
 from alf_ddp.distributed.files import write_atomically
+from alf_ddp.environments.memory import State
 from alf_ddp.environments.nests import MaskedSpace
-from alf_ddp.environments.wrapper_state import State
 from alf_ddp.errors import InputError, printable, suggest, what_is_wrong
 
 Spaces = tuple[Space[Any], Space[Any]]  # of observations and of actions
@@ -26,33 +27,81 @@ class _UnusualSpace(Exception):
     pass
 
 
-def save_model(
-    path: Path, module: nn.Module, both: Spaces, wrappers: State | None = None, **facts: float
-) -> None:
+class StoredModel(NamedTuple):
+    """A field is None where the file does not have it.
+
+    Attributes:
+        wrapper_state: what evaluation takes over from the training's wrappers.
+        initial: the `initial_checksums` of the module as it was built.
+        attributes: the plain attributes that have changed since, from a `ModuleTracker`.
+    """
+
+    weights: dict[str, Any]
+    spaces: Spaces | None
+    activations: dict[str, str] | None
+    wrapper_state: State
+    initial: dict[str, int] | None
+    attributes: dict[str, Any]
+
+
+def save_model(path: Path, model: StoredModel, **facts: float) -> None:
     """`facts` go into the metadata."""
     # Copied, because safetensors refuses tensors that share memory, as tied weights do.
     tensors = {
         name: value.detach().cpu().clone(memory_format=torch.contiguous_format)
-        for name, value in module.state_dict().items()
+        for name, value in model.weights.items()
         if isinstance(value, Tensor)
     }
     metadata = {"format_version": str(run_folder.FORMAT_VERSION), "crc32": _checksum(tensors)}
-    metadata["activations"] = json.dumps(activations(module))
     metadata |= {name: json.dumps(value) for name, value in facts.items()}
-    if wrappers:
-        metadata["wrappers"] = json.dumps(wrappers, default=_array_to_json)
-    with suppress(_UnusualSpace):  # whoever loads the model then asks the environment
-        metadata["spaces"] = json.dumps([_to_json(space) for space in both])
+    metadata |= {"activations": json.dumps(model.activations), "initial": json.dumps(model.initial)}
+    for name, state in (("wrappers", model.wrapper_state), ("attributes", model.attributes)):
+        if state:
+            metadata[name] = json.dumps(state, default=_array_to_json)
+    if model.spaces and (text := spaces_as_json(model.spaces)):
+        metadata["spaces"] = text
     write_atomically(path, safetensors.torch.save(tensors, metadata))
 
 
-class StoredModel(NamedTuple):
-    """Spaces and activations are None where the file does not have them."""
+def spaces_as_json(both: Spaces) -> str | None:
+    """None for unusual spaces. Whoever loads the model then asks the environment."""
+    try:
+        return json.dumps([_to_json(space) for space in both])
+    except _UnusualSpace:
+        return None
 
-    weights: dict[str, Tensor]
-    spaces: Spaces | None
-    activations: dict[str, str] | None
-    wrapper_state: State
+
+def spaces_from_json(text: str | None) -> Spaces | None:
+    if text is None:
+        return None
+    observations, actions = json.loads(text)
+    return _from_json(observations), _from_json(actions)
+
+
+def initial_checksums(module: nn.Module) -> dict[str, int]:
+    """Of a new module's tensors, by which a later run can tell which it gives other first values.
+
+    Those of torch's own layers, which are random or zero, and the normalizers' are left out.
+    """
+    containers = nn.Module, nn.Sequential, nn.ModuleList, nn.ParameterList, nn.ParameterDict
+    found, saved = {}, module.state_dict()
+    for prefix, part in module.named_modules():
+        bases = set(type(part).__mro__) - set(containers)
+        is_layer = any(base.__module__.startswith("torch.nn") for base in bases)
+        tensors = (
+            *part.named_parameters(prefix, recurse=False),
+            *part.named_buffers(prefix, recurse=False),
+        )
+        for name, tensor in () if is_layer or prefix.startswith("normalizers") else tensors:
+            if name in saved:
+                found[name] = tensor_checksum(tensor)
+    return found
+
+
+def tensor_checksum(tensor: Tensor) -> int:
+    """The same in either `dtype`, and without the last bits, which may differ between machines."""
+    bits = tensor.detach().to_dense().cpu().float().contiguous().view(-1).view(torch.int32)
+    return zlib.crc32(((bits + 32) >> 6).numpy().data)
 
 
 def activations(module: nn.Module) -> dict[str, str]:
@@ -72,15 +121,20 @@ def load_model(path: Path) -> StoredModel:
         tensors = safetensors.torch.load(content)
         header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
         metadata = header.get("__metadata__", {})
-        both = json.loads(metadata.get("spaces", "null"))
-        both = both and (_from_json(both[0]), _from_json(both[1]))
-        kinds = json.loads(metadata.get("activations", "null"))
-        wrappers = json.loads(metadata.get("wrappers", "{}"), object_hook=_array_from_json)
+        with_arrays = partial(json.loads, object_hook=_array_from_json)
+        model = StoredModel(
+            weights=tensors,
+            spaces=spaces_from_json(metadata.get("spaces")),
+            activations=json.loads(metadata.get("activations", "null")),
+            wrapper_state=with_arrays(metadata.get("wrappers", "{}")),
+            initial=json.loads(metadata.get("initial", "null")),
+            attributes=with_arrays(metadata.get("attributes", "{}")),
+        )
     except Exception as error:
         raise ValueError("it is cut short, or of another kind") from error
     if metadata.get("crc32") not in (None, _checksum(tensors)):
         raise ValueError("its checksum is wrong")
-    return StoredModel(tensors, both, kinds, wrappers)
+    return model
 
 
 def _checksum(tensors: Mapping[str, Tensor]) -> str:
@@ -196,13 +250,3 @@ def load_weights(
             if not misfits:
                 raise
     return printable(", ".join(misfits[:3]))
-
-
-def take_weights(module: nn.Module, folder: Path) -> None:
-    """For `--init_from`."""
-    model = read_model(folder)
-    if misfits := load_weights(module, model.weights, model.activations):
-        raise InputError(
-            f"The weights in {printable(str(folder))} do not fit this run's algorithm: they differ "
-            f"in {misfits}. Use the same networks and normalizers, or leave out --init_from."
-        )

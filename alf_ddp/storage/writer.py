@@ -9,14 +9,12 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from torch import nn
-
 from alf_ddp import run_folder
 from alf_ddp.distributed.files import sync
-from alf_ddp.environments.environment import Environment
+from alf_ddp.engine.engine import Engine
 from alf_ddp.environments.slots import Episode
 from alf_ddp.storage.folder import amend_start
-from alf_ddp.storage.model_file import save_model
+from alf_ddp.storage.model_file import StoredModel, activations, save_model
 
 _log = logging.getLogger(__name__)
 
@@ -35,23 +33,25 @@ _OTHER_TAGS = {"steps_per_second": "time/throughput", "seconds": "time/seconds"}
 
 
 class RunWriter:
-    """Starts the files anew, or cuts them back to `lengths`, which `sync` once gave."""
+    """Starts the files anew, or cuts them back to `lengths`, which `sync` once gave.
+
+    Args:
+        initial: the `initial_checksums` of the engine's algorithm.
+    """
 
     def __init__(
         self,
         folder: Path,
-        module: nn.Module,
-        environment: Environment,
-        histograms: bool,
+        engine: Engine,
+        initial: dict[str, int],
         lengths: Mapping[str, Any] | None = None,
     ) -> None:
         # Imported here, since the launcher and the other workers have no use for it.
         from torch.utils.tensorboard import SummaryWriter
 
         self._folder = folder
-        self._module = module
-        self._environment = environment
-        self._histograms = histograms
+        self._engine, self._initial = engine, initial
+        self._left_out: set[str] = set()  # of the model file
         lines, sizes = (lengths["lines"], lengths["events"]) if lengths else ({}, {})
         self._last_lines = dict(lengths.get("last_lines", {})) if lengths else {}
         self._lines = {
@@ -93,8 +93,8 @@ class RunWriter:
                 self._board.add_scalar(f"Metrics_vs_EnvironmentSteps/{tag}", value, steps)
             else:
                 self._board.add_scalar(_OTHER_TAGS.get(name, name), value, iteration)
-        if self._histograms:
-            for name, parameter in self._module.named_parameters():
+        if self._engine.plan.summarize_grads_and_vars:
+            for name, parameter in self._engine.algorithm.named_parameters():
                 for kind, tensor in (("vars", parameter), ("grads", parameter.grad)):
                     if tensor is not None and tensor.numel() and tensor.isfinite().all():
                         self._board.add_histogram(f"summarize_{kind}/{name}", tensor, iteration)
@@ -107,9 +107,24 @@ class RunWriter:
         amend_start(self._folder, execution=execution)
 
     def save_model(self, name: str = run_folder.MODEL, **facts: float) -> None:
-        environment = self._environment
-        spaces = environment.observation_space, environment.action_space
-        save_model(self._folder / name, self._module, spaces, environment.wrapper_state(), **facts)
+        algorithm, environment = self._engine.algorithm, self._engine.environment
+        attributes, too_large = self._engine.attributes.for_model_file()
+        for attribute in sorted(set(too_large) - self._left_out):
+            self._left_out.add(attribute)
+            _log.warning(
+                "The model file leaves out the algorithm's %s, which is over 4 MB. Checkpoints "
+                "hold it. If the policy reads it, make it a buffer.",
+                attribute,
+            )
+        model = StoredModel(
+            weights=algorithm.state_dict(),
+            spaces=(environment.observation_space, environment.action_space),
+            activations=activations(algorithm),
+            wrapper_state=environment.wrapper_state(),
+            initial=self._initial,
+            attributes=attributes,
+        )
+        save_model(self._folder / name, model, **facts)
 
     def close(self) -> None:
         self._board.close()

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from gymnasium import Space
+from torch import nn
 
 from alf_ddp import algorithms
 from alf_ddp.algorithms.base import Algorithm
@@ -47,13 +48,17 @@ def build_algorithm(
             "it must make an alf_ddp.Algorithm."
         )
     _check_action_space(type(algorithm), action_space)
+    for module in algorithm.modules():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+            module.sparse = False  # the same gradient, in the form that DDP and Adam take
     algorithm.to(getattr(torch, config.dtype))
     algorithm.normalizers = Normalizers(  # after the cast: their statistics stay float64
-        observation_space if config.normalize_observations else None,
-        algorithm.gamma if config.normalize_rewards else None,
-        config.normalized_observation_clip,
+        observation_space=observation_space if config.normalize_observations else None,
+        gamma=algorithm.gamma if config.normalize_rewards else None,
+        observation_clip=config.normalized_observation_clip,
+        reward_clip=config.normalized_reward_clip,
         # Hindsight turns achieved goals into desired ones, which by themselves may never vary.
-        (ACHIEVED, DESIRED) if config.her_proportion else (),
+        pooled_keys=(ACHIEVED, DESIRED) if config.her_proportion else (),
     )
     return algorithm, reading
 
@@ -61,6 +66,20 @@ def build_algorithm(
 def make_plan(config: TrainerConfig, algorithm: Algorithm, slots: int) -> Plan:
     given = {x.name: getattr(config, x.name) for x in fields(Plan) if hasattr(config, x.name)}
     return complete(Plan(**{k: v for k, v in given.items() if v is not None}), algorithm, slots)
+
+
+def rate_left_at_zero(algorithm: Algorithm, progress: float) -> str | None:
+    """Names a rate that its schedule has brought to 0 by `progress`, which ends the learning."""
+    schedules = {
+        f"the learning rate{group.name and f' of the {group.name}'}": group.settings.lr
+        for group in algorithm.parameter_groups()
+    }
+    loss = getattr(algorithm, "loss", None)
+    schedules["importance_ratio_clipping"] = getattr(loss, "importance_ratio_clipping", 1)
+    for name, schedule in schedules.items() if progress else ():  # a warm-up may start from 0
+        if callable(schedule) and schedule(progress) <= 0:
+            return name
+    return None
 
 
 def has_schedule(algorithm: Algorithm, plan: Plan) -> bool:

@@ -16,7 +16,7 @@ from alf_ddp.errors import (
     import_extra,
     suggest,
 )
-from alf_ddp.training.callback import Callback, Metrics
+from alf_ddp.training.callback import Callback, Metrics, trained_return
 from alf_ddp.training.config import TrainerConfig
 from alf_ddp.training.video import SUFFIXES
 
@@ -47,8 +47,7 @@ class _MetricWatch(BundledCallback):
         if (self.metric or "").startswith("eval/"):
             self._require_evaluation(config)
 
-    def _value(self, run: "Run", metrics: Metrics) -> float | None:
-        key = self.metric or ("eval/average_return" if run.config.evaluate else "average_return")
+    def _value(self, run: "Run", metrics: Metrics, key: str) -> float | None:
         could_be_there = metrics["episodes"] and metrics["updates"]
         if key.startswith("eval/"):
             could_be_there = "eval/average_return" in metrics
@@ -60,22 +59,36 @@ class _MetricWatch(BundledCallback):
         return metrics.get(key)
 
 
+def _is_over_episodes(metric: str) -> bool:
+    """Whether it is a mean over training's latest episodes."""
+    names = "average_return", "wrapped_return", "average_episode_length"
+    return metric in names or metric.startswith("info/")
+
+
 @dataclass(eq=False)
 class StopAtReturn(_MetricWatch):
     """Ends the run at the first summary whose return is at least `threshold`.
 
     Args:
         metric: by default `eval/average_return` if the run evaluates, and else `average_return`.
+        min_episodes: a mean over training's episodes counts once it is over this many. The first
+            few to end are often the lucky ones.
     """
 
     threshold: float
     metric: str | None = None
+    min_episodes: int = run_folder.RECENT_EPISODES
 
     def __post_init__(self) -> None:
         check_number("StopAtReturn.threshold", self.threshold, -math.inf)
+        check_integer("StopAtReturn.min_episodes", self.min_episodes, 1, run_folder.RECENT_EPISODES)
 
     def on_summary(self, run: "Run", metrics: Metrics) -> None:
-        if (value := self._value(run, metrics)) is not None and value >= self.threshold:
+        key = self.metric or ("eval/average_return" if run.config.evaluate else "average_return")
+        value = self._value(run, metrics, key)
+        if _is_over_episodes(key) and run.num_recent_episodes < self.min_episodes:
+            return
+        if value is not None and value >= self.threshold:
             run.stop()
 
 
@@ -83,8 +96,12 @@ class StopAtReturn(_MetricWatch):
 class StopWithoutImprovement(_MetricWatch):
     """Ends the run once `patience` values in a row have not beaten the best by over `min_delta`.
 
+    A value counts only if it could have improved: the policy has been updated since the last one,
+    and for a mean over training's episodes, another has ended.
+
     Args:
-        metric: as for `StopAtReturn`. Each summary that has it gives one value.
+        metric: by default the one that chooses the best model if the run evaluates, and else the
+            same return in training.
     """
 
     patience: int = 10
@@ -94,15 +111,28 @@ class StopWithoutImprovement(_MetricWatch):
     def __post_init__(self) -> None:
         check_integer("StopWithoutImprovement.patience", self.patience, 1)
         check_number("StopWithoutImprovement.min_delta", self.min_delta)
+        self._forget()
+
+    def _forget(self) -> None:
         self._best, self._waited = -math.inf, 0
+        self._updates = self._episodes = 0  # as of the last value that counted
 
     def on_start(self, run: "Run") -> None:
-        if not run.iteration:  # it may have served another run
-            self._best, self._waited = -math.inf, 0
+        if not run.iteration or run.has_new_task:  # it may have served another run
+            self._forget()
+        elif self._waited >= self.patience and not run.is_finished:  # the user lets it go on
+            self._waited = 0
 
     def on_summary(self, run: "Run", metrics: Metrics) -> None:
-        if (value := self._value(run, metrics)) is None:
+        if run.config.evaluate:
+            key = self.metric or run.config.best_metric or trained_return(metrics, "eval/")
+        else:
+            key = self.metric or trained_return(metrics, "")
+        value = self._value(run, metrics, key)
+        is_stale = _is_over_episodes(key) and metrics["episodes"] == self._episodes
+        if value is None or is_stale or metrics["updates"] == self._updates:
             return
+        self._updates, self._episodes = metrics["updates"], metrics["episodes"]
         self._waited += 1
         if value > self._best + self.min_delta:
             self._best, self._waited = value, 0
@@ -110,10 +140,14 @@ class StopWithoutImprovement(_MetricWatch):
             run.stop()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best": self._best, "waited": self._waited}
+        counts = {"waited": self._waited, "updates": self._updates, "episodes": self._episodes}
+        return {"best": self._best, "watched": self.metric, **counts}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._best, self._waited = state["best"], state["waited"]
+        self._forget()
+        if state.get("watched", self.metric) == self.metric:
+            self._best, self._waited = state["best"], state["waited"]
+            self._updates, self._episodes = state.get("updates", 0), state.get("episodes", 0)
 
 
 @dataclass(eq=False)

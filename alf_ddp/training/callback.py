@@ -45,11 +45,23 @@ class Callback:
         """Last of all, and after a failure too."""
 
     def state_dict(self) -> dict[str, Any]:
-        """What a checkpoint keeps: numbers, text, arrays and tensors, in lists and dicts."""
+        """What a checkpoint keeps, in place of the plain attributes that have changed.
+
+        It may hold numbers, texts, arrays and tensors, in lists and dicts.
+        """
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Takes what the chief's `state_dict` gave."""
+
+
+def trained_return(metrics: Metrics, prefix: str) -> str:
+    """The name of the return that the run learns to raise, in training ("") or in "eval/".
+
+    It is the raw one, unless the user's wrappers give other rewards.
+    """
+    wrapped = f"{prefix}wrapped_return"
+    return wrapped if wrapped in metrics else f"{prefix}average_return"
 
 
 def overrides(callback: Callback, method: str) -> bool:

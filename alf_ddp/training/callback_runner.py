@@ -5,7 +5,7 @@ import re
 import traceback
 import zlib
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from alf_ddp.algorithms import Algorithm
+from alf_ddp.attributes.tracker import AttributeTracker, warn_of_lost
 from alf_ddp.distributed.collectives import all_gather, patiently, rank
 from alf_ddp.distributed.nested_state import split_state
 from alf_ddp.distributed.stop_vote import StopVote
@@ -31,7 +32,8 @@ _log = logging.getLogger(__name__)
 
 _TRAINERS_METRICS = re.compile(
     "iteration|env_steps|seconds|steps_per_second|episodes|updates|average_return|"
-    "average_episode_length|(loss|gradient_norm|learning_rate)(/.*)?|(eval|info)/.*"
+    "wrapped_return|reward_clip_fraction|average_episode_length|"
+    "(loss|gradient_norm|learning_rate)(/.*)?|(eval|info)/.*"
 )
 
 
@@ -41,6 +43,8 @@ class Run:
     Attributes:
         iteration: how many are done.
         is_finished: the run ends with this one, at its limit or by a `stop` that all know of.
+        has_new_task: this start has changed the environment, or how the run is evaluated. Scores
+            from before it cannot be compared with the coming ones.
         is_chief: true on one worker, which is the one to write files.
         root_dir, config, seed: the run's.
     """
@@ -58,6 +62,7 @@ class Run:
         self.iteration, self.is_finished, self.is_chief = reporter.iteration, False, rank() == 0
         self._engine, self._reporter, self._runner = engine, reporter, runner
         self._recipe = evaluator.recipe
+        self.has_new_task = False
 
     @property
     def env_steps(self) -> int:
@@ -67,6 +72,11 @@ class Run:
     def seconds(self) -> float:
         """The training time over all starts. It is brought up to date about once a second."""
         return self._reporter.seconds
+
+    @property
+    def num_recent_episodes(self) -> int:
+        """How many episodes the last summary's `average_return` is over: at most 100."""
+        return self._reporter.num_recent_episodes
 
     @property
     def algorithm(self) -> Algorithm:
@@ -136,7 +146,12 @@ class CallbackRunner:
         self._calling = 0  # the number of a user's callback, from 1
         self._patience: ExitStack | None = None
         self._warned: set[str] = set()
-        self._first_attributes: dict[str, object] = {}
+        self._trackers = {
+            key: AttributeTracker(each)
+            for key, each in _by_key(users).items()
+            if not overrides(each, "state_dict")
+            and not type(each).__module__.startswith("alf_ddp.")
+        }
 
     @property
     def stopped_by(self) -> str | None:
@@ -157,8 +172,6 @@ class CallbackRunner:
                 self._call_users(hook, run, *metrics)
             self._patience = None
             self._vote.meet(0, f"the callbacks' {hook}")
-        if hook == "on_start":
-            self._first_attributes = _unsaved_attributes(self._users)
 
     @contextmanager
     def together(self, call: str) -> Iterator[None]:
@@ -176,19 +189,20 @@ class CallbackRunner:
         yield
 
     def state_dict(self) -> dict[str, Any]:
-        now = _unsaved_attributes(self._users)
-        unsaved = [name for name, value in now.items() if self._first_attributes.get(name) != value]
-        return {"own": states_of(self._own), "users": states_of(self._users), "unsaved": unsaved}
+        return {
+            "own": states_of(self._own),
+            "users": states_of(self._users),
+            "attributes": {key: tracker.changes() for key, tracker in self._trackers.items()},
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         load_states(self._own, state.get("own", {}))
         load_states(self._users, state.get("users", {}))
-        if state.get("unsaved") and rank() == 0:
-            _log.warning(
-                "No checkpoint holds %s, so this run may differ from an unbroken one. Give the "
-                "callback the methods state_dict and load_state_dict.",
-                ", ".join(state["unsaved"]),
-            )
+        for key, tracker in self._trackers.items():
+            tracker.load(state.get("attributes", {}).get(key, {}))
+        if rank() == 0:
+            lost = [f"{key}.{path}" for key, x in self._trackers.items() for path in sorted(x.lost)]
+            warn_of_lost(lost, remedy="state_dict and load_state_dict")
 
     def close_together(self) -> None:
         """A worker that left first with a signal's status would have the others killed."""
@@ -256,14 +270,3 @@ def _call(callback: Callback, method: str, *arguments: Any) -> Any:
         lines = traceback.format_exception(type(error), error, frames)
         place = f"{type(callback).__name__}.{method}"
         raise CallbackError(f"worker {rank()} failed in {place}:\n{''.join(lines)}") from error
-
-
-def _unsaved_attributes(callbacks: Sequence[Callback]) -> dict[str, object]:
-    """The numbers, and the containers' lengths, in users' classes that have no `state_dict`."""
-    return {
-        f"{key}.{name}": len(value) if isinstance(value, Sized) else repr(value)
-        for key, each in _by_key(callbacks).items()
-        if not overrides(each, "state_dict") and not type(each).__module__.startswith("alf_ddp.")
-        for name, value in vars(each).items()
-        if isinstance(value, int | float | np.number | list | dict | set)
-    }

@@ -3,7 +3,6 @@
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import torch
 from gymnasium import spaces
@@ -23,15 +22,18 @@ from alf_ddp.environments.environment import Environment
 from alf_ddp.environments.goals import Goals
 from alf_ddp.environments.nests import split_mask
 from alf_ddp.environments.recipe import is_native_atari
+from alf_ddp.environments.space_changes import describe_space, require_spaces_of_training
 from alf_ddp.errors import InputError
 from alf_ddp.nesting import tensors_in
 from alf_ddp.optim.step import Optimizers
-from alf_ddp.storage.model_file import take_weights
+from alf_ddp.storage.model_file import Spaces
 from alf_ddp.training.build import as_bad_input, build_algorithm, has_schedule, make_plan
 from alf_ddp.training.bundled_callbacks import BundledCallback
 from alf_ddp.training.callback_runner import states_of
 from alf_ddp.training.config import TrainerConfig
 from alf_ddp.training.hidden_settings import HiddenSettings
+from alf_ddp.training.horizon import find_horizon, with_rates_above_zero
+from alf_ddp.training.transfer import Origin, Target, start_from
 
 _STEP_BYTES = 64  # the least that a step takes beside its observation
 _TREE_BYTES = 32  # the most that a step takes in a sum tree
@@ -41,18 +43,20 @@ _UPDATE_BYTES = 1000  # likewise for an update from replay, whose members are al
 def check_run(
     config: TrainerConfig,
     recipe: EnvironmentRecipe,
+    *,
     seed: int,
     workers: int,
     local_workers: int,
     device: str,
-    init_from: Path | None,
+    origin: Origin | None,
     observation_rules: int,
+    is_new: bool,
 ) -> tuple[dict[str, str], float]:
     """Builds a few environments and the algorithm.
 
     Gives the settings that functions hide, and the bytes of the run's replay or unroll.
     """
-    slots, hidden = recipe.num_parallel_environments, HiddenSettings(recipe, config.algorithm_ctor)
+    slots, hidden = recipe.num_parallel_environments, HiddenSettings(config, recipe)
     if workers > slots:
         raise InputError(
             f"There are {workers} workers for {slots} environments, and each needs one. Use fewer "
@@ -75,12 +79,21 @@ def check_run(
             both = environment.observation_space, environment.action_space
             algorithm, _ = build_algorithm(config, both, seed, observation_rules)
             plan = make_plan(config, algorithm, slots)
-        _check_algorithm(config, algorithm, plan, init_from)
+        _check_algorithm(config, algorithm, plan)
+        if is_new:  # a resumed run's workers know where its schedules end
+            with_rates_above_zero(find_horizon(config, slots), config, algorithm)
+        if origin:
+            start_from(origin, Target(algorithm, both, seed, config, observation_rules))
+            with as_bad_input("The environment cannot be reset"):
+                environment.take_over(origin.read().wrapper_state)
+        _check_eval_environment(config, both, seed, device)
         size = _check_memory(algorithm, plan, environment, local_workers / workers)
         if not is_native_atari(recipe):
             _try_a_step(environment)
         _check_replays_sources(plan, recipe, environment)
     hidden.note("the algorithm", type(algorithm))
+    for name, space in zip(("observation", "action"), both, strict=True):
+        hidden.note(f"the {name} space of create_environment", describe_space(space))
     return hidden.as_text(), size
 
 
@@ -103,6 +116,16 @@ def _open(
     if are_separate and config.evaluate and count == 1:
         open_first(range(1), evaluation={}).close()
     return environment
+
+
+def _check_eval_environment(config: TrainerConfig, both: Spaces, seed: int, device: str) -> None:
+    if (recipe := config.eval_environment) is None:
+        return
+    place = device if recipe.batched else "cpu", getattr(torch, config.dtype)
+    with as_bad_input("TrainerConfig.eval_environment cannot be made"):
+        environment = open_environment(recipe, seed, range(1), *place, evaluation={})
+    _try_to_close(environment)
+    require_spaces_of_training(both, (environment.observation_space, environment.action_space))
 
 
 def _try_to_close(environment: Environment) -> None:
@@ -131,7 +154,7 @@ def _check_replays_sources(plan: Plan, recipe: EnvironmentRecipe, environment: E
             "create_environment.batched has none. Leave one of them out."
         )
     if plan.her_proportion:
-        Goals(environment)
+        Goals(environment, capacity=1)
     if plan.demonstrations is not None:
         demonstrations = Demonstrations(plan.demonstrations, environment)
         demonstrations.check()
@@ -142,9 +165,7 @@ def _check_replays_sources(plan: Plan, recipe: EnvironmentRecipe, environment: E
             )
 
 
-def _check_algorithm(
-    config: TrainerConfig, algorithm: Algorithm, plan: Plan, init_from: Path | None
-) -> None:
+def _check_algorithm(config: TrainerConfig, algorithm: Algorithm, plan: Plan) -> None:
     if config.exact_blocks:
         check_layers(algorithm, config.partition_optimizer)
     name = type(algorithm).__name__
@@ -153,8 +174,6 @@ def _check_algorithm(
     if config.evaluate and not defines(algorithm, "predict_step"):
         raise InputError(f"TrainerConfig.evaluate needs {name}.predict_step. Define it.")
     split_state(algorithm.state_dict())  # refuses what no checkpoint could hold
-    if init_from is not None:
-        take_weights(algorithm, init_from)
     if config.partition_optimizer:
         optimizers = Optimizers(algorithm, algorithm.parameter_groups(), Summaries())
         optimizers.partition(config.reduce_scatter_gradients)

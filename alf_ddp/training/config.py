@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from alf_ddp.algorithms import Algorithm
+from alf_ddp.environments import EnvironmentRecipe
 from alf_ddp.errors import (
     MOST_EPISODES,
     InputError,
@@ -63,7 +64,7 @@ class TrainerConfig:
         unroll_length: the steps that each slot takes in an iteration.
         num_iterations: end after this many iterations; 0 for no limit.
         num_env_steps: end with the iteration that reaches this many steps; 0 for no limit.
-        schedule_env_steps: the steps at which schedules end; 0 for the limit of the first start.
+        schedule_env_steps: the steps at which schedules end; 0 for the run's limit.
         callbacks: code that runs between iterations, in this order.
         random_seed: None draws one, which the run folder records.
         dtype: 'float32' or 'float64'.
@@ -73,9 +74,13 @@ class TrainerConfig:
         normalize_observations: standardize their floating-point parts by running statistics.
         normalized_observation_clip: those are then clipped to this, either way; None for never.
         normalize_rewards: divide them by the running deviation of the discounted return.
+        normalized_reward_clip: those are then clipped to this, either way; None for never.
         observation_format: how the bundled networks read observations, where their shapes and
             types mislead: 'pixels' or 'raw', and 'flat' or axes such as 'HWC'; or that by key.
         evaluate: play `num_eval_episodes` greedily every `eval_interval` iterations, and last.
+        eval_environment: a result of `create_environment` to evaluate on; None for training's.
+        best_metric: the metric of evaluation by which the best model is chosen. None is the return
+            that the run learns to raise: with the rewards as your wrappers give them.
         checkpoint_interval: the iterations between two checkpoints; 0 for every five minutes.
         num_checkpoints: how many of the latest are kept.
         partition_optimizer: divide the optimizers' state among the workers.
@@ -117,10 +122,13 @@ class TrainerConfig:
     normalize_observations: bool = False
     normalized_observation_clip: float | None = 10
     normalize_rewards: bool = False
+    normalized_reward_clip: float | None = 10
     observation_format: str | Mapping[str, str] | None = None
     evaluate: bool = False
     eval_interval: int = 100
     num_eval_episodes: int = 10
+    eval_environment: EnvironmentRecipe | None = None
+    best_metric: str | None = None
     checkpoint_interval: int = 0
     num_checkpoints: int = 2
     partition_optimizer: bool = False
@@ -162,8 +170,10 @@ class TrainerConfig:
             check_flag(f"TrainerConfig.{name}", getattr(self, name))
         if self.native is not None:
             check_flag("TrainerConfig.native", self.native)
-        if (clip := self.normalized_observation_clip) is not None:
-            check_positive("TrainerConfig.normalized_observation_clip", clip)
+        for name in ("normalized_observation_clip", "normalized_reward_clip"):
+            if getattr(self, name) is not None:
+                check_positive(f"TrainerConfig.{name}", getattr(self, name))
+        self._check_evaluation()
         self._check_replay()
         check_setting(self.observation_format)
         check_callbacks(self.callbacks)
@@ -212,6 +222,19 @@ class TrainerConfig:
                     "TrainerConfig.batch_sizes_from needs TrainerConfig.max_unrolls_per_update. "
                     "Set that as the other run had it."
                 )
+
+    def _check_evaluation(self) -> None:
+        if not isinstance(self.eval_environment, EnvironmentRecipe | None):
+            raise InputError(
+                "TrainerConfig.eval_environment must be a result of create_environment (in gin: "
+                "@eval/create_environment(), with parentheses), or None."
+            )
+        metric = self.best_metric
+        if metric is not None and not (isinstance(metric, str) and metric.startswith("eval/")):
+            raise InputError(
+                f"TrainerConfig.best_metric is {metric!r}; it must name a metric of evaluation, "
+                "such as 'eval/average_return' or 'eval/info/is_success'."
+            )
 
     def _check_replay(self) -> None:
         check_number("TrainerConfig.priority_replay_alpha", self.priority_replay_alpha, 0, 10)

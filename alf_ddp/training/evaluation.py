@@ -19,9 +19,10 @@ from alf_ddp.environments import EnvironmentRecipe
 from alf_ddp.environments.batched import open_environment
 from alf_ddp.environments.environment import closing_environment
 from alf_ddp.environments.loaders import Env
+from alf_ddp.environments.memory import State
 from alf_ddp.environments.recipe import is_native_atari
 from alf_ddp.environments.slots import Episode
-from alf_ddp.environments.wrapper_state import State, layers
+from alf_ddp.environments.wrappers import layers
 from alf_ddp.errors import InputError
 from alf_ddp.randomness import derive_seed, global_generators_kept, seed_global_generators
 from alf_ddp.training.config import TrainerConfig

@@ -4,15 +4,15 @@ import dataclasses
 import dis
 import enum
 import functools
+import glob
 import inspect
 import itertools
-import re
 import sys
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from types import CodeType, ModuleType
 from typing import Any
 
@@ -20,34 +20,39 @@ import numpy as np
 from torch import nn
 
 from alf_ddp import algorithms, networks
+from alf_ddp.attributes.plain import is_ordinary_object
 from alf_ddp.environments import EnvironmentRecipe
 from alf_ddp.errors import is_installed
-from alf_ddp.training.config_file import PERHAPS, sketch
+from alf_ddp.training.config import TrainerConfig
+from alf_ddp.training.config_file import EVALUATION, sketch
 
 # What a function's code holds differs between versions of Python.
 _PYTHON = f"Python {sys.version_info.major}.{sys.version_info.minor}"
 _MOST_ITEMS = 10_000  # more are data
-_PLACE_OR_TIME = re.compile(r"[/\\]|\d{4}")
-_OF_THE_PROCESS = re.compile(r"(^|[_.])(port|pid|time|timestamp|now)($|_)", re.I)
+_DEEPEST_FIELD = 3  # as in arguments.task.limits.steps
+PERHAPS = "perhaps "
 
 
 class HiddenSettings:
     """What our constructors receive, and the values that the run's factories hold.
 
-    The name starts with `PERHAPS` for what often changes without changing the run.
+    A name starts with `PERHAPS` if its value can change without changing the run: the form of a
+    function's code, a value that no code names, or a path at which there is nothing to read.
     """
 
-    def __init__(self, recipe: EnvironmentRecipe, algorithm_ctor: object) -> None:
+    def __init__(self, config: TrainerConfig, recipe: EnvironmentRecipe) -> None:
         self._values: dict[str, set[str]] = defaultdict(set)
-        self._note_function("TrainerConfig.algorithm_ctor", algorithm_ctor)
-        self._note_function("create_environment.env_load_fn", recipe.env_load_fn)
-        for index, wrapper in enumerate(recipe.wrappers):
-            self._note_function(f"create_environment.wrappers[{index}]", wrapper)
-        self._factories, self._of_factories = (recipe, algorithm_ctor), set(self._values)
+        self._note_function("TrainerConfig.algorithm_ctor", config.algorithm_ctor)
+        self._note_recipe("create_environment", recipe)
+        if config.eval_environment:
+            self._note_recipe(EVALUATION, config.eval_environment)
+        self._factories, self._of_factories = (config, recipe), set(self._values)
 
     def as_text(self) -> dict[str, str]:
         """Without what has changed since this was made: that is a factory's state."""
         now = HiddenSettings(*self._factories)._values
+        # A path that had nothing to read may have by now, if the environment writes there.
+        now |= {PERHAPS + name: x for name, x in now.items() if PERHAPS + name not in now}
         return {
             name: _brief(" and ".join(sorted(texts)))
             for name, texts in self._values.items()
@@ -90,10 +95,28 @@ class HiddenSettings:
 
         return noting
 
+    def _note_recipe(self, name: str, recipe: EnvironmentRecipe) -> None:
+        self._note_function(f"{name}.env_load_fn", recipe.env_load_fn)
+        self._note_arguments(f"{name}.env_kwargs", recipe.env_load_fn, recipe.env_kwargs, depth=2)
+        for index, wrapper in enumerate(recipe.wrappers):
+            self._note_function(f"{name}.wrappers[{index}]", wrapper)
+
+    def _note_arguments(
+        self, name: str, function: Any, arguments: Mapping[Any, Any], depth: int
+    ) -> None:
+        """config.gin has the literal ones, and only the name of a function or of an object."""
+        for key, value in arguments.items():
+            self._note_function(name, value, depth)
+            if is_ordinary_object(value) and not callable(value):
+                self._note_fields(
+                    str(key), name, value, read=_names_in(function), is_handed_on=True
+                )
+
     def _note_function(self, name: str, function: Any, depth: int = 2) -> None:
         if isinstance(function, functools.partial):
-            for each in (function.func, *function.args, *function.keywords.values()):
-                self._note_function(name, each, depth)
+            self._note_function(name, function.func, depth)
+            arguments = dict(enumerate(function.args)) | function.keywords
+            self._note_arguments(name, function.func, arguments, depth)
         owner = getattr(function, "__self__", function)
         if inspect.ismethod(function):
             function = function.__func__
@@ -124,18 +147,60 @@ class HiddenSettings:
                 if depth:
                     self._note_function(name, value, depth - 1)
             elif _is_setting(value):
-                self._note_variable(variable, name, value, is_read=True)
+                self._note_variable(variable, name, value, is_read=variable in _loaded(codes))
             elif not isinstance(value, ModuleType | type):  # such as parsed arguments
-                table = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
-                for key in table:
-                    is_read = key in names or repr(key) in constants
-                    if (is_read or variable in handed_on) and _is_setting(table[key]):
-                        self._note_variable(f"{variable}.{key}", name, table[key], is_read)
+                is_handed_on = variable in handed_on
+                read = _names_in(function, depth=3 if is_handed_on else 0)
+                self._note_fields(variable, name, value, read, is_handed_on)
+
+    def _note_fields(
+        self, variable: str, function: str, holder: Any, read: set[str], is_handed_on: bool
+    ) -> None:
+        table = holder if isinstance(holder, Mapping) else getattr(holder, "__dict__", {})
+        for key, value in table.items():
+            is_read = str(key) in read
+            if (is_read or is_handed_on) and _is_setting(value):
+                self._note_variable(f"{variable}.{key}", function, value, is_read)
+            elif is_read and is_ordinary_object(value) and variable.count(".") < _DEEPEST_FIELD:
+                self._note_fields(f"{variable}.{key}", function, value, read, is_handed_on)
 
     def _note_variable(self, variable: str, function: str, value: Any, is_read: bool) -> None:
-        is_place = isinstance(value, str | PurePath) and _PLACE_OR_TIME.search(str(value))
-        is_sure = is_read and not is_place and not _OF_THE_PROCESS.search(variable)
+        is_sure = is_read and not _is_empty_place(value)
         self.note(f"{'' if is_sure else PERHAPS}{variable} in {function}", value)
+
+
+def _is_empty_place(value: Any) -> bool:
+    """Whether it is a path with nothing to read, as a new folder for logs is."""
+    if not isinstance(value, str | PurePath):
+        return False
+    try:
+        path = Path(value)
+        # An id such as "ALE/Pong-v5" starts with no folder that exists.
+        is_path = isinstance(value, PurePath) or (
+            len(path.parts) > 1 and Path(path.parts[0]).is_dir()
+        )
+        found = map(Path, glob.iglob(f"{glob.escape(str(path))}*"))
+        return is_path and all(each.is_dir() and not any(each.iterdir()) for each in found)
+    except (OSError, ValueError):  # a text that is too long for a path, or has a null in it
+        return False
+
+
+def _names_in(function: Any, depth: int = 3) -> set[str]:
+    """The names and texts in the user's function or class, and in those that it refers to."""
+    if isinstance(function, type):
+        methods = [x for base in function.__mro__ for x in vars(base).values()]
+        return set().union(*(_names_in(x, depth) for x in methods if inspect.isfunction(x)))
+    function = inspect.unwrap(getattr(function, "func", function))
+    if not inspect.isfunction(function) or is_installed(function.__code__.co_filename):
+        return set()
+    found: set[str] = set()
+    for code in _codes(function.__code__):
+        found.update(code.co_names, code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
+        found.update(str(each) for each in code.co_consts if isinstance(each, str | int))
+    for value in _variables(function, sorted(found)).values() if depth else ():
+        if callable(value):
+            found |= _names_in(value, depth - 1)
+    return found
 
 
 def _is_setting(value: Any, depth: int = 4) -> bool:
@@ -181,6 +246,14 @@ def _handed_on(codes: list[CodeType]) -> set[str]:
             if is_load and following.opname not in ("LOAD_ATTR", "LOAD_METHOD"):
                 found.update(one.argval if isinstance(one.argval, tuple) else [one.argval])
     return found
+
+
+def _loaded(codes: list[CodeType]) -> set[str]:
+    """The variables that the code uses. It may have an argument that it never does."""
+    loads = [x for code in codes for x in dis.get_instructions(code) if "LOAD" in x.opname]
+    return {
+        str(y) for x in loads for y in (x.argval if isinstance(x.argval, tuple) else [x.argval])
+    }
 
 
 def _variables(function: Any, names: list[str]) -> dict[str, Any]:

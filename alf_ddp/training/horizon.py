@@ -1,23 +1,28 @@
 """Where a run ends, and where its schedules do."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from alf_ddp.algorithms import Algorithm
+from alf_ddp.errors import InputError
+from alf_ddp.training.build import rate_left_at_zero
 from alf_ddp.training.config import TrainerConfig
 
 
 @dataclass(frozen=True)
 class Horizon:
-    """Each is None in a run without a limit.
+    """The first three are None in a run without a limit.
 
     Attributes:
         last_iteration: that in which the first limit is reached.
         last_step: the environment steps by then.
         schedule_steps: as stated, or else `last_step` as it was first set. A run may go beyond it.
+        steps_per_iteration: over all slots.
     """
 
     last_iteration: int | None
     last_step: int | None
     schedule_steps: int | None
+    steps_per_iteration: int
 
     def progress(self, env_steps: int) -> float:
         return min(env_steps / self.schedule_steps, 1.0) if self.schedule_steps else 0.0
@@ -45,7 +50,32 @@ def find_horizon(
     if config.num_env_steps:
         remaining.append(-((env_steps - config.num_env_steps) // per_iteration))
     if not remaining:
-        return Horizon(None, None, schedule_steps)
+        return Horizon(None, None, schedule_steps, per_iteration)
     more = max(min(remaining), 0)
     last_step = env_steps + more * per_iteration
-    return Horizon(iteration + more, last_step, schedule_steps or last_step)
+    return Horizon(iteration + more, last_step, schedule_steps or last_step, per_iteration)
+
+
+def with_rates_above_zero(horizon: Horizon, config: TrainerConfig, algorithm: Algorithm) -> Horizon:
+    """A horizon up to which the run goes on learning.
+
+    Where a higher limit would add steps at a learning rate of 0, the schedules are stretched to the
+    new limit, unless the user has stated their end.
+    """
+
+    def zero_rate(horizon: Horizon) -> str | None:
+        last_start = (horizon.last_step or 0) - horizon.steps_per_iteration
+        progress = 1.0 if horizon.last_step is None else horizon.progress(last_start)
+        return rate_left_at_zero(algorithm, progress)
+
+    if zero_rate(horizon) and not config.schedule_env_steps:
+        horizon = replace(horizon, schedule_steps=horizon.last_step)
+    if name := zero_rate(horizon):
+        remedy = "let it fall over the whole run, with fraction = 1"
+        if config.schedule_env_steps:
+            remedy = "give the run a limit of at most TrainerConfig.schedule_env_steps"
+        raise InputError(
+            f"A schedule brings {name} to 0 before the run ends, so the later steps would teach "
+            f"nothing. Give the schedule an end above 0, or {remedy}."
+        )
+    return horizon

@@ -2,7 +2,7 @@
 
 import os
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,6 +18,7 @@ from alf_ddp.training.build import as_bad_input
 from alf_ddp.training.checks import check_run
 from alf_ddp.training.config import TrainerConfig
 from alf_ddp.training.config_file import settings_of
+from alf_ddp.training.transfer import Origin
 
 Settings = tuple[TrainerConfig, EnvironmentRecipe]
 
@@ -35,6 +36,8 @@ class Placement:
     init_from: str | os.PathLike[str] | None = None
     allow_config_change: bool = False
     profile: bool = False
+    init_checkpoint: str | int | None = None
+    init_networks: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         for name in ("num_workers", "threads_per_worker"):
@@ -44,8 +47,31 @@ class Placement:
         check_integer("max_restarts", self.max_restarts, 0)
         if self.init_from == "":
             raise InputError("init_from is empty. Name the folder of a run, or leave it out.")
+        if isinstance(networks := self.init_networks, str):
+            networks = networks.replace(",", " ").split()
+            object.__setattr__(self, "init_networks", networks)
+        if networks is not None and not (
+            isinstance(networks, list | tuple) and {type(name) for name in networks} == {str}
+        ):
+            raise InputError(
+                f"init_networks is {networks!r}. List names, such as actor or encoder, or leave "
+                "it out to take all."
+            )
+        for name in ("init_checkpoint", "init_networks"):
+            if getattr(self, name) is not None and self.init_from is None:
+                raise InputError(f"{name} has no effect without init_from. Give both, or neither.")
         if self.root_dir == "":
             raise InputError("root_dir is empty. Name a folder, or leave it out for a new one.")
+
+    @property
+    def origin(self) -> Origin | None:
+        if self.init_from is None:
+            return None
+        return Origin(
+            folder=Path(self.init_from).expanduser(),
+            checkpoint="latest" if self.init_checkpoint is None else self.init_checkpoint,
+            networks=tuple(self.init_networks or ()),
+        )
 
     @property
     def folder(self) -> Path | None:
@@ -87,7 +113,7 @@ class Job:
     placement: Placement
     devices: list[str]
     threads: int
-    init_from: Path | None
+    origin: Origin | None
     use_ddp: bool
     least_bytes: float
     folder: Path = Path()
@@ -110,21 +136,38 @@ def prepare(
     """`settings` are the source's. A given `seed` takes the place of theirs."""
     workers, local_workers, local_rank = _count_workers(placement.num_workers)
     root_dir = placement.folder
-    init_from = None if placement.init_from is None else Path(placement.init_from).expanduser()
     config, recipe = settings
     with as_bad_input(f"{root_dir} cannot be read"):
         earlier = _earlier_description(root_dir)
         seed = _choose_seed(config, earlier) if seed is None else seed
-        init_from = _choose_origin(init_from, root_dir, earlier)
-        rules = _observation_rules(earlier, init_from)
+        origin = _choose_origin(placement.origin, root_dir, earlier)
+        rules = _observation_rules(earlier, origin.folder if origin else None)
     devices = choose_devices(placement.device, local_workers)
-    layout = workers, local_workers, devices[local_rank]
-    hidden, size = check_run(config, recipe, seed, *layout, init_from, rules)
+    hidden, size = check_run(
+        config,
+        recipe,
+        seed=seed,
+        workers=workers,
+        local_workers=local_workers,
+        device=devices[local_rank],
+        origin=origin,
+        observation_rules=rules,
+        is_new=not has_checkpoint(root_dir),
+    )
     threads = placement.threads_per_worker or max(1, usable_cores() // local_workers)
     text, use_ddp = source.as_gin(seed), is_joining() or workers > 1
     description = Description(seed, settings_of(text), [], hidden, rules)
-    where = placement, devices, threads, init_from
-    return Job(source.settings, description, text, *where, use_ddp, size)
+    return Job(
+        settings=source.settings,
+        description=description,
+        config_text=text,
+        placement=placement,
+        devices=devices,
+        threads=threads,
+        origin=origin,
+        use_ddp=use_ddp,
+        least_bytes=size,
+    )
 
 
 def _earlier_description(root_dir: Path | None) -> Description | None:
@@ -146,22 +189,22 @@ def _observation_rules(earlier: Description | None, init_from: Path | None) -> i
 
 
 def _choose_origin(
-    init_from: Path | None, root_dir: Path | None, earlier: Description | None
-) -> Path | None:
+    given: Origin | None, root_dir: Path | None, earlier: Description | None
+) -> Origin | None:
     """The run whose weights this start takes. Once there is a checkpoint, it may be gone."""
     if earlier is None:
-        return init_from
+        return given
     firsts = [start for start in earlier.starts if not start.get("iteration")]
-    recorded = firsts[-1].get("init_from") if firsts else None
-    # By name, since both folders may have been moved.
-    if init_from and (recorded is None or Path(recorded).name != init_from.resolve().name):
+    recorded = Origin.of_start(firsts[-1]) if firsts else None
+    if given and not (recorded and given.is_same_as(recorded)):
         raise InputError(
-            f"{root_dir} holds a run that did not start from {init_from}. To resume it, leave out "
-            "--init_from; for a new run, choose another --root_dir."
+            f"{root_dir} holds a run that did not start from {given.folder}, or from another model "
+            "or other networks of it. To resume it, leave out --init_from; for a new run, choose "
+            "another --root_dir."
         )
     if has_checkpoint(root_dir):
         return None
-    return init_from or (Path(recorded) if recorded else None)
+    return given or recorded
 
 
 def _count_workers(requested: int | None) -> tuple[int, int, int]:

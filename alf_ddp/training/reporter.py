@@ -12,7 +12,7 @@ from alf_ddp.distributed.collectives import all_gather, patiently, rank
 from alf_ddp.distributed.stopwatch import mean_split, stopwatch
 from alf_ddp.distributed.summaries import Totals, merged
 from alf_ddp.engine.engine import Engine
-from alf_ddp.environments.slots import Episode
+from alf_ddp.environments.slots import Episode, flag_keys, mean_infos
 from alf_ddp.run_folder import RECENT_EPISODES
 from alf_ddp.storage.writer import RunWriter
 from alf_ddp.training.callback import Callback
@@ -48,6 +48,7 @@ class Reporter(Callback):
         self._unseen_keys = set(info_keys)
         self._writer, self._progress = writer, progress
         self._recent: deque[Episode] = deque(maxlen=RECENT_EPISODES)
+        self._flags: set[str] = set()  # keys of `info` that are False where they are missing
         self._num_episodes = 0
         self._start = time.monotonic()
         self._last_summary = (0, 0.0)  # env_steps and seconds
@@ -57,6 +58,10 @@ class Reporter(Callback):
     @property
     def average_return(self) -> float | None:
         return _mean([episode.episode_return for episode in self._recent])
+
+    @property
+    def num_recent_episodes(self) -> int:
+        return len(self._recent)
 
     @contextmanager
     def off_the_clock(self) -> Iterator[None]:
@@ -85,7 +90,8 @@ class Reporter(Callback):
                 f"{_mean([episode.episode_return for episode in episodes]):,.2f}",
                 len(episodes),
             )
-        return _finite({f"eval/{name}": value for name, value in _averages(episodes).items()})
+        averages = _averages(episodes, self._flags)
+        return _finite({f"eval/{name}": value for name, value in averages.items()})
 
     def _report_execution(self) -> None:
         """Says how the steps run, once both have, and again if that changes."""
@@ -117,6 +123,7 @@ class Reporter(Callback):
         ended = sorted((row for part in episodes for row in part), key=lambda r: (r[0], r[1].slot))
         self._recent.extend(episode for _, episode in ended)
         self._num_episodes += len(ended)
+        self._flags |= flag_keys([episode.info for _, episode in ended])
         self._unseen_keys.difference_update(*(episode.info for _, episode in ended))
         if self._num_episodes >= RECENT_EPISODES:
             self._warn_of_unseen_keys()
@@ -137,7 +144,7 @@ class Reporter(Callback):
             "steps_per_second": (steps - old_steps) / (self.seconds - old_seconds),
             "episodes": self._num_episodes,
             "updates": self._engine.algorithm.num_updates,
-        } | _averages(self._recent)
+        } | _averages(self._recent, self._flags)
         for name, (total, count) in self._totals.items():
             if count:
                 metrics.setdefault(name, total / count)
@@ -169,20 +176,26 @@ class Reporter(Callback):
             "seconds": self.seconds,
             "episodes": self._num_episodes,
             "recent": [tuple(episode) for episode in self._recent],
+            "flags": sorted(self._flags),
             "last_summary": self._last_summary,
             "totals": merged(totals),
             "files": files,
             "owes_evaluation": self.owes_evaluation,
         }
 
-    def resume(self, state: dict[str, Any]) -> None:
-        """Takes `saved_state`, which has a place of its own in a checkpoint."""
+    def resume(self, state: dict[str, Any], keeps_episodes: bool) -> None:
+        """Takes `saved_state`, which has a place of its own in a checkpoint.
+
+        Args:
+            keeps_episodes: False if the recent ones are of another task, and count in no mean.
+        """
         self._first_iteration = state["iteration"]
         self.iteration, self.seconds = state["iteration"], state["seconds"]
         self.owes_evaluation = state.get("owes_evaluation", False)
         self._start = time.monotonic() - self.seconds
         self._num_episodes, self._last_summary = state["episodes"], state["last_summary"]
-        self._recent.extend(Episode(*episode) for episode in state["recent"])
+        self._recent.extend(Episode(*episode) for episode in state["recent"] if keeps_episodes)
+        self._flags.update(state.get("flags", ()))
         self._unseen_keys.difference_update(*(episode.info for episode in self._recent))
         if rank() == 0:
             self._engine.summaries.start_from(state["totals"])
@@ -206,13 +219,17 @@ def _finite(metrics: Mapping[str, float | None]) -> dict[str, float | None]:
     return {k: v if v is not None and math.isfinite(v) else None for k, v in metrics.items()}
 
 
-def _averages(episodes: Sequence[Episode]) -> dict[str, float | None]:
+def _averages(episodes: Sequence[Episode], flags: set[str]) -> dict[str, float | None]:
     averages = {
         "average_return": _mean([episode.episode_return for episode in episodes]),
         "average_episode_length": _mean([episode.length for episode in episodes]),
     }
-    for key in sorted({key for episode in episodes for key in episode.info}):
-        averages[f"info/{key}"] = _mean([e.info[key] for e in episodes if key in e.info])
+    if any(episode.wrapped_return is not None for episode in episodes):
+        averages["wrapped_return"] = _mean(
+            [x.episode_return if x.wrapped_return is None else x.wrapped_return for x in episodes]
+        )
+    for key, mean in mean_infos([episode.info for episode in episodes], flags).items():
+        averages[f"info/{key}"] = mean
     return averages
 
 

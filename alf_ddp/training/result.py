@@ -50,6 +50,9 @@ def note_source(
     bindings: Callable[[], AbstractContextManager[None]],
 ) -> RunResult:
     """Tells `policy` what no config.gin can name. `bindings` puts the training's gin in force."""
-    options = {"algorithm_ctor": config.algorithm_ctor, "environment": recipe}
+    options = {
+        "algorithm_ctor": config.algorithm_ctor,
+        "environment": config.eval_environment or recipe,
+    }
     vars(result)["_source"] = result.root_dir.absolute(), options, bindings
     return result

@@ -2,7 +2,7 @@
 
 import multiprocessing
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -20,8 +20,9 @@ from alf_ddp.environments.global_state import GlobalState
 from alf_ddp.errors import InputError, suggest
 from alf_ddp.storage.folder import taken_folder
 from alf_ddp.training.callback_runner import load_states
+from alf_ddp.training.changes import require_same_run
 from alf_ddp.training.config import TrainerConfig
-from alf_ddp.training.config_file import require_same_run, settings_as_gin
+from alf_ddp.training.config_file import settings_as_gin
 from alf_ddp.training.job import Job, Placement, Source, is_joining, prepare
 from alf_ddp.training.result import RunResult, note_source
 from alf_ddp.training.seeds import run_seeds
@@ -43,6 +44,8 @@ def train(
     init_from: str | os.PathLike[str] | None = None,
     allow_config_change: bool = False,
     profile: bool = False,
+    init_checkpoint: str | int | None = None,
+    init_networks: Sequence[str] | None = None,
 ) -> RunResult:
     """Trains, as `python -m alf_ddp.train` does, or resumes the run in `root_dir`.
 
@@ -61,9 +64,21 @@ def train(
         TrainingError: a worker failed.
         Interrupted: a signal ended the run; it is saved, and can be resumed.
     """
-    workers = num_workers, threads_per_worker, device, collective_timeout, max_restarts
     source = _source(config, environment)
-    return start(source, Placement(root_dir, *workers, init_from, allow_config_change, profile))
+    placement = Placement(
+        root_dir=root_dir,
+        num_workers=num_workers,
+        threads_per_worker=threads_per_worker,
+        device=device,
+        collective_timeout=collective_timeout,
+        max_restarts=max_restarts,
+        init_from=init_from,
+        init_checkpoint=init_checkpoint,
+        init_networks=init_networks,
+        allow_config_change=allow_config_change,
+        profile=profile,
+    )
+    return start(source, placement)
 
 
 def train_seeds(

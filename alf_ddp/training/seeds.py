@@ -27,7 +27,8 @@ from alf_ddp.errors import (
     describe,
 )
 from alf_ddp.storage.folder import has_trained, read_description, taken_group_folder
-from alf_ddp.training.config_file import SEED, require_same_run
+from alf_ddp.training.changes import require_same_run
+from alf_ddp.training.config_file import SEED
 from alf_ddp.training.console import GroupProgress, closing_line
 from alf_ddp.training.horizon import find_horizon
 from alf_ddp.training.job import Job, Placement, Settings, Source, is_joining, prepare

@@ -17,8 +17,9 @@ from alf_ddp.algorithms import Algorithm
 from alf_ddp.environments import EnvironmentRecipe
 from alf_ddp.environments.atari_slots import AtariSlots
 from alf_ddp.environments.loaders import Env, find_spec
+from alf_ddp.environments.memory import State
 from alf_ddp.environments.recipe import is_native_atari
-from alf_ddp.environments.wrapper_state import State
+from alf_ddp.environments.wrappers import TransparentWrapper
 from alf_ddp.errors import InputError, describe, import_extra, missing_extra
 from alf_ddp.storage.outputs import output_file
 from alf_ddp.training.evaluation import evaluation_seed, play_episodes
@@ -55,12 +56,11 @@ class _Film:
         self._container.close()
 
 
-class _Camera(gymnasium.Wrapper[Any, Any, Any, Any]):
+class _Camera(TransparentWrapper):
     """Films what the policy acts on: the picture before each step."""
 
     def __init__(self, env: Env, film: _Film) -> None:
-        super().__init__(env)
-        self._film = film
+        super().__init__(env, _alf_ddp_film=film)
 
     def step(self, action: Any) -> Any:
         try:
@@ -73,7 +73,8 @@ class _Camera(gymnasium.Wrapper[Any, Any, Any, Any]):
             raise missing_extra("A video", "video") from error
         except Exception as error:
             raise _cannot_draw(error) from error
-        self._film.add(np.asarray(image, np.uint8), self.metadata.get("render_fps") or 30)
+        rate = self.metadata.get("render_fps") or 30
+        self._alf_ddp_film.add(np.asarray(image, np.uint8), rate)
         return self.env.step(action)
 
 

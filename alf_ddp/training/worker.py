@@ -23,10 +23,11 @@ from alf_ddp.distributed.stopwatch import stopwatch
 from alf_ddp.engine.engine import Engine
 from alf_ddp.engine.exact import repeatable_kernels, without_global_draws
 from alf_ddp.engine.execution import compiler_lack
+from alf_ddp.environments import EnvironmentRecipe
 from alf_ddp.environments.batched import open_environment
 from alf_ddp.environments.environment import Environment, closing_environment
-from alf_ddp.environments.goals import SUCCESS_KEYS
-from alf_ddp.errors import InputError, Interrupted, TrainingError, describe
+from alf_ddp.environments.slots import SUCCESS_KEYS
+from alf_ddp.errors import InputError, Interrupted, TrainingError, describe, printable
 from alf_ddp.networks.observation_format import Reading
 from alf_ddp.randomness import seed_global_generators
 from alf_ddp.storage.checkpoints import SavedRun, save_checkpoint
@@ -37,19 +38,25 @@ from alf_ddp.storage.folder import (
     read_description,
     record_start,
 )
-from alf_ddp.storage.model_file import read_model, take_weights
+from alf_ddp.storage.model_file import initial_checksums, read_model
 from alf_ddp.storage.writer import RunWriter
 from alf_ddp.torch_internals import missing_names_warning
 from alf_ddp.training.best_model import BestModel
 from alf_ddp.training.build import build_algorithm, has_schedule, make_plan
 from alf_ddp.training.callback import overrides
 from alf_ddp.training.callback_runner import CallbackRunner, Run, load_states, states_of
+from alf_ddp.training.changes import (
+    Outdated,
+    changes,
+    find_outdated,
+    possible_changes,
+    stop_conditions,
+)
 from alf_ddp.training.config import TrainerConfig
-from alf_ddp.training.config_file import changes, possible_changes, stop_conditions
 from alf_ddp.training.console import Progress, closing_line, worker_log
 from alf_ddp.training.drift import DriftWatch
 from alf_ddp.training.evaluation import Evaluator
-from alf_ddp.training.horizon import Horizon, find_horizon
+from alf_ddp.training.horizon import Horizon, find_horizon, with_rates_above_zero
 from alf_ddp.training.job import Job, Settings
 from alf_ddp.training.observations import PixelWatch, announce
 from alf_ddp.training.profiler import Profiler, fractions, split_line
@@ -57,6 +64,7 @@ from alf_ddp.training.reporter import Reporter, stored_average_return
 from alf_ddp.training.result import RunResult
 from alf_ddp.training.trackers import Tracker
 from alf_ddp.training.trainer import Trainer
+from alf_ddp.training.transfer import Target, kept_sentence, resume_weights, start_from
 
 _log = logging.getLogger(__name__)
 
@@ -68,6 +76,22 @@ class Outcome(NamedTuple):
 
     result: RunResult
     callback_states: dict[str, Any]
+
+
+class _Ready(NamedTuple):
+    """A worker's engine, started or resumed.
+
+    Attributes:
+        initial: the `initial_checksums` of its algorithm.
+        outdated: what the checkpoint held that no longer fits the run.
+        taken: a text on the stored weights that it has, and on those that it has left.
+    """
+
+    engine: Engine
+    reading: Reading
+    initial: dict[str, int]
+    outdated: Outdated
+    taken: str
 
 
 def work(job: Job) -> Outcome:
@@ -113,9 +137,8 @@ def _train(job: Job, stop: StopRequest, stack: ExitStack) -> Outcome:
         if job.global_state:
             job.global_state.restore()
         config, recipe = job.settings()
-        if config.her_proportion:  # a task with goals is judged by its success rate
-            recipe = replace(recipe, info_keys=(*recipe.info_keys, *SUCCESS_KEYS))
-        saved = SavedRun(checkpoint) if checkpoint else None
+        recipe = _with_success(config, recipe)
+        saved = SavedRun(checkpoint, job.folder) if checkpoint else None
     so_far = (saved.iteration, saved.env_steps, saved.schedule_steps) if saved else ()
     horizon = find_horizon(config, recipe.num_parallel_environments, *so_far)
     if saved and (stopped_by := _standing_stop(job, config, saved)):
@@ -143,42 +166,49 @@ def _train(job: Job, stop: StopRequest, stack: ExitStack) -> Outcome:
     # Playing episodes again, and starting a compiler, take times that differ between workers.
     limit = math.inf if checkpoint or config.compile else patience
     with patiently("the other workers to get ready", limit):
-        engine, reading = _ready_engine(job, config, environment, saved, lack)
-        stack.enter_context(closing(engine))
+        ready = _get_ready(job, config, environment, saved, lack)
+        engine = stack.enter_context(closing(ready.engine))
     if job.use_ddp:
         engine.distribute()
     if saved and not horizon.is_reached(saved.iteration):
-        _announce_resume(saved, horizon, engine)
-    return _run_loop(job, (config, recipe), horizon, engine, reading, saved, stop, stack)
+        horizon = with_rates_above_zero(horizon, config, engine.algorithm)
+        _announce_resume(saved, horizon, ready)
+    return _run_loop(job, (config, recipe), horizon, ready, saved, stop, stack)
 
 
 def _run_loop(
     job: Job,
     settings: Settings,
     horizon: Horizon,
-    engine: Engine,
-    reading: Reading,
+    ready: _Ready,
     saved: SavedRun | None,
     signals: StopRequest,
     stack: ExitStack,
 ) -> Outcome:
     """Gives the trainer its collaborators, and lets it train."""
-    (config, recipe), folder, algorithm = settings, job.folder, engine.algorithm
+    (config, recipe), folder = settings, job.folder
+    engine, reading, algorithm = ready.engine, ready.reading, ready.engine.algorithm
     writer = progress = None
     with patiently("the run folder to be opened"):
         if collectives.rank() == 0:
             announce(reading, config.normalize_observations)
             _warn_of_settings(config, engine)
-            if job.init_from and not saved:
-                _warn_of_origin(job.init_from, job.description)
-            writer = stack.enter_context(closing(_open_folder(job, engine, saved, horizon)))
+            if job.origin and not saved:
+                _log.info("%s", ready.taken)
+                _warn_of_origin(job.origin.folder, job.description)
+            writer = stack.enter_context(closing(_open_folder(job, ready, saved, horizon)))
             progress = stack.enter_context(closing(Progress(horizon.last_step, job.in_group)))
     expected_keys = [
         x for x in recipe.info_keys if not (config.her_proportion and x in SUCCESS_KEYS)
     ]
     reporter = Reporter(engine, expected_keys, writer, progress)
     drift = DriftWatch(algorithm, is_exact=config.exact_blocks > 0)
-    own = [drift, PixelWatch(reading, engine), reporter, BestModel(folder, writer)]
+    own = [
+        drift,
+        PixelWatch(reading, engine),
+        reporter,
+        BestModel(folder, writer, config.best_metric),
+    ]
     if job.placement.profile:
         own.append(Profiler(folder, algorithm, reporter.off_the_clock))
     timeout, vote = job.placement.collective_timeout, StopVote(config.checkpoint_interval, signals)
@@ -186,7 +216,7 @@ def _run_loop(
     callbacks = CallbackRunner(own, config.callbacks, vote, heartbeats)
     stack.enter_context(closing(callbacks))
     if saved:
-        reporter.resume(saved.reporter_state)
+        reporter.resume(saved.reporter_state, keeps_episodes=not ready.outdated.episodes)
         reporter.save_model(force=True)  # the file may be from after the checkpoint
         callbacks.load_state_dict(saved.callbacks_state)
     earlier_stop = _standing_stop(job, config, saved)
@@ -199,12 +229,24 @@ def _run_loop(
             stop = {"by": name, "under": stop_conditions(job.description.settings, name)}
             if writer:
                 amend_start(folder, stopped_by=name)
-        states = reporter.saved_state(), callbacks.state_dict, stop
-        save_checkpoint(folder, engine, config.num_checkpoints, horizon.schedule_steps, *states)
+        save_checkpoint(
+            folder,
+            engine,
+            keep=config.num_checkpoints,
+            description=job.description,
+            initial=ready.initial,
+            schedule_steps=horizon.schedule_steps,
+            reporter=reporter.saved_state(),
+            callbacks=callbacks.state_dict,
+            stop=stop,
+        )
         vote.note_save()
 
-    evaluator = Evaluator(config, recipe, job.seed, engine)
+    evaluator = Evaluator(
+        config, _with_success(config, config.eval_environment or recipe), job.seed, engine
+    )
     run = Run(folder, config, engine, reporter, evaluator, callbacks)
+    run.has_new_task = bool(ready.outdated.scores)
     with stopwatch.running():
         Trainer(run, horizon, engine, reporter, evaluator, callbacks, save, vote, signals).train()
     stopped_by = earlier_stop or callbacks.stopped_by
@@ -218,13 +260,21 @@ def _run_loop(
     return Outcome(result, states_of(config.callbacks))
 
 
+def _with_success(config: TrainerConfig, recipe: EnvironmentRecipe) -> EnvironmentRecipe:
+    """A task with goals is judged by its success rate."""
+    if not config.her_proportion:
+        return recipe
+    return replace(recipe, info_keys=tuple(dict.fromkeys([*recipe.info_keys, *SUCCESS_KEYS])))
+
+
 def _standing_stop(job: Job, config: TrainerConfig, saved: SavedRun | None) -> str | None:
     """The callback that has ended the run, unless it or the limits have changed since."""
     if not (saved and saved.stop):
         return None
     name: str = saved.stop["by"]
     is_there = any(type(each).__name__ == name for each in config.callbacks)
-    is_same = saved.stop["under"] == stop_conditions(job.description.settings, name)
+    under = (saved.description.settings if saved.description else {}) | saved.stop["under"]
+    is_same = stop_conditions(under, name) == stop_conditions(job.description.settings, name)
     return name if is_there and is_same else None
 
 
@@ -250,30 +300,54 @@ def _others_compiler_lack(config: TrainerConfig, device: torch.device) -> str | 
     return next(filter(None, lacks), None)
 
 
-def _ready_engine(
+def _get_ready(
     job: Job,
     config: TrainerConfig,
     environment: Environment,
     saved: SavedRun | None,
     lack: str | None,
-) -> tuple[Engine, Reading]:
+) -> _Ready:
     spaces = environment.observation_space, environment.action_space
     rules = job.description.observation_rules
     algorithm, reading = build_algorithm(config, spaces, job.seed, rules)
     plan = make_plan(config, algorithm, environment.total_slots)
+    initial, target = (
+        initial_checksums(algorithm),
+        Target(algorithm, spaces, job.seed, config, rules),
+    )
+    earlier = (saved and saved.description) or job.description
+    outdated, taken = find_outdated(earlier, job.description), ""
     if saved:
-        saved.load_model(algorithm)
-    elif job.init_from:
-        take_weights(algorithm, job.init_from)
+        restarts_returns = bool(outdated.reward_scale)
+        kept = resume_weights(saved.model(), earlier, target, saved.path, restarts_returns)
+        taken = kept_sentence(kept).strip()
+    elif job.origin:
+        taken = start_from(job.origin, target)
+        environment.take_over(job.origin.read().wrapper_state)
     algorithm.to(environment.device)
     seed_global_generators(job.seed, "training", environment.slots.start)
     with without_global_draws(environment.device) if config.exact_blocks else nullcontext():
-        options = job.threads, job.folder, saved.was_native if saved else None, lack
-        engine = Engine(algorithm, environment, plan, job.seed, *options)
-        saved.load_engine(engine) if saved else engine.start()
+        engine = Engine(
+            algorithm,
+            environment,
+            plan,
+            seed=job.seed,
+            threads=job.threads,
+            folder=job.folder,
+            was_native=saved.was_native if saved else None,
+            others_lack=lack,
+        )
+        if saved:
+            saved.load_engine(
+                engine,
+                keeps_replay=not outdated.replay,
+                keeps_reward_scale=not outdated.reward_scale,
+            )
+        else:
+            engine.start()
     if saved:
         saved.load_generators(engine, job.seed)
-    return engine, reading
+    return _Ready(engine, reading, initial, outdated, taken)
 
 
 def _is_incomplete(job: Job, saved: SavedRun) -> bool:
@@ -295,22 +369,27 @@ def _is_incomplete(job: Job, saved: SavedRun) -> bool:
     return bool(saved.reporter_state.get("owes_evaluation"))
 
 
-def _announce_resume(saved: SavedRun, horizon: Horizon, engine: Engine) -> None:
+def _announce_resume(saved: SavedRun, horizon: Horizon, ready: _Ready) -> None:
     """Every worker calls this, and rank 0 speaks for all."""
+    engine, outdated = ready.engine, ready.outdated
     restarted = sum(collectives.all_gather(len(engine.restarted), "the other workers' episodes"))
     is_exact = engine.plan.exact_blocks and saved.was_exact and saved.has_slots
-    if restarted and is_exact:
+    if restarted and is_exact and not outdated.reward_scale:
         raise InputError(
             f"{restarted} open episodes could not be brought back, so the run cannot go on exactly:"
             " the environment does not repeat from a seed, has changed, has very long episodes, "
-            "or remembers earlier ones without a state_dict. To go on with new episodes, set "
+            "or has a memory that only a state_dict can save. To go on with new episodes, set "
             "TrainerConfig.exact_blocks = 0, with --allow_config_change."
         )
     if collectives.rank() != 0:
         return
     steps = engine.environment.env_steps
     _log.info("Resuming after iteration %d, at %s steps", saved.iteration, f"{steps:,}")
-    if restarted and saved.has_slots:
+    if ready.taken:
+        _log.info("%s", ready.taken)
+    if outdated.replay and engine.plan.replay_buffer_length and saved.has_slots:
+        _log.warning("Replay starts empty, since this changed %s.", printable(outdated.replay[0]))
+    if restarted and saved.has_slots and not outdated.episodes:
         _log.warning(
             "%d of %d open episodes could not be brought back, as happens with Atari outside exact "
             "mode, and with environments that do not repeat from a seed, or remember earlier "
@@ -319,18 +398,19 @@ def _announce_resume(saved: SavedRun, horizon: Horizon, engine: Engine) -> None:
             restarted,
             engine.environment.total_slots,
         )
-    if (horizon.last_step or 0) > (horizon.schedule_steps or 0) and has_schedule(
-        engine.algorithm, engine.plan
-    ):
-        _log.warning(
-            "Schedules keep their first horizon, and stay at their end from step %s on. A "
-            "learning rate may then be 0; to set another, use --allow_config_change. For a run in "
-            "several parts, state TrainerConfig.schedule_env_steps from its start.",
+    if not has_schedule(engine.algorithm, engine.plan):
+        return
+    if horizon.schedule_steps != saved.schedule_steps:
+        _log.info(
+            "The schedules now end at step %s, and go on from where that puts them.",
             f"{horizon.schedule_steps:,}",
         )
+    elif (horizon.last_step or 0) > (horizon.schedule_steps or 0):
+        _log.info("The schedules stay at their end from step %s on.", f"{horizon.schedule_steps:,}")
 
 
-def _open_folder(job: Job, engine: Engine, saved: SavedRun | None, horizon: Horizon) -> RunWriter:
+def _open_folder(job: Job, ready: _Ready, saved: SavedRun | None, horizon: Horizon) -> RunWriter:
+    engine = ready.engine
     folder, text, iteration = job.folder, job.config_text, saved.iteration if saved else 0
     if saved:
         saved.keep_later_results(folder)
@@ -339,8 +419,8 @@ def _open_folder(job: Job, engine: Engine, saved: SavedRun | None, horizon: Hori
     if not horizon.is_reached(iteration):  # else config.gin must go on describing what was done
         start = {"workers": len(job.devices), "devices": job.devices, "iteration": iteration}
         start["execution"] = engine.execution.describe()
-        if job.init_from:
-            start["init_from"] = str(job.init_from.resolve())
+        if job.origin:
+            start |= job.origin.for_start()
         if (folder / run_folder.DESCRIPTION).exists() and (
             changed := changes(folder, job.description)
         ):
@@ -350,8 +430,7 @@ def _open_folder(job: Job, engine: Engine, saved: SavedRun | None, horizon: Hori
                 _log.warning("Since the last start, this has changed: %s.", change)
         record_start(folder, text, job.description, **start)
     lengths = saved.reporter_state["files"] if saved else None
-    histograms = engine.plan.summarize_grads_and_vars
-    return RunWriter(folder, engine.algorithm, engine.environment, histograms, lengths)
+    return RunWriter(folder, engine, ready.initial, lengths)
 
 
 def _warn_of_settings(config: TrainerConfig, engine: Engine) -> None:
@@ -365,7 +444,7 @@ def _warn_of_settings(config: TrainerConfig, engine: Engine) -> None:
         if overrides(each, "on_evaluation"):
             name = type(each).__name__
             _log.warning("%s.on_evaluation needs TrainerConfig.evaluate = True.", name)
-    for name in ("eval_interval", "num_eval_episodes"):
+    for name in ("eval_interval", "num_eval_episodes", "best_metric"):
         if not config.evaluate and getattr(config, name) != getattr(TrainerConfig, name):
             _log.warning(
                 "TrainerConfig.%s has no effect unless TrainerConfig.evaluate is on.", name
@@ -378,8 +457,6 @@ def _warn_of_origin(origin: Path, now: Description) -> None:
     formats = [x.settings.get(setting, "None") for x in (read_description(origin), now)]
     if formats[0] != formats[1]:
         _log.warning("%s was trained with %s = %s, and this run has %s.", origin, setting, *formats)
-    if names := " and ".join(read_model(origin).wrapper_state):
-        _log.warning("%s was trained behind %s, whose memory starts anew here.", origin, names)
 
 
 def _layout(job: Job) -> str:

@@ -32,7 +32,7 @@ def test_floats_are_standardized_and_clipped_and_the_rest_is_left():
     normalizers = Normalizers(spaces.Dict(x=spaces.Box(0, 9, (1,)), n=spaces.Discrete(9)))
     for value in (1.0, 5.0):
         normalizers.record({"x": torch.tensor([[value]]), "n": torch.tensor([2])}, result())
-    normalizers.update([slice(None)], ALONE)
+    normalizers.update([slice(None)], ALONE, report=lambda *_: None)
     seen = normalizers.observation({"x": torch.tensor([[4.0], [99.0]]), "n": torch.tensor([7, 8])})
     assert (seen["x"].tolist(), seen["n"].tolist()) == ([[0.5], [10]], [7, 8])
 
@@ -41,7 +41,7 @@ def test_rewards_are_divided_by_the_deviation_of_returns_that_restart_with_episo
     normalizers = Normalizers(gamma=0.5)
     for reward, done in [(4.0, False), (6.0, True), (4.0, False), (6.0, False)]:
         normalizers.record(None, result(reward, done))
-        normalizers.update([slice(None)], ALONE)
+        normalizers.update([slice(None)], ALONE, report=lambda *_: None)
     assert normalizers.reward(torch.tensor([3.0])).item() == pytest.approx(1.5)  # of 4, 8, 4, 8
 
 

@@ -1,0 +1,1 @@
+"""Saves the plain attributes of users' objects: environments, wrappers, modules and callbacks."""
