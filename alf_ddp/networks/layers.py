@@ -1,6 +1,8 @@
 """Stacks of layers, built from the `*_layer_params` that describe them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TypeVar
 
 from torch import nn
@@ -11,6 +13,9 @@ from alf_ddp.torch_internals import lacking
 
 ConvParams = Sequence[Sequence[int]]
 Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
+
+WEIGHT_INITS = "he", "torch"
+_weight_init = ContextVar("weight_init", default="he")
 
 _WIDE = 500_000  # weights, from which on their gradient no longer fits in the cache
 _MOST_WEIGHTS = 2 * 10**9
@@ -25,11 +30,23 @@ _ACTIVATIONS: dict[str, tuple[Callable[[], nn.Module], float]] = {
 }
 
 
+@contextmanager
+def using_weight_init(name: str) -> Iterator[None]:
+    """The bundled networks that are made in this block get that one of `WEIGHT_INITS`."""
+    token = _weight_init.set(name)
+    try:
+        yield
+    finally:
+        _weight_init.reset(token)
+
+
 def initialized(layer: Layer, gain: float) -> Layer:
-    """Uniform weights of variance `gain² / fan_in`, and no bias.
+    """With 'he', uniform weights of variance `gain² / fan_in` and no bias; with 'torch', as it is.
 
     Not orthogonal: the bits of a QR decomposition depend on the number of threads.
     """
+    if _weight_init.get() == "torch":
+        return layer
     bound = gain * (3 / layer.weight[0].numel()) ** 0.5
     nn.init.uniform_(layer.weight, -bound, bound)
     assert layer.bias is not None

@@ -9,14 +9,16 @@ from typing import Any
 
 import torch
 from gymnasium import Space
+from gymnasium.spaces import Box
 from torch import nn
 
 from alf_ddp import algorithms
-from alf_ddp.algorithms.base import Algorithm
+from alf_ddp.algorithms.base import Algorithm, OffPolicyAlgorithm
 from alf_ddp.engine.plan import Plan, complete
 from alf_ddp.environments.goals import ACHIEVED, DESIRED
 from alf_ddp.environments.nests import in_place_of_own, own_space
 from alf_ddp.errors import InputError, describe
+from alf_ddp.networks.layers import using_weight_init
 from alf_ddp.networks.normalizers import Normalizers
 from alf_ddp.networks.observation_format import RULES_VERSION, Reading, plan_reading
 from alf_ddp.optim.schedules import follows_schedule
@@ -35,12 +37,24 @@ def build_algorithm(
     assert config.algorithm_ctor is not None
     # Where the class is known, ask it before one of its networks fails in its own words.
     ctor = config.algorithm_ctor
-    _check_action_space(ctor.func if isinstance(ctor, partial) else ctor, action_space)
-    seed_global_generators(seed, "weights", gpus=False)
-    own = own_space(observation_space)
-    reading = plan_reading(own, config.observation_format, observation_rules)
-    with reading.in_force():
-        algorithm = ctor(in_place_of_own(observation_space, reading.space), action_space)
+    kind = ctor.func if isinstance(ctor, partial) else ctor
+    _check_action_space(kind, action_space)
+    reading = plan_reading(
+        own_space(observation_space), config.observation_format, observation_rules
+    )
+
+    def build(weight_init: str) -> Algorithm:
+        seed_global_generators(seed, "weights", gpus=False)
+        with reading.in_force(), using_weight_init(weight_init):
+            return ctor(in_place_of_own(observation_space, reading.space), action_space)
+
+    expected = config.weight_init or _usual_weight_init(kind, action_space)
+    algorithm = build(expected)
+    # A function does not tell beforehand which kind of algorithm it makes.
+    if (
+        right := config.weight_init or _usual_weight_init(type(algorithm), action_space)
+    ) != expected:
+        algorithm = build(right)
     reading.require_used()
     if not isinstance(algorithm, Algorithm):
         raise InputError(
@@ -61,6 +75,15 @@ def build_algorithm(
         pooled_keys=(ACHIEVED, DESIRED) if config.her_proportion else (),
     )
     return algorithm, reading
+
+
+def _usual_weight_init(kind: object, action_space: Space[Any]) -> str:
+    """SAC's and TD3's published results rest on torch's own, smaller first weights.
+
+    With the larger ones that suit the other algorithms, SAC learns HalfCheetah much more slowly.
+    """
+    is_off_policy = isinstance(kind, type) and issubclass(kind, OffPolicyAlgorithm)
+    return "torch" if is_off_policy and isinstance(action_space, Box) else "he"
 
 
 def make_plan(config: TrainerConfig, algorithm: Algorithm, slots: int) -> Plan:

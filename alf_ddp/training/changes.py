@@ -23,7 +23,7 @@ _FREE = {
             *("evaluate", "eval_interval", "num_eval_episodes", "summarize_noise_scale"),
             *("checkpoint_interval", "num_checkpoints", "best_metric"),
             *("partition_optimizer", "reduce_scatter_gradients", "record_steps", "compile"),
-            *("native", "callbacks"),
+            *("native", "callbacks", "weight_init"),
         )
     ),
     "create_environment.info_keys",

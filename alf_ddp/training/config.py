@@ -16,6 +16,7 @@ from alf_ddp.errors import (
     check_number,
     check_positive,
 )
+from alf_ddp.networks.layers import WEIGHT_INITS
 from alf_ddp.networks.observation_format import check_setting
 from alf_ddp.optim.schedules import Schedule, check_schedule
 from alf_ddp.training.callback import Callback, check_callbacks
@@ -68,6 +69,8 @@ class TrainerConfig:
         callbacks: code that runs between iterations, in this order.
         random_seed: None draws one, which the run folder records.
         dtype: 'float32' or 'float64'.
+        weight_init: the bundled networks' first weights: 'torch' for those of `nn.Linear`, or 'he'
+            for larger ones. None is 'torch' for off-policy algorithms with `Box` actions, else 'he'.
         summary_interval: the iterations between two summaries.
         summarize_grads_and_vars: add histograms of parameters and gradients to TensorBoard.
         summarize_noise_scale: report the gradient noise scale, in steps.
@@ -116,6 +119,7 @@ class TrainerConfig:
     callbacks: Sequence[Callback] = ()
     random_seed: int | None = 0
     dtype: str = "float32"
+    weight_init: str | None = None
     summary_interval: int = 50
     summarize_grads_and_vars: bool = False
     summarize_noise_scale: bool = False
@@ -183,6 +187,10 @@ class TrainerConfig:
         if self.dtype not in ("float32", "float64"):
             raise InputError(
                 f"TrainerConfig.dtype is {self.dtype!r}; it must be 'float32' or 'float64'."
+            )
+        if self.weight_init not in (None, *WEIGHT_INITS):
+            raise InputError(
+                f"TrainerConfig.weight_init is {self.weight_init!r}; it must be 'he', 'torch' or None."
             )
         if self.reduce_scatter_gradients and not self.partition_optimizer:
             raise InputError(
