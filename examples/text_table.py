@@ -7,6 +7,7 @@ import csv
 import io
 import os
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +21,8 @@ HEADER_LINES = 30  # how far down the header may be
 NO_SEPARATOR = "\0"  # in a file of one column, a comma is part of the text
 QUOTING = 'Put the field in quotes, and write each quote inside it as "".'
 NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
+# Soft hyphens, spaces without width, marks of direction, and the selectors of an emoji's style.
+INVISIBLE = re.compile("[\u00ad\u200b\u200e\u200f\u2060\ufe0e\ufe0f\ufeff]")
 
 csv.field_size_limit(2**31 - 1)
 
@@ -76,7 +79,9 @@ def read_table(
             )
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
-    return Table(path, header, rows, [f"{path}: {note}" for note in notes])
+    return Table(
+        path, header, _with_one_form_of_each_label(rows), [f"{path}: {note}" for note in notes]
+    )
 
 
 def label_names(table: Table) -> list[str]:
@@ -84,11 +89,14 @@ def label_names(table: Table) -> list[str]:
     first: dict[str | float, Row] = {}
     for row in table.rows:
         label = str(row.label)
-        other = first.setdefault(float(label) if NUMBER.fullmatch(label) else label.casefold(), row)
+        folded = _folded(label)
+        other = first.setdefault(float(folded) if NUMBER.fullmatch(folded) else folded, row)
         if other.label != label:
+            # Unless they differ in case alone, only their code points may tell the two apart.
+            show = repr if str(other.label).casefold() == label.casefold() else ascii
             raise InputError(
-                f"{table.path}: line {row.line} has the label {label!r}, and line {other.line} "
-                f"has {other.label!r}. Spell each label in one way."
+                f"{table.path}: line {row.line} has the label {show(label)}, and line "
+                f"{other.line} has {show(other.label)}. Spell each label in one way."
             )
     if not 2 <= len(first) <= max(20, len(table.rows) // 2):
         raise InputError(
@@ -99,12 +107,16 @@ def label_names(table: Table) -> list[str]:
 
 
 def check_labels(table: Table, known: Sequence[str]) -> None:
-    for row in table.rows:
-        if row.label not in known:
+    """Refuses a label that is not `known`. Rewrites the others in their known Unicode form."""
+    forms = {_composed(label): label for label in known}
+    for index, row in enumerate(table.rows):
+        label = forms.get(_composed(str(row.label)))
+        if label is None:
             raise InputError(
                 f"{table.path}: line {row.line} has the label {row.label!r}, which no training "
                 f"row has.{suggest(str(row.label), known) or ' Correct it, or remove the row.'}"
             )
+        table.rows[index] = row._replace(label=label)
 
 
 def write_table(path: Path, rows: Iterable[Sequence[str]]) -> None:
@@ -147,8 +159,31 @@ def _decode(path: Path, encoding: str | None, notes: list[str]) -> str:
     return text.unicode_markup
 
 
+def _composed(text: str) -> str:
+    """Unicode can write "é" as one character, or as "e" and an accent. This gives the first."""
+    return unicodedata.normalize("NFC", text)
+
+
+def _folded(text: str) -> str:
+    """Without the differences of case, width, ligatures and invisible characters."""
+    plain = unicodedata.normalize("NFKD", INVISIBLE.sub("", text))
+    return unicodedata.normalize("NFKC", plain.casefold())
+
+
+def _with_one_form_of_each_label(rows: list[Row]) -> list[Row]:
+    """A label that has only one form keeps it, so that predictions match the user's own files."""
+    forms: dict[str, str] = {}
+    for label in {row.label for row in rows if row.label is not None}:
+        composed = _composed(label)
+        forms[composed] = composed if composed in forms else label
+    return [
+        row if row.label is None else row._replace(label=forms[_composed(row.label)])
+        for row in rows
+    ]
+
+
 def _key(name: str) -> str:
-    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+    return re.sub(r"[\s_-]+", "_", _folded(name).strip())
 
 
 def _keys(names: Iterable[str]) -> list[str]:

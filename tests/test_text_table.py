@@ -2,6 +2,7 @@
 
 import csv
 from pathlib import Path
+from unicodedata import normalize
 
 import pytest
 
@@ -119,6 +120,9 @@ def test_a_tsv_of_one_column_is_not_merged_by_quotes():
     [
         (["pos", "neg", "Pos"], "line 4 has the label 'Pos', and line 2 has 'pos'"),
         (["1", "0", "1.0"], "line 4 has the label '1.0'"),
+        (["CAF\u00c9", "cafe\u0301"], "line 3 has the label 'cafe.*line 2 has 'CAF"),
+        (["no", "\uff4e\uff4f"], r"line 3 has the label '\\uff4e\\uff4f', and line 2 has 'no'"),
+        (["\u2764", "\u2764\ufe0f"], r"line 3 has the label '\\u2764\\ufe0f'"),
         (["a", "a"], "different labels is 1,"),
         (range(50), "different labels is 50,"),
     ],
@@ -133,6 +137,34 @@ def test_a_label_unknown_to_training_is_refused():
     check_labels(table, label_names(table))
     with pytest.raises(InputError, match=r"line 3 has the label 'neg'.*Did you mean Neg"):
         check_labels(table, ["pos", "Neg"])
+
+
+@pytest.mark.parametrize("label", ["café", "긍정", "tệ", "ポジ"])
+def test_a_label_in_two_unicode_forms_is_one_class(label):
+    composed, decomposed = normalize("NFC", label), normalize("NFD", label)
+    table = read(f"text,label\na,{decomposed}\nb,0\nc,{composed}\n")
+    assert label_names(table) == ["0", composed]
+    assert [row.label for row in table.rows] == [composed, "0", composed]
+
+
+@pytest.mark.parametrize(("training", "held_out"), [("NFC", "NFD"), ("NFD", "NFC")])
+def test_held_out_labels_take_the_unicode_form_of_the_training_file(training, held_out):
+    content = "text,label\na,café\nb,thé\n"
+    labels = label_names(read(normalize(training, content)))
+    assert labels == [normalize(training, label) for label in ("café", "thé")]
+    table = read(normalize(held_out, content))
+    check_labels(table, labels)
+    assert [row.label for row in table.rows] == labels
+
+
+@pytest.mark.parametrize(("in_file", "in_flag"), [("NFC", "NFD"), ("NFD", "NFC")])
+def test_a_column_is_found_in_either_unicode_form(in_file, in_flag):
+    table = read(
+        normalize(in_file, "Résumé,Catégorie\na,b\n"),
+        columns=[normalize(in_flag, "résumé")],
+        label=normalize(in_flag, "catégorie"),
+    )
+    assert values(table) == [("a", "b")]
 
 
 def test_written_formulas_become_text_and_numbers_stay():
