@@ -137,6 +137,49 @@ def test_discrete_sac_dqn_and_ddpg():
         assert (algorithm.random_action_probability, algorithm.action_l2) == (0.3, 0.1)
 
 
+def extended(file, *lines):
+    Path("mine.gin").write_text("\n".join([f"include '{file}'", *lines]))
+    return "mine.gin"
+
+
+@pytest.mark.parametrize("file", ["sac.gin", "ddpg.gin", "dqn.gin", "ppo.gin"])
+def test_training_on_after_the_last_step_is_refused_with_the_remedy(capsys, file):
+    both = extended(file, "TrainerConfig.num_iterations = 50", "TrainerConfig.num_env_steps = 120")
+    message = refusal(capsys, both)
+    assert "line 3: TrainerConfig.num_env_steps = 120" in message
+    assert re.search("stop collecting.*set TrainerConfig.num_iterations = 0", message)
+    text = converted(capsys, both, "--gin_param=TrainerConfig.num_iterations=0")
+    assert read_settings(text)["TrainerConfig.num_env_steps"] == "120"
+
+
+def test_alfs_default_iterations_count_as_a_limit(capsys):
+    message = refusal(capsys, extended("sac.gin", "TrainerConfig.num_env_steps = 120"))
+    assert "is 1,000 (ALF's default), so ALF would stop collecting after iteration 20 " in message
+
+
+@pytest.mark.parametrize(("steps", "status"), [(54, 2), (55, 0), (60, 0), (10**6, 0)])
+def test_both_limits_translate_if_every_iteration_collects(steps, status):
+    # An iteration has 6 steps, so the tenth starts after 54.
+    limits = "TrainerConfig.num_iterations = 10", f"TrainerConfig.num_env_steps = {steps}"
+    assert convert.main([extended("sac.gin", *limits)]) == status
+
+
+def test_actor_critic_with_both_limits_runs_and_schedules_by_its_iterations(capsys):
+    file = extended(
+        "ac.gin",
+        "TrainerConfig.num_iterations = 4",
+        "TrainerConfig.num_env_steps = 96",
+        "TrainerConfig.record_steps = False",
+        "ActorCriticAlgorithm.optimizer = @Adam(lr=@LinearScheduler('iterations'))",
+        "LinearScheduler.schedule = [(0, 1e-3), (1, 1e-4)]",
+    )
+    train_here(gin_flags(file), "run")
+    assert re.search("Ignored.*TrainerConfig.num_env_steps", capsys.readouterr().err)
+    assert metrics("run")[-1]["env_steps"] == 4 * 6 * 8
+    settings = read_settings(Path("run/config.gin").read_text())
+    assert settings["lr/LinearSchedule.fraction"] == "0.25"
+
+
 def test_breakout_is_the_bundled_run():
     short = {"create_environment.num_parallel_environments": 2, "TrainerConfig.num_env_steps": 32}
     short["TrainerConfig.native"] = False
@@ -325,6 +368,7 @@ def test_all_obstacles_come_in_one_message_with_their_lines(capsys):
         ),
         ("ac.gin", "RewardClipping.minmax=(0, 1)", r"only be \(-x, x\)"),
         ("ac.gin", "TrainerConfig.mini_batch_size=9", "no effect"),
+        ("ac.gin", "TrainerConfig.num_env_steps=96", "no effect.*num_iterations = 0"),
         ("breakout.gin", "create_environment.env_name='Breakout-v4'", "NoFrameskip id"),
         ("her.gin", "suite_robotics.load.concat_desired_goal=1", "Hindsight needs the goals"),
         ("off_policy.gin", "TrainerConfig.algorithm_ctor=None", "Choose an algorithm"),

@@ -29,7 +29,8 @@ def translate_algorithm(trainer: Call, task: Task) -> None:
 def iterations_of(trainer: Call, slots: int) -> float:
     """Those of the whole run; infinite if it has no limit."""
     steps = trainer.get("num_env_steps") / (slots * trainer.get("unroll_length"))
-    return min(trainer.get("num_iterations") or math.inf, steps or math.inf)
+    # Where both are set, ALF measures its progress by the iterations alone.
+    return float(trainer.get("num_iterations") or steps or math.inf)
 
 
 class _Algorithm:
@@ -59,6 +60,36 @@ class _Algorithm:
         trainer.put("unroll_length", noted=call.name in _ON_POLICY)
         if call.name != "ActorCriticAlgorithm":
             self._minibatches()
+        self._limits()
+
+    def _limits(self) -> None:
+        """With both limits, ALF ends at `num_iterations`, whereas ours ends at the first."""
+        trainer = self._trainer
+        iterations, steps = trainer.get("num_iterations"), trainer.get("num_env_steps")
+        steps_per_iteration = self._task.slots * trainer.get("unroll_length")
+        collecting = -(-steps // steps_per_iteration)
+        trainer.put("num_iterations")
+        if not 0 < collecting < iterations:
+            trainer.put("num_env_steps", noted=bool(iterations and steps))
+            return
+        statement = trainer.statement("num_env_steps")
+        assert statement is not None
+        source = "" if trainer.statement("num_iterations") else " (ALF's default)"
+        both = f"num_iterations is {iterations:,}{source}"
+        remedy = "To end at these steps, set TrainerConfig.num_iterations = 0."
+        if self._call.name != "ActorCriticAlgorithm":
+            trainer.refuse(
+                "num_env_steps",
+                f"{both}, so ALF would stop collecting after iteration {collecting:,} and train on "
+                f"without new steps, which has no counterpart here. {remedy} To collect in every "
+                "iteration, set TrainerConfig.num_env_steps = 0.",
+            )
+        elif statement.is_parameter:
+            # ALF's on-policy loop never looks at the steps.
+            why = f"This would have no effect, here or in ALF, since {both}. {remedy}"
+            trainer.refuse("num_env_steps", why)
+        else:
+            self._draft.ignored[statement] = f"{both}, and ALF's actor-critic collects in them all"
 
     # Each algorithm.
 

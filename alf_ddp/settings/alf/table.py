@@ -506,8 +506,13 @@ _TRAINER: dict[str, Settings] = {
             "random_seed",
             "ALF would draw a seed. With a fixed one, two runs can be compared.",
         ),
-        "num_iterations": _copied(1000, v.whole, "num_iterations"),
-        "num_env_steps": _copied(0, v.whole, "num_env_steps"),
+        "num_iterations": _read(1000, v.whole, "num_iterations"),
+        "num_env_steps": _read(
+            0,
+            v.whole,
+            "num_env_steps",
+            "With both limits set, the run ends at num_iterations.",
+        ),
         "unroll_length": _read(
             8,
             v.count,

@@ -56,7 +56,7 @@ def translate(files: Sequence[str], params: Sequence[str], imports: ImportFolder
         trainer = Call(draft, "TrainerConfig")
         slots = (task := translate_environment(trainer)).slots
         translate_algorithm(trainer, task)
-        _put_length_and_reports(trainer, slots)
+        _put_seed_and_reports(trainer, slots)
         for statement in read.bindings.values():
             if not statement.is_used:
                 _account_for(draft, statement)
@@ -73,10 +73,8 @@ def _import(draft: Draft, statement: Statement) -> None:
         draft.obstacles[statement] = f"{describe(error)}. Install it, or remove the import."
 
 
-def _put_length_and_reports(trainer: Call, slots: int) -> None:
+def _put_seed_and_reports(trainer: Call, slots: int) -> None:
     trainer.copy()
-    if trainer.get("num_iterations") and trainer.get("num_env_steps"):
-        trainer.draft.notes.append("The run ends at the first of its two limits.")
     seed = trainer.get("random_seed")
     trainer.put("random_seed", value=seed or 0, noted=seed is None)
     iterations = iterations_of(trainer, slots)
