@@ -180,6 +180,44 @@ def test_actor_critic_with_both_limits_runs_and_schedules_by_its_iterations(caps
     assert settings["lr/LinearSchedule.fraction"] == "0.25"
 
 
+@pytest.mark.parametrize(
+    ("unroll", "length", "size", "expected"),
+    [
+        (33, 1, 32, 33),  # 264 sequences: 8 of 33
+        (66, 2, 32, 33),
+        (32, 1, 32, 32),
+        (25, 1, 64, 67),  # 200: 67, 67 and 66
+        (33, None, 3, 4),  # 8: 2 of 4
+        (33, 99, 5, 8),
+        (33, 1, 300, 300),  # all in one
+    ],
+)
+def test_ppos_minibatches_take_in_the_remainder(capsys, unroll, length, size, expected):
+    file = extended(
+        "ppo.gin",
+        "create_environment.num_parallel_environments = 8",
+        f"TrainerConfig.unroll_length = {unroll}",
+        f"TrainerConfig.mini_batch_length = {length}",
+        f"TrainerConfig.mini_batch_size = {size}",
+    )
+    assert read_settings(converted(capsys, file))["TrainerConfig.mini_batch_size"] == str(expected)
+
+
+def test_ppo_takes_no_step_on_a_remainder_unless_the_file_is_ours(capsys):
+    file = extended(
+        "ppo.gin",
+        "TrainerConfig.mini_batch_length = 1",
+        "TrainerConfig.mini_batch_size = 9",
+        "TrainerConfig.num_updates_per_train_iter = 1",
+        "TrainerConfig.num_iterations = 1",
+        "TrainerConfig.record_steps = False",
+    )
+    train_here(gin_flags(file), "alfs")
+    train_here(gin_flags("alfs/config.gin", "TrainerConfig.mini_batch_size=9"), "ours")
+    # The 20 sequences are 10 and 10, or else 9, 9 and 2.
+    assert [metrics(run)[-1]["updates"] for run in ("alfs", "ours")] == [2, 3]
+
+
 def test_breakout_is_the_bundled_run():
     short = {"create_environment.num_parallel_environments": 2, "TrainerConfig.num_env_steps": 32}
     short["TrainerConfig.native"] = False

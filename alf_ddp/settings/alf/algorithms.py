@@ -234,8 +234,11 @@ class _Algorithm:
     def _minibatches(self) -> None:
         trainer, is_ppo = self._trainer, self._call.name == "PPOAlgorithm"
         size, unroll = trainer.get("mini_batch_size"), trainer.get("unroll_length")
-        trainer.put("mini_batch_size", value=size or self._task.slots, noted=not size)
         length = trainer.get("mini_batch_length") or unroll
+        if is_ppo and size:
+            self._spread(size, sequences=self._task.slots * (unroll // min(length, unroll)))
+        else:
+            trainer.put("mini_batch_size", value=size or self._task.slots, noted=not size)
         if is_ppo:
             trainer.put("mini_batch_length", value=min(length, unroll), noted=False)
             if unroll % min(length, unroll):
@@ -255,6 +258,28 @@ class _Algorithm:
         trainer.put("num_updates_per_train_iter", noted=is_ppo)
         if self._is_recurrent and not trainer.get("use_rollout_state"):
             trainer.remark("use_rollout_state")
+
+    def _spread(self, size: int, sequences: int) -> None:
+        """ALF enlarges PPO's minibatches so that they take in a remainder: 264 by 32 is 8 of 33."""
+        whole_minibatches = sequences // size
+        spread = -(-sequences // whole_minibatches) if whole_minibatches else size
+        notes = []
+        if spread != size:
+            notes.append(
+                f"Minibatches of {size} leave a remainder of an unroll's {sequences} sequences, "
+                "so ALF enlarges them to this."
+            )
+        if last := sequences % spread:
+            notes.append(
+                f"An epoch's last minibatch has {last} sequences. ALF multiplies its loss by "
+                f"{last}/{spread}, and ours does not."
+            )
+        self._draft.add(
+            "TrainerConfig.mini_batch_size",
+            value=spread,
+            note=" ".join(notes),
+            origin=self._trainer.statement("mini_batch_size"),
+        )
 
     def _replay(self) -> None:
         trainer = self._trainer
