@@ -41,7 +41,9 @@ def _convert(files: list[str]) -> None:
         )
     # Some packages of environments print as they load.
     with redirect_stdout(sys.stderr), GinTables().in_force():
-        translation = translator.translate(files, _FLAGS.gin_param, ImportFolders())
+        translation = translator.translate(
+            files, params=_FLAGS.gin_param, imports=ImportFolders(), needs_simulator=False
+        )
     print(translation.text, end="")
 
 

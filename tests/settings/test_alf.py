@@ -2,10 +2,12 @@
 
 import math
 import re
+import sys
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
+import gymnasium
 import numpy as np
 import onnxruntime
 import pytest
@@ -14,8 +16,9 @@ from torch import nn
 
 from alf_ddp import InputError, convert, load_policy, train, train_from_gin
 from alf_ddp.environments.batched import open_environment
+from alf_ddp.environments.loaders import find_spec, load_gymnasium
 from alf_ddp.gin_settings import read_settings
-from alf_ddp.settings.alf import table
+from alf_ddp.settings.alf import simulators, table
 from alf_ddp.settings.alf.translator import translate
 from alf_ddp.settings.gin_files import BUNDLED, GinTables
 from alf_ddp.settings.gin_run import read_source
@@ -307,6 +310,62 @@ def test_retired_environments(capsys, old, new):
     text = converted(capsys, "sac.gin", f"--gin_param=create_environment.env_name='{old}'")
     assert read_settings(text)["create_environment.env_name"] == repr(new)
     assert ("is retired" in text) == (old != new)
+
+
+def uninstall_simulators(monkeypatch):
+    for module in simulators.MODULES:
+        monkeypatch.setitem(sys.modules, module, None)
+
+
+@pytest.mark.parametrize(
+    ("file", "name", "extra"),
+    [
+        ("sac.gin", "BipedalWalker-v2", "box2d"),
+        ("sac_discrete.gin", "LunarLander-v2", "box2d"),
+        ("ppo.gin", "CarRacing-v0", "box2d"),
+        ("sac.gin", "Humanoid-v2", "mujoco"),
+        ("her.gin", "FetchPush-v1", "robotics"),
+    ],
+)
+def test_only_training_needs_the_simulator(capsys, monkeypatch, file, name, extra):
+    file = extended(file, f"create_environment.env_name = '{name}'")
+    expected = translate([file], params=[], imports=ImportFolders(), needs_simulator=True).text
+    capsys.readouterr()
+    uninstall_simulators(monkeypatch)
+    assert converted(capsys, file) == expected
+    assert f"needs the '{extra}' extra: pip install" in refusal(capsys, file)
+
+
+def test_without_the_simulator_its_import_stays_and_mistakes_are_still_found(capsys, monkeypatch):
+    uninstall_simulators(monkeypatch)
+    lander = "create_environment.env_name = 'LunarLander-v2'"
+    assert "\nimport Box2D\n" in converted(capsys, extended("dqn.gin", "import Box2D", lander))
+    for file, message in (("ddpg.gin", "cannot choose"), ("breakout.gin", "No other environment")):
+        assert convert.main([extended(file, lander)]) == 2
+        assert message in capsys.readouterr().err
+
+
+def test_what_is_known_without_a_simulator_is_what_the_simulator_says():
+    find_spec("gymnasium_robotics:FetchReach")
+    names = set()
+    for spec in gymnasium.registry.values():
+        if re.match(r"gymnasium\.envs\.(box2d|mujoco)", str(spec.entry_point)):
+            names.add(find_spec(spec.name).id)
+        elif re.match("Fetch|Hand", spec.id):
+            latest = find_spec(spec.name).id
+            assert simulators.latest_robotics_id(spec.name) == latest
+            # The variants of a task differ in their rewards, sensors and goals, not their actions.
+            if not re.search("Dense|Sensors|Rotate|Full", latest):
+                names.add(f"gymnasium_robotics:{latest}")
+    assert len(names) >= 24
+    for name in names:
+        known = simulators.known_outline(name)
+        with load_gymnasium(name) as env:
+            assert known.has_pixels == (len(env.observation_space.shape or ()) == 3), name
+            if isinstance(env.action_space, gymnasium.spaces.Box):
+                assert known.action_space.shape == env.action_space.shape, name
+            else:
+                assert known.action_space == env.action_space, name
 
 
 def test_what_is_ignored_is_listed_with_its_line(capsys):

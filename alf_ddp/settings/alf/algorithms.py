@@ -46,7 +46,8 @@ class _Algorithm:
             holder = (
                 (self._agent, "rl_algorithm_cls") if self._agent else (trainer, "algorithm_ctor")
             )
-            Call.refuse(*holder, f"{call.name} cannot choose actions in {space}.")
+            why = f"{call.name} cannot choose actions in a {type(space).__name__} space."
+            Call.refuse(*holder, why)
         if call.name == "DdpgAlgorithm":
             self._draft.add("Td3Algorithm.policy_delay", 1, "DDPG is TD3 with these two settings.")
             self._draft.add("Td3Algorithm.target_noise", 0.0)

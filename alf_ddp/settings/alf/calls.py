@@ -27,12 +27,14 @@ class Draft:
     """A translation so far.
 
     Attributes:
+        needs_simulator: the translation is to be trained, so a missing simulator is an obstacle.
         notes: on differences that no setting of ours goes with.
         obstacles: what cannot be had, by its statement, or by the name of a setting left out.
         is_partial: some class is unknown, so it is not known which settings ALF would read.
     """
 
     files: AlfFiles
+    needs_simulator: bool
     lines: list[Line] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     ignored: dict[Statement, str] = field(default_factory=dict)

@@ -13,9 +13,9 @@ from alf_ddp.environments.loaders import find_spec, load_gym, load_gymnasium
 from alf_ddp.errors import InputError, describe, import_extra
 from alf_ddp.settings.alf.calls import Call
 from alf_ddp.settings.alf.reading import Reference
+from alf_ddp.settings.alf.simulators import ROBOTICS, Outline, known_outline, latest_robotics_id
 
 _OURS = "create_environment"
-_ROBOTICS = "gymnasium_robotics"
 
 
 class Task(NamedTuple):
@@ -30,7 +30,7 @@ def translate_environment(trainer: Call) -> Task:
     create = Call(draft, _OURS)
     slots = 1 if create.get("nonparallel") else create.get("num_parallel_environments")
     load = create.part("env_load_fn")
-    env = load and _open(create, is_robotics=load.name == "suite_robotics.load")
+    env = load and _outline(create, is_robotics=load.name == "suite_robotics.load")
     create.put("num_parallel_environments", value=slots)
     steps = _parts(trainer, "data_transformer_ctor")
     if load:
@@ -43,7 +43,7 @@ def translate_environment(trainer: Call) -> Task:
         for argument, ours in (("min", 0), ("max", 1)):
             if scale.get(argument) != ours:
                 scale.remark(argument)
-    elif env and len(env.observation_space.shape or ()) == 3:
+    elif env and env.has_pixels:
         draft.notes.append("Without an ImageScaleTransformer, ALF's pixels go to 255; ours to 1.")
     if normalizer := by_name.get("ObservationNormalizer"):
         normalizer.put("mode", value=True)
@@ -65,19 +65,22 @@ def _parts(call: Call, argument: str) -> list[Call]:
     return [call.follow(argument, reference) for reference in references]
 
 
-def _open(create: Call, is_robotics: bool) -> Any:
-    """Puts its name, and gives the environment, closed again. None if it cannot be made."""
-    name = create.get("env_name")
+def _outline(create: Call, is_robotics: bool) -> Outline | None:
+    """Puts the environment's name, and says what it is like. None if that cannot be found out."""
+    name, needs_simulator = create.get("env_name"), create.draft.needs_simulator
     is_gyms = "gym" in sys.modules and name in sys.modules["gym"].envs.registry
     try:
         try:
-            current, load = _current_name(name, is_robotics), load_gymnasium
+            current = _current_name(name, is_robotics=is_robotics, needs_simulator=needs_simulator)
+            load = load_gymnasium
         except InputError:
             if not is_gyms:
                 raise
             current, load = name, load_gym
             create.draft.add(f"{_OURS}.env_load_fn", Reference("load_gym"))
         create.put("env_name", value=current, noted=current != name)
+        if not needs_simulator and (known := known_outline(current)):
+            return known
         env = load(current)
         env.close()
     except Exception as error:
@@ -86,16 +89,22 @@ def _open(create: Call, is_robotics: bool) -> Any:
             reason = "Gymnasium-Robotics does not fit this MuJoCo: pip install 'mujoco<3.12'"
         create.refuse("env_name", reason)
         return None
-    return env
+    has_pixels = len(env.observation_space.shape or ()) == 3
+    return Outline(env.action_space, has_pixels=has_pixels, spec=env.spec)
 
 
-def _current_name(name: str, is_robotics: bool) -> str:
+def _current_name(name: str, is_robotics: bool, needs_simulator: bool) -> str:
     """That of the nearest version which runs today."""
     match = re.fullmatch(r"(.*)-v(\d{1,9})", name)
     stem, version = (match[1], int(match[2])) if match else (name, None)
     if is_robotics or re.match("Fetch|Hand(Reach|Manipulate)", name):
-        import_extra(_ROBOTICS, name, "robotics")
-        return f"{_ROBOTICS}:{find_spec(stem).id}"
+        try:
+            import_extra(ROBOTICS, name, "robotics")
+        except InputError:
+            if needs_simulator or not (known_id := latest_robotics_id(stem)):
+                raise
+            return f"{ROBOTICS}:{known_id}"
+        return f"{ROBOTICS}:{find_spec(stem).id}"
     if version is None or not any(each.name == stem for each in gymnasium.registry.values()):
         find_spec(name)
         return name
@@ -107,7 +116,7 @@ def _current_name(name: str, is_robotics: bool) -> str:
     return latest.id if is_retired else find_spec(name).id
 
 
-def _put_frames(create: Call, load: Call, steps: Sequence[Call], env: Any) -> None:
+def _put_frames(create: Call, load: Call, steps: Sequence[Call], env: Outline | None) -> None:
     """What goes into `env_kwargs` and `wrappers`."""
     draft, limit = create.draft, load.get("max_episode_steps")
     stacks = [step for step in steps if step.name in ("FrameStacker", "FrameStack")]
@@ -117,7 +126,8 @@ def _put_frames(create: Call, load: Call, steps: Sequence[Call], env: Any) -> No
     atari = next((step for step in steps if step.name == "DMAtariPreprocessing"), None)
     spec = env.spec if env else None
     is_game = bool(spec and is_atari(spec))
-    if spec and (bool(atari) != is_game or (is_game and spec.kwargs["frameskip"] != 1)):
+    skips_frames = bool(spec and is_game and spec.kwargs["frameskip"] != 1)
+    if env and (bool(atari) != is_game or skips_frames):
         create.refuse(
             "env_name",
             "An Atari game needs a NoFrameskip id, and DMAtariPreprocessing in "

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from alf_ddp.errors import ListedInputError, describe, printable, suggest
+from alf_ddp.settings.alf import simulators
 from alf_ddp.settings.alf.algorithms import iterations_of, translate_algorithm
 from alf_ddp.settings.alf.calls import MISSPELT, Call, Draft, Line, unknown_setting
 from alf_ddp.settings.alf.environment import translate_environment
@@ -41,13 +42,21 @@ class Translation(NamedTuple):
     summary: str
 
 
-def translate(files: Sequence[str], params: Sequence[str], imports: ImportFolders) -> Translation:
+def translate(
+    files: Sequence[str],
+    params: Sequence[str],
+    imports: ImportFolders,
+    needs_simulator: bool = True,
+) -> Translation:
     """Imports what the files import, but for ALF, and makes their environment once.
+
+    Args:
+        needs_simulator: if False, an environment of one of our extras is not made.
 
     Raises:
         InputError: with all that cannot be translated.
     """
-    draft = Draft(read := AlfFiles(files, params))
+    draft = Draft(read := AlfFiles(files, params), needs_simulator=needs_simulator)
     draft.obstacles.update(read.faults.items())
     imports.folders += [x for x in dict.fromkeys(read.folders) if x not in imports.folders]
     with imports.searched():
@@ -70,6 +79,8 @@ def _import(draft: Draft, statement: Statement) -> None:
     try:
         importlib.import_module(statement.selector)
     except Exception as error:
+        if not draft.needs_simulator and statement.selector.split(".")[0] in simulators.MODULES:
+            return
         draft.obstacles[statement] = f"{describe(error)}. Install it, or remove the import."
 
 
