@@ -35,6 +35,11 @@ def _convert(files: list[str]) -> None:
         return
     if not reading.is_alfs(files):
         paths = [find_file(name, None, "") for name in files]
+        for path in paths:
+            if not path.is_file():
+                raise InputError(
+                    f"{printable(str(path))} is a pipe or a device. Save the settings in a file."
+                )
         raise InputError(
             f"{printable(str(paths[0]))} imports nothing of ALF's, so it is read in our names "
             "already. If it is ALF's, add the line: import alf"

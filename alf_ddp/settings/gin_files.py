@@ -3,10 +3,12 @@
 import contextlib
 import inspect
 import json
+import os
 import re
+import stat
 import sys
 import tokenize
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,20 +18,64 @@ import gin
 from gin import config_parser
 
 from alf_ddp.environments.global_state import name_in_gin
-from alf_ddp.errors import InputError, check_integer, describe, suggest
+from alf_ddp.errors import InputError, describe, suggest
+from alf_ddp.gin_settings import DEEPEST, Macro, Parser, check_macros, too_deep
 from alf_ddp.settings import gin_names
 from alf_ddp.settings.imports import ImportFolders
-from alf_ddp.text_files import read_text
+from alf_ddp.text_files import read_text, shortened
 
 BUNDLED = Path(__file__).parent.parent / "configs"
 IMPORTS_ALF = re.compile(r"^[ \t]*+(?:import|from)[ \t]++alf\b", re.M)
+QUOTED = r"""'(?:\\[\s\S]|[^'\\\n])*+'|"(?:\\[\s\S]|[^"\\\n])*+\""""
 _IMPORT_FOLDER = "# Imports are also looked for in "
 
-MOST_BYTES = 10**7  # of a file
-_MOST_VALUES = 10**7  # in a setting, once its macros are filled in
-DEEPEST = 50  # of lists and macros within each other, and of includes
+# Of all the files of a run together. A file counts each time that it is included.
+_MOST_BYTES = 10**7
+_MOST_FILES = 1000
+_MOST_TOKENS = 500_000
+
+# Python's tokenizer takes hundreds of bytes for each escape or digit of one value.
+_LONGEST_LINE = 2_000_000
 
 Key = tuple[str, str, str]  # scope, full name of the configurable, argument
+
+
+class MissingFile(InputError):
+    """No gin file has the name."""
+
+
+class FileTexts:
+    """Reads the files of one run, in either dialect, and limits them together."""
+
+    def __init__(self) -> None:
+        self._files = self._characters = 0
+
+    def count(self, path: Path) -> None:
+        self._files += 1
+        if self._files > _MOST_FILES:
+            raise InputError(
+                f"With {shortened(str(path))}, files are included more often than the limit of "
+                f"{_MOST_FILES:,} times. Include each file once."
+            )
+
+    def read(self, path: Path, including: Sequence[Path] = ()) -> str:
+        name = shortened(str(path))
+        if path.resolve() in including:
+            raise InputError(f"{name} includes itself. Remove the include that leads back to it.")
+        if len(including) > DEEPEST:
+            raise InputError(
+                f"{name} is included more than {DEEPEST} files deep, which is the limit. "
+                "Join some of the files."
+            )
+        self.count(path)
+        text = read_text(path, most_bytes=_MOST_BYTES)
+        self._characters += len(text)
+        if self._characters > _MOST_BYTES:
+            raise InputError(
+                f"With {name}, the files together are larger than the limit of {_MOST_BYTES:,} "
+                "bytes. Shorten them, and include each file once."
+            )
+        return text
 
 
 @dataclass
@@ -74,6 +120,10 @@ class GinReader:
     _written: dict[Key, str] = field(default_factory=dict)
     imports: ImportFolders = field(default_factory=ImportFolders)
     _macro_uses: dict[Key, tuple[list[str], str]] = field(default_factory=dict)
+    _texts: FileTexts = field(default_factory=FileTexts)
+    _tokens: int = 0
+    _is_stored: bool = False
+    _imported: set[str] = field(default_factory=set)
 
     def read(self, files: Sequence[str], params: Sequence[str]) -> None:
         for name in files:
@@ -86,8 +136,9 @@ class GinReader:
         # For good, since workers take it over. A run's folder only if the run needs it.
         sys.path += [str(folder) for folder in self.imports.needed() if str(folder) not in sys.path]
         for _, macro, place in self._open_macros():
-            remedy = suggest(macro, _defined_macros()) or f" Add a line '{macro} = ...'."
-            raise InputError(f"{place}: the macro %{macro} is not defined.{remedy}")
+            name = shortened(macro)
+            remedy = suggest(name, _defined_macros()) or f" Add a line '{name} = ...'."
+            raise InputError(f"{place}: the macro %{name} is not defined.{remedy}")
         self._refuse_unused_macros()
 
     def read_translation(self, text: str, origins: Sequence[str]) -> None:
@@ -101,6 +152,7 @@ class GinReader:
 
         Its callbacks are left out, since only training has a use for them.
         """
+        self._is_stored = True
         self._read_file(path, ())
         gin.bind_parameter(key := ("", f"{gin_names.MODULE}.TrainerConfig", "callbacks"), ())
         self._macro_uses.pop(key, None)
@@ -108,8 +160,9 @@ class GinReader:
         return {name for (_, name, _), *_ in self._open_macros()}
 
     def _open_macros(self) -> Iterator[tuple[Key, str, str]]:
+        defined = set(_defined_macros())
         for key, (macros, place) in self._macro_uses.items():
-            for macro in sorted(set(macros) - set(_defined_macros())):
+            for macro in sorted(set(macros) - defined):
                 yield key, macro, place
 
     def _refuse_unused_macros(self) -> None:
@@ -165,24 +218,34 @@ class GinReader:
                 )
 
     def _read_file(self, path: Path, including: tuple[Path, ...]) -> None:
-        if path.resolve() in including:
-            raise InputError(f"{path} includes itself. Remove the include that leads back to it.")
-        if len(including) > DEEPEST:
-            raise InputError(f"{path} is included {DEEPEST} files deep, which is the limit.")
-        text = read_text(path, MOST_BYTES) + "\n"
+        text = self._texts.read(path, including=including) + "\n"
         # So that `import` finds a module beside the file, or where it was for an earlier run.
         folders = [path.resolve().parent] if path.parent != BUNDLED else []
         for quoted in re.findall(f'^{_IMPORT_FOLDER}(".*")$', text, re.MULTILINE):
             with contextlib.suppress(ValueError):
-                folders.append(Path(json.loads(quoted)))
-        self.imports.folders += [x for x in folders if x not in self.imports.folders]
+                if os.path.isdir(folder := json.loads(quoted)):
+                    folders.append(Path(folder))
+        self.imports.folders = list(dict.fromkeys([*self.imports.folders, *folders]))
         self.imports.note_names(text)
         with self.imports.searched():
             self._read_source(_Source(text, path), (*including, path.resolve()))
 
     def _read_source(self, source: _Source, including: tuple[Path, ...]) -> None:
+        # A long list that is given in Python arrives as a parameter, and is stored in config.gin.
+        is_limited = source.path is not None and not self._is_stored
+        if is_limited:
+            _check_line_lengths(source)
+
+        def count(token: tokenize.TokenInfo) -> None:
+            self._tokens += is_limited
+            if self._tokens > _MOST_TOKENS:
+                raise InputError(
+                    f"{source.place(token.start[0])}: the files have more than the limit of "
+                    f"{_MOST_TOKENS:,} words, signs and lines. Keep data in a file of its own."
+                )
+
         names = _Names()
-        for statement in _statements(source, names):
+        for statement in _statements(source, names=names, on_token=count):
             place = source.place(statement.location.line_num)
             for name in names.unknown:
                 _look_up(name, place)
@@ -190,7 +253,9 @@ class GinReader:
                 found = find_file(statement.filename, source.path, f"{place}: ", including)
                 self._read_file(found, including)
             elif isinstance(statement, config_parser.ImportStatement):
-                _import(statement, place)
+                if statement.format() not in self._imported:
+                    _import(statement, place)
+                    self._imported.add(statement.format())
             elif isinstance(statement, config_parser.BindingStatement):
                 key = _bind(statement, place)
                 self._macro_uses[key], names.macros = (names.macros, place), []
@@ -199,38 +264,32 @@ class GinReader:
                     self._written[key] = place
 
 
+def _check_line_lengths(source: _Source) -> None:
+    if match := re.search(f"^.{{{_LONGEST_LINE + 1}}}", source.text, re.MULTILINE):
+        line = source.text.count("\n", 0, match.start()) + 1
+        raise InputError(
+            f"{source.place(line)} is longer than the limit of {_LONGEST_LINE:,} characters. "
+            "Keep data in a file of its own."
+        )
+
+
 def _check_macros() -> None:
     """gin fills in macros as it goes, and would find a cycle only as it runs out of stack."""
-    bound = gin.config._CONFIG
-    sizes: dict[str, int] = {}
 
-    def size(value: Any, within: tuple[str, ...], depth: int) -> int:
-        if depth > DEEPEST:
-            raise _too_deep(within[0])
-        if isinstance(value, list | tuple | dict):
-            members = [*value, *value.values()] if isinstance(value, dict) else value
-            return 1 + sum(size(member, within, depth + 1) for member in members)
-        if not (isinstance(value, gin.config.ConfigurableReference) and value.evaluate):
-            return 1
-        if (key := value.config_key)[1] != "gin.macro" or key not in bound:
-            return 1
-        if (name := f"%{key[0]}") in within:
-            cycle = " -> ".join([*within[within.index(name) :], name])
-            raise InputError(f"The macros {cycle} are defined by each other. Give one a value.")
-        if name not in sizes:
-            sizes[name] = size(bound[key]["value"], (*within, name), depth + 1)
-        return sizes[name]
+    def plain(value: Any) -> Any:
+        if not isinstance(value, gin.config.ConfigurableReference):
+            return value
+        scope, name = value.config_key
+        return Macro(scope) if value.evaluate and name == "gin.macro" else f"{scope}/{name}"
 
-    for (scope, name), arguments in bound.items():
+    settings, macros = {}, {}
+    for (scope, name), arguments in gin.config._CONFIG.items():
         for argument, value in arguments.items():
-            what = f"%{scope}" if name == "gin.macro" else f"{name.rpartition('.')[2]}.{argument}"
-            check_integer(
-                f"The number of values in {what}", size(value, (what,), 0), 1, _MOST_VALUES
-            )
-
-
-def _too_deep(what: str) -> InputError:
-    return InputError(f"{what} nests its lists or macros deeper than the limit of {DEEPEST}.")
+            if name == "gin.macro":
+                macros[scope] = value
+            else:
+                settings[f"{scope and scope + '/'}{name.rpartition('.')[2]}.{argument}"] = value
+    check_macros(settings=settings, macros=macros, plain=plain)
 
 
 def _defined_macros() -> list[str]:
@@ -238,26 +297,47 @@ def _defined_macros() -> list[str]:
 
 
 def find_file(name: str, beside: Path | None, prefix: str, skip: Sequence[Path] = ()) -> Path:
-    given = Path(name).expanduser()
+    given = Path(os.path.expanduser(name))  # Path's own method raises for an unknown user
     candidates = [given, *([beside.parent / given] if beside else []), BUNDLED / given]
-    found = [path for path in candidates if path.exists() and not path.is_dir()]
+    try:
+        found = [path for path in candidates if _is_file(path)]
+    except OSError as error:
+        raise InputError(
+            f"{prefix}The gin file '{shortened(name, most=60)}' cannot be opened: "
+            f"{error.strerror}. Check its name and its folder."
+        ) from error
     if beside and beside.parent == BUNDLED:  # ALF has an atari.gin too
-        found = [path for path in found if not IMPORTS_ALF.search(read_text(path, MOST_BYTES))]
+        found = [path for path in found if not IMPORTS_ALF.search(read_text(path, _MOST_BYTES))]
     if found:
         # A file may include the bundled one of its own name.
         return next((path for path in found if path.resolve() not in skip), found[0])
     bundled = sorted(path.name for path in BUNDLED.glob("*.gin"))
     nearby = [str(given.parent / p.name) for c in candidates for p in c.parent.glob("*.gin")]
-    raise InputError(
-        f"{prefix}There is no gin file {name!r}."
+    raise MissingFile(
+        f"{prefix}There is no gin file '{shortened(name)}'."
         + (suggest(name, [*nearby, *bundled]) or f" The bundled ones are {', '.join(bundled)}.")
     )
 
 
-def _statements(source: _Source, names: _Names) -> Iterator[Any]:
+def _is_file(path: Path) -> bool:
+    """A pipe counts as one."""
     try:
-        yield from config_parser.ConfigParser(source.text, names)
+        return not stat.S_ISDIR(path.stat().st_mode)
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return False
+
+
+def _statements(
+    source: _Source, names: _Names, on_token: Callable[[tokenize.TokenInfo], None]
+) -> Iterator[Any]:
+    try:
+        yield from Parser(source.text, delegate=names, on_token=on_token)
+    except InputError:
+        raise
     except SyntaxError as error:
+        # Before Python 3.12, the tokenizer gives a quote that is not closed as a stray sign.
+        if error.text and error.offset is not None and _is_open_quote(error.text, error.offset):
+            raise unclosed_quote(source.place(error.lineno)) from error
         reason = re.sub(
             "^malformed node.*", "the value cannot be read.", str(error.msg).splitlines()[0]
         )
@@ -271,9 +351,17 @@ def _statements(source: _Source, names: _Names) -> Iterator[Any]:
             f"{source.place(error.args[1][0])}: a bracket or a quote is not closed."
         ) from error
     except (RecursionError, MemoryError):
-        raise _too_deep(str(source.path or source.place(None))) from None
+        raise too_deep(str(source.path or source.place(None))) from None
     except (TypeError, ValueError) as error:
         raise InputError(f"{source.path or source.place(None)}: {describe(error)}") from error
+
+
+def _is_open_quote(line: str, start: int) -> bool:
+    return line.startswith(("'", '"'), start) and not re.match(QUOTED, line[start:])
+
+
+def unclosed_quote(place: str) -> InputError:
+    return InputError(f"{place}: a quote is not closed. End the text with a quote like its first.")
 
 
 def _import(statement: Any, place: str) -> None:

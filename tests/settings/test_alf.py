@@ -441,7 +441,7 @@ def test_all_obstacles_come_in_one_message_with_their_lines(capsys):
         ("sac.gin", "OneStepTDLoss.gamma=0.9", "no effect.*TDLoss.gamma"),
         ("sac.gin", "TDLoss.gamma=[0.9, 0.8]", "one number"),
         ("sac.gin", "WIDTH=(3,)", "Nothing uses this macro. Did you mean WIDTHS"),
-        ("sac.gin", "WIDTHS=%WIDTHS", "defined by itself"),
+        ("sac.gin", "WIDTHS=%WIDTHS", "%WIDTHS -> %WIDTHS are defined by each other"),
         ("sac.gin", "q/CriticNetwork.action_fc_layer_params=(3,)", "can only be None"),
         ("sac.gin", "EncodingNetwork.fc_layer_params=(3,)", "can only be None"),
         ("sac.gin", "create_environment.env_name='Pendulum-v7'", "does not know"),

@@ -7,6 +7,7 @@ from alf_ddp.errors import suggest
 from alf_ddp.settings.alf.reading import AlfFiles, Reference, Statement
 from alf_ddp.settings.alf.table import FORMER_NAMES, INHERITED, POSITIONS, Kind, settings_of
 from alf_ddp.settings.alf.values import Lacking
+from alf_ddp.text_files import shortened
 
 MISSPELT = 0.87  # likeness, below which a name is more likely another of ALF's
 
@@ -119,7 +120,7 @@ class Call:
             origin = self.statement(argument)
             assert origin is not None
             name = POSITIONS.get((reference.name, name), name)
-            text = f"{name}={value!r} in {origin.text}"
+            text = f"{name}={value!r} in {shortened(origin.text)}"
             where = origin.place, text, origin.number, origin.is_parameter
             given[name] = Statement(*where, reference.scope, reference.selector, name, value)
         return Call(self.draft, reference.name, reference.scope or self._scope, given)

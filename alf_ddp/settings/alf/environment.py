@@ -30,7 +30,7 @@ def translate_environment(trainer: Call) -> Task:
     create = Call(draft, _OURS)
     slots = 1 if create.get("nonparallel") else create.get("num_parallel_environments")
     load = create.part("env_load_fn")
-    env = load and _outline(create, is_robotics=load.name == "suite_robotics.load")
+    env = _outline(create, is_robotics=load.name == "suite_robotics.load") if load else None
     create.put("num_parallel_environments", value=slots)
     steps = _parts(trainer, "data_transformer_ctor")
     if load:

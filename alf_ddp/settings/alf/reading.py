@@ -7,23 +7,36 @@ import ast
 import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from alf_ddp.errors import InputError, printable, suggest
-from alf_ddp.settings.gin_files import BUNDLED, DEEPEST, IMPORTS_ALF, MOST_BYTES, find_file
-from alf_ddp.text_files import read_text
+from alf_ddp.gin_settings import DEEPEST, Macro, check_macros, too_deep
+from alf_ddp.settings.gin_files import (
+    BUNDLED,
+    IMPORTS_ALF,
+    QUOTED,
+    FileTexts,
+    MissingFile,
+    find_file,
+    unclosed_quote,
+)
+from alf_ddp.text_files import shortened
 
-_MOST_VALUES = 10**5  # in all settings, once their macros are filled in
+# Of all files together. ALF's examples have about a hundred lines, and no data.
+_MOST_CHARACTERS = 10**5  # without comments; and again once the macros are filled in
+_MOST_STATEMENTS = 2000
+MOST_LISTED = 50  # of the lines in one refusal
 
-_QUOTED = r"""'(?:\\.|[^'\\\n])*+'|"(?:\\.|[^"\\\n])*+\""""
-_PIECES = re.compile(rf"{_QUOTED}|#.*|\\\n|[][(){{}}\n]|[^][(){{}}\n#'\"\\]+|.")
-_NAMES = re.compile(rf"{_QUOTED}|([@%])([\w./]+)")
+# A line's end takes the comments and empty lines around it along, however many they are.
+_PIECES = re.compile(
+    rf"(?P<text>{QUOTED})|(?P<end>(?:\n|#.*+)(?:\s++|#.*+)*+)|\\\n|[^][(){{}}\n#'\"\\]++|."
+)
+_NAMES = re.compile(rf"{QUOTED}|([@%])([\w./]+)")
 _INCLUDE = re.compile(r"""^[ \t]*+include[ \t]*+['"](.*?)['"]""", re.M)
 _IMPORT = re.compile(r"(?:import|from)\s+([\w.]+)(?:\s+(?:import|as)\s[\w\s]*)?")
-_ASSIGNMENT = re.compile(r"((?:[\w.]+/)*)([\w.]+)\s*=(.*)", re.S)
+_ASSIGNMENT = re.compile(r"((?:[\w.]++/)*+)([\w.]++)\s*=(.*)", re.S)
 
 
 def short_name(selector: str) -> str:
@@ -49,11 +62,6 @@ class Reference:
         arguments = ", ".join(f"{name}={value!r}" for name, value in self.arguments.items())
         call = f"({arguments})" if self.is_called else ""
         return f"@{self.scope and self.scope + '/'}{self.selector}{call}"
-
-
-@dataclass(frozen=True)
-class _Macro:
-    name: str
 
 
 @dataclass(eq=False)
@@ -84,25 +92,45 @@ class Statement:
 
 
 def is_alfs(files: Sequence[str]) -> bool:
-    """Whether one of them, or a file that they include, imports `alf`."""
-    waiting: list[tuple[str, Path | None]] = [(name, None) for name in files]
-    seen, is_found = set(), False
-    while waiting:
-        name, beside = waiting.pop()
+    """Whether one of them, or a file that they include, imports `alf`.
+
+    Raises:
+        InputError: if a file that might have the import cannot be read.
+    """
+    texts, seen, is_found = FileTexts(), set(), False
+
+    def look_in(name: str, beside: Path | None, prefix: str, including: tuple[Path, ...]) -> None:
+        nonlocal is_found
         if name.endswith(".py"):
             raise InputError(
-                f"{printable(name)} is Python, and a configuration is never run as a program. If "
+                f"{shortened(name)} is Python, and a configuration is never run as a program. If "
                 "it is ALF's, make a gin file of it: the line `import alf`, and for each "
                 "alf.config('Name', argument=value), the line Name.argument = value, with @ before "
                 "a class or a function. Or call alf_ddp.training.train from a script."
             )
-        with suppress(InputError):  # whichever reader comes next will say so
-            path = find_file(name, beside, "")
-            if path.is_file() and path.resolve() not in seen:  # a pipe can be read only once
-                seen.add(path.resolve())
-                text = read_text(path, MOST_BYTES)
-                is_found |= bool(IMPORTS_ALF.search(text))
-                waiting += [(included, path) for included in _INCLUDE.findall(text)]
+        path = find_file(name, beside=beside, prefix=prefix)
+        if not path.is_file() or path.resolve() in seen:  # a pipe can be read only once
+            texts.count(path)
+            return
+        seen.add(path.resolve())
+        text = texts.read(path, including=including)
+        is_found |= bool(IMPORTS_ALF.search(text))
+        line, start = 1, 0
+        for match in _INCLUDE.finditer(text):
+            line, start = line + text.count("\n", start, match.start()), match.start()
+            look_in(
+                match[1],
+                beside=path,
+                prefix=f"{shortened(str(path))}, line {line}: ",
+                including=(*including, path.resolve()),
+            )
+
+    try:
+        for name in files:
+            look_in(name, beside=None, prefix="", including=())
+    except MissingFile:
+        if not is_found:  # otherwise `AlfFiles` says so, with the remedy for a file of ALF's
+            raise
     return is_found
 
 
@@ -121,11 +149,18 @@ class AlfFiles:
         self.faults: dict[Statement, str] = {}
         self.folders: list[Path] = []
         self._macros: dict[str, Statement] = {}
-        self._statements = self._values = 0
+        self._texts = FileTexts()
+        self._statements_read = self._characters_read = 0
         for name in files:
             self._read_file(name, None, "", ())
         for param in params:
             self._read(param, None, ())
+        check_macros(
+            settings={each.setting: each.value for each in self.bindings.values()},
+            macros={name: each.value for name, each in self._macros.items()},
+            plain=_plain,
+            most_characters=_MOST_CHARACTERS,
+        )
         for key, binding in list(self.bindings.items()):
             try:
                 binding.value = self._filled(binding.value, ())
@@ -143,29 +178,25 @@ class AlfFiles:
     ) -> None:
         try:
             path = find_file(name, beside, prefix, including)
-        except InputError:
+        except MissingFile:
             if not prefix:
                 raise
-            path = BUNDLED / name
-        if path.parent == BUNDLED:  # some of its names mean something else to ALF
+            path = None
+        if path is None or path.parent == BUNDLED:  # some of its names mean something else to ALF
             raise InputError(
-                f"{prefix}There is no file {name!r} of ALF's here, and a bundled one cannot be "
-                "mixed with its files. Copy it from ALF's examples."
+                f"{prefix}There is no file '{shortened(name)}' of ALF's here, and a bundled one "
+                "cannot be mixed with its files. Copy it from ALF's examples."
             )
-        if path.resolve() in including or len(including) > DEEPEST:
-            raise InputError(f"{prefix}{name!r} includes itself. Remove that include.")
+        text = self._texts.read(path, including=including)
         self.folders.append(path.resolve().parent)
-        self._read(read_text(path, MOST_BYTES), path, (*including, path.resolve()))
+        self._read(text, path=path, including=(*including, path.resolve()))
 
     def _read(self, text: str, path: Path | None, including: tuple[Path, ...]) -> None:
-        for line, words in _statements(text):
-            self._statements += 1
-            if self._statements > _MOST_VALUES:
-                raise InputError(f"The files have over {_MOST_VALUES:,} lines, which is the limit.")
-            place = (
-                f"{printable(str(path))}, line {line}" if path else f"--gin_param {words[:200]!r}"
-            )
-            statement = Statement(place, words, self._statements, is_parameter=path is None)
+        for place, words in self._statements(text, path=path):
+            self._statements_read += 1
+            if self._statements_read > _MOST_STATEMENTS:
+                raise _too_long(place, limit=f"{_MOST_STATEMENTS:,} lines")
+            statement = Statement(place, words, self._statements_read, is_parameter=path is None)
             if match := _INCLUDE.fullmatch(words):
                 self._read_file(match[1], path, f"{place}: ", including)
             elif match := _IMPORT.fullmatch(words):
@@ -193,14 +224,11 @@ class AlfFiles:
             self._macros[match[1] + match[2]] = statement
 
     def _filled(self, value: Any, within: tuple[str, ...]) -> Any:
-        self._values += 1
-        if self._values > _MOST_VALUES:
-            raise InputError(f"The settings have over {_MOST_VALUES:,} values, which is the limit.")
-        if isinstance(value, _Macro):
-            if value.name in within or len(within) > DEEPEST:
-                raise ValueError(f"The macro %{value.name} is defined by itself. Give it a value.")
+        if isinstance(value, Macro):
             if value.name not in self._macros:
-                remedy = suggest(value.name, self._macros)
+                # Finding a like name is slow, so it is done only for the lines that are shown.
+                is_shown = len(self.faults) < MOST_LISTED
+                remedy = suggest(shortened(value.name), self._macros) if is_shown else ""
                 raise ValueError(f"The macro %{value.name} is not defined.{remedy}")
             self._macros[value.name].is_used = True
             return self._filled(self._macros[value.name].value, (*within, value.name))
@@ -214,23 +242,51 @@ class AlfFiles:
             return {key: self._filled(member, within) for key, member in value.items()}
         return value
 
+    def _statements(self, text: str, path: Path | None) -> Iterator[tuple[str, str]]:
+        """Each with its place, on one line and without comments."""
 
-def _statements(text: str) -> Iterator[tuple[int, str]]:
-    """Each on one line and without comments, with the number of its first."""
-    pieces: list[str] = []
-    line = first = 1
-    depth = 0
-    for piece in _PIECES.findall(text + "\n"):
-        depth = max(0, depth + (piece in "([{") - (piece in ")]}"))
-        line += piece.endswith("\n")
-        if piece == "\n" and not depth:
-            if words := "".join(pieces).strip():
-                yield first, words
-            pieces, first = [], line
-        elif piece[0] != "#":
-            pieces.append(piece if piece[0] in "'\"" else re.sub(r"\\\n|\s+", " ", piece))
-    if pieces:
-        yield first, "".join(pieces)
+        def place(line: int) -> str:
+            return f"{shortened(str(path))}, line {line}" if path else f"--gin_param {text[:200]!r}"
+
+        pieces: list[str] = []
+        line = first = 1
+        depth = 0
+        for match in _PIECES.finditer(text + "\n"):
+            piece = match[0]
+            if piece in ("'", '"'):  # going on would search the line again for each later quote
+                raise unclosed_quote(place(line))
+            depth = max(0, depth + (piece in ("(", "[", "{")) - (piece in (")", "]", "}")))
+            if depth > DEEPEST:
+                raise too_deep(place(first))
+            self._characters_read += 1 if match["end"] else len(piece)
+            if self._characters_read > _MOST_CHARACTERS:
+                raise _too_long(place(line), limit=f"{_MOST_CHARACTERS:,} characters")
+            line += piece.count("\n")
+            if match["text"]:
+                pieces.append(piece)
+            elif not match["end"]:
+                pieces.append(re.sub(r"\\\n|\s+", " ", piece))
+            elif depth:
+                pieces.append(" ")
+            else:
+                if words := "".join(pieces).strip():
+                    yield place(first), words
+                pieces, first = [], line
+        if pieces:
+            yield place(first), "".join(pieces)
+
+
+def _too_long(place: str, limit: str) -> InputError:
+    return InputError(
+        f"{place}: the settings are longer than the limit of {limit} for ALF's files. Shorten them."
+    )
+
+
+def _plain(value: Any) -> Any:
+    if not isinstance(value, Reference):
+        return value
+    name = f"{value.scope}/{value.selector}"
+    return [name, *value.arguments, *value.arguments.values()] if value.arguments else name
 
 
 def _parsed(text: str) -> Any:
@@ -244,7 +300,7 @@ def _parsed(text: str) -> Any:
 def _value(node: ast.expr) -> Any:
     match node:
         case ast.Subscript(ast.Name("_"), ast.Constant(str(name))) if name.startswith("%"):
-            return _Macro(name[1:])
+            return Macro(name[1:])
         case ast.Subscript(ast.Name("_"), ast.Constant(str(name))):
             scope, _, selector = name[1:].rpartition("/")
             return Reference(selector, scope)

@@ -12,7 +12,7 @@ from alf_ddp.settings.alf import simulators
 from alf_ddp.settings.alf.algorithms import iterations_of, translate_algorithm
 from alf_ddp.settings.alf.calls import MISSPELT, Call, Draft, Line, unknown_setting
 from alf_ddp.settings.alf.environment import translate_environment
-from alf_ddp.settings.alf.reading import AlfFiles, Statement
+from alf_ddp.settings.alf.reading import MOST_LISTED, AlfFiles, Statement
 from alf_ddp.settings.alf.table import (
     EVERYWHERE,
     FORMER_NAMES,
@@ -23,6 +23,7 @@ from alf_ddp.settings.alf.table import (
 )
 from alf_ddp.settings.gin_files import matches_of, parameters_of
 from alf_ddp.settings.imports import ImportFolders
+from alf_ddp.text_files import shortened
 
 _UNUSED = "ALF does not use it in this run either"
 
@@ -148,15 +149,22 @@ def _is_ours(statement: Statement) -> bool:
 
 def _refusal(name: str, draft: Draft) -> str:
     lines = [f"{name} is ALF's, and cannot be translated until these are changed or removed."]
-    for why, statements in _by_reason(draft.obstacles).items():
-        lines += ["", *(f"  {each}" for each in statements), f"    -> {printable(why)}"]
+    listed = _in_order(draft.obstacles)[:MOST_LISTED]
+    for why, statements in _by_reason({what: draft.obstacles[what] for what in listed}).items():
+        lines += ["", *(f"  {each}" for each in statements), f"    -> {shortened(why, most=400)}"]
+    if len(draft.obstacles) > MOST_LISTED:
+        lines += ["", f"There are {len(draft.obstacles) - MOST_LISTED:,} more."]
     return "\n".join(lines)
+
+
+def _in_order(reasons: Mapping[Any, str]) -> list[Any]:
+    return sorted(reasons, key=lambda each: getattr(each, "number", math.inf))
 
 
 def _by_reason(reasons: Mapping[Any, str]) -> dict[str, dict[str, None]]:
     """The statements as text, each once, and in the order in which they were read."""
     groups: dict[str, dict[str, None]] = {}
-    for what in sorted(reasons, key=lambda each: getattr(each, "number", math.inf)):
+    for what in _in_order(reasons):
         groups.setdefault(reasons[what], {})[printable(str(what))] = None
     return groups
 

@@ -119,8 +119,8 @@ def one_of(*names: str) -> Convert:
 def some_of(*names: str) -> Convert:
     def convert(value: Any) -> tuple[Reference, ...]:
         given = (value,) if isinstance(value, Reference) else sequence(value)
-        known = [each for each in given if isinstance(each, Reference) and each.name in names]
-        if lacking := [repr(each) for each in given if each not in known]:
+        lacking = [repr(x) for x in given if not (isinstance(x, Reference) and x.name in names)]
+        if lacking:
             raise Lacking(f"There is no {' or '.join(lacking)} here, only {', '.join(names)}.")
         return given
 
