@@ -46,10 +46,10 @@ class Tracker(BundledCallback):
 
     def catch_up(self, folder: Path, env_steps: int) -> None:
         """For a run that had finished before this start: sends what is missing of it."""
-        if tracking.last_step_sent(self.kind, folder) < env_steps:
-            self._follow(folder)
-            self._end(tracking.FINISHED)
-            self.close()
+        # Only the client knows where it sends to, and what has arrived there.
+        self._follow(folder, finished_at=env_steps)
+        self._end(tracking.FINISHED)
+        self.close()
 
     def on_start(self, run: "Run") -> None:
         if run.is_chief:
@@ -77,8 +77,9 @@ class Tracker(BundledCallback):
     def _options(self) -> dict[str, Any]:
         return {each.name: getattr(self, each.name) for each in fields(self)}  # type: ignore[arg-type]
 
-    def _follow(self, folder: Path) -> None:
-        self._folder, self._has_warned, self._has_ended = folder.absolute(), False, False
+    def _follow(self, folder: Path, finished_at: int | None = None) -> None:
+        self._folder, self._finished_at = folder.absolute(), finished_at
+        self._has_warned = self._has_ended = False
         self._log_file = self._folder / run_folder.LOGS / f"{self.kind}.log"
         self._start()
 
@@ -88,10 +89,18 @@ class Tracker(BundledCallback):
 
     def _start(self) -> None:
         self._tell(tracking.FAILED)  # closes the pipe to an earlier one
-        options = json.dumps(self._options())
-        command = [sys.executable, "-P", tracking.__file__, self.kind, str(self._folder), options]
+        command = [
+            sys.executable,
+            "-P",
+            tracking.__file__,
+            self.kind,
+            str(self._folder),
+            json.dumps(self._options()),
+            json.dumps(self._finished_at),
+        ]
         paths = [str(Path(tracking.__file__).parents[1]), os.environ.get("PYTHONPATH", "")]
         self._started = time.monotonic()
+        self._log_file.parent.mkdir(exist_ok=True)  # a finished run may have been tidied
         with self._log_file.open("ab") as log:
             self._process = subprocess.Popen(
                 command,
