@@ -4,11 +4,14 @@ The interquartile mean, the probability of improvement and their intervals are t
 al. (2021), "Deep Reinforcement Learning at the Edge of the Statistical Precipice".
 """
 
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from alf_ddp.comparison.runs import Array, Group, Run, common_steps
+from alf_ddp.comparison.means import Array, mean, standard_deviation, unit_of
+from alf_ddp.comparison.runs import Group, Run, common_steps
 
 MIN_SEEDS = 3
 CONFIDENCE = 0.95
@@ -16,6 +19,7 @@ CONFIDENCE = 0.95
 _ROUNDING = 1e-9
 _RESAMPLES = 50_000
 _MOST_VALUES = 5_000_000  # of all resamples together
+_VALUES_AT_ONCE = 250_000  # resamples are worked through in batches, to bound the memory
 
 
 class Estimate(NamedTuple):
@@ -59,9 +63,12 @@ class Contrast(NamedTuple):
 
 def summary(group: Group) -> Summary:
     values = group.values_at(group.steps)
-    deviation = float(values.std(ddof=1)) if len(values) > 1 else float("nan")
     middle = Estimate(*map(float, interquartile_mean(values))) if can_judge(values) else None
-    return Summary(float(values.mean()), deviation, middle)
+    return Summary(
+        mean=float(mean(values)),
+        standard_deviation=standard_deviation(values),
+        interquartile_mean=middle,
+    )
 
 
 def contrast(baseline: Group, group: Group) -> Contrast:
@@ -70,7 +77,7 @@ def contrast(baseline: Group, group: Group) -> Contrast:
     if len(baseline.runs + group.runs) > 2:
         seeds = sorted(baseline.by_seed.keys() & group.by_seed.keys())
         pairs = [(baseline.by_seed[seed], group.by_seed[seed]) for seed in seeds]
-    steps = common_steps(baseline.runs + group.runs)
+    steps = common_steps([baseline, group])
     agreements = [agreement(*pair) for pair in pairs]
     both = baseline.values_at(steps), group.values_at(steps)
     if not all(map(can_judge, both)):
@@ -96,32 +103,49 @@ def difference(first: Array, second: Array) -> Estimate:
     """The mean of `second` less that of `first`, with Welch's confidence interval."""
     from scipy import stats  # slow to import
 
-    mean = float(second.mean() - first.mean())
-    variances = np.array([values.var(ddof=1) / len(values) for values in (first, second)])
-    if not variances.any():
-        return Estimate(mean, mean, mean)
-    freedom = variances.sum() ** 2 / (variances**2 / [len(first) - 1, len(second) - 1]).sum()
-    margin = float(stats.t.ppf((1 + CONFIDENCE) / 2, freedom) * np.sqrt(variances.sum()))
-    return Estimate(mean, mean - margin, mean + margin)
+    change = float(mean(second)) - float(mean(first))
+    errors = np.array([standard_deviation(x) / math.sqrt(len(x)) for x in (first, second)])
+    if not errors.any():
+        return Estimate(value=change, low=change, high=change)
+    unit = float(unit_of(errors))  # the degrees of freedom take the errors' fourth powers
+    with np.errstate(invalid="ignore"):
+        variances = (errors / unit) ** 2
+        freedom = variances.sum() ** 2 / (variances**2 / [len(first) - 1, len(second) - 1]).sum()
+    margin = float(stats.t.ppf((1 + CONFIDENCE) / 2, freedom)) * math.sqrt(variances.sum()) * unit
+    return Estimate(value=change, low=change - margin, high=change + margin)
 
 
 def interquartile_mean(values: Array) -> Array:
     """The mean of the middle half of the seeds, with its percentile bootstrap interval.
 
     Args:
-        values: `[seeds, ...]`. A quarter of the seeds, rounded down, is dropped at each end.
+        values: `[seeds, ...]`, all finite. A quarter of the seeds, rounded down, is dropped at
+            each end.
 
     Returns:
         `[3, ...]`: the value, and the interval's two ends.
     """
+    seeds, cut = len(values), len(values) // 4
 
     def middle(samples: Array) -> Array:
-        cut = len(samples) // 4
-        return np.asarray(np.sort(samples, axis=0)[cut : len(samples) - cut].mean(axis=0))
+        return mean(np.sort(samples, axis=-1)[..., cut : seeds - cut])
 
     count = min(_RESAMPLES, max(_MOST_VALUES // values.size, 1000))
-    chosen = np.random.default_rng(0).integers(len(values), size=(len(values), count))
-    return np.stack([middle(values), *_interval(middle(values[chosen]))])
+    random = np.random.default_rng(0)
+    chosen = np.empty((count, seeds), dtype=np.min_scalar_type(seeds))
+    for place in range(seeds):
+        chosen[:, place] = random.integers(seeds, size=count)
+    batches = _batches(chosen)
+    estimates = []
+    for column in values.reshape(seeds, -1).T:
+        resampled = np.concatenate([middle(column[batch]) for batch in batches])
+        estimates.append([middle(column), *_interval(resampled)])
+    return np.array(estimates).T.reshape(3, *values.shape[1:])
+
+
+def wins(first: Array, second: Array) -> Array:
+    """`[len(second), len(first)]`: 1 where that of `second` is above, and 0.5 for a tie."""
+    return np.asarray((second[:, None] > first) + 0.5 * (second[:, None] == first))
 
 
 def probability_of_improvement(first: Array, second: Array) -> Estimate:
@@ -129,15 +153,33 @@ def probability_of_improvement(first: Array, second: Array) -> Estimate:
 
     The interval is a percentile bootstrap that resamples each side by itself.
     """
-    wins = (np.sign(second[:, None] - first) + 1) / 2
-    random, count = np.random.default_rng(0), min(_RESAMPLES, _MOST_VALUES // max(wins.shape))
-    rows, columns = (random.multinomial(n, [1 / n] * n, count) / n for n in wins.shape)
-    low, high = _interval(((rows @ wins) * columns).sum(axis=1)).clip(0, 1)
-    return Estimate(float(wins.mean()), float(low), float(high))
+    table = wins(first, second)
+    random, count = np.random.default_rng(0), min(_RESAMPLES, _MOST_VALUES // max(table.shape))
+
+    def times_chosen(seeds: int) -> NDArray[Any]:
+        """`[count, seeds]`: how often each resample has each seed."""
+        times = np.empty((count, seeds), dtype=np.min_scalar_type(seeds))
+        for batch in _batches(times):
+            batch[:] = random.multinomial(seeds, [1 / seeds] * seeds, size=len(batch))
+        return times
+
+    both = np.hstack([times_chosen(len(second)), times_chosen(len(first))])
+    totals = [
+        ((batch[:, : len(second)] @ table) * batch[:, len(second) :]).sum(axis=1)
+        for batch in _batches(both)
+    ]
+    low, high = _interval(np.concatenate(totals) / table.size)
+    return Estimate(value=float(table.mean()), low=float(low), high=float(high))
+
+
+def _batches(resamples: NDArray[Any]) -> list[NDArray[Any]]:
+    """Views of the rows of `[resamples, seeds]`."""
+    return np.array_split(resamples, math.ceil(resamples.size / _VALUES_AT_ONCE))
 
 
 def _interval(resampled: Array) -> Array:
-    return np.quantile(resampled, [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2], axis=0)
+    # Halved, since the quantile takes the difference of two neighbours, which could overflow.
+    return 2 * np.quantile(resampled / 2, [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2])
 
 
 def can_judge(values: Array) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from alf_ddp.comparison import means
 from alf_ddp.comparison.analysis import (
     CONFIDENCE,
     MIN_SEEDS,
@@ -38,7 +39,7 @@ def report(groups: Sequence[Group]) -> str:
 
 
 def _summary(groups: Sequence[Group]) -> list[str]:
-    speeds = [np.mean([run.steps_per_second for run in group.runs]) for group in groups]
+    speeds = [_speed(group) for group in groups]
     final = f"final {_name(groups[0])}"
     rows = [["run", "seeds", "workers", "steps", final, "steps/s", "speed-up"]]
     for group, speed in zip(groups, speeds, strict=True):
@@ -48,11 +49,11 @@ def _summary(groups: Sequence[Group]) -> list[str]:
             [
                 group.name,
                 str(len(group.by_seed)),
-                _either(str(run.workers) for run in group.runs),
+                _either(str(run.workers) for run in group.by_seed.values()),
                 f"{group.steps:,}",
                 _value(mean, group) + spread,
                 _number(speed, ",.0f"),
-                _number(speed / speeds[0], ".2f"),
+                _number(speed / speeds[0] if speeds[0] else np.nan, ".2f"),
             ]
         )
     note = f"The {final} is the mean of the last {RECENT_EPISODES} episodes"
@@ -62,18 +63,44 @@ def _summary(groups: Sequence[Group]) -> list[str]:
         note += ", +/- the deviation over seeds"
     notes = [f"{note}."]
     for group in groups:
-        if len(group.by_seed) < len(group.runs):
+        runs = group.by_seed.values()
+        if len(runs) < len(group.runs):
             notes.append(
                 f"{group.name} has several runs of one seed; only the first of them is counted."
             )
-        if (longest := max(run.steps for run in group.runs)) > group.steps:
+        if (longest := max(run.steps for run in runs)) > group.steps:
             notes.append(
                 f"{group.name} has runs of up to {longest:,} steps; all count as far as the "
                 "shortest has come."
             )
-        if any(run.was_stopped and run.steps < group.steps for run in group.runs):
+        if any(run.was_stopped and run.steps < group.steps for run in runs):
             notes.append(f"{group.name} has runs that a callback stopped; their last values hold.")
+        if lack := _lack([group], group.steps):
+            notes.append(f"{group.name} has no {final}: {lack}.")
     return [*_table(rows, numbers=True), *notes]
+
+
+def _speed(group: Group) -> float:
+    """The mean over the seeds that have one. A run has none before its first summary."""
+    speeds = np.array([run.steps_per_second for run in group.by_seed.values()])
+    return float(means.mean(speeds[np.isfinite(speeds)]))
+
+
+def _lack(groups: Sequence[Group], steps: int) -> str | None:
+    """Why a run of these groups has no finite value at that step, if one has none."""
+    for group in groups:
+        for run, value in zip(group.by_seed.values(), group.values_at(steps), strict=True):
+            if np.isfinite(value):
+                continue
+            if group.metric:
+                return f"{run.folder} has no value by step {steps:,}"
+            if not (run.episodes[:, 0] <= steps).any():
+                return f"{run.folder} has finished no episode by step {steps:,}"
+            return (
+                f"{run.folder} has a return that is not finite among its last {RECENT_EPISODES} "
+                f"by step {steps:,}"
+            )
+    return None
 
 
 def _interquartile_means(groups: Sequence[Group]) -> list[str]:
@@ -135,8 +162,7 @@ def _verdict(baseline: Group, group: Group, found: Contrast) -> list[str]:
             f"that takes at least {MIN_SEEDS} on each side."
         ]
     if not (found.difference and found.probability_of_improvement):
-        lack = "has no value" if group.metric else "has finished no episode"
-        return [f"The {name} cannot be judged: a run {lack} by step {found.steps:,}."]
+        return [f"The {name} cannot be judged: {_lack([baseline, group], found.steps)}."]
     judgement = "within what" if found.difference.low <= 0 <= found.difference.high else "more than"
     mean, low, high = (_value(each, group, "+") for each in found.difference)
     chance = found.probability_of_improvement
@@ -153,8 +179,9 @@ def _name(group: Group) -> str:
 
 
 def _value(value: float, group: Group, sign: str = "") -> str:
-    """A metric may be as small as a learning rate."""
-    return _number(value, f"{sign}.3g" if group.metric and abs(value) < 1 else f"{sign},.2f")
+    """A metric may be as small as a learning rate, and a return that blew up has many digits."""
+    is_extreme = abs(value) >= 1e15 or (group.metric and abs(value) < 1)
+    return _number(value, f"{sign}.3g" if is_extreme else f"{sign},.2f")
 
 
 def _number(value: float | np.floating, layout: str) -> str:

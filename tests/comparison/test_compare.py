@@ -1,3 +1,4 @@
+import itertools
 import json
 from pathlib import Path
 
@@ -8,9 +9,12 @@ from scipy import stats
 
 from alf_ddp import InputError, comparison, load_run, train
 from alf_ddp.compare import main
+from alf_ddp.comparison import analysis
 from alf_ddp.comparison.analysis import difference, interquartile_mean, probability_of_improvement
 from alf_ddp.comparison.runs import read_groups
 from tests.commands import gin_flags
+
+NESTED = "[" * 100_000 + "]" * 100_000
 
 
 def write_run(path, returns, seed=0, seconds=10, config="Adam.lr = 0.001"):
@@ -134,6 +138,12 @@ def test_reads_a_run_saved_by_a_spreadsheet_or_still_being_written():
         ("episodes.csv", "env_steps,env_index,return,length\n1,2\n", "line 2 cannot be read"),
         ("metrics.jsonl", "[]\n", "metrics.jsonl is damaged"),
         ("config.gin", "x = (", "config.gin is damaged"),
+        pytest.param("run.json", NESTED, "it is nested too deeply", id="nested run.json"),
+        pytest.param("metrics.jsonl", NESTED, "line 1 is nested too deeply", id="nested line"),
+        pytest.param("config.gin", f"x = {NESTED}", "config.gin is damaged", id="nested gin"),
+        ("run.json", '{"format_version": 1, "seed": 1e999, "starts": [{}]}', "is damaged"),
+        ("episodes.csv", "env_steps,env_index,return,length\nnan,0,1,1\n", "line 2 cannot be"),
+        ("metrics.jsonl", '{"env_steps": 1e999, "seconds": 1}\n', "line 1 cannot be read"),
     ],
 )
 def test_a_damaged_run_is_refused(compare, file, content, words):
@@ -274,3 +284,122 @@ def test_a_last_evaluation_counts_though_one_run_ends_a_little_later():
             write_metrics(f"{name}/{seed}", score=[0, *[None] * (rows - 2), rows])
     (found,) = comparison.compare(["a", "b"], "score").as_dict()["comparisons"]
     assert (found["steps"], found["difference"]["value"]) == (500, 1)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("outlier", [-1e18, 1.7e308, "inf", "nan"])
+def test_one_huge_return_long_ago_leaves_no_trace_in_the_mean(outlier):
+    for seed in range(3):
+        write_run(f"a/{seed}", [outlier, outlier] + [7] * 200, seed)
+    found = comparison.compare(["a"])
+    (group,) = found.as_dict()["groups"]
+    assert (group["mean"], group["standard_deviation"]) == (7, 0)
+    assert group["interquartile_mean"] == {"value": 7, "low": 7, "high": 7}
+    figure = found.plot()
+    figure.draw_without_rendering()
+    axes = figure.axes[0]
+    assert (axes.lines[0].get_ydata()[-200:] == 7).all()
+    if not isinstance(outlier, str):  # 7 must not be flattened into 0
+        zero, seven = axes.transData.transform([(0, 0), (0, 7)])[:, 1]
+        assert seven - zero > 0.15 * axes.bbox.height
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("unit", [1e-200, 1e100, 1e307])
+def test_the_figures_are_right_for_values_of_any_size(unit):
+    write_group("a", [unit * value for value in (1, 2, 3)])
+    write_group("b", [unit * value for value in (11, 12, 13)])
+    content = comparison.compare(["a", "b"]).as_dict()
+    group, (found,) = content["groups"][1], content["comparisons"]
+    figures = [
+        group["mean"],
+        group["standard_deviation"],
+        *group["interquartile_mean"].values(),
+        *found["difference"].values(),
+    ]
+    expected = [12, 1, 12, 11, 13, 10, 7.73304, 12.26696]
+    assert [figure / unit for figure in figures] == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("returns", "words"),
+    [([], "has finished no episode by step 10"), (["inf"], "has a return that is not finite")],
+)
+def test_the_text_names_the_run_that_has_no_value(returns, words):
+    write_group("a", [1, 2, 3])
+    write_group("b", [1, 2])
+    write_run("b/2", returns, seed=2)
+    text = str(comparison.compare(["a", "b"]))
+    assert f"b has no final return: b/2 {words}" in text
+    assert f"cannot be judged: b/2 {words}" in text
+
+
+def test_a_repeated_seed_counts_in_no_figure():
+    write_group("a", [1, 2, 3])
+    write_run("a/repeat", [50], seed=0, seconds=1000)
+    found = comparison.compare(["a"])
+    assert "a 3 1 50 2.00 +/- 1.00 5 1.00" in " ".join(str(found).split())
+
+
+def test_a_run_without_a_summary_does_not_hide_its_groups_speed():
+    write_group("a", [1, 2])
+    Path("a/1/metrics.jsonl").write_text("")
+    assert "a 2 1 50 1.50 +/- 0.71 5 1.00" in " ".join(str(comparison.compare(["a"])).split())
+
+
+def test_episodes_that_a_spreadsheet_has_sorted_give_the_same_mean():
+    write_run("a", [9] * 50 + [1] * 100)
+    header, *rows = Path("a/episodes.csv").read_text().splitlines(keepends=True)
+    Path("a/episodes.csv").write_text("".join([header, *reversed(rows)]))
+    assert comparison.compare(["a"]).as_dict()["groups"][0]["mean"] == 1
+
+
+def test_the_picture_has_a_last_evaluation_though_one_seed_ends_a_little_later():
+    for seed, rows in enumerate([50, 51]):
+        write_run(f"a/{seed}", [0], seed)
+        write_metrics(f"a/{seed}", score=[*[None] * (rows - 1), rows])
+    line = comparison.compare(["a"], "score").plot().axes[0].lines[0]
+    assert line.get_xydata().tolist() == [[500, 50.5]]
+
+
+def test_the_bootstrap_works_in_batches_that_change_no_figure(monkeypatch):
+    curves = np.random.default_rng(0).normal(size=(10, 3))
+    expected = interquartile_mean(curves), probability_of_improvement(TEN, SEVEN)
+    sizes, sort = [], np.sort
+    monkeypatch.setattr(analysis, "_VALUES_AT_ONCE", 10_000)
+    monkeypatch.setattr(np, "sort", lambda x, axis: sizes.append(x.size) or sort(x, axis=axis))
+    np.testing.assert_array_equal(interquartile_mean(curves), expected[0])
+    assert probability_of_improvement(TEN, SEVEN) == expected[1]
+    assert max(sizes) <= 10_000
+
+
+def test_a_metric_is_kept_only_for_the_summaries_that_have_it():
+    write_run("a", [1])
+    rows = [{"env_steps": n, "seconds": n, f"level/{n}": n} for n in range(1, 4)]
+    Path("a/metrics.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+    assert read_groups(["a"])[0].runs[0].metrics["level/2"].values.tolist() == [2]
+    np.testing.assert_equal(load_run("a").metrics["level/2"], [np.nan, 2, np.nan])
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("count", "seeds", "name"), [(30, 1, "run"), (2, 1, "W" * 200), (7, 3, "")]
+)
+def test_the_legend_names_every_curve_and_covers_none(count, seeds, name):
+    names = [f"{name}{number}" for number in range(count)]
+    for number, folder in enumerate(names):
+        write_group(folder, [number] * seeds)
+    figure = comparison.compare(names).plot()
+    figure.draw_without_rendering()
+    (legend,) = figure.legends
+    for folder, text in zip(names, legend.get_texts(), strict=True):
+        assert folder in text.get_text().replace("\n", "")
+    box = legend.get_window_extent()
+    assert 0 <= box.x0 < box.x1 <= figure.bbox.width
+    for axes in figure.axes:
+        assert not box.overlaps(axes.get_tightbbox())
+        assert min(axes.bbox.size) > 2.3 * figure.dpi
+    assert len({line.get_color() for line in figure.axes[0].lines}) == count
+    ticks = [label.get_window_extent() for label in figure.axes[-1].get_xticklabels()]
+    assert not any(left.overlaps(right) for left, right in itertools.pairwise(ticks))
