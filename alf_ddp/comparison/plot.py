@@ -58,7 +58,11 @@ def draw(groups: Sequence[Group]) -> Figure:
         ((name, size) for name, size in (("hours", 3600), ("minutes", 60)) if longest > 5 * size),
         ("seconds", 1),
     )
-    _make_room_beside_outliers(by_steps, curves)
+    drawn = [values for curve in curves for values in (curve.middle, curve.low, curve.high)]
+    if finals is not None:
+        last_step = common_steps(groups)
+        drawn += [_drawable(group.values_at(last_step)) for group in groups]
+    _make_room_beside_outliers(by_steps, values=np.concatenate(drawn))
     is_crowded = len(groups) > len(_COLOURS)
     for curve, colour, dashes in zip(curves, colours, itertools.cycle(_DASHES)):
         for axes, x in ((by_steps, curve.steps), (by_time, curve.seconds / length)):
@@ -126,7 +130,8 @@ def _colours(count: int) -> list[Any]:
     """No two are the same. Many run through the rainbow, in the order of the legend."""
     if count <= len(_COLOURS):
         return list(_COLOURS[:count])
-    return [tuple(colour) for colour in matplotlib.colormaps["turbo"](np.linspace(0, 1, count))]
+    rainbow = matplotlib.colormaps["turbo"](np.linspace(0, 1, count))[:, :3]
+    return [tuple(colour) for colour in 0.85 * rainbow]  # darker, or its yellow would be faint
 
 
 def _curve(group: Group) -> _Curve:
@@ -163,9 +168,8 @@ def _drawable(values: Array) -> Array:
     return np.where(np.isfinite(values), values.clip(-_LARGEST_DRAWN, _LARGEST_DRAWN), np.nan)
 
 
-def _make_room_beside_outliers(axes: Axes, curves: Sequence[_Curve]) -> None:
+def _make_room_beside_outliers(axes: Axes, values: Array) -> None:
     """Makes the axis logarithmic beyond the usual values, if huge ones would flatten those."""
-    values = np.concatenate([x for curve in curves for x in (curve.middle, curve.low, curve.high)])
     sizes = np.abs(values[np.isfinite(values) & (values != 0)])
     if not sizes.size:
         return

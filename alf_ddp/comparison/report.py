@@ -12,8 +12,7 @@ from alf_ddp.comparison.analysis import (
     MIN_SEEDS,
     Agreement,
     Contrast,
-    contrast,
-    summary,
+    Summary,
 )
 from alf_ddp.comparison.runs import Group, differing_settings
 from alf_ddp.errors import printable
@@ -23,11 +22,17 @@ _SEED, _ALGORITHM = "TrainerConfig.random_seed", "TrainerConfig.algorithm_ctor"
 _OWN = r"\w+(Algorithm|Loss)\."  # what another algorithm lacks anyway
 
 
-def report(groups: Sequence[Group]) -> str:
+def report(
+    groups: Sequence[Group], summaries: Sequence[Summary], contrasts: Sequence[Contrast]
+) -> str:
+    """There is a summary for each group, and a contrast for each but the first."""
     baseline, *others = groups
-    sections = [_summary(groups), _interquartile_means(groups), _configurations(groups)]
-    for group in others:
-        found = contrast(baseline, group)
+    sections = [
+        _summary(groups, summaries),
+        _interquartile_means(groups, summaries),
+        _configurations(groups),
+    ]
+    for group, found in zip(others, contrasts, strict=True):
         if len(baseline.runs + group.runs) > 2:
             lines = _agreements_by_seed(found.agreements) + _verdict(baseline, group, found)
         else:
@@ -38,12 +43,12 @@ def report(groups: Sequence[Group]) -> str:
     return "\n\n".join("\n".join(map(printable, section)) for section in sections if section)
 
 
-def _summary(groups: Sequence[Group]) -> list[str]:
+def _summary(groups: Sequence[Group], summaries: Sequence[Summary]) -> list[str]:
     speeds = [_speed(group) for group in groups]
     final = f"final {_name(groups[0])}"
     rows = [["run", "seeds", "workers", "steps", final, "steps/s", "speed-up"]]
-    for group, speed in zip(groups, speeds, strict=True):
-        mean, deviation, _ = summary(group)
+    for group, summary, speed in zip(groups, summaries, speeds, strict=True):
+        mean, deviation, _ = summary
         spread = f" +/- {_value(deviation, group)}" if len(group.by_seed) > 1 else ""
         rows.append(
             [
@@ -103,10 +108,10 @@ def _lack(groups: Sequence[Group], steps: int) -> str | None:
     return None
 
 
-def _interquartile_means(groups: Sequence[Group]) -> list[str]:
+def _interquartile_means(groups: Sequence[Group], summaries: Sequence[Summary]) -> list[str]:
     rows = []
-    for group in groups:
-        if middle := summary(group).interquartile_mean:
+    for group, summary in zip(groups, summaries, strict=True):
+        if middle := summary.interquartile_mean:
             value, low, high = (_value(each, group) for each in middle)
             rows.append([group.name, value, f"({low} to {high})"])
     title = f"Interquartile mean over seeds, with its {CONFIDENCE:.0%} bootstrap interval:"

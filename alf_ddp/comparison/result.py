@@ -5,10 +5,11 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from alf_ddp.comparison.analysis import CONFIDENCE, contrast, summary
+from alf_ddp.comparison.analysis import CONFIDENCE, Contrast, Summary, contrast, summary
 from alf_ddp.comparison.report import report
 from alf_ddp.comparison.runs import Group, differing_settings, read_groups
 from alf_ddp.errors import InputError, printable
@@ -48,7 +49,17 @@ class Comparison:
         self._groups = groups
 
     def __str__(self) -> str:
-        return report(self._groups)
+        return report(groups=self._groups, summaries=self._summaries, contrasts=self._contrasts)
+
+    # The text and the JSON share these, since each takes a bootstrap.
+    @cached_property
+    def _summaries(self) -> list[Summary]:
+        return [summary(group) for group in self._groups]
+
+    @cached_property
+    def _contrasts(self) -> list[Contrast]:
+        baseline, *others = self._groups
+        return [contrast(baseline, group) for group in others]
 
     def as_dict(self) -> dict[str, Any]:
         """What `--json` writes. A number that there is none for is None."""
@@ -57,12 +68,14 @@ class Comparison:
             "format_version": FORMAT_VERSION,
             "metric": baseline.metric or "return",
             "confidence": CONFIDENCE,
-            "groups": [_group_as_dict(group) for group in groups],
+            "groups": [
+                _group_as_dict(group) | found._asdict()
+                for group, found in zip(groups, self._summaries, strict=True)
+            ],
             "differing_settings": differing_settings(groups),
             "comparisons": [
-                {"name": group.name, "baseline": baseline.name}
-                | contrast(baseline, group)._asdict()
-                for group in others
+                {"name": group.name, "baseline": baseline.name} | found._asdict()
+                for group, found in zip(others, self._contrasts, strict=True)
             ],
         }
         return dict(_plain(content))
@@ -97,7 +110,7 @@ def _group_as_dict(group: Group) -> dict[str, Any]:
         | {"steps_per_second": run.steps_per_second, "value": value}
         for run, value in zip(group.by_seed.values(), group.values_at(group.steps), strict=True)
     ]
-    return {"name": group.name, "steps": group.steps, "runs": runs} | summary(group)._asdict()
+    return {"name": group.name, "steps": group.steps, "runs": runs}
 
 
 def _plain(value: Any) -> Any:
