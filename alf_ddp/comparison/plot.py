@@ -224,7 +224,7 @@ def _add_legend(
     if are_numbered:
         labels = [f"{number}: {label}" for number, label in enumerate(labels, start=1)]
 
-    def legend_in(columns: int) -> Legend:
+    def legend_in(columns: int, title: str | None) -> Legend:
         legend = figure.legend(
             handles=lines,
             labels=["?"] * len(lines),
@@ -239,11 +239,11 @@ def _add_legend(
             text.set(text=label, parse_math=False)
         return legend
 
-    trial = legend_in(columns=1)
+    trial = legend_in(columns=1, title=None)
     column_width = trial.get_window_extent().width / figure.dpi + 0.2  # inches, with a gap
     trial.remove()
     width, height = figure.get_size_inches()
-    legend = legend_in(columns=max(1, int(width / column_width)))
+    legend = legend_in(columns=max(1, int(width / column_width)), title=title)
     legend_height = legend.get_window_extent().height / figure.dpi
     figure.set_size_inches(max(width, column_width), height + legend_height)
 
