@@ -50,6 +50,7 @@ nav:
       - tutorial.md
       - stable-baselines3.md
       - alf.md
+      - changelog.md
   - Training:
       - configuration.md
       - environments.md
@@ -58,6 +59,7 @@ nav:
       - callbacks.md
       - python.md
       - resuming.md
+      - fine-tuning.md
   - Results:
       - runs.md
       - experiments.md

@@ -31,6 +31,14 @@ def run_command(
         return exit_status(error)
 
 
+def show(text: str) -> None:
+    """Prints a result, of which the reader may take only the start, as `| head` does."""
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:  # Python would meet it again as it ends
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 def define_checkpoint_flag(values: flags.FlagValues) -> None:
     text = "Which model: latest, best (by evaluation), or the iteration of a kept checkpoint."
     flags.DEFINE_string("checkpoint", "latest", text, values)

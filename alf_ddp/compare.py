@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from absl import flags
 
-from alf_ddp.command import run_command
+from alf_ddp.command import run_command, show
 from alf_ddp.comparison.result import check_picture, compare
 from alf_ddp.errors import InputError, printable
 
@@ -31,7 +31,7 @@ def _compare(paths: list[str]) -> None:
     comparison.plot(_FLAGS.output)
     if _FLAGS.json:
         comparison.write_json(_FLAGS.json)
-    print(f"{comparison}\n\nThe curves are in {printable(_FLAGS.output)}")
+    show(f"{comparison}\n\nThe curves are in {printable(_FLAGS.output)}")
 
 
 def main(argv: Sequence[str]) -> int:

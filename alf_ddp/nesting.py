@@ -10,6 +10,8 @@ from torch import Tensor
 
 from alf_ddp.torch_internals import tree_leaves, tree_map, tree_map_only
 
+_PLAIN = frozenset({bool, int, float, str, type(None)})
+
 
 def map_tensors(function: Callable[[Tensor], Any], nest: Any) -> Any:
     kind = type(nest)
@@ -55,10 +57,10 @@ def _collect(nest: Any, found: list[Tensor]) -> None:
     kind = type(nest)
     if kind is Tensor:
         found.append(nest)
-    elif kind is tuple or kind is dict or _is_named_tuple(kind):
+    elif kind is tuple or kind is dict or kind is list or _is_named_tuple(kind):
         for each in nest.values() if kind is dict else nest:
             _collect(each, found)
-    else:
+    elif kind not in _PLAIN:
         found += [leaf for leaf in tree_leaves(nest) if isinstance(leaf, Tensor)]
 
 

@@ -9,7 +9,11 @@ from mkdocs.structure.files import File, Files
 from mkdocs.structure.pages import Page
 
 ROOT = Path(__file__).parent.parent
-FROM_ROOT = {"index.md": "README.md", "contributing.md": "CONTRIBUTING.md"}
+FROM_ROOT = {
+    "index.md": "README.md",
+    "changelog.md": "CHANGELOG.md",
+    "contributing.md": "CONTRIBUTING.md",
+}
 LINK = re.compile(r"(?<=\]\()(?!\w+:|#)[^)#\s]+")
 LANGUAGES = {".py": "python", ".gin": "python", ".yaml": "yaml", ".sh": "sh", ".sbatch": "sh"}
 

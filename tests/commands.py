@@ -19,6 +19,7 @@ import torch
 from safetensors.torch import load_file
 
 from alf_ddp import train
+from tests.started import WORKER_NAME, StartedPython
 
 ROOT = Path(__file__).parent.parent
 TRAIN = ("-m", "alf_ddp.train")
@@ -60,15 +61,25 @@ def has_ended(process):
 
 
 class Command:
-    """Python in a session of its own. Its descendants can be found even after it has died."""
+    """Python in a session of its own. Its descendants can be found even after it has died.
 
-    def __init__(self, *arguments, prefix=()):
+    Args:
+        prefix: a command that starts Python.
+        is_new: it and its workers are really new Pythons, for a test of how they start. Otherwise
+            a module or a script runs in one that has done the slow imports.
+    """
+
+    def __init__(self, *arguments, prefix=(), is_new=False):
         self._mark = uuid.uuid4().hex
         self._output = Path(f"output-{self._mark}.txt").resolve()
         env = os.environ | {"PYTHONPATH": str(ROOT), "TEST_COMMAND": self._mark}
         env |= {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
         if "torch.distributed.run" not in arguments:
             del env["GLOO_SOCKET_IFNAME"]  # our launcher must choose loopback itself
+        self._output.touch()
+        if not (prefix or is_new or arguments[0] == "-c"):
+            self.process = StartedPython(list(map(str, arguments)), env, self._output)
+            return
         with self._output.open("w") as output:
             self.process = subprocess.Popen(
                 [*prefix, sys.executable, *map(str, arguments)],
@@ -83,6 +94,7 @@ class Command:
         return self
 
     def __exit__(self, *_):
+        self.process.kill()  # a fork may not have its session yet
         killed = self.processes()
         for process in killed:
             with suppress(psutil.Error):
@@ -98,13 +110,17 @@ class Command:
         found = []
         for process in psutil.process_iter():
             with suppress(psutil.Error, OSError):
-                if process.environ().get("TEST_COMMAND") == self._mark:
+                # A fork keeps the server's environment, as far as others can see.
+                is_fork = os.getsid(process.pid) == self.process.pid and not has_ended(process)
+                if is_fork or process.environ().get("TEST_COMMAND") == self._mark:
                     found.append(process)
         return found
 
     def workers(self):
         children = psutil.Process(self.process.pid).children()
-        spawned = [child for child in children if "spawn_main" in " ".join(child.cmdline())]
+        spawned = [
+            child for child in children if WORKER_NAME in str([child.name(), child.cmdline()])
+        ]
         return sorted(spawned, key=lambda child: (child.create_time(), child.pid))
 
     def wait_until(self, condition, seconds=120):
@@ -124,8 +140,8 @@ class Command:
         return self.process.returncode
 
 
-def run(*arguments):
-    with Command(*arguments) as command:
+def run(*arguments, **options):
+    with Command(*arguments, **options) as command:
         assert command.finish() == 0, command.output
         return command.output
 

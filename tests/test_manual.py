@@ -122,6 +122,12 @@ def test_the_table_of_what_works_with_what(monkeypatch):
             assert cells[column] == "no" or metrics(result.root_dir)[-1]["updates"]
 
 
+def test_fine_tuning(capsys):
+    run_commands(blocks("fine-tuning.md", "sh")[0], *SHORT)
+    page = (ROOT / "docs/fine-tuning.md").read_text()
+    assert re.search("^Starting from .*$", page, re.M)[0] in capsys.readouterr().err
+
+
 def test_the_bundled_callbacks():
     run_commands(blocks("callbacks.md", "sh")[0], *SHORT, "--gin_param=Adam.lr=0")
     assert Path("runs/solved/videos/000000002.mp4").stat().st_size

@@ -97,7 +97,7 @@ def test_imports_stay_light(statement, heavy):
     ],
 )
 def test_each_subcommand_has_its_help(command, flag):
-    assert f"\n  {flag}\n" in run("-m", "alf_ddp", command, "--help")
+    assert f"\n  {flag}\n" in run("-m", "alf_ddp", command, "--help", is_new=True)
 
 
 def test_wheel_holds_every_file_of_the_package_and_the_console_script():

@@ -5,11 +5,13 @@ from functools import partial
 
 import gymnasium
 import numpy as np
+import torch
 from gymnasium import spaces
 
 from alf_ddp import load_policy
 from alf_ddp.algorithms import PPOAlgorithm
 from alf_ddp.environments import create_environment
+from alf_ddp.nesting import map_tensors
 from alf_ddp.networks import ActorDistributionNetwork, ValueNetwork
 from alf_ddp.training import TrainerConfig, train
 
@@ -74,3 +76,44 @@ def train_briefly(recipe, folder="run", ctor=PPOAlgorithm, flags=None, **setting
 
 def policy_of(recipe, folder="run", ctor=PPOAlgorithm):
     return load_policy(folder, algorithm_ctor=ctor, environment=recipe)
+
+
+class Bandit(gymnasium.Env):
+    """Episodes of one step, which always show a 1. `pay(action, generator)` gives the reward."""
+
+    observation_space = spaces.Box(-1, 1, (1,), np.float32)
+    SHOWN = np.ones(1, np.float32)
+
+    def __init__(self, pay, actions=None):
+        self._pay, self.action_space = pay, actions or spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.SHOWN, {}
+
+    def step(self, action):
+        return self.SHOWN, float(self._pay(action, self.np_random)), True, False, {}
+
+
+def bandits(pay=lambda *_: 0, actions=None, **options):
+    return create_environment(None, 4, partial(Bandit, pay, actions), **options)
+
+
+def interval(low, high, size=1):
+    return spaces.Box(low, high, (size,), np.float32)
+
+
+def noting_batches(kind):
+    """A subclass of the algorithm, and the list into which it copies what it learns from."""
+    batches = []
+
+    class Noting(kind):
+        def calc_loss(self, experience):
+            batches.append(map_tensors(lambda x: x.detach().clone(), experience))
+            return super().calc_loss(experience)
+
+    return Noting, batches
+
+
+def joined(batches, pick):
+    return torch.cat([pick(batch).flatten() for batch in batches]).numpy()

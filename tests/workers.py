@@ -1,7 +1,6 @@
 """Real workers in a real process group, forked from a server that has done the slow imports."""
 
 import gc
-import multiprocessing
 import pickle
 import tempfile
 from pathlib import Path
@@ -11,18 +10,18 @@ import torch
 
 from alf_ddp.distributed import group
 from alf_ddp.distributed.processes import exit_now
-
-_context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    ["alf_ddp.settings.gin_run", "torch._dynamo", "torch.utils.tensorboard", "pytest"]
-)
+from tests.started import context, keep_spares
 
 
-def outcomes(function, workers, timeout=120):
-    """What each worker returned or raised; its exit code if it died. One worker has no group."""
+def outcomes(function, workers, timeout=120, spares=0):
+    """What each worker returned or raised; its exit code if it died. One worker has no group.
+
+    Args:
+        spares: how many processes `function` will spawn, which then start at once.
+    """
     with tempfile.TemporaryDirectory() as folder:
-        arguments = cloudpickle.dumps(function), Path(folder), workers, timeout
-        processes = [_context.Process(target=_work, args=(*arguments, r)) for r in range(workers)]
+        arguments = cloudpickle.dumps(function), Path(folder), workers, timeout, spares
+        processes = [context.Process(target=_work, args=(*arguments, r)) for r in range(workers)]
         try:
             for process in processes:
                 process.start()
@@ -38,16 +37,17 @@ def outcomes(function, workers, timeout=120):
         ]
 
 
-def in_workers(function, workers, timeout=120):
-    results = outcomes(lambda: [function()], workers, timeout)
+def in_workers(function, workers, timeout=120, spares=0):
+    results = outcomes(lambda: [function()], workers, timeout, spares)
     for result in results:
         assert isinstance(result, list), results
     return [result[0] for result in results]
 
 
-def _work(function, folder, workers, timeout, rank):
+def _work(function, folder, workers, timeout, spares, rank):
     gc.freeze()  # one collection of the server's objects takes longer than many a test
     torch.set_num_threads(1)
+    keep_spares(spares)
     try:
         if workers > 1:
             group.join_local(str(folder / "store"), rank, workers, "gloo", timeout)

@@ -141,7 +141,9 @@ class _Copier:
 
 
 def _is_unusual_tensor(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and (value.layout != torch.strided or value.is_complex())
+    if not isinstance(value, torch.Tensor):
+        return False
+    return value.layout != torch.strided or value.is_complex() or value.is_meta
 
 
 def _is_window_on_data(value: Any) -> bool:
@@ -319,7 +321,7 @@ def _rebuilt_generator(kind: str, content: Any, current: Any) -> Any:
 
 def _class_name(kind: type) -> str:
     # A worker imports the user's script under another name than the launcher does.
-    return f"{kind.__module__.replace('__mp_main__', '__main__')}.{kind.__qualname__}"
+    return f"{str(kind.__module__).replace('__mp_main__', '__main__')}.{kind.__qualname__}"
 
 
 def _find_class(name: str, base: type, current: Any) -> Any:

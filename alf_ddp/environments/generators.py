@@ -54,6 +54,14 @@ class GlobalGenerators:
         if self._with_torch:
             torch.default_generator.manual_seed(number)
 
+    @staticmethod
+    def as_if_entered_again() -> None:
+        """NumPy draws normal numbers in pairs, and drops the spare one with each `with`.
+
+        Several steps that are taken within one block must drop it too, to come out the same.
+        """
+        set_bit_generator(get_bit_generator())
+
     @contextmanager
     def kept(self) -> Iterator[None]:
         """A block after which the global generators go on as before it. Use a spare instance."""

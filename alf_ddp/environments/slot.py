@@ -265,6 +265,7 @@ class Slot:
             self.reset()
             for step, action in enumerate(state["actions"], steps - len(state["actions"])):
                 self._catch_up(calls, step)
+                self.global_generators.as_if_entered_again()
                 self.step(action, action.tobytes(), ())
             self._catch_up(calls, steps)
             if large:
@@ -281,6 +282,7 @@ class Slot:
 
     def _catch_up(self, calls: Sequence[MethodCall], steps: int) -> None:
         while self._calls < len(calls) and calls[self._calls].steps <= steps:
+            self.global_generators.as_if_entered_again()
             calls[self._calls].make_again(list(layers(self.env)), self._failed_calls)
             self._calls += 1
 

@@ -34,12 +34,12 @@ class Unavailable(Exception):
 
 def library() -> ctypes.CDLL:
     """Raises `Unavailable` without a compiler."""
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return _load(os.environ.get("CC") or "cc", Path(home, "alf_ddp"))
+    return _load(os.environ.get("CC") or "cc", os.environ.get("XDG_CACHE_HOME") or "~/.cache")
 
 
 @cache
-def _load(compiler: str, folder: Path) -> ctypes.CDLL:
+def _load(compiler: str, cache_home: str) -> ctypes.CDLL:
+    folder = Path(os.path.expanduser(cache_home), "alf_ddp")
     is_x86 = platform.machine() == "x86_64"
     target = ["-march=native", "-mprefer-vector-width=512"] if is_x86 else ["-mcpu=native"]
     command = [*shlex.split(compiler), *_FLAGS, *target]

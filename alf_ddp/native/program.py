@@ -208,12 +208,12 @@ class Program:
                 if not isinstance(word, Tensor):
                     words[row, column] = word
                     continue
-                key, offset = storage_id(word), int(word.storage_offset()) * word.itemsize
+                key = storage_id(word) if owners or starts else 0
                 if key in owners:
                     offset = word.data_ptr() - arguments[owners[key]].data_ptr()
                     moving.append((row * _WORDS + column, owners[key], offset))
                 elif key in starts:
-                    words[row, column] = memory.data_ptr() + starts[key] + offset
+                    words[row, column] = memory.data_ptr() + starts[key] + _offset_of(word)
                 else:
                     words[row, column] = word.data_ptr()
                     self._kept.append(word)
@@ -232,7 +232,7 @@ def _with_gates_joined(
     instructions: Sequence[Instruction], temporary: Collection[int]
 ) -> list[Instruction]:
     """A product applies the ReLU that follows it, or that ReLU's gradient, as it writes."""
-    uses = Counter(key for each in instructions for key in _storages(each))
+    uses = Counter(key for each in instructions if temporary for key in _storages(each))
     gating, joined = map_functions().index("threshold_backward"), list[Any]()
     for each in instructions:
         last, words = list[Any](joined[-1] if joined else [_COPY]), list[Any](each)
@@ -255,6 +255,8 @@ def _shared_places(
     instructions: Sequence[Instruction], temporary: Collection[int]
 ) -> tuple[dict[int, int], int]:
     """Where each of `temporary` begins, in bytes, and how many they take."""
+    if not temporary:
+        return {}, 0
     last_uses = {key: index for index, each in enumerate(instructions) for key in _storages(each)}
     starts, end, free = dict[int, int](), 0, defaultdict[int, list[int]](list)
     for index, instruction in enumerate(instructions):
@@ -268,6 +270,11 @@ def _shared_places(
             if last_uses[key] == index:
                 free[size].append(starts[key])
     return starts, end
+
+
+def _offset_of(tensor: Tensor) -> int:
+    """In bytes, from the start of its storage."""
+    return int(tensor.storage_offset()) * tensor.itemsize
 
 
 def _storages(instruction: Instruction) -> dict[int, int]:

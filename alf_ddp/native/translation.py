@@ -1,6 +1,7 @@
 """Turns calls of torch's kernels into a program, and checks each against torch on the way."""
 
 from collections.abc import Collection, Iterable, Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -10,12 +11,12 @@ from alf_ddp.native.decompositions import DECOMPOSITIONS
 from alf_ddp.native.instructions import rule_for
 from alf_ddp.native.library import Unavailable
 from alf_ddp.native.program import Program, Writer
+from alf_ddp.nesting import tensors_in
 from alf_ddp.torch_internals import (
     TorchDispatchMode,
     decomposition_of,
     schema,
     storage_id,
-    tree_leaves,
     without_dispatch_modes,
 )
 
@@ -64,7 +65,6 @@ def _add_checked(writer: Writer, call: Call) -> None:
         raise Unavailable("with these arguments") from error
     changed = [args[0]] if _is_in_place(kernel) else []
     before = [tensor.clone() for tensor in changed]
-    scale = max(map(_largest, tree_leaves((args, kwargs))), default=0)
     expected = _as_list(kernel(*args, **kwargs))
     pairs = [(x, y.clone()) for x, y in zip(results, expected, strict=True) if x is not None]
     for tensor, values in zip(changed, before, strict=True):
@@ -73,7 +73,11 @@ def _add_checked(writer: Writer, call: Call) -> None:
         for ours, theirs in pairs:
             ours.copy_(theirs == 0)
     Program(writer.instructions[first:]).run()
-    is_right = "empty" in kernel.name() or all(_are_close(*pair, scale) for pair in pairs)
+    is_right = "empty" in kernel.name() or all(ours.equal(theirs) for ours, theirs in pairs)
+    if not is_right:
+        inputs = [*before, *tensors_in((args[len(changed) :], kwargs))]
+        scale = max(map(_largest, inputs), default=0)
+        is_right = all(_are_close(*pair, scale) for pair in pairs)
     for ours, theirs in pairs:  # a recording does not compute its constants again
         ours.copy_(theirs)
     if not is_right:
@@ -83,11 +87,11 @@ def _add_checked(writer: Writer, call: Call) -> None:
 def _add(writer: Writer, call: Call, depth: int) -> None:
     kernel, args, kwargs, results = call
     name = kernel.overloadpacket.__name__.removesuffix("_")
-    inputs = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+    inputs = tensors_in((args, kwargs))
     outs = [x for x in results if x is not None]
     if not all(x.is_cpu and x.layout == torch.strided for x in inputs + outs):
         raise Unavailable("outside the CPU's dense tensors")
-    if any(x.alias_info and x.alias_info.is_write for x in schema(kernel).arguments[1:]):
+    if any(_written_arguments(kernel)[1:]):
         raise Unavailable("with out=")
     if not _is_in_place(kernel):
         reads = set(map(storage_id, inputs))
@@ -138,8 +142,13 @@ class _Calls(TorchDispatchMode):
         return result
 
 
+@cache
+def _written_arguments(kernel: Any) -> list[bool]:
+    return [bool(x.alias_info and x.alias_info.is_write) for x in schema(kernel).arguments]
+
+
 def _is_in_place(kernel: Any) -> bool:
-    return any(x.alias_info and x.alias_info.is_write for x in schema(kernel).arguments[:1])
+    return any(_written_arguments(kernel)[:1])
 
 
 def _as_list(result: Any) -> list[Any]:

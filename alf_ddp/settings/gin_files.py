@@ -23,6 +23,7 @@ from alf_ddp.gin_settings import DEEPEST, Macro, Parser, check_macros, too_deep
 from alf_ddp.settings import gin_names
 from alf_ddp.settings.imports import ImportFolders
 from alf_ddp.text_files import read_text, shortened
+from alf_ddp.training.config_file import implied_bindings
 
 BUNDLED = Path(__file__).parent.parent / "configs"
 IMPORTS_ALF = re.compile(r"^[ \t]*+(?:import|from)[ \t]++alf\b", re.M)
@@ -219,6 +220,7 @@ class GinReader:
 
     def _read_file(self, path: Path, including: tuple[Path, ...]) -> None:
         text = self._texts.read(path, including=including) + "\n"
+        text += implied_bindings(text)
         # So that `import` finds a module beside the file, or where it was for an earlier run.
         folders = [path.resolve().parent] if path.parent != BUNDLED else []
         for quoted in re.findall(f'^{_IMPORT_FOLDER}(".*")$', text, re.MULTILINE):

@@ -69,8 +69,9 @@ class TrainerConfig:
         callbacks: code that runs between iterations, in this order.
         random_seed: None draws one, which the run folder records.
         dtype: 'float32' or 'float64'.
-        weight_init: the bundled networks' first weights: 'torch' for those of `nn.Linear`, or 'he'
-            for larger ones. None is 'torch' for off-policy algorithms with `Box` actions, else 'he'.
+        weight_init: the bundled networks' first weights: 'torch' for those of `nn.Linear`, or
+            'he' for larger ones. None is 'torch' for an off-policy algorithm with `Box` actions,
+            and otherwise 'he'.
         summary_interval: the iterations between two summaries.
         summarize_grads_and_vars: add histograms of parameters and gradients to TensorBoard.
         summarize_noise_scale: report the gradient noise scale, in steps.
@@ -190,7 +191,8 @@ class TrainerConfig:
             )
         if self.weight_init not in (None, *WEIGHT_INITS):
             raise InputError(
-                f"TrainerConfig.weight_init is {self.weight_init!r}; it must be 'he', 'torch' or None."
+                f"TrainerConfig.weight_init is {self.weight_init!r}; it must be 'he', 'torch' "
+                "or None."
             )
         if self.reduce_scatter_gradients and not self.partition_optimizer:
             raise InputError(

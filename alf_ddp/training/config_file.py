@@ -23,12 +23,15 @@ from alf_ddp.training.config import TrainerConfig
 SEED = "TrainerConfig.random_seed"
 EVALUATION = "TrainerConfig.eval_environment"
 CALLBACK_MACRO = "callback_"
+_WEIGHT_INIT = "TrainerConfig.weight_init"
+_FROM_PYTHON = "# Written from settings made in Python."
+_FROM_GIN = "# Parameters for TrainerConfig:"
 _OPEN_MACRO = re.compile(r"^# To train from this file, define (\w+)\. It was (.*?) *$", re.M)
 
 
 def settings_as_gin(config: TrainerConfig, recipe: EnvironmentRecipe, seed: int) -> str:
     """What gin has no name for, such as a user's own class, is written as a macro left open."""
-    lines = ["# Written from settings made in Python."]
+    lines = [_FROM_PYTHON]
     _bind(lines, "", "TrainerConfig", _fields(config) | {"random_seed": seed})
     _bind(lines, "", "create_environment", _fields(recipe))
     # Bindings that the caller made also reach the networks that are built by default.
@@ -47,6 +50,21 @@ def with_objects(text: str, objects: Mapping[str, Any]) -> str:
         owner, _, argument = name.rpartition(".")
         _bind(lines, scope and f"{scope}/", owner, {argument: value})
     return "\n".join(lines) + "\n"
+
+
+def implied_bindings(text: str) -> str:
+    """The lines that a run's config.gin lacks, because its version did not have those settings.
+
+    With them, the file still repeats its run where the default is now another.
+    """
+    is_written_by_a_run = re.search(f"^({_FROM_PYTHON}|{_FROM_GIN})", text, re.M)
+    return f"{_WEIGHT_INIT} = 'he'\n" if is_written_by_a_run and _WEIGHT_INIT not in text else ""
+
+
+def with_first_weights_of(text: str, earlier: Mapping[str, str]) -> str:
+    """A resumed run's config.gin, which must go on saying which weights the run began with."""
+    line = f"{_WEIGHT_INIT} = {earlier.get(_WEIGHT_INIT, repr('he'))}"
+    return re.sub(f"^{_WEIGHT_INIT} = .*$", lambda _: line, text, flags=re.M)
 
 
 def _bind(lines: list[str], scope: str, name: str, arguments: Mapping[str, Any]) -> None:
@@ -70,7 +88,7 @@ def _text(lines: list[str], outer: str, argument: str, value: Any) -> str:
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         target, arguments, call = type(value), _fields(value), "()"
     name = getattr(target, "__name__", type(target).__name__)
-    if not getattr(target, "__module__", "").startswith("alf_ddp."):
+    if not str(getattr(target, "__module__", "")).startswith("alf_ddp."):
         if isinstance(value, Callback):  # by its class, since it may move within the list
             argument = f"{CALLBACK_MACRO}{name}"
             argument += "_" * sum(f"define {argument}" in line for line in lines)

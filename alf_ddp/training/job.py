@@ -17,7 +17,7 @@ from alf_ddp.storage.folder import Description, has_checkpoint, has_trained, rea
 from alf_ddp.training.build import as_bad_input
 from alf_ddp.training.checks import check_run
 from alf_ddp.training.config import TrainerConfig
-from alf_ddp.training.config_file import settings_of
+from alf_ddp.training.config_file import settings_of, with_first_weights_of
 from alf_ddp.training.transfer import Origin
 
 Settings = tuple[TrainerConfig, EnvironmentRecipe]
@@ -156,6 +156,8 @@ def prepare(
     )
     threads = placement.threads_per_worker or max(1, usable_cores() // local_workers)
     text, use_ddp = source.as_gin(seed), is_joining() or workers > 1
+    if earlier and has_checkpoint(root_dir):
+        text = with_first_weights_of(text, earlier.settings)
     description = Description(seed, settings_of(text), [], hidden, rules)
     return Job(
         settings=source.settings,

@@ -1,5 +1,3 @@
-from pathlib import Path
-
 import gymnasium
 import pytest
 import torch
@@ -62,6 +60,7 @@ def test_goals_are_from_the_episodes_future_and_rewards_and_ends_follow_them(kin
     distances = set()
     for _ in range(12):
         engine.iterate(0)
+        has_succeeded = any(x == goal for goal, steps in log.values() for x, _ in steps)
         for batch in engine.algorithm.batches[-2:]:
             goals = batch.observation["desired_goal"][..., 0]
             assert torch.equal(goals, batch.next_observation["desired_goal"][..., 0])
@@ -76,7 +75,7 @@ def test_goals_are_from_the_episodes_future_and_rewards_and_ends_follow_them(kin
                 reward, discount = 0, 1
                 for place, fell in future[:n_step]:
                     reward += discount * 2 * ((place == goal) - 1)
-                    is_known = kind is Ring or place == old_goal
+                    is_known = kind is Ring or has_succeeded
                     discount *= (
                         0 if (is_known and place == goal) or (fell and place != old_goal) else 0.5
                     )
@@ -98,21 +97,12 @@ def test_the_other_sequences_keep_their_goal():
     )
 
 
-def test_rewards_that_compute_reward_does_not_give_are_warned_of():
-    shifted = [lambda env: gymnasium.wrappers.TransformReward(env, lambda reward: reward + 1)]
-    for folder, wrappers in (("plain", []), ("shifted", shifted)):
-        recipe = create_environment(None, 2, Ring, wrappers=wrappers)
-        train_briefly(recipe, folder, DqnAlgorithm, her_proportion=0.8)
-        text = Path(folder, "logs/worker-0.log").read_text()
-        assert text.count("WARNING") == text.count("compute_reward does not") == len(wrappers)
-
-
-def test_a_reward_that_needs_info_is_refused():
+def test_a_reward_that_needs_what_info_lacks_is_refused():
     class Needy(Ring):
         def compute_reward(self, achieved_goal, desired_goal, info):
             return info["force"]
 
-    with pytest.raises(InputError, match=r"compute_reward failed.*replay keeps no info"):
+    with pytest.raises(InputError, match=r"compute_reward failed.*KeyError: 'force'"):
         train_briefly(create_environment(None, 2, Needy), ctor=DqnAlgorithm, her_proportion=0.8)
 
 

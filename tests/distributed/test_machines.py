@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import time
 from functools import partial
 from pathlib import Path
 from unittest.mock import patch
@@ -68,6 +69,31 @@ if dist.get_rank() == 0:
 def test_no_thread_of_gloo_lives_into_pythons_shutdown_where_it_would_abort():
     Path("script.py").write_text(LATE_THREADS)
     assert run(*torchrun(2), "script.py").count("gloo threads at the end: 0") == 2
+
+
+@pytest.mark.parametrize("is_second", [False, True])
+def test_no_worker_can_leave_a_group_while_another_is_still_connecting(is_second):
+    """gloo lets the quicker worker go on, and the slower then fails with "Connection closed"."""
+    name = "new_group" if is_second else "init_process_group"
+
+    def join_and_leave(store):
+        rank, connect = dist.get_rank(), getattr(dist, name)
+
+        def slowly(*args, **kwargs):
+            result = connect(*args, **kwargs)
+            time.sleep(0.3 * rank)
+            Path(f"connected-{rank}").touch()
+            return result
+
+        with patch.object(dist, name, slowly):
+            if is_second:
+                with group.second_group(timeout=60):
+                    return Path("connected-1").exists()
+            group.leave()
+            group.join_local(store, rank, 2, "gloo", 60)
+            return Path("connected-1").exists()
+
+    assert in_workers(partial(join_and_leave, os.path.abspath("store")), 2) == [True, True]
 
 
 def test_a_group_of_the_users_own_without_a_cpu_back_end_works():

@@ -50,9 +50,9 @@ def test_steps_and_episodes_by_hand():
     assert [x.reward[1].item() for x in steps] == [0.5, 1, 1, 0.5]
     assert [x.truncated.tolist() for x in steps] == [[0, 0], [1, 0], [0, 1], [1, 0]]
     assert environment.take_episodes() == [
-        (10, (3, 3.0, 2, {"size": 2.0})),
-        (15, (4, 6.0, 3, {"size": 3.0})),
-        (20, (3, 3.0, 2, {"size": 2.0})),
+        (10, (3, 3.0, 2, {"size": 2.0}, None)),
+        (15, (4, 6.0, 3, {"size": 3.0}, None)),
+        (20, (3, 3.0, 2, {"size": 2.0}, None)),
     ]
 
 

@@ -57,7 +57,8 @@ def test_what_users_ordinarily_return_works_like_the_clean_value(name):
     steps, episodes = play(toys(space, options=options, **changes), 7, action=1)
     clean_steps, clean_episodes = play(toys(space, options=options), 7, action=1)
     torch.testing.assert_close(steps, clean_steps, rtol=0, atol=0)
-    assert episodes == clean_episodes == [(15, (slot, 5, 5, {"steps": 5})) for slot in range(3)]
+    expected = [(15, (slot, 5, 5, {"steps": 5}, None)) for slot in range(3)]
+    assert episodes == clean_episodes == expected
 
 
 def test_a_batch_has_one_layout_whatever_its_slots_return():

@@ -1,13 +1,18 @@
+from functools import partial
+
+import gymnasium
 import numpy as np
 import pytest
 import torch
+from gymnasium.wrappers import RescaleAction, TransformAction, TransformObservation, TransformReward
 
 from alf_ddp import InputError
-from alf_ddp.algorithms import AlgStep
+from alf_ddp.algorithms import AlgStep, SacAlgorithm
 from alf_ddp.environments import create_environment
 from tests.data.test_hindsight import Keeping
 from tests.engines import start_engine
 from tests.hard_tasks import Ring, record
+from tests.toys import train_briefly
 
 
 class Legal(Keeping):
@@ -47,3 +52,35 @@ def test_a_data_set_without_masks_or_with_a_damaged_file_is_refused(monkeypatch,
     next(folder.rglob("*.hdf5")).write_bytes(b"cut")
     with pytest.raises(InputError, match="cannot be read"):
         start_engine(Legal, recipe, demonstrations=folder).iterate(0)
+
+
+class Doubling(gymnasium.Wrapper):
+    def step(self, action):
+        observation, reward, *rest = self.env.step(action)
+        return observation, 2 * reward - 1, *rest
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "message"),
+    [
+        (
+            partial(RescaleAction, min_action=np.float32([-1]), max_action=np.float32([1])),
+            r"its action is a Box\(-1.0, 2.0.*the environment's a Box\(-1.0, 1.0",
+        ),
+        (
+            lambda env: TransformAction(env, np.negative, env.action_space),
+            "TransformAction changes the actions",
+        ),
+        (
+            lambda env: TransformObservation(env, dict, env.observation_space),
+            "TransformObservation changes the observations",
+        ),
+        (partial(TransformReward, func=abs), "TransformReward changes the rewards"),
+        (Doubling, "Doubling changes the rewards"),
+    ],
+)
+def test_data_in_other_units_than_the_runs_is_refused(wrapper, message, monkeypatch, tmp_path):
+    folder, _ = record(monkeypatch, tmp_path, actions="box")
+    recipe = create_environment(None, 2, partial(Ring, actions="box"), wrappers=[wrapper])
+    with pytest.raises(InputError, match=message):
+        train_briefly(recipe, ctor=SacAlgorithm, demonstrations=folder)

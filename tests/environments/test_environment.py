@@ -41,7 +41,7 @@ def test_rewards_are_shaped_for_learning_and_reported_raw():
     )
     seen, episodes = play(recipe, 3, slots=range(2, 4))
     assert seen.reward[1:].unique().tolist() == [4]
-    assert episodes == [(12, (slot, 15.0, 3, {"count": 3.0})) for slot in (2, 3)]
+    assert episodes == [(12, (slot, 15.0, 3, {"count": 3.0}, 30.0)) for slot in (2, 3)]
 
 
 class EveryStepIsALife(gymnasium.Wrapper):
@@ -59,7 +59,7 @@ class EveryStepIsALife(gymnasium.Wrapper):
 def test_returns_are_over_whole_games_when_a_wrapper_ends_episodes_early():
     seen, episodes = play(create_environment(None, 1, Counter, wrappers=[EveryStepIsALife]), 7)
     assert seen.terminated[1:].all()
-    assert episodes == [(3, (0, 15.0, 3, {})), (6, (0, 15.0, 3, {}))]
+    assert episodes == [(3, (0, 15.0, 3, {}, None)), (6, (0, 15.0, 3, {}, None))]
 
 
 @pytest.mark.parametrize(

@@ -63,18 +63,21 @@ class Novelty(gymnasium.RewardWrapper):
 
     def reward(self, reward):
         self.seen.append("more")
-        return reward
+        return reward / len(self.seen)
 
 
 class SavedNovelty(Novelty):
-    def reward(self, reward):
-        return super().reward(reward) / len(self.seen)
-
     def state_dict(self):
         return {"seen": self.seen}
 
     def load_state_dict(self, state):
         self.seen = state["seen"]
+
+
+class Huge(gymnasium.RewardWrapper):
+    def reward(self, reward):
+        self.history = np.zeros(70 * 2**20, bool)
+        return reward
 
 
 def wrapped(*wrappers):
@@ -90,7 +93,7 @@ def resumed(recipe, workers=1, **settings):
 
 
 @pytest.mark.parametrize(
-    "wrapper", [NormalizeObservation, NormalizeReward, Centred, Curriculum, SavedNovelty]
+    "wrapper", [NormalizeObservation, NormalizeReward, Centred, Curriculum, Novelty, SavedNovelty]
 )
 def test_a_wrappers_memory_comes_back(wrapper, capsys):
     resumed(wrapped(wrapper))
@@ -104,8 +107,8 @@ def test_it_belongs_to_the_slot_and_so_moves_to_another_worker():
 
 
 def test_a_memory_that_no_checkpoint_holds_is_named(capsys):
-    resumed(wrapped(Novelty))
-    assert capsys.readouterr().err.count("No checkpoint holds Novelty.seen") == 1
+    resumed(wrapped(Huge))
+    assert capsys.readouterr().err.count("Huge.history could not be brought back") == 1
 
 
 def test_a_wrappers_setting_is_not_part_of_its_memory():
@@ -210,7 +213,6 @@ def test_init_from_says_that_observations_will_have_another_scale(capsys):
     train_briefly(wrapped(NormalizeObservation), flags={"init_from": "old"})
     warnings = capsys.readouterr().err
     assert "observation_format = 'pixels', and this run has None" in warnings
-    assert "NormalizeObservation, whose memory starts anew" in warnings
 
 
 def test_a_category_out_of_range_is_seen_before_it_becomes_one_hot():

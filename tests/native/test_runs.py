@@ -105,6 +105,8 @@ def test_the_library_is_compiled_once_and_again_if_it_is_damaged(tmp_path):
     first = in_workers(job, 2)  # at the same time
     ((path, _),) = kept = in_workers(job, 1)[0]
     assert kept[0] in first[0] + first[1]
-    path.write_bytes(b"")
-    in_workers(job, 1)
-    assert path.stat().st_size > 0
+    whole = path.read_bytes()
+    for length in (0, len(whole) // 4):  # as after a full disk; loading that would kill a process
+        path.write_bytes(whole[:length])
+        in_workers(job, 1)
+        assert path.stat().st_size == len(whole)

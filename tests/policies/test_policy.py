@@ -17,7 +17,7 @@ from alf_ddp import InputError, load_policy
 from alf_ddp.algorithms import Adam, DqnAlgorithm, LinearSchedule, SacAlgorithm
 from alf_ddp.environments import KeepObservations, create_environment
 from alf_ddp.policies import Scores
-from alf_ddp.storage.model_file import load_model, save_model
+from alf_ddp.storage.model_file import StoredModel, load_model, save_model
 from alf_ddp.training import TrainerConfig, train
 from tests.commands import assert_same_run, metrics, train_gin, weights
 from tests.envs import Counter, Dials, Mixed, OwnQNetwork
@@ -168,7 +168,15 @@ def test_a_model_without_spaces_takes_them_from_the_environment(runs):
     ],
 )
 def test_spaces_come_back_from_the_model_file(space):
-    save_model(Path("model"), torch.nn.Linear(1, 1), (space, Mixed.action_space))
+    model = StoredModel(
+        weights=torch.nn.Linear(1, 1).state_dict(),
+        spaces=(space, Mixed.action_space),
+        activations={},
+        wrapper_state={},
+        initial={},
+        attributes={},
+    )
+    save_model(Path("model"), model)
     assert repr(load_model(Path("model")).spaces) == repr((space, Mixed.action_space))
 
 

@@ -29,6 +29,7 @@ STORED = ROOT / "tests/stored"
 RUNS = sorted(path.parent for path in STORED.glob("*/*/facts.json"))
 EXPORTS = [stored for stored in RUNS if (stored / "policy.onnx").exists()]
 SIZES = "batch_sizes.json"
+NEW_METRICS = ("reward_clip_fraction", "wrapped_return", "eval/wrapped_return")
 
 
 def each(folders):
@@ -53,7 +54,7 @@ def assert_trains_as_the_release(stored, flags, workers=1, tolerance=1e-9):
         train_here(flags, "run")
     else:
         in_workers(partial(train_here, flags, "run"), workers)
-    assert_same_run("run", stored / "unbroken", tolerance)
+    assert_same_run("run", stored / "unbroken", tolerance, ignored=NEW_METRICS)
     if sizes.exists():
         assert read(Path("run", SIZES)) == read(sizes)
 
@@ -73,14 +74,19 @@ def assert_resumes(stored, workers):
         assert "native" not in execution("run").values()
 
 
-def test_the_data_of_the_first_release_is_all_found():
-    assert sum(stored.parent.name == "bf843a4" for stored in RUNS) == 8
-    assert STORED / "bf843a4/ppo_lstm_cartpole" in EXPORTS
+@pytest.mark.parametrize(("release", "runs"), [("bf843a4", 8), ("3e439d5", 9)])
+def test_the_data_of_each_release_is_all_found(release, runs):
+    assert sum(stored.parent.name == release for stored in RUNS) == runs
+    assert STORED / release / "ppo_lstm_cartpole" in EXPORTS
 
 
 @each(RUNS)
 def test_the_same_command_gives_the_run_that_the_release_gave(stored):
-    assert_starts_as_the_release(stored, facts(stored)["flags"])
+    # The upgrade step in the changelog, for the algorithms whose default has changed.
+    upgrade = ["--gin_param", "TrainerConfig.weight_init='he'"] * stored.name.startswith(
+        ("sac", "td3")
+    )
+    assert_starts_as_the_release(stored, [*facts(stored)["flags"], *upgrade])
 
 
 @each(RUNS)
@@ -91,6 +97,13 @@ def test_a_stored_config_repeats_its_run(stored):
 @each(RUNS)
 def test_a_stored_run_resumes_with_the_same_command_as_if_unbroken(stored):
     assert_resumes(stored, facts(stored)["workers"])
+
+
+@each([STORED / "bf843a4/td3_pendulum"])
+def test_the_config_that_a_resume_writes_still_repeats_the_run(stored):
+    assert_resumes(stored, 1)
+    Path("run").rename("resumed")
+    assert_starts_as_the_release(stored, gin_flags("resumed/config.gin"))
 
 
 @each([stored for stored in RUNS if facts(stored)["workers"] > 1])
@@ -104,7 +117,11 @@ def test_a_stored_policy_acts_and_scores_as_it_did(stored):
     assert policy.evaluate(4).returns == pytest.approx(then["greedy_returns"], abs=1e-9)
     sampled = policy.evaluate(4, greedy=False)
     assert sampled.returns == pytest.approx(then["sampled_returns"], abs=1e-9)
-    actions, _ = policy.act(np.float32(then["observations"]))
+    seen = then["observations"]
+    is_dict = isinstance(seen, dict)
+    actions, _ = policy.act(
+        {k: np.array(x) for k, x in seen.items()} if is_dict else np.float32(seen)
+    )
     np.testing.assert_allclose(actions, then["actions"], rtol=0, atol=1e-6)  # they are float32
 
 

@@ -23,6 +23,7 @@ import numpy as np
 import onnxruntime
 import torch
 import torch.distributed as dist
+from torch.utils._pytree import tree_map
 
 import alf_ddp
 from tests.commands import ROOT, gin_flags, metrics, train_here
@@ -64,6 +65,8 @@ RUNS = {
         "TrainerConfig.evaluate=True",
         "TrainerConfig.eval_interval=3",
         "TrainerConfig.num_eval_episodes=2",
+        "TrainerConfig.callbacks=[@StopWithoutImprovement()]",
+        "create_environment.wrappers=[@NormalizeObservation, @NormalizeReward]",
     ),
     "ppo_lstm_cartpole": (
         *ON_POLICY,
@@ -77,6 +80,13 @@ RUNS = {
         *REPLAY,
         "QNetwork.fc_layer_params=(8,)",
         "DqnAlgorithm.target_update_period=3",
+    ),
+    # With hindsight and priorities.
+    "dqn_bit_flipping": (
+        *REPLAY,
+        "create_environment.env_kwargs={'bits': 4}",
+        "QNetwork.fc_layer_params=(8,)",
+        "TrainerConfig.priority_replay=True",
     ),
     "sac_pendulum": (*CRITICS, "TrainerConfig.partition_optimizer=True"),
     # An odd number of updates by the checkpoint, so that it falls amid the actor's delay.
@@ -121,7 +131,12 @@ def write_run(name, target):
             shutil.copy(Path(name, file), target / "unbroken")
 
     policy = alf_ddp.load_policy(target / "run")
-    observations = random_batch(policy.observation_space.shape)
+    if (space := policy.observation_space).shape is None:
+        observations = {
+            key: (random_batch(x.shape) > 0).astype(x.dtype) for key, x in space.items()
+        }
+    else:
+        observations = random_batch(space.shape)
     (checkpoint,) = (target / "run/checkpoints").iterdir()
     facts = {
         "flags": flags,
@@ -130,7 +145,7 @@ def write_run(name, target):
         "float32_draws": float32_draws(),
         "greedy_returns": policy.evaluate(4).returns,
         "sampled_returns": policy.evaluate(4, greedy=False).returns,
-        "observations": observations.tolist(),
+        "observations": tree_map(np.ndarray.tolist, observations),
         "actions": policy.act(observations)[0].tolist(),
     }
     write_json(target / "facts.json", facts)
@@ -169,11 +184,12 @@ def main(folder):
     target.mkdir()
     package = Path(alf_ddp.__file__).parent
     with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
+        # First, since gin learns the names of other packages' wrappers as runs use them.
+        write_json(target / "interface.json", describe_interface())
         write_json(Path("batch_sizes.json"), {"format_version": 1, "choices": CHOICES})
         for name in RUNS:
             write_run(name, target / name)
         write_export(target / EXPORTED)
-        write_json(target / "interface.json", describe_interface())
     for file in filter(Path.is_file, target.rglob("*")):
         for place in (scratch, target, ROOT, package, sys.prefix):
             assert os.fsencode(place) not in file.read_bytes(), f"{file} names {place}"

@@ -95,7 +95,7 @@ def test_gradients_outlive_a_minibatch_that_is_skipped(monkeypatch):
     norms = []
 
     def note(writer, _):
-        gradients = [parameter.grad for parameter in writer._module.parameters()]
+        gradients = [parameter.grad for parameter in writer._engine.algorithm.parameters()]
         norms.append(torch.nn.utils.get_total_norm(gradients).item())
 
     monkeypatch.setattr(RunWriter, "add_summary", note)

@@ -105,7 +105,7 @@ def go(folder, *callbacks, recipe=None, flags=None, **settings):
 
 def climb(folder, *more, **settings):
     settings = {"num_iterations": 100, "checkpoint_interval": 5, "record_steps": True} | settings
-    return go(folder, Curriculum(), StopAtReturn(10), *more, **settings)
+    return go(folder, Curriculum(), StopAtReturn(10, min_episodes=1), *more, **settings)
 
 
 def iterations(folder):
@@ -241,10 +241,11 @@ def test_one_workers_stop_ends_the_run_as_a_finished_one(hook, last):
 
 
 def test_a_stopped_run_goes_on_once_its_limit_or_that_callback_has_changed():
-    assert go("run", StopAtReturn(0)).iterations == 2
-    assert go("run", StopAfterTime(1e6), StopAtReturn(0)).iterations == 2
-    assert go("run", StopAtReturn(0), num_iterations=9).iterations == 4
-    assert go("run", StopAtReturn(0.5), num_iterations=9).iterations == 6
+    stop_at = partial(StopAtReturn, min_episodes=1)
+    assert go("run", stop_at(0)).iterations == 2
+    assert go("run", StopAfterTime(1e6), stop_at(0)).iterations == 2
+    assert go("run", stop_at(0), num_iterations=9).iterations == 4
+    assert go("run", stop_at(0.5), num_iterations=9).iterations == 6
     result = go("run", num_iterations=9)
     assert (result.iterations, result.stopped_by) == (9, None)
     go("unbroken", num_iterations=9)
@@ -326,7 +327,7 @@ def test_an_error_has_the_callbacks_own_traceback_and_keeps_the_summary():
     assert iterations("run") == [2]
 
 
-class Forgetful(Callback):
+class Counting(Callback):
     def __init__(self, size=1):
         self.size, self.count = size, 0
 
@@ -334,16 +335,15 @@ class Forgetful(Callback):
         self.count += 1
 
 
-def test_a_resume_warns_of_unsaved_state_and_of_changed_callbacks(capsys):
-    go("run", Forgetful(), num_iterations=1)
-    go("run", StopAfterTime(1e6), Forgetful(), num_iterations=2)
-    output = capsys.readouterr().err
-    assert "No checkpoint holds Forgetful.count, so" in output
-    assert "has changed" not in output
-    go("run", Forgetful(2), num_iterations=3)
-    assert "from [Forgetful {'size': 1}] to [Forgetful {'size': 2}]" in capsys.readouterr().err
+def test_a_resume_brings_a_callbacks_count_back_and_warns_of_changed_callbacks(capsys):
+    go("run", Counting(), num_iterations=1)
+    go("run", StopAfterTime(1e6), counting := Counting(), num_iterations=2)
+    assert counting.count == 2
+    assert "warning" not in capsys.readouterr().err
+    go("run", Counting(2), num_iterations=3)
+    assert "from [Counting {'size': 1}] to [Counting {'size': 2}]" in capsys.readouterr().err
     with pytest.raises(InputError, match="holds a finished run"):
-        go("run", Forgetful(3), num_iterations=3)
+        go("run", Counting(3), num_iterations=3)
 
 
 def test_a_gin_file_names_a_users_callback_which_a_policy_does_without():

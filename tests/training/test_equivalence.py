@@ -2,14 +2,13 @@
 
 import json
 import re
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import gin
 import gymnasium
 import pytest
 import torch
-import torch.distributed as dist
 
 from alf_ddp.algorithms import ActorCriticAlgorithm, ActorCriticLoss, RMSprop
 from alf_ddp.environments import create_environment
@@ -153,39 +152,37 @@ def train_the_rest(folder):
     train(config, recipe, folder, device="cpu")
 
 
-def train_all(root):
-    workers = dist.get_world_size() if dist.is_initialized() else 1
-    for name, flags in FLAGS.items():
-        train_here(flags, root / f"{name}-{workers}")
-    train_the_rest(root / f"rest-{workers}")
-
-
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
-    root = tmp_path_factory.mktemp("runs")
-    train_all(root)
-    for workers in (2, 3):
-        in_workers(partial(train_all, root), workers)
-    return root
+    """Gives the folder of a run by its name and its workers, and trains it when first asked."""
+
+    @cache
+    def folder_of(name, workers):
+        folder = tmp_path_factory.mktemp(f"{name}-{workers}")
+        work = train_the_rest if name == "rest" else partial(train_here, FLAGS[name])
+        work(folder) if workers == 1 else in_workers(partial(work, folder), workers)
+        return folder
+
+    return folder_of
 
 
 @pytest.mark.parametrize("workers", [2, 3])
 @pytest.mark.parametrize("name", [*FLAGS, "rest"])
 def test_episodes_weights_and_metrics_equal_those_of_one_worker(runs, name, workers):
-    folder = runs / f"{name}-{workers}"
+    folder = runs(name, workers)
     assert json.loads((folder / "run.json").read_text())["starts"][0]["workers"] == workers
-    assert_same_run(folder, runs / f"{name}-1")
-    assert execution(folder) == execution(runs / f"{name}-1")
+    assert_same_run(folder, runs(name, 1))
+    assert execution(folder) == execution(runs(name, 1))
     assert metrics(folder)[-1]["updates"] >= 20 or name == "breakout"
 
 
 def test_the_kl_stop_and_the_users_network_took_part(runs):
-    assert metrics(runs / "ppo-kl-3")[-1]["updates"] < 5 * 2 * 21
-    assert weights(runs / "dqn-own-network-3")["target_q.mine.weight"].shape == (5, 4)
+    assert metrics(runs("ppo-kl", 3))[-1]["updates"] < 5 * 2 * 21
+    assert weights(runs("dqn-own-network", 3))["target_q.mine.weight"].shape == (5, 4)
 
 
 def test_normalizers_count_each_step_once(runs):
-    saved = weights(runs / "td3-normalized-3")
+    saved = weights(runs("td3-normalized", 3))
     assert saved["normalizers.observations.0.count"] == saved["normalizers.returns.count"] == 182
 
 
@@ -196,14 +193,14 @@ def test_no_algorithm_file_mentions_ranks_or_collectives():
 
 
 def test_own_summaries_and_info_keys_are_reported(runs):
-    last = metrics(runs / "rest-3")[-1]
+    last = metrics(runs("rest", 3))[-1]
     assert 0 < last["info/x"] < 1
     assert -7 < last["chosen_rewards"] < -2
 
 
 def test_num_workers_flag_gives_the_same_run_and_a_log_for_each_worker(runs):
-    output = run(*TRAIN, *FLAGS["cartpole"], "--num_workers", 3, "--root_dir", "run")
-    assert_same_run("run", runs / "cartpole-1")
+    output = run(*TRAIN, *FLAGS["cartpole"], "--num_workers", 3, "--root_dir", "run", is_new=True)
+    assert_same_run("run", runs("cartpole", 1))
     assert output.count("Finished 5,600 steps") == 1
     assert "warning" not in output.lower()
     for rank, slots in enumerate(["0, 3", "3, 5", "5, 7"]):
@@ -213,13 +210,13 @@ def test_num_workers_flag_gives_the_same_run_and_a_log_for_each_worker(runs):
 def test_torchrun_gives_the_same_run_in_one_new_folder(runs):
     run(*torchrun(2), *TRAIN, *FLAGS["pendulum"])
     (folder,) = Path("runs").iterdir()
-    assert_same_run(folder, runs / "pendulum-1")
+    assert_same_run(folder, runs("pendulum", 1))
 
 
 def test_another_seed_gives_another_run(runs):
     train_here([*FLAGS["cartpole"], "--gin_param", "TrainerConfig.random_seed=1"], "run")
     name = "actor.body.dense.0.weight"
-    assert not torch.allclose(weights("run")[name], weights(runs / "cartpole-1")[name], atol=0.01)
+    assert not torch.allclose(weights("run")[name], weights(runs("cartpole", 1))[name], atol=0.01)
 
 
 @gin.configurable

@@ -26,8 +26,9 @@ SOON = 30
 ENDLESS = gin_flags("ac_cartpole.gin", "TrainerConfig.num_env_steps=1e9")
 
 
-def endless(*flags, workers=2, folder="run"):
-    return Command(*TRAIN, *ENDLESS, "--num_workers", workers, "--root_dir", folder, *flags)
+def endless(*flags, workers=2, folder="run", is_new=False):
+    placement = "--num_workers", workers, "--root_dir", folder
+    return Command(*TRAIN, *ENDLESS, *placement, *flags, is_new=is_new)
 
 
 def faulty(fault):
@@ -121,7 +122,7 @@ def test_max_restarts_resumes_after_a_kill_until_they_are_used_up():
 
 
 def test_ctrl_c_while_workers_start_shows_no_traceback():
-    with endless() as job:
+    with endless(is_new=True) as job:
         job.wait_until(lambda: len(job.workers()) == 2)
         os.killpg(job.process.pid, signal.SIGINT)
         assert job.finish() == 130

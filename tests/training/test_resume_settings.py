@@ -55,13 +55,14 @@ def contents(folder="run"):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
-def test_limits_reporting_evaluation_and_saving_may_change_and_schedules_keep_their_horizon(capsys):
+def test_limits_reporting_evaluation_and_saving_may_change_and_a_rate_of_zero_is_stretched(capsys):
     assert dqn(4) == 0
     free = "evaluate=True", "summary_interval=2", "num_checkpoints=1", "partition_optimizer=True"
     assert dqn(8, *(f"TrainerConfig.{each}" for each in free)) == 0
     rates = {row["iteration"]: row["learning_rate"] for row in metrics("run")}
-    assert rates == pytest.approx({1: 1e-3, 2: 7.5e-4, 3: 5e-4, 4: 2.5e-4, 6: 0, 8: 0})
-    assert "stay at their end from step 128 on" in capsys.readouterr().err
+    stretched = {6: (5e-4 + 3.75e-4) / 2, 8: (2.5e-4 + 1.25e-4) / 2}
+    assert rates == pytest.approx({1: 1e-3, 2: 7.5e-4, 3: 5e-4, 4: 2.5e-4} | stretched)
+    assert "The schedules now end at step 256" in capsys.readouterr().err
     assert "num_iterations = 8" in Path("run/config.gin").read_text()
     assert os.listdir("run/checkpoints") == ["000000008"]
     assert (np.diff([row["seconds"] for row in metrics("run")]) > 0).all()
@@ -327,4 +328,4 @@ def test_a_run_stored_in_format_1_resumes_and_loads():
     assert load_policy("run").act(np.zeros(3))[0].shape == (1,)
     flags = gin_flags("run/config.gin", "TrainerConfig.num_iterations=8")
     assert main([*flags, "--root_dir=run", "--device=cpu"]) == 0
-    assert_same_run("run", stored / "unbroken")
+    assert_same_run("run", stored / "unbroken", ignored=["reward_clip_fraction"])
