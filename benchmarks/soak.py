@@ -39,12 +39,16 @@ MOMENTS = ("saving", "training", "setting up", "training", "saving")
 
 def start(folder: Path, iterations: int = 0) -> psutil.Popen:
     settings = SETTINGS | {"num_iterations": iterations}
-    command = [sys.executable, "-m", "alf_ddp.train", "--gin_file=sac_pendulum.gin"]
+    command = ["-m", "alf_ddp.train", "--gin_file=sac_pendulum.gin"]
     command += [f"--root_dir={folder}", "--num_workers=2", "--threads_per_worker=1", "--device=cpu"]
     command += [f"--gin_param=TrainerConfig.{name}={value}" for name, value in settings.items()]
     command += ["--gin_param=create_environment.env_kwargs={'max_episode_steps': 11}"]
-    with folder.with_suffix(".log").open("a") as log:
-        return psutil.Popen(command, stdout=log, stderr=subprocess.STDOUT)
+    return start_python(command, log=folder.with_suffix(".log"))
+
+
+def start_python(arguments: list[str], log: Path) -> psutil.Popen:
+    with log.open("a") as file:
+        return psutil.Popen([sys.executable, *arguments], stdout=file, stderr=subprocess.STDOUT)
 
 
 def wait_until(job: psutil.Popen, condition: Callable[[], object]) -> None:
@@ -74,8 +78,8 @@ def kill_once(folder: Path, moment: str, victim: int, fraction: float) -> bool:
     processes = [job]
     try:
         wait_until(job, lambda: time.sleep(0.05) or logged("Training into") > starts)
-        processes += job.children()
-        workers = [p for p in processes if "spawn_main" in " ".join(p.cmdline())]
+        processes = [launcher := psutil.Process(job.pid), *launcher.children()]
+        workers = [p for p in processes if "spawn_main" in " ".join([p.name(), *p.cmdline()])]
         if moment != "setting up":
             wait_until(job, lambda: described() != old_description)
         if moment == "saving":
@@ -123,12 +127,12 @@ def results(folder: Path) -> dict[str, object]:
     }
 
 
-def main() -> None:
+def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="a new folder")
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
-    flags = parser.parse_args()
+    flags = parser.parse_args(arguments)
     flags.folder.mkdir(parents=True)
     killed, unbroken = flags.folder / "killed", flags.folder / "unbroken"
     generator, tally, iteration = random.Random(flags.seed), Counter(), 0

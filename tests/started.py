@@ -46,8 +46,10 @@ class StartedPython:
     def poll(self):
         return self.returncode
 
-    def wait(self):
-        self._process.join()
+    def wait(self, timeout=None):
+        self._process.join(timeout)
+        assert self.returncode is not None, f"It has not ended within {timeout} s."
+        return self.returncode
 
     def send_signal(self, number):
         os.kill(self.pid, number)

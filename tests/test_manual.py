@@ -16,7 +16,7 @@ import pytest
 from nbclient import NotebookClient
 
 from alf_ddp import InputError, TrainingError, train_from_gin
-from tests.commands import ROOT, assert_same_run, metrics
+from tests.commands import ROOT, assert_same_run, metrics, run
 from tests.hard_tasks import record
 from tests.workers import in_workers
 
@@ -139,12 +139,14 @@ def test_the_curriculum(capsys):
 
 
 def test_seeds_and_their_comparison(capsys):
-    run_commands(blocks("experiments.md", "sh")[0].replace("1,2,3,4,5", "1,2,3"), *SHORT)
-    output = capsys.readouterr()
-    assert "probability of improvement" in output.out
+    block = blocks("experiments.md", "sh")[0].replace("1,2,3,4,5", "1,2,3").replace("\\\n", " ")
+    *trainings, comparison = block.splitlines()
+    output = "".join(run(*shlex.split(line)[1:], *SHORT) for line in trainings)
+    run_commands(comparison)
+    assert "probability of improvement" in capsys.readouterr().out
     assert Path("seeds.png").stat().st_size
-    assert len(re.findall(r"^seed \d: Finished", output.err, re.M)) == 6
-    assert "Acting" not in output.err
+    assert len(re.findall(r"^seed \d: Finished", output, re.M)) == 6
+    assert "Acting" not in output
 
     threads = int(
         re.search(r"(\d+) thread", Path("runs/ppo/seed-2/logs/worker-0.log").read_text())[1]

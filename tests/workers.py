@@ -44,6 +44,11 @@ def in_workers(function, workers, timeout=120, spares=0):
     return [result[0] for result in results]
 
 
+def with_quick_spawning(function, processes):
+    """The result of `function`, whose first `processes` children start at once."""
+    return in_workers(function, workers=1, timeout=240, spares=processes)[0]
+
+
 def _work(function, folder, workers, timeout, spares, rank):
     gc.freeze()  # one collection of the server's objects takes longer than many a test
     torch.set_num_threads(1)

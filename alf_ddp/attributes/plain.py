@@ -8,6 +8,7 @@ building a value imports no module and calls no constructor of the user's.
 """
 
 import copy
+import dataclasses
 import enum
 import functools
 import logging
@@ -104,6 +105,10 @@ class _Copier:
             return ["code", None]
         if is_ordinary_object(value):
             return self._object(value, depth)
+        if dataclasses.is_dataclass(value) and not hasattr(value, "__dict__"):  # it has slots
+            fields = {x.name: getattr(value, x.name, None) for x in dataclasses.fields(value)}
+            copies = {name: self.copy(x, depth + 1) for name, x in fields.items()}
+            return ["slots", [_class_name(kind), copies]]
         return _generator_copy(value)
 
     def _spend(self, units: float) -> None:
@@ -202,6 +207,12 @@ def rebuilt(plain: Any, current: Any = None, in_place: bool = False, device: Any
 
     if kind in ("instance", "object"):
         return _rebuilt_object(kind, content, current, in_place, member)
+    if kind == "slots":
+        found = _find_class(content[0], object, current)
+        record = current if in_place and type(current) is found else object.__new__(found)
+        for name, each in content[1].items():
+            object.__setattr__(record, name, member(each, getattr(current, name, None)))
+        return record
     if kind in GENERATOR_KINDS:
         return _rebuilt_generator(kind, content, current if in_place else None)
     if kind == "code":

@@ -26,7 +26,9 @@ Snapshot = dict[str, tuple[Any, bool]]  # a copy of each value, and whether it i
 
 FOR_MODEL_FILE = 2**14  # the budget of an attribute that goes into a model's metadata: 4 MB
 _DEEPEST = 4  # objects within objects, whose attributes are tracked one by one
-_CHANGED, _TOO_LARGE = "changed", "too large"
+_CHANGED, _TOO_LARGE, _OF_A_HANDLE = "changed", "too large", "of a handle"
+_MEMBER = "member"  # in place of a copy: the name of a container beside it, and a place in that
+_MOST_MEMBERS = 10_000
 
 
 class _First(NamedTuple):
@@ -77,7 +79,8 @@ class AttributeTracker:
         for path, value in self._attributes(enters=self._is_first_object):
             if path not in self.large:
                 try:
-                    found[path] = plain_copy(value, SMALL), self._is_first_object(path, value)
+                    plain = self._as_member(path, value) or plain_copy(value, SMALL)
+                    found[path] = plain, self._is_first_object(path, value)
                 except TooLarge:
                     self.large.add(path)
                 except NotPlain:
@@ -106,6 +109,11 @@ class AttributeTracker:
             first = self._first.get(path)
             if first is None or first.checksum != checksum(plain) or path in self._loaded:
                 found[path] = [_CHANGED, [plain, self._as_made.get(path), is_first_object]]
+        # With `self.is_open = True` and no open file, the owner would never open one.
+        opened = self._holders_of_new_handles()
+        for path, (plain, _) in snapshot.items():
+            if plain is True and path in found and path.rpartition(".")[0] in opened:
+                found[path] = [_OF_A_HANDLE, None]
         return found
 
     @staticmethod
@@ -122,9 +130,9 @@ class AttributeTracker:
         Args:
             device: for tensors that were not on the CPU.
         """
-        for path, change in changes.items():
+        for path, change in sorted(changes.items(), key=lambda item: _names_a_member(item[1])):
             kind = change[0] if isinstance(change, list) else None
-            if kind == _TOO_LARGE:
+            if kind in (_TOO_LARGE, _OF_A_HANDLE):
                 self.lost.add(path)
             elif kind != _CHANGED:  # a bare copy, as format 1 may also hold it
                 self._set(path, change, in_place=False, device=device)
@@ -136,7 +144,40 @@ class AttributeTracker:
         for path, (_, is_first_object) in self.snapshot().items():
             if (first := self._first.get(path)) and first.small_copy is not NotPlain:
                 self._set(path, first.small_copy, is_first_object, device="cpu")
+            elif first and is_ordinary_object(first.value):
+                vars(self._holder_of(path))[path.rpartition(".")[2]] = first.value
         self._loaded.clear()
+
+    def _holder_of(self, path: str) -> Any:
+        holder = self._owner
+        for parent in path.split(".")[:-1]:
+            holder = vars(holder)[parent]
+        return holder
+
+    def _as_member(self, path: str, value: Any) -> list[Any] | None:
+        """After `self.task = self.tasks[2]`, the task must come back as that very object."""
+        if not is_ordinary_object(value):
+            return None
+        holder = self._holder_of(path)
+        for name, container in (dict(vars(type(holder))) | vars(holder)).items():
+            if isinstance(container, list | tuple | dict) and len(container) <= _MOST_MEMBERS:
+                for place, member in enumerate(_members_of(container)):
+                    if member is value:
+                        return [_MEMBER, [name, place]]
+        return None
+
+    def _holders_of_new_handles(self) -> set[str]:
+        """The paths of the objects that have opened a file or the like since tracking began."""
+        found = set()
+        for path, value in self._attributes(enters=self._is_first_object):
+            if path not in self._first or self._first[path].value is None:
+                try:
+                    self._as_member(path, value) or plain_copy(value, SMALL)
+                except NotPlain:
+                    found.add(path.rpartition(".")[0])
+                except TooLarge:
+                    pass
+        return found
 
     def _is_changed_setting(self, path: str, plain: Any, as_made: int | None) -> bool:
         now = self._as_made.get(path)
@@ -149,16 +190,17 @@ class AttributeTracker:
         return not (isinstance(plain, list) and plain[0] in GENERATOR_KINDS)
 
     def _set(self, path: str, plain: Any, in_place: bool, device: Any) -> None:
-        *parents, name = path.split(".")
+        name = path.rpartition(".")[2]
         try:
-            holder = self._owner
-            for parent in parents:
-                holder = vars(holder)[parent]
+            holder = self._holder_of(path)
             current = vars(holder).get(name, getattr(type(holder), name, None))
-            if name not in vars(holder) or _checksum_of(current, self._limit) != checksum(plain):
+            if isinstance(plain, list) and plain[0] == _MEMBER:
+                container, place = plain[1]
+                vars(holder)[name] = _members_of(getattr(holder, container))[place]
+            elif name not in vars(holder) or _checksum_of(current, self._limit) != checksum(plain):
                 vars(holder)[name] = rebuilt(plain, current, in_place=in_place, device=device)
             self._loaded.add(path)
-        except (NotPlain, KeyError, TypeError, ValueError):  # the user's classes have changed
+        except (NotPlain, AttributeError, LookupError, TypeError, ValueError):  # a changed class
             self.lost.add(path)
 
     def _has_changed_unseen(self, path: str, value: Any) -> bool:
@@ -190,6 +232,16 @@ class AttributeTracker:
                 yield path, value
 
 
+def _members_of(container: Any) -> list[Any]:
+    return list(container.values() if isinstance(container, dict) else container)
+
+
+def _names_a_member(change: Any) -> bool:
+    """Such a change is loaded last, since its container may have changed too."""
+    plain = change[1][0] if isinstance(change, list) and change[0] == _CHANGED else None
+    return isinstance(plain, list) and plain[0] == _MEMBER
+
+
 def _first_of(value: Any, limit: float) -> _First:
     if is_ordinary_object(value):  # its attributes answer for it, until it is replaced
         return _First(value, _checksum_of(value, budget=SMALL))
@@ -198,7 +250,11 @@ def _first_of(value: Any, limit: float) -> _First:
     except NotPlain:
         return _First(value, checksum=None)
     except TooLarge:
-        return _First(value, _checksum_of(value, limit), length=len(value))
+        return _First(
+            value,
+            _checksum_of(value, limit),
+            length=len(value) if isinstance(value, Sized) else None,
+        )
     return _First(value, checksum(small_copy), small_copy)
 
 
@@ -213,8 +269,9 @@ def warn_of_lost(names: Collection[str], remedy: str) -> None:
     """`remedy` names the methods by which the attributes' owner can save itself."""
     if names:
         _log.warning(
-            "%s could not be brought back, so this run may differ from an unbroken one. The value "
-            "was too large to save, or its class is not defined yet. Define the methods %s.",
+            "%s could not be brought back, so this run may differ from an unbroken one. That "
+            "happens to a value that is too large, to one whose class is not defined yet, and to a "
+            "flag that was set beside a newly opened file or connection. Define the methods %s.",
             ", ".join(names),
             remedy,
         )

@@ -22,6 +22,8 @@ from alf_ddp.transfers import fetch, send
 
 _OPEN = np.iinfo(np.int64).max
 _ENOUGH_STEPS = 8  # on each side, to rule out that rewards differ by chance
+_ENOUGH_SUCCESSES = 3  # likewise, for a bonus that no other step has had
+_KEPT_STEPS = 1024
 
 
 class Hindsight:
@@ -46,6 +48,9 @@ class Hindsight:
         # Over all workers' first `_studied_steps`: the largest shortfall of a success that ended
         # its episode, and the smallest of a step that did not.
         self._ends_up_to, self._goes_on_from, self._studied_steps = -math.inf, math.inf, 0
+        # The sampled steps that came closest to their goals, since a success may be too rare to
+        # show in one minibatch. Each row has a key, `compute_reward`, and the rest of the reward.
+        self._best_steps = np.zeros((0, 3))
 
     def state_dict(self) -> list[dict[str, Any]]:
         """An entry for each slot."""
@@ -156,8 +161,20 @@ class Hindsight:
         rest = np.where(np.isclose(own, for_goal, rtol=1e-5, atol=1e-6), 0, own - for_goal)
         if rest.any():
             distinct = np.unique(keys, return_index=True)[1]
-            _refuse_dependence(rest[distinct], for_goal[distinct])
+            self._refuse_dependence(np.stack([keys, for_goal, rest], 1)[distinct])
         return rest
+
+    def _refuse_dependence(self, steps: Floats) -> None:
+        """Refuses rewards whose rest follows the goal. `steps` is `[N, 3]`, as `_best_steps` is."""
+        both = np.concatenate([self._best_steps, steps])
+        both = both[np.unique(both[:, 0], return_index=True)[1]]
+        self._best_steps = both[np.argsort(-both[:, 1])[:_KEPT_STEPS]]
+        if _is_linear(*steps.T[1:]) or _has_a_bonus(*self._best_steps.T[1:]):
+            raise InputError(
+                "The environment's rewards depend on the goal in a way that compute_reward does "
+                "not tell: its step, or a wrapper, scales them or adds a bonus at the goal. "
+                "Hindsight cannot work that out for a new goal. Move it into compute_reward."
+            )
 
     def _find_ends(self) -> None:
         replay, capacity = self._replay, self._replay.capacity
@@ -171,13 +188,24 @@ class Hindsight:
             self._open_from[row] = end + 1
 
 
-def _refuse_dependence(rest: Floats, for_goal: Floats) -> None:
-    """Refuses rewards whose rest is a linear function of `compute_reward`, and so of the goal."""
+def _is_linear(for_goal: Floats, rest: Floats) -> bool:
+    """Whether the rest of the rewards is a linear function of `compute_reward`."""
     usual = np.isclose(for_goal, np.median(for_goal))
     is_varied = (~usual).sum() >= _ENOUGH_STEPS and len(rest) >= 2 * _ENOUGH_STEPS
-    if is_varied and np.ptp(rest) > 1e-3 and abs(np.corrcoef(rest, for_goal)[0, 1]) > 0.9999:
-        raise InputError(
-            "The environment's rewards depend on the goal in a way that compute_reward does not "
-            "tell: its step, or a wrapper, scales them or adds a bonus at the goal. Hindsight "
-            "cannot work that out for a new goal. Move it into compute_reward."
-        )
+    return bool(
+        is_varied and np.ptp(rest) > 1e-3 and abs(np.corrcoef(rest, for_goal)[0, 1]) > 0.9999
+    )
+
+
+def _has_a_bonus(for_goal: Floats, rest: Floats) -> bool:
+    """Whether the rest jumps up for the steps closest to their goals, which come first."""
+    least_before = np.minimum.accumulate(rest)[:-1]
+    most_after = np.maximum.accumulate(rest[::-1])[::-1][1:]
+    is_jump = (least_before > most_after) & (for_goal[:-1] > for_goal[1:])
+    for count in np.flatnonzero(is_jump) + 1:
+        others = rest[count:]
+        if count >= _ENOUGH_SUCCESSES and len(others) >= 2 * _ENOUGH_STEPS:
+            spread = others.max() - np.median(others)
+            if least_before[count - 1] - others.max() > spread + 1e-3:
+                return True
+    return False

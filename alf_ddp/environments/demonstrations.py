@@ -32,6 +32,7 @@ from alf_ddp.errors import InputError, describe, import_extra, printable
 from alf_ddp.torch_internals import tree_map
 
 SETTING = "TrainerConfig.demonstrations"
+_REMEDY = "Record it behind the same wrappers, or train without them."
 
 
 class _Steps(NamedTuple):
@@ -73,9 +74,25 @@ class Demonstrations:
         if difference := self._other_units():
             raise InputError(
                 f"The data set {self._name} was recorded in other units than this run's: "
-                f"{difference}. Record it behind the same wrappers, as minari.DataCollector does; "
-                "or train without them."
+                f"{difference}. {_REMEDY}"
             )
+        if self._environment.has_gymnasium_slots:
+            self._require_same_wrappers()
+
+    def _require_same_wrappers(self) -> None:
+        dataset = self._dataset
+        recorded_behind = [x.name for x in getattr(dataset.env_spec, "additional_wrappers", ())]
+        recorded_behind += dataset.storage.metadata.get("wrappers", ())
+        spaces_of_data = dataset.observation_space, dataset.action_space
+        changes = self._environment.ask_first(partial(_changes, spaces_of_data))
+        for wrapper, changed in changes:
+            if wrapper not in recorded_behind:
+                names = list(dict.fromkeys(name for name, _ in changes))
+                raise InputError(
+                    f"{wrapper} changes the {changed}, and the data set {self._name} does not say "
+                    f"that it was recorded behind that wrapper. {_REMEDY} If it was, say so once, "
+                    f"with dataset.storage.update_metadata({{'wrappers': {names}}})."
+                )
 
     def _other_units(self) -> str | None:
         """What shows that the data means something else than the environment's own steps do."""
@@ -90,13 +107,6 @@ class Demonstrations:
                 if path in declared and _has_other_range(declared[path], leaf):
                     part = part_name(path) if path else name
                     return f"its {part} is a {declared[path]}, and the environment's a {leaf}"
-        if not environment.has_gymnasium_slots:
-            return None
-        recorded_behind = {x.name for x in getattr(dataset.env_spec, "additional_wrappers", ())}
-        spaces_of_data = dataset.observation_space, dataset.action_space
-        for wrapper, changed in environment.ask_first(partial(_changes, spaces_of_data)):
-            if wrapper not in recorded_behind:
-                return f"{wrapper} changes the {changed}, and the data set does not name it"
         return None
 
     def play(self, afterwards: Any) -> tuple[TimeStep, Iterator[tuple[Any, TimeStep]]]:

@@ -11,6 +11,7 @@ import gymnasium
 import numpy as np
 import torch
 from gymnasium import Space, spaces
+from gymnasium.utils import seeding
 from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 from alf_ddp.environments.wrappers import layers
@@ -99,7 +100,30 @@ class EnvironmentGenerators:
         for original, own in self._pairs:
             original.seed(int(generator.integers(2**31)))
             own.seed(int(generator.integers(2**31)))
-        env.unwrapped.np_random = generator
+        inner: Any = env.unwrapped
+        if isinstance(inner.np_random, np.random.RandomState):  # whose methods have other names
+            inner.np_random = np.random.RandomState(generator.bit_generator)
+        else:
+            inner.np_random = generator
+
+
+@contextmanager
+def seeding_new_generators(seed: int) -> Iterator[None]:
+    """Within this block, Gymnasium takes no seed from the operating system.
+
+    An environment or a space makes its generator when it first draws, which may be in its
+    constructor, before anyone could have given it a seed.
+    """
+    original, seeds = seeding.np_random, np.random.default_rng(seed)
+
+    def np_random(seed: int | None = None) -> tuple[np.random.Generator, int]:
+        return original(int(seeds.integers(2**63)) if seed is None else seed)
+
+    seeding.np_random = np_random
+    try:
+        yield
+    finally:
+        seeding.np_random = original
 
 
 @cache

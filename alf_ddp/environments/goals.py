@@ -30,6 +30,7 @@ ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
 _REWARD, _TERMINATED = "compute_reward", "compute_terminated"
 _NEED = "TrainerConfig.her_proportion needs"
 _CHECKED_ROWS = 2000  # of each slot, that are computed one by one before batches are trusted
+_FIRST_STEPS = 16  # of each slot, in which it is seen what the wrappers do to rewards
 
 Floats = NDArray[np.float64]
 
@@ -171,7 +172,9 @@ class _Judge:
                 f"{_NEED} the environment's method {_REWARD}(achieved_goal, desired_goal, info). "
                 "Define it, or set it to 0."
             )
-        _require_same_goals(slot, owner)
+        _require_same_goals(slot, _REWARD)
+        self._slot, self._is_beneath_wrappers = slot, owner in list(layers(slot.bare_env))
+        self._first_rewards: set[tuple[float, float]] = set()  # before and after the wrappers
         self._slope, self._offset = _reward_scaling(slot.env, owner)
         self._steps = 0
         self._notes: dict[int, list[Any]] = {}  # by step, for the few that need one
@@ -179,6 +182,8 @@ class _Judge:
         self._checked: dict[str, int | None] = {_REWARD: 0, _TERMINATED: 0}  # None: no batches
         first = split_mask(slot.observation)[0]
         self.knows_ends = self._try_methods(*(np.asarray(first[k]) for k in (ACHIEVED, DESIRED)))
+        if self.knows_ends:
+            _require_same_goals(slot, _TERMINATED)
 
     def note(self, reward: float, terminated: bool, info: Any) -> None:
         """The slot calls this after each step."""
@@ -190,6 +195,19 @@ class _Judge:
             self._notes[self._steps] = [reward if is_clipped else np.nan, succeeded, kept]
         self._notes.pop(self._steps - self._capacity, None)
         self._steps += 1
+        if self._steps <= _FIRST_STEPS and self._is_beneath_wrappers:
+            self._first_rewards.add((self._slot.raw_reward, reward))
+            if self._steps == _FIRST_STEPS and len(self._first_rewards) == 1:
+                self._refuse_unknown_change(*self._first_rewards.pop())
+
+    def _refuse_unknown_change(self, raw: float, wrapped: float) -> None:
+        """Where every step pays the same, nothing tells whether a wrapper multiplies or adds."""
+        if raw and not np.isclose(self._slope * raw + self._offset, wrapped):
+            raise InputError(
+                f"A wrapper turns the reward {raw:g} into {wrapped:g}, and hindsight cannot tell "
+                "what it would make of a success. Make it a gymnasium.RewardWrapper, or give it a "
+                f"{_REWARD}."
+            )
 
     def judge(self, ages: NDArray[np.int64], achieved: Any, goals: Any) -> Verdict:
         nothing = [np.nan, False, {}]
@@ -287,8 +305,9 @@ def _plain_entries(info: Mapping[str, Any]) -> dict[str, Any]:
     return entries
 
 
-def _require_same_goals(slot: Slot, owner: Any) -> None:
-    """Replay holds the goals as the wrappers give them, and `owner` knows only its own units."""
+def _require_same_goals(slot: Slot, method: str) -> None:
+    """Replay holds the goals as the wrappers give them, and a method knows only its own units."""
+    owner = find_layer(slot.env, method)
     outer, inner = (slot.memory.first_observations.get(id(x)) for x in (slot.env, owner))
     outer = split_mask(outer)[0]
     if not (isinstance(inner, Mapping) and isinstance(outer, Mapping)):
@@ -299,8 +318,8 @@ def _require_same_goals(slot: Slot, owner: Any) -> None:
             and np.allclose(np.ravel(inner[key]), np.ravel(outer[key]), rtol=1e-3)
         ):
             raise InputError(
-                f"A wrapper changes {key!r}, so {type(owner).__name__}.{_REWARD} would be given "
-                f"goals in other units than its own. Give that wrapper a {_REWARD}; or to scale "
+                f"A wrapper changes {key!r}, so {type(owner).__name__}.{method} would be given "
+                f"goals in other units than its own. Give that wrapper a {method}; or to scale "
                 "the goals, use TrainerConfig.normalize_observations."
             )
 

@@ -18,12 +18,13 @@ from numpy.typing import NDArray
 from alf_ddp.attributes.tracker import warn_of_lost
 from alf_ddp.environments import boundary
 from alf_ddp.environments.boundary import ObservationCheck
-from alf_ddp.environments.generators import GlobalGenerators
+from alf_ddp.environments.generators import GlobalGenerators, seeding_new_generators
 from alf_ddp.environments.masks import mention_unused_mask
 from alf_ddp.environments.memory import State
 from alf_ddp.environments.slot import Env, Slot
 from alf_ddp.environments.slots import MethodCall, Question, Transition
 from alf_ddp.errors import InputError, describe
+from alf_ddp.randomness import derive_seed
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,7 @@ class GymnasiumSlots:
                 generators = GlobalGenerators(with_torch=not overlap)
                 token = _being_made.set(SlotInfo(number, total_slots, evaluation is not None))
                 try:
-                    with generators:
+                    with generators, seeding_new_generators(derive_seed(seed, "making", number)):
                         generators.seed(seed, "environments", number)
                         env = self._unshared(make_env, number)
                         _open[_key(env)] = slot = Slot(number, seed, env, wrappers, generators)

@@ -182,8 +182,9 @@ class EnvironmentMemory:
         if not all(state.get(key) for key, x in normalizing.items() if x.update_running_mean):
             raise InputError(
                 "The run holds no statistics for this environment's NormalizeObservation, which "
-                "would show the policy observations on another scale than in training. Train on "
-                f"for an iteration, which stores them; or {USE_OURS}."
+                "would show the policy observations on another scale than in training. Leave the "
+                "wrapper out. If the run did have it, train that run for one more iteration, which "
+                f"stores them; or {USE_OURS}."
             )
         for key, own in state.items():
             layer = self._layers.get(key)
@@ -207,8 +208,8 @@ class EnvironmentMemory:
 
     @contextmanager
     def _noting_observations(self) -> Iterator[None]:
-        def noted(layer: Any, reset: Any, *args: Any, **arguments: Any) -> Any:
-            result = reset(*args, **arguments)
+        def noted(layer: Any, reset: Any, *args: Any, **kwargs: Any) -> Any:
+            result = reset(*args, **kwargs)  # Gymnasium's checker looks for the name kwargs
             if isinstance(result, tuple) and result:
                 self.first_observations[id(layer)] = copy.deepcopy(result[0])
             return result

@@ -35,6 +35,7 @@ class _Score:
     """The rewards of the open game as they are at one layer, and the games begun there."""
 
     total: float = 0.0
+    latest: float = 0.0
     games: int = 0
 
 
@@ -57,7 +58,9 @@ class _Scoring(TransparentWrapper):
         if type(result[1]) not in _NUMBERS:
             reward = boundary.clean_reward(result[1])
             result = result if np.isscalar(result[1]) else (result[0], reward, *result[2:])
-        self._alf_ddp_score.total += float(result[1])
+        score = self._alf_ddp_score
+        score.latest = float(result[1])
+        score.total += score.latest
         return result
 
 
@@ -114,7 +117,7 @@ class Slot:
                 layer.func = boundary.with_categories_checked(
                     layer.func, layer.env.observation_space
                 )
-        self._before_rescaling = self._score_beneath_rescaling()
+        self._around_rescaling = self._score_around_rescaling()
         self.has_users_code = not is_library_code(self.env)
         self.memory = EnvironmentMemory(self.env, arguments)
         self.listener: Any = None
@@ -130,14 +133,33 @@ class Slot:
         self._calls = self._calls_before = 0  # so far, and before the open game
         self._failed_calls: set[str] | None = None if number else set()  # one slot speaks for all
 
-    def _score_beneath_rescaling(self) -> _Score | None:
-        """Gymnasium's two wrappers only make rewards easier to learn from, so no score has them."""
-        wrappers = list(layers(self.env))[: -len(list(layers(self.bare_env)))]
-        for layer in reversed(wrappers):
+    def _score_around_rescaling(self) -> list[tuple[_Score, _Score | None]]:
+        """The scores beneath and above each wrapper that only makes rewards easier to learn from.
+
+        The outermost wrapper comes first. If nothing wraps it, it has no score above.
+        """
+        wrappers, found = list(layers(self.env))[: -len(list(layers(self.bare_env)))], []
+        for outer, layer in zip([None, *wrappers], wrappers, strict=False):
             if isinstance(layer, NormalizeReward | ClipReward):
-                layer.env = _Scoring(layer.env, score := _Score())
-                return score
-        return None
+                layer.env, above = _Scoring(layer.env, beneath := _Score()), None
+                if outer is not None:
+                    outer.env = _Scoring(outer.env, above := _Score())
+                found.append((beneath, above))
+        return found
+
+    def _wrapped_return(self) -> float:
+        """The open game's return after the wrappers, without a rescaling that comes last."""
+        total = self._shaped_return
+        for beneath, above in self._around_rescaling:
+            if above and not math.isclose(above.total, total):
+                break
+            total = beneath.total
+        return total
+
+    @property
+    def raw_reward(self) -> float:
+        """That of the latest step, before `create_environment.wrappers`."""
+        return self._raw.latest
 
     @property
     def has_changed_a_reward(self) -> bool:
@@ -152,8 +174,8 @@ class Slot:
             self._first_reset, self.length, self._actions = self._resets, 0, bytearray()
             self._shaped_return, self._memory_before = 0.0, memory
             self._calls_before = self._calls
-            if self._before_rescaling:
-                self._before_rescaling.total = 0.0
+            for score in self._scores()[1:]:
+                score.total = 0.0
         self._resets += 1
 
     def step(
@@ -184,9 +206,7 @@ class Slot:
             self.listener.note(reward, terminated, info)
         episode = None
         if terminated or truncated:
-            wrapped = (
-                self._before_rescaling.total if self._before_rescaling else self._shaped_return
-            )
+            wrapped = self._wrapped_return()
             episode = Episode(
                 slot=self.number,
                 episode_return=self._raw.total,
@@ -232,7 +252,7 @@ class Slot:
         if earlier or before or has_played:
             self._reset(0)  # in which a layer may set itself up
         self._catch_up(earlier, steps)
-        if earlier and state:
+        if earlier and "memory" in state:  # a checkpoint without that relies on the calls alone
             self.memory.forget()  # what those calls have set may have changed back since
         self.memory.load(before)
         if "actions" in state and self._replay(state, steps, calls):
@@ -278,7 +298,7 @@ class Slot:
             return False
 
     def _scores(self) -> list[_Score]:
-        return [score for score in (self._raw, self._before_rescaling) if score]
+        return [self._raw, *(x for pair in self._around_rescaling for x in pair if x)]
 
     def _catch_up(self, calls: Sequence[MethodCall], steps: int) -> None:
         while self._calls < len(calls) and calls[self._calls].steps <= steps:

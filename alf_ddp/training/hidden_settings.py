@@ -185,19 +185,32 @@ def _is_empty_place(value: Any) -> bool:
         return False
 
 
-def _names_in(function: Any, depth: int = 3) -> set[str]:
-    """The names and texts in the user's function or class, and in those that it refers to."""
+def _names_in(function: Any, depth: int = 3, is_method: bool = False) -> set[str]:
+    """The fields that the user's function or class may read of an object that it is given.
+
+    Those are its arguments, attributes and texts, and those of the code that it refers to. A
+    method's `self.steps` is its own attribute, and says nothing of a field that is called `steps`.
+    """
     if isinstance(function, type):
         methods = [x for base in function.__mro__ for x in vars(base).values()]
-        return set().union(*(_names_in(x, depth) for x in methods if inspect.isfunction(x)))
+        methods = list(filter(inspect.isfunction, methods))
+        return set().union(*(_names_in(x, depth, is_method=True) for x in methods))
     function = inspect.unwrap(getattr(function, "func", function))
     if not inspect.isfunction(function) or is_installed(function.__code__.co_filename):
         return set()
-    found: set[str] = set()
-    for code in _codes(function.__code__):
-        found.update(code.co_names, code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
+    codes, found = list(_codes(function.__code__)), set[str]()
+    arguments = list(inspect.signature(function).parameters)
+    if not is_method or function.__name__ == "__init__":  # as for Env(**vars(settings))
+        found.update(arguments)
+    for code in codes:
         found.update(str(each) for each in code.co_consts if isinstance(each, str | int))
-    for value in _variables(function, sorted(found)).values() if depth else ():
+        for holder, use in itertools.pairwise(dis.get_instructions(code)):
+            loaded = holder.argval[-1:] if isinstance(holder.argval, tuple) else [holder.argval]
+            is_own = is_method and list(loaded) == arguments[:1]
+            if use.opname in ("LOAD_ATTR", "LOAD_METHOD") and not is_own:
+                found.add(use.argval)
+    names = [name for code in codes for name in code.co_names]
+    for value in _variables(function, names).values() if depth else ():
         if callable(value):
             found |= _names_in(value, depth - 1)
     return found

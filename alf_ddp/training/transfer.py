@@ -107,6 +107,7 @@ def start_from(origin: Origin, target: Target) -> str:
         taken = [*origin.networks, "normalizers"]
         weights = {k: x for k, x in weights.items() if _is_in(k, taken)}
         weights |= {k: x for k, x in own.items() if not _is_in(k, taken)}
+        weights |= _statistics_of_other_shapes(own, weights)
         kinds = None
         _require_same_activations(algorithm, model, origin.networks, name)
     # The rewards' scale belongs to the task, and nothing tells whether that is still the same.
@@ -123,11 +124,20 @@ def start_from(origin: Origin, target: Target) -> str:
         algorithm.get_submodule(copy).load_state_dict(algorithm.get_submodule(source).state_dict())
     which = origin.checkpoint
     which = f"the {which} model" if which in ("latest", "best") else f"checkpoint {which}"
-    parts = origin.networks or dict.fromkeys(k.partition(".")[0] for k in model.weights)
-    taken = [part for part in parts if part != "normalizers"]
+    learned = dict.fromkeys(name.partition(".")[0] for name, _ in algorithm.named_parameters())
+    taken = list(origin.networks or learned)
     taken += ["the observations' statistics"] * bool(algorithm.normalizers.observations)
     kept = [k for k in kept if not origin.networks or _is_in(k, [*origin.networks, "normalizers"])]
     return f"Starting from {which} of {name}, with {', '.join(taken)}.{kept_sentence(kept)}"
+
+
+def _statistics_of_other_shapes(
+    own: Mapping[str, Any], stored: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Those of `own`. The networks that are taken need not be the ones that read observations."""
+    names = [name for name in own if _is_in(name, ["normalizers"]) and name in stored]
+    parts = {name.rpartition(".")[0] for name in names if own[name].shape != stored[name].shape}
+    return {name: own[name] for name in names if _is_in(name, parts)}
 
 
 def resume_weights(

@@ -5,6 +5,7 @@ import json
 import random
 import threading
 from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
+from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -26,6 +27,11 @@ class Stage(enum.Enum):
 class Holder:
     def __init__(self, **attributes):
         vars(self).update(attributes)
+
+
+@dataclass(slots=True)
+class Compact:
+    count: int
 
 
 Point = namedtuple("Point", "x y")
@@ -85,6 +91,7 @@ def test_any_nest_of_plain_values_comes_back_with_its_types(value):
         defaultdict(list, a=[1]),
         Path("levels/2"),
         SimpleNamespace(level=[2]),
+        Compact(count=3),
         list(range(10_000)),
     ],
     ids=lambda value: type(value).__name__,
@@ -131,6 +138,30 @@ def test_a_lock_beside_a_counter_neither_is_saved_nor_keeps_the_counter_from_bei
     )
     assert new.link.sent == 4
     assert new.link.lock.acquire(blocking=False)
+
+
+@pytest.mark.parametrize("kind", [list, lambda tasks: dict(enumerate(tasks))])
+def test_an_object_that_was_chosen_from_a_container_is_still_the_one_in_it(kind):
+    def make():
+        tasks = kind([Holder(wins=0) for _ in range(3)])
+        return Holder(task=tasks[0], tasks=tasks)
+
+    def change(old):
+        old.task = old.tasks[2]
+        old.task.wins += 1
+
+    new = through_a_resume(make, change)
+    assert new.task is new.tasks[2]
+    assert [new.tasks[index].wins for index in range(3)] == [0, 0, 1]
+
+
+def test_a_flag_does_not_come_back_without_the_handle_that_it_stands_for():
+    old, new = (Holder(is_open=False, lock=None, lines=0) for _ in "12")
+    trackers = AttributeTracker(old), AttributeTracker(new)
+    vars(old).update(is_open=True, lock=threading.Lock(), lines=3)
+    trackers[1].load(stored(trackers[0].changes()))
+    assert vars(new) == {"is_open": False, "lock": None, "lines": 3}
+    assert trackers[1].lost == {"is_open"}
 
 
 def test_a_setting_that_the_user_has_changed_wins_and_the_other_state_stays():

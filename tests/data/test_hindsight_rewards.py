@@ -100,6 +100,35 @@ class Doubled(Ring):
         return observation, 2 * reward, *rest
 
 
+class WithBonus(Ring):
+    def step(self, action):
+        observation, _, *rest, info = super().step(action)
+        goals = observation["achieved_goal"], observation["desired_goal"]
+        return observation, self.compute_reward(*goals, {}) + 10 * info["is_success"], *rest, info
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return -abs(achieved_goal - desired_goal).sum(-1)
+
+
+class Unreachable(Ring):
+    def reset(self, **arguments):
+        super().reset(**arguments)
+        self._goal = 0.5
+        return self._observe(False, False)
+
+
+class Scaling(gymnasium.Wrapper):
+    def step(self, action):
+        observation, reward, *rest = self.env.step(action)
+        return observation, 10 * reward, *rest
+
+
+def halved_goals_with_their_reward(env):
+    wrapper = halved_goals(env)
+    wrapper.compute_reward = env.unwrapped.compute_reward
+    return wrapper
+
+
 def halved_goals(env):
     def halve(seen):
         return seen | {key: seen[key] / 2 + 0.25 for key in ("achieved_goal", "desired_goal")}
@@ -113,6 +142,9 @@ def halved_goals(env):
         (Ring, [NormalizeReward], "NormalizeReward changes rewards.*normalize_rewards"),
         (Ring, [partial(TransformReward, func=np.tanh)], "TransformReward changes rewards"),
         (Ring, [halved_goals], "goals in other units"),
+        (Ring, [halved_goals_with_their_reward], "Give that wrapper a compute_terminated"),
+        (Unreachable, [Scaling], "turns the reward -1 into -10"),
+        (WithBonus, [], "adds a bonus at the goal"),
         (Doubled, [], "depend on the goal in a way that compute_reward does not tell"),
     ],
 )

@@ -2,6 +2,7 @@ import copy
 import gc
 import pickle
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -22,6 +23,7 @@ from tests.distributed.uses import (
     mean_of_separate_runs,
     one_call,
 )
+from tests.workers import with_quick_spawning
 
 WORKERS = 3
 # One bucket for each parameter makes the order of exchanges matter.
@@ -176,7 +178,7 @@ def in_each_worker():
 
 @pytest.fixture(scope="module")
 def workers():
-    return launch(in_each_worker, WORKERS, timeout=60)
+    return with_quick_spawning(partial(launch, in_each_worker, WORKERS, timeout=60), WORKERS)
 
 
 @pytest.mark.parametrize("options", OPTIONS)

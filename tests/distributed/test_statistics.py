@@ -1,4 +1,5 @@
 import time
+from functools import partial
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from alf_ddp.distributed import check_parameters_agree, standardize
 from alf_ddp.distributed.collectives import patiently, share
 from alf_ddp.distributed.launch import launch
 from tests.distributed.uses import gradients, make_input, make_net
+from tests.workers import with_quick_spawning
 
 SHARES = [slice(0, 3), slice(3, 4), slice(4, 4)]  # the last one is empty
 MASK = torch.tensor([[True], [False], [True], [True]])
@@ -47,13 +49,17 @@ def wait_too_long():
 
 
 def test_patience_can_have_a_limit():
-    with pytest.raises(TrainingError, match=r"No answer from worker 1.* a job that hangs"):
-        launch(wait_too_long, 2)
+    def attempt():
+        with pytest.raises(TrainingError, match=r"No answer from worker 1.* a job that hangs"):
+            launch(wait_too_long, 2)
+
+    with_quick_spawning(attempt, processes=2)
 
 
 @pytest.fixture(scope="module")
 def workers():
-    return launch(in_each_worker, len(SHARES), timeout=TIMEOUT)
+    start = partial(launch, in_each_worker, len(SHARES), timeout=TIMEOUT)
+    return with_quick_spawning(start, processes=len(SHARES))
 
 
 @pytest.mark.parametrize("kind", ["plain", "masked", "known"])

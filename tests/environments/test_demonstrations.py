@@ -1,6 +1,7 @@
 from functools import partial
 
 import gymnasium
+import minari
 import numpy as np
 import pytest
 import torch
@@ -84,3 +85,13 @@ def test_data_in_other_units_than_the_runs_is_refused(wrapper, message, monkeypa
     recipe = create_environment(None, 2, partial(Ring, actions="box"), wrappers=[wrapper])
     with pytest.raises(InputError, match=message):
         train_briefly(recipe, ctor=SacAlgorithm, demonstrations=folder)
+
+
+def test_a_data_set_can_say_which_wrappers_it_was_recorded_behind(monkeypatch, tmp_path):
+    folder, _ = record(monkeypatch, tmp_path, actions="box")
+    recipe = create_environment(None, 2, partial(Ring, actions="box"), wrappers=[Doubling])
+    run = partial(train_briefly, recipe, ctor=SacAlgorithm, demonstrations=folder)
+    with pytest.raises(InputError, match=r"update_metadata\({'wrappers': \['Doubling'\]}\)"):
+        run()
+    minari.load_dataset("ring-v0").storage.update_metadata({"wrappers": ["Doubling"]})
+    assert run().iterations == 2

@@ -96,3 +96,30 @@ def test_a_wrapper_that_draws_before_it_resets_gives_one_run():
     assert lengths[0] == lengths[1]
     assert len(set(lengths[0])) == 3 + len(episodes("first"))  # each episode has its own
     assert_same_run("again", "first", tolerance=0)
+
+
+class DrawingEarly(Careless):
+    def __init__(self):
+        super().__init__(["np_random"])
+        self._bonus = self.np_random.random() + self.noise.sample()["size"]
+
+
+class OldFashioned(Careless):
+    def __init__(self):
+        super().__init__([])
+        self.np_random = np.random.RandomState()
+
+    def _draw(self):
+        return self.np_random.randn()
+
+
+@pytest.mark.parametrize("kind", [DrawingEarly, OldFashioned])
+def test_a_constructors_draws_and_a_random_state_follow_the_seed(kind):
+    for folder in ("first", "again"):
+        train_briefly(create_environment(None, 2, kind), folder)
+    assert_same_run("again", "first", tolerance=0)
+
+
+def test_a_users_wrapper_draws_no_warning_from_gymnasiums_checker(recwarn):
+    train_briefly(create_environment("CartPole-v1", 1, wrappers=[Randomized]))
+    assert not [each for each in recwarn if "reset" in str(each.message)]

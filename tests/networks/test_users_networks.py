@@ -176,7 +176,7 @@ def test_a_last_minibatch_of_one_row_with_batch_normalization_is_refused_with_th
             return self.norm(observation), state
 
     run = partial(train_briefly, toys(), ctor=partial(PPOAlgorithm, encoder_ctor=Normalizing))
-    with pytest.raises(InputError, match="at least two rows.*mini_batch_size"):
+    with pytest.raises(InputError, match=r"at least two rows.*mini_batch_size"):
         run(mini_batch_size=17)  # of an unroll of 18 steps
     run("even", mini_batch_size=9)
     assert metrics("even")[-1]["updates"] == 16

@@ -15,6 +15,7 @@ from alf_ddp.training import TrainerConfig, evaluation, train
 from alf_ddp.training.evaluation import play_episodes
 from tests.commands import episodes, metrics, weights
 from tests.envs import Counter
+from tests.workers import with_quick_spawning
 
 
 def algorithm_for(env):
@@ -68,9 +69,10 @@ def test_evaluation_may_take_longer_than_the_collective_timeout_and_is_not_train
     settings = {"evaluate": True, "num_eval_episodes": 1, "num_iterations": 1}
     config = TrainerConfig(algorithm_ctor=SlowToPredict, **settings)
     recipe = create_environment(None, 2, Counter, {"length": 1})
-    result = train(config, recipe, "run", device="cpu", num_workers=2, collective_timeout=4)
+    run = partial(train, config, recipe, "run", device="cpu", num_workers=2, collective_timeout=4)
+    seconds = with_quick_spawning(lambda: run().seconds, processes=2)
     assert metrics("run")[-1]["eval/average_return"] == 5
-    assert result.seconds < 6
+    assert seconds < 6
 
 
 class NeverGreedy(ActorCriticAlgorithm):

@@ -271,16 +271,25 @@ class DrawsItsLevel(gymnasium.Wrapper):
         return super().reset(**arguments)
 
 
-def test_a_global_draw_in_the_first_reset_is_refused():
-    with pytest.raises(InputError, match=r"global generator of numpy\.random"):
-        train_with(wrappers=[DrawsItsLevel])
+def test_a_global_draw_in_the_first_reset_is_the_same_on_other_workers():
+    class Paying(DrawsItsLevel):
+        def step(self, action):
+            observation, reward, *rest = self.env.step(action)
+            return observation, reward * self.level, *rest
+
+    train_with(folder="alone", wrappers=[Paying])
+    in_workers(partial(train_with, wrappers=[Paying]), 2)
+    assert_same_bits("run", "alone")
 
 
-def test_an_attribute_that_no_checkpoint_holds_is_warned_of_once(capsys):
+def test_an_attribute_that_changes_after_each_update_comes_back(capsys):
     class Annealed(ActorCriticAlgorithm):
         def after_update(self):
             self.gamma *= 0.99
 
-    train_with(Annealed, normalize_rewards=True)
-    assert capsys.readouterr().err.count("warning:") == 1
-    assert "gamma changes, and no checkpoint" in Path("run/logs/worker-0.log").read_text()
+    run = partial(train_with, Annealed, normalize_rewards=True, summary_interval=3)
+    run("unbroken")
+    run(num_iterations=3)
+    run()
+    assert_same_bits("run", "unbroken")
+    assert "warning:" not in capsys.readouterr().err

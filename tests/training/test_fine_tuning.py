@@ -1,6 +1,7 @@
 """Stored weights meet another task: through `init_from`, in a resume, and in `load_policy`."""
 
 import json
+from argparse import Namespace
 from functools import partial
 from pathlib import Path
 
@@ -179,7 +180,7 @@ def test_init_networks_takes_only_those_so_that_the_others_may_differ(capsys):
     ctor = frozen(value_network_ctor=partial(ValueNetwork, fc_layer_params=(3,)))
     with pytest.raises(InputError, match="--init_networks"):
         train_briefly(toys(), ctor=ctor, flags=FROM_OLD)
-    with pytest.raises(InputError, match="names 'acter'.*Did you mean"):
+    with pytest.raises(InputError, match=r"names 'acter'.*Did you mean"):
         train_briefly(toys(), ctor=ctor, flags=FROM_OLD | {"init_networks": ["acter"]})
     train_briefly(toys(), "scratch", ctor)
     train_briefly(toys(), ctor=ctor, flags=FROM_OLD | {"init_networks": ["actor"]})
@@ -284,3 +285,32 @@ def test_a_policy_of_the_first_task_still_loads_after_a_refused_change():
         train_briefly(toys(spaces.Dict(PARTS[::-1])), flags=CHANGED, num_iterations=3)
     policy = load_policy("run", environment=toys(spaces.Dict(PARTS)))
     assert len(policy.evaluate(2).returns) == 2
+
+
+def test_a_field_that_only_shares_its_name_with_an_attribute_is_no_change_of_the_task():
+    class Counting(Bandit):
+        def __init__(self, arguments):
+            super().__init__(lambda *_: arguments.reward)
+            self.steps = 0
+
+        def step(self, action):
+            self.steps += 1
+            return super().step(action)
+
+    def run(**fields):
+        arguments = Namespace(**fields)
+        recipe = create_environment(None, 2, lambda: Counting(arguments))
+        return train_briefly(recipe, num_iterations=arguments.steps)
+
+    run(steps=1, reward=1)
+    assert run(steps=2, reward=1).iterations == 2
+    with pytest.raises(InputError, match=r"arguments\.reward .* from 1 to 2"):
+        run(steps=3, reward=2)
+
+
+def test_a_head_can_be_taken_to_a_task_with_wider_normalized_observations():
+    train_briefly(toys(interval(-1, 1, 2)), "old", normalize_observations=True)
+    flags = FROM_OLD | {"init_networks": "actor.head"}
+    train_briefly(toys(interval(-1, 1, 3)), ctor=frozen(), flags=flags, normalize_observations=True)
+    assert same("actor.head")
+    assert weights("run")["normalizers.observations.0.count"] == 36

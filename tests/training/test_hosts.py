@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import subprocess
-import sys
 import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -21,7 +20,9 @@ from alf_ddp.distributed import files
 from alf_ddp.distributed.group import agree_on_attempt
 from alf_ddp.environments import create_environment
 from alf_ddp.training import TrainerConfig, train
+from benchmarks import soak
 from tests.commands import TRAIN, Command, episodes, gin_flags, train_here, weights
+from tests.started import StartedPython
 from tests.workers import outcomes
 
 FLAGS = gin_flags(
@@ -151,7 +152,10 @@ def test_a_job_that_no_host_could_join_is_told_so(monkeypatch, shared_store, war
     assert log.count("TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1") == warnings
 
 
-def test_the_soak_script_in_short():
-    script = Path(__file__).parents[2] / "benchmarks/soak.py"
-    result = subprocess.run([sys.executable, script, "soak", "--kills=3"], capture_output=True)
-    assert result.returncode == 0, result.stdout + result.stderr
+def test_the_soak_script_in_short(monkeypatch, capsys):
+    def start_python(arguments, log):
+        return StartedPython(arguments, dict(os.environ), log.resolve())
+
+    monkeypatch.setattr(soak, "start_python", start_python)
+    soak.main(["soak", "--kills=3"])
+    assert capsys.readouterr().out.count("Equal ") == 4

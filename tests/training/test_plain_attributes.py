@@ -12,6 +12,7 @@ import torch
 from alf_ddp import load_policy
 from alf_ddp.algorithms import DqnAlgorithm, PPOAlgorithm
 from alf_ddp.environments import create_environment
+from alf_ddp.environments.slot import Slot
 from alf_ddp.training import Callback
 from tests.commands import assert_same_run, metrics, weights
 from tests.environments.test_wrapper_state import resumed
@@ -135,3 +136,34 @@ def test_a_simulator_that_the_first_reset_starts_is_not_given_its_old_port():
     resumed(create_environment(None, 2, Connecting), ctor=PPOAlgorithm)
     assert_same_run("run", "whole", 0)
     assert "WARNING" not in Path("run/logs/worker-0.log").read_text()
+
+
+def test_a_checkpoint_that_holds_only_a_curriculums_calls_keeps_its_level(monkeypatch):
+    """The first releases saved no attributes of the environment itself."""
+    lengths, whole_state = [], Slot.state_dict
+
+    class Pole(gymnasium.Wrapper):
+        def set_length(self, length):
+            self.unwrapped.length = length
+
+        def step(self, action):
+            lengths.append(self.unwrapped.length)
+            return self.env.step(action)
+
+    class Lengthening(Callback):
+        def on_iteration(self, run):
+            if run.iteration == 1:
+                run.call_environments("set_length", 2.0)
+
+    def as_released(slot):
+        state = whole_state(slot)
+        return {key: state[key] for key in ("first_reset", "actions", "check", "calls")}
+
+    recipe = create_environment(
+        "CartPole-v1", 2, env_kwargs={"max_episode_steps": 4}, wrappers=[Pole]
+    )
+    with monkeypatch.context() as patch:
+        patch.setattr(Slot, "state_dict", as_released)
+        train_briefly(recipe, callbacks=[Lengthening()], num_iterations=3)
+    train_briefly(recipe, callbacks=[Lengthening()], num_iterations=4)
+    assert lengths[-12:] == [2.0] * 12

@@ -84,7 +84,10 @@ class PaysTheAction(gymnasium.Wrapper):
         return observation, float(action[0]), *rest
 
 
-@pytest.mark.parametrize("wrappers", [[PaysTheAction], [PaysTheAction, NormalizeReward]])
+@pytest.mark.parametrize(
+    "wrappers",
+    [[PaysTheAction], [PaysTheAction, NormalizeReward], [NormalizeReward, PaysTheAction]],
+)
 def test_the_best_model_is_chosen_by_the_reward_that_a_wrapper_gives(wrappers):
     recipe = bandits(actions=interval(-1, 1), wrappers=wrappers)
     ctor = partial(PPOAlgorithm, optimizer=Adam(lr=1e-3))

@@ -94,8 +94,8 @@ def test_a_group_takes_neither_other_settings_nor_a_single_run(capsys):
     assert "holds a single run" in refusal(capsys, "--seeds=2", "--root_dir=group/seed-1")
     assert "Adam.lr from 0.1" in refusal(capsys, "--seeds=2", "--root_dir=group")
     lines = "TrainerConfig.num_iterations=1", "Adam.lr=0.1", "import tests.training.test_callbacks"
-    other = gin_flags("", *lines, "TrainerConfig.callbacks=[@Forgetful()]")[2:]
-    assert "from [] to [Forgetful" in refusal(capsys, *other, "--seeds=2", "--root_dir=group")
+    other = gin_flags("", *lines, "TrainerConfig.callbacks=[@Counting()]")[2:]
+    assert "from [] to [Counting" in refusal(capsys, *other, "--seeds=2", "--root_dir=group")
     assert "give --seeds" in refusal(capsys, "--root_dir=group")
 
 
