@@ -5,6 +5,7 @@ commands are forks of that server. They are real processes, and none has run any
 """
 
 import atexit
+import fcntl
 import gc
 import multiprocessing
 import multiprocessing.spawn
@@ -113,6 +114,16 @@ def keep_spares(count):
     multiprocessing.util.spawnv_passfds = spawn
 
 
+def _renumber(descriptors, numbers):
+    """A spawned process has its files under the numbers that they have in its parent."""
+    aside = [fcntl.fcntl(each, fcntl.F_DUPFD, max(numbers) + 1) for each in descriptors]
+    for each in descriptors:
+        os.close(each)
+    for each, number in zip(aside, numbers, strict=True):
+        os.dup2(each, number)
+        os.close(each)
+
+
 def _serve_as_spare(connection):
     status = 0
     try:
@@ -123,8 +134,9 @@ def _serve_as_spare(connection):
             Path("/proc/self/comm").write_text(WORKER_NAME)
             os.environ.update(env)
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-            received = dict(zip(numbers, descriptors, strict=True))
-            arguments = {k: received[int(x)] for k, x in re.findall(r"(\w+)=(\d+)", code)}
+            connection.close()
+            _renumber(descriptors, numbers)
+            arguments = {k: int(x) for k, x in re.findall(r"(\w+)=(\d+)", code)}
             # multiprocessing asks for these: that it is a spawned process, and whose.
             sys.argv = ["-c", "--multiprocessing-fork"]
             multiprocessing.spawn.spawn_main(**arguments)

@@ -204,7 +204,8 @@ def _names_in(function: Any, depth: int = 3, is_method: bool = False) -> set[str
         found.update(arguments)
     for code in codes:
         found.update(str(each) for each in code.co_consts if isinstance(each, str | int))
-        for holder, use in itertools.pairwise(dis.get_instructions(code)):
+        steps = [x for x in dis.get_instructions(code) if x.opname not in ("COPY", "EXTENDED_ARG")]
+        for holder, use in itertools.pairwise(steps):
             loaded = holder.argval[-1:] if isinstance(holder.argval, tuple) else [holder.argval]
             is_own = is_method and list(loaded) == arguments[:1]
             if use.opname in ("LOAD_ATTR", "LOAD_METHOD") and not is_own:
