@@ -18,12 +18,23 @@ TRAIN = $(VENV)/bin/python -m alf_ddp.train --gin_file "$(GIN)" --device $(DEVIC
 # Python compiles each module once, when it is first used. Compiling all takes minutes longer.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint docs gpu
+.PHONY: demo check test lint docs gpu
 
 demo: $(VENV)/.installed
 	$(TRAIN) --root_dir $(DEMO)/single
 	$(TRAIN) --root_dir $(DEMO)/ddp --num_workers $(WORKERS)
 	$(VENV)/bin/python -m alf_ddp.compare $(DEMO)/single $(DEMO)/ddp --output $(DEMO)/comparison.png
+
+# The tests that do not train, and one short run of each algorithm.
+QUICK := $(addprefix tests/, algorithms attributes comparison networks optim recording \
+	data/test_priorities.py data/test_replay.py data/test_returns.py data/test_samplers.py \
+	distributed/test_blocks.py distributed/test_hardware.py engine/test_on_policy.py \
+	environments/test_boundary.py environments/test_environment.py environments/test_masks.py \
+	native/test_kernels.py releases/test_public_interface.py \
+	test_benchmarks.py test_randomness.py test_text_table.py)
+
+check: lint
+	$(VENV)/bin/python -m pytest --numprocesses=2 --dist=loadfile $(QUICK)
 
 test: $(VENV)/.installed
 	$(VENV)/bin/python -m pytest --numprocesses=2 --dist=loadfile

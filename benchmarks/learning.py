@@ -2,8 +2,9 @@
 
     python benchmarks/learning.py [sac] [td3] [dqn] [--seeds 3] [--by sb3]
 
-A run's figure is the mean return of the training episodes that end in its last 4,000 steps. It
-needs the 'mujoco' extra, and `pip install stable-baselines3`.
+A run's figure is the mean return of the training episodes that end in its last 2,400 steps. The
+runs are short, so that this shows how far each has come and not where all would end.
+It needs `pip install stable-baselines3`.
 """
 
 import argparse
@@ -20,8 +21,12 @@ import torch
 
 from alf_ddp import train_from_gin
 
-LAST_STEPS = 4000
+LAST_STEPS = 2400
 ENVIRONMENTS = 4
+RANDOM_STEPS = 1000
+LEARNING_RATE = 1e-3
+BATCH_SIZE = 128
+LAYERS = [128, 128]  # as the three gin files have them
 
 
 @dataclass(frozen=True)
@@ -31,49 +36,38 @@ class Task:
     algorithm: str
     env_name: str
     steps: int
-    random_steps: int
     updates: int  # after each step of all environments
-    width: int
     gin_file: str
     ours: dict[str, Any] = field(default_factory=dict)
     theirs: dict[str, Any] = field(default_factory=dict)
-    learning_rate: float = 1e-3
-    batch_size: int = 256
 
 
 TASKS = {
     "sac": Task(
         algorithm="SAC",
-        env_name="HalfCheetah-v5",
-        steps=32_000,
-        random_steps=10_000,
+        env_name="Pendulum-v1",
+        steps=6400,
         updates=4,
-        width=256,
-        gin_file="sac_halfcheetah.gin",
+        gin_file="sac_pendulum.gin",
+        ours={
+            "ActorDistributionNetwork.initial_std": 1.0,
+            "SacAlgorithm.gamma": 0.99,
+            "SacAlgorithm.target_update_tau": 0.005,
+        },
     ),
     "td3": Task(
         algorithm="TD3",
-        env_name="HalfCheetah-v5",
-        steps=28_000,
-        random_steps=10_000,
+        env_name="Pendulum-v1",
+        steps=6400,
         updates=4,
-        width=256,
         gin_file="td3_pendulum.gin",
-        ours={
-            "ActorDistributionNetwork.fc_layer_params": (256, 256),
-            "CriticNetwork.fc_layer_params": (256, 256),
-            "Td3Algorithm.gamma": 0.99,
-            "Td3Algorithm.target_update_tau": 0.005,
-        },
+        ours={"Td3Algorithm.gamma": 0.99, "Td3Algorithm.target_update_tau": 0.005},
     ),
     "dqn": Task(
         algorithm="DQN",
         env_name="Acrobot-v1",
-        steps=32_000,
-        random_steps=1000,
+        steps=24_000,
         updates=1,
-        width=128,
-        batch_size=128,
         gin_file="dqn_cartpole.gin",
         ours={
             "create_environment.reward_scale": 1.0,
@@ -97,14 +91,14 @@ def ours(task: Task, seed: int, weight_init: str) -> float:
     settings = task.ours | {
         "create_environment.env_name": task.env_name,
         "create_environment.num_parallel_environments": ENVIRONMENTS,
-        "Adam.lr": task.learning_rate,
+        "Adam.lr": LEARNING_RATE,
         "TrainerConfig.random_seed": seed,
         "TrainerConfig.weight_init": weight_init,
         "TrainerConfig.num_env_steps": task.steps,
         "TrainerConfig.unroll_length": 1,
-        "TrainerConfig.initial_collect_steps": task.random_steps,
+        "TrainerConfig.initial_collect_steps": RANDOM_STEPS,
         "TrainerConfig.replay_buffer_length": 1_000_000,
-        "TrainerConfig.mini_batch_size": task.batch_size,
+        "TrainerConfig.mini_batch_size": BATCH_SIZE,
         "TrainerConfig.num_updates_per_train_iter": task.updates,
     }
     with tempfile.TemporaryDirectory() as folder:
@@ -127,12 +121,12 @@ def stable_baselines3(task: Task, seed: int) -> float:
     model = getattr(sb3, task.algorithm)(
         "MlpPolicy",
         envs,
-        learning_rate=task.learning_rate,
-        learning_starts=task.random_steps,
-        batch_size=task.batch_size,
+        learning_rate=LEARNING_RATE,
+        learning_starts=RANDOM_STEPS,
+        batch_size=BATCH_SIZE,
         train_freq=1,
         gradient_steps=task.updates,
-        policy_kwargs={"net_arch": [task.width] * 2},
+        policy_kwargs={"net_arch": LAYERS},
         seed=seed,
         device="cpu",
         **options,

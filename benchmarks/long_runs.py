@@ -26,7 +26,6 @@ BREAKOUT = ("--gin_file=ac_breakout.gin", "--gin_param=TrainerConfig.exact_block
 RUNS = {
     "breakout_single": BREAKOUT,
     "breakout_ddp": (*BREAKOUT, "--num_workers=2"),
-    "sac_halfcheetah": ("--gin_file=sac_halfcheetah.gin", "--threads_per_worker=1"),
 }
 # Steps and returns, read by eye from the curve that ALF publishes for its ac_breakout.gin.
 ALF = ((1e6, 5), (2e6, 40), (5e6, 230))

@@ -50,6 +50,7 @@ TASKS = {
         None,
     ),
     "ppo_halfcheetah": ("ppo_halfcheetah.gin", [], None, None),
+    "sac_halfcheetah": ("sac_halfcheetah.gin", ["TrainerConfig.num_env_steps=100000"], 5000, None),
 }
 
 

@@ -124,11 +124,12 @@ class AttributeTracker:
             del changes[path]
         return paths
 
-    def load(self, changes: Changes, device: Any = "cpu") -> None:
-        """Gives the attributes the values in `changes`, but for those whose setting has changed.
+    def load(self, changes: Changes, device: Any = "cpu", keeps_new_settings: bool = True) -> None:
+        """Gives the attributes the values in `changes`.
 
         Args:
             device: for tensors that were not on the CPU.
+            keeps_new_settings: leave an attribute as it is if its first value is now another.
         """
         for path, change in sorted(changes.items(), key=lambda item: _names_a_member(item[1])):
             kind = change[0] if isinstance(change, list) else None
@@ -136,7 +137,7 @@ class AttributeTracker:
                 self.lost.add(path)
             elif kind != _CHANGED:  # a bare copy, as format 1 may also hold it
                 self._set(path, change, in_place=False, device=device)
-            elif not self._is_changed_setting(path, *change[1][:2]):
+            elif not (keeps_new_settings and self._is_changed_setting(path, *change[1][:2])):
                 self._set(path, change[1][0], in_place=change[1][2], device=device)
 
     def forget(self) -> None:

@@ -146,12 +146,7 @@ class CallbackRunner:
         self._calling = 0  # the number of a user's callback, from 1
         self._patience: ExitStack | None = None
         self._warned: set[str] = set()
-        self._trackers = {
-            key: AttributeTracker(each)
-            for key, each in _by_key(users).items()
-            if not overrides(each, "state_dict")
-            and not type(each).__module__.startswith("alf_ddp.")
-        }
+        self.users_state = UsersState(users)
 
     @property
     def stopped_by(self) -> str | None:
@@ -189,20 +184,13 @@ class CallbackRunner:
         yield
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "own": states_of(self._own),
-            "users": states_of(self._users),
-            "attributes": {key: tracker.changes() for key, tracker in self._trackers.items()},
-        }
+        return {"own": _states_of(self._own)} | self.users_state.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        load_states(self._own, state.get("own", {}))
-        load_states(self._users, state.get("users", {}))
-        for key, tracker in self._trackers.items():
-            tracker.load(state.get("attributes", {}).get(key, {}))
+        _load_states(self._own, state.get("own", {}))
+        self.users_state.load_state_dict(state)
         if rank() == 0:
-            lost = [f"{key}.{path}" for key, x in self._trackers.items() for path in sorted(x.lost)]
-            warn_of_lost(lost, remedy="state_dict and load_state_dict")
+            warn_of_lost(self.users_state.lost, remedy="state_dict and load_state_dict")
 
     def close_together(self) -> None:
         """A worker that left first with a signal's status would have the others killed."""
@@ -239,12 +227,40 @@ class CallbackRunner:
             _log.warning("%s returns False, which does nothing. To stop, call run.stop().", method)
 
 
-def states_of(callbacks: Sequence[Callback]) -> dict[str, Any]:
+class UsersState:
+    """Of the run's callbacks: each one's `state_dict`, or else its attributes that have changed."""
+
+    def __init__(self, callbacks: Sequence[Callback]) -> None:
+        self._callbacks = callbacks
+        self._trackers = {
+            key: AttributeTracker(each)
+            for key, each in _by_key(callbacks).items()
+            if not overrides(each, "state_dict")
+            and not type(each).__module__.startswith("alf_ddp.")
+        }
+
+    @property
+    def lost(self) -> list[str]:
+        return [f"{key}.{path}" for key, x in self._trackers.items() for path in sorted(x.lost)]
+
+    def state_dict(self) -> dict[str, Any]:
+        attributes = {key: tracker.changes() for key, tracker in self._trackers.items()}
+        return {"users": _states_of(self._callbacks), "attributes": attributes}
+
+    def load_state_dict(self, state: Mapping[str, Any], is_of_copies: bool = False) -> None:
+        """`is_of_copies`: a worker's copies of these very callbacks have given `state`."""
+        _load_states(self._callbacks, state.get("users", {}))
+        for key, tracker in self._trackers.items():
+            changes = state.get("attributes", {}).get(key, {})
+            tracker.load(changes, keeps_new_settings=not is_of_copies)
+
+
+def _states_of(callbacks: Sequence[Callback]) -> dict[str, Any]:
     keyed = _by_key(callbacks).items()
     return {key: _call(each, "state_dict") for key, each in keyed if overrides(each, "state_dict")}
 
 
-def load_states(callbacks: Sequence[Callback], states: Mapping[str, Any]) -> None:
+def _load_states(callbacks: Sequence[Callback], states: Mapping[str, Any]) -> None:
     """A callback that is new to the run stays as it is."""
     for key, each in _by_key(callbacks).items():
         if key in states:

@@ -29,7 +29,7 @@ from alf_ddp.optim.step import Optimizers
 from alf_ddp.storage.model_file import Spaces
 from alf_ddp.training.build import as_bad_input, build_algorithm, has_schedule, make_plan
 from alf_ddp.training.bundled_callbacks import BundledCallback
-from alf_ddp.training.callback_runner import states_of
+from alf_ddp.training.callback_runner import UsersState
 from alf_ddp.training.config import TrainerConfig
 from alf_ddp.training.hidden_settings import HiddenSettings
 from alf_ddp.training.horizon import find_horizon, with_rates_above_zero
@@ -68,7 +68,7 @@ def check_run(
             raise InputError(
                 f"Exact mode cannot take create_environment.{option}. Remove it, {OFF}."
             )
-    split_state(states_of(config.callbacks))  # refuses what no checkpoint could hold
+    split_state(UsersState(config.callbacks).state_dict())  # refuses what no checkpoint can hold
     for callback in config.callbacks:
         if isinstance(callback, BundledCallback):
             callback.check(config, recipe)

@@ -19,7 +19,7 @@ from alf_ddp.environments import EnvironmentRecipe
 from alf_ddp.environments.global_state import GlobalState
 from alf_ddp.errors import InputError, suggest
 from alf_ddp.storage.folder import taken_folder
-from alf_ddp.training.callback_runner import load_states
+from alf_ddp.training.callback_runner import UsersState
 from alf_ddp.training.changes import require_same_run
 from alf_ddp.training.config import TrainerConfig
 from alf_ddp.training.config_file import settings_as_gin
@@ -117,7 +117,7 @@ def start(source: Source, placement: Placement, bindings: Bindings = nullcontext
     job = prepare(source, settings, placement)
     result, callback_states = _execute(job, source.name)
     if _needs_processes(job):
-        load_states(config.callbacks, callback_states)
+        UsersState(config.callbacks).load_state_dict(callback_states, is_of_copies=True)
     return note_source(result, config, recipe, bindings)
 
 

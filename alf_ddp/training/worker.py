@@ -44,7 +44,7 @@ from alf_ddp.torch_internals import missing_names_warning
 from alf_ddp.training.best_model import BestModel
 from alf_ddp.training.build import build_algorithm, has_schedule, make_plan
 from alf_ddp.training.callback import overrides
-from alf_ddp.training.callback_runner import CallbackRunner, Run, load_states, states_of
+from alf_ddp.training.callback_runner import CallbackRunner, Run, UsersState
 from alf_ddp.training.changes import (
     Outdated,
     changes,
@@ -257,7 +257,7 @@ def _run_loop(
         )
     totals = run.iteration, run.env_steps, reporter.seconds, reporter.average_return
     result = RunResult(folder, *totals, fractions(reporter.split), stopped_by)
-    return Outcome(result, states_of(config.callbacks))
+    return Outcome(result, callbacks.users_state.state_dict())
 
 
 def _with_success(config: TrainerConfig, recipe: EnvironmentRecipe) -> EnvironmentRecipe:
@@ -281,14 +281,14 @@ def _standing_stop(job: Job, config: TrainerConfig, saved: SavedRun | None) -> s
 def _stored_outcome(
     job: Job, config: TrainerConfig, saved: SavedRun, stopped_by: str | None
 ) -> Outcome:
-    state, states = saved.reporter_state, saved.callbacks_state.get("users", {})
-    load_states(config.callbacks, states)
+    state, users = saved.reporter_state, UsersState(config.callbacks)
+    users.load_state_dict(saved.callbacks_state)
     with patiently("the trackers"):
         for each in config.callbacks:
             if isinstance(each, Tracker) and collectives.rank() == 0:
                 each.catch_up(job.folder, saved.env_steps)
     totals = saved.iteration, saved.env_steps, state["seconds"], stored_average_return(state)
-    return Outcome(RunResult(job.folder, *totals, stopped_by=stopped_by), states)
+    return Outcome(RunResult(job.folder, *totals, stopped_by=stopped_by), users.state_dict())
 
 
 def _others_compiler_lack(config: TrainerConfig, device: torch.device) -> str | None:

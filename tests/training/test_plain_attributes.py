@@ -17,6 +17,7 @@ from alf_ddp.training import Callback
 from tests.commands import assert_same_run, metrics, weights
 from tests.environments.test_wrapper_state import resumed
 from tests.toys import Toy, toys, train_briefly
+from tests.workers import with_quick_spawning
 
 
 class Level(enum.IntEnum):
@@ -115,6 +116,19 @@ def test_a_callback_needs_no_state_dict_and_what_it_has_frozen_stays_frozen():
     assert callback.iterations == [1, 2, 3, 4]
     moved = {k.split(".")[0] for k, x in weights("run").items() if not torch.equal(x, before[k])}
     assert moved == {"critic"}
+
+
+def test_the_callers_callback_gets_the_attributes_of_its_copy_in_a_worker():
+    def train_in_parts():
+        callback, seen = Freezing(), []
+        for limit in (2, 3):
+            train_briefly(
+                toys(), flags={"max_restarts": 1}, callbacks=[callback], num_iterations=limit
+            )
+            seen.append(list(callback.iterations))
+        return seen
+
+    assert with_quick_spawning(train_in_parts, processes=2) == [[1, 2], [1, 2, 3]]
 
 
 def test_a_simulator_that_the_first_reset_starts_is_not_given_its_old_port():
