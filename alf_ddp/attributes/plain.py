@@ -332,7 +332,8 @@ def _rebuilt_generator(kind: str, content: Any, current: Any) -> Any:
 
 def _class_name(kind: type) -> str:
     # A worker imports the user's script under another name than the launcher does.
-    return f"{str(kind.__module__).replace('__mp_main__', '__main__')}.{kind.__qualname__}"
+    module = str(getattr(kind, "__module__", ""))  # some classes of C extensions have none
+    return f"{module.replace('__mp_main__', '__main__')}.{kind.__qualname__}"
 
 
 def _find_class(name: str, base: type, current: Any) -> Any:

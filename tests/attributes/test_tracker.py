@@ -101,6 +101,12 @@ def test_arrays_and_other_containers_come_back_as_they_were(value):
     assert (type(result), repr(result)) == (type(value), repr(value))
 
 
+def test_a_class_is_found_beside_one_that_has_no_module():
+    without_module = eval("type('Bare', (), {})", {})  # as SWIG makes them, for Box2D
+    assert not hasattr(without_module, "__module__")
+    assert brought_back(Compact(count=3)) == Compact(count=3)
+
+
 @pytest.mark.parametrize(
     ("make", "draw"),
     [

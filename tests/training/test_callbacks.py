@@ -410,7 +410,7 @@ class Unsavable(HalfSaved):
         (Misspelt, "Did you mean on_evaluation"),
         (type("Old", (Callback,), {"_on_step": lambda self: True}), "Use on_iteration"),
         (HalfSaved, "needs both"),
-        (Unsavable, "cannot hold Unsavable/file"),
+        (Unsavable, "cannot hold users/Unsavable/file"),
         (SaveVideos, "needs TrainerConfig.evaluate"),
         (partial(SaveVideos, "avi"), "must be '.mp4'"),
         (partial(StopAtReturn, "475"), "must be a number"),
