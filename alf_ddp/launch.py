@@ -11,14 +11,8 @@ from pathlib import Path
 from absl import flags
 
 from alf_ddp.command import import_torch, run_command
-from alf_ddp.errors import (
-    MOST_PROCESSES,
-    InputError,
-    check_integer,
-    check_positive,
-    printable,
-    suggest,
-)
+from alf_ddp.errors import MOST_PROCESSES, InputError, printable, suggest
+from alf_ddp.validation import check_integer, check_positive
 
 _FLAGS = flags.FlagValues()
 flags.DEFINE_integer("num_workers", 1, "How many processes run the script.", flag_values=_FLAGS)

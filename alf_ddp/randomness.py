@@ -74,68 +74,89 @@ def check_rows(shape: tuple[int, ...], rows: int) -> None:
         )
 
 
+ALL_ROWS = slice(None)
+
+
+def uniforms_in(kind: str) -> int:
+    """How far a draw of that kind advances the `position` of `Noise.draw`."""
+    return _KINDS[kind][0]
+
+
 class Noise(ABC):
     """Random arrays `[B, ...]` whose rows do not depend on which other rows are drawn."""
 
     @abstractmethod
-    def draw(self, kind: str, shape: tuple[int, ...]) -> NDArray[np.float64]:
-        """`kind` is the name of one of the methods below. Do not change the result."""
+    def draw(
+        self, kind: str, shape: tuple[int, ...], position: int = 0, rows: slice = ALL_ROWS
+    ) -> NDArray[np.float64]:
+        """The same arguments give the same values. Do not change the result.
 
-    def uniform(self, shape: tuple[int, ...]) -> NDArray[np.float64]:
-        """Values strictly between 0 and 1."""
-        return self.draw("uniform", shape)
+        Args:
+            kind: "uniform", which is strictly between 0 and 1, "gumbel" or "normal".
+            position: tells the draws of one step apart.
+            rows: those of the batch that are wanted, and that `shape` counts.
+        """
 
-    def gumbel(self, shape: tuple[int, ...]) -> NDArray[np.float64]:
-        return self.draw("gumbel", shape)
 
-    def normal(self, shape: tuple[int, ...]) -> NDArray[np.float64]:
-        return self.draw("normal", shape)
+class SomeRows(Noise):
+    """Some `rows` of another noise, as a batch of their own."""
+
+    def __init__(self, noise: Noise, rows: slice) -> None:
+        self._noise, self._rows = noise, rows
+
+    def draw(
+        self, kind: str, shape: tuple[int, ...], position: int = 0, rows: slice = ALL_ROWS
+    ) -> NDArray[np.float64]:
+        return self._noise.draw(kind, shape, position, self._rows)
 
 
 class SlotNoise(Noise):
     """Noise for a range of slots, one row each. A slot's row is the same in any range.
 
     Philox is counter-based, so the cost follows the slots drawn and not the slots that exist.
-    Draws within one step differ by their order, which is the same on every worker.
+
+    Attributes:
+        step: the one whose values `draw` gives.
     """
 
-    def __init__(self, seed: int, purpose: str, slots: range) -> None:
-        self.slots = slots
+    def __init__(self, seed: int, purpose: str, slots: range, step: int = 0) -> None:
+        self.slots, self.step = slots, step
         self._philox = np.random.Philox(key=derive_seed(seed, purpose, bits=128))
         self._state: Any = self._philox.state
         # Philox reads its state back number by number, which is slow from arrays.
         self._state["buffer"] = self._state["buffer"].tolist()
         self._state["state"]["key"] = self._state["state"]["key"].tolist()
         self._ahead: dict[Hashable, tuple[int, Any]] = {}  # a step, and the values from it on
-        self.seek(0)
 
-    def seek(self, step: int, draw: int = 0) -> None:
-        self._step, self._draw = step, draw
-
-    def draw(self, kind: str, shape: tuple[int, ...]) -> NDArray[np.float64]:
-        """A small draw that comes in each step is made for many steps at once."""
-        uniforms, transform = _KINDS[kind]
-        first, values = self._ahead.get(key := (kind, shape, self._draw), (self._step, ()))
-        if not first <= self._step < first + len(values):
-            check_rows(shape, len(self.slots))
-            most = _MOST_AHEAD // max(math.prod(shape), 1)
-            count = min(4 * len(values), most, 64) if self._step == first + len(values) else 1
-            first, steps = self._step, range(self._step, self._step + max(count, 1))
-            values = transform(*[self._uniform(steps, i, shape) for i in range(uniforms)])
+    def draw(
+        self, kind: str, shape: tuple[int, ...], position: int = 0, rows: slice = ALL_ROWS
+    ) -> NDArray[np.float64]:
+        """A small draw that comes in each step is made for all rows and many steps at once."""
+        step, slots = self.step, self.slots[rows]
+        check_rows(shape, len(slots))
+        first, values = self._ahead.get(key := (kind, shape[1:], position), (step, ()))
+        if not first <= step < first + len(values):
+            most = _MOST_AHEAD // max(len(self.slots) * math.prod(shape[1:]), 1)
+            if not most:
+                return self._generate(key, range(step, step + 1), slots)[0]
+            count = min(4 * len(values), most, 64) if step == first + len(values) else 1
+            first, values = step, self._generate(key, range(step, step + max(count, 1)), self.slots)
             if len(self._ahead) == _MOST_DRAWS:
                 self._ahead.clear()
-            if most:
-                self._ahead[key] = first, values
-        self._draw += uniforms
-        return values[self._step - first]
+            self._ahead[key] = first, values
+        return values[step - first, rows]
 
-    def _uniform(self, steps: range, later: int, shape: tuple[int, ...]) -> NDArray[np.float64]:
-        """`[len(steps), *shape]`, of the draw that is `later` than the next."""
-        size = math.prod(shape[1:])
+    def _generate(self, key: Any, steps: range, slots: range) -> NDArray[np.float64]:
+        """`[len(steps), len(slots), *row_shape]`."""
+        kind, row_shape, position = key
+        uniforms, transform = _KINDS[kind]
+        size = math.prod(row_shape)
         counts = -(-size // _WORDS_PER_COUNT)
-        words = np.empty((len(steps), len(self.slots), counts * _WORDS_PER_COUNT), np.uint64)
-        for step, own in zip(steps, words, strict=True):
-            self._state["state"]["counter"] = self.slots.start * counts, 0, self._draw + later, step
-            self._philox.state = self._state
-            own[:] = self._philox.random_raw(own.shape)
-        return (((words[..., :size] >> _SPARE_BITS) + 0.5) * 2.0**-52).reshape(len(steps), *shape)
+        words = np.empty((uniforms, len(steps), len(slots), counts * _WORDS_PER_COUNT), np.uint64)
+        for offset, by_step in enumerate(words):
+            for step, own in zip(steps, by_step, strict=True):
+                self._state["state"]["counter"] = slots.start * counts, 0, position + offset, step
+                self._philox.state = self._state
+                own[:] = self._philox.random_raw(own.shape)
+        uniform = ((words[..., :size] >> _SPARE_BITS) + 0.5) * 2.0**-52
+        return transform(*uniform.reshape(uniforms, len(steps), len(slots), *row_shape))

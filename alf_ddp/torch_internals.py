@@ -4,7 +4,7 @@ Each is looked for as this loads. Where one is missing, what depends on it takes
 pytree, a tensor's version and a module's own tables have no substitute.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
 from typing import Any, Literal
 
@@ -51,12 +51,22 @@ def missing_names_warning() -> str | None:
     )
 
 
-def _foreach(name: str, method: Callable[..., Any]) -> Any:
-    def one_by_one(tensors: Sequence[Tensor], *others: Any, **options: Any) -> list[Tensor]:
+def _for_each(method: Callable[..., Any]) -> Callable[..., list[Tensor]]:
+    def call(tensors: Sequence[Tensor], *others: Any, **options: Any) -> list[Tensor]:
         lists = [x if isinstance(x, list | tuple) else [x] * len(tensors) for x in others]
         return [method(*each, **options) for each in zip(tensors, *lists, strict=True)]
 
-    return _find(f"_foreach_{name}", "kernels over many tensors", one_by_one)
+    return call
+
+
+def _foreach(name: str, method: Callable[..., Any]) -> Any:
+    return _find(f"_foreach_{name}", "kernels over many tensors", _for_each(method))
+
+
+def one_by_one(function: Any) -> Callable[..., Any] | None:
+    """For a function of torch's over lists of tensors, the same with a kernel for each tensor."""
+    prefix, _, name = getattr(function, "__name__", "").partition("_foreach_")
+    return _for_each(getattr(Tensor, name)) if not prefix and hasattr(Tensor, name) else None
 
 
 TorchDispatchMode: Any = _find("utils._python_dispatch.TorchDispatchMode", "recording", object)
@@ -146,13 +156,24 @@ def module_tensors(root: nn.Module) -> tuple[list[Tensor], list[Tensor]]:
     return list(parameters.values()), list(buffers.values())
 
 
+def hook_finder(modules: Iterable[nn.Module]) -> Callable[[], bool]:
+    """A quick test of whether a hook runs when they are called, or in their backward pass."""
+    modules = list(modules)
+    tables = [
+        getattr(x, name, True) for x in modules for name in _HOOKS
+    ]  # a moved one may hold any
+    trained = [p for module in modules for p in module.parameters(recurse=False)]
+    first, second = map(attrgetter, _TENSOR_HOOKS)
+
+    def has_hooks() -> bool:
+        on_tensors = any(map(first, trained)) or any(map(second, trained))
+        return on_tensors or any(tables) or bool(_has_global_hooks())
+
+    return has_hooks
+
+
 def has_hooks(module: nn.Module) -> bool:
-    """Whether a hook runs when it is called, or in the backward pass through its own parameters."""
-    # A table that has moved may hold any.
-    hooks = [getattr(module, name, True) for name in _HOOKS]
-    for parameter in module.parameters(recurse=False):
-        hooks += [getattr(parameter, name, True) for name in _TENSOR_HOOKS]
-    return any(hooks) or bool(_has_global_hooks())
+    return hook_finder([module])()
 
 
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:

@@ -1,4 +1,4 @@
-"""Breakout's emulation and preprocessing alone: exact mode's beside ale-py's vector environment.
+"""Breakout's emulation and preprocessing alone: ours beside ale-py's vector environment.
 
 python benchmarks/atari_emulation.py
 """
@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from ale_py.vector_env import AtariVectorEnv
 
-from alf_ddp.environments.exact_atari import ExactAtariSlots
+from alf_ddp.environments.atari import AtariSlots
 
 SLOTS, STEPS, ROUNDS = 16, 40, 5
 
@@ -21,7 +21,7 @@ def main() -> None:
     for threads in (1, 2):
         torch.set_num_threads(threads)
         start = time.perf_counter()
-        ours = ExactAtariSlots(gymnasium.spec("BreakoutNoFrameskip-v4"), {}, 0, range(SLOTS))
+        ours = AtariSlots(gymnasium.spec("BreakoutNoFrameskip-v4"), {}, 0, range(SLOTS))
         ours.reset()
         middle = time.perf_counter()
         theirs = AtariVectorEnv("breakout", SLOTS, num_threads=threads, autoreset_mode="SameStep")

@@ -15,8 +15,9 @@ from alf_ddp.adaptive.position import Cursor, LocalBatch
 from alf_ddp.adaptive.run import Loop, Run
 from alf_ddp.adaptive.workers import join
 from alf_ddp.distributed.collectives import world_size
-from alf_ddp.errors import InputError, check_flag, check_integer, suggest
+from alf_ddp.errors import InputError, suggest
 from alf_ddp.torch_internals import tree_map
+from alf_ddp.validation import check_flag, check_integer
 
 TRAIN = "train"
 

@@ -17,7 +17,8 @@ from alf_ddp.adaptive.run import Run
 from alf_ddp.adaptive.workers import DEFAULT_TIMEOUT, join, join_on
 from alf_ddp.distributed import activate_ddp, collectives, data_distributed, no_sync
 from alf_ddp.distributed.group import torchrun_count
-from alf_ddp.errors import InputError, check_flag, check_integer, check_positive
+from alf_ddp.errors import InputError
+from alf_ddp.validation import check_flag, check_integer, check_positive
 
 _log = logging.getLogger(__name__)
 

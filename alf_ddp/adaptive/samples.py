@@ -16,8 +16,9 @@ from alf_ddp.adaptive.orders import Order, WeightedOrder
 from alf_ddp.adaptive.position import Cursor, LocalBatch
 from alf_ddp.adaptive.streams import Stream
 from alf_ddp.distributed.collectives import rank
-from alf_ddp.errors import InputError, check_constructor, check_flag, check_integer
+from alf_ddp.errors import InputError
 from alf_ddp.randomness import derive_seed
+from alf_ddp.validation import check_constructor, check_flag, check_integer
 
 _log = logging.getLogger(__name__)
 

@@ -14,8 +14,9 @@ from alf_ddp.adaptive.iterator import TRAIN, AdaptiveIterator, Limits
 from alf_ddp.adaptive.position import Cursor, LocalBatch
 from alf_ddp.adaptive.run import Run
 from alf_ddp.distributed.collectives import all_gather, rank, share, world_size
-from alf_ddp.errors import InputError, check_flag, check_integer
+from alf_ddp.errors import InputError
 from alf_ddp.torch_internals import tree_leaves, tree_map, tree_map_only
+from alf_ddp.validation import check_flag, check_integer
 
 _log = logging.getLogger(__name__)
 

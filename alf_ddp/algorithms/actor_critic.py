@@ -14,7 +14,7 @@ from alf_ddp.data.returns import generalized_advantages, value_loss
 from alf_ddp.data.rollout import is_empty
 from alf_ddp.distributed import standardize
 from alf_ddp.environments import TimeStep
-from alf_ddp.errors import InputError, check_flag, check_number, check_positive
+from alf_ddp.errors import InputError
 from alf_ddp.networks import ActorDistributionNetwork, ValueNetwork
 from alf_ddp.networks.distributions import entropy, log_prob, mode
 from alf_ddp.networks.encoding import sharing_images
@@ -22,6 +22,7 @@ from alf_ddp.networks.recurrent import initial_state_of, require_no_state
 from alf_ddp.networks.roles import make_network
 from alf_ddp.optim.optimizers import Optimizer
 from alf_ddp.recording import recordable
+from alf_ddp.validation import check_flag, check_number, check_positive
 
 _PARTS = ("encoder", "actor", "critic")
 _GAMMA = 0.99

@@ -4,61 +4,26 @@ The engine calls an algorithm's public methods. The algorithm reaches the engine
 `Context` of the call, so it holds no environment, replay or optimizer state.
 """
 
-from collections.abc import Callable
-from contextvars import ContextVar
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar
 
 import torch
 from gymnasium import Space
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
+from alf_ddp.algorithms.context import current_context
 from alf_ddp.attributes.tracker import ModuleTracker
 from alf_ddp.data.records import AlgStep, Experience, LossInfo, Transitions
 from alf_ddp.distributed import activate_ddp, data_distributed
 from alf_ddp.distributed.collectives import in_group
 from alf_ddp.environments import TimeStep
-from alf_ddp.errors import InputError, check_integer, check_number
+from alf_ddp.errors import InputError
 from alf_ddp.nesting import map_tensors
-from alf_ddp.networks.distributions import sample
 from alf_ddp.networks.normalizers import Normalizers
 from alf_ddp.optim.optimizers import Adam, Optimizer
 from alf_ddp.optim.step import ParameterGroup, make_groups
-from alf_ddp.randomness import Noise
-
-
-class Runner(Protocol):
-    """The engine, as the two methods of the same names see it."""
-
-    def train_iter(self, unroll_length: int) -> None: ...
-
-    def unroll(self, unroll_length: int) -> Experience: ...
-
-
-class Context(NamedTuple):
-    """What `sample` draws from, what `summarize` reports to, and what runs the training."""
-
-    noise: Noise | None = None
-    report: Callable[[str, Tensor | float], None] = lambda name, values: None
-    runner: Runner | None = None
-
-
-_NO_CONTEXT = Context()
-_context = ContextVar("context", default=_NO_CONTEXT)
-
-
-class context:
-    """Algorithms that are called in this block have these fields of `Context`."""
-
-    def __init__(self, noise: Any = None, report: Any = None, runner: Any = None) -> None:
-        outer = _context.get()  # not a generator with `_replace`: each step would feel that
-        self._inner = Context(noise or outer.noise, report or outer.report, runner or outer.runner)
-
-    def __enter__(self) -> None:
-        self._token = _context.set(self._inner)
-
-    def __exit__(self, *_: object) -> None:
-        _context.reset(self._token)
+from alf_ddp.recording import recordable
+from alf_ddp.validation import check_integer, check_number
 
 
 class Algorithm(nn.Module):
@@ -121,8 +86,20 @@ class Algorithm(nn.Module):
         """The loss of each step, `[T, B]`."""
         raise NotImplementedError(f"{type(self).__name__} must define calc_loss.")
 
+    def observe(self, experience: Experience) -> None:
+        """Is shown each unroll, `[T, B]`, without gradients, to update statistics of its own.
+
+        It gets this worker's rows, or those of one block. Take statistics over all of them with
+        `alf_ddp.distributed.global_moments`, and store those with `update_once`. The observations
+        and rewards are normalized if the run does that.
+        """
+
+    @recordable
     def after_update(self) -> None:
-        """Runs on every worker after each gradient step, as for moving a target network."""
+        """Runs on every worker after each gradient step, as for moving a target network.
+
+        It runs as Python, unless it has `@recordable` of its own.
+        """
 
     # What it can call.
 
@@ -138,11 +115,11 @@ class Algorithm(nn.Module):
 
         For use in `rollout_step` and `train_step`, in place of `sample()` and `rsample()`.
         """
-        return sample(distribution, lambda: _context.get().noise or self._not_training())
+        return (current_context().draws or self._not_training()).sample(distribution)
 
     def summarize(self, name: str, values: Tensor | float) -> None:
         """Reports the mean of `values`, over all workers and all calls since the last summary."""
-        _context.get().report(name, values)
+        current_context().report(name, values)
 
     # What the trainer calls besides.
 
@@ -162,7 +139,7 @@ class Algorithm(nn.Module):
 
     def train_iter(self, unroll_length: int) -> None:
         """Takes `unroll_length` steps in every slot, and learns. An override should call this."""
-        (_context.get().runner or self._not_training()).train_iter(unroll_length)
+        (current_context().runner or self._not_training()).train_iter(unroll_length)
 
     def _not_training(self) -> Any:
         raise RuntimeError(
@@ -199,10 +176,14 @@ class OnPolicyAlgorithm(Algorithm):
         """Whether to skip this minibatch and the rest of the unroll's. All workers must agree."""
         return False
 
+    def may_stop(self) -> bool:
+        """Whether `should_stop` need be asked. If not, an update can be one native call."""
+        return overrides(self, OnPolicyAlgorithm, "should_stop")
+
     @data_distributed
     def unroll(self, unroll_length: int) -> Experience:
         """Takes `unroll_length` steps in each of this worker's slots."""
-        return (_context.get().runner or self._not_training()).unroll(unroll_length)
+        return (current_context().runner or self._not_training()).unroll(unroll_length)
 
 
 class OffPolicyAlgorithm(Algorithm):
@@ -246,8 +227,12 @@ def track_attributes(algorithm: Algorithm) -> ModuleTracker:
 
 def defines(algorithm: Algorithm, method: str) -> bool:
     """Whether it has its own in place of `Algorithm`'s."""
+    return overrides(algorithm, Algorithm, method)
+
+
+def overrides(algorithm: Algorithm, base: type, method: str) -> bool:
     own = getattr(algorithm, method)
-    return getattr(own, "__func__", own) is not getattr(Algorithm, method)
+    return getattr(own, "__func__", own) is not getattr(base, method)
 
 
 def learns_through_unroll(algorithm: Algorithm) -> bool:

@@ -11,14 +11,14 @@ from alf_ddp.algorithms.temporal_difference import TdAlgorithm
 from alf_ddp.data.records import AlgStep, LossInfo, Transitions
 from alf_ddp.environments import TimeStep
 from alf_ddp.environments.nests import split_mask
-from alf_ddp.errors import check_flag, check_integer
 from alf_ddp.networks import QNetwork
 from alf_ddp.networks.distributions import epsilon_greedy as epsilon_greedy_policy
 from alf_ddp.networks.roles import make_network
 from alf_ddp.optim.optimizers import Optimizer
 from alf_ddp.optim.schedules import Schedule, check_schedule, value_at
 from alf_ddp.optim.targets import bootstrapping, check_tau, move_target, target_copy
-from alf_ddp.recording import recordable, varying
+from alf_ddp.recording import branch, recordable, varying
+from alf_ddp.validation import check_flag, check_integer
 
 
 class DqnInfo(NamedTuple):
@@ -103,6 +103,7 @@ class DqnAlgorithm(TdAlgorithm):
             return super().calc_priority(experience, loss_info)
         return experience.info.value - self._td_target(experience, experience.info.next_value)
 
+    @recordable
     def after_update(self) -> None:
-        if self.num_updates % self.target_update_period == 0:
+        if branch(lambda: self.num_updates % self.target_update_period == 0):
             move_target(self.target_q, self.q, self.target_update_tau)

@@ -9,16 +9,18 @@ from gymnasium import Space
 from torch import Tensor, nn
 
 from alf_ddp.algorithms.actor_critic import ActorAndValue
+from alf_ddp.algorithms.base import overrides
 from alf_ddp.data.records import AlgStep, Experience, LossInfo
 from alf_ddp.data.returns import generalized_advantages, value_loss
 from alf_ddp.distributed import global_mean, standardize
 from alf_ddp.environments import TimeStep
-from alf_ddp.errors import InputError, check_flag, check_number, check_positive
+from alf_ddp.errors import InputError
 from alf_ddp.networks import ActorDistributionNetwork, ValueNetwork
 from alf_ddp.networks.distributions import entropy, log_prob
 from alf_ddp.optim.optimizers import Optimizer
 from alf_ddp.optim.schedules import Schedule, check_schedule, value_at
 from alf_ddp.recording import recordable, varying
+from alf_ddp.validation import check_flag, check_number, check_positive
 
 
 class PPOTargets(NamedTuple):
@@ -136,6 +138,9 @@ class PPOAlgorithm(ActorAndValue):
 
     def calc_loss(self, experience: Experience) -> LossInfo:
         return self.loss(experience.info, varying(lambda: self.progress))
+
+    def may_stop(self) -> bool:
+        return self.target_kl is not None or overrides(self, PPOAlgorithm, "should_stop")
 
     def should_stop(self, loss_info: LossInfo) -> bool:
         if self.target_kl is None:

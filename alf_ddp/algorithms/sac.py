@@ -16,14 +16,15 @@ from alf_ddp.data.records import AlgStep, LossInfo, Transitions
 from alf_ddp.data.returns import value_loss
 from alf_ddp.environments import TimeStep
 from alf_ddp.environments.nests import split_mask
-from alf_ddp.errors import InputError, check_flag, check_integer, check_number, check_positive
+from alf_ddp.errors import InputError
 from alf_ddp.networks import ActorDistributionNetwork, CriticNetwork, QNetwork
 from alf_ddp.networks.action_box import bounded_box
 from alf_ddp.networks.distributions import Categorical, mode
 from alf_ddp.networks.roles import Role, make_network
 from alf_ddp.optim.optimizers import Optimizer
 from alf_ddp.optim.targets import bootstrapping, check_tau, frozen, move_target, target_copy
-from alf_ddp.recording import recordable
+from alf_ddp.recording import branch, recordable
+from alf_ddp.validation import check_flag, check_integer, check_number, check_positive
 
 
 class SacInfo(NamedTuple):
@@ -180,8 +181,9 @@ class SacAlgorithm(TdAlgorithm):
         target = self._soft_target(experience, self.log_alpha.exp() * info.next_entropy)
         return (info.values - target[..., None]).square().mean(-1).sqrt()
 
+    @recordable
     def after_update(self) -> None:
-        if self.num_updates % self.target_update_period == 0:
+        if branch(lambda: self.num_updates % self.target_update_period == 0):
             move_target(self.target_critics, self.critics, self.target_update_tau)
 
     def _policy_through(self, call: Callable[..., Any], observation: Any) -> Any:

@@ -12,7 +12,7 @@ from alf_ddp.algorithms.temporal_difference import TdAlgorithm
 from alf_ddp.data.records import AlgStep, LossInfo, Transitions
 from alf_ddp.data.returns import value_loss
 from alf_ddp.environments import TimeStep
-from alf_ddp.errors import InputError, check_integer, check_number
+from alf_ddp.errors import InputError
 from alf_ddp.networks import ActorDistributionNetwork, CriticNetwork
 from alf_ddp.networks.action_box import bounded_box
 from alf_ddp.networks.distributions import mode
@@ -21,6 +21,7 @@ from alf_ddp.optim.optimizers import Optimizer
 from alf_ddp.optim.schedules import Schedule, check_schedule, value_at
 from alf_ddp.optim.targets import check_tau, frozen, move_target, target_copy
 from alf_ddp.recording import branch, recordable, varying
+from alf_ddp.validation import check_integer, check_number
 
 
 class Td3Info(NamedTuple):
@@ -169,8 +170,10 @@ class Td3Algorithm(TdAlgorithm):
         target = self._td_target(experience, info.next_value)
         return (info.values - target[..., None]).square().mean(-1).sqrt()
 
+    @recordable
     def after_update(self) -> None:
-        if self.num_updates % (self.policy_delay * self.target_update_period) == 0:
+        period = self.policy_delay * self.target_update_period
+        if branch(lambda: self.num_updates % period == 0):
             move_target(self.target_actor, self.actor, self.target_update_tau)
             move_target(self.target_critics, self.critics, self.target_update_tau)
 

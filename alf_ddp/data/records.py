@@ -105,7 +105,7 @@ def joined(nests: Sequence[Any], dim: int = 0) -> Any:
 
 
 def separated(nest: Any, sizes: Sequence[int], dim: int = 0) -> list[Any]:
-    """Undoes `joined`, into new memory, since a kernel's bits can depend on alignment."""
+    """Undoes `joined`, into new memory."""
     if not (tensors := tensors_in(nest)):
         return [nest] * len(sizes)
     split: Any = torch.split_with_sizes_copy  # its stub knows only the form with `out`

@@ -1,6 +1,6 @@
 """Draws minibatches from replay: uniformly or by priority, and with or without hindsight."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +11,8 @@ from alf_ddp.data.frames import Indices
 from alf_ddp.data.hindsight import Hindsight
 from alf_ddp.data.priorities import Floats, Priorities
 from alf_ddp.data.replay import Replay
-from alf_ddp.data.samplers import Group, MemberNoise, Share, as_group, deal
+from alf_ddp.data.samplers import MemberNoise, Minibatch, Rows, Share, as_minibatch, deal
+from alf_ddp.distributed.blocks import Blocks
 from alf_ddp.environments.environment import Environment
 from alf_ddp.nesting import map_tensors
 from alf_ddp.randomness import SlotNoise
@@ -22,10 +23,9 @@ _DRAWN_TOGETHER = 4
 
 
 class _Members(NamedTuple):
-    """A block's, of the minibatch of `update`. `rows` count among the worker's slots."""
+    """This worker's, of the minibatch of `update`."""
 
     update: int
-    block: int
     share: Share
     rows: Indices
     starts: Indices
@@ -33,7 +33,7 @@ class _Members(NamedTuple):
 
 
 class ReplaySampler:
-    """Gives each minibatch as a `Group` for each of `blocks`.
+    """Gives each update this worker's members of its minibatch.
 
     Args:
         size: the sequences in a minibatch.
@@ -45,7 +45,7 @@ class ReplaySampler:
         self,
         seed: int,
         environment: Environment,
-        blocks: Sequence[range],
+        blocks: Blocks,
         replay: Replay,
         size: int,
         length: int,
@@ -58,95 +58,94 @@ class ReplaySampler:
         self._environment, self._blocks, self._report = environment, blocks, report
         self._size, self._length, self._burn_in = size, length, burn_in
         # A member's noise goes by its slot's turn, or where slots take no turns, by its number.
-        keys = [range(size)] * len(blocks) if priorities else blocks
-        self._noises = [SlotNoise(seed, "minibatch", each) for each in keys]
-        self._goal_noises = [SlotNoise(seed, "hindsight", each) for each in keys]
+        keys = range(size) if priorities else environment.slots
+        self._noise = SlotNoise(seed, "minibatch", keys)
+        self._goal_noise = SlotNoise(seed, "hindsight", keys)
 
     def minibatches(
         self, updates: range, n_step: int, gamma: float, beta: float
-    ) -> Iterator[list[Group]]:
-        """One for each of `updates`. A group that has `priorities` must be given them in turn."""
+    ) -> Iterator[Minibatch]:
+        """One for each of `updates`. One that has `priorities` must be given them in turn."""
         if self.hindsight:
             self.hindsight.study_new_steps()
         if not self.priorities:
-            yield from self._gathered(self._uniform(updates), n_step, gamma)
+            yield from self._gathered(list(map(self._uniform, updates)), n_step, gamma)
             return
         for first in range(0, len(updates), _DRAWN_TOGETHER):
             members = self._by_priority(updates[first : first + _DRAWN_TOGETHER], beta)
             priorities: list[Tensor] = []
-            for groups in self._gathered(members, n_step, gamma):
-                yield [group._replace(priorities=priorities) for group in groups]
-            pairs = zip(members, priorities, strict=True)
-            if real := [(x.rows, x.starts, own) for x, own in pairs if not x.share.is_padding]:
-                rows, starts, parts = zip(*real, strict=True)
-                self._report("priority/mean", values := torch.cat(parts).double().abs())
-                self.priorities.set(np.concatenate(rows), np.concatenate(starts), fetch(values))
+            for minibatch in self._gathered(members, n_step, gamma):
+                yield minibatch._replace(priorities=priorities)
+            is_real = ~np.concatenate([np.repeat(x.share.padding, x.share.sizes) for x in members])
+            rows = np.concatenate([each.rows for each in members])
+            starts = np.concatenate([each.starts for each in members])
+            values = np.abs(fetch(torch.cat(priorities).double()))[is_real]
+            self._report("priority/mean", torch.from_numpy(values))
+            self.priorities.set(rows[is_real], starts[is_real], values)
 
-    def _uniform(self, updates: range) -> list[_Members]:
-        members, total_slots = [], self._environment.total_slots
-        for update in updates:
-            for block, noise in enumerate(self._noises):
-                share = deal(update * self._size, self._size, noise.slots, total_slots)
-                rows = share.rows + (noise.slots.start - self._blocks[0].start)
-                oldest, stop = self._replay.sequence_starts(rows, self._length)
-                noise.seek(update)
-                where = MemberNoise(noise, share).uniform(rows.shape)
-                starts = oldest + (where * (stop - oldest)).astype(np.int64)
-                members.append(_Members(update, block, share, rows, starts))
-        return members
+    def _uniform(self, update: int) -> _Members:
+        share = deal(
+            members=range(update * self._size, (update + 1) * self._size),
+            slots=self._environment.slots,
+            total_slots=self._environment.total_slots,
+            blocks=self._blocks.sizes,
+        )
+        oldest, stop = self._replay.sequence_starts(share.rows, self._length)
+        where = MemberNoise(self._noise, update, share).draw("uniform", share.rows.shape)
+        starts = oldest + (where * (stop - oldest)).astype(np.int64)
+        return _Members(update, share, share.rows, starts)
 
     def _by_priority(self, updates: range, beta: float) -> list[_Members]:
         assert self.priorities is not None
-        size, noise, uniform = self._size, self._noises[0], []
+        size, uniform = self._size, []
         for update in updates:
-            noise.seek(update)
-            uniform.append(noise.uniform((size,)))
+            self._noise.step = update
+            uniform.append(self._noise.draw("uniform", (size,)))
         drawn = self.priorities.draw(np.array(uniform), beta)
         self._report("priority/weight", torch.from_numpy(drawn.weights))
         self._report("priority/spread", float(drawn.spread.mean()))
         self._report("priority/beta", beta)
 
-        first, slots = self._blocks[0].start, len(self._environment.slots)
-        keys = drawn.numbers // size * slots + drawn.rows  # which only rise
-        members = []
-        for index, update in enumerate(updates):
-            for block, own in enumerate(self._blocks):
-                limits = [index * slots + slot - first for slot in (own.start, own.stop)]
-                part = slice(*keys.searchsorted(limits))
-                numbers, rows = drawn.numbers[part], drawn.rows[part]
-                starts, weights = drawn.starts[part], drawn.weights[part]
-                if is_padding := not len(numbers):
-                    numbers, rows, weights = np.zeros(1, np.int64), np.array([0]), np.zeros(1)
-                    starts = self._replay.sequence_starts(rows, self._length)[0]
-                share = Share(numbers % size, np.zeros_like(numbers), range(1), size, is_padding)
-                members.append(_Members(update, block, share, rows, starts, weights))
+        members, edges = [], np.cumsum([0, *self._blocks.sizes])
+        limits = drawn.numbers.searchsorted(size * np.arange(len(updates) + 1))
+        for update, start, stop in zip(updates, limits, limits[1:], strict=False):
+            numbers, rows, starts, weights = (column[start:stop] for column in drawn[:4])
+            numbers, places = numbers % size, rows.searchsorted(edges)
+            counts = np.diff(places)
+            if not counts.all():  # a block without members gets an old step of its first slot
+                empty, at = edges[:-1][counts == 0], places[:-1][counts == 0]
+                numbers = np.insert(numbers, at, 0)
+                starts = np.insert(starts, at, self._replay.sequence_starts(empty, self._length)[0])
+                rows, weights = np.insert(rows, at, empty), np.insert(weights, at, 0)
+            share = Share(
+                rows=numbers,
+                turns=np.zeros_like(numbers),
+                all_turns=range(1),
+                size=size,
+                sizes=tuple(np.maximum(counts, 1).tolist()),
+                padding=tuple((counts == 0).tolist()),
+            )
+            members.append(_Members(update, share, rows, starts, weights))
         return members
 
-    def _gathered(
-        self, members: list[_Members], n_step: int, gamma: float
-    ) -> Iterator[list[Group]]:
+    def _gathered(self, members: list[_Members], n_step: int, gamma: float) -> Iterator[Minibatch]:
         replay, device = self._replay, self._environment.device
         chosen = [(each.rows, each.starts) for each in members]
         batches = replay.sequences(chosen, self._length, n_step, gamma)
         if self.hindsight:
             rows, starts = map(np.concatenate, zip(*chosen, strict=True))
-            uniform = np.concatenate(list(map(self._goal_noise, members))).T
+            uniform = np.concatenate(list(map(self._draw_for_goals, members))).T
             batches = self.hindsight.relabelled(batches, rows, starts, uniform, n_step, gamma)
         if replay.device != device:
             batches = (map_tensors(lambda x: send(x, device), batch) for batch in batches)
-        groups = []
         for each, batch in zip(members, batches, strict=True):
-            noise = self._noises[each.block]
-            noise.seek(each.update, draw=1)  # the first chose the members
-            groups.append(as_group(batch, each.share, noise, self._burn_in))
+            weights = None
             if each.weights is not None:
-                weights = send(each.weights, device, batch.reward.dtype)
-                groups[-1] = groups[-1]._replace(weights=weights)
-            if len(groups) == len(self._blocks):
-                yield groups
-                groups = []
+                weights = send(each.weights[None], device, batch.reward.dtype)
+            rows = Rows(batch, kept={}, weights=weights)
+            minibatch = as_minibatch(rows, each.share, self._noise, each.update, self._burn_in)
+            yield minibatch._replace(first_draw=1)  # the first has chosen the members
 
-    def _goal_noise(self, members: _Members) -> Floats:
-        noise = self._goal_noises[members.block]
-        noise.seek(members.update)
-        return MemberNoise(noise, members.share).uniform((len(members.rows), 1 + self._length))
+    def _draw_for_goals(self, members: _Members) -> Floats:
+        noise = MemberNoise(self._goal_noise, members.update, members.share)
+        return noise.draw("uniform", (len(members.rows), 1 + self._length))

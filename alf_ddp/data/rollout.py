@@ -7,10 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from alf_ddp.data.records import separated
 from alf_ddp.environments.environment import Environment
 from alf_ddp.environments.time_step import TimeStep
-from alf_ddp.nesting import map_leaves, map_tensors, tensors_in, with_tensors
+from alf_ddp.nesting import map_leaves, tensors_in, with_tensors
 from alf_ddp.randomness import SlotNoise
 
 
@@ -37,32 +36,22 @@ class Rollout:
     Attributes:
         steps: how many each slot has taken.
         state: as the last step left it, also where that ended an episode.
-        rows: its own in `time_step`, which a worker's blocks share.
     """
 
     time_step: TimeStep
     steps: int
 
-    def __init__(self, seed: int, slots: range, initial_state: Any, first_row: int = 0) -> None:
+    def __init__(self, seed: int, slots: range, initial_state: Any) -> None:
         self.slots, self.initial_state = slots, initial_state
-        self.rows = slice(first_row, first_row + len(slots))
         self.state = initial_state
         self.noise = SlotNoise(seed, "rollout", slots)
 
     def current_state(self) -> Any:
-        return restarted(self.state, self.initial_state, self.time_step.is_first[self.rows])
+        return restarted(self.state, self.initial_state, self.time_step.is_first)
 
     def move_to(self, steps: int, time_step: TimeStep, state: Any) -> None:
         self.steps, self.time_step, self.state = steps, time_step, state
-        self.noise.seek(steps)
-
-    def lead(self, parts: Sequence["Rollout"], states: Sequence[Any] | None = None) -> None:
-        """Moves `parts`, which divide these slots, to here. They take any `states` given."""
-        if states is None:
-            sizes = [len(part.slots) for part in parts]
-            states = separated(map_tensors(Tensor.detach, self.state), sizes)
-        for part, state in zip(parts, states, strict=True):
-            part.move_to(self.steps, self.time_step, state)
+        self.noise.step = steps
 
     def state_dict(self, environment: Environment) -> list[dict[str, Any]]:
         """An entry for each slot. Its observation is not there: replaying the episode gives it."""

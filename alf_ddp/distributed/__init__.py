@@ -8,7 +8,13 @@ from alf_ddp.distributed.decorator import (
     no_sync,
 )
 from alf_ddp.distributed.partitioned import PartitionedOptimizer
-from alf_ddp.distributed.statistics import global_mean, global_mean_loss, standardize
+from alf_ddp.distributed.statistics import (
+    global_mean,
+    global_mean_loss,
+    global_moments,
+    standardize,
+    update_once,
+)
 
 __all__ = [
     "PartitionedOptimizer",
@@ -18,6 +24,8 @@ __all__ = [
     "data_distributed_when",
     "global_mean",
     "global_mean_loss",
+    "global_moments",
     "no_sync",
     "standardize",
+    "update_once",
 ]

@@ -3,13 +3,13 @@
 A computation that is cut into a fixed number of blocks makes the same kernel calls whoever owns
 them. `Blocks.map` is a loop over them. Each call runs in a greenlet, which is a call stack that can
 be put aside: a block that needs all blocks' values waits in `together`, and the loop goes on to the
-next. No other file knows of that waiting.
+next. No other file knows of that waiting. A recording of the loop has only the kernels, in the
+order in which they ran.
 """
 
 import operator
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar, copy_context
 from functools import partial
@@ -17,19 +17,26 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from greenlet import getcurrent, greenlet
-from torch import Tensor
+from torch import Tensor, nn
 
-from alf_ddp.distributed.collectives import all_sum, rank, share, world_size
-from alf_ddp.distributed.ordered_sum import ordered_sum
+from alf_ddp.distributed.collectives import rank, share, world_size
+from alf_ddp.distributed.decorator import bypassing_ddp, no_sync
+from alf_ddp.distributed.exchange import exchange, subtree_sums
 from alf_ddp.errors import InputError
-from alf_ddp.recording.tape import off_the_tape
+from alf_ddp.nesting import map_tensors
+from alf_ddp.recording.tape import current_tape
 
 T = TypeVar("T")
 R = TypeVar("R")
 Context = Callable[[], AbstractContextManager[object]]
 
 _current: ContextVar["_Call | None"] = ContextVar("block", default=None)
+_is_alone = ContextVar("is_alone", default=False)
 _local = threading.local()  # a greenlet belongs to one thread
+
+
+class NeedsAllBlocks(BaseException):
+    """Code that runs `alone` has come to wait for the other blocks or workers."""
 
 
 class _Stop(NamedTuple):
@@ -38,9 +45,6 @@ class _Stop(NamedTuple):
     what: str
     action: Callable[[list[Any]], Sequence[Any]] | None = None
     value: Any = None
-
-
-_TURN = _Stop("its turn")
 
 
 def owned(total: int, worker: int, workers: int, blocks: int) -> range:
@@ -52,43 +56,38 @@ def owned(total: int, worker: int, workers: int, blocks: int) -> range:
 
 
 class Blocks:
-    """This worker's share of `total` blocks. With a `total` of 0, the whole worker acts as one.
-
-    Args:
-        threads: how many blocks may run side by side. Each keeps to one thread, since autograd
-            orders a graph by a count of the thread that made it.
+    """This worker's share of the blocks into which `total_slots` are cut.
 
     Attributes:
-        watch: surrounds the blocks' own code, and not what they have done `together`.
+        count: the blocks of all workers; 0 for one for each worker, added in no fixed order.
+        first_count: that before any `merge`, by which the slots were dealt to the workers.
+        numbers: those of this worker's blocks.
+        sizes: how many slots each of those has.
+        watch: surrounds the blocks' own code, and not what they do `together`.
     """
 
-    def __init__(self, total: int = 0, threads: int = 1) -> None:
-        self.total, self._mine = total, share(total, rank(), world_size())
+    def __init__(self, count: int, total_slots: int) -> None:
+        self.count = self.first_count = count
+        parts = count or world_size()
+        self.numbers = share(parts, rank(), world_size())
+        self.sizes = tuple(len(share(total_slots, number, parts)) for number in self.numbers)
         self.watch: Context = nullcontext
-        count = min(threads, len(self._mine))
-        self._threads = [
-            ThreadPoolExecutor(1, f"block-{index}", torch.set_num_threads, (1,))
-            for index in range(count if count > 1 else 0)
-        ]
+        self.open_sums: list[list[tuple[Tensor, Tensor]]] = [[] for _ in self.numbers]
 
-    @property
-    def take_turns(self) -> bool:
-        """Whether calls that never wait can do without `map`: no threads, and nothing to watch."""
-        return self.total > 0 and not self._threads and self.watch is nullcontext
-
-    def ranges(self, size: int) -> list[range]:
-        """Each of this worker's blocks' part of `range(size)`."""
-        return [share(size, block, self.total) for block in self._mine]
+    def merge(self) -> None:
+        """From now on, each worker's slots are one block. Every worker calls this."""
+        self.count, self.numbers, self.sizes = 0, range(rank(), rank() + 1), (sum(self.sizes),)
 
     def map(self, function: Callable[..., R], *columns: Iterable[Any]) -> list[R]:
         """Python's `map`, where each column has an entry for each of this worker's blocks."""
-        if not self.total:
+        if not self.count:
             return list(map(function, *columns))
         rows = zip(*columns, strict=True)
         calls = [_Call(self, index, partial(function, *row)) for index, row in enumerate(rows)]
+        watch = nullcontext if current_tape() else self.watch  # a stage looks for changes itself
         try:
-            with self.watch():
-                stops = self._start(calls)
+            with watch():
+                stops = [call.start() for call in calls]
             while True:
                 what, action, _ = stops[0]
                 if other := next((stop for stop in stops if stop.what != what), None):
@@ -100,58 +99,70 @@ class Blocks:
                 if action is None:
                     return values
                 replies = zip(calls, action(values), strict=True)
-                with self.watch():
-                    stops = [self._in_thread(call, call.resume, reply) for call, reply in replies]
+                with watch():
+                    stops = [call.resume(reply) for call, reply in replies]
         except BaseException:
             for call in calls:
-                self._in_thread(call, call.cancel)
+                call.cancel()
             raise
 
+    def own(self, nest: T, rows: slice, dim: int = 0) -> T:
+        """A block's `rows` of a nest, in new memory, since a kernel's bits can depend on alignment."""
+        if not self.count:
+            return nest
+        index = (slice(None),) * dim + (rows,)
+        return cast(
+            T, map_tensors(lambda x: x[index].clone(memory_format=torch.contiguous_format), nest)
+        )
+
+    def local_gradients(self, module: nn.Module) -> AbstractContextManager[None]:
+        """A block whose gradients stay with this worker, until it asks DDP to exchange them."""
+        # DDP's proxy adds nodes to the graph, which can change the order of autograd's sums.
+        return bypassing_ddp(module) if self.count else no_sync(module)
+
     def sum(self, parts: Sequence[Tensor], what: str) -> Tensor:
-        """The sum of all workers' `parts`, one from each block."""
-        return ordered_sum(parts, self.total, what) if self.total else all_sum(parts[0], what)
+        """The sum of all workers' `parts`, one from each block. Do not change it in place."""
+        if self.count:
+            parts = subtree_sums(parts, self.count, torch.add)
+        return exchange(list(parts), self.count, what) if world_size() > 1 else parts[0]
 
-    def close(self) -> None:
-        for thread in self._threads:
-            thread.shutdown()
 
-    def _start(self, calls: list["_Call"]) -> list[_Stop]:
-        if not self._threads:
-            return [call.start(is_alone=True) for call in calls]
-        started = [self._thread(call).submit(call.start, is_alone=False) for call in calls]
-        stops = zip(calls, [future.result() for future in started], strict=True)
-        return [self._in_thread(c, c.resume, None) if stop is _TURN else stop for c, stop in stops]
-
-    def _thread(self, call: "_Call") -> ThreadPoolExecutor:
-        return self._threads[call.index % len(self._threads)]
-
-    def _in_thread(self, call: "_Call", method: Callable[..., R], *args: Any) -> R:
-        return self._thread(call).submit(method, *args).result() if self._threads else method(*args)
+def row_slices(sizes: Sequence[int]) -> list[slice]:
+    """Where consecutive parts of these `sizes` lie."""
+    slices, start = [], 0
+    for size in sizes:
+        slices.append(slice(start, start := start + size))
+    return slices
 
 
 class _Call:
     """One block's call of a function, which begins in the caller's context and gradient mode."""
 
     def __init__(self, blocks: Blocks, index: int, function: Callable[[], Any]) -> None:
-        self.blocks, self.index, self.is_alone = blocks, index, True
+        self.blocks, self.index = blocks, index
         self.while_waiting: list[Context] = []
         self._function, self._context = function, copy_context()
         self._grad_is_enabled = torch.is_grad_enabled()
         self._stack: greenlet | None = None
 
-    def start(self, is_alone: bool) -> _Stop:
+    def start(self) -> _Stop:
         if idle := vars(_local).setdefault("idle", []):
             self._stack = idle.pop()
             self._stack.parent = getcurrent()
         else:
             self._stack = greenlet(_serve)
             self._stack.switch()
-        self.is_alone, self._stack.gr_context = is_alone, self._context
-        return self._switch(self._run)
+        self._stack.gr_context = self._context
+        return self.resume(self._run)
 
     def resume(self, reply: Any) -> _Stop:
-        self.is_alone = True
-        return self._switch(reply)
+        assert self._stack is not None
+        if stop := self._stack.switch(reply):
+            return cast(_Stop, stop)
+        self._stack.gr_context = None
+        _local.idle.append(self._stack)
+        self._stack = None
+        return _Stop("the end", value=self._result)
 
     def cancel(self) -> None:
         if self._stack:  # it has started, and not ended
@@ -162,7 +173,6 @@ class _Call:
         assert self._stack.parent is not None
         # torch keeps its modes for each thread, and the next block must not find this one's.
         with ExitStack() as stack:
-            stack.enter_context(off_the_tape(f"waits for {stop.what}"))
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.set_grad_enabled(self._grad_is_enabled))
             for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
@@ -170,15 +180,6 @@ class _Call:
             for context in self.while_waiting:
                 stack.enter_context(context())
             return self._stack.parent.switch(stop)
-
-    def _switch(self, value: Any) -> _Stop:
-        assert self._stack is not None
-        if stop := self._stack.switch(value):
-            return cast(_Stop, stop)
-        self._stack.gr_context = None
-        _local.idle.append(self._stack)
-        self._stack = None
-        return _Stop("the end", value=self._result)
 
     def _run(self) -> None:
         _current.set(self)
@@ -208,11 +209,18 @@ def block_index() -> int | None:
 
 def participants() -> int:
     """How many run the caller's code: all workers, or inside a block, all blocks."""
-    return call.blocks.total if (call := _current.get()) else world_size()
+    return call.blocks.count if (call := _current.get()) else world_size()
+
+
+def open_sums() -> list[tuple[Tensor, Tensor]] | None:
+    """The caller's block's list of the sums whose gradients are still to be added up."""
+    return call.blocks.open_sums[call.index] if (call := _current.get()) else None
 
 
 def together(what: str, action: Callable[[list[T]], Sequence[R]], value: T) -> R:
     """Calls `action` once for this worker. It maps the blocks' `value`s to their results."""
+    if _is_alone.get():
+        raise NeedsAllBlocks
     if (call := _current.get()) is None:
         return action([value])[0]
     in_this_mode = torch.enable_grad() if torch.is_grad_enabled() else torch.no_grad()
@@ -221,16 +229,18 @@ def together(what: str, action: Callable[[list[T]], Sequence[R]], value: T) -> R
 
 def add_up(tensor: Tensor, what: str) -> Tensor:
     """The sum over all blocks of all workers. It may be `tensor` itself; do not change it."""
-    if (call := _current.get()) is None:
-        with off_the_tape(f"waits for {what}") if world_size() > 1 else nullcontext():
-            return all_sum(tensor, what)
-    return together(what, lambda parts: [call.blocks.sum(parts, what)] * len(parts), tensor)
+    blocks = call.blocks if (call := _current.get()) else Blocks(count=0, total_slots=0)
+    return together(what, lambda parts: [blocks.sum(parts, what)] * len(parts), tensor)
 
 
-def run_alone() -> None:
-    """No other block runs beside the rest of the caller's call."""
-    if (call := _current.get()) and not call.is_alone:
-        call.wait(_TURN)
+@contextmanager
+def alone() -> Iterator[None]:
+    """In this block, a call that would wait for the other blocks raises `NeedsAllBlocks`."""
+    token = _is_alone.set(True)
+    try:
+        yield
+    finally:
+        _is_alone.reset(token)
 
 
 @contextmanager

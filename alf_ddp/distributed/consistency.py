@@ -2,6 +2,7 @@
 
 import random
 import zlib
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -12,25 +13,59 @@ from alf_ddp.errors import TrainingError
 from alf_ddp.torch_internals import BatchNorm, Dropout
 
 
-def check_parameters_agree(module: nn.Module) -> None:
-    """Raises `TrainingError` on every worker unless all hold the same parameters, bit for bit."""
+def check_parameters_agree(module: nn.Module, buffers: bool = False) -> None:
+    """Raises `TrainingError` on every worker unless all hold the same parameters, bit for bit.
+
+    Args:
+        buffers: compare the buffers in the module's `state_dict` too.
+    """
     if world_size() == 1:
         return
-    mine = {name: _checksum(parameter) for name, parameter in module.named_parameters()}
-    first, *others = all_gather(mine, "the parameters' checksums")
+    parameters = dict(module.named_parameters())
+    saved = module.state_dict().keys() if buffers else ()
+    tensors = parameters | {name: x for name, x in module.named_buffers() if name in saved}
+    mine = {name: _checksum(tensor) for name, tensor in tensors.items()}
+    first, *others = all_gather((mine, cpu_kind()), "the parameters' checksums")
     for worker, other in enumerate(others, start=1):
-        differing = [name for name in first | other if first.get(name) != other.get(name)]
-        if differing:
-            more = f" and {len(differing) - 3} more" if len(differing) > 3 else ""
-            raise TrainingError(
-                f"Workers 0 and {worker} hold different values of {', '.join(differing[:3])}"
-                f"{more}. Change parameters in the same way on every worker, and compute each "
-                "loss from the results of a @data_distributed method."
+        differing = [x for x in first[0] | other[0] if first[0].get(x) != other[0].get(x)]
+        if not differing:
+            continue
+        more = f" and {len(differing) - 3} more" if len(differing) > 3 else ""
+        if first[1] != other[1]:
+            remedy = different_cpus([first[1], other[1]])
+        elif any(name in parameters for name in differing):
+            remedy = (
+                "Change parameters in the same way on every worker, and compute each loss from "
+                "the results of a @data_distributed method."
             )
+        else:
+            remedy = (
+                "Compute a buffer from all workers' data, with alf_ddp.distributed.global_moments "
+                "and update_once. If it is only one worker's scratch memory, register it with "
+                "persistent=False."
+            )
+        raise TrainingError(
+            f"Workers 0 and {worker} hold different values of {', '.join(differing[:3])}{more}. "
+            f"{remedy}"
+        )
+
+
+def cpu_kind() -> str:
+    """The vector instructions that torch's kernels use here, such as AVX2."""
+    return torch.backends.cpu.get_cpu_capability()
+
+
+def different_cpus(kinds: Sequence[str]) -> str:
+    """Two sentences on workers whose `cpu_kind`s are not all the same."""
+    return (
+        f"The workers have different kinds of CPU ({' and '.join(sorted(set(kinds)))}, as torch "
+        "calls them), which round differently. Use machines of one kind."
+    )
 
 
 def _checksum(tensor: torch.Tensor) -> int:
-    return zlib.crc32(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    tensor = tensor.detach().cpu().to_dense()
+    return zlib.crc32(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
 
 
 def batch_dependent_layers(module: nn.Module) -> list[str]:

@@ -101,7 +101,7 @@ def activate_ddp(
         )
     if reserved := sorted(_RESERVED_OPTIONS.intersection(ddp_options)):
         raise InputError(f"@data_distributed sets {', '.join(reserved)} itself; leave it out.")
-    take_first_workers_tensors(module)
+    _take_first_workers_tensors(module)
     leave_at_exit(_release_proxies)
     _proxy(module).activate(comm_hook, ddp_options)
     cast(Any, module)._ddp_activated_rank = rank
@@ -114,7 +114,7 @@ def average_gradients(module: nn.Module) -> None:
             _proxy(module).average()
 
 
-def take_first_workers_tensors(module: nn.Module) -> None:
+def _take_first_workers_tensors(module: nn.Module) -> None:
     """Gives `module` rank 0's parameters and buffers. Every worker calls this."""
     tensors = {
         name: tensor
@@ -137,6 +137,21 @@ def no_sync(module: nn.Module) -> Iterator[None]:
         yield
     finally:
         proxy.synchronize = before
+
+
+@contextmanager
+def bypassing_ddp(module: nn.Module) -> Iterator[None]:
+    """Decorated methods run untouched in this block. `average_gradients` exchanges the result."""
+    _running.modules += (module,)
+    try:
+        yield
+    finally:
+        _running.modules = _running.modules[:-1]
+
+
+def set_comm_hook(module: nn.Module, state: object, hook: Callable[..., Any]) -> None:
+    """Gives an activated module's DDP this communication hook, in place of any other."""
+    _proxy(module).set_comm_hook((state, hook))
 
 
 def _proxy(module: nn.Module) -> Proxy:

@@ -136,6 +136,10 @@ class Proxy:
         self._comm_hook, self._options, self._signature = comm_hook, options, []
         self._refresh()
 
+    def set_comm_hook(self, comm_hook: tuple[object, Callable[..., Any]]) -> None:
+        self._comm_hook, self._signature = comm_hook, []
+        self._refresh()
+
     def call(self, function: Callable[[], Any]) -> Any:
         if current_backward_pass() >= 0:
             # Checkpointing repeats the call, which was tied when it was first made.
@@ -219,7 +223,9 @@ class Proxy:
         if module is None:
             return self._parameters, self._signature
         parameters = _materialized(module.parameters())
-        details = [(id(p), p.requires_grad, p.dtype, p.device, p.shape) for p in parameters]
+        details = [
+            (id(p), p.requires_grad, p.dtype, p.device, p.shape, p.stride()) for p in parameters
+        ]
         return parameters, [id(dist.group.WORLD), *details]
 
     def _refresh(self) -> None:

@@ -1,14 +1,16 @@
-"""Means over the global batch, whatever share of it each worker holds."""
+"""Sums and means over the global batch, whatever share of it each worker or block holds."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from alf_ddp.distributed.blocks import add_up, block_index
+from alf_ddp.distributed.blocks import add_up, block_index, open_sums, together
 from alf_ddp.distributed.collectives import world_size
+from alf_ddp.recording.tape import current_tape, writing_state
 
 _is_padding = ContextVar("is_padding", default=False)
 
@@ -43,6 +45,8 @@ def global_mean_loss(loss: Tensor, mask: Tensor | None = None, count: int | None
 
 def global_mean(values: Tensor, mask: Tensor | None = None) -> float:
     """The mean of all workers' `values` where `mask` holds, for a decision that all must share."""
+    if tape := current_tape():
+        tape.refuse("calls global_mean, which gives Python a tensor's value")
     chosen, count = _select(values.detach().double(), mask)
     total, count = add_up(torch.stack([chosen.sum(), count.double()]), "a mean over the batch")
     return float(total / count.clamp(min=1))
@@ -63,6 +67,97 @@ def standardize(values: Tensor, mask: Tensor | None = None, epsilon: float = 1e-
     mean = total / count.clamp(min=1)
     deviation = (squares / count.clamp(min=1) - mean.square()).clamp(min=0).sqrt()
     return ((values - mean) / (deviation + epsilon)).to(values.dtype)
+
+
+class GlobalMoments(NamedTuple):
+    """What `global_moments` gives.
+
+    Attributes:
+        mean, variance: in the dtype of the values. The variance is that of the population.
+        count: a scalar, how many values went into each entry of those.
+    """
+
+    mean: Tensor
+    variance: Tensor
+    count: Tensor  # type: ignore[assignment]
+
+
+def global_moments(values: Tensor, dim: int | Sequence[int] = 0) -> GlobalMoments:
+    """The mean and variance of `values` along `dim`, over the whole batch of all workers.
+
+    Gradients pass through them as they would in one process with the whole batch. So
+    `(x - mean) / (variance + 1e-5).sqrt()` is batch normalization. Every worker calls this.
+
+    Args:
+        values: this worker's rows, such as `[B, features]`.
+        dim: the dimensions to reduce, among them that of the rows.
+    """
+    chosen, count = _select(values.double(), None)
+    total, squares = chosen.sum(dim), chosen.square().sum(dim)
+    count = (count.double() / total.numel()).expand_as(total)
+    count, total, squares = _global_sum(torch.stack([count, total, squares]))
+    count = count.detach().flatten()[0]
+    mean = total / count.clamp(min=1)
+    variance = (squares / count.clamp(min=1) - mean.square()).clamp(min=0)
+    dtype = values.dtype if values.is_floating_point() else torch.get_default_dtype()
+    return GlobalMoments(mean.to(dtype), variance.to(dtype), count.to(dtype))
+
+
+def update_once(update: Callable[[], object]) -> None:
+    """Calls `update()` without gradients, once on each worker, to change the algorithm's state.
+
+    A worker runs an algorithm's methods once for each of its blocks, so a plain change would be
+    made several times. All blocks make this call, and wait in it for each other. `update` must use
+    only values that are the same for all, such as those of `global_moments` and `global_mean`. A
+    step stays recorded if `update` only changes buffers in place.
+    """
+
+    def action(updates: list[Callable[[], object]]) -> list[None]:
+        with torch.no_grad(), writing_state():
+            updates[0]()
+        return [None] * len(updates)
+
+    together("an update of the algorithm's state", action, update)
+
+
+class _SumOverWorkers(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, part: Tensor) -> Tensor:
+        return add_up(part, "the statistics of the batch").clone()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Tensor:
+        return add_up(gradients[0], "the gradient of the batch's statistics")
+
+
+def _global_sum(part: Tensor) -> Tensor:
+    if (sums := open_sums()) is None:
+        return _SumOverWorkers.apply(part)
+    # A block cannot wait for the others inside autograd. So its graph is cut here, and
+    # `through_global_sums` joins it again.
+    total = add_up(part.detach(), "the statistics of the batch").detach()
+    if part.requires_grad:
+        sums.append((part, total.requires_grad_()))
+    return total
+
+
+def through_global_sums(
+    outputs: list[Tensor], gradients: list[Tensor], keeps_graph: bool
+) -> tuple[list[Tensor], list[Tensor]]:
+    """Adds to the roots of a block's backward pass its parts of the sums over all blocks.
+
+    Each gets the gradient that all blocks' losses have with respect to that sum.
+    """
+    sums = open_sums() or []
+    for part, total in reversed(sums):
+        (own,) = torch.autograd.grad(
+            outputs, total, gradients, retain_graph=True, materialize_grads=True
+        )
+        outputs = [*outputs, part]
+        gradients = [*gradients, add_up(own, "the gradient of the batch's statistics")]
+    if not keeps_graph:
+        sums.clear()
+    return outputs, gradients
 
 
 def _select(values: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -1,6 +1,5 @@
 """Running means that can be merged over workers."""
 
-import threading
 from collections.abc import Iterable
 
 import torch
@@ -10,8 +9,6 @@ from alf_ddp.distributed.blocks import participants
 
 Totals = dict[str, tuple[float, float]]  # a sum and a count for each name
 Entry = tuple[str, Tensor | float, Tensor | float]  # a name, with a sum and a count
-
-_lock = threading.Lock()  # blocks may run at the same time
 
 
 def entry(name: str, values: Tensor | float, mask: Tensor | None = None) -> Entry:
@@ -26,6 +23,16 @@ def entry(name: str, values: Tensor | float, mask: Tensor | None = None) -> Entr
     return name, torch.where(mask, values.detach(), 0).sum(dtype=torch.float64), mask.sum()
 
 
+def combined(entries: Iterable[Entry]) -> tuple[Entry, ...]:
+    """One entry for each name."""
+    found: dict[str, Entry] = {}
+    for name, total, count in entries:
+        if name in found:
+            total, count = found[name][1] + total, found[name][2] + count
+        found[name] = name, total, count
+    return tuple(found.values())
+
+
 class Summaries:
     """This worker's sums and counts. They stay on the device until they are taken."""
 
@@ -36,12 +43,11 @@ class Summaries:
         self.add_entries([entry(name, values, mask)])
 
     def add_entries(self, entries: Iterable[Entry]) -> None:
-        with _lock:
-            for name, total, count in entries:
-                if isinstance(total, Tensor) and total.is_cpu:
-                    total = total.item()  # numbers add far quicker
-                old_total, old_count = self._totals.get(name, (0.0, 0))
-                self._totals[name] = old_total + total, old_count + count
+        for name, total, count in entries:
+            if isinstance(total, Tensor) and total.is_cpu:
+                total = total.item()  # numbers add far quicker
+            old_total, old_count = self._totals.get(name, (0.0, 0))
+            self._totals[name] = old_total + total, old_count + count
 
     def totals(self) -> Totals:
         return {name: (float(total), float(count)) for name, (total, count) in self._totals.items()}

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from alf_ddp.adaptive.batch_size import BatchSizeTuner, rate_factor
 from alf_ddp.adaptive.noise_scale import NoiseScale
-from alf_ddp.distributed.ordered_sum import Gradient
 from alf_ddp.distributed.summaries import Summaries
-from alf_ddp.engine.plan import Plan
+from alf_ddp.engine.gradients import Gradient
+from alf_ddp.engine.settings import EngineSettings, Sizes
 
 
 class BatchGrowth:
@@ -28,15 +28,16 @@ class BatchGrowth:
 
     def __init__(
         self,
-        plan: Plan,
+        settings: EngineSettings,
+        sizes: Sizes,
         optimizers: Sequence[torch.optim.Optimizer],
         summaries: Summaries,
         folder: Path | None,
     ) -> None:
         self.unrolls, self.collected = 1, 0
-        self._base, self._most = plan.base_batch, plan.max_unrolls_per_update
-        self._tuner = BatchSizeTuner(NoiseScale(optimizers), folder, plan.replayed_sizes)
-        is_measured = plan.summarize_noise_scale or self._most > 1
+        self._base, self._most = sizes.base_batch, settings.max_unrolls_per_update
+        self._tuner = BatchSizeTuner(NoiseScale(optimizers), folder, sizes.replayed_choices)
+        is_measured = settings.summarize_noise_scale or self._most > 1
         self.noise_scale = self._tuner.noise if is_measured else None
         self._optimizers, self._summaries = optimizers, summaries
         self._rounds, self._seconds = 0, 0.0

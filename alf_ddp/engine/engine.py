@@ -1,7 +1,8 @@
-"""A worker's part of one iteration: collect, then sample and update, as often as the plan says."""
+"""A worker's part of one iteration: collect, observe, and then sample and update in turns."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -12,32 +13,34 @@ from alf_ddp.algorithms.base import (
     Algorithm,
     OffPolicyAlgorithm,
     OnPolicyAlgorithm,
-    context,
     defines,
     learns_through_unroll,
+    overrides,
     track_attributes,
 )
+from alf_ddp.algorithms.context import LATER_DRAWS, Draws, context
 from alf_ddp.algorithms.temporal_difference import learns_from_sequences
 from alf_ddp.data.hindsight import Hindsight
 from alf_ddp.data.priorities import Priorities
 from alf_ddp.data.records import Experience, joined
 from alf_ddp.data.replay import Replay, open_replay
 from alf_ddp.data.replay_sampler import ReplaySampler
-from alf_ddp.data.rollout import Rollout
-from alf_ddp.data.samplers import EpochSampler, Group
-from alf_ddp.distributed import no_sync
-from alf_ddp.distributed.blocks import Blocks, block_index, together
+from alf_ddp.data.rollout import is_empty
+from alf_ddp.data.samplers import EpochSampler, Minibatch, Rows
+from alf_ddp.distributed.blocks import Blocks, block_index, row_slices, together
 from alf_ddp.distributed.collectives import patiently, rank
-from alf_ddp.distributed.decorator import take_first_workers_tensors
+from alf_ddp.distributed.decorator import set_comm_hook
+from alf_ddp.distributed.exchange import fixed_order_hook
 from alf_ddp.distributed.nested_state import read_tensors
 from alf_ddp.distributed.stopwatch import INFERENCE, LEARNING, OTHER, stopwatch
 from alf_ddp.distributed.summaries import Summaries
 from alf_ddp.engine.batch_growth import BatchGrowth
-from alf_ddp.engine.collector import Collector
+from alf_ddp.engine.collector import Collector, Purpose
 from alf_ddp.engine.exact import ChangeWatch
-from alf_ddp.engine.execution import Execution
-from alf_ddp.engine.minibatch import with_preprocessing
-from alf_ddp.engine.plan import Plan
+from alf_ddp.engine.execution import Execution, is_large
+from alf_ddp.engine.layers import adapt_layers
+from alf_ddp.engine.losses import with_preprocessing
+from alf_ddp.engine.settings import EngineSettings, find_sizes
 from alf_ddp.engine.update import Update
 from alf_ddp.environments import TimeStep
 from alf_ddp.environments.demonstrations import Demonstrations
@@ -45,15 +48,18 @@ from alf_ddp.environments.environment import Environment
 from alf_ddp.optim.schedules import value_at
 from alf_ddp.optim.step import Optimizers
 
+_LONGEST_RECORDED = 64  # steps of a recurrent unroll; recording more would take minutes
+
 
 class Engine:
     """Owns all of a run's state but the algorithm's weights. Call `start` or `resume` first.
 
     Args:
         algorithm: on the environment's device.
-        threads: how many blocks may run side by side.
+        blocks: how many the run has; 0 for one for each worker.
+        threads: those of this worker.
         folder: where the batch sizes are written.
-        was_native, others_lack: as for `Execution`.
+        saved_execution, others_lack: as `saved` and `others_lack` of `Execution`.
 
     Attributes:
         attributes: knows which of the algorithm's plain attributes have changed.
@@ -64,34 +70,48 @@ class Engine:
         self,
         algorithm: Algorithm,
         environment: Environment,
-        plan: Plan,
+        settings: EngineSettings,
         seed: int,
+        blocks: int = 0,
         threads: int = 1,
         folder: Path | None = None,
-        was_native: Sequence[str] | None = None,
+        saved_execution: Mapping[str, Any] | None = None,
         others_lack: str | None = None,
     ) -> None:
-        self.algorithm, self.environment, self.plan = algorithm, environment, plan
-        self.summaries = summaries = Summaries()
-        self.execution = execution = Execution(algorithm, plan, summaries, was_native, others_lack)
-        self.optimizers = Optimizers(algorithm, algorithm.parameter_groups(), summaries)
-        if plan.partition_optimizer:
-            self.optimizers.partition(plan.reduce_scatter_gradients, exact=plan.exact_blocks > 0)
-        if execution.is_native:
-            self.optimizers.step_natively()
-        self.growth = BatchGrowth(plan, self.optimizers.torch_optimizers, summaries, folder)
+        self.algorithm, self.environment, self.settings = algorithm, environment, settings
+        self.sizes = find_sizes(settings, algorithm, environment.total_slots)
+        self.blocks = Blocks(blocks, environment.total_slots)
+        self.summaries = Summaries()
+        self.execution = Execution(algorithm, settings, blocks, saved_execution, others_lack)
+        adapt_layers(algorithm, is_recorded=self.execution.is_marked)
+        groups = algorithm.parameter_groups()
+        self.optimizers = Optimizers(algorithm, groups, self.execution.is_native)
+        if settings.partition_optimizer:
+            self.optimizers.partition(settings.reduce_scatter_gradients, exact=blocks > 0)
+        self.growth = BatchGrowth(
+            settings, self.sizes, self.optimizers.torch_optimizers, self.summaries, folder
+        )
+        self.watch = ChangeWatch(algorithm, self.blocks, bool(settings.exact_blocks), threads)
         self.restarted = np.zeros(0, np.int64)
-        gains = execution.is_large and execution.is_marked and environment.device.type == "cpu"
-        self._blocks = blocks = Blocks(plan.exact_blocks, threads if gains else 1)
-        self._watch = ChangeWatch(algorithm, blocks)
-        self._collector = Collector(algorithm, environment, seed, blocks, execution)
-        self._rollouts = self._collector.block_rollouts
-        self._sampling = seed, environment, [rollout.slots for rollout in self._rollouts]
-        self._epoch_sampler = EpochSampler(*self._sampling, plan.mini_batch_length)
+        self._seed = seed
+        self._collector = Collector(
+            algorithm, environment, seed, self.blocks, self.execution, self.summaries
+        )
+        self._epoch_sampler = EpochSampler(seed, environment, self.blocks, self.sizes.length)
         self._replay_sampler: ReplaySampler | None = None
-        parts = self.optimizers, self.growth, summaries
-        self._update = Update(algorithm, plan, blocks, execution, *parts)
-        self._waiting: list[list[Experience]] = []  # a round's unrolls so far, by block
+        self._update = Update(
+            algorithm=algorithm,
+            blocks=self.blocks,
+            execution=self.execution,
+            optimizers=self.optimizers,
+            growth=self.growth,
+            summaries=self.summaries,
+            burn_in=self.sizes.burn_in,
+        )
+        # Acting again costs a forward pass, which torch's kernels do not win back on large networks.
+        self._gains_by_acting_again = self.execution.is_native or not is_large(algorithm)
+        self._kept: dict[str, torch.Tensor] = {}  # the draws of the latest unroll
+        self._waiting: list[Rows] = []  # a round's unrolls so far
         self.attributes = track_attributes(algorithm)  # last, since the parts above set some
 
     def iterate(self, progress: float, remaining: int | None = None) -> None:
@@ -103,8 +123,8 @@ class Engine:
         stopwatch.switch(LEARNING)
         # An algorithm's own `train_iter` comes back to ours through `super()`.
         runner = algorithm if defines(algorithm, "train_iter") else self
-        with self.running(), self.growth.iteration(remaining), self._watch.iteration():
-            runner.train_iter(self.plan.unroll_length)
+        with self.running(), self.growth.iteration(remaining), self.watch.iteration():
+            runner.train_iter(self.settings.unroll_length)
             self._update.check()
         stopwatch.switch(OTHER)
 
@@ -115,98 +135,149 @@ class Engine:
 
     def running(self) -> AbstractContextManager[None]:
         """A block in which the algorithm can sample, summarize and unroll."""
-        return context(noise=self._collector.rollout.noise, report=self.summaries.add, runner=self)
+        noise, draws = self._collector.rollout.noise, Draws(position=2 * LATER_DRAWS)
+        return context(noise=noise, draws=draws, report=self.summaries.add, runner=self)
 
     def train_iter(self, unroll_length: int) -> None:
         stopwatch.switch(INFERENCE)
-        if isinstance(self.algorithm, OffPolicyAlgorithm):
+        algorithm, growth = self.algorithm, self.growth
+        if isinstance(algorithm, OffPolicyAlgorithm):
             self._add_demonstrations()
-            self._collector.fill_replay(unroll_length)
-            self._end_collecting()
-            self._learn(self._replayed(self.algorithm))
-        elif learns_through_unroll(self.algorithm):
-            with torch.enable_grad(), no_sync(self.algorithm):
-                groups = self._as_groups(self._collect(unroll_length))
-            self._update(groups, self.growth.collected, self.growth.unrolls)
+            unroll = self._collector.fill_replay(unroll_length, defines(algorithm, "observe"))
+            self._end_collecting(self._by_block(unroll.batch) if unroll else ())
+            self._learn(self._replayed(algorithm))
+        elif learns_through_unroll(algorithm):
+            self._update(self._whole_unroll(unroll_length), growth.collected, growth.unrolls)
         else:
             with torch.no_grad():
-                self._waiting.append(self._collect(unroll_length))
-            if self.growth.collected + 1 == self.growth.unrolls:
+                unroll = joined(self._collect(unroll_length), dim=1)
+            # An algorithm's own `unroll` may have returned other steps than those it has taken.
+            kept = {k: x for k, x in self._kept.items() if x.shape[:2] == unroll.done.shape}
+            self._waiting.append(Rows(unroll, kept))
+            if growth.collected + 1 == growth.unrolls:
                 self._learn(self._epochs())
 
     def unroll(self, unroll_length: int) -> Experience:
         """The caller's rows: its block's, or else the worker's. All blocks step together."""
-        if block_index() is None:
-            return joined(self._collector.unroll(unroll_length), dim=1)
-        return together("an unroll", lambda asked: self._collector.unroll(asked[0]), unroll_length)
 
-    def _learn(self, minibatches: Iterable[Sequence[Group]]) -> None:
-        for groups in minibatches:
-            if not self._update(groups):
+        def for_each_block(lengths: Sequence[int]) -> list[Experience]:
+            purpose = Purpose.GRAPH if learns_through_unroll(self.algorithm) else Purpose.EPOCHS
+            rows, graphs = self._collector.unroll(lengths[0], purpose)
+            self._kept = rows.kept
+            return graphs or list(self._by_block(rows.batch))
+
+        if block_index() is None:
+            return joined(for_each_block([unroll_length]), dim=1)
+        return together("an unroll", for_each_block, unroll_length)
+
+    def _learn(self, minibatches: Iterable[Minibatch]) -> None:
+        for minibatch in minibatches:
+            if not self._update(minibatch):
                 break
+
+    # Collecting and observing.
 
     def _collect(self, length: int) -> list[Experience]:
         """Each block's unroll, with its targets."""
-        algorithm = self.algorithm
-        assert isinstance(algorithm, OnPolicyAlgorithm)
-
-        def preprocess(experience: Experience) -> Experience:
-            reward = algorithm.normalizers.reward(experience.reward)
-            return with_preprocessing(algorithm, experience._replace(reward=reward))
-
-        unrolls = self._in_blocks(algorithm.unroll, [length] * len(self._rollouts))
-        self._end_collecting()
-        return self._in_blocks(preprocess, unrolls)
+        algorithm = cast(OnPolicyAlgorithm, self.algorithm)
+        unrolls = self._in_blocks(algorithm.unroll, [length] * len(self.blocks.sizes))
+        self._end_collecting(unrolls)
+        unrolls = list(map(self._with_learned_rewards, unrolls))
+        return self._in_blocks(partial(with_preprocessing, algorithm), unrolls)
 
     def _add_demonstrations(self) -> None:
         """To an empty replay. Not at the start, since the normalizers need all workers."""
-        collector, name = self._collector, self.plan.demonstrations
+        collector, name = self._collector, self.settings.demonstrations
         if name is not None and not cast(Replay, collector.replay).steps:
             with patiently("the demonstrations to be opened"):
                 demonstrations = Demonstrations(name, self.environment)
             collector.add_demonstrations(demonstrations, self._update_normalizers)
             self._set_warm_up()
 
-    def _end_collecting(self) -> None:
+    def _end_collecting(self, unrolls: Iterable[Experience]) -> None:
+        """Updates the normalizers, and shows each block's unroll to the algorithm's `observe`."""
         stopwatch.switch(LEARNING)
         self._update_normalizers()
+        if defines(self.algorithm, "observe"):
+            with torch.no_grad():
+                self._in_blocks(self.algorithm.observe, map(self._with_learned_rewards, unrolls))
 
     def _update_normalizers(self) -> None:
-        blocks = [rollout.rows for rollout in self._rollouts]
-        self.algorithm.normalizers.update(blocks, self._blocks.sum, report=self.summaries.add)
+        rows = row_slices(self.blocks.sizes)
+        self.algorithm.normalizers.update(rows, self.blocks.sum, report=self.summaries.add)
 
-    def _in_blocks(self, function: Callable[[Any], Any], arguments: Sequence[Any]) -> list[Any]:
-        def call(rollout: Rollout, argument: Any) -> Any:
-            with context(noise=rollout.noise):
+    def _with_learned_rewards(self, unroll: Experience) -> Experience:
+        return unroll._replace(reward=self.algorithm.normalizers.reward(unroll.reward))
+
+    def _by_block(self, unroll: Experience) -> Iterator[Experience]:
+        return (self.blocks.own(unroll, rows, dim=1) for rows in row_slices(self.blocks.sizes))
+
+    def _in_blocks(self, function: Callable[[Any], Any], arguments: Iterable[Any]) -> list[Any]:
+        def call(rows: slice, argument: Any) -> Any:
+            with context(draws=Draws(rows, size=rows.stop - rows.start, position=LATER_DRAWS)):
                 return function(argument)
 
-        return self._blocks.map(call, self._rollouts, arguments)
+        return self.blocks.map(call, row_slices(self.blocks.sizes), arguments)
 
     # Which rows an update takes.
 
-    def _as_groups(self, unrolls: list[Experience]) -> list[Group]:
-        entries = len(unrolls[0].done) * self.environment.total_slots
-        pairs = zip(unrolls, self._rollouts, strict=True)
-        return [Group(unroll, rollout.noise, entries) for unroll, rollout in pairs]
+    def _whole_unroll(self, length: int) -> Minibatch:
+        """For an algorithm without `train_step`, whose loss is taken from its `rollout_step`."""
+        rows: Rows | list[Rows]
+        if self._acts_again(length):
+            with torch.no_grad():
+                rows, _ = self._collector.unroll(length, Purpose.ACTING_AGAIN)
+            self._end_collecting(self._by_block(rows.batch))
+            rows = rows._replace(batch=self._with_learned_rewards(rows.batch))
+        else:
+            with torch.enable_grad(), self.blocks.local_gradients(self.algorithm):
+                rows = [Rows(unroll, kept={}) for unroll in self._collect(length)]
+            length = len(rows[0].batch.done)
+        return Minibatch(
+            rows=rows,
+            noise=self._collector.rollout.noise,
+            entries=length * self.environment.total_slots,
+            sizes=self.blocks.sizes,
+            padding=(False,) * len(self.blocks.sizes),
+            first_draw=3 * LATER_DRAWS,
+        )
 
-    def _epochs(self) -> Iterable[Sequence[Group]]:
+    def _acts_again(self, length: int) -> bool:
+        """Whether to act without a graph, and then record the loss with `rollout_step` in it."""
+        algorithm = self.algorithm
+        is_short = length <= _LONGEST_RECORDED or is_empty(self._collector.rollout.initial_state)
+        # These would be given the unroll's `info`, which is not made until the learning stage.
+        needs_info = overrides(algorithm, OnPolicyAlgorithm, "unroll") or defines(
+            algorithm, "observe"
+        )
+        if needs_info or not (is_short and self._gains_by_acting_again):
+            return False
+        return self._collector.can_act_again()
+
+    def _epochs(self) -> Iterable[Minibatch]:
         """Over the round's unrolls as one, in minibatches that are as many times as large."""
-        size = len(self._waiting) * self.plan.mini_batch_size
-        unrolls, self._waiting = [joined(each) for each in zip(*self._waiting, strict=True)], []
-        epochs, steps = self.plan.num_updates_per_train_iter, self.environment.steps
-        return self._epoch_sampler.epochs(unrolls, size, epochs, steps, self.algorithm.num_updates)
+        unrolls, self._waiting = self._waiting, []
+        return self._epoch_sampler.epochs(
+            unroll=joined(unrolls),
+            size=len(unrolls) * self.sizes.minibatch,
+            epochs=self.sizes.updates,
+            steps=self.environment.steps,
+            update=self.algorithm.num_updates,
+        )
 
-    def _replayed(self, algorithm: OffPolicyAlgorithm) -> Iterable[Sequence[Group]]:
-        plan, replay, first = self.plan, self._collector.replay, algorithm.num_updates
+    def _replayed(self, algorithm: OffPolicyAlgorithm) -> Iterable[Minibatch]:
+        settings, replay, first = self.settings, self._collector.replay, algorithm.num_updates
         assert replay is not None
         assert self._replay_sampler is not None
-        warm_up = plan.initial_collect_steps / self.environment.total_slots
-        if replay.steps < max(warm_up, plan.sequence_length):
+        warm_up = settings.initial_collect_steps / self.environment.total_slots
+        if replay.steps < max(warm_up, self.sizes.sequence_length):
             return []
-        updates = range(first, first + plan.num_updates_per_train_iter)
-        beta = value_at(plan.priority_replay_beta, algorithm.progress)
-        n_step = 1 if learns_from_sequences(algorithm) else algorithm.n_step
-        return self._replay_sampler.minibatches(updates, n_step, algorithm.gamma, beta)
+        return self._replay_sampler.minibatches(
+            updates=range(first, first + self.sizes.updates),
+            n_step=1 if learns_from_sequences(algorithm) else algorithm.n_step,
+            gamma=algorithm.gamma,
+            beta=value_at(settings.priority_replay_beta, algorithm.progress),
+        )
 
     # Starting, saving and ending.
 
@@ -241,41 +312,52 @@ class Engine:
 
     def distribute(self) -> None:
         """Joins the other workers, with rank 0's weights."""
-        if self.plan.exact_blocks:  # the blocks' gradients travel beside DDP
-            take_first_workers_tensors(self.algorithm)
-        else:
-            self.algorithm.activate_ddp(rank(), gradient_as_bucket_view=True)
-
-    def close(self) -> None:
-        self._blocks.close()
+        self.algorithm.activate_ddp(rank())
+        if self.blocks.count:
+            set_comm_hook(self.algorithm, self._update.order, fixed_order_hook)
 
     def _open_replay(self, slots: Sequence[dict[str, Any]]) -> None:
-        plan, environment, collector = self.plan, self.environment, self._collector
-        if not plan.replay_buffer_length:
+        settings, sizes, environment = self.settings, self.sizes, self.environment
+        if not sizes.replay:
             return
-        sizes = plan.replay_buffer_length, plan.sequence_length
-        observation = collector.rollout.time_step.observation
-        collector.replay = replay = open_replay(environment, observation, *sizes)
+        observation = self.time_step.observation
+        replay = open_replay(environment, observation, sizes.replay, sizes.sequence_length)
+        self._collector.replay = replay
         slots = [slot for slot in slots if "replay" in slot]
         if slots:
             replay.load_state_dict([slot["replay"] for slot in slots], self.restarted)
         self._set_warm_up()
         priorities = hindsight = None
-        if plan.priority_replay:
-            settings = plan.sequence_length, plan.priority_replay_alpha, plan.priority_replay_eps
-            priorities = Priorities(replay, environment.slots, environment.total_slots, *settings)
+        if settings.priority_replay:
+            priorities = Priorities(
+                replay=replay,
+                slots=environment.slots,
+                total_slots=environment.total_slots,
+                length=sizes.sequence_length,
+                alpha=settings.priority_replay_alpha,
+                eps=settings.priority_replay_eps,
+            )
             if slots and "priorities" in slots[0]:
                 priorities.load_state_dict([slot["priorities"] for slot in slots])
-        if plan.her_proportion:
-            hindsight = Hindsight(environment, replay, plan.her_proportion)
+        if settings.her_proportion:
+            hindsight = Hindsight(environment, replay, settings.her_proportion)
             if slots and "hindsight" in slots[0]:
                 hindsight.load_state_dict([slot["hindsight"] for slot in slots])
-        shape = plan.mini_batch_size, plan.sequence_length, plan.burn_in_length
-        parts = priorities, hindsight, self.summaries.add
-        self._replay_sampler = ReplaySampler(*self._sampling, replay, *shape, *parts)
+        self._replay_sampler = ReplaySampler(
+            seed=self._seed,
+            environment=environment,
+            blocks=self.blocks,
+            replay=replay,
+            size=sizes.minibatch,
+            length=sizes.sequence_length,
+            burn_in=sizes.burn_in,
+            priorities=priorities,
+            hindsight=hindsight,
+            report=self.summaries.add,
+        )
 
     def _set_warm_up(self) -> None:
         """Actions are random until replay has had `initial_collect_steps`."""
         collector, environment = self._collector, self.environment
-        missing = self.plan.initial_collect_steps / environment.total_slots
+        missing = self.settings.initial_collect_steps / environment.total_slots
         collector.random_steps = environment.steps - cast(Replay, collector.replay).steps + missing

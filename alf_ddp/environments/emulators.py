@@ -6,7 +6,7 @@ They play as ale-py's vector environment does, which keeps its emulators' state 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import ale_py
 import numpy as np
@@ -15,42 +15,48 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 
 from alf_ddp.environments.slots import Episode, Transition
-from alf_ddp.errors import check_flag, check_integer, check_number
 from alf_ddp.randomness import derive_seed
+from alf_ddp.validation import Count, Fraction, check_fields, integers
 
 Screens = NDArray[np.uint8]
+
+_Size = Annotated[int, integers(1, 1000)]
 
 _CACHED = 4  # screens that are shrunk at once
 
 
 @dataclass(frozen=True, kw_only=True)
 class AtariSettings:
-    """The names and the defaults are those of ale-py's vector environment."""
+    """The names and the defaults are those of ale-py's vector environment.
 
-    repeat_action_probability: float = 0.0
+    Attributes:
+        max_episode_steps: takes the place of `max_num_frames_per_episode`.
+    """
+
+    repeat_action_probability: Fraction = 0.0
     full_action_space: bool = False
-    max_num_frames_per_episode: int = 108_000
-    frameskip: int = 4
-    img_height: int = 84
-    img_width: int = 84
+    max_num_frames_per_episode: Count = 108_000
+    max_episode_steps: Count | None = None
+    frameskip: _Size = 4
+    img_height: _Size = 84
+    img_width: _Size = 84
     maxpool: bool = True
-    noop_max: int = 30
-    stack_num: int = 4
+    noop_max: Annotated[int, integers(0, 1000)] = 30
+    stack_num: _Size = 4
     use_fire_reset: bool = True
 
     def __post_init__(self) -> None:
-        check_number("repeat_action_probability", self.repeat_action_probability, 0, 1)
-        for name, value in vars(self).items():
-            if isinstance(default := getattr(AtariSettings, name), bool):
-                check_flag(name, value)
-            elif isinstance(default, int):
-                check_integer(name, value, 0 if name == "noop_max" else 1)
+        check_fields(self, AtariSettings, owner="")
+        if self.max_episode_steps is not None:
+            frames = self.max_episode_steps * self.frameskip
+            object.__setattr__(self, "max_num_frames_per_episode", frames)
 
 
-class _Emulator:
+class Emulator:
     """No-ops and sticky actions are drawn here: the emulator would not save its last action."""
 
-    def __init__(self, game: str, settings: AtariSettings, seed: int) -> None:
+    def __init__(self, game: str, settings: AtariSettings, seed: int, slot: int) -> None:
+        seed = derive_seed(seed, "atari", slot, bits=31)
         ALEInterface.setLoggerMode(LoggerMode.Error)
         self._ale = ale = ALEInterface()
         ale.setInt("random_seed", seed)
@@ -92,6 +98,10 @@ class _Emulator:
         self.score, self.length = self.score + reward, self.length + 1
         return reward, is_over, left <= settings.frameskip
 
+    def picture(self) -> Screens:
+        """`[height, width, 3]`: the screen in colour."""
+        return self._ale.getScreenRGB()
+
     def state_dict(self) -> dict[str, Any]:
         machine = self._ale.cloneState(include_rng=True).serialize()
         return {
@@ -121,8 +131,7 @@ class Emulators:
 
     def __init__(self, game: str, settings: AtariSettings, seed: int, slots: range) -> None:
         self._seed, self._slots = seed, slots
-        seeds = [derive_seed(seed, "atari", slot, bits=31) for slot in slots]
-        self._emulators = [_Emulator(game, settings, each) for each in seeds]
+        self._emulators = [Emulator(game, settings, seed, slot) for slot in slots]
         shape, size = self._emulators[0].shape, (settings.img_height, settings.img_width)
         self._screens = np.zeros((len(slots), *shape), np.uint8)
         self._frames = _Shrinker(shape, size)

@@ -55,7 +55,6 @@ class Environment:
         slots: range,
         device: torch.device | str = "cpu",
         dtype: torch.dtype = torch.float32,
-        exact: bool = False,
         evaluation: State | None = None,
     ) -> None:
         self.slots = slots
@@ -69,7 +68,7 @@ class Environment:
         self._episodes: list[tuple[int, Episode]] = []
         self.halves: Sequence[range] = ()
         self._halves_on_host: list[TimeStep] = []
-        self._open(seed, exact=exact, evaluation=evaluation)
+        self._open(seed, evaluation=evaluation)
 
     def _open(self, seed: int, **options: Any) -> None:
         open_part: Callable[[range], Slots] = partial(open_slots, self._recipe, seed, **options)

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from alf_ddp.environments.atari_slots import AtariSlots, is_atari
-from alf_ddp.environments.exact_atari import ExactAtariSlots
+from alf_ddp.environments.atari import AtariSlots, is_atari
 from alf_ddp.environments.gymnasium_slots import GymnasiumSlots
 from alf_ddp.environments.loaders import Env, as_gymnasium, find_spec, load_gymnasium
 from alf_ddp.environments.masks import WithMask
 from alf_ddp.environments.memory import State
 from alf_ddp.environments.slots import Slots
 from alf_ddp.environments.subprocess_slots import SubprocessSlots
-from alf_ddp.errors import InputError, check_constructor, check_flag, check_integer, check_positive
+from alf_ddp.errors import InputError
+from alf_ddp.validation import check_constructor, check_flag, check_integer, check_positive
 
 
 @dataclass(frozen=True)
@@ -118,13 +118,11 @@ def open_slots(
     recipe: EnvironmentRecipe,
     seed: int,
     slots: range,
-    exact: bool = False,
     evaluation: State | None = None,
 ) -> Slots:
     """Opens the back end that fits the recipe.
 
     Args:
-        exact: Atari runs on emulators that can be saved.
         evaluation: None in training; else `Environment.wrapper_state` of the training.
     """
     if is_native_atari(recipe):
@@ -135,8 +133,8 @@ def open_slots(
                     "Leave it out, or set create_environment.env_load_fn = @load_gymnasium "
                     "and preprocess the frames with wrappers."
                 )
-        kind = ExactAtariSlots if exact else AtariSlots
-        return kind(find_spec(recipe.env_name or ""), recipe.env_kwargs, seed, slots)
+        spec = find_spec(recipe.env_name or "")
+        return AtariSlots(spec, recipe.env_kwargs, seed, slots, in_background=recipe.overlap)
 
     open_here = partial(open_gymnasium_slots, recipe, seed, evaluation)
     if recipe.slots_per_process:

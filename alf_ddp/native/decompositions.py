@@ -5,9 +5,29 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tag, Tensor
 
 from alf_ddp.native.library import Unavailable
+from alf_ddp.torch_internals import decomposition_of
+
+# torch's decompositions are written for its compiler, and some differ from their kernels in rare
+# cases. We take those of elementwise kernels, and of these, which our tests compare with torch.
+_TAKEN_FROM_TORCH = {
+    *("_softmax", "_softmax_backward_data", "_log_softmax_backward_data", "logsumexp"),
+    *("native_layer_norm", "native_layer_norm_backward", "std", "linalg_vector_norm"),
+    *("huber_loss", "huber_loss_backward", "smooth_l1_loss", "smooth_l1_loss_backward"),
+    *("mse_loss", "mse_loss_backward", "binary_cross_entropy_with_logits"),
+    *("elu_backward", "silu_backward", "gelu_backward", "softplus_backward"),
+    *("leaky_relu_backward", "hardtanh_backward", "embedding_dense_backward"),
+    *("index_add", "repeat", "split_with_sizes_copy"),
+}
+
+
+def find_decomposition(kernel: Any) -> Callable[..., Any]:
+    """A function that computes `kernel` with simpler ones, or returns `NotImplemented`."""
+    name = kernel.overloadpacket.__name__.removesuffix("_")
+    is_taken = Tag.pointwise in kernel.tags or name in _TAKEN_FROM_TORCH
+    return _DECOMPOSITIONS.get(name) or (is_taken and decomposition_of(kernel)) or kernel.decompose
 
 
 def _of_truths(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -98,7 +118,7 @@ def _log_softmax(values: Tensor, dim: int, _: bool) -> Tensor:
 
 
 # A result only needs the kernel's entries in their order, and not its shape.
-DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
+_DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "logical_and": lambda x, y: x.bool() * y.bool(),
     "logical_or": lambda x, y: x.bool() + y.bool(),
     "bitwise_and": _of_truths(torch.mul),

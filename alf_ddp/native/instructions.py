@@ -169,7 +169,26 @@ def _pair(values: Sequence[int]) -> tuple[int, int]:
     return values[0], values[-1]
 
 
+def write_norm(writer: Writer, out: Tensor, tensors: Sequence[Tensor], is_native: bool) -> None:
+    if not is_native:
+        raise Unavailable("of these types")
+    writer.copy(out, 0)
+    for tensor in tensors:
+        writer.add_squares(out, tensor)
+    writer.map("sqrt", out.dtype, out, out)
+
+
+def write_adam(writer: Writer, _: None, *arguments: Any) -> None:
+    *columns, skips, settings, is_native = arguments
+    if not is_native:
+        raise Unavailable("of these types")
+    for tensors in zip(*columns, strict=True):
+        writer.adam(*tensors, skips, settings)
+
+
 _RULES: dict[str, Callable[..., None]] = {
+    "alf_ddp.norm": write_norm,
+    "alf_ddp.adam": write_adam,
     "clone": lambda writer, out, values, **_: writer.copy(out, values),
     "_to_copy": lambda writer, out, values, **_: writer.copy(out, values),
     "lift_fresh_copy": lambda writer, out, values: writer.copy(out, values),

@@ -12,8 +12,8 @@
 #undef I
 typedef int64_t I;
 
-enum { COPY, MAP, REDUCE, INDEX, PRODUCT };
-enum { FLOAT32, FLOAT64, INT64, INT32, UINT8, BOOL };
+enum { COPY, MAP, REDUCE, INDEX, PRODUCT, SQUARES, ADAM };
+enum { FLOAT32, FLOAT64, INT64, INT32, INT8, UINT8, BOOL };
 enum { SUM, ARGMAX, ARGMIN, MAX, MIN };
 enum { GATHER, SCATTER, SCATTER_ADD };
 enum { WORDS = 20 };  // of an instruction
@@ -60,18 +60,24 @@ typedef struct {
   I by_dots;  // both factors are contiguous along `k`, a multiple of 16
 } Product;
 
-// A tensor that Adam trains. `steps` is torch's count, in float32.
+// Adds the squares of `values` to `total`.
 typedef struct {
-  void *values, *gradient, *mean, *square;
-  float *steps;
-  I size;
-} Parameter;
+  I kind, type, size;
+  void *values;
+  double *total;
+} Squares;
 
 typedef struct {
-  I type;
-  Parameter *parameter;
-  double scale, rate, beta1, beta2, eps, decay;
-} Step;
+  double rate, beta1, beta2, eps, decay;
+} AdamSettings;
+
+// Adam's step for one tensor, unless `skips` is set. `steps` is torch's count, in float32.
+typedef struct {
+  I kind, type, size;
+  void *values, *gradient, *mean, *square;
+  float *steps, *skips;
+  AdamSettings *settings;
+} Adam;
 
 #define LESSER(a, b) ((a) < (b) ? (a) : (b))
 #define PIECES(size, piece) (((size) + (piece)-1) / (piece))
@@ -247,6 +253,7 @@ const char *functions = FOR_ANY_TYPE(NAME) FOR_FLOATS(NAME);
   CAST(to, To, FLOAT64, double) \
   CAST(to, To, INT64, int64_t)  \
   CAST(to, To, INT32, int32_t)  \
+  CAST(to, To, INT8, int8_t)    \
   CAST(to, To, UINT8, uint8_t)
 
 static void copy(const void *arguments, I part, I parts) {
@@ -261,6 +268,7 @@ static void copy(const void *arguments, I part, I parts) {
     CASTS(FLOAT64, double)
     CASTS(INT64, int64_t)
     CASTS(INT32, int32_t)
+    CASTS(INT8, int8_t)
     CASTS(UINT8, uint8_t)
     CASTS(BOOL, _Bool)
   }
@@ -284,6 +292,13 @@ static I lead_instructions(Team *team, const void *first, I count) {
       in_parts(team, OF_ANY(reduce, type), p, p->inner >= 32 && p->length * p->inner >= 32768);
     } else if (words[0] == INDEX) {
       if (OF_ANY(index, type)((const Index *)words)) return 1;
+    } else if (words[0] == SQUARES) {
+      OF_FLOATS(squares, type)((const Squares *)words);
+    } else if (words[0] == ADAM) {
+      const Adam *p = (const Adam *)words;
+      if (*p->skips) continue;
+      *p->steps += 1;
+      in_parts(team, OF_FLOATS(adam, type), p, p->size >= 8192);
     } else {
       const Product *p = (const Product *)words;
       Work *work = p->by_dots ? OF_FLOATS(dots, type) : OF_FLOATS(tiles, type);
@@ -296,29 +311,10 @@ static I lead_instructions(Team *team, const void *first, I count) {
 // Returns 0, or 1 at an index that is out of range.
 I run(const I *words, I count, I threads) {
   I total = 0;
-  for (I i = 0; i < count && threads > 1; i++)
-    if (words[i * WORDS] == PRODUCT) total += cost((const Product *)(words + i * WORDS));
-  return with_team(total < LEAST_FOR_THREADS ? 1 : threads, lead_instructions, words, count);
-}
-
-double gradient_norm(I type, Parameter *parameters, I count) {
-  double total = 0;
-  for (I i = 0; i < count; i++) total += OF_FLOATS(squares, type)(parameters + i);
-  return sqrt(total);
-}
-
-static I lead_adam(Team *team, const void *first, I count) {
-  for (Step step = *(const Step *)first; count--; step.parameter++) {
-    *step.parameter->steps += 1;
-    in_parts(team, OF_FLOATS(adam, step.type), &step, step.parameter->size >= 8192);
+  for (const I *each = words; threads > 1 && each < words + count * WORDS; each += WORDS) {
+    if (each[0] == PRODUCT) total += cost((const Product *)each);
+    if (each[0] == ADAM) total += 32 * ((const Adam *)each)->size;
+    if (each[0] == MAP) total += 8 * ((const Map *)each)->size;
   }
-  return 0;
-}
-
-void adam(I type, Parameter *parameters, I count, I threads, double scale, double rate,
-          double beta1, double beta2, double eps, double decay) {
-  I total = 0;
-  for (I i = 0; i < count; i++) total += 32 * parameters[i].size;  // in a product's units
-  Step step = {type, parameters, scale, rate, beta1, beta2, eps, decay};
-  with_team(total < LEAST_FOR_THREADS ? 1 : threads, lead_adam, &step, count);
+  return with_team(total < LEAST_FOR_THREADS ? 1 : threads, lead_instructions, words, count);
 }

@@ -1,6 +1,5 @@
 """Takes over the large matrix products and convolutions of code that runs as Python."""
 
-import threading
 from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from alf_ddp.native.library import Unavailable
+from alf_ddp.native.program import Program
 from alf_ddp.native.translation import translate
 from alf_ddp.torch_internals import TorchDispatchMode, storage_id
 
@@ -17,7 +16,7 @@ _TAKEN = {_aten.mm, _aten.addmm, _aten.convolution, _aten.convolution_backward}
 _LEAST_ENTRIES = 2**14  # of the largest factor; below it, the call costs more than it saves
 _MOST_PROGRAMS = 256
 
-_local = threading.local()  # a program has memory of its own, and blocks run side by side
+_programs: dict[Hashable, Callable[..., Any] | None] = {}
 
 
 class LargeProducts(TorchDispatchMode):
@@ -34,14 +33,13 @@ class LargeProducts(TorchDispatchMode):
             or len(set(map(storage_id, tensors))) < len(tensors)
         ):
             return kernel(*args, **kwargs)
-        programs = vars(_local).setdefault("programs", {})
-        if (key := (kernel.overloadpacket, *map(_layout, args))) not in programs:
-            if len(programs) == _MOST_PROGRAMS:
-                programs.clear()
-            programs[key] = _prepared(kernel.overloadpacket.default, args, tensors)
-        if programs[key] is None:
+        if (key := (kernel.overloadpacket, *map(_layout, args))) not in _programs:
+            if len(_programs) == _MOST_PROGRAMS:
+                _programs.clear()
+            _programs[key] = _prepared(kernel.overloadpacket.default, args, tensors)
+        if _programs[key] is None:
             return kernel(*args, **kwargs)
-        result = programs[key](*tensors)
+        result = _programs[key](*tensors)
         return kwargs["out"].resize_(result.shape).copy_(result) if kwargs else result
 
 
@@ -55,10 +53,10 @@ def _prepared(kernel: Any, args: Any, tensors: list[Tensor]) -> Callable[..., An
     first = kernel(*args)
     results = list(first) if isinstance(first, tuple) else [first]
     outs = [each for each in results if each is not None]
-    try:
-        program = translate([(kernel, args, {}, results)], arguments=[*tensors, *outs])
-    except Unavailable:
+    writer, left_to_torch = translate([(kernel, args, {}, results)])
+    if left_to_torch:
         return None
+    program = Program(writer.instructions, temporary=writer.scratch, arguments=[*tensors, *outs])
     makers = [
         x if x is None else partial(torch.empty_strided, x.shape, x.stride(), dtype=x.dtype)
         for x in results

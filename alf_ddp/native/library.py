@@ -20,13 +20,6 @@ _FLAGS = (
 )
 _PATIENCE = 300  # seconds
 
-_INTEGER, _POINTER, _NUMBER = ctypes.c_int64, ctypes.c_void_p, ctypes.c_double
-_SIGNATURES = {
-    "run": (_INTEGER, [_POINTER, _INTEGER, _INTEGER]),
-    "gradient_norm": (_NUMBER, [_INTEGER, _POINTER, _INTEGER]),
-    "adam": (None, [_INTEGER, _POINTER, _INTEGER, _INTEGER, *[_NUMBER] * 6]),
-}
-
 
 class Unavailable(Exception):
     """Says why something cannot run natively."""
@@ -35,6 +28,15 @@ class Unavailable(Exception):
 def library() -> ctypes.CDLL:
     """Raises `Unavailable` without a compiler."""
     return _load(os.environ.get("CC") or "cc", os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+
+
+def compiler_lack() -> str | None:
+    """Why this process has no native library; None if it has."""
+    try:
+        library()
+    except Unavailable as error:
+        return str(error)
+    return None
 
 
 @cache
@@ -52,9 +54,8 @@ def _load(compiler: str, cache_home: str) -> ctypes.CDLL:
     key = hashlib.sha256(repr((command, macros, sources, platform.libc_ver())).encode()).hexdigest()
     stem = f"kernels-{key[:24]}"
     loaded = _load_whole(folder, stem) or _build(command, folder, stem)
-    for name, (result, arguments) in _SIGNATURES.items():
-        function = getattr(loaded, name)
-        function.restype, function.argtypes = result, arguments
+    loaded.run.restype = ctypes.c_int64
+    loaded.run.argtypes = ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64
     return loaded
 
 

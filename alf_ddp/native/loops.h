@@ -98,26 +98,24 @@ static int TYPED(index)(const Index *p) {
 
 #ifdef IS_FLOAT
 
-static double TYPED(squares)(const Parameter *p) {
-  T *gradient = p->gradient;
+static void TYPED(squares)(const Squares *p) {
+  T *values = p->values;
   double total = 0;
-  ADD_UP(total, p->size, (double)gradient[i] * gradient[i])
-  return total;
+  ADD_UP(total, p->size, (double)values[i] * values[i])
+  *p->total += total;
 }
 
 static void TYPED(adam)(const void *arguments, I part, I parts) {
-  const Step *s = arguments;
-  const Parameter *p = s->parameter;
+  const Adam *p = arguments;
+  const AdamSettings *s = p->settings;
   T *values = p->values, *gradient = p->gradient, *mean = p->mean, *square = p->square;
-  T scale = s->scale, eps = s->eps, decay = s->decay, beta2 = s->beta2;
+  T eps = s->eps, decay = s->decay, beta2 = s->beta2;
   T rest1 = 1 - s->beta1, rest2 = 1 - s->beta2;
   T rate = s->rate / (1 - pow(s->beta1, (double)*p->steps));
   T correction = 1 / sqrt(1 - pow(s->beta2, (double)*p->steps));
   // An unused weight's averages would stay subnormal, which many CPUs take long over.
   T tiny = sizeof(T) == 4 ? 1e-36 : 1e-300;
   I start = edge(p->size, 16, part, parts), stop = edge(p->size, 16, part + 1, parts);
-  if (scale != 1)
-    for (I i = start; i < stop; i++) gradient[i] *= scale;
 #pragma omp simd
   for (I i = start; i < stop; i++) {
     T g = gradient[i] + decay * values[i];

@@ -4,8 +4,9 @@ import ctypes
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -16,8 +17,8 @@ from alf_ddp.native.library import Unavailable, library
 from alf_ddp.torch_internals import storage_id
 
 # These follow the enums and the structs of kernels.c.
-_COPY, _MAP, _REDUCE, _INDEX, _PRODUCT = range(5)
-TYPES = torch.float32, torch.float64, torch.int64, torch.int32, torch.uint8, torch.bool
+_COPY, _MAP, _REDUCE, _INDEX, _PRODUCT, _SQUARES, _ADAM = range(7)
+TYPES = torch.float32, torch.float64, torch.int64, torch.int32, torch.int8, torch.uint8, torch.bool
 REDUCTIONS = "sum", "argmax", "argmin", "amax", "amin"
 _INDEXING = "gather", "scatter", "scatter_add"
 _WORDS = 20
@@ -25,7 +26,22 @@ _C, _GATE, _OVERLAP = 11, 15, 17  # words of a product
 
 _NARROW = 12  # rows or columns of a product, up to which most of a tile would be wasted
 
-Instruction = list[int | Tensor]  # a tensor stands for its address
+_PYTHON = -1  # an instruction that the C code never sees: a function, and the tensors that it uses
+
+Instruction = list[Any]  # of numbers and tensors; a tensor stands for its address
+
+_threads = 0  # 0 follows torch's
+
+
+@contextmanager
+def using_threads(count: int) -> Iterator[None]:
+    """Native code has this many threads in the block, however many torch has."""
+    global _threads
+    before, _threads = _threads, count
+    try:
+        yield
+    finally:
+        _threads = before
 
 
 def map_functions(dtype: torch.dtype = torch.float32) -> list[str]:
@@ -51,7 +67,7 @@ class Writer:
 
     def copy(self, out: Tensor, source: Tensor | float) -> None:
         if not isinstance(source, Tensor):
-            source = torch.tensor(source, dtype=out.dtype)
+            source = _as_tensor(source, out.dtype)
         source = source.expand(out.shape)
         axes = _joined_axes(out, source)
         if axes[-1][0] < 8:  # the innermost loop should be a long one
@@ -66,15 +82,17 @@ class Writer:
             self.instructions.append([_COPY, *types, *starts, *inner])
 
     def map(self, function: str, dtype: torch.dtype, out: Tensor, *inputs: Tensor | float) -> None:
-        """Computes in `dtype`, or in a wider one."""
-        dtype = _computing_type(dtype)
+        """Gives the results of computing in `dtype`, also where the C code takes a wider type."""
+        narrow, dtype = dtype, _computing_type(dtype)
         if function not in (functions := map_functions(dtype)):
             raise Unavailable(f"{function} of {dtype}")
         order = sorted(range(out.dim()), key=out.stride, reverse=True)
         operands, scalars = [], 0
         for index, each in enumerate(inputs):
             if not isinstance(each, Tensor):
-                each = torch.tensor(each, dtype=dtype)
+                each = _as_tensor(each, narrow)
+            elif narrow != dtype and each.dtype != narrow:
+                each = self._dense(each, narrow)
             each = each.expand(out.shape).permute(order)
             if all(
                 size == 1 or not step for size, step in zip(each.shape, each.stride(), strict=True)
@@ -162,6 +180,19 @@ class Writer:
         )
         self.instructions.append([_PRODUCT, _type(c.dtype), m, n, k, *matrices, *options])
 
+    def add_squares(self, total: Tensor, values: Tensor) -> None:
+        """`total += values.square().sum()`, for a `total` in float64."""
+        dense = self._dense(values, values.dtype)
+        self.instructions.append([_SQUARES, _type(values.dtype), values.numel(), dense, total])
+
+    def adam(self, values: Tensor, *others: Tensor) -> None:
+        """`others` are the rest of the struct `Adam`. All tensors must be contiguous."""
+        self.instructions.append([_ADAM, _type(values.dtype), values.numel(), values, *others])
+
+    def call_python(self, function: Callable[[], object], tensors: Sequence[Tensor]) -> None:
+        """Interrupts the native code for `function`, which reads or writes `tensors`."""
+        self.instructions.append([_PYTHON, function, *tensors])
+
     def _dense(self, tensor: Tensor, dtype: torch.dtype, is_read: bool = True) -> Tensor:
         if tensor.dtype == dtype and tensor.is_contiguous():
             return tensor
@@ -184,6 +215,10 @@ class Program:
         arguments: tensors whose places others of the same strides take in each `run`.
         pool: the pieces of memory of programs that never run at the same time as this one. It takes
             one of those, or adds its own.
+
+    Attributes:
+        is_whole: it is one call of native code, with no Python in between.
+        tensors: those whose memory it uses, apart from the pool's.
     """
 
     def __init__(
@@ -193,18 +228,20 @@ class Program:
         arguments: Sequence[Tensor] = (),
         pool: list[Tensor] | None = None,
     ) -> None:
-        self._run = library().run
-        instructions = _with_gates_joined(instructions, temporary)
-        self._words = words = np.zeros((len(instructions), _WORDS), np.int64)
-        self._code = words.ctypes.data, len(words)
+        in_python = [each for each in instructions if each[0] == _PYTHON]
+        temporary = set(temporary).difference(*map(_storages, in_python))
+        if temporary:
+            instructions = _with_gates_joined(instructions, temporary)
         starts, size = _shared_places(instructions, temporary)
         pool = [] if pool is None else pool
         if not pool or len(pool[-1]) < size:
             pool.append(torch.empty(size, dtype=torch.uint8))
-        self._kept = [memory := pool[-1]]
+        self._memory = pool[-1]
+        self.words = words = np.zeros((len(instructions), _WORDS), np.int64)
+        self.is_whole, self.tensors = not in_python, list[Tensor]()
         owners, moving = {storage_id(x): i for i, x in enumerate(arguments)}, []
         for row, instruction in enumerate(instructions):
-            for column, word in enumerate(instruction):
+            for column, word in enumerate(instruction if instruction[0] != _PYTHON else ()):
                 if not isinstance(word, Tensor):
                     words[row, column] = word
                     continue
@@ -213,29 +250,51 @@ class Program:
                     offset = word.data_ptr() - arguments[owners[key]].data_ptr()
                     moving.append((row * _WORDS + column, owners[key], offset))
                 elif key in starts:
-                    words[row, column] = memory.data_ptr() + starts[key] + _offset_of(word)
+                    words[row, column] = self._memory.data_ptr() + starts[key] + _offset_of(word)
                 else:
                     words[row, column] = word.data_ptr()
-                    self._kept.append(word)
+                    self.tensors.append(word.detach())
         self._moving = np.array(moving, np.int64).reshape(-1, 3).T
+        self._steps: list[Callable[[], object]] = []
+        first = 0
+        for row, instruction in enumerate(instructions):
+            if instruction[0] == _PYTHON:
+                self._steps += [_native_call(words[first:row]), instruction[1]]
+                first = row + 1
+        self._steps.append(_native_call(words[first:]))
 
     def run(self, *arguments: Tensor) -> None:
         if arguments:
             places, owners, offsets = self._moving
             addresses = np.array([tensor.data_ptr() for tensor in arguments])
-            self._words.flat[places] = addresses[owners] + offsets
-        if self._run(*self._code, torch.get_num_threads()):
+            self.words.flat[places] = addresses[owners] + offsets
+        for step in self._steps:
+            step()
+
+
+def joined_programs(programs: Sequence[Program]) -> Callable[[], None]:
+    """Runs whole `programs` one after another, in one native call. The caller keeps them alive."""
+    return _native_call(np.concatenate([program.words for program in programs]))
+
+
+def _native_call(words: Any) -> Callable[[], None]:
+    run = partial(library().run, words.ctypes.data, len(words))
+
+    def call() -> None:
+        if len(words) and run(_threads or torch.get_num_threads()):
             raise IndexError("An index of gather, scatter or an embedding is out of range.")
+
+    return call
 
 
 def _with_gates_joined(
     instructions: Sequence[Instruction], temporary: Collection[int]
 ) -> list[Instruction]:
     """A product applies the ReLU that follows it, or that ReLU's gradient, as it writes."""
-    uses = Counter(key for each in instructions if temporary for key in _storages(each))
+    uses = Counter(key for each in instructions for key in _storages(each))
     gating, joined = map_functions().index("threshold_backward"), list[Any]()
     for each in instructions:
-        last, words = list[Any](joined[-1] if joined else [_COPY]), list[Any](each)
+        last, words = list(joined[-1] if joined else [_COPY]), each
         if last[0] == _PRODUCT and not last[_OVERLAP] and words[:3] == [_MAP, last[1], gating]:
             size, scalars, out, values, gate, threshold = words[3:]
             key = storage_id(c := last[_C])
@@ -286,6 +345,11 @@ def _type(dtype: torch.dtype) -> int:
     if dtype not in TYPES:
         raise Unavailable(str(dtype))
     return TYPES.index(dtype)
+
+
+def _as_tensor(number: float, dtype: torch.dtype) -> Tensor:
+    """A number outside the range of `dtype` wraps around, as it does in torch's kernels."""
+    return torch.from_numpy(np.array(number)).to(dtype)
 
 
 def _computing_type(dtype: torch.dtype) -> torch.dtype:

@@ -1,31 +1,26 @@
 """Turns calls of torch's kernels into a program, and checks each against torch on the way."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from alf_ddp.native.decompositions import DECOMPOSITIONS
+from alf_ddp.native.decompositions import find_decomposition
 from alf_ddp.native.instructions import rule_for
 from alf_ddp.native.library import Unavailable
 from alf_ddp.native.program import Program, Writer
-from alf_ddp.nesting import tensors_in
-from alf_ddp.torch_internals import (
-    TorchDispatchMode,
-    decomposition_of,
-    schema,
-    storage_id,
-    without_dispatch_modes,
-)
+from alf_ddp.nesting import map_tensors, tensors_in
+from alf_ddp.torch_internals import TorchDispatchMode, schema, storage_id, without_dispatch_modes
 
 # A kernel, its arguments by position and by name, and the tensors that it gave.
 Call = tuple[Any, Sequence[Any], dict[str, Any], Sequence[Tensor | None]]
 
 _DEPTH = 8  # of decompositions within decompositions
-# Of a call's largest value: more than another order of adding explains.
+# More than another order of adding explains, as a fraction of a result's largest value.
 _ROUNDING = {torch.float32: 1e-3, torch.float64: 1e-9}
+_CANCELLATION = 1e-2  # of that, for the terms of a sum that may come to nearly nothing
 # These read no more than the shape of a tensor that they are given.
 FACTORIES = {
     *(f"{name}_like" for name in ("ones", "zeros", "full", "empty")),
@@ -33,25 +28,47 @@ FACTORIES = {
 }
 
 
-def translate(
-    calls: Iterable[Call],
-    temporary: Collection[int] = (),
-    arguments: Sequence[Tensor] = (),
-    pool: list[Tensor] | None = None,
-) -> Program:
-    """A program that writes what `calls` would. See `Program` for the rest.
+def translate(calls: Iterable[Call]) -> tuple[Writer, list[str]]:
+    """The instructions that write what `calls` would, and the kernels that they leave to torch.
 
-    Raises:
-        Unavailable: naming a kernel that it lacks, or whose result is not torch's.
+    A kernel is left to torch if the C code lacks it, or gives another result on these values.
+    The calls are run on the way, so their tensors change.
     """
-    writer = Writer()
+    writer, left_to_torch = Writer(), []
     with without_dispatch_modes(), torch.no_grad():
         for call in calls:
+            kernel, args, kwargs, results = call
+            first = len(writer.instructions)
             try:
                 _add_checked(writer, call)
-            except Unavailable as lack:
-                raise Unavailable(f"has no native kernel for {call[0]} ({lack})") from None
-        return Program(writer.instructions, {*temporary, *writer.scratch}, arguments, pool)
+            except Unavailable:
+                del writer.instructions[first:]
+                writer.call_python(by_torch(call), tensors_in((args, kwargs, results)))
+                if kernel.namespace == "aten":
+                    left_to_torch.append(str(kernel.overloadpacket))
+    return writer, list(dict.fromkeys(left_to_torch))
+
+
+def native_program(
+    calls: Iterable[Call], temporary: Collection[int], pool: list[Tensor]
+) -> tuple[Program, list[str]]:
+    """As `translate`, with fused kernels, and with shared memory for the `temporary` storages."""
+    writer, left_to_torch = translate(calls)
+    program = Program(writer.instructions, temporary={*temporary, *writer.scratch}, pool=pool)
+    return program, left_to_torch
+
+
+def by_torch(call: Call) -> Callable[[], None]:
+    """A function that calls the kernel again, and writes the tensors that it gave before."""
+    kernel, args, kwargs, results = call[0], *map_tensors(Tensor.detach, call[1:])
+    is_in_place = any(_written_arguments(kernel))
+
+    def compute() -> None:
+        for result, value in zip(results, _as_list(kernel(*args, **kwargs)), strict=True):
+            if result is not None and not (is_in_place and result.is_set_to(value)):
+                result.copy_(value)
+
+    return compute
 
 
 def _add_checked(writer: Writer, call: Call) -> None:
@@ -59,10 +76,10 @@ def _add_checked(writer: Writer, call: Call) -> None:
     first = len(writer.instructions)
     try:
         _add(writer, call, _DEPTH)
-    except Unavailable:
-        raise
     except Exception as error:  # torch has run this call, so the fault is the translation's
-        raise Unavailable("with these arguments") from error
+        raise Unavailable from error
+    if len(writer.instructions) == first or kernel.namespace != "aten":
+        return  # a view; or a kernel of our own, which runs the same instructions from Python
     changed = [args[0]] if _is_in_place(kernel) else []
     before = [tensor.clone() for tensor in changed]
     expected = _as_list(kernel(*args, **kwargs))
@@ -73,20 +90,25 @@ def _add_checked(writer: Writer, call: Call) -> None:
         for ours, theirs in pairs:
             ours.copy_(theirs == 0)
     Program(writer.instructions[first:]).run()
-    is_right = "empty" in kernel.name() or all(ours.equal(theirs) for ours, theirs in pairs)
+    is_right = all(ours.equal(theirs) for ours, theirs in pairs)
     if not is_right:
         inputs = [*before, *tensors_in((args[len(changed) :], kwargs))]
-        scale = max(map(_largest, inputs), default=0)
-        is_right = all(_are_close(*pair, scale) for pair in pairs)
-    for ours, theirs in pairs:  # a recording does not compute its constants again
+        *_, second, largest = sorted([0, 0, *map(_largest, inputs)])
+        terms = _CANCELLATION * largest * max(second, 1)
+        is_right = all(are_close(ours, theirs, least_scale=terms) for ours, theirs in pairs)
+    for ours, theirs in pairs:
         ours.copy_(theirs)
     if not is_right:
-        raise Unavailable("its result is not torch's")
+        raise Unavailable
 
 
 def _add(writer: Writer, call: Call, depth: int) -> None:
     kernel, args, kwargs, results = call
     name = kernel.overloadpacket.__name__.removesuffix("_")
+    if kernel.namespace != "aten":
+        if (rule := rule_for(f"{kernel.namespace}.{name}")) is None:
+            raise Unavailable(str(kernel))
+        return rule(writer, results[0], *args)
     inputs = tensors_in((args, kwargs))
     outs = [x for x in results if x is not None]
     if not all(x.is_cpu and x.layout == torch.strided for x in inputs + outs):
@@ -98,20 +120,21 @@ def _add(writer: Writer, call: Call, depth: int) -> None:
         if all(storage_id(x) in reads for x in outs):
             return None  # a view
         writer.scratch.update({storage_id(x): x for x in outs if depth < _DEPTH})
+    else:  # the instructions may write a part of the result before they have read all arguments
+        args = [args[0], *[_apart_from(outs[0], each, writer) for each in args[1:]]]
     if "empty" in name:
         return None
     if not inputs or name in FACTORIES:
         return writer.copy(outs[0], kernel(*args, **kwargs))
     if rule := rule_for(name):
         return rule(writer, results[0] if len(results) == 1 else results, *args, **kwargs)
-    function = DECOMPOSITIONS.get(name) or decomposition_of(kernel) or kernel.decompose
     before = [x.clone() for x in outs] if _is_in_place(kernel) else []
     with _Calls() as parts:
-        values = function(*args, **kwargs) if depth else NotImplemented
-    if values is NotImplemented:
-        raise Unavailable(str(kernel) if depth < _DEPTH else "and torch has no decomposition")
+        values = find_decomposition(kernel)(*args, **kwargs) if depth else NotImplemented
     for out, old in zip(outs, before, strict=False):
         out.copy_(old)
+    if values is NotImplemented:
+        raise Unavailable(str(kernel))
     for part in parts.calls:
         _add(writer, part, depth - 1)
     for result, value in zip(results, _as_list(values), strict=True):
@@ -121,6 +144,15 @@ def _add(writer: Writer, call: Call, depth: int) -> None:
             for part in reshaping.calls:
                 _add(writer, part, depth - 1)
             writer.copy(result, value)
+
+
+def _apart_from(out: Tensor, argument: Any, writer: Writer) -> Any:
+    """`argument`, or a copy of it if it shares memory with `out`."""
+    if not (isinstance(argument, Tensor) and storage_id(argument) == storage_id(out)):
+        return argument
+    copy = writer.new(argument.shape, argument.dtype).copy_(argument)
+    writer.copy(copy, argument)
+    return copy
 
 
 class _Calls(TorchDispatchMode):
@@ -161,9 +193,9 @@ def _largest(value: Any) -> float:
     return value.nan_to_num(0, 0, 0).abs().max().item()
 
 
-def _are_close(ours: Tensor, theirs: Tensor, scale: float) -> bool:
-    """Where torch's is not finite, the run fails or does not use it."""
+def are_close(ours: Tensor, theirs: Tensor, least_scale: float = 0) -> bool:
+    """Whether they differ by rounding alone. Where torch's is not finite, any value will do."""
     if not ours.is_floating_point():
         return ours.equal(theirs)
-    tolerance = _ROUNDING.get(ours.dtype, 0) * max(scale, _largest(theirs))
+    tolerance = _ROUNDING.get(ours.dtype, 0) * max(least_scale, _largest(theirs))
     return bool(((ours - theirs).abs().le(tolerance) | ~theirs.isfinite()).all())

@@ -9,8 +9,6 @@ from torch import distributions as D
 from torch.distributions.utils import lazy_property
 
 from alf_ddp.errors import InputError
-from alf_ddp.randomness import Noise
-from alf_ddp.recording.tape import from_host
 from alf_ddp.torch_internals import set_normalized_logits
 
 
@@ -106,20 +104,16 @@ def _per_row(values: Tensor, rows: torch.Size) -> Tensor:
     return values.reshape(*rows, -1).sum(-1)
 
 
-def sample(distribution: D.Distribution, noise: Callable[[], Noise]) -> Tensor:
+def sample(distribution: D.Distribution, drawn: Callable[..., Tensor]) -> Tensor:
     """One sample `[B, ...]`. A continuous one is reparameterised: it carries gradients.
 
-    `noise` is asked at each draw, also at those of a recording.
+    Args:
+        drawn: `drawn(kind, like, dtype=None)` gives noise of that kind, shaped as `like`.
     """
-
-    def drawn(kind: str, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        shape = tuple(like.shape)
-        return from_host(lambda: noise().draw(kind, shape), like.device, dtype or like.dtype)
-
     if isinstance(distribution, D.Independent):
-        return sample(distribution.base_dist, noise)
+        return sample(distribution.base_dist, drawn)
     if isinstance(distribution, D.TransformedDistribution):
-        return _transformed(sample(distribution.base_dist, noise), distribution)
+        return _transformed(sample(distribution.base_dist, drawn), distribution)
     if isinstance(distribution, D.Categorical):
         logits = distribution.logits.detach()
         return (logits + drawn("gumbel", logits)).argmax(-1)

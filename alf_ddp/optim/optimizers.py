@@ -7,9 +7,10 @@ from typing import ClassVar
 import torch
 from torch import nn
 
-from alf_ddp.errors import InputError, check_flag, check_number, check_positive
+from alf_ddp.errors import InputError
 from alf_ddp.optim.schedules import Schedule, check_schedule, value_at
 from alf_ddp.torch_internals import lacking
+from alf_ddp.validation import check_flag, check_number, check_positive
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,9 +72,7 @@ class Adam(Optimizer):
             betas=(float(self.betas[0]), float(self.betas[1])),
             eps=self.eps,
             weight_decay=self.weight_decay,
-            # The fused kernel takes every tensor's memory to be in the same order.
-            fused=not lacking("fused Adam")
-            and all(parameter.is_contiguous() for parameter in parameters),
+            fused=not lacking("fused Adam"),
         )
 
 

@@ -3,10 +3,12 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, is_dataclass
-from typing import Any
+from functools import partial
+from typing import Annotated, Any
 
-from alf_ddp.errors import InputError, check_number, check_positive
+from alf_ddp.errors import InputError
 from alf_ddp.recording import varying
+from alf_ddp.validation import NonNegative, Positive, check_fields, check_number
 
 Schedule = Callable[[float], float]
 
@@ -26,6 +28,10 @@ def check_schedule(name: str, setting: float | Schedule, high: float = math.inf)
         check_number(name, value_at(setting, progress), 0, high)
 
 
+Scheduled = Annotated[float | Schedule, check_schedule]
+ScheduledFraction = Annotated[float | Schedule, partial(check_schedule, high=1)]
+
+
 def follows_schedule(settings: object) -> bool:
     """Whether a schedule is among the attributes, or among those of a dataclass among them."""
     return any(
@@ -38,15 +44,12 @@ def follows_schedule(settings: object) -> bool:
 
 @dataclass(frozen=True)
 class _Ramp:
-    start: float
-    end: float = 0.0
-    fraction: float = 1.0
+    start: NonNegative
+    end: NonNegative = 0.0
+    fraction: Positive = 1.0
 
     def __post_init__(self) -> None:
-        name = type(self).__name__
-        check_number(f"{name}.start", self.start)
-        check_number(f"{name}.end", self.end)
-        check_positive(f"{name}.fraction", self.fraction)
+        check_fields(self, _Ramp)
 
     def _phase(self, progress: float) -> float:
         return min(progress / self.fraction, 1.0)

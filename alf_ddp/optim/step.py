@@ -17,21 +17,19 @@ from alf_ddp.distributed.partitioned import (
     local_optimizer,
     own_optimizer_state,
 )
-from alf_ddp.distributed.summaries import Summaries, entry
-from alf_ddp.errors import InputError, NotFinite
-from alf_ddp.native.adam import NativeAdam
+from alf_ddp.distributed.summaries import Entry
+from alf_ddp.errors import InputError
+from alf_ddp.nesting import map_tensors
+from alf_ddp.optim.adam import adam_step, is_plain_adam, total_norm
 from alf_ddp.optim.optimizers import Optimizer
-from alf_ddp.torch_internals import (
-    foreach_add_,
-    foreach_mul_,
-    foreach_norm,
-    fused_adam_,
-    has_step_hooks,
-)
+from alf_ddp.recording.recording import run_queued
+from alf_ddp.recording.tape import writing_state
+from alf_ddp.torch_internals import foreach_mul_
 
 _log = logging.getLogger(__name__)
 
 _MARGIN = 1e-6  # what torch adds to a norm before it divides by it
+_NATIVE_TYPES = {torch.float32, torch.float64}
 _OURS = ("params", "lr")  # the entries of an optimizer's groups that we fill
 
 
@@ -81,21 +79,27 @@ def make_groups(
 class Optimizers:
     """Their state is the same on all workers, unless it is partitioned.
 
+    Args:
+        is_native: norms and the steps of each plain Adam run as native code.
+
     Attributes:
         torch_optimizers: torch's optimizer for each group.
         parameters: those of all groups, in order.
-        are_torchs: none is of a user's own class.
+        scatters_gradients: they are partitioned, and exchange the workers' gradients themselves.
     """
 
     def __init__(
-        self, module: nn.Module, groups: Sequence[ParameterGroup], summaries: Summaries
+        self, module: nn.Module, groups: Sequence[ParameterGroup], is_native: bool = False
     ) -> None:
-        self._module, self._groups, self._summaries = module, groups, summaries
-        self._failed: Tensor | None = None  # on the device: 1 once a gradient was not finite
+        self._module, self._groups = module, groups
         self.parameters = [parameter for group in groups for parameter in group.parameters]
         self.torch_optimizers = [group.settings.build(group.parameters) for group in groups]
-        self.are_torchs = all(type(x) in vars(torch.optim).values() for x in self.torch_optimizers)
-        self._native: list[NativeAdam | None] = [None] * len(groups)
+        self.scatters_gradients = False
+        self._are_torchs = all(type(x) in vars(torch.optim).values() for x in self.torch_optimizers)
+        self._is_native = is_native and {x.dtype for x in self.parameters} <= _NATIVE_TYPES
+        self._is_on_cpu = self.parameters[0].is_cpu
+        # 1 once a gradient was not finite. Adam then skips its steps, so the host need not wait.
+        self._failed = torch.zeros((), dtype=torch.float32, device=self.parameters[0].device)
         self._first_settings = [
             [{k: repr(v) for k, v in group.items()} for group in optimizer.param_groups]
             for optimizer in self.torch_optimizers
@@ -107,6 +111,7 @@ class Optimizers:
                 "clip_by_global_norm = False needs whole gradients, which no worker has with "
                 "TrainerConfig.reduce_scatter_gradients. Set that to False."
             )
+        self.scatters_gradients = reduce_scatter
         self.torch_optimizers = [
             PartitionedOptimizer(
                 optimizer,
@@ -116,65 +121,80 @@ class Optimizers:
             )
             for group, optimizer in zip(self._groups, self.torch_optimizers, strict=True)
         ]
-
-    def step_natively(self) -> None:
-        """From now on, for each plain Adam. Call this after `partition`."""
-        for index, optimizer in enumerate(self.torch_optimizers):
-            local, parameters = local_optimizer(optimizer), self._groups[index].parameters
-            kinds = {(p.dtype, p.is_cpu and p.is_contiguous()) for p in parameters}
-            if _is_plain_adam(local) and kinds in (
-                {(torch.float32, True)},
-                {(torch.float64, True)},
-            ):
-                native = NativeAdam(parameters)
-                if local is not optimizer:
-                    vars(local)["step"] = partial(native.step, local)
-                if not getattr(optimizer, "reduce_scatter", False):  # which finds its own norm
-                    self._native[index] = native
+        for local in filter(is_plain_adam, map(local_optimizer, self.torch_optimizers)):
+            vars(local)["step"] = partial(adam_step, local, self._failed, self._is_native)
 
     def set_gradients(self, gradient: Sequence[Tensor | None]) -> None:
         for optimizer in self.torch_optimizers:
             if type(optimizer) is not torch.optim.Adam:  # another may do more there than forget
+                run_queued()
                 optimizer.zero_grad()
+        if not self._are_torchs:  # a recording reuses its tensors, and such a one may keep them
+            gradient = map_tensors(Tensor.clone, tuple(gradient))
         for parameter, tensor in zip(self.parameters, gradient, strict=True):
             parameter.grad = tensor
 
-    def step(self, progress: float, rate_factors: Sequence[float]) -> None:
-        """Clips each group's gradient, and steps at its learning rate times its factor.
+    def scale_gradients(self, factor: Tensor) -> None:
+        if gradients := _gradients_of(self.parameters):
+            foreach_mul_(gradients, factor)
 
-        Raises:
-            NotFinite: naming the gradient that has kept it from that.
-        """
-        parts = list(zip(self._groups, self.torch_optimizers, self._native, strict=True))
-        norms = [
-            native.norm(group.parameters)
-            if native
-            else clip(optimizer, group.parameters, group.whole_limit)
-            for group, optimizer, native in parts
-        ]
-        self._guard([norm for norm in norms if norm is not None])
-        for (group, optimizer, native), norm, factor in zip(
-            parts, norms, rate_factors, strict=True
+    def set_rates(self, progress: float, factors: Sequence[float]) -> None:
+        """Each group's learning rate, times its factor."""
+        for group, optimizer, factor in zip(
+            self._groups, self.torch_optimizers, factors, strict=True
         ):
-            if norm is None:
-                continue
-            if group.tensor_limit:
-                _clip_each(group.parameters, group.tensor_limit)
-            rate = group.settings.learning_rate(progress) * factor
             for each in optimizer.param_groups:
-                each["lr"] = rate
-            if native:
-                _clip_and_step(native, optimizer, group, float(norm))
-            else:
-                take_step(optimizer)
-            suffix = group.name and f"/{group.name}"
-            self._summaries.add_entries(
-                [entry(f"gradient_norm{suffix}", norm), entry(f"learning_rate{suffix}", rate)]
-            )
+                each["lr"] = group.settings.learning_rate(progress) * factor
 
-    def has_skipped(self) -> bool:
-        """Whether the device has met a gradient that is not finite. This waits for it."""
-        return self._failed is not None and bool(self._failed)
+    def can_be_recorded(self) -> bool:
+        """Whether `step` consists of kernels alone."""
+        return all(map(is_plain_adam, self.torch_optimizers))
+
+    def step(self, weight: Tensor | None) -> list[Tensor | None]:
+        """Multiplies the gradients by any `weight`, clips them, and steps, unless one is not finite.
+
+        Gives each group's norm before the clipping, or None if no worker has a gradient for it.
+        """
+        with writing_state(), torch.no_grad():
+            if weight is not None:
+                self.scale_gradients(weight)
+            norms = list(map(self._clip, self._groups, self.torch_optimizers))
+            if not (found := [norm.double() for norm in norms if norm is not None]):
+                raise InputError(
+                    "The loss depends on no parameter. Do not detach it, or use no_grad."
+                )
+            self._failed.masked_fill_(~(torch.stack(found).sum() < math.inf), 1)
+        if not self.can_be_recorded() and self.has_failed(waits=True):
+            return norms
+        for optimizer, norm in zip(self.torch_optimizers, norms, strict=True):
+            if norm is not None and is_plain_adam(optimizer):
+                with writing_state():
+                    adam_step(optimizer, self._failed, self._is_native)
+            elif norm is not None:
+                _step_in_any_layout(optimizer)
+        return norms
+
+    def summaries(self, norms: Sequence[Tensor | None]) -> list[Entry]:
+        """Of a `step`. They hold the tensors of its `norms`, whose values may be yet to come."""
+        entries: list[Entry] = []
+        for group, optimizer, norm in zip(self._groups, self.torch_optimizers, norms, strict=True):
+            if norm is not None and rank() == 0:
+                suffix = group.name and f"/{group.name}"
+                entries.append((f"gradient_norm{suffix}", norm, 1))
+                entries.append((f"learning_rate{suffix}", optimizer.param_groups[0]["lr"], 1))
+        return entries
+
+    def has_failed(self, waits: bool) -> bool:
+        """Whether a gradient was not finite. Only if it `waits` can that be known of a device."""
+        return (waits or self._is_on_cpu or not self.can_be_recorded()) and bool(self._failed)
+
+    def name_failure(self) -> str:
+        if not self._is_on_cpu and self.can_be_recorded():
+            return "the gradient"  # later updates have replaced the one that could name a parameter
+        for name, parameter in self._module.named_parameters():
+            if parameter.grad is not None and not parameter.grad.sum().isfinite():
+                return f"the gradient of {name}"
+        return "the norm of the gradient"
 
     def state_dict(self) -> dict[str, Any] | None:
         """What this worker must save of each optimizer's state; None if another does that."""
@@ -210,93 +230,33 @@ class Optimizers:
             elif rank() == 0:
                 _log.warning("The %s optimizer is of another kind now, and starts anew.", name)
 
-    def _guard(self, norms: list[Any]) -> None:
-        """Keeps a gradient that is not finite from the parameters."""
-        if not norms:
-            raise InputError("The loss depends on no parameter. Do not detach it, or use no_grad.")
-        if not self.parameters[0].is_cpu and all(map(_is_fused_adam, self.torch_optimizers)):
-            # Those skip a step by a flag on the device, so the host need not wait.
-            failed = (~torch.stack(norms).isfinite().all()).float()
-            self._failed = failed if self._failed is None else self._failed.maximum(failed)
-            for optimizer in self.torch_optimizers:
-                cast(Any, optimizer).found_inf = self._failed
-        elif not all(map(math.isfinite, norms)):
-            for name, parameter in self._module.named_parameters():
-                if parameter.grad is not None and not parameter.grad.sum().isfinite():
-                    raise NotFinite(f"the gradient of {name}")
-            raise NotFinite("the norm of the gradient")
+    def _clip(self, group: ParameterGroup, optimizer: torch.optim.Optimizer) -> Tensor | None:
+        if isinstance(optimizer, PartitionedOptimizer) and optimizer.reduce_scatter:
+            norm = optimizer.clip_grad_norm_(group.whole_limit or math.inf)
+            return norm if _gradients_of(group.parameters) else None
+        if not (gradients := _gradients_of(group.parameters)):
+            return None
+        norm = total_norm(gradients, self._is_native)
+        if group.whole_limit:
+            foreach_mul_(gradients, _clipping_factor(norm, group.whole_limit))
+        for gradient in gradients if group.tensor_limit else ():
+            own_norm = total_norm([gradient], self._is_native)
+            gradient.mul_(_clipping_factor(own_norm, cast(float, group.tensor_limit)))
+        return norm
 
 
-def clip(
-    optimizer: torch.optim.Optimizer, parameters: list[nn.Parameter], limit: float | None
-) -> Tensor | None:
-    """As torch's, in less time. Gives the norm before; None if no worker has a gradient."""
-    if isinstance(optimizer, PartitionedOptimizer) and optimizer.reduce_scatter:
-        norm = optimizer.clip_grad_norm_(limit or math.inf)
-        return norm if any(p.grad is not None for p in parameters) else None
-    if not (gradients := [gradient for p in parameters if (gradient := p.grad) is not None]):
-        return None
-    norm = torch.linalg.vector_norm(torch.stack(foreach_norm(gradients)))
-    # On the CPU, a gradient that is not finite stays as it is: the error names its parameter.
-    if limit is not None and (not norm.is_cpu or limit - 2 * _MARGIN < norm.item() < math.inf):
-        foreach_mul_(gradients, (limit / (norm + _MARGIN)).clamp_(max=1))
-    return norm
+def _gradients_of(parameters: Sequence[Tensor]) -> list[Tensor]:
+    return [gradient for parameter in parameters if (gradient := parameter.grad) is not None]
 
 
-def _clip_each(parameters: list[nn.Parameter], limit: float) -> None:
-    gradients = [gradient for p in parameters if (gradient := p.grad) is not None]
-    norms = torch.stack(foreach_norm(gradients))
-    foreach_mul_(gradients, (limit / (norms + _MARGIN)).clamp_(max=1).unbind())
+def _clipping_factor(norm: Tensor, limit: float) -> Tensor:
+    """A gradient that is not finite stays as it is, so that the error can name its parameter."""
+    return torch.where(norm < math.inf, (limit / (norm + _MARGIN)).clamp(max=1), 1)
 
 
-def _clip_and_step(
-    native: NativeAdam, optimizer: torch.optim.Optimizer, group: ParameterGroup, norm: float
-) -> None:
-    scale = min((group.whole_limit or math.inf) / (norm + _MARGIN), 1)
-    if not isinstance(optimizer, PartitionedOptimizer):
-        return native.step(optimizer, scale)
-    if scale < 1:
-        foreach_mul_([p.grad for p in group.parameters if p.grad is not None], scale)
+def _step_in_any_layout(optimizer: torch.optim.Optimizer) -> None:
+    """torch's fused kernels go wrong, in silence, unless all tensors have the same layout."""
+    for group in optimizer.param_groups:
+        if group.get("fused") and not all(x.is_contiguous() for x in group["params"]):
+            group["fused"] = False
     optimizer.step()
-
-
-def take_step(optimizer: torch.optim.Optimizer) -> None:
-    """`optimizer.step()`, of which most goes to Python if the parameters are small."""
-    if not (_is_plain_adam(optimizer) and _step_plain_adam(optimizer)):
-        optimizer.step()
-
-
-def _is_fused_adam(optimizer: torch.optim.Optimizer) -> bool:
-    return type(optimizer) is torch.optim.Adam and all(x["fused"] for x in optimizer.param_groups)
-
-
-def _is_plain_adam(optimizer: torch.optim.Optimizer) -> bool:
-    if not _is_fused_adam(optimizer):
-        return False
-    group, *others = optimizer.param_groups
-    options = group["amsgrad"] or group["maximize"] or group["decoupled_weight_decay"]
-    return not (others or options or has_step_hooks(optimizer) or hasattr(optimizer, "found_inf"))
-
-
-def _step_plain_adam(optimizer: torch.optim.Optimizer) -> bool:
-    (group,) = optimizer.param_groups
-    parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
-    states = [optimizer.state.get(parameter) for parameter in parameters]
-    if not all(states) or len({parameter.dtype for parameter in parameters}) != 1:
-        return False
-    counts, means, squares = (
-        [state[name] for state in states if state] for name in ("step", "exp_avg", "exp_avg_sq")
-    )
-    with torch.no_grad():
-        foreach_add_(counts, counts[0].new_ones(()), alpha=1)
-        fused_adam_(
-            *(parameters, [parameter.grad for parameter in parameters], means, squares, [], counts),
-            lr=group["lr"],
-            beta1=group["betas"][0],
-            beta2=group["betas"][1],
-            weight_decay=group["weight_decay"],
-            eps=group["eps"],
-            amsgrad=False,
-            maximize=False,
-        )
-    return True

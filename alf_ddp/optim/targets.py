@@ -9,9 +9,10 @@ from typing import TypeVar
 import torch
 from torch import nn
 
-from alf_ddp.distributed.blocks import run_alone, undone_while_waiting
-from alf_ddp.errors import InputError, check_number, check_positive
+from alf_ddp.distributed.blocks import undone_while_waiting
+from alf_ddp.errors import InputError
 from alf_ddp.torch_internals import foreach_lerp_, module_tensors
+from alf_ddp.validation import check_number, check_positive
 
 Network = TypeVar("Network", bound=nn.Module)
 
@@ -45,7 +46,6 @@ def frozen(network: nn.Module) -> Iterator[None]:
     if not torch.is_grad_enabled():
         yield
         return
-    run_alone()  # a worker's blocks share the network
     trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
     with (
         _requiring_grad(trained, False),
@@ -75,7 +75,6 @@ def bootstrapping(network: nn.Module) -> Iterator[None]:
 
     with torch.no_grad(), ExitStack() as stack:
         if not all(kind.__module__.startswith("alf_ddp.") for kind in kinds):
-            run_alone()  # a worker's blocks share the network
             stack.callback(restore)
             stack.enter_context(undone_while_waiting(as_before))
             network.eval()

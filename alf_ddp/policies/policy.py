@@ -17,21 +17,15 @@ from gymnasium.spaces import Box
 from torch import Tensor
 
 from alf_ddp.algorithms import Algorithm
-from alf_ddp.algorithms.base import context, defines, initial_state
+from alf_ddp.algorithms.base import defines, initial_state
+from alf_ddp.algorithms.context import Draws, context
 from alf_ddp.data.rollout import restarted
 from alf_ddp.environments import EnvironmentRecipe, boundary, masks
 from alf_ddp.environments.memory import USE_OURS, State, has_running_statistics
 from alf_ddp.environments.nests import build_nest, own_space
 from alf_ddp.environments.recipe import is_native_atari, open_gymnasium_slots
 from alf_ddp.environments.space_changes import require_spaces_of_training
-from alf_ddp.errors import (
-    MOST_EPISODES,
-    InputError,
-    TrainingError,
-    check_integer,
-    describe,
-    what_is_wrong,
-)
+from alf_ddp.errors import MOST_EPISODES, InputError, TrainingError, describe, what_is_wrong
 from alf_ddp.policies.acting import Acting
 from alf_ddp.policies.onnx_export import export_onnx
 from alf_ddp.policies.scores import Scores
@@ -40,6 +34,7 @@ from alf_ddp.randomness import SlotNoise
 from alf_ddp.torch_internals import tree_leaves, tree_map_only
 from alf_ddp.training.evaluation import evaluation_seed, play_episodes
 from alf_ddp.training.video import record_episode
+from alf_ddp.validation import check_integer
 
 _log = logging.getLogger(__name__)
 
@@ -142,10 +137,9 @@ class Policy:
                 f"The state is not that of {size} observations. Pass what the last call "
                 "returned, or None."
             )
-        noise = SlotNoise(self._run.seed, "act", range(size))
-        noise.seek(self._calls)
+        noise = SlotNoise(self._run.seed, "act", range(size), step=self._calls)
         self._calls += 1
-        with self._run.bindings(), torch.no_grad(), context(noise=noise):
+        with self._run.bindings(), torch.no_grad(), context(noise=noise, draws=Draws()):
             state = tree_map_only(np.ndarray, torch.tensor, state)
             if starts is not None and not is_first:
                 is_first = torch.tensor(np.array(starts, bool)).reshape(-1).expand(size)

@@ -7,9 +7,8 @@ from typing import Any, NamedTuple, TypeVar, overload
 from torch import nn
 
 from alf_ddp.errors import InputError
-from alf_ddp.torch_internals import has_hooks
 
-Class = TypeVar("Class", bound=type)
+Class = TypeVar("Class", bound=Callable[..., Any])
 
 _TORCH_LAYERS = {kind for kind in vars(nn).values() if isinstance(kind, type)}
 
@@ -26,7 +25,9 @@ def recordable(*, parts: bool) -> Callable[[Class], Class]: ...
 def recordable(kind: Any = None, /, *, parts: bool = True) -> Any:
     """States that a class's steps depend only on their arguments and on tensors that stay in place.
 
-    It is for an algorithm, a network or a loss. A subclass does not inherit it.
+    It is for an algorithm, a network or a loss. A subclass does not inherit it. On the method
+    `after_update` it states the same of that method, which may also change parameters and buffers
+    in place.
 
     Args:
         parts: it holds for the networks and the loss inside too. False is for a class that is
@@ -34,13 +35,27 @@ def recordable(kind: Any = None, /, *, parts: bool = True) -> Any:
     """
 
     def declare(kind: Any) -> Any:
+        if inspect.isfunction(kind) and kind.__name__ == "after_update":
+            return mark(kind)
         if not isinstance(kind, type):
-            raise InputError(f"@recordable goes on a class, not on a {type(kind).__name__}.")
+            raise InputError(
+                "@recordable goes on a class or on the method after_update, not on a "
+                f"{type(kind).__name__}."
+            )
         methods = {} if parts else dict(inspect.getmembers(kind, inspect.isfunction))
         kind._recordable = _Declaration(parts, methods)  # type: ignore[attr-defined]
         return kind
 
     return declare if kind is None else declare(kind)
+
+
+def mark(method: Class) -> Class:
+    vars(method)["_recordable"] = True
+    return method
+
+
+def is_marked(method: object) -> bool:
+    return hasattr(method, "_recordable")
 
 
 def parts_of(holder: object) -> Iterator[object]:
@@ -53,15 +68,14 @@ def parts_of(holder: object) -> Iterator[object]:
 def find_obstacle(holder: object, steps: Collection[str], is_covered: bool = False) -> str | None:
     """Why the methods `steps` of `holder` and its parts cannot be recorded; None if they can."""
     kind = type(holder)
-    if isinstance(holder, nn.Module) and has_hooks(holder):
-        return f"{kind.__name__} has a hook"
     declared = vars(kind).get("_recordable")
     if not (is_covered := is_covered or bool(declared and declared.covers_parts)):
         if not declared and kind not in _TORCH_LAYERS:
             return f"{kind.__name__} is not marked @recordable"
         for name in steps:
             now = getattr(kind, name, None)
-            if name in vars(holder) or (declared and declared.methods.get(name) is not now):
+            own = vars(holder).get(name)
+            if (own and not is_marked(own)) or (declared and declared.methods.get(name) is not now):
                 return f"{kind.__name__}.{name} has been replaced"
     obstacles = (find_obstacle(part, steps, is_covered) for part in _children(holder))
     return next(filter(None, obstacles), None)

@@ -5,7 +5,7 @@ import logging
 import operator
 import zlib
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from functools import partial
 from types import FunctionType, ModuleType
 from typing import Any
@@ -14,7 +14,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from alf_ddp.torch_internals import MODULE_BOOKKEEPING, attribute_tables, has_hooks, version
+from alf_ddp.torch_internals import (
+    MODULE_BOOKKEEPING,
+    attribute_tables,
+    has_hooks,
+    storage_id,
+    version,
+)
 
 _DEPTH = 3  # of containers and plain objects inside an attribute
 _MOST_BYTES = 2**20  # that are read of one array
@@ -23,13 +29,18 @@ _TORCHS = set(dir(nn.Module())) - {"training", "forward"}
 _OPAQUE = (nn.Module, type, ModuleType, FunctionType, logging.Logger)
 
 
-def fingerprints(root: nn.Module) -> dict[str, object]:
-    """For each attribute, by its name as in `state_dict`, a value that changes when it does."""
+def fingerprints(root: nn.Module, skipped: Collection[int] = ()) -> dict[str, object]:
+    """For each attribute, by its name as in `state_dict`, a value that changes when it does.
+
+    Tensors whose storages are `skipped` are left out.
+    """
     found: dict[str, object] = {}
     for prefix, module in root.named_modules():
         parameters, buffers, _ = attribute_tables(module)
         for name, value in (vars(module) | buffers | parameters).items():
             key = f"{prefix}.{name}".lstrip(".")
+            if skipped and isinstance(value, Tensor) and storage_id(value) in skipped:
+                continue
             if isinstance(value, nn.Parameter):
                 found[key] = version(value)
             # weight_norm's hook computes the attribute `weight` anew in each call.
@@ -42,30 +53,51 @@ def changed(before: Mapping[str, object], after: Mapping[str, object]) -> list[s
     return [name for name, value in after.items() if before.get(name) != value]
 
 
-class AttributeGuard:
-    """What a recorded call read of some objects, and so takes to be constant.
+class Guard:
+    """What recorded calls have read, and so take to be constant.
 
-    That is their attributes, and the globals that their methods name.
+    That is the attributes and methods of some objects, the globals that those methods name, and
+    where tensors lie in memory.
     """
 
-    def __init__(self, reads: Mapping[tuple[int, str], object]) -> None:
+    def __init__(self) -> None:
         self._entries: dict[object, tuple[Mapping[str, Any], str, Any, str]] = {}
         self._containers: dict[int, tuple[Any, list[object], str]] = {}
-        self._holders = {key for key, _ in reads}
+        self._holders: set[int] = set()
+        self._tensors: dict[int, tuple[Tensor, Tensor]] = {}
+        self._getters: list[Callable[[], object]] = []
+        self._values: list[object] = []
+        self._layout_getters: list[Callable[[], object]] = []
+        self._layouts: list[object] = []
+
+    def add(self, reads: Mapping[tuple[int, str], object], tensors: Iterable[Tensor]) -> None:
+        """Watches these too. `reads` has a holder for each pair of its id and an attribute."""
+        self._holders.update(key for key, _ in reads)
         for (_, name), holder in reads.items():
             self._watch_attribute(holder, name)
+            if not isinstance(holder, nn.Module):  # a loss, whose call Python looks up unseen
+                self._watch_attribute(holder, "__call__")
         self._getters = [partial(table.get, name) for table, name, *_ in self._entries.values()]
         self._values = [value for _, _, value, _ in self._entries.values()]
+        # The second keeps the memory taken, so that a new tensor cannot get the same address.
+        self._tensors |= {id(tensor): (tensor, tensor.detach()) for tensor in tensors}
+        watched = [tensor for tensor, _ in self._tensors.values()]
+        self._layout_getters = [x.data_ptr for x in watched]
+        self._layout_getters += [x.stride for x in watched if x.dim() > 1]
+        self._layouts = list(map(operator.call, self._layout_getters))
 
-    def find_change(self) -> str | None:
-        """The name of one that has changed since. This runs before each play."""
+    def find_change(self, ignored: str = "") -> str | None:
+        """Names what has changed, apart from attributes called `ignored`. Each play asks this."""
         if not all(map(operator.is_, map(operator.call, self._getters), self._values)):
             for table, name, old, label in self._entries.values():
-                if (new := table.get(name)) is not old and not _is_same_literal(new, old):
+                new = table.get(name)
+                if new is not old and not _is_same_literal(new, old) and name != ignored:
                     return label
         for container, fingerprint, label in self._containers.values():
             if list(_fingerprint(container, id)) != fingerprint:
                 return label
+        if list(map(operator.call, self._layout_getters)) != self._layouts:
+            return "the memory of a parameter or another tensor"
         return None
 
     def _watch_attribute(self, holder: object, name: str) -> None:
@@ -84,7 +116,7 @@ class AttributeGuard:
             for each in method.__globals__.keys() & method.__code__.co_names:
                 if not (callable(value := method.__globals__[each]) or inspect.ismodule(value)):
                     self._watch(method.__globals__, each, f"the global {each}")
-        for place in [] if methods else [own, *classes[:1]]:  # the first would hide the second
+        for place in [own, vars(type(holder)), *classes[:1]]:  # each would hide the next
             self._watch(place, name, label)
 
     def _watch(self, table: Mapping[str, Any], name: str, label: str) -> None:

@@ -13,7 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from alf_ddp.recording.tape import Operation
+from alf_ddp.native.translation import by_torch
+from alf_ddp.recording.tape import Operation, is_own_kernel
 from alf_ddp.torch_internals import KERNEL_BINDINGS, storage_id, unwrapped
 
 _WITH_NUMBERS = {"add", "sub", "rsub", "mul", "div", "ge", "gt", "le", "lt"}
@@ -39,9 +40,11 @@ def bind(operations: list[Operation], outputs: list[Tensor]) -> Callable[[], Non
     # Whoever gets an output may change it.
     writers = Counter([*(x for each in operations for x in each.writes), *map(storage_id, outputs)])
     constants: set[int] = set()
-    calls = []
+    calls: list[Callable[[], object]] = []
     for operation in operations:
-        if operation.reads <= constants and all(writers[x] == 1 for x in operation.writes):
+        if is_own_kernel(operation.kernel):
+            calls.append(by_torch(operation[:4]))
+        elif operation.reads <= constants and all(writers[x] == 1 for x in operation.writes):
             constants |= operation.writes
         else:
             calls.append(_quickest(operation))
@@ -56,7 +59,7 @@ def bind(operations: list[Operation], outputs: list[Tensor]) -> Callable[[], Non
 
 def _quickest(operation: Operation) -> Callable[[], object]:
     """Python's own bindings are some times quicker to call than the dispatcher, where they fit."""
-    kernel, name = operation.kernel, operation.kernel.overloadpacket.__name__
+    name = operation.kernel.overloadpacket.__name__
     args, results = _plain(operation.args), _plain(operation.results)
     kwargs = {key: _plain(value) for key, value in operation.kwargs.items()}
     for call in _candidates(name, args, kwargs, results, bool(operation.creates)):
@@ -66,16 +69,7 @@ def _quickest(operation: Operation) -> Callable[[], object]:
         except (TypeError, RuntimeError, Warning):
             continue
         return call
-    if not operation.creates:
-        return partial(kernel, *args, **kwargs)
-
-    def compute_and_copy() -> None:
-        values = kernel(*args, **kwargs)
-        for result, value in zip(results, [values] if len(results) == 1 else values, strict=True):
-            if result is not None:
-                result.copy_(value)
-
-    return compute_and_copy
+    return by_torch(operation[:4])
 
 
 def _candidates(

@@ -1,10 +1,10 @@
 """Notes each operation of one call, with the very tensors that it read and wrote."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
-from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from functools import partial, wraps
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 import torch
@@ -13,17 +13,19 @@ from torch.distributions import Distribution
 from torch.overrides import TorchFunctionMode
 
 from alf_ddp.native.translation import FACTORIES
+from alf_ddp.nesting import tensors_in
 from alf_ddp.torch_internals import (
     TorchDispatchMode,
+    one_by_one,
     schema,
     storage_id,
-    tree_leaves,
     validates_distributions,
     without_dispatch_modes,
 )
 from alf_ddp.transfers import send
 
 T = TypeVar("T")
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 # What these do depends on more than their arguments' shapes, or steers the Python around them.
 _UNREPEATABLE = {
@@ -33,14 +35,19 @@ _UNREPEATABLE = {
 }
 TOO_LARGE = "has tensors so large that a recording would cost memory and save no time"
 
+_NAMESPACE = "alf_ddp"
+_KERNELS: Any = torch.library.Library(_NAMESPACE, "FRAGMENT")  # type: ignore[no-untyped-call]
+
 
 class _Step(NamedTuple):
     like: Tensor | None = None  # has the device and the dtype for `varying`
-    listener: "Tape | list[Any] | None" = None  # a list takes the host's values, for a check
+    tape: "Tape | None" = None
+    writes_state: bool = False
 
 
 _NO_STEP = _Step()
 _step = ContextVar("step", default=_NO_STEP)
+_rehearsals: list["Tape"] = []  # not in `_step`, since a GPU's backward pass has its own thread
 
 
 class Operation(NamedTuple):
@@ -59,10 +66,11 @@ class Tape(TorchDispatchMode):
     """Keeps every tensor alive, so an id stands for one storage.
 
     Attributes:
-        refills: tensors that came from the host, each with the function that gives its next value.
-        host_values: their first values.
+        host_functions: for each tensor that came from the host, what gives its next value.
         branches: the functions given to `branch`, each with its result.
         attributes: the names read of the objects that `running` was given, with those objects.
+        state: the tensors from before the call that it has written, each with its old values.
+        has_skipped_exchange: the call has gone without a sum over workers, so its result is wrong.
         refusal: what the call does that cannot be repeated; None if it can.
     """
 
@@ -70,19 +78,20 @@ class Tape(TorchDispatchMode):
         super().__init__()
         self.nbytes, self._most_bytes = 0, most_bytes
         self.operations: list[Operation] = []
-        self.refills: dict[Tensor, Callable[[], Any]] = {}
-        self.host_values: list[Any] = []
+        self.host_functions: dict[Tensor, Callable[[], Any]] = {}
         self.branches: dict[Callable[[], Any], Any] = {}
         self.attributes: dict[tuple[int, str], object] = {}
+        self.state: dict[Tensor, Tensor] = {}
+        self.has_skipped_exchange = False
         self.refusal: str | None = None
-        self._created: set[int] = set()
+        self.created: set[int] = set()
 
     @contextmanager
     def running(self, holders: Iterable[object]) -> Iterator[None]:
         by_id = {id(holder): holder for holder in holders}
 
         def noted(holder: object, name: str) -> Any:
-            if _step.get().listener is self and id(holder) in by_id:
+            if _step.get().tape is self and id(holder) in by_id:
                 self.attributes[id(holder), name] = holder
             return object.__getattribute__(holder, name)
 
@@ -95,7 +104,7 @@ class Tape(TorchDispatchMode):
         validates = validates_distributions()
         Distribution.set_default_validate_args(False)
         try:
-            with step_with(listener=self), _ValueReads(), self:
+            with self.rehearsing(), step_with(tape=self), _PythonCalls(), self:
                 yield
         finally:
             if validates:
@@ -103,65 +112,91 @@ class Tape(TorchDispatchMode):
             for kind in kinds:
                 del kind.__getattribute__
 
+    @contextmanager
+    def rehearsing(self) -> Iterator[None]:
+        """Sums over workers are skipped in this block, so that one worker can repeat it alone."""
+        _rehearsals.append(self)
+        try:
+            yield
+        finally:
+            _rehearsals.pop()
+
+    def undo(self) -> None:
+        """Gives the `state` its old values."""
+        for tensor, old in reversed(self.state.items()):
+            tensor.detach().copy_(old)
+
     def refuse(self, reason: str | None) -> None:
         if reason and not self.refusal:
             self.refusal = reason
             self.operations.clear()
 
-    def needed_for(self, outputs: list[Tensor]) -> tuple[list[Operation], set[int]]:
-        """The operations that write what `outputs` depend on, and all storages that these read."""
-        needed, kept = set(map(storage_id, outputs)), []
+    def needed_for(self, outputs: list[Tensor]) -> list[Operation]:
+        """The operations that `outputs`, the state or other workers depend on."""
+        needed, kept = set(map(storage_id, [*outputs, *self.state])), []
         for operation in reversed(self.operations):
-            if not needed.isdisjoint(operation.writes):
+            if is_own_kernel(operation.kernel) or not needed.isdisjoint(operation.writes):
                 kept.append(operation)
                 needed |= operation.reads
-        return kept[::-1], needed
+        return kept[::-1]
 
     def __torch_dispatch__(
         self, kernel: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        result = kernel(*args, **(kwargs or {}))
-        if self.refusal is None and kernel.namespace != "profiler":  # DDP labels its calls
-            self.refuse(self._note(kernel, args, kwargs or {}, result))
-        return result
-
-    def _note(self, kernel: Any, args: Any, kwargs: dict[str, Any], result: Any) -> str | None:
-        if kernel.namespace != "aten":
-            return f"calls {kernel}"
-        tensors = [x for x in tree_leaves((args, kwargs, result)) if isinstance(x, Tensor)]
-        if any(tensor.layout != torch.strided for tensor in tensors):
-            return f"has a sparse tensor ({kernel})"
+        kwargs = kwargs or {}
+        is_over = self.refusal and not self.has_skipped_exchange
+        if is_over or kernel.namespace == "profiler":  # DDP labels its calls
+            return kernel(*args, **kwargs)
         parameters = schema(kernel).arguments
         given = dict(zip((each.name for each in parameters), args, strict=False)) | kwargs
-        if (tags := _UNREPEATABLE.keys() & kernel.tags) and not _repeats(kernel, given):
-            return f"{_UNREPEATABLE[tags.pop()]} ({kernel})"
-        changed = [given.get(p.name) for p in parameters if p.alias_info and p.alias_info.is_write]
-        reads, writes = _storages(list(given.values())), _storages(changed)
-        if Tag.inplace_view in kernel.tags or not writes <= self._created:
-            return f"changes a tensor's shape, or one that it did not make ({kernel})"
-        results = list(result) if isinstance(result, tuple | list) else [result]
-        new = {storage_id(x): x for x in results if isinstance(x, Tensor)}
-        new = {key: tensor for key, tensor in new.items() if key not in reads}
-        self._created.update(new)
-        self.nbytes += sum(tensor.untyped_storage().nbytes() for tensor in new.values())
+        written = [given.get(p.name) for p in parameters if p.alias_info and p.alias_info.is_write]
+        for tensor in tensors_in(written):
+            if tensor.layout == torch.strided and storage_id(tensor) not in self.created:
+                if tensor not in self.state:
+                    self.state[tensor] = tensor.detach().clone()
+                if not _step.get().writes_state:
+                    self.refuse(f"changes a tensor that it did not make ({kernel})")
+        result = kernel(*args, **kwargs)
+        if not self.refusal:
+            results = list(result) if isinstance(result, tuple | list) else [result]
+            self.refuse(_find_unrepeatable(kernel, given, results))
+        if not self.refusal:
+            reads, writes = _storages(list(given.values())), _storages(written)
+            self._note(Operation(kernel, args, kwargs, results, reads, writes, set()))
+        return result
+
+    def _note(self, operation: Operation) -> None:
+        results = {storage_id(tensor): tensor for tensor in tensors_in(operation.results)}
+        for key in results.keys() - operation.reads:
+            operation.creates.add(key)
+            self.nbytes += results[key].untyped_storage().nbytes()
+        operation.writes.update(operation.creates)
+        self.created |= operation.creates
+        if operation.kernel.overloadpacket.__name__ in FACTORIES:
+            operation.reads.clear()
+        self.operations.append(operation)
         if self.nbytes > self._most_bytes:
-            return TOO_LARGE
-        if kernel.overloadpacket.__name__ in FACTORIES:
-            reads = set()
-        self.operations.append(
-            Operation(kernel, args, kwargs, results, reads, writes | set(new), set(new))
-        )
-        return None
+            self.refuse(TOO_LARGE)
 
 
-class _ValueReads(TorchFunctionMode):
-    """These read values without a kernel, and so unseen by the tape."""
+_VALUE_READS = {
+    *(Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.item),
+    *(Tensor.__bool__, Tensor.__float__, Tensor.__int__, Tensor.__index__),
+}
+_CONSTRUCTORS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
+
+
+class _PythonCalls(TorchFunctionMode):
+    """Handles the calls of torch whose work the tape would not see kernel by kernel."""
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        reads = Tensor.tolist, Tensor.numpy, Tensor.__array__
-        if isinstance(tape := _step.get().listener, Tape) and function in reads:
-            tape.refuse(f"reads a tensor's value in Python ({function.__name__})")
-        return function(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        if tape := _step.get().tape:
+            lists = [each for each in (*args, *kwargs.values()) if isinstance(each, list | tuple)]
+            if function in _VALUE_READS or (function in _CONSTRUCTORS and tensors_in(lists)):
+                tape.refuse(f"reads a tensor's value in Python ({function.__name__})")
+            function = one_by_one(function) or function
+        return function(*args, **kwargs)
 
 
 @contextmanager
@@ -174,16 +209,55 @@ def step_with(**changes: Any) -> Iterator[None]:
         _step.reset(token)
 
 
+def current_tape() -> Tape | None:
+    return _step.get().tape
+
+
+def writing_state() -> AbstractContextManager[None]:
+    """Declares as state the tensors that this block changes in place. A recording may write it."""
+    return step_with(writes_state=True) if _step.get().tape else nullcontext()
+
+
 @contextmanager
-def off_the_tape(refusal: str | None = None) -> Iterator[None]:
-    """No recording notes this block. With a `refusal`, one that is being made is given up."""
-    if is_taped := isinstance(tape := _step.get().listener, Tape):
-        tape.refuse(refusal)
-    with (
-        step_with(like=None, listener=None),
-        without_dispatch_modes() if is_taped else nullcontext(),
-    ):
+def off_the_tape() -> Iterator[None]:
+    """No recording notes this block."""
+    unseen = without_dispatch_modes() if _step.get().tape else nullcontext()
+    with step_with(like=None, tape=None), unseen:
         yield
+
+
+def own_kernel(signature: str) -> Callable[[Function], Function]:
+    """Has a tape note a function as one kernel, and not look inside. It takes no keywords.
+
+    Args:
+        signature: its name and types, as `torch.library` writes them.
+    """
+
+    def register(function: Function) -> Function:
+        name = _KERNELS.define(signature)
+        _KERNELS.impl(name, function, "CompositeExplicitAutograd")
+        kernel = getattr(getattr(torch.ops, _NAMESPACE), name).default
+
+        @wraps(function)
+        def call(*args: Any) -> Any:
+            return kernel(*args) if _rehearsals else function(*args)
+
+        return cast(Function, call)
+
+    return register
+
+
+def is_own_kernel(kernel: Any) -> bool:
+    return bool(kernel.namespace == _NAMESPACE)
+
+
+def skips_exchange() -> bool:
+    """Whether a sum over workers must be left out, because this worker is rehearsing alone."""
+    if not _rehearsals:
+        return False
+    tape = _rehearsals[-1]
+    tape.has_skipped_exchange |= not tape.refusal  # a call that is refused in time is the real one
+    return tape.has_skipped_exchange
 
 
 def from_host(compute: Callable[[], Any], device: torch.device, dtype: torch.dtype) -> Tensor:
@@ -191,11 +265,9 @@ def from_host(compute: Callable[[], Any], device: torch.device, dtype: torch.dty
     if (step := _step.get()) is _NO_STEP:
         return send(np.asarray(compute()), device, dtype)
     with off_the_tape():
-        tensor = send(np.array(values := compute()), device, dtype)
-    if isinstance(listener := step.listener, Tape):
-        listener.refills[tensor], listener = compute, listener.host_values
-    if listener is not None:
-        listener.append(values)
+        tensor = send(np.array(compute()), device, dtype)
+    if step.tape:
+        step.tape.host_functions[tensor] = compute
     return tensor
 
 
@@ -224,21 +296,30 @@ def branch(compute: Callable[[], T]) -> T:
     """
     with off_the_tape():
         result = compute()
-    if isinstance(tape := _step.get().listener, Tape):
+    if tape := _step.get().tape:
         tape.branches[compute] = result
     return result
 
 
-def _repeats(kernel: Any, given: dict[str, Any]) -> bool:
-    """Indexing is tagged for its masks, and attention for its dropout."""
+def _find_unrepeatable(kernel: Any, given: dict[str, Any], results: list[Any]) -> str | None:
+    """Why calling the kernel again would not do what Python does; None if it would."""
+    if kernel.namespace != "aten":
+        return None if is_own_kernel(kernel) else f"calls {kernel}"
+    if any(tensor.layout != torch.strided for tensor in tensors_in((given, results))):
+        return f"has a sparse tensor ({kernel})"
+    if Tag.inplace_view in kernel.tags:
+        return f"changes a tensor's shape in place ({kernel})"
+    if given.get("running_mean") is not None and given.get("training"):  # its schema hides that
+        return f"changes a tensor that it did not make ({kernel})"
+    # Indexing is tagged for its masks, and attention for its dropout.
     if kernel is torch.ops.aten.index.Tensor:
-        return all(x is None or x.dtype in (torch.int32, torch.int64) for x in given["indices"])
-    return "attention" in kernel.name() and not given.get("dropout_p")
+        if all(x is None or x.dtype in (torch.int32, torch.int64) for x in given["indices"]):
+            return None
+    elif "attention" in kernel.name() and not given.get("dropout_p"):
+        return None
+    tags = _UNREPEATABLE.keys() & kernel.tags
+    return f"{_UNREPEATABLE[tags.pop()]} ({kernel})" if tags else None
 
 
 def _storages(values: Any) -> set[int]:
-    if isinstance(values, Tensor):
-        return {storage_id(values)}
-    if isinstance(values, list | tuple):
-        return set().union(*map(_storages, values))
-    return set()
+    return set(map(storage_id, tensors_in(values)))

@@ -62,8 +62,9 @@ def save_checkpoint(
                 "steps": environment.steps,
                 "env_steps": environment.env_steps,
                 "workers": world_size(),
-                "blocks": engine.plan.exact_blocks,
-                "native": engine.execution.native_parts(),
+                "blocks": engine.blocks.first_count,
+                "why_merged": engine.watch.why_merged,
+                **engine.execution.state_dict(),
                 "slot_layout": _slot_layout(engine),
                 "schedule_steps": schedule_steps,
                 "reporter": reporter,
@@ -117,7 +118,8 @@ class SavedRun:
             self.description = read_description(folder)
         self.has_slots = False
         self.was_exact = bool(self._shared.get("blocks"))
-        self.was_native: list[str] = list(self._shared.get("native", ()))
+        self.why_merged: str | None = self._shared.get("why_merged")
+        self.execution = {key: self._shared.get(key) or {} for key in ("native", "stages")}
         self.reporter_state: dict[str, Any] = self._shared["reporter"]
         self.iteration: int = self.reporter_state["iteration"]
         self.env_steps: int = self._shared["env_steps"]
@@ -194,13 +196,13 @@ class SavedRun:
 
 def _slot_layout(engine: Engine) -> dict[str, Any]:
     """What must stay the same for the slots' states to be of use."""
-    environment, plan = engine.environment, engine.plan
+    environment, sizes = engine.environment, engine.sizes
     both = environment.observation_space, environment.action_space
-    replay = [environment.frame_stack, plan.sequence_length]
+    replay = [environment.frame_stack, sizes.sequence_length]
     return {
         "slots": environment.total_slots,
         "dtype": str(environment.dtype),
         "spaces": [[f"{x.dtype}{list(x.shape or ())}" for _, x in leaves(each)] for each in both],
         "state": [list(leaf.shape[1:]) for leaf in tensors_in(engine.algorithm.initial_state(1))],
-        "replay": replay if plan.replay_buffer_length else None,
+        "replay": replay if sizes.replay else None,
     }

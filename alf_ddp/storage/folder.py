@@ -25,13 +25,18 @@ _RESULTS = (run_folder.EPISODES, run_folder.METRICS, run_folder.MODEL)
 
 @dataclass(frozen=True)
 class Description:
-    """What `run.json` holds. Runs that lack the last two have their defaults."""
+    """What `run.json` holds. Runs that lack hidden settings or rules have the defaults.
+
+    Attributes:
+        blocks: how many the run has, whether it has chosen them or the user; 0 for none.
+    """
 
     seed: int
     settings: dict[str, str]
     starts: list[dict[str, Any]] = field(default_factory=list)
     hidden_settings: dict[str, str] = field(default_factory=dict)
     observation_rules: int = 1
+    blocks: int = 0
 
 
 def read_description(folder: Path) -> Description:
@@ -40,7 +45,15 @@ def read_description(folder: Path) -> Description:
         run_folder.check_version(content["format_version"])
         settings, starts = dict(content.get("settings", {})), list(content["starts"])
         hidden, rules = content.get("hidden_settings", {}), content.get("observation_rules", 1)
-        return Description(int(content["seed"]), settings, starts, dict(hidden), int(rules))
+        return Description(
+            seed=int(content["seed"]),
+            settings=settings,
+            starts=starts,
+            hidden_settings=dict(hidden),
+            observation_rules=int(rules),
+            # A run from before the choice of blocks has them only as a setting.
+            blocks=int(content.get("blocks", settings.get("TrainerConfig.exact_blocks", 0))),
+        )
 
 
 def record_start(folder: Path, config_text: str, description: Description, **details: Any) -> None:

@@ -93,7 +93,7 @@ class RunWriter:
                 self._board.add_scalar(f"Metrics_vs_EnvironmentSteps/{tag}", value, steps)
             else:
                 self._board.add_scalar(_OTHER_TAGS.get(name, name), value, iteration)
-        if self._engine.plan.summarize_grads_and_vars:
+        if self._engine.settings.summarize_grads_and_vars:
             for name, parameter in self._engine.algorithm.named_parameters():
                 for kind, tensor in (("vars", parameter), ("grads", parameter.grad)):
                     if tensor is not None and tensor.numel() and tensor.isfinite().all():

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import fields
 from functools import partial
 from typing import Any
 
@@ -14,7 +13,7 @@ from torch import nn
 
 from alf_ddp import algorithms
 from alf_ddp.algorithms.base import Algorithm, OffPolicyAlgorithm
-from alf_ddp.engine.plan import Plan, complete
+from alf_ddp.engine.settings import EngineSettings
 from alf_ddp.environments.goals import ACHIEVED, DESIRED
 from alf_ddp.environments.nests import in_place_of_own, own_space
 from alf_ddp.errors import InputError, describe
@@ -86,11 +85,6 @@ def _usual_weight_init(kind: object, action_space: Space[Any]) -> str:
     return "torch" if is_off_policy and isinstance(action_space, Box) else "he"
 
 
-def make_plan(config: TrainerConfig, algorithm: Algorithm, slots: int) -> Plan:
-    given = {x.name: getattr(config, x.name) for x in fields(Plan) if hasattr(config, x.name)}
-    return complete(Plan(**{k: v for k, v in given.items() if v is not None}), algorithm, slots)
-
-
 def rate_left_at_zero(algorithm: Algorithm, progress: float) -> str | None:
     """Names a rate that its schedule has brought to 0 by `progress`, which ends the learning."""
     schedules = {
@@ -105,10 +99,10 @@ def rate_left_at_zero(algorithm: Algorithm, progress: float) -> str | None:
     return None
 
 
-def has_schedule(algorithm: Algorithm, plan: Plan) -> bool:
+def has_schedule(algorithm: Algorithm, config: EngineSettings) -> bool:
     holders = [algorithm, *(group.settings for group in algorithm.parameter_groups())]
     return any(map(follows_schedule, holders)) or (
-        plan.priority_replay and callable(plan.priority_replay_beta)
+        config.priority_replay and callable(config.priority_replay_beta)
     )
 
 

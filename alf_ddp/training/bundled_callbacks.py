@@ -7,18 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 from alf_ddp import run_folder
 from alf_ddp.environments import EnvironmentRecipe
-from alf_ddp.errors import (
-    InputError,
-    check_integer,
-    check_number,
-    check_positive,
-    describe,
-    import_extra,
-    suggest,
-)
+from alf_ddp.errors import InputError, describe, import_extra, suggest
 from alf_ddp.training.callback import Callback, Metrics, trained_return
 from alf_ddp.training.config import TrainerConfig
 from alf_ddp.training.video import SUFFIXES
+from alf_ddp.validation import check_integer, check_number, check_positive
 
 if TYPE_CHECKING:
     from alf_ddp.training.callback_runner import Run

@@ -18,7 +18,7 @@ from alf_ddp.distributed.collectives import all_gather, patiently, rank
 from alf_ddp.distributed.nested_state import split_state
 from alf_ddp.distributed.stop_vote import StopVote
 from alf_ddp.engine.engine import Engine
-from alf_ddp.errors import CallbackError, InputError, TrainingError, check_number, describe
+from alf_ddp.errors import CallbackError, InputError, TrainingError, describe
 from alf_ddp.randomness import global_generators_kept, seed_global_generators
 from alf_ddp.torch_internals import tree_map_only
 from alf_ddp.training.callback import HOOKS, Callback, Metrics, overrides
@@ -27,6 +27,7 @@ from alf_ddp.training.config_file import sketch
 from alf_ddp.training.evaluation import Evaluator
 from alf_ddp.training.reporter import Reporter
 from alf_ddp.training.video import record_episode
+from alf_ddp.validation import check_number
 
 _log = logging.getLogger(__name__)
 

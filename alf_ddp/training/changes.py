@@ -11,7 +11,7 @@ from alf_ddp.errors import InputError, printable
 from alf_ddp.gin_settings import read_settings
 from alf_ddp.storage.folder import Description, read_description
 from alf_ddp.training import config
-from alf_ddp.training.config_file import CALLBACK_MACRO, EVALUATION
+from alf_ddp.training.config_file import BLOCKS, CALLBACK_MACRO, EVALUATION
 from alf_ddp.training.hidden_settings import PERHAPS
 
 # These leave what has been learned as it is, and how it goes on, up to rounding.
@@ -23,7 +23,7 @@ _FREE = {
             *("evaluate", "eval_interval", "num_eval_episodes", "summarize_noise_scale"),
             *("checkpoint_interval", "num_checkpoints", "best_metric"),
             *("partition_optimizer", "reduce_scatter_gradients", "record_steps", "compile"),
-            *("native", "callbacks", "weight_init"),
+            *("native", "callbacks", "weight_init", "exact_blocks"),
         )
     ),
     "create_environment.info_keys",
@@ -90,6 +90,8 @@ def changes(folder: Path, now: Description) -> list[str]:
         for name, text in _differences(*sides).items()
         if name not in free and not any(_callback_of(name, side) for side in sides)
     ]
+    if earlier.blocks != now.blocks:  # whether the run has chosen them, or the user
+        found.append(f"{BLOCKS} from {earlier.blocks} to {now.blocks}")
     # These would mostly say the same again.
     hidden = _hidden_differences(earlier, now)
     return found or [x for name, x in hidden.items() if not (PERHAPS in name or EVALUATION in name)]

@@ -3,6 +3,7 @@
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from gymnasium import spaces
@@ -12,9 +13,8 @@ from alf_ddp.data.frames import observation_bytes
 from alf_ddp.data.replay import replay_bytes
 from alf_ddp.distributed.hardware import usable_memory
 from alf_ddp.distributed.nested_state import split_state
-from alf_ddp.distributed.summaries import Summaries
-from alf_ddp.engine.exact import OFF, check_blocks, check_layers
-from alf_ddp.engine.plan import Plan
+from alf_ddp.engine.exact import BlockChoice, choose_blocks
+from alf_ddp.engine.settings import Sizes, find_sizes
 from alf_ddp.environments import EnvironmentRecipe
 from alf_ddp.environments.batched import open_environment
 from alf_ddp.environments.demonstrations import Demonstrations
@@ -27,7 +27,7 @@ from alf_ddp.errors import InputError
 from alf_ddp.nesting import tensors_in
 from alf_ddp.optim.step import Optimizers
 from alf_ddp.storage.model_file import Spaces
-from alf_ddp.training.build import as_bad_input, build_algorithm, has_schedule, make_plan
+from alf_ddp.training.build import as_bad_input, build_algorithm, has_schedule
 from alf_ddp.training.bundled_callbacks import BundledCallback
 from alf_ddp.training.callback_runner import UsersState
 from alf_ddp.training.config import TrainerConfig
@@ -40,6 +40,19 @@ _TREE_BYTES = 32  # the most that a step takes in a sum tree
 _UPDATE_BYTES = 1000  # likewise for an update from replay, whose members are all drawn at once
 
 
+class Findings(NamedTuple):
+    """What `check_run` has learned.
+
+    Attributes:
+        hidden_settings: those that functions hide.
+        least_bytes: what the run's replay or unroll takes.
+    """
+
+    hidden_settings: dict[str, str]
+    least_bytes: float
+    blocks: BlockChoice
+
+
 def check_run(
     config: TrainerConfig,
     recipe: EnvironmentRecipe,
@@ -50,11 +63,12 @@ def check_run(
     device: str,
     origin: Origin | None,
     observation_rules: int,
-    is_new: bool,
-) -> tuple[dict[str, str], float]:
+    earlier_blocks: int | None,
+) -> Findings:
     """Builds a few environments and the algorithm.
 
-    Gives the settings that functions hide, and the bytes of the run's replay or unroll.
+    Args:
+        earlier_blocks: those of the run that is resumed; None for a new run.
     """
     slots, hidden = recipe.num_parallel_environments, HiddenSettings(config, recipe)
     if workers > slots:
@@ -62,12 +76,6 @@ def check_run(
             f"There are {workers} workers for {slots} environments, and each needs one. Use fewer "
             "workers, or raise create_environment.num_parallel_environments."
         )
-    check_blocks(config.exact_blocks, slots, workers)
-    for option in ("overlap", "batched"):
-        if config.exact_blocks and getattr(recipe, option):
-            raise InputError(
-                f"Exact mode cannot take create_environment.{option}. Remove it, {OFF}."
-            )
     split_state(UsersState(config.callbacks).state_dict())  # refuses what no checkpoint can hold
     for callback in config.callbacks:
         if isinstance(callback, BundledCallback):
@@ -78,23 +86,24 @@ def check_run(
         with as_bad_input("The algorithm cannot be made"), hidden.watching_constructors():
             both = environment.observation_space, environment.action_space
             algorithm, _ = build_algorithm(config, both, seed, observation_rules)
-            plan = make_plan(config, algorithm, slots)
-        _check_algorithm(config, algorithm, plan)
-        if is_new:  # a resumed run's workers know where its schedules end
+            sizes = find_sizes(config, algorithm, slots)
+        _check_algorithm(config, algorithm)
+        blocks = choose_blocks(config, sizes, algorithm, recipe, workers, device, earlier_blocks)
+        if earlier_blocks is None:  # a resumed run's workers know where its schedules end
             with_rates_above_zero(find_horizon(config, slots), config, algorithm)
         if origin:
             start_from(origin, Target(algorithm, both, seed, config, observation_rules))
             with as_bad_input("The environment cannot be reset"):
                 environment.take_over(origin.read().wrapper_state)
         _check_eval_environment(config, both, seed, device)
-        size = _check_memory(algorithm, plan, environment, local_workers / workers)
+        size = _check_memory(algorithm, config, sizes, environment, local_workers / workers)
         if not is_native_atari(recipe):
             _try_a_step(environment)
-        _check_replays_sources(plan, recipe, environment)
+        _check_replays_sources(config, sizes, recipe, environment)
     hidden.note("the algorithm", type(algorithm))
     for name, space in zip(("observation", "action"), both, strict=True):
         hidden.note(f"the {name} space of create_environment", describe_space(space))
-    return hidden.as_text(), size
+    return Findings(hidden.as_text(), size, blocks)
 
 
 def _open(
@@ -147,27 +156,27 @@ def _try_a_step(environment: Environment) -> None:
         pass  # the action may be one that the algorithm would never take
 
 
-def _check_replays_sources(plan: Plan, recipe: EnvironmentRecipe, environment: Environment) -> None:
-    if plan.her_proportion and recipe.batched:
+def _check_replays_sources(
+    config: TrainerConfig, sizes: Sizes, recipe: EnvironmentRecipe, environment: Environment
+) -> None:
+    if config.her_proportion and recipe.batched:
         raise InputError(
             "TrainerConfig.her_proportion asks each slot's own environment for rewards, and "
             "create_environment.batched has none. Leave one of them out."
         )
-    if plan.her_proportion:
+    if config.her_proportion:
         Goals(environment, capacity=1)
-    if plan.demonstrations is not None:
-        demonstrations = Demonstrations(plan.demonstrations, environment)
+    if config.demonstrations is not None:
+        demonstrations = Demonstrations(config.demonstrations, environment)
         demonstrations.check()
-        if (needed := demonstrations.steps * environment.total_slots) > plan.replay_buffer_length:
+        if (needed := demonstrations.steps * environment.total_slots) > sizes.replay:
             raise InputError(
                 f"The demonstrations take {needed:,} steps, and TrainerConfig.replay_buffer_length "
-                f"is {plan.replay_buffer_length:,}. Raise it."
+                f"is {sizes.replay:,}. Raise it."
             )
 
 
-def _check_algorithm(config: TrainerConfig, algorithm: Algorithm, plan: Plan) -> None:
-    if config.exact_blocks:
-        check_layers(algorithm, config.partition_optimizer)
+def _check_algorithm(config: TrainerConfig, algorithm: Algorithm) -> None:
     name = type(algorithm).__name__
     if not any(parameter.requires_grad for parameter in algorithm.parameters()):
         raise InputError(f"{name} has no parameters to train.")
@@ -175,10 +184,10 @@ def _check_algorithm(config: TrainerConfig, algorithm: Algorithm, plan: Plan) ->
         raise InputError(f"TrainerConfig.evaluate needs {name}.predict_step. Define it.")
     split_state(algorithm.state_dict())  # refuses what no checkpoint could hold
     if config.partition_optimizer:
-        optimizers = Optimizers(algorithm, algorithm.parameter_groups(), Summaries())
+        optimizers = Optimizers(algorithm, algorithm.parameter_groups())
         optimizers.partition(config.reduce_scatter_gradients)
     has_end = config.num_iterations or config.num_env_steps or config.schedule_env_steps
-    if has_schedule(algorithm, plan) and not has_end:
+    if has_schedule(algorithm, config) and not has_end:
         raise InputError(
             "A setting follows a schedule, but the run has no end. "
             "Set TrainerConfig.num_env_steps, num_iterations or schedule_env_steps."
@@ -186,7 +195,11 @@ def _check_algorithm(config: TrainerConfig, algorithm: Algorithm, plan: Plan) ->
 
 
 def _check_memory(
-    algorithm: Algorithm, plan: Plan, environment: Environment, share: float
+    algorithm: Algorithm,
+    config: TrainerConfig,
+    sizes: Sizes,
+    environment: Environment,
+    share: float,
 ) -> float:
     """Refuses what cannot fit in this machine, which has that `share` of the workers."""
 
@@ -199,19 +212,21 @@ def _check_memory(
 
     step = observation_bytes(environment.observation_space, environment.dtype) + _STEP_BYTES
     if isinstance(algorithm, OnPolicyAlgorithm):
-        steps = plan.unroll_length * environment.total_slots
+        steps = config.unroll_length * environment.total_slots
         remedy = "TrainerConfig.unroll_length or create_environment.num_parallel_environments"
         require(f"An unroll of {steps:,} steps", steps * step, remedy)
         return steps * step
-    length, steps = plan.replay_buffer_length, plan.mini_batch_size * plan.sequence_length
-    replay = replay_bytes(environment, length, plan.sequence_length)
+    length, steps = sizes.replay, sizes.minibatch * sizes.sequence_length
+    replay = replay_bytes(environment, length, sizes.sequence_length)
     state = sum(each.nbytes for each in tensors_in(initial_state(algorithm, 1)))
-    replay += length * (state + _TREE_BYTES * plan.priority_replay + 8 * bool(plan.her_proportion))
+    replay += length * (
+        state + _TREE_BYTES * config.priority_replay + 8 * bool(config.her_proportion)
+    )
     require(f"A replay of {length:,} steps", replay, "TrainerConfig.replay_buffer_length")
     size = steps * (2 * step + 32 * getattr(algorithm, "n_step", 1))
     remedy = "TrainerConfig.mini_batch_size or mini_batch_length, or n_step"
     require(f"A minibatch of {steps:,} steps", size, remedy)
-    updates, remedy = plan.num_updates_per_train_iter, "TrainerConfig.num_updates_per_train_iter"
-    size = updates * (_UPDATE_BYTES + 32 * plan.mini_batch_size)
+    updates, remedy = sizes.updates, "TrainerConfig.num_updates_per_train_iter"
+    size = updates * (_UPDATE_BYTES + 32 * sizes.minibatch)
     require(f"Drawing {updates:,} minibatches", size, remedy)
     return replay

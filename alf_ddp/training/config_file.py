@@ -22,6 +22,7 @@ from alf_ddp.training.config import TrainerConfig
 
 SEED = "TrainerConfig.random_seed"
 EVALUATION = "TrainerConfig.eval_environment"
+BLOCKS = "TrainerConfig.exact_blocks"
 CALLBACK_MACRO = "callback_"
 _WEIGHT_INIT = "TrainerConfig.weight_init"
 _FROM_PYTHON = "# Written from settings made in Python."
@@ -61,10 +62,12 @@ def implied_bindings(text: str) -> str:
     return f"{_WEIGHT_INIT} = 'he'\n" if is_written_by_a_run and _WEIGHT_INIT not in text else ""
 
 
-def with_first_weights_of(text: str, earlier: Mapping[str, str]) -> str:
-    """A resumed run's config.gin, which must go on saying which weights the run began with."""
+def as_it_began(text: str, earlier: Mapping[str, str]) -> str:
+    """A resumed run's config.gin, which must go on naming the run's first weights and its blocks."""
     line = f"{_WEIGHT_INIT} = {earlier.get(_WEIGHT_INIT, repr('he'))}"
-    return re.sub(f"^{_WEIGHT_INIT} = .*$", lambda _: line, text, flags=re.M)
+    text = re.sub(f"^{_WEIGHT_INIT} = .*$", lambda _: line, text, flags=re.M)
+    line = f"{BLOCKS} = {earlier.get(BLOCKS, 0)}"
+    return re.sub(f"^{BLOCKS} = None$", lambda _: line, text, flags=re.M)
 
 
 def _bind(lines: list[str], scope: str, name: str, arguments: Mapping[str, Any]) -> None:

@@ -10,7 +10,8 @@ import torch
 from gymnasium.wrappers import TimeLimit
 from torch import Tensor
 
-from alf_ddp.algorithms.base import Algorithm, Context, act, context, first_weight, initial_state
+from alf_ddp.algorithms.base import Algorithm, act, first_weight, initial_state
+from alf_ddp.algorithms.context import Draws, context, report_nothing
 from alf_ddp.data.rollout import Rollout
 from alf_ddp.distributed.collectives import all_gather, patiently, rank, share, world_size
 from alf_ddp.distributed.processes import StopRequest
@@ -44,7 +45,7 @@ class Evaluator:
     def evaluate(self, stop: StopRequest) -> list[Episode]:
         """All workers' episodes; none if a signal came first. Every worker calls this."""
         count = self._config.num_eval_episodes
-        parts = self._config.exact_blocks or world_size()
+        parts = self._engine.blocks.count or world_size()
         state = all_gather(self._engine.environment.wrapper_state(), "the wrappers' statistics")[0]
         play = partial(play_episodes, self._engine.algorithm, self.recipe, state, self.seed, count)
         mine = []
@@ -98,22 +99,22 @@ def play_episodes(
         with closing_environment(environment):
             rollout = Rollout(seed, slots, initial_state(algorithm, len(slots)))
             rollout.move_to(0, environment.reset(), rollout.initial_state)
-            with context(noise=rollout.noise):
-                while any(missing.values()):
-                    time_step = algorithm.normalizers.time_step(rollout.time_step)
+            while any(missing.values()):
+                time_step = algorithm.normalizers.time_step(rollout.time_step)
+                with context(noise=rollout.noise, draws=Draws()):
                     action, state, _ = act(algorithm, time_step, rollout.current_state(), greedy)
-                    if not go_on(action):
-                        break
-                    if recipe.batched and environment.steps > most_steps:
-                        raise InputError(
-                            f"An episode of the evaluation has gone on for {_MOST_STEPS:,} steps. "
-                            "Give the batched environment a time limit."
-                        )
-                    rollout.move_to(rollout.steps + 1, environment.step(action), state)
-                    for _, episode in environment.take_episodes():
-                        if missing[episode.slot]:
-                            missing[episode.slot] -= 1
-                            played[episode.slot].append(episode)
+                if not go_on(action):
+                    break
+                if recipe.batched and environment.steps > most_steps:
+                    raise InputError(
+                        f"An episode of the evaluation has gone on for {_MOST_STEPS:,} steps. "
+                        "Give the batched environment a time limit."
+                    )
+                rollout.move_to(rollout.steps + 1, environment.step(action), state)
+                for _, episode in environment.take_episodes():
+                    if missing[episode.slot]:
+                        missing[episode.slot] -= 1
+                        played[episode.slot].append(episode)
     episodes = [episode for slot in slots for episode in played[slot]]
     if any(episode.length == _MOST_STEPS for episode in episodes):
         _log.warning(
@@ -134,7 +135,7 @@ def _only_acting(algorithm: Algorithm) -> Iterator[None]:
     modes = [(module, module.training) for module in algorithm.modules()]
     algorithm.eval()
     try:
-        with torch.no_grad(), context(report=Context().report):
+        with torch.no_grad(), context(report=report_nothing):
             yield
     finally:
         for module, training in modes:

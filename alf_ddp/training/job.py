@@ -9,16 +9,18 @@ from pathlib import Path
 from alf_ddp import run_folder
 from alf_ddp.distributed import collectives, group
 from alf_ddp.distributed.hardware import choose_devices, usable_cores
+from alf_ddp.engine.exact import BlockChoice
 from alf_ddp.environments import EnvironmentRecipe
 from alf_ddp.environments.global_state import GlobalState
-from alf_ddp.errors import MOST_PROCESSES, InputError, check_integer, check_positive
+from alf_ddp.errors import MOST_PROCESSES, InputError
 from alf_ddp.networks.observation_format import RULES_VERSION
 from alf_ddp.storage.folder import Description, has_checkpoint, has_trained, read_description
 from alf_ddp.training.build import as_bad_input
 from alf_ddp.training.checks import check_run
 from alf_ddp.training.config import TrainerConfig
-from alf_ddp.training.config_file import settings_of, with_first_weights_of
+from alf_ddp.training.config_file import as_it_began, settings_of
 from alf_ddp.training.transfer import Origin
+from alf_ddp.validation import check_integer, check_positive
 
 Settings = tuple[TrainerConfig, EnvironmentRecipe]
 
@@ -116,6 +118,7 @@ class Job:
     origin: Origin | None
     use_ddp: bool
     least_bytes: float
+    blocks: BlockChoice
     folder: Path = Path()
     global_state: GlobalState | None = None
     in_group: bool = False
@@ -143,7 +146,8 @@ def prepare(
         origin = _choose_origin(placement.origin, root_dir, earlier)
         rules = _observation_rules(earlier, origin.folder if origin else None)
     devices = choose_devices(placement.device, local_workers)
-    hidden, size = check_run(
+    resumed = earlier if has_checkpoint(root_dir) else None
+    findings = check_run(
         config,
         recipe,
         seed=seed,
@@ -152,13 +156,19 @@ def prepare(
         device=devices[local_rank],
         origin=origin,
         observation_rules=rules,
-        is_new=not has_checkpoint(root_dir),
+        earlier_blocks=resumed.blocks if resumed else None,
     )
     threads = placement.threads_per_worker or max(1, usable_cores() // local_workers)
     text, use_ddp = source.as_gin(seed), is_joining() or workers > 1
-    if earlier and has_checkpoint(root_dir):
-        text = with_first_weights_of(text, earlier.settings)
-    description = Description(seed, settings_of(text), [], hidden, rules)
+    if resumed:
+        text = as_it_began(text, resumed.settings)
+    description = Description(
+        seed=seed,
+        settings=settings_of(text),
+        hidden_settings=findings.hidden_settings,
+        observation_rules=rules,
+        blocks=findings.blocks.count,
+    )
     return Job(
         settings=source.settings,
         description=description,
@@ -168,7 +178,8 @@ def prepare(
         threads=threads,
         origin=origin,
         use_ddp=use_ddp,
-        least_bytes=size,
+        least_bytes=findings.least_bytes,
+        blocks=findings.blocks,
     )
 
 

@@ -18,14 +18,7 @@ from alf_ddp.distributed.launch import WatchedProcess, check_launch
 from alf_ddp.distributed.pickling import serialize
 from alf_ddp.distributed.processes import StopRequest, deferred_signals
 from alf_ddp.environments.global_state import GlobalState
-from alf_ddp.errors import (
-    MOST_SEEDS,
-    InputError,
-    Interrupted,
-    TrainingError,
-    check_integer,
-    describe,
-)
+from alf_ddp.errors import MOST_SEEDS, InputError, Interrupted, TrainingError, describe
 from alf_ddp.storage.folder import has_trained, read_description, taken_group_folder
 from alf_ddp.training.changes import require_same_run
 from alf_ddp.training.config_file import SEED
@@ -34,6 +27,7 @@ from alf_ddp.training.horizon import find_horizon
 from alf_ddp.training.job import Job, Placement, Settings, Source, is_joining, prepare
 from alf_ddp.training.result import RunResult
 from alf_ddp.training.worker import Outcome
+from alf_ddp.validation import check_integer
 
 _POLL_SECONDS = 0.1
 _PROCESS_BYTES = 3e8  # about what Python takes with torch

@@ -15,7 +15,8 @@ from torch import Tensor
 
 from alf_ddp.algorithms import Algorithm
 from alf_ddp.environments import EnvironmentRecipe
-from alf_ddp.environments.atari_slots import AtariSlots
+from alf_ddp.environments.atari import atari_settings
+from alf_ddp.environments.emulators import Emulator
 from alf_ddp.environments.loaders import Env, find_spec
 from alf_ddp.environments.memory import State
 from alf_ddp.environments.recipe import is_native_atari
@@ -93,7 +94,7 @@ def record_episode(
     with output_file(path, _CODECS) as partial, ExitStack() as stack:
         film = stack.enter_context(closing(_Film(partial, path.suffix.lower())))
         if is_native_atari(recipe):
-            watch = _atari_watcher(recipe, evaluation_seed(seed), film, stack)
+            watch = _atari_watcher(recipe, evaluation_seed(seed), film)
             play_episodes(algorithm, recipe, state, seed, 1, greedy, go_on=watch)
             return
         recipe = replace(
@@ -112,18 +113,16 @@ def record_episode(
             raise _cannot_draw(error) from error
 
 
-def _atari_watcher(
-    recipe: EnvironmentRecipe, seed: int, film: _Film, stack: ExitStack
-) -> Callable[[Tensor], bool]:
-    """The native environment shows only its grey frames, so a twin in colour plays along."""
+def _atari_watcher(recipe: EnvironmentRecipe, seed: int, film: _Film) -> Callable[[Tensor], bool]:
+    """The slots show only their grey frames, and may be in other processes. So a twin plays along."""
     spec = find_spec(recipe.env_name or "")
-    twin = stack.enter_context(closing(AtariSlots(spec, recipe.env_kwargs, seed, range(1), True)))
-    twin.reset()
+    settings = atari_settings(spec, recipe.env_kwargs)
+    twin = Emulator(spec.kwargs["game"], settings, seed, slot=0)
+    twin.reset(screen := np.zeros(twin.shape, np.uint8))
 
     def watch(action: Tensor) -> bool:
-        result = twin.step(action.numpy())
-        screens = result.observation if result.next_observation is None else result.next_observation
-        film.add(screens[0, -1], 60 / recipe.env_kwargs.get("frameskip", 4))
+        twin.step(int(action[0]), screen)
+        film.add(twin.picture(), 60 / settings.frameskip)
         return True
 
     return watch

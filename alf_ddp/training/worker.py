@@ -3,7 +3,7 @@
 import logging
 import math
 import shlex
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,19 +15,21 @@ from alf_ddp.distributed import collectives
 from alf_ddp.distributed.blocks import owned
 from alf_ddp.distributed.checkpoints import CheckpointFolder
 from alf_ddp.distributed.collectives import patiently
+from alf_ddp.distributed.consistency import cpu_kind, different_cpus
 from alf_ddp.distributed.group import elastic_warning, second_group
 from alf_ddp.distributed.hardware import keep_freed_memory
 from alf_ddp.distributed.processes import StopRequest, deferred_signals
 from alf_ddp.distributed.stop_vote import StopVote
 from alf_ddp.distributed.stopwatch import stopwatch
 from alf_ddp.engine.engine import Engine
-from alf_ddp.engine.exact import repeatable_kernels, without_global_draws
-from alf_ddp.engine.execution import compiler_lack
+from alf_ddp.engine.exact import OFF, BlockChoice, repeatable_kernels
+from alf_ddp.engine.execution import is_large
 from alf_ddp.environments import EnvironmentRecipe
 from alf_ddp.environments.batched import open_environment
 from alf_ddp.environments.environment import Environment, closing_environment
 from alf_ddp.environments.slots import SUCCESS_KEYS
 from alf_ddp.errors import InputError, Interrupted, TrainingError, describe, printable
+from alf_ddp.native.library import compiler_lack
 from alf_ddp.networks.observation_format import Reading
 from alf_ddp.randomness import seed_global_generators
 from alf_ddp.storage.checkpoints import SavedRun, save_checkpoint
@@ -42,7 +44,7 @@ from alf_ddp.storage.model_file import initial_checksums, read_model
 from alf_ddp.storage.writer import RunWriter
 from alf_ddp.torch_internals import missing_names_warning
 from alf_ddp.training.best_model import BestModel
-from alf_ddp.training.build import build_algorithm, has_schedule, make_plan
+from alf_ddp.training.build import build_algorithm, has_schedule
 from alf_ddp.training.callback import overrides
 from alf_ddp.training.callback_runner import CallbackRunner, Run, UsersState
 from alf_ddp.training.changes import (
@@ -154,20 +156,21 @@ def _train(job: Job, stop: StopRequest, stack: ExitStack) -> Outcome:
         if not is_incomplete:
             return _stored_outcome(job, config, saved, stopped_by)
     with patiently("the other workers to set up", limit=patience):
-        slots = owned(recipe.num_parallel_environments, rank, workers, config.exact_blocks)
+        slots = owned(recipe.num_parallel_environments, rank, workers, job.blocks.in_use)
         _log.info("Training into %s with %s", job.folder, _layout(job))
         _log.info("Worker %d has slots %s on %s", rank, slots, device, extra={"console": False})
         seed_global_generators(job.seed, "environments", slots.start)
-        dtype, is_exact = getattr(torch, config.dtype), config.exact_blocks > 0
-        environment = open_environment(recipe, job.seed, slots, device, dtype, exact=is_exact)
+        dtype = getattr(torch, config.dtype)
+        environment = open_environment(recipe, job.seed, slots, device, dtype)
         stack.enter_context(closing_environment(environment))
-    stack.enter_context(repeatable_kernels(device, is_exact))
+    stack.enter_context(repeatable_kernels(device, is_exact=job.blocks.in_use > 0))
     lack = _others_compiler_lack(config, device)
     # Playing episodes again, and starting a compiler, take times that differ between workers.
     limit = math.inf if checkpoint or config.compile else patience
     with patiently("the other workers to get ready", limit):
         ready = _get_ready(job, config, environment, saved, lack)
-        engine = stack.enter_context(closing(ready.engine))
+        engine = ready.engine
+    _settle_blocks(job.blocks, engine, saved)
     if job.use_ddp:
         engine.distribute()
     if saved and not horizon.is_reached(saved.iteration):
@@ -202,7 +205,9 @@ def _run_loop(
         x for x in recipe.info_keys if not (config.her_proportion and x in SUCCESS_KEYS)
     ]
     reporter = Reporter(engine, expected_keys, writer, progress)
-    drift = DriftWatch(algorithm, is_exact=config.exact_blocks > 0)
+    drift = DriftWatch(
+        algorithm, refuses_draws=bool(config.exact_blocks), has_blocks=engine.blocks.count > 0
+    )
     own = [
         drift,
         PixelWatch(reading, engine),
@@ -300,6 +305,24 @@ def _others_compiler_lack(config: TrainerConfig, device: torch.device) -> str | 
     return next(filter(None, lacks), None)
 
 
+def _settle_blocks(choice: BlockChoice, engine: Engine, saved: SavedRun | None) -> None:
+    """Gives up the blocks if the workers or the earlier start rule them out, and says what holds."""
+    is_asked_for = bool(engine.settings.exact_blocks)
+    reason = saved.why_merged if saved else None
+    if is_large(engine.algorithm) and not engine.execution.is_native:
+        reason = reason or "its large networks have no native code, and need torch's threads"
+    kinds = collectives.all_gather(cpu_kind(), "the other workers' CPUs")
+    if len(set(kinds)) > 1 and engine.environment.device.type == "cpu":
+        if is_asked_for:
+            raise InputError(f"{different_cpus(kinds).removesuffix('.')}, {OFF}.")
+        _log.warning("%s", different_cpus(kinds))
+        reason = "its workers have different kinds of CPU"
+    if choice.in_use and reason and not is_asked_for:
+        engine.watch.merge_blocks(reason)
+    else:
+        _log.info("%s", choice.describe())
+
+
 def _get_ready(
     job: Job,
     config: TrainerConfig,
@@ -310,7 +333,6 @@ def _get_ready(
     spaces = environment.observation_space, environment.action_space
     rules = job.description.observation_rules
     algorithm, reading = build_algorithm(config, spaces, job.seed, rules)
-    plan = make_plan(config, algorithm, environment.total_slots)
     initial, target = (
         initial_checksums(algorithm),
         Target(algorithm, spaces, job.seed, config, rules),
@@ -326,27 +348,24 @@ def _get_ready(
         environment.take_over(job.origin.read().wrapper_state)
     algorithm.to(environment.device)
     seed_global_generators(job.seed, "training", environment.slots.start)
-    with without_global_draws(environment.device) if config.exact_blocks else nullcontext():
-        engine = Engine(
-            algorithm,
-            environment,
-            plan,
-            seed=job.seed,
-            threads=job.threads,
-            folder=job.folder,
-            was_native=saved.was_native if saved else None,
-            others_lack=lack,
-        )
-        if saved:
-            saved.load_engine(
-                engine,
-                keeps_replay=not outdated.replay,
-                keeps_reward_scale=not outdated.reward_scale,
-            )
-        else:
-            engine.start()
+    engine = Engine(
+        algorithm,
+        environment,
+        config,
+        seed=job.seed,
+        blocks=job.blocks.in_use,
+        threads=job.threads,
+        folder=job.folder,
+        saved_execution=saved.execution if saved else None,
+        others_lack=lack,
+    )
     if saved:
+        saved.load_engine(
+            engine, keeps_replay=not outdated.replay, keeps_reward_scale=not outdated.reward_scale
+        )
         saved.load_generators(engine, job.seed)
+    else:
+        engine.start()
     return _Ready(engine, reading, initial, outdated, taken)
 
 
@@ -373,7 +392,7 @@ def _announce_resume(saved: SavedRun, horizon: Horizon, ready: _Ready) -> None:
     """Every worker calls this, and rank 0 speaks for all."""
     engine, outdated = ready.engine, ready.outdated
     restarted = sum(collectives.all_gather(len(engine.restarted), "the other workers' episodes"))
-    is_exact = engine.plan.exact_blocks and saved.was_exact and saved.has_slots
+    is_exact = engine.settings.exact_blocks and saved.was_exact and saved.has_slots
     if restarted and is_exact and not outdated.reward_scale:
         raise InputError(
             f"{restarted} open episodes could not be brought back, so the run cannot go on exactly:"
@@ -387,18 +406,18 @@ def _announce_resume(saved: SavedRun, horizon: Horizon, ready: _Ready) -> None:
     _log.info("Resuming after iteration %d, at %s steps", saved.iteration, f"{steps:,}")
     if ready.taken:
         _log.info("%s", ready.taken)
-    if outdated.replay and engine.plan.replay_buffer_length and saved.has_slots:
+    if outdated.replay and engine.sizes.replay and saved.has_slots:
         _log.warning("Replay starts empty, since this changed %s.", printable(outdated.replay[0]))
     if restarted and saved.has_slots and not outdated.episodes:
         _log.warning(
-            "%d of %d open episodes could not be brought back, as happens with Atari outside exact "
-            "mode, and with environments that do not repeat from a seed, or remember earlier "
-            "episodes without a state_dict. They count as cut short, and new ones "
+            "%d of %d open episodes could not be brought back, as happens with environments "
+            "that do not repeat from a seed, or remember earlier episodes without a state_dict. "
+            "They count as cut short, and new ones "
             "start, so this run will differ from an unbroken one.",
             restarted,
             engine.environment.total_slots,
         )
-    if not has_schedule(engine.algorithm, engine.plan):
+    if not has_schedule(engine.algorithm, engine.settings):
         return
     if horizon.schedule_steps != saved.schedule_steps:
         _log.info(
@@ -434,9 +453,9 @@ def _open_folder(job: Job, ready: _Ready, saved: SavedRun | None, horizon: Horiz
 
 
 def _warn_of_settings(config: TrainerConfig, engine: Engine) -> None:
-    if config.burn_in_length and not engine.plan.burn_in_length:
+    if config.burn_in_length and not engine.sizes.burn_in:
         _log.warning("TrainerConfig.burn_in_length has no effect without a recurrent network.")
-    if engine.plan.mini_batch_length == 1 and getattr(engine.algorithm, "td_lambda", None):
+    if engine.sizes.length == 1 and getattr(engine.algorithm, "td_lambda", None):
         _log.warning("td_lambda has no effect while TrainerConfig.mini_batch_length is 1.")
     for warning in filter(None, [elastic_warning(), missing_names_warning()]):
         _log.warning("%s", warning)

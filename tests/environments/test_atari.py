@@ -1,4 +1,4 @@
-"""Exact mode's Atari slots, against ale-py's vector environment and against themselves."""
+"""Our Atari slots, against ale-py's vector environment and against themselves."""
 
 from contextlib import closing
 
@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 from ale_py.vector_env import AtariVectorEnv
 
-from alf_ddp.environments.exact_atari import ExactAtariSlots
+from alf_ddp.environments.atari import AtariSlots
 
 
 def open_game(name, seed=0, **options):
-    return closing(ExactAtariSlots(gymnasium.spec(name), options, seed, range(1)))
+    return closing(AtariSlots(gymnasium.spec(name), options, seed, range(1)))
 
 
 def moves(slots, count):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import gymnasium
 from gymnasium import Space
 
-from alf_ddp.environments.atari_slots import is_atari
+from alf_ddp.environments.atari import is_atari
 from alf_ddp.environments.loaders import find_spec, load_gym, load_gymnasium
 from alf_ddp.errors import InputError, describe, import_extra
 from alf_ddp.settings.alf.calls import Call

@@ -1,7 +1,8 @@
-"""Atari slots that can be saved, for exact mode. On several threads they are a little slower."""
+"""Atari slots: the latest frames of each emulator, stacked."""
 
 import multiprocessing
 from collections.abc import Mapping, Sequence
+from dataclasses import fields
 from functools import partial
 from typing import Any
 
@@ -11,22 +12,55 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.spaces import Box
 from numpy.typing import NDArray
 
-from alf_ddp.environments.atari_slots import atari_settings
 from alf_ddp.environments.emulators import AtariSettings, Emulators
 from alf_ddp.environments.slots import Slots, Transition
 from alf_ddp.environments.subprocess_slots import SubprocessSlots
+from alf_ddp.errors import InputError, suggest
+
+# What an id such as ALE/Pong-v5 fixes. Its frame skip is not among them: the default is 4.
+_FROM_ID = "repeat_action_probability", "full_action_space", "max_num_frames_per_episode"
 
 
-class ExactAtariSlots:
-    """As `AtariSlots`, but for the draws of no-ops and sticky actions."""
+def is_atari(spec: EnvSpec) -> bool:
+    return spec.entry_point == "ale_py.env:AtariEnv" and spec.kwargs.get("obs_type") != "ram"
 
-    def __init__(self, spec: EnvSpec, options: Mapping[str, Any], seed: int, slots: range) -> None:
-        settings = AtariSettings(**atari_settings(spec, options))
+
+def atari_settings(spec: EnvSpec, options: Mapping[str, Any]) -> AtariSettings:
+    """What the id and `env_kwargs` ask for."""
+    known = [field.name for field in fields(AtariSettings)]
+    for name in options:
+        if name not in known:
+            raise InputError(
+                f"create_environment.env_kwargs has {name!r}, which is not an Atari option."
+                + (suggest(name, known) or f" Those are {', '.join(known)}.")
+            )
+    return AtariSettings(
+        **{x: spec.kwargs[x] for x in _FROM_ID if x in spec.kwargs} | dict(options)
+    )
+
+
+class AtariSlots:
+    """Observations are `[B, 4, 84, 84]` grey `uint8` frames. Each slot is seeded once.
+
+    Args:
+        in_background: another thread needs Python while these slots step.
+    """
+
+    def __init__(
+        self,
+        spec: EnvSpec,
+        options: Mapping[str, Any],
+        seed: int,
+        slots: range,
+        in_background: bool = False,
+    ) -> None:
+        settings = atari_settings(spec, options)
         open_slots = partial(Emulators, spec.kwargs["game"], settings, seed)
         # An emulator holds Python's lock as it runs, so the worker's threads become processes.
         per_process = -(-len(slots) // torch.get_num_threads())
+        wants_processes = per_process < len(slots) or in_background
         self._emulators: Slots
-        if per_process < len(slots) and not multiprocessing.current_process().daemon:
+        if wants_processes and not multiprocessing.current_process().daemon:
             self._emulators = SubprocessSlots(open_slots, slots, per_process)
         else:
             self._emulators = open_slots(slots)

@@ -1,0 +1,153 @@
+"""What the engine sets around each call of an algorithm: its noise, its reports and the engine."""
+
+from collections import Counter
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import NamedTuple, Protocol, cast
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+
+from alf_ddp.data.records import Experience
+from alf_ddp.distributed.summaries import Entry, entry
+from alf_ddp.networks.distributions import sample
+from alf_ddp.randomness import ALL_ROWS, Noise, uniforms_in
+from alf_ddp.recording.tape import from_host
+
+Report = Callable[[str, Tensor | float], None]
+Kept = dict[str, Tensor]  # draws of one step by name, each `[B, ...]`
+
+# Where the draws of methods such as `preprocess_experience` begin, so that they repeat none of a step.
+LATER_DRAWS = 2**20
+
+
+class Runner(Protocol):
+    """The engine, as the algorithm's two methods of the same names see it."""
+
+    def train_iter(self, unroll_length: int) -> None: ...
+
+    def unroll(self, unroll_length: int) -> Experience: ...
+
+
+class Draws:
+    """One block's draws from the `noise` of the context, which has rows for the whole worker.
+
+    An on-policy algorithm learns from the very steps in which it has acted. So acting keeps some of
+    its draws, and learning is given them again.
+
+    Args:
+        rows: the block's.
+        size: how many rows the networks get in one call.
+        position: that of the first draw, as for `Noise.draw`.
+        keeps_dropout, keeps_samples: which draws go into `kept`.
+    """
+
+    def __init__(
+        self,
+        rows: slice = ALL_ROWS,
+        size: int = 0,
+        position: int = 0,
+        keeps_dropout: bool = False,
+        keeps_samples: bool = False,
+    ) -> None:
+        self.rows, self.size, self.position = rows, size, position
+        self._keeps_dropout, self._keeps_samples = keeps_dropout, keeps_samples
+        self.kept: Kept = {}
+        self.begin_step(given={})
+
+    def begin_step(self, given: Kept) -> None:
+        """The coming step repeats the draws that are `given`."""
+        self._given, self._counts = given, Counter[str]()
+
+    def noise(self, kind: str, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """New values of that kind, in the shape of `like`."""
+        shape, position, rows = tuple(like.shape), self.position, self.rows
+        self.position += uniforms_in(kind)
+        return from_host(
+            lambda: cast(Noise, _context.get().noise).draw(kind, shape, position, rows),
+            device=like.device,
+            dtype=dtype or like.dtype,
+        )
+
+    def sample(self, distribution: Distribution) -> Tensor:
+        def noise(kind: str, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+            return self._repeated(
+                "noise", self._keeps_samples, lambda: self.noise(kind, like, dtype)
+            )
+
+        if distribution.has_rsample:
+            return sample(distribution, noise)
+        # The choice itself is kept, since other rounding could turn the same noise into another.
+        return self._repeated(
+            "choice", self._keeps_samples, lambda: sample(distribution, self.noise)
+        )
+
+    def dropout_mask(self, layer: str, like: Tensor, chance: float) -> Tensor:
+        """Booleans shaped as `like`, `[B, N]`, each true with that `chance`."""
+        return self._repeated(
+            f"dropout of {like.shape[1]} in {layer}",
+            self._keeps_dropout,
+            lambda: self.noise("uniform", like, torch.float32) < chance,
+        )
+
+    def _repeated(self, purpose: str, keeps: bool, draw: Callable[[], Tensor]) -> Tensor:
+        self._counts[purpose] += 1
+        name = f"{purpose} {self._counts[purpose]}"
+        result = self._given[name] if name in self._given else draw()
+        if keeps:
+            self.kept[name] = result
+        return result
+
+
+def report_nothing(name: str, values: Tensor | float) -> None:
+    pass
+
+
+def summaries_into(entries: list[Entry], is_padding: bool = False) -> Report:
+    """A `report` for a stage, which returns its summaries. Rows that are padding have none."""
+
+    def report(name: str, values: Tensor | float) -> None:
+        if not (is_padding and isinstance(values, Tensor) and values.dim()):
+            entries.append(entry(name, values))
+
+    return report
+
+
+class Context(NamedTuple):
+    """What `sample` draws from, what `summarize` reports to, and what runs the training."""
+
+    noise: Noise | None = None
+    draws: Draws | None = None
+    report: Report = report_nothing
+    runner: Runner | None = None
+
+
+_NO_CONTEXT = Context()
+_context = ContextVar("context", default=_NO_CONTEXT)
+current_context = _context.get
+
+
+class context:
+    """Algorithms that are called in this block have these fields of `Context`."""
+
+    def __init__(
+        self,
+        noise: Noise | None = None,
+        draws: Draws | None = None,
+        report: Report | None = None,
+        runner: Runner | None = None,
+    ) -> None:
+        outer = _context.get()  # not a generator with `_replace`: each step would feel that
+        self._inner = Context(
+            noise or outer.noise,
+            draws or outer.draws,
+            report or outer.report,
+            runner or outer.runner,
+        )
+
+    def __enter__(self) -> None:
+        self._token = _context.set(self._inner)
+
+    def __exit__(self, *_: object) -> None:
+        _context.reset(self._token)

@@ -1,0 +1,138 @@
+"""Sums over blocks and workers whose bits do not depend on which worker owns which block.
+
+An all-reduce adds in an order of its own. Here blocks are added as a fixed binary tree: with five
+blocks, `((0 + 1) + (2 + 3)) + 4`. A worker adds up the subtrees that it owns, and sends only their
+sums. One addition of two numbers rounds alike in any kernel, and at any place in a tensor.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, Generic, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+
+from alf_ddp.distributed.collectives import all_sum, exchanging, group_for, rank, share, world_size
+from alf_ddp.recording.tape import own_kernel, skips_exchange
+
+T = TypeVar("T")
+
+_SMALL_BYTES = 2**19  # of all subtrees; up to here, a second exchange costs more than the bytes do
+
+
+class TreeSum(Generic[T]):
+    """Takes consecutive parts of the tree over `count` blocks, and adds each pair of siblings.
+
+    Attributes:
+        blocks, sums: for each subtree that still lacks its sibling, its blocks and their sum.
+    """
+
+    def __init__(self, count: int, add: Callable[[T, T], T]) -> None:
+        self._count, self._add = count, add
+        self.blocks: list[range] = []
+        self.sums: list[T] = []
+
+    def push(self, blocks: range, value: T) -> None:
+        while self.blocks and self._are_siblings(self.blocks[-1], blocks):
+            blocks = range(self.blocks.pop().start, blocks.stop)
+            value = self._add(self.sums.pop(), value)
+        self.blocks.append(blocks)
+        self.sums.append(value)
+
+    def _are_siblings(self, left: range, right: range) -> bool:
+        is_left_child = left.start % (2 * len(left)) == 0
+        return is_left_child and right.stop == min(left.stop + len(left), self._count)
+
+
+def subtree_sums(parts: Sequence[T], count: int, add: Callable[[T, T], T]) -> list[T]:
+    """The sums of the subtrees that this worker owns, from a part for each of its blocks."""
+    tree = TreeSum(count, add)
+    for number, part in enumerate(parts, start=share(count, rank(), world_size()).start):
+        tree.push(range(number, number + 1), part)
+    return tree.sums
+
+
+@cache
+def _subtrees(count: int, workers: int) -> list[list[range]]:
+    """The blocks of each subtree of each worker."""
+    trees = [TreeSum[None](count, lambda *_: None) for _ in range(workers)]
+    for worker, tree in enumerate(trees):
+        for number in share(count, worker, workers):
+            tree.push(range(number, number + 1), None)
+    return [tree.blocks for tree in trees]
+
+
+@own_kernel("exchange(Tensor[] subtrees, int count, str what) -> Tensor")
+def exchange(subtrees: Sequence[Tensor], count: int, what: str) -> Tensor:
+    """The sum over all workers' `subtrees`. With a `count` of 0, each has one, in no fixed order."""
+    first = subtrees[0].clone(memory_format=torch.contiguous_format)
+    return first if skips_exchange() else _exchange([first, *subtrees[1:]], count, what)
+
+
+def _exchange(subtrees: Sequence[Tensor], count: int, what: str) -> Tensor:
+    """It may overwrite the first of `subtrees`."""
+    first, workers = subtrees[0], world_size()
+    layout = _subtrees(count, workers)
+    counts = [len(own) for own in layout]
+    if sum(counts) <= 2:  # two numbers add alike in either order
+        return all_sum(first, what)
+
+    def added(rows: Tensor) -> Tensor:
+        tree = TreeSum[Tensor](count, torch.add)
+        for blocks, row in zip((x for own in layout for x in own), rows, strict=True):
+            tree.push(blocks, row)
+        return tree.sums[0]
+
+    if first.nbytes * sum(counts) <= _SMALL_BYTES:
+        table = first.new_full((sum(counts), *first.shape), -0.0)  # adding that changes no bit
+        start = sum(counts[: rank()])
+        table[start : start + len(subtrees)] = torch.stack(list(subtrees))
+        return added(all_sum(table, what))
+
+    # Each worker adds up one slice of all subtrees, so it sends no more than in an all-reduce.
+    width = -(-first.numel() // workers)
+    sent = first.new_zeros(len(subtrees), workers * width)
+    for row, subtree in zip(sent, subtrees, strict=True):
+        row[: first.numel()] = subtree.reshape(-1)
+    sent = sent.view(-1, workers, width).transpose(0, 1).reshape(-1, width)
+    received, sums = first.new_empty(sum(counts), width), first.new_empty(workers, width)
+    with exchanging(what, sent.device):
+        group = group_for(sent.device)
+        dist.all_to_all_single(received, sent, counts, [len(subtrees)] * workers, group)
+        dist.all_gather(list(sums), added(received), group)
+    return sums.view(-1)[: first.numel()].view(first.shape)
+
+
+class GradientOrder:
+    """The state of `fixed_order_hook`.
+
+    Attributes:
+        count: the blocks of all workers. With 0, the hook averages as DDP itself does.
+        later_subtrees: `.grad` has the gradient of this worker's first subtree, and these dicts
+            those of any others, by parameter.
+    """
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+        self.later_subtrees: list[dict[Tensor, Tensor | None]] = []
+
+
+def fixed_order_hook(order: GradientOrder, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    """A communication hook for DDP that adds the blocks' gradients in the order of the tree."""
+    buffer = bucket.buffer()
+    if not order.count:
+        return allreduce_hook(group_for(buffer.device), bucket)
+    subtrees = [buffer]
+    for gradients in order.later_subtrees:
+        subtrees.append(flat := torch.zeros_like(buffer))
+        offset = 0
+        for parameter in bucket.parameters():  # a bucket has each in its parameter's own layout
+            if (gradient := gradients[parameter]) is not None:
+                strides = torch.empty_like(parameter, device="meta").stride()
+                flat.as_strided(parameter.shape, strides, offset).copy_(gradient)
+            offset += parameter.numel()
+    result: Any = torch.futures.Future(devices=[buffer.device] if buffer.is_cuda else None)
+    result.set_result(_exchange(subtrees, order.count, "the exchange of gradients"))
+    return result  # type: ignore[no-any-return]

@@ -1,0 +1,153 @@
+"""Calls an algorithm's methods on one block's rows, up to their loss."""
+
+from collections.abc import Callable
+from functools import partial
+from operator import itemgetter
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from alf_ddp.algorithms.base import (
+    Algorithm,
+    OffPolicyAlgorithm,
+    act,
+    initial_state,
+    learns_through_unroll,
+)
+from alf_ddp.algorithms.context import Draws, Kept, context, current_context, report_nothing
+from alf_ddp.data.records import (
+    AlgStep,
+    Experience,
+    LossInfo,
+    Transitions,
+    split_steps,
+    stack_steps,
+)
+from alf_ddp.data.rollout import is_empty, restarted
+from alf_ddp.data.samplers import Rows
+from alf_ddp.distributed.statistics import as_padding
+from alf_ddp.errors import InputError
+from alf_ddp.nesting import map_tensors
+
+Batch = TypeVar("Batch", Experience, Transitions)
+
+# In a sequence's priority, the rest being its mean (Kapturowski et al., 2019).
+_OF_THE_LARGEST = 0.9
+
+
+def find_loss(
+    algorithm: Algorithm, rows: Rows, burn_in: int, is_padding: bool
+) -> tuple[Any, LossInfo]:
+    """The batch as `calc_loss` has got it, and what that has returned."""
+    batch, draws = rows.batch, cast(Draws, current_context().draws)
+    draws.size = batch.done.shape[1]
+    with as_padding(is_padding):
+        if isinstance(algorithm, OffPolicyAlgorithm):
+            batch = _from_replay(algorithm, batch)
+        if rows.time_steps is not None:
+            batch = _after_acting_again(algorithm, rows)
+        elif not learns_through_unroll(algorithm):
+            info = _run_steps(algorithm, algorithm.train_step, batch, batch, rows.kept, burn_in)
+            if burn_in:
+                batch = map_tensors(itemgetter(slice(burn_in, None)), batch)
+            batch = batch._replace(info=info)
+        losses = algorithm.calc_loss(batch)
+    if not isinstance(losses, LossInfo) or losses.loss.shape != batch.done.shape:
+        raise InputError(
+            f"{type(algorithm).__name__}.calc_loss must return a LossInfo whose loss has the "
+            f"shape [T, B], here {list(batch.done.shape)}. Do not take its mean: that is done "
+            "over all workers."
+        )
+    return batch, losses
+
+
+def with_preprocessing(algorithm: Any, batch: Batch) -> Batch:
+    result = algorithm.preprocess_experience(batch)
+    # On-policy, any record with the same fields will do.
+    if result is None or (isinstance(batch, Transitions) and not isinstance(result, Transitions)):
+        raise InputError(
+            f"{type(algorithm).__name__}.preprocess_experience returned a {type(result).__name__}. "
+            f"It must return the {type(batch).__name__} that it is given, changed with _replace."
+        )
+    return result
+
+
+@torch.no_grad()
+def _from_replay(algorithm: OffPolicyAlgorithm, batch: Transitions) -> Transitions:
+    """Replay holds raw values, so that old steps get today's normalization."""
+    normalizers = algorithm.normalizers
+    batch = batch._replace(
+        observation=normalizers.observation(batch.observation),
+        next_observation=normalizers.observation(batch.next_observation),
+        reward=normalizers.reward(batch.reward),
+    )
+    return with_preprocessing(algorithm, batch)
+
+
+def _after_acting_again(algorithm: Algorithm, rows: Rows) -> Experience:
+    """The unroll with the graph that it would have had, from `rollout_step` on its time steps."""
+
+    def step(time_step: Any, state: Any) -> AlgStep:
+        if not is_empty(state):  # where an episode starts, a learned first state gets a gradient
+            first_state = initial_state(algorithm, len(time_step.is_first))
+            state = restarted(state, first_state, time_step.is_first)
+        action, following, info = act(algorithm, time_step, state)
+        return AlgStep(state=following, info=(action, state, info))
+
+    action, state, info = _run_steps(algorithm, step, rows.time_steps, rows.batch, rows.kept)
+    return with_preprocessing(algorithm, rows.batch._replace(action=action, state=state, info=info))
+
+
+def _run_steps(
+    algorithm: Algorithm,
+    step: Callable[[Any, Any], AlgStep],
+    inputs: Any,
+    batch: Batch,
+    kept: Kept,
+    burn_in: int = 0,
+) -> Any:
+    """Gives the `info` of `step` on `inputs`, both `[T, B, ...]`. Without a state it is one call.
+
+    The first `burn_in` steps only bring the stored state up to date, and are left out.
+    """
+    draws = cast(Draws, current_context().draws)
+    length, size = batch.done.shape
+    if is_empty(batch.state):
+        flatten = partial(Tensor.flatten, start_dim=0, end_dim=1)
+        draws.size = length * size
+        draws.begin_step(given=map_tensors(flatten, kept))
+        info = step(map_tensors(flatten, inputs), batch.state).info
+        return split_steps(info, length, size)
+    first_state, infos = initial_state(algorithm, size), []
+    state = map_tensors(itemgetter(0), batch.state)
+    for time in range(length):
+        now, given = map_tensors(itemgetter(time), (inputs, kept))
+        draws.begin_step(given)
+        if time < burn_in:
+            with torch.no_grad(), context(report=report_nothing):
+                state = step(now, state).state
+        else:
+            _, state, info = step(now, state)
+            infos.append(info)
+        state = restarted(state, first_state, batch.done[time])
+    return stack_steps(infos)
+
+
+@torch.no_grad()
+def sequence_priority(algorithm: Any, batch: Transitions, loss: LossInfo) -> Tensor:
+    """`[B]`, from the steps that count."""
+    steps = algorithm.calc_priority(batch, loss)
+    if not isinstance(steps, Tensor) or steps.shape != loss.loss.shape:
+        raise InputError(
+            f"{type(algorithm).__name__}.calc_priority must return a tensor of the shape [T, B], "
+            f"here {list(loss.loss.shape)}."
+        )
+    steps = steps.detach().abs().to(loss.loss.dtype)
+    count: Tensor | int = len(steps)
+    if loss.mask is not None:
+        counted = loss.mask.bool().expand_as(steps)
+        steps, count = torch.where(counted, steps, 0), counted.sum(0).clamp(min=1)
+    if len(steps) == 1:
+        return steps[0]
+    return _OF_THE_LARGEST * steps.amax(0) + (1 - _OF_THE_LARGEST) * steps.sum(0) / count

@@ -1,0 +1,148 @@
+"""The settings that the engine reads, and the sizes that follow from them for an algorithm."""
+
+from dataclasses import dataclass
+from typing import Annotated, NamedTuple
+
+from alf_ddp.adaptive.batch_size import BatchSize, check_choices, read_choices
+from alf_ddp.algorithms.base import (
+    Algorithm,
+    OffPolicyAlgorithm,
+    OnPolicyAlgorithm,
+    learns_through_unroll,
+)
+from alf_ddp.algorithms.temporal_difference import learns_from_sequences
+from alf_ddp.data.rollout import is_empty
+from alf_ddp.errors import InputError
+from alf_ddp.networks.encoding import Encoder
+from alf_ddp.optim.schedules import ScheduledFraction
+from alf_ddp.validation import Count, CountOrZero, Fraction, PathText, Positive, between, integers
+
+_OF_MINIBATCHES = "mini_batch_size", "mini_batch_length", "num_updates_per_train_iter"
+_OF_REPLAY = (
+    *("replay_buffer_length", "initial_collect_steps", "burn_in_length"),
+    *("priority_replay", "her_proportion", "demonstrations"),
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineSettings:
+    """The engine's part of `TrainerConfig`, which extends this class and describes each field."""
+
+    unroll_length: Annotated[int, integers(1, 10**6)] = 8
+    summarize_grads_and_vars: bool = False
+    summarize_noise_scale: bool = False
+    partition_optimizer: bool = False
+    reduce_scatter_gradients: bool = False
+    exact_blocks: Annotated[int, integers(0, 10**4)] | None = None
+    max_unrolls_per_update: Annotated[int, integers(1, 10**5)] = 1
+    batch_sizes_from: PathText | None = None
+    record_steps: bool = True
+    native: bool | None = None
+    compile: bool = False
+    bfloat16: bool = False
+    mini_batch_size: Annotated[int, integers(1, 10**9)] | None = None
+    mini_batch_length: Annotated[int, integers(1, 10**6)] | None = None
+    num_updates_per_train_iter: Annotated[int, integers(1, 10**6)] | None = None
+    replay_buffer_length: Count | None = None  # memory is its limit
+    initial_collect_steps: CountOrZero = 0
+    burn_in_length: Annotated[int, integers(0, 10**6)] = 0
+    priority_replay: bool = False
+    priority_replay_alpha: Annotated[float, between(0, 10)] = 0.7
+    priority_replay_beta: ScheduledFraction = 0.4
+    priority_replay_eps: Positive = 1e-6
+    her_proportion: Fraction = 0.0
+    demonstrations: PathText | None = None
+
+
+class Sizes(NamedTuple):
+    """A run's sizes, with its algorithm's defaults filled in. One that is not used is 0.
+
+    Attributes:
+        minibatch, length, burn_in: its sequences, and their steps that are learned from and not.
+        updates: the minibatches from replay in an iteration; on-policy, the epochs.
+        replay: the steps that it holds.
+        base_batch: the steps of a batch from one unroll.
+        replayed_choices: those of `batch_sizes_from`.
+    """
+
+    minibatch: int = 0
+    length: int = 0
+    burn_in: int = 0
+    updates: int = 0
+    replay: int = 0
+    base_batch: int = 0
+    replayed_choices: tuple[BatchSize, ...] = ()
+
+    @property
+    def sequence_length(self) -> int:
+        """Of those that are drawn from replay."""
+        return self.burn_in + self.length
+
+
+def find_sizes(settings: EngineSettings, algorithm: Algorithm, slots: int) -> Sizes:
+    """It also refuses the settings that the algorithm cannot use, or does not read."""
+    name = type(algorithm).__name__
+    sizes = _minibatch_sizes(settings, algorithm, slots)
+    if settings.max_unrolls_per_update > 1 and not isinstance(algorithm, OnPolicyAlgorithm):
+        raise InputError(
+            f"TrainerConfig.max_unrolls_per_update is for on-policy algorithms, which {name} is "
+            "not. Remove it, and raise mini_batch_size instead."
+        )
+    if settings.bfloat16 and not any(isinstance(each, Encoder) for each in algorithm.modules()):
+        raise InputError(
+            f"TrainerConfig.bfloat16 acts on the bundled networks, and {name} has none. Set it to "
+            "False, and use torch.autocast in your own."
+        )
+    base = settings.unroll_length * slots
+    base = min(base, sizes.minibatch * sizes.length or base)
+    folder = settings.batch_sizes_from
+    replayed = [] if folder is None else read_choices(folder)
+    check_choices(replayed, base, base * settings.max_unrolls_per_update)
+    return sizes._replace(base_batch=base, replayed_choices=tuple(replayed))
+
+
+def _minibatch_sizes(settings: EngineSettings, algorithm: Algorithm, slots: int) -> Sizes:
+    if not isinstance(algorithm, OnPolicyAlgorithm | OffPolicyAlgorithm):
+        name = type(algorithm).__name__
+        raise InputError(f"{name} must extend OnPolicyAlgorithm or OffPolicyAlgorithm.")
+    if learns_through_unroll(algorithm):
+        _refuse_unread(settings, algorithm, *_OF_MINIBATCHES, *_OF_REPLAY)
+        return Sizes()
+    sizes = Sizes(
+        minibatch=settings.mini_batch_size or 256, updates=settings.num_updates_per_train_iter or 4
+    )
+    has_state = not is_empty(algorithm.initial_state(1))
+    if isinstance(algorithm, OnPolicyAlgorithm):
+        length = settings.mini_batch_length or (settings.unroll_length if has_state else 1)
+        if settings.unroll_length % length:
+            raise InputError(
+                f"TrainerConfig.mini_batch_length is {length}, which does not divide the "
+                f"unroll_length of {settings.unroll_length}. Choose one that does."
+            )
+        _refuse_unread(settings, algorithm, *_OF_REPLAY)
+        return sizes._replace(length=length)
+    sizes = sizes._replace(
+        length=settings.mini_batch_length or (16 if learns_from_sequences(algorithm) else 1),
+        burn_in=settings.burn_in_length if has_state else 0,
+        replay=settings.replay_buffer_length or 100_000,
+    )
+    if sizes.replay < slots * sizes.sequence_length:
+        raise InputError(
+            f"TrainerConfig.replay_buffer_length is {sizes.replay}, a total over {slots} "
+            f"environments that each need room for {sizes.sequence_length}. Raise it to at least "
+            f"{slots * sizes.sequence_length}."
+        )
+    return sizes
+
+
+def _refuse_unread(settings: EngineSettings, algorithm: Algorithm, *names: str) -> None:
+    defaults = [
+        f"TrainerConfig.{name} = {getattr(EngineSettings, name)}"
+        for name in names
+        if getattr(settings, name)
+    ]
+    if defaults:
+        raise InputError(
+            f"{type(algorithm).__name__} never reads a setting that is given. Remove it, or go "
+            f"back to the default: {', '.join(defaults)}."
+        )

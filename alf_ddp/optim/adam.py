@@ -1,0 +1,110 @@
+"""Adam's step and the norm of a gradient, as kernels that a recording can hold.
+
+Each has two back ends, native code and torch's fused kernels. It gives the same bits whether it is
+called from Python or from a recording.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from alf_ddp.native.instructions import write_adam, write_norm
+from alf_ddp.native.program import Program, Writer
+from alf_ddp.recording.tape import from_host, off_the_tape, own_kernel
+from alf_ddp.torch_internals import foreach_add_, foreach_norm, fused_adam_, has_step_hooks
+
+_AVERAGES = "exp_avg", "exp_avg_sq"
+
+
+def is_plain_adam(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether `adam_step` does all that the optimizer's own `step` would."""
+    if type(optimizer) is not torch.optim.Adam or len(optimizer.param_groups) > 1:
+        return False
+    (group,) = optimizer.param_groups
+    has_options = group["amsgrad"] or group["maximize"] or group["decoupled_weight_decay"]
+    return bool(group["fused"]) and not (has_options or has_step_hooks(optimizer))
+
+
+def adam_step(optimizer: torch.optim.Optimizer, skips: Tensor, is_native: bool) -> None:
+    """Steps a plain Adam, in torch's own state. An entry's bits do not depend on its place.
+
+    Args:
+        skips: a scalar in float32. If it is 1, nothing changes, and the host need not wait for it.
+    """
+    (group,) = optimizer.param_groups
+    parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
+    with off_the_tape():
+        for parameter in parameters:
+            if not (state := optimizer.state[parameter]):
+                state["step"] = torch.zeros((), dtype=torch.float32, device=parameter.device)
+                state.update({name: parameter.new_zeros(parameter.shape) for name in _AVERAGES})
+            state.update({name: state[name].contiguous() for name in _AVERAGES})
+    settings = from_host(
+        lambda: [group["lr"], *group["betas"], group["eps"], group["weight_decay"]],
+        device=torch.device("cpu"),
+        dtype=torch.float64,
+    )
+    for dtype in dict.fromkeys(parameter.dtype for parameter in parameters):
+        alike = [parameter for parameter in parameters if parameter.dtype == dtype]
+        # The kernels take all tensors' entries to be in the same order.
+        values = [parameter.detach().contiguous() for parameter in alike]
+        gradients = [parameter.grad.contiguous() for parameter in alike]
+        means, squares, steps = (
+            [optimizer.state[parameter][name] for parameter in alike]
+            for name in (*_AVERAGES, "step")
+        )
+        _adam(values, gradients, means, squares, steps, skips, settings, is_native)
+        for parameter, stepped in zip(alike, values, strict=True):
+            if not parameter.is_contiguous():
+                parameter.detach().copy_(stepped)
+    torch.autograd.graph.increment_version(parameters)
+
+
+@own_kernel(
+    "adam(Tensor(a!)[] values, Tensor[] gradients, Tensor(b!)[] means, Tensor(c!)[] squares, "
+    "Tensor(d!)[] steps, Tensor skips, Tensor settings, bool is_native) -> ()"
+)
+def _adam(
+    values: list[Tensor],
+    gradients: list[Tensor],
+    means: list[Tensor],
+    squares: list[Tensor],
+    steps: list[Tensor],
+    skips: Tensor,
+    settings: Tensor,
+    is_native: bool,
+) -> None:
+    if is_native:
+        writer = Writer()
+        write_adam(writer, None, values, gradients, means, squares, steps, skips, settings, True)
+        return Program(writer.instructions).run()
+    rate, beta1, beta2, eps, weight_decay = settings.tolist()
+    foreach_add_(steps, 1 - skips, alpha=1)
+    fused_adam_(
+        values,
+        gradients,
+        means,
+        squares,
+        [],
+        steps,
+        lr=rate,
+        beta1=beta1,
+        beta2=beta2,
+        weight_decay=weight_decay,
+        eps=eps,
+        amsgrad=False,
+        maximize=False,
+        found_inf=skips,
+    )
+
+
+@own_kernel("norm(Tensor[] tensors, bool is_native) -> Tensor")
+def total_norm(tensors: Sequence[Tensor], is_native: bool) -> Tensor:
+    """The Euclidean norm of all entries of `tensors`, as a scalar."""
+    if not is_native:
+        return torch.linalg.vector_norm(torch.stack(foreach_norm(tensors)))
+    writer, norm = Writer(), torch.empty((), dtype=torch.float64)
+    write_norm(writer, norm, tensors, is_native)
+    Program(writer.instructions).run()
+    return norm

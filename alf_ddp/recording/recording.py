@@ -1,0 +1,207 @@
+"""One taped call, ready to be played by torch, as native code or compiled."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from alf_ddp.native.program import Program, joined_programs
+from alf_ddp.native.translation import are_close, native_program, translate
+from alf_ddp.nesting import map_tensors, tensors_in
+from alf_ddp.recording.compiled import compile_tape
+from alf_ddp.recording.kernels import bind
+from alf_ddp.recording.tape import Tape, is_own_kernel
+from alf_ddp.torch_internals import storage_id, tree_leaves
+from alf_ddp.transfers import send
+
+Backend = Literal["recorded", "native", "compiled"]
+
+_COMPILED_TOLERANCE = 0.05  # of a result's norm; bfloat16 and a changed argmax stay below it
+
+_queues: list[list[Program]] = []  # within `one_native_call`, the programs that have yet to run
+
+
+class Trace:
+    """What a taped call did, without the tensors that it made. Equal calls have equal traces.
+
+    Attributes:
+        operations: those that the call's results need.
+        outside: the tensors that it read, and that are neither its inputs nor its own.
+    """
+
+    def __init__(self, tape: Tape, inputs: list[Tensor], result: Any) -> None:
+        self.operations = tape.needed_for(tensors_in(result))
+        given = [*inputs, *tape.host_functions]
+        numbers = {storage_id(tensor): number for number, tensor in enumerate(given)}
+        self.outside: list[Tensor] = []
+
+        def described(value: Any) -> Any:
+            if isinstance(value, list | tuple):
+                return [described(each) for each in value]
+            if not isinstance(value, Tensor):
+                return repr(value)
+            if (key := storage_id(value)) not in numbers:
+                numbers[key] = len(numbers)
+                if key not in tape.created:
+                    self.outside.append(value)
+            return numbers[key], value.dtype, value.shape, value.stride(), value.storage_offset()
+
+        self._text = [
+            (each.kernel, described([each.args, list(each.kwargs.items()), each.results]))
+            for each in self.operations
+        ]
+        self._text.append((None, described(tree_leaves(result))))
+
+    def repeats(self, other: "Trace") -> bool:
+        """A constant such as `torch.tensor(2.0)` is a new tensor in each call, of equal value."""
+        return self._text == other._text and all(
+            storage_id(ours) == storage_id(theirs) or ours.equal(theirs)
+            for ours, theirs in zip(self.outside, other.outside, strict=True)
+        )
+
+
+class Recording:
+    """Takes over a tape's tensors. Making one changes the tape's state; undo that afterwards.
+
+    Args:
+        pool: the memory that native programs share for their temporary values.
+
+    Attributes:
+        result: what the call returned. Each play overwrites its tensors.
+        left_to_torch: the kernels that native code lacks.
+        nbytes: the memory that it holds.
+        plays, checked, next_check: counts of plays: so far, at the last check and at the next.
+    """
+
+    def __init__(
+        self,
+        tape: Tape,
+        trace: Trace,
+        inputs: list[Tensor],
+        result: Any,
+        backend: Backend,
+        pool: list[Tensor],
+    ) -> None:
+        self.trace, self.backend = trace, backend
+        self.result = map_tensors(Tensor.detach, result)
+        self.conditions, self.outcomes = list(tape.branches), list(tape.branches.values())
+        self.plays, self.checked, self.next_check = 0, 0, 1
+        self.left_to_torch: list[str] = []
+        self.nbytes = tape.nbytes
+        operations, outputs = trace.operations, tensors_in(result)
+        read = set(map(storage_id, outputs)).union(*(each.reads for each in operations))
+        self._inputs = [(i, x) for i, x in enumerate(inputs) if storage_id(x) in read]
+        self._host_functions = list(tape.host_functions.values())
+        self._fillers = [(_filler(x), compute) for x, compute in tape.host_functions.items()]
+        self._parameters = [tensor for tensor in tape.state if tensor.requires_grad]
+        self._program: Program | None = None
+        if backend == "native":
+            temporary = tape.created - set(map(storage_id, outputs))
+            calls = [each[:4] for each in operations]
+            program, self.left_to_torch = native_program(calls, temporary, pool)
+            self._run: Callable[[], None] = program.run
+            self._program = program if program.is_whole else None
+            self.nbytes = sum(tensor.nbytes for tensor in [*inputs, *outputs])
+            trace.operations = []  # which frees the temporary tensors
+        elif backend == "compiled" and not any(is_own_kernel(x.kernel) for x in operations):
+            self._run = compile_tape(tape.operations, outputs)
+        else:
+            self.backend = "recorded"
+            with torch.no_grad():
+                self._run = bind(operations, outputs)
+
+    def play(self, inputs: list[Tensor]) -> None:
+        may_wait = _queues and self._program and not (self._inputs and _queues[-1])
+        if not may_wait:
+            run_queued()
+        for fill, compute in self._fillers:
+            fill(compute())
+        for index, tensor in self._inputs:
+            tensor.copy_(inputs[index])
+        if may_wait and self._program:
+            _queues[-1].append(self._program)
+        else:
+            self._run()
+        if self._parameters:  # autograd must notice the change, as after torch's own kernels
+            torch.autograd.graph.increment_version(self._parameters)
+
+    def has_host_values_of(self, tape: Tape) -> bool:
+        """Whether its functions give now what those of a later tape have given."""
+        pairs = zip(self._host_functions, tape.host_functions.values(), strict=True)
+        return all(np.array_equal(ours(), theirs(), equal_nan=True) for ours, theirs in pairs)
+
+    def agrees_with(self, tape: Tape, trace: Trace, inputs: list[Tensor], result: Any) -> bool:
+        """Plays as a run does, and compares all that it writes with a taped call of Python.
+
+        Args:
+            inputs: that call's, in memory that no recording has.
+            result: that call's. The tape's state must be as the call has left it.
+        """
+        outputs = tensors_in(result)
+
+        def written(outputs: list[Tensor]) -> list[Tensor]:
+            values = [tensor.detach().clone() for tensor in (*outputs, *tape.state)]
+            tape.undo()
+            return values
+
+        expected = written(outputs)
+        self.play(inputs)
+        run_queued()
+        found = written(tensors_in(self.result))
+        is_close = {"recorded": _have_same_bits, "native": are_close, "compiled": _are_near}
+        if all(map(is_close[self.backend], found, expected)):
+            return True
+        if self.backend != "native":
+            return False
+        # Rounding can flip an argmax or a ReLU. So the judge is a program whose every kernel has
+        # just been compared with torch, and that neither fuses kernels nor shares their memory.
+        calls = [each[:4] for each in trace.operations or tape.needed_for(outputs)]
+        plain = Program(translate(calls)[0].instructions)
+        tape.undo()
+        plain.run()
+        return all(map(_have_same_bits, found, written(outputs)))
+
+
+@contextmanager
+def one_native_call() -> Iterator[None]:
+    """Native recordings that are played in this block run together, at the latest as it ends.
+
+    Call `run_queued` before reading what one has written.
+    """
+    _queues.append([])
+    try:
+        yield
+        run_queued()
+    finally:
+        _queues.pop()
+
+
+def run_queued() -> None:
+    if _queues and _queues[-1]:
+        programs, _queues[-1] = tuple(_queues[-1]), []
+        _joined(programs)()
+
+
+_joined = lru_cache(16)(joined_programs)
+
+
+def _filler(tensor: Tensor) -> Callable[[Any], object]:
+    if tensor.is_cpu:
+        array = tensor.numpy()
+        return lambda values: np.copyto(array, values, casting="same_kind")
+    return lambda values: tensor.copy_(send(np.asarray(values), tensor.device, tensor.dtype))
+
+
+def _have_same_bits(one: Tensor, other: Tensor) -> bool:
+    return bool(((one == other) | ((one != one) & (other != other))).all())  # NaN equals NaN here
+
+
+def _are_near(ours: Tensor, theirs: Tensor) -> bool:
+    if not ours.is_floating_point():  # rounding may change a few choices
+        return int((ours != theirs).sum()) <= _COMPILED_TOLERANCE * ours.numel() + 0.5
+    error, size = (x.double().nan_to_num(0, 0, 0).norm() for x in (ours - theirs, theirs))
+    return bool(error <= _COMPILED_TOLERANCE * size + 1e-5)

@@ -1,0 +1,310 @@
+"""A function of tensors that runs as Python once, and from then on as a list of kernels."""
+
+import math
+import operator
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+
+from alf_ddp.errors import InputError, TrainingError
+from alf_ddp.nesting import map_tensors, tensors_in, with_tensors
+from alf_ddp.recording.declarations import parts_of
+from alf_ddp.recording.fingerprints import Guard, changed, fingerprints
+from alf_ddp.recording.recording import Backend, Recording, Trace, run_queued
+from alf_ddp.recording.tape import TOO_LARGE, Tape, step_with
+from alf_ddp.torch_internals import has_hooks, hook_finder, storage_id
+
+# The most that a block's tensors may take in one call. torch plays a recording in those very
+# tensors, and gains nothing on large ones. Native code needs them only while it is checked.
+_MOST_BYTES = {"recorded": 2**26, "native": 2**30, "compiled": math.inf}
+_MOST_BYTES_IN_ALL = 2**30
+_MOST_BRANCHES = 32  # recordings for one shape
+_CHECK_INTERVAL = 4096  # plays, once the checks at plays 1, 4, 16 and so on are that far apart
+# Recording takes as long as a few hundred calls of Python. So a stage stays in Python once what
+# it reads has changed this often in a row, each time within this many updates.
+_MOST_QUICK_CHANGES, _QUICK = 3, 256
+
+_REMEDY = "Read a changing value through alf_ddp.recording.varying or branch"
+
+
+@dataclass(frozen=True, kw_only=True)
+class StageOptions:
+    """What the stages of one run have in common.
+
+    Attributes:
+        backend: what plays the recordings; None to run as Python.
+        like: has the device and the dtype of the tensors that `varying` gives; None for numbers.
+        around_kernels: surrounds all that torch computes.
+        find_obstacle: says why the module's code cannot be recorded as it now is.
+        count_updates: the run's clock, by which changes count as quick.
+        pool: the memory that native programs share for their temporary values.
+    """
+
+    backend: Backend | None
+    like: Tensor | None = None
+    around_kernels: Callable[[], AbstractContextManager[Any]] = nullcontext
+    find_obstacle: Callable[[], str | None] = lambda: None
+    count_updates: Callable[[], int] = lambda: 0
+    pool: list[Tensor] = field(default_factory=list)
+
+
+class Stage:
+    """Calls a function that returns a nest of tensors without gradients.
+
+    The function may read its arguments, tensors that stay in place such as parameters, and what it
+    gets through `from_host`, `varying` and `branch`. It may write the state that it declares with
+    `writing_state`. If it does more, it runs as Python from then on.
+
+    Args:
+        name: for messages.
+        module: the one whose code and attributes `function` uses.
+
+    Attributes:
+        refusal: why the function runs as Python for good; None unless it does.
+        is_broken: that is for something that the module's `@recordable` had ruled out.
+        has_played: the last result is a recording's, so the next call may overwrite it.
+        blocks: how many blocks a call computes. The limit on its memory grows with that.
+    """
+
+    def __init__(
+        self, name: str, function: Callable[..., Any], module: nn.Module, options: StageOptions
+    ) -> None:
+        self.refusal: str | None = None
+        self.is_broken = self.has_played = False
+        self.blocks = 1
+        self._name, self._function, self._module, self._options = name, function, module, options
+        self._backend = options.backend
+        self._remarks: dict[str, None] = {}  # for `describe`, in order
+        self._quick_changes, self._last_change = 0, -_QUICK
+        self.forget()
+
+    def __call__(self, argument: Any, *constants: Hashable) -> Any:
+        """`function(argument, *constants)`. There is a recording for each shape and constant."""
+        self.has_played = False
+        if not self.can_play():
+            return self._as_python(argument, constants)
+        inputs = tensors_in(argument)
+        key = constants, *[tensor.shape for tensor in inputs]
+        for recording in self._recordings[key]:
+            if list(map(operator.call, recording.conditions)) == recording.outcomes:
+                recording.plays += 1
+                if recording.plays == recording.next_check:
+                    return self._record(key, argument, constants, earlier=recording)
+                self._play(recording, inputs)
+                return recording.result
+        if key in self._too_large:
+            return self._as_python(argument, constants)
+        return self._record(key, argument, constants, earlier=None)
+
+    def can_play(self) -> bool:
+        """Whether the next call may use a recording. It drops those that are out of date."""
+        if self.refusal or not self._backend:
+            return False
+        if name := self._guard.find_change():
+            self._start_over(f"reads {name}, which keeps changing. {_REMEDY}")
+        return not (self.refusal or self._has_hooks())
+
+    @property
+    def has_recordings(self) -> bool:
+        return bool(self._made)
+
+    def check_soon(self) -> None:
+        """Has each recording compared with Python when it is next played."""
+        for _, recording in self._made:
+            recording.next_check = recording.plays + 1
+
+    def describe(self) -> tuple[str, list[str]]:
+        """How it runs now, and the reasons why that is not the quickest way."""
+        if self.refusal:
+            return "python", [self.refusal]
+        if self._backend and self._has_hooks():
+            hooked = next(filter(has_hooks, self._module.modules()))
+            return "python", [f"{type(hooked).__name__} has a hook"]
+        is_python = not self._backend or (self._too_large and not self._made)
+        return "python" if is_python else str(self._backend), list(self._remarks)
+
+    def state_dict(self) -> dict[str, Any]:
+        """What decides between native code and Python, whose rounding a resumed run must repeat."""
+        # A new stage could not see a change that is still to be found. Networks have another mode
+        # between the calls than in them.
+        is_changing = not self.refusal and self._guard.find_change(ignored="training")
+        changes = self._changes_with_next() if is_changing else self._quick_changes
+        is_ending = changes >= _MOST_QUICK_CHANGES
+        return {
+            "refusal": self.refusal or (f"{self._name} reads changing values" if is_ending else ""),
+            "quick_changes": changes,
+            "last_change": self._options.count_updates() if is_changing else self._last_change,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.refusal = state["refusal"] or None
+        self._quick_changes, self._last_change = state["quick_changes"], state["last_change"]
+
+    def _as_python(self, argument: Any, constants: tuple[Any, ...]) -> Any:
+        run_queued()
+        with self._options.around_kernels(), step_with(like=self._options.like):
+            return self._function(argument, *constants)
+
+    def _play(self, recording: Recording, inputs: list[Tensor]) -> None:
+        if recording.backend == "recorded":
+            with self._options.around_kernels():
+                recording.play(inputs)
+        else:
+            recording.play(inputs)
+        self.has_played = True
+
+    def _record(
+        self, key: Hashable, argument: Any, constants: tuple[Any, ...], earlier: Recording | None
+    ) -> Any:
+        """Tapes a call of Python, to make a recording or to check the `earlier` one.
+
+        The result is always the recording's, so that a run's bits do not depend on when it checks.
+        """
+        run_queued()
+        given = tensors_in(argument)
+        inputs = [tensor.detach().clone() for tensor in given]
+        assert self._backend is not None
+        is_full = self._backend == "recorded" and self._count_bytes() > _MOST_BYTES_IN_ALL
+        tape = Tape(0 if is_full and not earlier else _MOST_BYTES[self._backend] * self.blocks)
+        result, changed_names = self._run_taped(tape, with_tensors(argument, inputs), constants)
+        if not earlier and len(self._recordings[key]) == _MOST_BRANCHES:
+            tape.refuse(f"has a branch with over {_MOST_BRANCHES} results")
+        if changed_names and key in self._has_changed_once:  # the first may have filled a cache
+            self._refuse(f"changes {changed_names[0]}. Do that in after_update", is_broken=True)
+        elif tape.refusal == TOO_LARGE:
+            self._too_large.add(key)
+            self._remarks[f"{self._name} {TOO_LARGE}"] = None
+        elif tape.refusal:
+            self._refuse(tape.refusal)
+        if not (tape.refusal or self.refusal):
+            trace = Trace(tape, inputs, result)
+            if earlier and not (earlier.trace.repeats(trace) and earlier.has_host_values_of(tape)):
+                self._handle_stale(earlier)
+                earlier = None
+        if tape.refusal or self.refusal:
+            if not tape.has_skipped_exchange:
+                return result
+            tape.undo()
+            return self._as_python(argument, constants)
+
+        with tape.rehearsing():
+            recording = self._verified(earlier, tape, trace, (inputs, result), given)
+        if recording is None:
+            return self._record(key, argument, constants, earlier=None)
+        recording.checked = recording.plays
+        recording.next_check = recording.plays + max(1, min(3 * recording.plays, _CHECK_INTERVAL))
+        if changed_names:
+            self._has_changed_once.add(key)
+        elif not earlier:
+            self._keep(key, recording, tape)
+        self._play(recording, given)
+        run_queued()
+        return recording.result
+
+    def _run_taped(self, tape: Tape, argument: Any, constants: Any) -> tuple[Any, list[str]]:
+        """The result, and the attributes that the call has changed without declaring them."""
+        before = fingerprints(self._module)
+        with (
+            self._options.around_kernels(),
+            step_with(like=self._options.like),
+            tape.running(parts_of(self._module)),
+        ):
+            result = map_tensors(Tensor.contiguous, self._function(argument, *constants))
+        after = fingerprints(self._module, skipped=set(map(storage_id, tape.state)))
+        return result, changed(before, after)
+
+    def _verified(
+        self,
+        earlier: Recording | None,
+        tape: Tape,
+        trace: Trace,
+        taped: tuple[list[Tensor], Any],
+        given: list[Tensor],
+    ) -> Recording | None:
+        """`earlier` or a new recording, if it agrees with the tape. The state is then as before."""
+        assert self._backend is not None
+        inputs, result = taped
+        recording = earlier
+        if recording is None:
+            written = {
+                tensor: tensor.detach().clone() for tensor in (*tensors_in(result), *tape.state)
+            }
+            tape.undo()
+            recording = Recording(tape, trace, inputs, result, self._backend, self._options.pool)
+            for tensor, values in written.items():  # as Python has left them
+                tensor.detach().copy_(values)
+        with self._options.around_kernels() if recording.backend == "recorded" else nullcontext():
+            if recording.agrees_with(tape, trace, given, result):
+                return recording
+        if recording.backend == "native" and recording.plays > recording.checked + 1:
+            raise TrainingError(
+                f"The native code of {self._name} gives another result than torch, so up to "
+                f"{recording.plays - recording.checked - 1} calls may have been wrong. Set "
+                "TrainerConfig.native = False, and please report this."
+            )
+        self._remarks[f"{self._name} gave a wrong result as {recording.backend} code"] = None
+        self._backend, self.is_broken = "recorded", True
+        self.forget()
+        if recording.backend == "recorded":
+            self._refuse("has a kernel that does not repeat its rounding")
+        return None
+
+    def _handle_stale(self, recording: Recording) -> None:
+        """Python no longer does what the recording does, for a cause that no guard has seen."""
+        if (unchecked := recording.plays - recording.checked - 1) > 0:
+            raise InputError(
+                f"{self._name} depends on a Python value that has changed, such as a closure's, "
+                f"so up to {unchecked} recorded calls used the old one. {_REMEDY}, or remove "
+                "@recordable; then start a new run."
+            )
+        self._start_over(f"reads a Python value that keeps changing. {_REMEDY}")
+
+    def _keep(self, key: Hashable, recording: Recording, tape: Tape) -> None:
+        self._recordings[key].append(recording)
+        self._made.append((key, recording))
+        outside = {storage_id(tensor): tensor for tensor in recording.trace.outside}
+        owned = [*self._module.parameters(), *self._module.buffers()]
+        outside |= {key: tensor for tensor in owned if (key := storage_id(tensor)) in outside}
+        self._guard.add(tape.attributes, outside.values())
+        if recording.left_to_torch:
+            self._remarks[f"{self._name} leaves {', '.join(recording.left_to_torch)} to torch"] = (
+                None
+            )
+        # Python would round otherwise than native code, so old recordings make room for new ones.
+        while self._backend == "native" and self._count_bytes() > _MOST_BYTES_IN_ALL:
+            old_key, oldest = self._made.popleft()
+            self._recordings[old_key].remove(oldest)
+
+    def _count_bytes(self) -> int:
+        return sum(recording.nbytes for _, recording in self._made)
+
+    def _start_over(self, complaint: str) -> None:
+        """Has the next call record again, unless that has been needed too often."""
+        self._quick_changes = self._changes_with_next()
+        self._last_change = self._options.count_updates()
+        self.forget()
+        if obstacle := self._options.find_obstacle():
+            self.refusal = obstacle
+        elif self._quick_changes >= _MOST_QUICK_CHANGES:
+            self._refuse(complaint, is_broken=True)
+
+    def _changes_with_next(self) -> int:
+        is_quick = self._options.count_updates() - self._last_change < _QUICK
+        return self._quick_changes + 1 if is_quick else 1
+
+    def _refuse(self, reason: str, is_broken: bool = False) -> None:
+        self.refusal, self.is_broken = f"{self._name} {reason}", is_broken
+        self.forget()
+
+    def forget(self) -> None:
+        """Drops all recordings."""
+        self._recordings: dict[Hashable, list[Recording]] = defaultdict(list)
+        self._made: deque[tuple[Hashable, Recording]] = deque()
+        self._too_large: set[Hashable] = set()
+        self._has_changed_once: set[Hashable] = set()
+        self._guard = Guard()
+        self._has_hooks = hook_finder(self._module.modules())
