@@ -18,7 +18,13 @@ from alf_ddp.adaptive.workers import DEFAULT_TIMEOUT, join, join_on
 from alf_ddp.distributed import activate_ddp, collectives, data_distributed, no_sync
 from alf_ddp.distributed.group import torchrun_count
 from alf_ddp.errors import InputError
-from alf_ddp.validation import check_flag, check_integer, check_positive
+from alf_ddp.validation import (
+    Count,
+    CountOrZero,
+    Positive,
+    check_arguments,
+    check_integer,
+)
 
 _log = logging.getLogger(__name__)
 
@@ -57,16 +63,13 @@ class AdaptiveDataParallel(nn.Module):
         root_dir: str | os.PathLike[str] | None = None,
         device: str | torch.device | None = None,
         partition_optimizer: bool = False,
-        checkpoint_interval: int = 0,
-        num_checkpoints: int = 2,
+        checkpoint_interval: CountOrZero = 0,
+        num_checkpoints: Count = 2,
         batch_sizes_from: str | os.PathLike[str] | None = None,
-        collective_timeout: float = DEFAULT_TIMEOUT,
+        collective_timeout: Positive = DEFAULT_TIMEOUT,
     ) -> None:
         super().__init__()
-        check_flag("partition_optimizer", partition_optimizer)
-        check_integer("checkpoint_interval", checkpoint_interval, 0)
-        check_integer("num_checkpoints", num_checkpoints, 1)
-        check_positive("collective_timeout", collective_timeout)
+        check_arguments("", AdaptiveDataParallel.__init__, locals())
         if root_dir == "":
             raise InputError("root_dir is empty. Name a folder, or give None for no checkpoints.")
         replayed = [] if batch_sizes_from is None else read_choices(batch_sizes_from)

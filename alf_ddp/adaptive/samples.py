@@ -18,7 +18,11 @@ from alf_ddp.adaptive.streams import Stream
 from alf_ddp.distributed.collectives import rank
 from alf_ddp.errors import InputError
 from alf_ddp.randomness import derive_seed
-from alf_ddp.validation import check_constructor, check_flag, check_integer
+from alf_ddp.validation import (
+    Constructor,
+    CountOrZero,
+    check_arguments,
+)
 
 _log = logging.getLogger(__name__)
 
@@ -55,22 +59,17 @@ class AdaptiveDataIterator(AdaptiveIterator):
         batch_size: int,
         *,
         shuffle: bool = True,
-        seed: int = 0,
+        seed: CountOrZero = 0,
         repeat: bool = False,
-        collate_fn: Callable[[list[Any]], Any] | None = None,
-        loader_processes: int = 0,
+        collate_fn: Constructor | None = None,
+        loader_processes: CountOrZero = 0,
         max_batch_size: int | None = None,
         local_bsz_bounds: tuple[int | None, int | None] | None = None,
         drop_last: bool = False,
         weights: Any = None,
     ) -> None:
         super().__init__(dataset, Limits(batch_size, max_batch_size, local_bsz_bounds), repeat)
-        check_flag("shuffle", shuffle)
-        check_integer("seed", seed, 0)
-        check_integer("loader_processes", loader_processes, 0)
-        if collate_fn is not None:
-            check_constructor("collate_fn", collate_fn)
-        check_flag("drop_last", drop_last)
+        check_arguments("", AdaptiveDataIterator.__init__, locals())
         for name, each in self._datasets.items():
             _check_dataset(name, each, loader_processes)
         self._seed, self._least = seed, batch_size if drop_last else 1

@@ -16,7 +16,10 @@ from alf_ddp.adaptive.run import Run
 from alf_ddp.distributed.collectives import all_gather, rank, share, world_size
 from alf_ddp.errors import InputError
 from alf_ddp.torch_internals import tree_leaves, tree_map, tree_map_only
-from alf_ddp.validation import check_flag, check_integer
+from alf_ddp.validation import (
+    Count,
+    check_arguments,
+)
 
 _log = logging.getLogger(__name__)
 
@@ -68,7 +71,7 @@ class AdaptiveBPTTIterator(AdaptiveIterator):
         self,
         tokens: Any,
         batch_size: int,
-        bptt_len: int,
+        bptt_len: Count,
         *,
         batch_first: bool = False,
         repeat: bool = False,
@@ -76,8 +79,7 @@ class AdaptiveBPTTIterator(AdaptiveIterator):
         local_bsz_bounds: tuple[int | None, int | None] | None = None,
     ) -> None:
         super().__init__(tokens, Limits(batch_size, max_batch_size, local_bsz_bounds), repeat)
-        check_integer("bptt_len", bptt_len, 1)
-        check_flag("batch_first", batch_first)
+        check_arguments("", AdaptiveBPTTIterator.__init__, locals())
         self._datasets = {name: _stream(name, each) for name, each in self._datasets.items()}
         self._length, self._batch_first = bptt_len, batch_first
 

@@ -22,7 +22,13 @@ from alf_ddp.networks.recurrent import initial_state_of, require_no_state
 from alf_ddp.networks.roles import make_network
 from alf_ddp.optim.optimizers import Optimizer
 from alf_ddp.recording import recordable
-from alf_ddp.validation import check_flag, check_number, check_positive
+from alf_ddp.validation import (
+    Fraction,
+    NonNegative,
+    Positive,
+    check_arguments,
+    check_fields,
+)
 
 _PARTS = ("encoder", "actor", "critic")
 _GAMMA = 0.99
@@ -40,11 +46,11 @@ class ActorAndValue(OnPolicyAlgorithm):
         actor_network_ctor: Callable[..., nn.Module],
         value_network_ctor: Callable[..., nn.Module],
         encoder_ctor: Callable[..., Any] | None,
-        gamma: float,
+        gamma: Fraction,
         optimizer: Optimizer | None,
     ) -> None:
         super().__init__(optimizer)
-        check_number(f"{type(self).__name__}.gamma", gamma, 0, 1)
+        check_arguments(type(self).__name__, ActorAndValue.__init__, locals())
         self.gamma = gamma
         name = f"{type(self).__name__}.{{}}_ctor".format
         self.encoder, features = None, observation_space
@@ -109,25 +115,17 @@ class ActorCriticLoss:
         huber_delta: take the Huber loss, which is linear beyond this, in place of the square.
     """
 
-    gamma: float | None = None
-    td_lambda: float = 0.95
+    gamma: Fraction | None = None
+    td_lambda: Fraction = 0.95
     use_gae: bool = True
     use_td_lambda_return: bool = True
     normalize_advantages: bool = False
-    td_loss_weight: float = 0.5
-    entropy_regularization: float = 0.0
-    huber_delta: float | None = None
+    td_loss_weight: NonNegative = 0.5
+    entropy_regularization: NonNegative = 0.0
+    huber_delta: Positive | None = None
 
     def __post_init__(self) -> None:
-        if self.gamma is not None:
-            check_number("ActorCriticLoss.gamma", self.gamma, 0, 1)
-        check_number("ActorCriticLoss.td_lambda", self.td_lambda, 0, 1)
-        if self.huber_delta is not None:
-            check_positive("ActorCriticLoss.huber_delta", self.huber_delta)
-        for name in ("td_loss_weight", "entropy_regularization"):
-            check_number(f"ActorCriticLoss.{name}", getattr(self, name))
-        for name in ("use_gae", "use_td_lambda_return", "normalize_advantages"):
-            check_flag(f"ActorCriticLoss.{name}", getattr(self, name))
+        check_fields(self, ActorCriticLoss)
 
     def add_targets(self, experience: Experience, gamma: float) -> ActorCriticInfo:
         """`experience.info` with A and R, each `[T, B]` and without gradients."""

@@ -4,7 +4,7 @@ The engine calls an algorithm's public methods. The algorithm reaches the engine
 `Context` of the call, so it holds no environment, replay or optimizer state.
 """
 
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import torch
 from gymnasium import Space
@@ -23,7 +23,11 @@ from alf_ddp.networks.normalizers import Normalizers
 from alf_ddp.optim.optimizers import Adam, Optimizer
 from alf_ddp.optim.step import ParameterGroup, make_groups
 from alf_ddp.recording import recordable
-from alf_ddp.validation import check_integer, check_number
+from alf_ddp.validation import (
+    Fraction,
+    check_arguments,
+    integers,
+)
 
 
 class Algorithm(nn.Module):
@@ -198,11 +202,13 @@ class OffPolicyAlgorithm(Algorithm):
     """
 
     def __init__(
-        self, optimizer: Optimizer | None = None, gamma: float = 0.99, n_step: int = 1
+        self,
+        optimizer: Optimizer | None = None,
+        gamma: Fraction = 0.99,
+        n_step: Annotated[int, integers(1, 10_000)] = 1,
     ) -> None:
         super().__init__(optimizer)
-        check_number(f"{type(self).__name__}.gamma", gamma, 0, 1)
-        check_integer(f"{type(self).__name__}.n_step", n_step, 1, 10_000)
+        check_arguments(type(self).__name__, OffPolicyAlgorithm.__init__, locals())
         self.gamma, self.n_step = gamma, n_step
 
     def preprocess_experience(self, experience: Transitions) -> Transitions:

@@ -18,7 +18,7 @@ from alf_ddp.recording.tape import from_host
 Report = Callable[[str, Tensor | float], None]
 Kept = dict[str, Tensor]  # draws of one step by name, each `[B, ...]`
 
-# Where the draws of methods such as `preprocess_experience` begin, so that they repeat none of a step.
+# The draws of methods such as `preprocess_experience` begin here, far after those of a step.
 LATER_DRAWS = 2**20
 
 

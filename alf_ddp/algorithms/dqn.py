@@ -15,10 +15,15 @@ from alf_ddp.networks import QNetwork
 from alf_ddp.networks.distributions import epsilon_greedy as epsilon_greedy_policy
 from alf_ddp.networks.roles import make_network
 from alf_ddp.optim.optimizers import Optimizer
-from alf_ddp.optim.schedules import Schedule, check_schedule, value_at
-from alf_ddp.optim.targets import bootstrapping, check_tau, move_target, target_copy
+from alf_ddp.optim.schedules import ScheduledFraction, value_at
+from alf_ddp.optim.targets import bootstrapping, move_target, target_copy
 from alf_ddp.recording import branch, recordable, varying
-from alf_ddp.validation import check_flag, check_integer
+from alf_ddp.validation import (
+    Count,
+    Fraction,
+    PositiveFraction,
+    check_arguments,
+)
 
 
 class DqnInfo(NamedTuple):
@@ -47,21 +52,18 @@ class DqnAlgorithm(TdAlgorithm):
         observation_space: Space[Any],
         action_space: Space[Any],
         q_network_ctor: Callable[..., nn.Module] = QNetwork,
-        gamma: float = 0.99,
+        gamma: Fraction = 0.99,
         n_step: int = 1,
-        epsilon_greedy: float | Schedule = 0.1,
+        epsilon_greedy: ScheduledFraction = 0.1,
         double_q: bool = True,
         huber_delta: float | None = 1.0,
-        target_update_period: int = 100,
-        target_update_tau: float = 1.0,
+        target_update_period: Count = 100,
+        target_update_tau: PositiveFraction = 1.0,
         optimizer: Optimizer | None = None,
-        td_lambda: float = 0.0,
+        td_lambda: Fraction = 0.0,
     ) -> None:
         super().__init__(optimizer, gamma, n_step, td_lambda, huber_delta)
-        check_schedule("DqnAlgorithm.epsilon_greedy", epsilon_greedy, high=1)
-        check_flag("DqnAlgorithm.double_q", double_q)
-        check_integer("DqnAlgorithm.target_update_period", target_update_period, 1)
-        check_tau("DqnAlgorithm.target_update_tau", target_update_tau)
+        check_arguments("DqnAlgorithm", DqnAlgorithm.__init__, locals())
         self.epsilon_greedy, self.double_q = epsilon_greedy, double_q
         self.target_update_period, self.target_update_tau = target_update_period, target_update_tau
         both = observation_space, action_space

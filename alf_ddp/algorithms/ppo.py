@@ -18,9 +18,15 @@ from alf_ddp.errors import InputError
 from alf_ddp.networks import ActorDistributionNetwork, ValueNetwork
 from alf_ddp.networks.distributions import entropy, log_prob
 from alf_ddp.optim.optimizers import Optimizer
-from alf_ddp.optim.schedules import Schedule, check_schedule, value_at
+from alf_ddp.optim.schedules import Scheduled, value_at
 from alf_ddp.recording import recordable, varying
-from alf_ddp.validation import check_flag, check_number, check_positive
+from alf_ddp.validation import (
+    Fraction,
+    NonNegative,
+    Positive,
+    check_arguments,
+    check_fields,
+)
 
 
 class PPOTargets(NamedTuple):
@@ -50,21 +56,15 @@ class PPOLoss:
         huber_delta: take the Huber loss, which is linear beyond this, in place of the square.
     """
 
-    importance_ratio_clipping: float | Schedule = 0.2
-    td_lambda: float = 0.95
+    importance_ratio_clipping: Scheduled = 0.2
+    td_lambda: Fraction = 0.95
     normalize_advantages: bool = True
-    td_loss_weight: float = 0.5
-    entropy_regularization: float = 0.0
-    huber_delta: float | None = None
+    td_loss_weight: NonNegative = 0.5
+    entropy_regularization: NonNegative = 0.0
+    huber_delta: Positive | None = None
 
     def __post_init__(self) -> None:
-        check_schedule("PPOLoss.importance_ratio_clipping", self.importance_ratio_clipping)
-        check_number("PPOLoss.td_lambda", self.td_lambda, 0, 1)
-        check_flag("PPOLoss.normalize_advantages", self.normalize_advantages)
-        if self.huber_delta is not None:
-            check_positive("PPOLoss.huber_delta", self.huber_delta)
-        for name in ("td_loss_weight", "entropy_regularization"):
-            check_number(f"PPOLoss.{name}", getattr(self, name))
+        check_fields(self, PPOLoss)
 
     def __call__(self, info: PPOInfo, progress: float) -> LossInfo:
         limit = value_at(self.importance_ratio_clipping, progress)
@@ -100,7 +100,7 @@ class PPOAlgorithm(ActorAndValue):
         encoder_ctor: Callable[..., Any] | None = None,
         gamma: float = 0.99,
         loss: PPOLoss | None = None,
-        target_kl: float | None = None,
+        target_kl: Positive | None = None,
         optimizer: Optimizer | None = None,
     ) -> None:
         networks = actor_network_ctor, value_network_ctor, encoder_ctor
@@ -108,8 +108,7 @@ class PPOAlgorithm(ActorAndValue):
         self.loss = loss or PPOLoss()
         if not isinstance(self.loss, PPOLoss):
             raise InputError("PPOAlgorithm.loss must be @PPOLoss(), or None.")
-        if target_kl is not None:
-            check_positive("PPOAlgorithm.target_kl", target_kl)
+        check_arguments("PPOAlgorithm", PPOAlgorithm.__init__, locals())
         self.target_kl = target_kl
 
     def rollout_step(self, time_step: TimeStep, state: Any) -> AlgStep:

@@ -22,9 +22,16 @@ from alf_ddp.networks.action_box import bounded_box
 from alf_ddp.networks.distributions import Categorical, mode
 from alf_ddp.networks.roles import Role, make_network
 from alf_ddp.optim.optimizers import Optimizer
-from alf_ddp.optim.targets import bootstrapping, check_tau, frozen, move_target, target_copy
+from alf_ddp.optim.targets import bootstrapping, frozen, move_target, target_copy
 from alf_ddp.recording import branch, recordable
-from alf_ddp.validation import check_flag, check_integer, check_number, check_positive
+from alf_ddp.validation import (
+    Count,
+    Fraction,
+    Positive,
+    PositiveFraction,
+    check_arguments,
+    check_number,
+)
 
 
 class SacInfo(NamedTuple):
@@ -62,25 +69,22 @@ class SacAlgorithm(TdAlgorithm):
         action_space: Space[Any],
         actor_network_ctor: Callable[..., nn.Module] | None = ActorDistributionNetwork,
         critic_network_ctor: Callable[..., nn.Module] | None = None,
-        gamma: float = 0.99,
+        gamma: Fraction = 0.99,
         n_step: int = 1,
         target_entropy: float | None = None,
-        initial_alpha: float = 1.0,
-        target_update_tau: float = 0.005,
+        initial_alpha: Positive = 1.0,
+        target_update_tau: PositiveFraction = 0.005,
         optimizer: Optimizer | None = None,
         actor_optimizer: Optimizer | None = None,
         critic_optimizer: Optimizer | None = None,
         alpha_optimizer: Optimizer | None = None,
-        target_update_period: int = 1,
+        target_update_period: Count = 1,
         use_entropy_reward: bool = True,
-        td_lambda: float = 0.0,
+        td_lambda: Fraction = 0.0,
         huber_delta: float | None = None,
     ) -> None:
         super().__init__(optimizer, gamma, n_step, td_lambda, huber_delta)
-        check_positive("SacAlgorithm.initial_alpha", initial_alpha)
-        check_tau("SacAlgorithm.target_update_tau", target_update_tau)
-        check_integer("SacAlgorithm.target_update_period", target_update_period, 1)
-        check_flag("SacAlgorithm.use_entropy_reward", use_entropy_reward)
+        check_arguments("SacAlgorithm", SacAlgorithm.__init__, locals())
         self.target_update_tau, self.target_update_period = target_update_tau, target_update_period
         self.use_entropy_reward = use_entropy_reward
         samples: Space[Any]

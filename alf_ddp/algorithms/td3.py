@@ -1,7 +1,7 @@
 """Twin delayed DDPG (Fujimoto et al., 2018), and DDPG (Lillicrap et al., 2016) as a setting."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import torch
 from gymnasium import Space, spaces
@@ -18,10 +18,17 @@ from alf_ddp.networks.action_box import bounded_box
 from alf_ddp.networks.distributions import mode
 from alf_ddp.networks.roles import make_network
 from alf_ddp.optim.optimizers import Optimizer
-from alf_ddp.optim.schedules import Schedule, check_schedule, value_at
-from alf_ddp.optim.targets import check_tau, frozen, move_target, target_copy
+from alf_ddp.optim.schedules import Scheduled, value_at
+from alf_ddp.optim.targets import frozen, move_target, target_copy
 from alf_ddp.recording import branch, recordable, varying
-from alf_ddp.validation import check_integer, check_number
+from alf_ddp.validation import (
+    Count,
+    Fraction,
+    NonNegative,
+    PositiveFraction,
+    check_arguments,
+    integers,
+)
 
 
 class Td3Info(NamedTuple):
@@ -60,35 +67,26 @@ class Td3Algorithm(TdAlgorithm):
         action_space: Space[Any],
         actor_network_ctor: Callable[..., nn.Module] = ActorDistributionNetwork,
         critic_network_ctor: Callable[..., nn.Module] = CriticNetwork,
-        gamma: float = 0.99,
+        gamma: Fraction = 0.99,
         n_step: int = 1,
-        exploration_noise: float | Schedule = 0.1,
-        target_noise: float = 0.2,
-        target_noise_clip: float = 0.5,
-        num_critics: int = 2,
-        policy_delay: int = 2,
-        target_update_tau: float = 0.005,
+        exploration_noise: Scheduled = 0.1,
+        target_noise: NonNegative = 0.2,
+        target_noise_clip: NonNegative = 0.5,
+        num_critics: Annotated[int, integers(1, 1000)] = 2,
+        policy_delay: Count = 2,
+        target_update_tau: PositiveFraction = 0.005,
         optimizer: Optimizer | None = None,
         actor_optimizer: Optimizer | None = None,
         critic_optimizer: Optimizer | None = None,
-        target_update_period: int = 1,
-        exploration_damping: float = 1.0,
-        random_action_probability: float = 0.0,
-        action_l2: float = 0.0,
-        td_lambda: float = 0.0,
+        target_update_period: Count = 1,
+        exploration_damping: Fraction = 1.0,
+        random_action_probability: Fraction = 0.0,
+        action_l2: NonNegative = 0.0,
+        td_lambda: Fraction = 0.0,
         huber_delta: float | None = None,
     ) -> None:
         super().__init__(optimizer, gamma, n_step, td_lambda, huber_delta)
-        check_schedule("Td3Algorithm.exploration_noise", exploration_noise)
-        check_number("Td3Algorithm.target_noise", target_noise)
-        check_number("Td3Algorithm.target_noise_clip", target_noise_clip)
-        check_integer("Td3Algorithm.num_critics", num_critics, 1, 1000)
-        check_integer("Td3Algorithm.policy_delay", policy_delay, 1)
-        check_tau("Td3Algorithm.target_update_tau", target_update_tau)
-        check_integer("Td3Algorithm.target_update_period", target_update_period, 1)
-        check_number("Td3Algorithm.exploration_damping", exploration_damping, 0, 1)
-        check_number("Td3Algorithm.random_action_probability", random_action_probability, 0, 1)
-        check_number("Td3Algorithm.action_l2", action_l2)
+        check_arguments("Td3Algorithm", Td3Algorithm.__init__, locals())
         self.exploration_noise, self.policy_delay = exploration_noise, policy_delay
         self.target_noise, self.target_noise_clip = target_noise, target_noise_clip
         self.target_update_tau, self.target_update_period = target_update_tau, target_update_period

@@ -13,7 +13,11 @@ from alf_ddp.errors import InputError
 from alf_ddp.nesting import map_tensors
 from alf_ddp.networks.recurrent import initial_state_of, require_no_state
 from alf_ddp.optim.optimizers import Optimizer
-from alf_ddp.validation import check_number, check_positive
+from alf_ddp.validation import (
+    Fraction,
+    Positive,
+    check_arguments,
+)
 
 _TARGET = "target_"  # before a network's name, for that of its target network
 
@@ -33,16 +37,14 @@ class TdAlgorithm(OffPolicyAlgorithm):
         optimizer: Optimizer | None,
         gamma: float,
         n_step: int,
-        td_lambda: float,
-        huber_delta: float | None,
+        td_lambda: Fraction,
+        huber_delta: Positive | None,
     ) -> None:
         super().__init__(optimizer, gamma, n_step)
         name = type(self).__name__
-        check_number(f"{name}.td_lambda", td_lambda, 0, 1)
+        check_arguments(name, TdAlgorithm.__init__, locals())
         if td_lambda and n_step > 1:
             raise InputError(f"{name} has both a td_lambda and an n_step. Remove one.")
-        if huber_delta is not None:
-            check_positive(f"{name}.huber_delta", huber_delta)
         self.td_lambda, self.huber_delta = td_lambda, huber_delta
 
     @property

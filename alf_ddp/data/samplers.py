@@ -146,7 +146,12 @@ def as_minibatch(
 def deal(
     members: range, slots: range, total_slots: int, blocks: tuple[int, ...], shift: int = 0
 ) -> Share:
-    """What `slots`, in blocks of the sizes `blocks`, hold of `members`. `shift` rotates their order."""
+    """Which of a minibatch's `members` belong to this worker's `slots`.
+
+    Args:
+        blocks: how many of those slots each of the worker's blocks has.
+        shift: rotates the order in which the slots take turns.
+    """
     all_turns = range(members.start // total_slots, -(-members.stop // total_slots))
     first, size = members.start % total_slots, len(members)
     rows, turns, sizes, padding = _members(

@@ -107,7 +107,7 @@ class Blocks:
             raise
 
     def own(self, nest: T, rows: slice, dim: int = 0) -> T:
-        """A block's `rows` of a nest, in new memory, since a kernel's bits can depend on alignment."""
+        """Copies a block's `rows` of a nest, since a kernel's bits can depend on alignment."""
         if not self.count:
             return nest
         index = (slice(None),) * dim + (rows,)

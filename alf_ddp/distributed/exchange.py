@@ -66,7 +66,7 @@ def _subtrees(count: int, workers: int) -> list[list[range]]:
 
 @own_kernel("exchange(Tensor[] subtrees, int count, str what) -> Tensor")
 def exchange(subtrees: Sequence[Tensor], count: int, what: str) -> Tensor:
-    """The sum over all workers' `subtrees`. With a `count` of 0, each has one, in no fixed order."""
+    """The sum over all workers' `subtrees`. With a `count` of 0, the order is not fixed."""
     first = subtrees[0].clone(memory_format=torch.contiguous_format)
     return first if skips_exchange() else _exchange([first, *subtrees[1:]], count, what)
 

@@ -260,7 +260,7 @@ class Collector:
         return first_states
 
     def _sizes(self, rows: int) -> tuple[int, ...]:
-        """Those of the blocks. Only a worker that has no fixed blocks can act for half its slots."""
+        """The blocks' sizes. Only a worker without fixed blocks can act for half its slots."""
         return self._blocks.sizes if self._blocks.count else (rows,)
 
     def _arrive(self, choice: _Choice, result: TimeStep) -> _Step:

@@ -108,7 +108,7 @@ class Engine:
             summaries=self.summaries,
             burn_in=self.sizes.burn_in,
         )
-        # Acting again costs a forward pass, which torch's kernels do not win back on large networks.
+        # Acting again costs a forward pass, which on large networks only native code wins back.
         self._gains_by_acting_again = self.execution.is_native or not is_large(algorithm)
         self._kept: dict[str, torch.Tensor] = {}  # the draws of the latest unroll
         self._waiting: list[Rows] = []  # a round's unrolls so far

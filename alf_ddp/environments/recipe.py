@@ -13,7 +13,14 @@ from alf_ddp.environments.memory import State
 from alf_ddp.environments.slots import Slots
 from alf_ddp.environments.subprocess_slots import SubprocessSlots
 from alf_ddp.errors import InputError
-from alf_ddp.validation import check_constructor, check_flag, check_integer, check_positive
+from alf_ddp.validation import (
+    Constructor,
+    CountOrZero,
+    Positive,
+    check_arguments,
+    check_constructor,
+    check_integer,
+)
 
 
 @dataclass(frozen=True)
@@ -37,13 +44,13 @@ class EnvironmentRecipe:
 def create_environment(
     env_name: str | None = None,
     num_parallel_environments: int = 16,
-    env_load_fn: Callable[..., Any] | None = None,
+    env_load_fn: Constructor | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
     wrappers: Sequence[Callable[[Env], Env]] = (),
-    reward_clip: float | None = None,
-    reward_scale: float = 1.0,
+    reward_clip: Positive | None = None,
+    reward_scale: Positive = 1.0,
     info_keys: Sequence[str] = (),
-    slots_per_process: int = 0,
+    slots_per_process: CountOrZero = 0,
     overlap: bool = False,
     batched: bool = False,
     action_mask: bool = False,
@@ -73,12 +80,7 @@ def create_environment(
         raise InputError(f"create_environment.env_name is {env_name!r}; it must be a quoted id.")
     name, most = "create_environment.num_parallel_environments", 10**7 if batched else 10**5
     check_integer(name, num_parallel_environments, 1, most)
-    check_integer("create_environment.slots_per_process", slots_per_process, 0)
-    check_positive("create_environment.reward_scale", reward_scale)
-    if reward_clip is not None:
-        check_positive("create_environment.reward_clip", reward_clip)
-    if env_load_fn is not None:
-        check_constructor("create_environment.env_load_fn", env_load_fn)
+    check_arguments("create_environment", create_environment, locals())
     if not isinstance(env_kwargs, Mapping | None):
         raise InputError(f"create_environment.env_kwargs is {env_kwargs!r}; it must be a dict.")
     for name, values in (("wrappers", wrappers), ("info_keys", info_keys)):
@@ -86,9 +88,6 @@ def create_environment(
             raise InputError(f"create_environment.{name} is {values!r}; it must be a list.")
     for wrapper in wrappers:
         check_constructor("An entry of create_environment.wrappers", wrapper)
-    check_flag("create_environment.overlap", overlap)
-    check_flag("create_environment.batched", batched)
-    check_flag("create_environment.action_mask", action_mask)
     if batched and (env_load_fn is None or wrappers or slots_per_process or overlap):
         raise InputError(
             "create_environment.batched needs an env_load_fn, which does any wrapping. Give one, "

@@ -18,7 +18,10 @@ from alf_ddp.networks.encoding import Encoder
 from alf_ddp.networks.layers import ConvParams, initialized
 from alf_ddp.networks.masks import masked
 from alf_ddp.recording import recordable
-from alf_ddp.validation import check_flag, check_positive
+from alf_ddp.validation import (
+    Positive,
+    check_arguments,
+)
 
 # Small, so that the policy starts uniform, or centred; not 0, which would stop its gradient.
 _OUTPUT_GAIN = 0.01
@@ -100,15 +103,14 @@ class ActorDistributionNetwork(nn.Module):
         conv_layer_params: ConvParams | None = None,
         fc_layer_params: Sequence[int] | None = (64, 64),
         activation: str = "relu",
-        initial_std: float = _STD,
+        initial_std: Positive = _STD,
         state_dependent_std: bool = False,
         lstm_hidden_size: int | None = None,
         gru_hidden_size: int | None = None,
         output_fc_layer_params: Sequence[int] = (),
     ) -> None:
         super().__init__()
-        check_positive("ActorDistributionNetwork.initial_std", initial_std)
-        check_flag("ActorDistributionNetwork.state_dependent_std", state_dependent_std)
+        check_arguments("ActorDistributionNetwork", ActorDistributionNetwork.__init__, locals())
         if initial_std != _STD and not isinstance(action_space, spaces.Box):
             raise InputError(
                 "ActorDistributionNetwork.initial_std applies only to continuous actions, not "

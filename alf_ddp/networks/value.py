@@ -13,7 +13,9 @@ from alf_ddp.networks.encoding import Encoder
 from alf_ddp.networks.layers import ConvParams, initialized
 from alf_ddp.networks.masks import masked
 from alf_ddp.recording import recordable
-from alf_ddp.validation import check_flag
+from alf_ddp.validation import (
+    check_arguments,
+)
 
 _OUTPUT_GAIN = 0.1
 
@@ -106,7 +108,7 @@ class QNetwork(nn.Module):
         output_fc_layer_params: Sequence[int] = (),
     ) -> None:
         super().__init__()
-        check_flag("QNetwork.dueling", dueling)
+        check_arguments("QNetwork", QNetwork.__init__, locals())
         if not isinstance(action_space, spaces.Discrete):
             raise InputError(
                 f"QNetwork takes Discrete actions, not {action_space}. "

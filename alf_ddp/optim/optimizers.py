@@ -8,9 +8,14 @@ import torch
 from torch import nn
 
 from alf_ddp.errors import InputError
-from alf_ddp.optim.schedules import Schedule, check_schedule, value_at
+from alf_ddp.optim.schedules import Scheduled, value_at
 from alf_ddp.torch_internals import lacking
-from alf_ddp.validation import check_flag, check_number, check_positive
+from alf_ddp.validation import (
+    Fraction,
+    NonNegative,
+    Positive,
+    check_fields,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,16 +33,12 @@ class Optimizer(ABC):
 
     elementwise: ClassVar[bool] = False
 
-    lr: float | Schedule = 1e-3
-    gradient_clipping: float | None = None
+    lr: Scheduled = 1e-3
+    gradient_clipping: Positive | None = None
     clip_by_global_norm: bool = True
 
     def __post_init__(self) -> None:
-        name = type(self).__name__
-        check_schedule(f"{name}.lr", self.lr)
-        if self.gradient_clipping is not None:
-            check_positive(f"{name}.gradient_clipping", self.gradient_clipping)
-        check_flag(f"{name}.clip_by_global_norm", self.clip_by_global_norm)
+        check_fields(self, Optimizer)
 
     def learning_rate(self, progress: float) -> float:
         return value_at(self.lr, progress)
@@ -52,19 +53,17 @@ class Adam(Optimizer):
     """`torch.optim.Adam`, fused."""
 
     betas: tuple[float, float] = (0.9, 0.999)
-    eps: float = 1e-8
-    weight_decay: float = 0.0
+    eps: Positive = 1e-8
+    weight_decay: NonNegative = 0.0
 
     def __post_init__(self) -> None:
-        super().__post_init__()
+        check_fields(self, Adam)
         if not (
             isinstance(self.betas, list | tuple)
             and len(self.betas) == 2
             and all(isinstance(beta, int | float) and 0 <= beta < 1 for beta in self.betas)
         ):
             raise InputError(f"Adam.betas is {self.betas!r}; it must be two numbers in [0, 1).")
-        check_positive("Adam.eps", self.eps)
-        check_number("Adam.weight_decay", self.weight_decay)
 
     def build(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
         return torch.optim.Adam(
@@ -80,13 +79,11 @@ class Adam(Optimizer):
 class RMSprop(Optimizer):
     """`torch.optim.RMSprop`."""
 
-    alpha: float = 0.99
-    eps: float = 1e-8
+    alpha: Fraction = 0.99
+    eps: Positive = 1e-8
 
     def __post_init__(self) -> None:
-        super().__post_init__()
-        check_number("RMSprop.alpha", self.alpha, 0, 1)
-        check_positive("RMSprop.eps", self.eps)
+        check_fields(self, RMSprop)
 
     def build(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
         return torch.optim.RMSprop(parameters, alpha=self.alpha, eps=self.eps)
@@ -96,11 +93,10 @@ class RMSprop(Optimizer):
 class SGD(Optimizer):
     """`torch.optim.SGD`."""
 
-    momentum: float = 0.0
+    momentum: Fraction = 0.0
 
     def __post_init__(self) -> None:
-        super().__post_init__()
-        check_number("SGD.momentum", self.momentum, 0, 1)
+        check_fields(self, SGD)
 
     def build(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
         return torch.optim.SGD(parameters, momentum=self.momentum)

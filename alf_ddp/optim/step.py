@@ -151,7 +151,7 @@ class Optimizers:
         return all(map(is_plain_adam, self.torch_optimizers))
 
     def step(self, weight: Tensor | None) -> list[Tensor | None]:
-        """Multiplies the gradients by any `weight`, clips them, and steps, unless one is not finite.
+        """Multiplies the gradients by any `weight`, clips them, and steps if all are finite.
 
         Gives each group's norm before the clipping, or None if no worker has a gradient for it.
         """

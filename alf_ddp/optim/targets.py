@@ -12,7 +12,6 @@ from torch import nn
 from alf_ddp.distributed.blocks import undone_while_waiting
 from alf_ddp.errors import InputError
 from alf_ddp.torch_internals import foreach_lerp_, module_tensors
-from alf_ddp.validation import check_number, check_positive
 
 Network = TypeVar("Network", bound=nn.Module)
 
@@ -22,11 +21,6 @@ _WITHOUT_MODES = {nn.Sequential, nn.ModuleList, nn.Linear, nn.Conv2d, nn.ReLU, n
 def target_copy(network: Network) -> Network:
     """A copy that no optimizer changes, in evaluation mode."""
     return copy.deepcopy(network).requires_grad_(False).eval()
-
-
-def check_tau(name: str, tau: float) -> None:
-    check_positive(name, tau)
-    check_number(name, tau, 0, 1)
 
 
 @torch.no_grad()

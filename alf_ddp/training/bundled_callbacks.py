@@ -3,7 +3,7 @@
 import logging
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from alf_ddp import run_folder
 from alf_ddp.environments import EnvironmentRecipe
@@ -11,7 +11,14 @@ from alf_ddp.errors import InputError, describe, import_extra, suggest
 from alf_ddp.training.callback import Callback, Metrics, trained_return
 from alf_ddp.training.config import TrainerConfig
 from alf_ddp.training.video import SUFFIXES
-from alf_ddp.validation import check_integer, check_number, check_positive
+from alf_ddp.validation import (
+    Count,
+    NonNegative,
+    Number,
+    Positive,
+    check_fields,
+    integers,
+)
 
 if TYPE_CHECKING:
     from alf_ddp.training.callback_runner import Run
@@ -68,13 +75,14 @@ class StopAtReturn(_MetricWatch):
             few to end are often the lucky ones.
     """
 
-    threshold: float
+    threshold: Number
     metric: str | None = None
-    min_episodes: int = run_folder.RECENT_EPISODES
+    min_episodes: Annotated[int, integers(1, run_folder.RECENT_EPISODES)] = (
+        run_folder.RECENT_EPISODES
+    )
 
     def __post_init__(self) -> None:
-        check_number("StopAtReturn.threshold", self.threshold, -math.inf)
-        check_integer("StopAtReturn.min_episodes", self.min_episodes, 1, run_folder.RECENT_EPISODES)
+        check_fields(self, StopAtReturn)
 
     def on_summary(self, run: "Run", metrics: Metrics) -> None:
         key = self.metric or ("eval/average_return" if run.config.evaluate else "average_return")
@@ -97,13 +105,12 @@ class StopWithoutImprovement(_MetricWatch):
             same return in training.
     """
 
-    patience: int = 10
-    min_delta: float = 0.0
+    patience: Count = 10
+    min_delta: NonNegative = 0.0
     metric: str | None = None
 
     def __post_init__(self) -> None:
-        check_integer("StopWithoutImprovement.patience", self.patience, 1)
-        check_number("StopWithoutImprovement.min_delta", self.min_delta)
+        check_fields(self, StopWithoutImprovement)
         self._forget()
 
     def _forget(self) -> None:
@@ -147,10 +154,10 @@ class StopWithoutImprovement(_MetricWatch):
 class StopAfterTime(BundledCallback):
     """Ends the run once it has trained for `seconds`, over all of its starts."""
 
-    seconds: float
+    seconds: Positive
 
     def __post_init__(self) -> None:
-        check_positive("StopAfterTime.seconds", self.seconds)
+        check_fields(self, StopAfterTime)
 
     def on_iteration(self, run: "Run") -> None:
         if run.seconds >= self.seconds:

@@ -63,7 +63,7 @@ def implied_bindings(text: str) -> str:
 
 
 def as_it_began(text: str, earlier: Mapping[str, str]) -> str:
-    """A resumed run's config.gin, which must go on naming the run's first weights and its blocks."""
+    """A resumed run's config.gin, which must go on naming its first weights and its blocks."""
     line = f"{_WEIGHT_INIT} = {earlier.get(_WEIGHT_INIT, repr('he'))}"
     text = re.sub(f"^{_WEIGHT_INIT} = .*$", lambda _: line, text, flags=re.M)
     line = f"{BLOCKS} = {earlier.get(BLOCKS, 0)}"

@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
 from alf_ddp import run_folder
 from alf_ddp.distributed import collectives, group
@@ -20,8 +21,14 @@ from alf_ddp.training.checks import check_run
 from alf_ddp.training.config import TrainerConfig
 from alf_ddp.training.config_file import as_it_began, settings_of
 from alf_ddp.training.transfer import Origin
-from alf_ddp.validation import check_integer, check_positive
+from alf_ddp.validation import (
+    CountOrZero,
+    Positive,
+    check_fields,
+    integers,
+)
 
+_Processes = Annotated[int, integers(1, MOST_PROCESSES)]
 Settings = tuple[TrainerConfig, EnvironmentRecipe]
 
 
@@ -30,11 +37,11 @@ class Placement:
     """The flags: who does a run's work, where it starts from, and where the results go."""
 
     root_dir: str | os.PathLike[str] | None = None
-    num_workers: int | None = None
-    threads_per_worker: int | None = None
+    num_workers: _Processes | None = None
+    threads_per_worker: _Processes | None = None
     device: str = "auto"
-    collective_timeout: float = 300
-    max_restarts: int = 0
+    collective_timeout: Positive = 300
+    max_restarts: CountOrZero = 0
     init_from: str | os.PathLike[str] | None = None
     allow_config_change: bool = False
     profile: bool = False
@@ -42,11 +49,7 @@ class Placement:
     init_networks: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
-        for name in ("num_workers", "threads_per_worker"):
-            if getattr(self, name) is not None:
-                check_integer(name, getattr(self, name), 1, MOST_PROCESSES)
-        check_positive("collective_timeout", self.collective_timeout)
-        check_integer("max_restarts", self.max_restarts, 0)
+        check_fields(self, Placement, owner="")
         if self.init_from == "":
             raise InputError("init_from is empty. Name the folder of a run, or leave it out.")
         if isinstance(networks := self.init_networks, str):

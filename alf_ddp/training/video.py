@@ -114,7 +114,7 @@ def record_episode(
 
 
 def _atari_watcher(recipe: EnvironmentRecipe, seed: int, film: _Film) -> Callable[[Tensor], bool]:
-    """The slots show only their grey frames, and may be in other processes. So a twin plays along."""
+    """The slots show only grey frames, and may be in other processes. So a twin plays along."""
     spec = find_spec(recipe.env_name or "")
     settings = atari_settings(spec, recipe.env_kwargs)
     twin = Emulator(spec.kwargs["game"], settings, seed, slot=0)

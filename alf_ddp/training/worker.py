@@ -306,7 +306,7 @@ def _others_compiler_lack(config: TrainerConfig, device: torch.device) -> str | 
 
 
 def _settle_blocks(choice: BlockChoice, engine: Engine, saved: SavedRun | None) -> None:
-    """Gives up the blocks if the workers or the earlier start rule them out, and says what holds."""
+    """Gives up the blocks if the workers or an earlier start rule them out, and says so."""
     is_asked_for = bool(engine.settings.exact_blocks)
     reason = saved.why_merged if saved else None
     if is_large(engine.algorithm) and not engine.execution.is_native:

@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from alf_ddp.engine.minibatch import after_train_steps
 from gymnasium import spaces
 from torch import nn
 from torch.distributions import Categorical, Independent, Normal
@@ -23,7 +24,6 @@ from alf_ddp.algorithms import (
 )
 from alf_ddp.algorithms.base import context
 from alf_ddp.algorithms.sac import SacInfo
-from alf_ddp.engine.minibatch import after_train_steps
 from alf_ddp.environments import TimeStep, create_environment
 from alf_ddp.randomness import Noise, SlotNoise
 from tests.engines import start_engine

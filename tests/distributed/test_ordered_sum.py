@@ -1,9 +1,9 @@
 import pytest
 import torch
+from alf_ddp.distributed.ordered_sum import ordered_sum
 
 from alf_ddp.distributed.blocks import owned
 from alf_ddp.distributed.collectives import rank, share, world_size
-from alf_ddp.distributed.ordered_sum import ordered_sum
 from tests.workers import in_workers
 
 SIZES = (1, 7, 100_001)  # the last goes in slices

@@ -4,16 +4,16 @@ from contextlib import contextmanager
 
 import pytest
 import torch
+from alf_ddp.native.adam import NativeAdam
+from alf_ddp.recording.recorded import Recorded
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
 
 from alf_ddp.native import instructions
-from alf_ddp.native.adam import NativeAdam
 from alf_ddp.native.large_products import LargeProducts
 from alf_ddp.native.program import Program
-from alf_ddp.recording.recorded import Recorded
 from tests.commands import counting_calls
 
 DTYPES = [torch.float32, torch.float64]

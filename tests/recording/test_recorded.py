@@ -5,11 +5,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from alf_ddp.recording.recorded import Recorded
 from torch import nn
 
 from alf_ddp import InputError
 from alf_ddp.recording import branch, kernels, recorded, varying
-from alf_ddp.recording.recorded import Recorded
 from alf_ddp.recording.tape import from_host, step_with
 
 ONES, GAIN = torch.ones(2), 1.0

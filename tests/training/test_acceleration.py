@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from alf_ddp.recording.recorded import _Recording
 
 from alf_ddp.algorithms import (
     DqnAlgorithm,
@@ -15,7 +16,6 @@ from alf_ddp.algorithms import (
 )
 from alf_ddp.environments import create_environment
 from alf_ddp.optim.step import clip, take_step
-from alf_ddp.recording.recorded import _Recording
 from alf_ddp.recording.tape import Tape
 from alf_ddp.storage.writer import RunWriter
 from alf_ddp.train import main
