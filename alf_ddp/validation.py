@@ -117,8 +117,10 @@ def check_fields(record: object, declared_by: type, owner: str | None = None) ->
 @cache
 def _rules(function: Any) -> dict[str, tuple[tuple[Check, ...], bool, Any]]:
     """For each name that is checked: its checks, whether it may be None, and its plain type."""
-    rules = {}
-    for name, hint in typing.get_type_hints(function, include_extras=True).items():
+    rules: dict[str, tuple[tuple[Check, ...], bool, Any]] = {}
+    hints = typing.get_type_hints(function, include_extras=True)
+    hints.pop("return", None)
+    for name, hint in hints.items():
         is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
         options = typing.get_args(hint) if is_union else (hint,)
         hint, *others = (each for each in options if each is not type(None))

@@ -14,7 +14,7 @@ from alf_ddp.engine.engine import Engine
 from alf_ddp.environments.batched import open_environment
 from alf_ddp.settings.gin_files import GinTables
 from alf_ddp.settings.gin_run import read_source
-from alf_ddp.training.build import build_algorithm, make_plan
+from alf_ddp.training.build import build_algorithm
 
 
 def filled(file: str, steps: int, priority_replay: bool) -> Engine:
@@ -26,7 +26,7 @@ def filled(file: str, steps: int, priority_replay: bool) -> Engine:
         environment = open_environment(recipe, 0, range(slots), "cpu", torch.float32)
         spaces = environment.observation_space, environment.action_space
         algorithm, _ = build_algorithm(config, spaces, 0)
-    engine = Engine(algorithm, environment, make_plan(config, algorithm, slots), seed=0)
+    engine = Engine(algorithm, environment, config, seed=0, blocks=2)
     engine.start()
     while algorithm.num_updates < 1000:
         engine.iterate(0.5)

@@ -3,7 +3,7 @@ import torch
 from alf_ddp.engine.engine import Engine
 from alf_ddp.environments.batched import open_environment
 from alf_ddp.training import TrainerConfig
-from alf_ddp.training.build import build_algorithm, make_plan
+from alf_ddp.training.build import build_algorithm
 
 
 def start_engine(ctor, recipe, device="cpu", **settings):
@@ -13,6 +13,8 @@ def start_engine(ctor, recipe, device="cpu", **settings):
     environment = open_environment(recipe, 0, range(size), device, getattr(torch, config.dtype))
     spaces = environment.observation_space, environment.action_space
     algorithm, _ = build_algorithm(config, spaces, 0)
-    engine = Engine(algorithm.to(device), environment, make_plan(config, algorithm, size), seed=0)
+    engine = Engine(
+        algorithm.to(device), environment, config, seed=0, blocks=config.exact_blocks or 0
+    )
     engine.start()
     return engine

@@ -28,6 +28,7 @@ LAYERS = [
         "transfers",
         "randomness",
         "torch_internals",
+        "validation",
         "errors",
     ),
 ]

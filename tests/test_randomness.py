@@ -8,9 +8,8 @@ from alf_ddp.randomness import SlotNoise, derive_seed
 
 
 def draw(seed=0, purpose="a", slots=range(50), step=0, size=9):
-    noise = SlotNoise(seed, purpose, slots)
-    noise.seek(step)
-    return np.stack([noise.uniform((len(slots), size)) for _ in range(2)], axis=1)
+    noise = SlotNoise(seed, purpose, slots, step)
+    return np.stack([noise.draw("uniform", (len(slots), size), x) for x in range(2)], axis=1)
 
 
 @given(st.integers(0, 49), st.integers(1, 50), st.integers(0, 2**40), st.integers(1, 9))
@@ -30,7 +29,7 @@ def test_no_number_repeats_across_slots_draws_steps_purposes_or_nearby_seeds():
     [("uniform", stats.uniform), ("normal", stats.norm), ("gumbel", stats.gumbel_r)],
 )
 def test_noise_has_its_distribution(kind, law):
-    values = getattr(SlotNoise(0, "a", range(1000)), kind)((1000, 20))
+    values = SlotNoise(0, "a", range(1000)).draw(kind, (1000, 20))
     assert stats.kstest(values.ravel(), law.cdf).pvalue > 0.01
 
 

@@ -109,7 +109,8 @@ class ReplaySampler:
         members, edges = [], np.cumsum([0, *self._blocks.sizes])
         limits = drawn.numbers.searchsorted(size * np.arange(len(updates) + 1))
         for update, start, stop in zip(updates, limits, limits[1:], strict=False):
-            numbers, rows, starts, weights = (column[start:stop] for column in drawn[:4])
+            numbers, weights = drawn.numbers[start:stop], drawn.weights[start:stop]
+            rows, starts = drawn.rows[start:stop], drawn.starts[start:stop]
             numbers, places = numbers % size, rows.searchsorted(edges)
             counts = np.diff(places)
             if not counts.all():  # a block without members gets an old step of its first slot
@@ -142,8 +143,8 @@ class ReplaySampler:
             weights = None
             if each.weights is not None:
                 weights = send(each.weights[None], device, batch.reward.dtype)
-            rows = Rows(batch, kept={}, weights=weights)
-            minibatch = as_minibatch(rows, each.share, self._noise, each.update, self._burn_in)
+            taken = Rows(batch, kept={}, weights=weights)
+            minibatch = as_minibatch(taken, each.share, self._noise, each.update, self._burn_in)
             yield minibatch._replace(first_draw=1)  # the first has chosen the members
 
     def _draw_for_goals(self, members: _Members) -> Floats:

@@ -135,4 +135,4 @@ def fixed_order_hook(order: GradientOrder, bucket: dist.GradBucket) -> torch.fut
             offset += parameter.numel()
     result: Any = torch.futures.Future(devices=[buffer.device] if buffer.is_cuda else None)
     result.set_result(_exchange(subtrees, order.count, "the exchange of gradients"))
-    return result  # type: ignore[no-any-return]
+    return result

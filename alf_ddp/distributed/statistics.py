@@ -93,7 +93,8 @@ def global_moments(values: Tensor, dim: int | Sequence[int] = 0) -> GlobalMoment
         dim: the dimensions to reduce, among them that of the rows.
     """
     chosen, count = _select(values.double(), None)
-    total, squares = chosen.sum(dim), chosen.square().sum(dim)
+    dims = [dim] if isinstance(dim, int) else list(dim)
+    total, squares = chosen.sum(dims), chosen.square().sum(dims)
     count = (count.double() / total.numel()).expand_as(total)
     count, total, squares = _global_sum(torch.stack([count, total, squares]))
     count = count.detach().flatten()[0]

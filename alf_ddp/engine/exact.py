@@ -35,24 +35,24 @@ class BlockChoice(NamedTuple):
     """A run's blocks.
 
     Attributes:
-        count: what `run.json` records, and a resume keeps; 0 for one block for each worker.
-        why_not: why this start has one block for each worker; None if it has `count`.
+        chosen: what `run.json` records, and a resume keeps; 0 for one block for each worker.
+        why_not: why this start has one block for each worker; None if it has those.
     """
 
-    count: int
+    chosen: int
     why_not: str | None
 
     @property
     def in_use(self) -> int:
-        return 0 if self.why_not else self.count
+        return 0 if self.why_not else self.chosen
 
     def describe(self) -> str:
         """One of the run's first lines."""
         if self.why_not:
             return f"Other numbers of workers give this run up to rounding, since {self.why_not}."
-        if self.count == 1:
+        if self.chosen == 1:
             return "With 1 block, this run keeps its bits through any restart."
-        return f"With {self.count} blocks, 1 to {self.count} workers give this run bit for bit."
+        return f"With {self.chosen} blocks, 1 to {self.chosen} workers give this run bit for bit."
 
 
 def choose_blocks(

@@ -69,7 +69,7 @@ class _SlotsDropout(TorchDispatchMode):
 
     def __torch_dispatch__(self, kernel: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         if kernel is torch.ops.aten.bernoulli_.float:
-            out, chance = (*args, 0.5)[:2]
+            out, chance = args[0], args[1] if len(args) > 1 else 0.5
             if (mask := _draw_mask(out, chance)) is not None:
                 return out.copy_(mask)
         elif kernel is torch.ops.aten.native_dropout.default and args[2] is not False:  # on a GPU

@@ -97,7 +97,7 @@ class Update:
             total = self._count(gradients.blocks) if is_masked else minibatch.entries
             if measures_noise:
                 self._note_noise(minibatch.entries, total, gradients.blocks)
-            weight = minibatch.entries / total if is_masked else None
+            weight = minibatch.entries / total if isinstance(total, Tensor) else None
             if parts > 1:
                 self._hold(gradients.subtrees[0], weight=minibatch.entries / total / parts)
                 gradients, weight = gradients._replace(subtrees=[self._held]), None
@@ -157,8 +157,8 @@ class Update:
         self.order.later_subtrees = [dict(zip(self._parameters, x, strict=True)) for x in later]
         if not self._optimizers.scatters_gradients:
             average_gradients(self._algorithm)
-        pairs = zip(self._parameters, subtrees[0], strict=True)
-        return self._learn.stays_in_place and all(x.grad is gradient for x, gradient in pairs)
+        given = zip(self._parameters, subtrees[0], strict=True)
+        return self._learn.stays_in_place and all(x.grad is gradient for x, gradient in given)
 
     def _apply(self, weight: Tensor | None, stays_in_place: bool) -> list[Entry]:
         optimizers = self._optimizers

@@ -37,9 +37,9 @@ class LargeProducts(TorchDispatchMode):
             if len(_programs) == _MOST_PROGRAMS:
                 _programs.clear()
             _programs[key] = _prepared(kernel.overloadpacket.default, args, tensors)
-        if _programs[key] is None:
+        if (program := _programs[key]) is None:
             return kernel(*args, **kwargs)
-        result = _programs[key](*tensors)
+        result = program(*tensors)
         return kwargs["out"].resize_(result.shape).copy_(result) if kwargs else result
 
 

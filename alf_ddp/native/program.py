@@ -294,9 +294,9 @@ def _with_gates_joined(
     uses = Counter(key for each in instructions for key in _storages(each))
     gating, joined = map_functions().index("threshold_backward"), list[Any]()
     for each in instructions:
-        last, words = list(joined[-1] if joined else [_COPY]), each
-        if last[0] == _PRODUCT and not last[_OVERLAP] and words[:3] == [_MAP, last[1], gating]:
-            size, scalars, out, values, gate, threshold = words[3:]
+        last: Instruction = list(joined[-1]) if joined else [_COPY]
+        if last[0] == _PRODUCT and not last[_OVERLAP] and each[:3] == [_MAP, last[1], gating]:
+            size, scalars, out, values, gate, threshold = each[3:]
             key = storage_id(c := last[_C])
             is_relu, is_in_place = (x.data_ptr() == c.data_ptr() for x in (gate, out))
             is_private = (is_in_place and is_relu) or (key in temporary and uses[key] == 2)

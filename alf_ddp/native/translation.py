@@ -60,7 +60,8 @@ def native_program(
 
 def by_torch(call: Call) -> Callable[[], None]:
     """A function that calls the kernel again, and writes the tensors that it gave before."""
-    kernel, args, kwargs, results = call[0], *map_tensors(Tensor.detach, call[1:])
+    kernel = call[0]
+    args, kwargs, results = map_tensors(Tensor.detach, call[1:])
     is_in_place = any(_written_arguments(kernel))
 
     def compute() -> None:

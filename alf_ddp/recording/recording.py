@@ -152,8 +152,7 @@ class Recording:
         self.play(inputs)
         run_queued()
         found = written(tensors_in(self.result))
-        is_close = {"recorded": _have_same_bits, "native": are_close, "compiled": _are_near}
-        if all(map(is_close[self.backend], found, expected)):
+        if all(map(_COMPARISONS[self.backend], found, expected)):
             return True
         if self.backend != "native":
             return False
@@ -205,3 +204,10 @@ def _are_near(ours: Tensor, theirs: Tensor) -> bool:
         return int((ours != theirs).sum()) <= _COMPILED_TOLERANCE * ours.numel() + 0.5
     error, size = (x.double().nan_to_num(0, 0, 0).norm() for x in (ours - theirs, theirs))
     return bool(error <= _COMPILED_TOLERANCE * size + 1e-5)
+
+
+_COMPARISONS: dict[Backend, Callable[[Tensor, Tensor], bool]] = {
+    "recorded": _have_same_bits,
+    "native": are_close,
+    "compiled": _are_near,
+}

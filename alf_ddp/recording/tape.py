@@ -36,7 +36,7 @@ _UNREPEATABLE = {
 TOO_LARGE = "has tensors so large that a recording would cost memory and save no time"
 
 _NAMESPACE = "alf_ddp"
-_KERNELS: Any = torch.library.Library(_NAMESPACE, "FRAGMENT")  # type: ignore[no-untyped-call]
+_KERNELS: Any = torch.library.Library(_NAMESPACE, "FRAGMENT")
 
 
 class _Step(NamedTuple):

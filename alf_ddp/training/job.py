@@ -170,7 +170,7 @@ def prepare(
         settings=settings_of(text),
         hidden_settings=findings.hidden_settings,
         observation_rules=rules,
-        blocks=findings.blocks.count,
+        blocks=findings.blocks.chosen,
     )
     return Job(
         settings=source.settings,

@@ -6,7 +6,6 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from alf_ddp.engine.minibatch import after_train_steps
 from gymnasium import spaces
 from torch import nn
 from torch.distributions import Categorical, Independent, Normal
@@ -22,8 +21,10 @@ from alf_ddp.algorithms import (
     move_target,
     target_copy,
 )
-from alf_ddp.algorithms.base import context
+from alf_ddp.algorithms.context import Draws, context
 from alf_ddp.algorithms.sac import SacInfo
+from alf_ddp.data.samplers import Rows
+from alf_ddp.engine.losses import find_loss
 from alf_ddp.environments import TimeStep, create_environment
 from alf_ddp.randomness import Noise, SlotNoise
 from tests.engines import start_engine
@@ -33,7 +34,7 @@ TWO, BOX = spaces.Discrete(2), spaces.Box(0, 4, (1,))
 
 
 class Ones(Noise):
-    def draw(self, kind, shape):
+    def draw(self, kind, shape, position=0, rows=None):
         assert kind == "normal"
         return np.ones(shape)
 
@@ -65,8 +66,8 @@ def terms(algorithm, action, discount=0.5):
     one = torch.ones(1, 1)
     action = torch.tensor([[action]])
     batch = Transitions(one[None], action, one, discount * one, 2 * one[None], one < 0)
-    with context(noise=Ones()):
-        result = algorithm.calc_loss(after_train_steps(algorithm, batch, 0))
+    with context(noise=Ones(), draws=Draws()):
+        _, result = find_loss(algorithm, Rows(batch, kept={}), burn_in=0, is_padding=False)
     result.loss.sum().backward()
     named = {"loss": result.loss} | (result.extra or {})
     return {name: value.item() for name, value in named.items()}
@@ -93,7 +94,7 @@ def test_dqn(options, discount, loss, slope):
 def test_dqn_takes_the_worse_of_two_actions_half_as_often_as_epsilon(epsilon, share):
     algorithm = DqnAlgorithm(OBSERVATION, TWO, TABLE, epsilon_greedy=epsilon)
     give([algorithm.q], [2, 1])
-    with context(noise=SlotNoise(0, "test", range(10_000))):
+    with context(noise=SlotNoise(0, "test", range(10_000)), draws=Draws()):
         action = algorithm.rollout_step(TimeStep(torch.ones(10_000, 1), *[None] * 5), ()).output
     assert action.double().mean().item() == pytest.approx(share, abs=0.02 if epsilon else 0)
 
@@ -205,7 +206,7 @@ def test_td3s_noise_can_remember_and_its_actions_can_be_random():
     give([algorithm.actor], [2, 1])
     step, state, actions = TimeStep(torch.ones(1, 1), *[None] * 5), algorithm.initial_state(1), []
     for _ in range(3):
-        with context(noise=Ones()):
+        with context(noise=Ones(), draws=Draws()):
             action, state, _ = algorithm.rollout_step(step, state)
         actions.append(action.item())
     assert actions == pytest.approx([2.2, 2.35, 2.4625])
@@ -214,7 +215,7 @@ def test_td3s_noise_can_remember_and_its_actions_can_be_random():
     options = {"exploration_noise": 0, "random_action_probability": 0.3}
     algorithm = Td3Algorithm(OBSERVATION, BOX, NORMAL, **options)
     give([algorithm.actor], [2, 1])
-    with context(noise=SlotNoise(0, "test", range(10_000))):
+    with context(noise=SlotNoise(0, "test", range(10_000)), draws=Draws()):
         action = algorithm.rollout_step(TimeStep(torch.ones(10_000, 1), *[None] * 5), ()).output
     quarters = torch.histc(action[action != 2].detach(), 4, 0, 4) / 10_000
     assert quarters.tolist() == pytest.approx([0.075] * 4, abs=0.01)

@@ -18,11 +18,12 @@ from tests.envs import Counter
 
 def members(first, size, slots, total):
     """Each (slot, turn) with its noise."""
-    mine = deal(first, size, slots, total)
-    noise = MemberNoise(SlotNoise(0, "test", slots), mine, 2).uniform((2 * len(mine.rows), 3))
+    mine = deal(range(first, first + size), slots, total, blocks=(len(slots),))
+    noise = MemberNoise(SlotNoise(0, "test", slots), update=0, share=mine, steps=2)
+    noise = noise.draw("uniform", (2 * len(mine.rows), 3))
     keys = zip(mine.rows + slots.start, mine.turns, strict=True)
     values = noise.reshape(2, -1, 3).swapaxes(0, 1).tolist()
-    return {} if mine.is_padding else dict(zip(keys, values, strict=True))
+    return {} if mine.padding[0] else dict(zip(keys, values, strict=True))
 
 
 @given(st.integers(0, 99), st.integers(1, 40), st.integers(1, 12), st.data())
@@ -38,7 +39,7 @@ def test_workers_shares_make_up_the_same_even_minibatch(first, size, total, data
 
 def test_a_minibatch_smaller_than_the_slots_is_spread_over_the_workers():
     for first in range(0, 640, 16):
-        assert 6 <= len(deal(first, 16, range(32), 64).rows) <= 10
+        assert 6 <= len(deal(range(first, first + 16), range(32), 64, (32,)).rows) <= 10
 
 
 class Watching:
@@ -109,9 +110,9 @@ def test_until_initial_collect_steps_actions_are_random_and_nothing_is_learned()
 
 
 def test_noise_for_repeated_rows_is_refused_since_it_would_depend_on_the_workers():
-    noise = MemberNoise(SlotNoise(0, "test", range(2)), deal(0, 4, range(2), 2))
+    noise = MemberNoise(SlotNoise(0, "test", range(2)), 0, deal(range(4), range(2), 2, (2,)))
     with pytest.raises(ValueError, match="in a later dimension"):
-        noise.uniform((8,))
+        noise.draw("uniform", (8,))
 
 
 class LearnedStart:

@@ -1,7 +1,6 @@
 import ctypes
 import operator
 import threading
-from contextlib import closing
 
 import pytest
 import torch
@@ -15,10 +14,9 @@ from alf_ddp.distributed.blocks import Blocks, block_index
 VALUES = [torch.tensor([1.0]), torch.tensor([2.0]), torch.tensor([6.0])]
 
 
-@pytest.fixture(params=[1, 2], ids=["in turn", "side by side"])
-def blocks(request):
-    with closing(Blocks(3, threads=request.param)) as blocks:
-        yield blocks
+@pytest.fixture
+def blocks():
+    return Blocks(3, total_slots=3)
 
 
 def test_without_a_statistic_blocks_are_a_loop_in_the_callers_thread():
@@ -28,7 +26,7 @@ def test_without_a_statistic_blocks_are_a_loop_in_the_callers_thread():
         seen.extend([(name, block_index(), threading.current_thread())] * 2)
         return name.upper()
 
-    assert Blocks(3).map(function, "abc") == ["A", "B", "C"]
+    assert Blocks(3, 3).map(function, "abc") == ["A", "B", "C"]
     assert seen == [(x, i, threading.current_thread()) for i, x in enumerate("abc") for _ in "12"]
     assert block_index() is None
 
@@ -61,13 +59,6 @@ def test_a_block_that_waits_keeps_its_modes_to_itself(blocks, mode):
     assert look() == (True, torch.float32, False)
 
 
-def test_a_block_keeps_to_one_thread():
-    with closing(Blocks(3, threads=2)) as blocks:
-        first, again = (blocks.map(lambda _: threading.get_ident(), VALUES) for _ in range(2))
-    assert first == again
-    assert len(set(first)) == 2
-
-
 @pytest.mark.parametrize(
     ("last", "error"), [(lambda: 1 / 0, ZeroDivisionError), (lambda: None, InputError)]
 )
@@ -94,7 +85,7 @@ def test_the_backtrace_of_a_torch_error_stays_within_the_blocks_own_stack():
         return addresses[: ctypes.CDLL(None).backtrace(addresses, len(addresses))]
 
     def from_below(depth):
-        return operator.call(from_below, depth - 1) if depth else Blocks(1).map(walk, [0])[0]
+        return operator.call(from_below, depth - 1) if depth else Blocks(1, 1).map(walk, [0])[0]
 
     def first_deep_then_shallow():
         found.extend(map(from_below, (50, 0)))

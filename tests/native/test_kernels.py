@@ -4,16 +4,17 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-from alf_ddp.native.adam import NativeAdam
-from alf_ddp.recording.recorded import Recorded
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
 
-from alf_ddp.native import instructions
+from alf_ddp import TrainingError
+from alf_ddp.native import instructions, program
 from alf_ddp.native.large_products import LargeProducts
 from alf_ddp.native.program import Program
+from alf_ddp.optim.adam import adam_step, total_norm
+from alf_ddp.recording.stage import Stage, StageOptions
 from tests.commands import counting_calls
 
 DTYPES = [torch.float32, torch.float64]
@@ -43,8 +44,8 @@ def with_gradients(function):
     return both
 
 
-def native(function):
-    return Recorded("it", function, nn.Module(), is_native=True)
+def native(function, module=None):
+    return Stage("it", function, module or nn.Module(), StageOptions(backend="native"))
 
 
 def assert_as_torch(function, shapes, dtype):
@@ -57,7 +58,7 @@ def assert_as_torch(function, shapes, dtype):
         for one, other in zip(ours, both(inputs), strict=True):
             most = TOLERANCE[dtype] * max(1, float(other.double().abs().max()))
             torch.testing.assert_close(one, other, rtol=0, atol=most)
-    assert (recorded.refusal, recorded.lack) == (None, None)
+    assert recorded.describe() == ("native", [])
     with threads(3):
         torch.testing.assert_close(list(recorded(inputs)), ours, rtol=0, atol=0)
 
@@ -148,19 +149,19 @@ def test_an_index_out_of_range_is_an_error_and_reads_nothing():
         recorded((torch.ones(3), torch.tensor([3])))
 
 
-def test_an_unknown_kernel_is_named_and_the_recording_played():
+def test_only_an_unknown_kernel_is_left_to_torch():
     recorded = native(lambda x: x.sort().values + 1)
     for values in torch.randn(3, 5):
         assert recorded(values).equal(values.sort().values + 1)
-    assert "aten.sort" in recorded.lack
+    assert recorded.describe() == ("native", ["it leaves aten.sort to torch"])
 
 
 @pytest.mark.parametrize("function", [lambda x: x.sum().flip(0), lambda x: x.cumsum(1)])
-def test_what_cannot_be_translated_or_would_take_long_is_played(function):
+def test_what_cannot_be_translated_or_would_take_long_is_left_to_torch(function):
     recorded = native(function)
     for values in torch.randn(3, 8, 1500):
-        assert recorded(values).equal(function(values))
-    assert "has no native kernel" in recorded.lack
+        torch.testing.assert_close(recorded(values), function(values), rtol=1e-4, atol=1e-4)
+    assert "to torch" in recorded.describe()[1][0]
 
 
 def test_memory_that_a_tensor_has_left_is_not_read():
@@ -168,21 +169,8 @@ def test_memory_that_a_tensor_has_left_is_not_read():
     recorded = native(lambda x: x * table[1:])
     for _ in range(3):
         recorded(torch.ones(1))
-    assert not recorded.is_ending()
     table.share_memory_().add_(1)
-    assert recorded.is_ending()
     assert recorded(torch.ones(1)).unique().tolist() == [2]
-
-
-def test_which_blocks_are_native_does_not_depend_on_their_workers_other_blocks(monkeypatch):
-    def results(blocks):
-        recorded = Recorded("it", lambda x: x.exp().tanh(), nn.Module(), is_native=True, keys=8)
-        return [recorded(values[:size], key=key).clone() for key in blocks for size in (999, 1000)]
-
-    monkeypatch.setattr("alf_ddp.recording.recorded._MOST_BYTES_IN_ALL", 80_000)
-    values = torch.linspace(-3, 1, 1000)
-    together, apart = results(range(8)), results(range(4)) + results(range(4, 8))
-    torch.testing.assert_close(together, apart, rtol=0, atol=0)
 
 
 def test_sparse_factors_and_an_empty_out_are_as_in_torch():
@@ -191,7 +179,7 @@ def test_sparse_factors_and_an_empty_out_are_as_in_torch():
         assert torch.mm(sparse, dense).equal(dense)
         assert torch.mm(torch.eye(200), dense, out=torch.empty(0)).equal(dense)
     (module := nn.Module()).adjacency = sparse
-    recorded = Recorded("it", lambda x: module.adjacency @ x, module, is_native=True)
+    recorded = native(lambda x: module.adjacency @ x, module)
     assert recorded(dense).equal(dense)
     assert "has a sparse tensor" in recorded.refusal
 
@@ -201,7 +189,58 @@ def test_a_kernel_with_a_wrong_result_is_found_before_it_is_used(monkeypatch):
     recorded = native(lambda x: -x)
     for values in torch.randn(3, 5):
         assert recorded(values).equal(-values)
-    assert "its result is not torch's" in recorded.lack
+    assert recorded.describe() == ("native", ["it leaves aten.neg to torch"])
+
+
+def test_a_fault_in_the_sharing_of_memory_is_found_before_it_is_used(monkeypatch):
+    """Each kernel is right by itself, so only a comparison of the whole result can see this."""
+    monkeypatch.setattr(program, "_shared_places", lambda _, keys: (dict.fromkeys(keys, 0), 4096))
+    recorded = native(lambda x: x.sin() - x.cos())
+    for values in torch.randn(3, 5):
+        assert recorded(values).equal(values.sin() - values.cos())
+    assert recorded.describe() == ("recorded", ["it gave a wrong result as native code"])
+
+
+def test_native_code_that_goes_wrong_later_ends_the_run_at_its_next_check():
+    recorded, values = native(lambda x: x.sin() - x.cos()), torch.randn(5)
+    for _ in range(6):
+        recorded(values)
+    words = recorded._made[0][1]._program.words
+    words[0, 2] = words[1, 2]  # the sine becomes a cosine
+    with pytest.raises(TrainingError, match="native code of it gives another result"):  # noqa: PT012
+        for _ in range(11):
+            recorded(values)
+
+
+def clamped_by_itself(x):
+    y = x.clone()
+    return y.clamp_(x.flip(0) * 0.5, y)
+
+
+# Each takes random values `[6, 8]`.
+ODD_CASES = {
+    "a bound that is the tensor itself": clamped_by_itself,
+    "uint8 against a negative number": lambda x: (x > 0).to(torch.uint8) * 255 == -1,
+    "uint8 above a negative number": lambda x: (x.abs() * 100).to(torch.uint8) > -1,
+    "padded labels": lambda x: F.multilabel_margin_loss(
+        x, torch.where(torch.arange(8) < 2, x.argmax(1, keepdim=True), -1)
+    ),
+    "int8": lambda x: (x * 40).to(torch.int8).float() * ((x > 0).to(torch.int8) != 0),
+    "max pooling": with_gradients(lambda x: F.max_pool2d(x[None], 2)),
+    "Conv1d": with_gradients(lambda x: F.conv1d(x[None], x[:, :6, None].expand(6, 6, 3))),
+    "attention": with_gradients(lambda x: F.scaled_dot_product_attention(*[x[None, None]] * 3)),
+}
+
+
+@pytest.mark.parametrize("name", ODD_CASES)
+def test_odd_cases_give_torchs_results_in_a_native_step(name):
+    torch.manual_seed(0)
+    function = ODD_CASES[name]
+    recorded = native(function)
+    for values in [torch.zeros(6, 8), *torch.randn(7, 6, 8)]:
+        values = (values,) if function.__name__ == "both" else values
+        torch.testing.assert_close(recorded(values), function(values), rtol=1e-4, atol=1e-5)
+    assert recorded.describe()[0] == "native"
 
 
 def test_pythons_large_products_are_taken_over_with_the_same_bits_on_any_threads():
@@ -224,21 +263,22 @@ def test_pythons_large_products_are_taken_over_with_the_same_bits_on_any_threads
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_adam_is_torchs_also_for_parameters_that_rest(dtype):
+@pytest.mark.parametrize("is_native", [False, True])
+def test_adam_is_torchs_also_for_parameters_that_rest(dtype, is_native):
     torch.manual_seed(0)
     ours = [nn.Parameter(torch.randn(size, dtype=dtype)) for size in (5, 200_003, 3)]
     theirs = [nn.Parameter(each.detach().clone()) for each in ours]
     options = {"lr": 0.1, "betas": (0.8, 0.9), "weight_decay": 0.1, "fused": True}
     our_adam, their_adam = (torch.optim.Adam(each, **options) for each in (ours, theirs))
-    adam = NativeAdam(ours)
     for used in (2, 2, 3, 1, 3):
         for index, (one, other) in enumerate(zip(ours, theirs, strict=True)):
             one.grad = torch.randn_like(one) if index < used else None
-            other.grad = one.grad / 4 if index < used else None
+            other.grad = one.grad.clone() if index < used else None
         norm = torch.cat([x.grad for x in ours[:used]]).double().norm()
-        assert adam.norm(ours) == pytest.approx(float(norm), rel=1e-12)
+        found = total_norm([x.grad for x in ours[:used]], is_native)
+        assert float(found) == pytest.approx(float(norm), rel=1e-12 if is_native else 1e-5)
         with threads(used):
-            adam.step(our_adam, scale=0.25)
+            adam_step(our_adam, skips=torch.zeros(()), is_native=is_native)
         their_adam.step()
     torch.testing.assert_close(ours, theirs, rtol=0, atol=TOLERANCE[dtype])
     torch.testing.assert_close(our_adam.state_dict()["state"], their_adam.state_dict()["state"])

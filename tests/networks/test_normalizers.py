@@ -10,7 +10,7 @@ from alf_ddp.environments import TimeStep
 from alf_ddp.errors import NotFinite
 from alf_ddp.networks.normalizers import Moments, Normalizers, update_moments
 
-ALONE = Blocks().sum
+ALONE = Blocks(count=0, total_slots=0).sum
 
 
 @given(st.lists(st.integers(2, 9), min_size=1, max_size=5), st.sampled_from([0, 1e7]))

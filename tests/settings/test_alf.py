@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from alf_ddp import InputError, convert, load_policy, train, train_from_gin
+from alf_ddp.engine.settings import find_sizes
 from alf_ddp.environments.batched import open_environment
 from alf_ddp.environments.loaders import find_spec, load_gymnasium
 from alf_ddp.gin_settings import read_settings
@@ -23,7 +24,7 @@ from alf_ddp.settings.alf.translator import translate
 from alf_ddp.settings.gin_files import BUNDLED, GinTables
 from alf_ddp.settings.gin_run import read_source
 from alf_ddp.settings.imports import ImportFolders
-from alf_ddp.training.build import build_algorithm, make_plan
+from alf_ddp.training.build import build_algorithm
 from tests.commands import ROOT, assert_same_run, execution, gin_flags, metrics, train_here, weights
 from tests.settings.alf_files import FILES, write_files
 from tests.training.test_exact import assert_same_bits
@@ -47,7 +48,8 @@ def built(file, *params):
         spaces = environment.observation_space, environment.action_space
         environment.close()
         algorithm, _ = build_algorithm(config, spaces, 0)
-        yield algorithm, make_plan(config, algorithm, recipe.num_parallel_environments), recipe
+        find_sizes(config, algorithm, recipe.num_parallel_environments)
+        yield algorithm, config, recipe
 
 
 def widths(network):
@@ -71,10 +73,10 @@ def refusal(capsys, file, *params):
 
 
 def test_actor_critic_has_alfs_defaults():
-    with built("ac.gin") as (algorithm, plan, recipe):
+    with built("ac.gin") as (algorithm, config, recipe):
         assert widths(algorithm.actor) == [(2 * 6, 12), (12, 7), (7, 3)]
         assert widths(algorithm.critic) == [(2 * 6, 1)]
-        assert (plan.unroll_length, recipe.num_parallel_environments) == (8, 6)
+        assert (config.unroll_length, recipe.num_parallel_environments) == (8, 6)
         assert (recipe.reward_clip, recipe.reward_scale) == (4, 0.25)
         loss, optimizer = algorithm.loss, optimizers(algorithm)[""]
         assert (loss.td_loss_weight, loss.entropy_regularization, loss.huber_delta) == (1, 0, 1)
@@ -84,14 +86,14 @@ def test_actor_critic_has_alfs_defaults():
 
 
 def test_ppo_takes_its_base_classs_settings_but_not_those_of_its_losss():
-    with built("ppo.gin") as (algorithm, plan, recipe):
+    with built("ppo.gin") as (algorithm, config, recipe):
         assert recipe.env_name == "Pendulum-v1"
         assert widths(algorithm.actor) == [(3, 6), (6, 1)]
         assert isinstance(algorithm.actor.body.dense[1], nn.Tanh)
         assert algorithm.actor.head.log_std.exp().item() == pytest.approx(math.log(2))
         assert widths(algorithm.critic) == [(3, 4), (4, 1)]
         assert algorithm.critic.body.core.hidden_size == 3
-        sizes = plan.mini_batch_size, plan.mini_batch_length, plan.num_updates_per_train_iter
+        sizes = config.mini_batch_size, config.mini_batch_length, config.num_updates_per_train_iter
         assert sizes == (5, 4, 4)
         loss, optimizer = algorithm.loss, optimizers(algorithm)[""]
         assert (algorithm.gamma, loss.td_loss_weight, loss.entropy_regularization) == (0.9, 1, 0.03)
@@ -106,12 +108,12 @@ def test_ppo_takes_its_base_classs_settings_but_not_those_of_its_losss():
 
 
 def test_sac_counts_replay_for_each_environment_and_steps_as_transitions():
-    with built("sac.gin") as (algorithm, plan, _):
+    with built("sac.gin") as (algorithm, config, _):
         assert widths(algorithm.actor) == [(3, 9), (9, 5), (5, 1), (5, 1)]
         assert widths(algorithm.critics) == [(3 + 1, 11), (11, 1)] * 2
-        sizes = plan.mini_batch_size, plan.mini_batch_length, plan.replay_buffer_length
+        sizes = config.mini_batch_size, config.mini_batch_length, config.replay_buffer_length
         assert sizes == (4, 2, 150)
-        assert (plan.num_updates_per_train_iter, plan.initial_collect_steps) == (4, 12)
+        assert (config.num_updates_per_train_iter, config.initial_collect_steps) == (4, 12)
         rates = {name: each.lr for name, each in optimizers(algorithm).items() if name}
         assert rates == {"actor": 1e-4, "critic": 4e-4, "alpha": 7e-3}
         assert (algorithm.gamma, algorithm.td_lambda) == (0.97, 0.95)
@@ -119,16 +121,16 @@ def test_sac_counts_replay_for_each_environment_and_steps_as_transitions():
             (0.05, -1)
         )
         assert algorithm.target_entropy == pytest.approx(math.log(0.2))
-        assert plan.priority_replay
-    with built("sac.gin", "SacAlgorithm.calculate_priority=False") as (_, plan, _):
-        assert not plan.priority_replay
+        assert config.priority_replay
+    with built("sac.gin", "SacAlgorithm.calculate_priority=False") as (_, config, _):
+        assert not config.priority_replay
 
 
 def test_discrete_sac_dqn_and_ddpg():
-    with built("sac_discrete.gin") as (algorithm, plan, recipe):
+    with built("sac_discrete.gin") as (algorithm, config, recipe):
         assert (recipe.env_name, algorithm.actor) == ("CartPole-v0", None)
         assert algorithm.target_entropy == pytest.approx(0.2302585 + 0.0948245)
-        assert (plan.mini_batch_size, plan.replay_buffer_length) == (4, 4096)
+        assert (config.mini_batch_size, config.replay_buffer_length) == (4, 4096)
     with built("dqn.gin") as (algorithm, _, _):
         assert widths(algorithm.q) == [(4, 8), (8, 2)]
         assert (algorithm.target_update_period, algorithm.target_update_tau) == (3, 0.05)

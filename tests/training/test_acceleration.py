@@ -7,15 +7,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from alf_ddp.recording.recorded import _Recording
 
 from alf_ddp.algorithms import (
+    Adam,
     DqnAlgorithm,
     Optimizer,
     PPOAlgorithm,
 )
 from alf_ddp.environments import create_environment
-from alf_ddp.optim.step import clip, take_step
+from alf_ddp.optim.step import Optimizers, ParameterGroup
+from alf_ddp.recording.recording import Recording
 from alf_ddp.recording.tape import Tape
 from alf_ddp.storage.writer import RunWriter
 from alf_ddp.train import main
@@ -47,9 +48,9 @@ def test_recordings_give_the_bits_of_python(name):
     with counting_calls(Tape.running) as calls:
         train_here([*flags, PYTHON], "python")
     assert not calls
-    with counting_calls(_Recording.fill) as calls:
+    with counting_calls(Recording.play) as calls:
         train_here([*flags, PLAYED], "recorded")
-    assert calls["fill"] > 25
+    assert calls["play"] > 25
     assert list(execution("recorded").values())[:2] == ["recorded", "recorded"]
     assert_same_run("recorded", "python", tolerance=0)
 
@@ -87,7 +88,7 @@ def test_an_optimizer_that_moves_the_parameters_is_not_recorded_past():
     for folder, on in [("run", True), ("python", False)]:
         config = TrainerConfig(algorithm_ctor=ctor, num_iterations=4, record_steps=on, native=False)
         train(config, CARTPOLE, folder, device="cpu")
-    assert "does not stay in its memory" in execution("run")["reason"]
+    assert "reads the memory of a parameter" in execution("run")["reason"]
     assert_same_run("run", "python", tolerance=0)
 
 
@@ -115,14 +116,15 @@ def test_our_clipping_and_adam_step_give_the_bits_of_torchs(scale):
     torch.manual_seed(0)
     ours = [torch.nn.Parameter(torch.randn(size)) for size in (5, 70, 3)]
     theirs = [torch.nn.Parameter(each.detach().clone()) for each in ours]
-    adam = partial(torch.optim.Adam, lr=0.1, betas=(0.8, 0.9), weight_decay=0.1, fused=True)
-    our_adam, their_adam = adam(ours), adam(theirs)
+    options = {"lr": 0.1, "betas": (0.8, 0.9), "weight_decay": 0.1}
+    group = ParameterGroup("", Adam(gradient_clipping=1.0, **options), ours)
+    optimizers = Optimizers(torch.nn.ParameterList(ours), [group])
+    their_adam = torch.optim.Adam(theirs, fused=True, eps=group.settings.eps, **options)
     for used in (2, 2, 3, 1, 3):
         for index, (one, other) in enumerate(zip(ours, theirs, strict=True)):
             one.grad = scale * torch.randn_like(one) if index < used else None
             other.grad = one.grad.clone() if index < used else None
-        assert clip(our_adam, ours, 1.0) == torch.nn.utils.clip_grad_norm_(theirs, 1.0)
-        take_step(our_adam)
+        assert optimizers.step(weight=None) == [torch.nn.utils.clip_grad_norm_(theirs, 1.0)]
         their_adam.step()
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 

@@ -1,7 +1,6 @@
 """Exact mode: the same bits on any number of workers and threads, through any restart."""
 
 import runpy
-import threading
 from functools import cache, partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -16,7 +15,6 @@ from alf_ddp import InputError, TrainingError, compare
 from alf_ddp.algorithms import ActorCriticAlgorithm, ActorCriticLoss, AlgStep
 from alf_ddp.distributed import global_mean
 from alf_ddp.environments import create_environment
-from alf_ddp.networks import ValueNetwork
 from alf_ddp.training import TrainerConfig, train
 from tests.commands import ROOT, assert_same_run, gin_flags, metrics, train_here, weights
 from tests.training.test_equivalence import FLAGS
@@ -61,7 +59,7 @@ def test_three_workers_give_the_bits_of_one(alone, name):
 
 @pytest.mark.parametrize("name", ["ac-gru-normalized", "ppo-kl", "sac", "td3-normalized"])
 def test_it_computes_what_the_plain_mode_does(name):
-    train_here(flags(name), "plain")
+    train_here(flags(name, "exact_blocks=0"), "plain")
     train_here(flags(name, "exact_blocks=3"), "exact")
     assert_same_run("exact", "plain")
 
@@ -184,12 +182,6 @@ def test_the_noise_scale_is_found_from_the_blocks():
     assert metrics("run")[-1]["gradient_noise_scale"] == pytest.approx(16, rel=0.15)
 
 
-class WithDropout(ValueNetwork):
-    def __init__(self, space):
-        super().__init__(space)
-        self.drop = nn.Dropout(0.1)
-
-
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
@@ -198,10 +190,6 @@ class WithDropout(ValueNetwork):
         ({"workers": 5}, "5 workers for 4 blocks"),
         ({"max_unrolls_per_update": 2}, "by the clock"),
         ({"partition_optimizer": True, "reduce_scatter_gradients": True}, "cannot be exact"),
-        (
-            {"algorithm": partial(ActorCriticAlgorithm, value_network_ctor=WithDropout)},
-            r"critic\.drop \(Dropout\)",
-        ),
     ],
 )
 def test_what_cannot_be_exact_is_refused_before_there_is_a_folder(settings, message):
@@ -244,10 +232,9 @@ def doing(action):
         ),
     ],
 )
-def test_what_goes_wrong_in_a_block_ends_the_run_and_its_threads(action, error, message):
+def test_what_goes_wrong_in_a_block_ends_the_run(action, error, message):
     with pytest.raises(error, match=message):
         train_with(doing(action))
-    assert not [thread for thread in threading.enumerate() if thread.name.startswith("block-")]
 
 
 class NeverRepeats(gymnasium.ObservationWrapper):

@@ -1,6 +1,7 @@
 """Which steps of the bundled files run natively. All ways give the same results, so nothing else
 would show that a fast path has been lost."""
 
+import json
 import runpy
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from alf_ddp.algorithms import (
     SacAlgorithm,
     Td3Algorithm,
 )
-from alf_ddp.native.program import Program
+from alf_ddp.native.translation import native_program
 from tests.commands import ROOT, counting_calls, execution, metrics, train_gin
 
 NATIVE, RECORDED, PYTHON = "native", "recorded", "python"
@@ -39,10 +40,9 @@ def replay(algorithm, updates=32):
 
 # Acting, learning, and a short run that keeps the file's networks and minibatch size.
 TABLE = {
-    # Actor-critic learns through the graph of its own rollout.
-    "ac_breakout.gin": (PYTHON, PYTHON, actor_critic(12)),
-    "ac_cartpole.gin": (PYTHON, PYTHON, actor_critic(32)),
-    "ac_pendulum.gin": (PYTHON, PYTHON, actor_critic(32)),
+    "ac_breakout.gin": (NATIVE, NATIVE, actor_critic(12)),
+    "ac_cartpole.gin": (NATIVE, NATIVE, actor_critic(32)),
+    "ac_pendulum.gin": (NATIVE, NATIVE, actor_critic(32)),
     "dqn_breakout.gin": (NATIVE, NATIVE, replay(DqnAlgorithm, 12)),
     "dqn_bit_flipping.gin": (NATIVE, NATIVE, replay(DqnAlgorithm)),
     "dqn_cartpole.gin": (NATIVE, NATIVE, replay(DqnAlgorithm)),
@@ -50,8 +50,7 @@ TABLE = {
     "dqn_lstm_cartpole.gin": (NATIVE, NATIVE, replay(DqnAlgorithm)),
     "dqn_mountain_car.gin": (NATIVE, NATIVE, replay(DqnAlgorithm)),
     "dqn_taxi.gin": (NATIVE, NATIVE, replay(DqnAlgorithm)),
-    # The tensors of an update take over 64 MB.
-    "ppo_breakout.gin": (NATIVE, PYTHON, ppo(256, 12)),
+    "ppo_breakout.gin": (NATIVE, NATIVE, ppo(256, 12)),
     "ppo_cartpole.gin": (NATIVE, NATIVE, ppo(200)),
     "ppo_halfcheetah.gin": (NATIVE, NATIVE, ppo(250)),
     "ppo_lstm_cartpole.gin": (NATIVE, NATIVE, ppo(64 * 8)),
@@ -74,17 +73,19 @@ def verdict(calls, steps, is_native):
     return NATIVE if is_native else RECORDED
 
 
-def observe(file, *params, blocks=1):
+def observe(file, *params, blocks=2):
     """How the run acted and learned, which must be what it says."""
     algorithm, updates, settings = TABLE[file][2]
     short = [f"TrainerConfig.{name}={value}" for name, value in settings.items()]
     short.append(f"create_environment.num_parallel_environments={SLOTS}")
-    with counting_calls(algorithm.rollout_step, algorithm.calc_loss, Program.run) as calls:
+    with counting_calls(algorithm.rollout_step, algorithm.calc_loss, native_program) as calls:
         train_gin("run", file, *short, *params)
     last, said = metrics("run")[-1], execution("run")
     assert last["updates"] == updates
+    assert json.loads(Path("run/run.json").read_text())["blocks"] == blocks
+    blocks = blocks or 1
     steps = blocks * last["env_steps"] // SLOTS
-    is_native = calls["run"] >= steps + blocks * updates
+    is_native = calls["native_program"] >= 2
     acting = verdict(calls["rollout_step"], steps, is_native)
     learning = verdict(calls["calc_loss"], blocks * updates, is_native)
     assert (said["acting"], said["learning"]) == (acting, learning)
@@ -119,8 +120,8 @@ def test_without_native_code_the_steps_are_recorded():
 
 
 @pytest.mark.parametrize("file", ["ppo_cartpole.gin", "td3_pendulum.gin"])
-def test_exact_mode_is_native(file):
-    assert observe(file, "TrainerConfig.exact_blocks=2", blocks=2) == (NATIVE, NATIVE)
+def test_a_run_without_blocks_is_native(file):
+    assert observe(file, "TrainerConfig.exact_blocks=0", blocks=0) == (NATIVE, NATIVE)
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,7 @@
 import pytest
 import torch
-from alf_ddp.distributed.ordered_sum import ordered_sum
 
-from alf_ddp.distributed.blocks import owned
+from alf_ddp.distributed.blocks import Blocks, owned
 from alf_ddp.distributed.collectives import rank, share, world_size
 from tests.workers import in_workers
 
@@ -16,12 +15,12 @@ def blocks(size):
 
 def sums():
     mine = share(5, rank(), world_size())
-    return [ordered_sum(list(blocks(n)[mine.start : mine.stop]), 5, "a test") for n in SIZES]
+    return [Blocks(5, 5).sum(list(blocks(n)[mine.start : mine.stop]), "a test") for n in SIZES]
 
 
 @pytest.mark.parametrize("workers", [1, 2, 3])
-def test_blocks_are_added_from_the_first_to_the_last_whoever_has_them(workers):
-    expected = [(((a + b) + c) + d) + e for a, b, c, d, e in map(blocks, SIZES)]
+def test_blocks_are_added_as_a_fixed_tree_whoever_has_them(workers):
+    expected = [((a + b) + (c + d)) + e for a, b, c, d, e in map(blocks, SIZES)]
     assert not torch.equal(expected[-1], blocks(SIZES[-1]).flip(0).sum(0))
     torch.testing.assert_close(in_workers(sums, workers), [expected] * workers, rtol=0, atol=0)
 

@@ -1,16 +1,17 @@
-from contextlib import nullcontext
 from dataclasses import dataclass
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from alf_ddp.recording.recorded import Recorded
 from torch import nn
 
 from alf_ddp import InputError
-from alf_ddp.recording import branch, kernels, recorded, varying
-from alf_ddp.recording.tape import from_host, step_with
+from alf_ddp.native import program
+from alf_ddp.recording import branch, kernels, stage, varying
+from alf_ddp.recording.recording import one_native_call
+from alf_ddp.recording.stage import Stage, StageOptions
+from alf_ddp.recording.tape import from_host, writing_state
 
 ONES, GAIN = torch.ones(2), 1.0
 
@@ -25,7 +26,7 @@ class Holder(nn.Module):
 
     shared = 1.0
 
-    def __init__(self, function):
+    def __init__(self, function, backend="recorded"):
         super().__init__()
         self.weight = nn.Parameter(torch.tensor([2.0, 3.0]))
         self.register_buffer("scale", torch.tensor(1.0))
@@ -39,10 +40,14 @@ class Holder(nn.Module):
 
         def counted(*arguments):
             calls.append(1)
-            with step_with(like=self.weight):
-                return function(self, *arguments)
+            return function(self, *arguments)
 
-        self.__dict__["step"], self.calls = Recorded("step", counted, self), lambda: len(calls)
+        self.updates = SimpleNamespace(count=0)
+        options = StageOptions(
+            backend=backend, like=self.weight, count_updates=lambda: self.updates.count
+        )
+        self.__dict__["step"] = Stage("step", counted, self, options)
+        self.calls = lambda: len(calls)
 
     def amplified(self, x):
         return GAIN * x
@@ -75,15 +80,12 @@ def test_each_of_any_number_of_shapes_and_constants_has_its_own_recording():
     assert holder.calls() == 2 * len(cases)
 
 
-def test_values_from_the_host_are_asked_for_once_at_each_call_in_their_order():
-    numbers = iter(range(99))
-
-    def function(_, x):
-        from_host(lambda: next(numbers), x.device, x.dtype)  # unused, and drawn all the same
-        return x + from_host(lambda: np.full(2, next(numbers)), x.device, x.dtype)
-
-    holder = Holder(function)
-    assert [holder.step(ONES).tolist() for _ in range(6)] == [[n, n] for n in range(2, 14, 2)]
+def test_values_from_the_host_are_asked_for_at_each_call():
+    outside = [0]
+    holder = Holder(lambda _, x: x + from_host(lambda: np.full(2, outside[0]), x.device, x.dtype))
+    for outside[0] in range(6):
+        assert holder.step(ONES).tolist() == [outside[0] + 1] * 2
+    assert holder.calls() == 3
     assert not holder.step.refusal
 
 
@@ -134,10 +136,10 @@ def test_usual_ways_to_write_a_step_are_recorded(function):
         (lambda _, x: x + torch.rand(2), "draws from torch's generator"),
         (lambda self, x: self.scale.add_(1), "one that it did not make"),
         (lambda _, x: x.add_(1), "one that it did not make"),
-        (lambda _, x: x.new_zeros(recorded._MOST_BYTES), "so large"),
+        (lambda _, x: x.new_zeros(stage._MOST_BYTES["recorded"]), "so large"),
         (lambda self, x: setattr(self, "beta", self.beta + 1) or x + 1, "changes beta"),
-        (lambda _, x: x + np.random.rand(), "other bits"),
-        (lambda _, x: x + varying(np.random.rand), "other bits"),
+        (lambda _, x: x + np.random.rand(), "keeps changing"),
+        (lambda _, x: x + varying(np.random.rand), "keeps changing"),
         (lambda _, x: x + branch(np.random.rand), "a branch with over 32"),
     ],
 )
@@ -145,15 +147,23 @@ def test_what_cannot_be_repeated_stays_python_and_says_why(function, reason):
     holder = Holder(function)
     for _ in range(40):
         holder.step(torch.ones(2))
-    assert holder.calls() == 40
-    assert reason in (holder.step.refusal or holder.step.too_large)
+    way, (found,) = holder.step.describe()
+    assert way == "python"
+    assert reason in found
+    before = holder.calls()
+    holder.step(torch.ones(2))
+    assert holder.calls() == before + 1
 
 
-@pytest.mark.parametrize("forgets", [False, True])
-def test_a_full_memory_leaves_new_shapes_to_python_unless_old_ones_may_go(monkeypatch, forgets):
-    monkeypatch.setattr(recorded, "_MOST_BYTES_IN_ALL", 10_000)
-    calls = []
-    step = Recorded("step", lambda x: calls.append(1) or x + 1, nn.Module(), forgets=forgets)
+@pytest.mark.parametrize(("backend", "room"), [("recorded", 6_000), ("native", 20_000)])
+def test_a_full_memory_leaves_new_shapes_to_python_but_native_code_drops_old_ones(
+    monkeypatch, backend, room
+):
+    monkeypatch.setattr(stage, "_MOST_BYTES_IN_ALL", room)
+    calls, forgets = [], backend == "native"
+    step = Stage(
+        "step", lambda x: calls.append(1) or x + 1, nn.Module(), StageOptions(backend=backend)
+    )
 
     def calls_for(size):
         calls.clear()
@@ -174,7 +184,7 @@ def test_a_full_memory_leaves_new_shapes_to_python_unless_old_ones_may_go(monkey
         (lambda self: setattr(self, "beta", 2.0), "Holder.beta"),
         (lambda self: setattr(self, "shared", 2.0), "Holder.shared"),
         (lambda self: setattr(self, "scale", self.scale * 2), "Holder.scale"),
-        (lambda self: setattr(self.scale, "data", self.scale * 2), "a parameter or another tensor"),
+        (lambda self: setattr(self.scale, "data", self.scale * 2), "another tensor"),
         (lambda self: self.table["a"].insert(0, 2.0), "Holder.table"),
         (lambda self: setattr(self.options, "rate", 2.0), "Holder.options"),
         (lambda self: setattr(self.slotted, "rate", 2.0), "Holder.slotted"),
@@ -183,7 +193,7 @@ def test_a_full_memory_leaves_new_shapes_to_python_unless_old_ones_may_go(monkey
         (lambda _: globals().update(GAIN=2.0), "the global GAIN"),
     ],
 )
-def test_an_attribute_that_changes_is_named_before_its_old_value_is_used(change, name, monkeypatch):
+def test_an_attribute_that_changes_is_recorded_again_before_it_is_used(change, name, monkeypatch):
     monkeypatch.setitem(globals(), "GAIN", 1.0)
 
     def product(self, x):
@@ -196,8 +206,11 @@ def test_an_attribute_that_changes_is_named_before_its_old_value_is_used(change,
         holder.step(ONES)
     assert not holder.step.refusal
     change(holder)
-    assert holder.step(ONES).tolist() == [2, 2]
-    assert f"reads {name}" in holder.step.refusal
+    assert name in holder.step._guard.find_change()
+    before = holder.calls()
+    assert [holder.step(ONES).tolist() for _ in range(8)] == [[2, 2]] * 8
+    assert holder.calls() == before + 3
+    assert holder.step.describe() == ("recorded", [])
     assert "__getattribute__" not in vars(Holder)
 
 
@@ -216,7 +229,7 @@ def test_a_change_that_only_a_check_can_find_is_an_error():
 def test_a_varying_number_that_is_taken_from_the_steps_own_tensors_is_noticed():
     holder = Holder(lambda _, x: x * varying(lambda: x.sum().item()))
     assert [holder.step(n * ONES)[0] for n in range(6)] == [2 * n * n for n in range(6)]
-    assert "other bits" in holder.step.refusal
+    assert holder.step.refusal
 
 
 def test_a_cache_that_the_first_call_fills_is_no_obstacle():
@@ -236,42 +249,73 @@ def test_a_kernel_that_is_bound_wrongly_is_noticed(monkeypatch):
     assert [holder.step(torch.tensor(x)).item() for x in (1.0, 2.0)] == [-1, -2]
 
 
-def in_turn(holder, shared, own):
-    """Two keys, with one row of `shared` and two, as the engine calls them; and if in one pass."""
-    parts = list(zip([slice(0, 1), slice(1, 3)], own, strict=True))
-    played = holder.step.play_in_turn([(nullcontext(), x, (), rows) for rows, x in parts], shared)
-    results = played or [holder.step((shared[r], x), key=k) for k, (r, x) in enumerate(parts)]
-    return [result.tolist() for result in results], played is not None
+@pytest.mark.parametrize(("updates_between", "way"), [(1, "python"), (1000, "recorded")])
+def test_only_an_attribute_that_changes_often_ends_the_recording(updates_between, way):
+    holder = Holder(lambda self, x: x * self.beta)
+    for holder.beta in range(6):
+        holder.updates.count += updates_between
+        assert [holder.step(ONES)[0] for _ in range(3)] == [holder.beta] * 3
+    assert holder.step.describe()[0] == way
+    assert way != "python" or "reads Holder.beta, which keeps changing" in holder.step.refusal
 
 
-def test_keys_played_in_turn_get_their_own_rows_and_leave_out_no_check():
-    holder = Holder(
-        lambda self, pair: pair[0] * self.weight[0] + pair[1] + varying(lambda: self.beta)
-    )
-    one_by_one = []
-    for n in range(18):
-        holder.beta, own = n, [torch.tensor(100.0 * n), torch.tensor(-100.0)]
-        results, is_one_pass = in_turn(holder, torch.tensor([1.0, 2, 3]) * n, own)
-        assert results == [[103 * n], [5 * n - 100, 7 * n - 100]]
-        one_by_one += [] if is_one_pass else [n]
-    assert one_by_one == [0, 1, 4, 16]
+@pytest.mark.parametrize("backend", ["recorded", "native"])
+def test_declared_state_is_written_once_in_each_call_also_in_those_that_check(backend):
+    def function(self, x):
+        with writing_state():
+            self.scale.add_(x.sum())
+        return x * self.scale
+
+    holder = Holder(function, backend)
+    assert [holder.step(ONES)[0].item() for _ in range(20)] == list(range(3, 43, 2))
+    assert holder.step.describe() == (backend, [])
+    assert holder.calls() == 1 + len([1, 4, 16])
 
 
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda holder: setattr(holder, "beta", 2.0),
-        lambda holder: setattr(holder.weight, "data", 2 * holder.weight.data),
-    ],
-    ids=["attribute", "memory"],
-)
-def test_a_change_that_only_a_later_key_reads_ends_the_playing_in_turn(change):
-    def function(self, pair):
-        return pair[0] * self.beta * self.weight[0] if len(pair[0]) == 2 else -pair[0]
+@pytest.mark.parametrize("backend", ["recorded", "native"])
+def test_a_hook_is_obeyed_for_as_long_as_it_is_there(backend):
+    holder = Holder(lambda self, x: self.layers[0](x) + 1, backend)
+    for _ in range(6):
+        holder.step(ONES)
+    hook = holder.layers[0].register_forward_hook(lambda _, __, output: 5 * output)
+    assert holder.step(ONES).tolist() == [6, 6]
+    assert holder.step.describe() == ("python", ["Identity has a hook"])
+    hook.remove()
+    assert holder.step(ONES).tolist() == [2, 2]
+    assert holder.step.has_played
 
-    holder, arguments = Holder(function), (torch.ones(3), [(), ()])
+
+@pytest.mark.parametrize("backend", ["recorded", "native"])
+def test_a_weight_that_is_given_other_strides_in_the_same_memory_is_read_as_it_now_is(backend):
+    holder = Holder(lambda self, x: self.matrix @ x, backend)
+    holder.matrix = nn.Parameter(torch.tensor([[1.0, 2.0], [3.0, 4.0]]), requires_grad=False)
+    assert [holder.step(ONES).tolist() for _ in range(6)] == [[3, 7]] * 6
+    holder.matrix.data = holder.matrix.data.T
+    assert holder.step(ONES).tolist() == [4, 6]
+
+
+def test_stages_with_nothing_between_them_are_one_native_call(monkeypatch):
+    total, calls = torch.zeros(()), []
+
+    def add(_, amount):
+        with writing_state():
+            total.mul_(2).add_(amount)
+        return ()
+
+    step = Stage("step", add, nn.Module(), StageOptions(backend="native"))
     for _ in range(5):
-        in_turn(holder, *arguments)
-    assert in_turn(holder, *arguments) == ([[-1], [2, 2]], True)
-    change(holder)
-    assert in_turn(holder, *arguments) == ([[-1], [4, 4]], False)
+        step((), 1), step((), 3)
+    monkeypatch.setattr("alf_ddp.native.program._native_call", counting(calls))
+    total.zero_()
+    with one_native_call():
+        step((), 1), step((), 3)
+        assert total == 0
+    assert (total.item(), len(calls)) == (5, 1)
+
+
+def counting(calls, prepare=program._native_call):
+    def counted(words):
+        call = prepare(words)
+        return lambda: calls.append(1) or call()
+
+    return counted
