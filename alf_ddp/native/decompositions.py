@@ -19,7 +19,7 @@ _TAKEN_FROM_TORCH = {
     *("mse_loss", "mse_loss_backward", "binary_cross_entropy_with_logits"),
     *("elu_backward", "silu_backward", "gelu_backward", "softplus_backward"),
     *("leaky_relu_backward", "hardtanh_backward", "embedding_dense_backward"),
-    *("index_add", "repeat", "split_with_sizes_copy"),
+    *("_unsafe_masked_index_put_accumulate", "index_add", "repeat", "split_with_sizes_copy"),
 }
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from alf_ddp.native.instructions import write_adam, write_norm
 from alf_ddp.native.program import Program, Writer
 from alf_ddp.recording.tape import from_host, off_the_tape, own_kernel
-from alf_ddp.torch_internals import foreach_add_, foreach_norm, fused_adam_, has_step_hooks
+from alf_ddp.torch_internals import foreach_add_, foreach_norm, fused_adam_, has_step_hooks, lacking
 
 _AVERAGES = "exp_avg", "exp_avg_sq"
 
@@ -23,7 +23,7 @@ def is_plain_adam(optimizer: torch.optim.Optimizer) -> bool:
         return False
     (group,) = optimizer.param_groups
     has_options = group["amsgrad"] or group["maximize"] or group["decoupled_weight_decay"]
-    return bool(group["fused"]) and not (has_options or has_step_hooks(optimizer))
+    return not (has_options or has_step_hooks(optimizer) or lacking("fused Adam"))
 
 
 def adam_step(optimizer: torch.optim.Optimizer, skips: Tensor, is_native: bool) -> None:
@@ -37,8 +37,9 @@ def adam_step(optimizer: torch.optim.Optimizer, skips: Tensor, is_native: bool) 
     with off_the_tape():
         for parameter in parameters:
             if not (state := optimizer.state[parameter]):
-                state["step"] = torch.zeros((), dtype=torch.float32, device=parameter.device)
+                state["step"] = torch.zeros(())
                 state.update({name: parameter.new_zeros(parameter.shape) for name in _AVERAGES})
+            state["step"] = state["step"].to(parameter.device, torch.float32)
             state.update({name: state[name].contiguous() for name in _AVERAGES})
     settings = from_host(
         lambda: [group["lr"], *group["betas"], group["eps"], group["weight_decay"]],

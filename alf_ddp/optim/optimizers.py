@@ -71,7 +71,8 @@ class Adam(Optimizer):
             betas=(float(self.betas[0]), float(self.betas[1])),
             eps=self.eps,
             weight_decay=self.weight_decay,
-            fused=not lacking("fused Adam"),
+            # The fused kernel takes every tensor's memory to be in the same order.
+            fused=not lacking("fused Adam") and all(x.is_contiguous() for x in parameters),
         )
 
 

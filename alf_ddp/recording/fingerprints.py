@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from functools import partial
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -29,28 +29,43 @@ _TORCHS = set(dir(nn.Module())) - {"training", "forward"}
 _OPAQUE = (nn.Module, type, ModuleType, FunctionType, logging.Logger)
 
 
-def fingerprints(root: nn.Module, skipped: Collection[int] = ()) -> dict[str, object]:
-    """For each attribute, by its name as in `state_dict`, a value that changes when it does.
+class _Content(NamedTuple):
+    storage: int
+    checksum: int
 
-    Tensors whose storages are `skipped` are left out.
-    """
-    found: dict[str, object] = {}
+
+def fingerprints(root: nn.Module) -> dict[str, list[object]]:
+    """For each attribute, by its name as in `state_dict`, values that change when it does."""
+    found: dict[str, list[object]] = {}
     for prefix, module in root.named_modules():
         parameters, buffers, _ = attribute_tables(module)
         for name, value in (vars(module) | buffers | parameters).items():
             key = f"{prefix}.{name}".lstrip(".")
-            if skipped and isinstance(value, Tensor) and storage_id(value) in skipped:
-                continue
             if isinstance(value, nn.Parameter):
-                found[key] = version(value)
+                found[key] = [_Content(_storage(value), version(value))]
             # weight_norm's hook computes the attribute `weight` anew in each call.
             elif name not in MODULE_BOOKKEEPING and not (name == "weight" and has_hooks(module)):
                 found[key] = list(_fingerprint(value, _content))
     return found
 
 
-def changed(before: Mapping[str, object], after: Mapping[str, object]) -> list[str]:
-    return [name for name, value in after.items() if before.get(name) != value]
+def changed(
+    before: Mapping[str, list[object]],
+    after: Mapping[str, list[object]],
+    ignored: Collection[int] = (),
+) -> list[str]:
+    """The names whose `fingerprints` differ, but for the values in the `ignored` storages."""
+
+    def compared(value: object) -> object:
+        if not isinstance(value, _Content):
+            return value
+        return None if value.storage in ignored else value.checksum
+
+    return [
+        name
+        for name, values in after.items()
+        if name not in before or list(map(compared, before[name])) != list(map(compared, values))
+    ]
 
 
 class Guard:
@@ -133,10 +148,15 @@ def _is_same_literal(new: object, old: object) -> bool:
 def _content(tensor: Tensor) -> object:
     if isinstance(tensor, nn.Parameter):
         return None  # its own module answers for it
+    storage = _storage(tensor)
     if tensor.layout != torch.strided:
         tensor = tensor.to_sparse_coo().coalesce().values()
     first = tensor.detach().reshape(-1)[: _MOST_BYTES // tensor.itemsize]
-    return zlib.crc32(first.cpu().clone().view(torch.uint8).numpy().data)
+    return _Content(storage, zlib.crc32(first.cpu().clone().view(torch.uint8).numpy().data))
+
+
+def _storage(tensor: Tensor) -> int:
+    return storage_id(tensor) if tensor.layout == torch.strided else 0
 
 
 def _fingerprint(

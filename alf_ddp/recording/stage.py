@@ -214,8 +214,8 @@ class Stage:
             tape.running(parts_of(self._module)),
         ):
             result = map_tensors(Tensor.contiguous, self._function(argument, *constants))
-        after = fingerprints(self._module, skipped=set(map(storage_id, tape.state)))
-        return result, changed(before, after)
+        state = set(map(storage_id, tape.state))
+        return result, changed(before, fingerprints(self._module), ignored=state)
 
     def _verified(
         self,
@@ -250,7 +250,7 @@ class Stage:
         self._backend, self.is_broken = "recorded", True
         self.forget()
         if recording.backend == "recorded":
-            self._refuse("has a kernel that does not repeat its rounding")
+            self._refuse("does not repeat its result on the same inputs")
         return None
 
     def _handle_stale(self, recording: Recording) -> None:

@@ -24,10 +24,10 @@ from alf_ddp.algorithms import (
     frozen,
 )
 from alf_ddp.distributed import global_mean, standardize
+from alf_ddp.engine.execution import why_python
 from alf_ddp.environments import create_environment
 from alf_ddp.networks import ValueNetwork
 from alf_ddp.recording import varying
-from alf_ddp.recording.declarations import find_obstacle
 from alf_ddp.training import TrainerConfig, train
 from tests.commands import ROOT, assert_same_run, counting_calls, execution, metrics, train_gin
 from tests.engines import start_engine
@@ -68,7 +68,7 @@ def test_the_manuals_algorithm_with_its_own_network_is_native_and_gives_the_run_
     assert execution("run") == NATIVE
     with counting_calls(SoftQLearning.calc_loss) as calls:
         run(SoftQLearning, "counted")
-    assert calls["calc_loss"] == 5  # of 48
+    assert calls["calc_loss"] == 2 * 5  # of 48 in each of two blocks
 
 
 @recordable
@@ -113,7 +113,7 @@ def annealed(read):
 def test_a_changing_attribute_is_named_once_and_the_run_is_that_of_python(read, name, capsys):
     assert_the_run_of_python(annealed(read))
     assert (execution("run")["acting"], execution("run")["learning"]) == ("native", "python")
-    assert f"reads Annealed.{name}, which changes" in execution("run")["reason"]
+    assert f"reads Annealed.{name}, which keeps changing" in execution("run")["reason"]
     last_run = capsys.readouterr().err.rpartition("Training into")[2]
     (warning,) = [x for x in last_run.splitlines() if x.startswith("warning")]
     assert f"Annealed.{name}" in warning
@@ -181,11 +181,11 @@ class Standardized(SoftQLearning):
         return LossInfo(weight * super().calc_loss(batch).loss)
 
 
-def test_a_loss_that_waits_for_a_statistic_runs_as_python_and_stays_exact():
+def test_a_loss_that_waits_for_a_statistic_is_native_and_stays_exact():
     run(Standardized, "alone", exact_blocks=3)
     in_workers(partial(run, Standardized, exact_blocks=3), 3)
     assert_same_run("run", "alone", tolerance=1e-12, weights_tolerance=0)
-    assert "waits for the statistics of the batch" in execution("alone")["reason"]
+    assert execution("alone") == execution("run") == NATIVE
 
 
 def test_a_bundled_algorithm_is_recorded_with_a_network_that_is_marked():
@@ -233,7 +233,7 @@ def test_no_code_is_recorded_that_nobody_has_marked(monkeypatch):
     def obstacle(kind=PPOAlgorithm, change=lambda algorithm: None, **options):
         algorithm = kind(spaces.Box(-1, 1, (2,)), spaces.Discrete(2), **options)
         change(algorithm)
-        return find_obstacle(algorithm, ["forward", "calc_loss"])
+        return why_python(algorithm)
 
     def own(base):
         return type("Own", (base,), {"__module__": base.__module__})

@@ -3,15 +3,15 @@ import torch
 from torch import distributions as D
 
 from alf_ddp import InputError
-from alf_ddp.networks.distributions import sample
+from alf_ddp.algorithms.context import Draws, context
 from alf_ddp.randomness import SlotNoise
 
 ROWS = 40_000
 
 
 def draw(distribution):
-    noise = SlotNoise(0, "test", range(ROWS))
-    return sample(distribution.expand([ROWS]), lambda: noise)
+    with context(noise=SlotNoise(0, "test", range(ROWS))):
+        return Draws().sample(distribution.expand([ROWS]))
 
 
 def test_categorical_samples_have_its_frequencies():

@@ -66,9 +66,9 @@ def test_later_results_follow_inputs_and_parameters_and_python_runs_ever_more_ra
         holder.weight += 1
     assert holder.step(torch.tensor([1.0, 1.0])).tolist() == [4, 6]
     assert holder.calls() == 3
-    for _ in range(2048 - 6):
+    for _ in range(4096 - 6):
         holder.step(ONES)
-    assert holder.calls() == 1 + len([1, 4, 16, 64, 256, 1024, 2048])
+    assert holder.calls() == 1 + len([1, 4, 16, 64, 256, 1024, 4096])
 
 
 def test_each_of_any_number_of_shapes_and_constants_has_its_own_recording():
@@ -134,12 +134,12 @@ def test_usual_ways_to_write_a_step_are_recorded(function):
         (lambda self, x: x + float(np.asarray(self.scale)), "reads a tensor's value"),
         (lambda _, x: x[x > 0], "shape depends on values"),
         (lambda _, x: x + torch.rand(2), "draws from torch's generator"),
-        (lambda self, x: self.scale.add_(1), "one that it did not make"),
-        (lambda _, x: x.add_(1), "one that it did not make"),
+        (lambda self, x: self.scale.add_(1), "a tensor that it did not make"),
+        (lambda _, x: x.add_(1), "a tensor that it did not make"),
         (lambda _, x: x.new_zeros(stage._MOST_BYTES["recorded"]), "so large"),
         (lambda self, x: setattr(self, "beta", self.beta + 1) or x + 1, "changes beta"),
         (lambda _, x: x + np.random.rand(), "keeps changing"),
-        (lambda _, x: x + varying(np.random.rand), "keeps changing"),
+        (lambda _, x: x + varying(np.random.rand), "does not repeat"),
         (lambda _, x: x + branch(np.random.rand), "a branch with over 32"),
     ],
 )
