@@ -1,8 +1,14 @@
-"""Reads gin's text without importing or running anything that it names, and limits its size."""
+"""The one reader of gin's text. It imports and runs nothing that the text names.
 
+A value comes as a plain tree: Python's literals, lists, tuples and dicts, with a `Reference` for
+each `@name` and a `Macro` for each `%name`. Training, `compare` and the translation of ALF's files
+all start from that tree.
+"""
+
+import keyword
 import tokenize
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from gin import config_parser
@@ -19,22 +25,97 @@ _MOST_MACRO_USES = 10**4  # gin fills in each by a call of its own
 _MOST_BITS = 1023  # a larger integer cannot be compared with a float
 
 
+@dataclass(frozen=True)
+class Macro:
+    """A use of `%name` in a value."""
+
+    name: str
+
+    def __repr__(self) -> str:
+        return f"%{self.name}"
+
+
+@dataclass(frozen=True, eq=False)
+class Reference:
+    """`@scope/selector`, or with `is_called`, `@scope/selector(arguments)`.
+
+    Attributes:
+        arguments: only ALF's dialect has any. One without a name has its position, from "0" on.
+    """
+
+    selector: str
+    scope: str = ""
+    is_called: bool = False
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return short_name(self.selector)
+
+    @property
+    def scoped_selector(self) -> str:
+        return f"{self.scope}/{self.selector}" if self.scope else self.selector
+
+    def __repr__(self) -> str:
+        arguments = ", ".join(f"{name}={value!r}" for name, value in self.arguments.items())
+        call = f"({arguments})" if self.is_called else ""
+        return f"@{self.scoped_selector}{call}"
+
+
+def short_name(selector: str) -> str:
+    """Without its module, unless that is one of ALF's suites of environments: each has a `load`."""
+    parts = selector.split(".")
+    return ".".join(parts[-2:] if parts[-1] in ("load", "wrap_env") else parts[-1:])
+
+
 class Parser(config_parser.ConfigParser):
-    """gin's parser, in a time that is linear in the length of the text.
+    """gin's parser, giving plain trees, in a time that is linear in the length of the text.
 
     Args:
+        takes_arguments: it reads ALF's dialect, in which `@Adam(lr=3e-4)` is a value.
         on_token: is called for each token, and may raise to end the reading.
     """
 
     def __init__(
         self,
         text: str,
-        delegate: config_parser.ParserDelegate,
+        takes_arguments: bool = False,
         on_token: Callable[[tokenize.TokenInfo], None] = lambda _: None,
     ) -> None:
-        super().__init__(text, delegate)
-        self._on_token = on_token
+        super().__init__(text, parser_delegate=None)
+        self._takes_arguments, self._on_token = takes_arguments, on_token
         self._token_generator: Iterator[tokenize.TokenInfo] = self._joined(self._token_generator)
+
+    def _maybe_parse_macro(self) -> tuple[bool, Macro | None]:
+        if self.current_token.string != "%":
+            return False, None
+        self._advance_one_token()
+        return True, Macro(self._parse_selector(allow_periods_in_scope=True))
+
+    def _maybe_parse_configurable_reference(self) -> tuple[bool, Reference | None]:
+        if self.current_token.string != "@":
+            return False, None
+        self._advance_one_token()
+        scope, _, selector = self._parse_selector(allow_periods_in_scope=True).rpartition("/")
+        if self.current_token.string != "(":
+            return True, Reference(selector, scope)
+        self._advance()
+        arguments: dict[str, Any] = {}
+        while self._takes_arguments and self.current_token.string != ")":
+            name, token = str(len(arguments)), self.current_token
+            if token.type == tokenize.NAME and not keyword.iskeyword(token.string):
+                name = self._parse_identifier()
+                self._pass_over("=")
+            arguments[name] = self.parse_value()
+            if self.current_token.string != ")":
+                self._pass_over(",")
+        self._pass_over(")")
+        return True, Reference(selector, scope, is_called=True, arguments=arguments)
+
+    def _pass_over(self, sign: str) -> None:
+        if self.current_token.string != sign:
+            self._raise_syntax_error(f"Expected '{sign}'.")
+        self._advance()
 
     def _joined(self, tokens: Iterator[tokenize.TokenInfo]) -> Iterator[tokenize.TokenInfo]:
         """Joins adjacent strings. gin would evaluate all the earlier ones again for each."""
@@ -51,11 +132,15 @@ class Parser(config_parser.ConfigParser):
                 strings = []
 
 
-@dataclass(frozen=True)
-class Macro:
-    """A use of `%name` in a value."""
-
-    name: str
+def replaced(value: Any, replace: Callable[[Macro | Reference], Any]) -> Any:
+    """The tree `value`, with `replace(name)` in the place of each macro and reference."""
+    if isinstance(value, Macro | Reference):
+        return replace(value)
+    if isinstance(value, list | tuple):
+        return type(value)(replaced(member, replace) for member in value)
+    if isinstance(value, dict):
+        return {replaced(key, replace): replaced(value[key], replace) for key in value}
+    return value
 
 
 class _Size(NamedTuple):
@@ -76,7 +161,6 @@ class _Size(NamedTuple):
 def check_macros(
     settings: Mapping[str, Any],
     macros: Mapping[str, Any],
-    plain: Callable[[Any], Any],
     most_characters: int = _MOST_CHARACTERS,
 ) -> None:
     """Refuses values that would be endless, too deep or too large once their macros are filled in.
@@ -85,14 +169,18 @@ def check_macros(
 
     Args:
         settings, macros: the values by name, as they were written.
-        plain: turns a reader's own kinds of value into a `Macro`, a text or a list.
     """
     sizes: dict[str, _Size] = {}
 
     def measure(value: Any, within: tuple[str, ...], depth: int) -> _Size:
         if depth > DEEPEST:
             raise too_deep(within[0])
-        value = plain(value)
+        if isinstance(value, Reference):
+            value = (
+                [value.scoped_selector, value.arguments]
+                if value.arguments
+                else value.scoped_selector
+            )
         if isinstance(value, Macro) and value.name in macros:
             if (name := f"%{value.name}") in within:
                 cycle = " -> ".join([*within[within.index(name) :], name])
@@ -146,43 +234,26 @@ def too_deep(what: str) -> InputError:
     )
 
 
-class _Name(str):
-    def __repr__(self) -> str:
-        return str(self)
-
-
-class _AsWritten(config_parser.ParserDelegate):
-    def configurable_reference(self, name: str, evaluate: bool) -> _Name:
-        return _Name(f"@{name}()" if evaluate else f"@{name}")
-
-    def macro(self, name: str) -> _Name:
-        return _Name(f"%{name}")
-
-
 def read_settings(text: str) -> dict[str, str]:
     """Each `scope/Name.argument` with its value, in one spelling and with macros filled in."""
     settings, macros = {}, {}
     try:
-        for statement in Parser(text + "\n", _AsWritten()):
+        for statement in Parser(text + "\n"):
             if isinstance(statement, config_parser.BindingStatement):
                 name = "/".join(filter(None, (statement.scope, statement.selector)))
                 if statement.arg_name:
                     settings[f"{name}.{statement.arg_name}"] = statement.value
                 else:
                     macros[name] = statement.value
-        check_macros(settings=settings, macros=macros, plain=_plain)
+        check_macros(settings=settings, macros=macros)
         return {name: repr(_normalized(value, macros)) for name, value in settings.items()}
     except (SyntaxError, tokenize.TokenError, RecursionError, MemoryError) as error:
         raise ValueError("it is not in gin's syntax") from error
 
 
-def _plain(value: Any) -> Any:
-    return Macro(value[1:]) if isinstance(value, _Name) and value.startswith("%") else value
-
-
 def _normalized(value: Any, macros: dict[str, Any]) -> Any:
-    if isinstance(macro := _plain(value), Macro) and macro.name in macros:
-        return _normalized(macros[macro.name], macros)
+    if isinstance(value, Macro) and value.name in macros:
+        return _normalized(macros[value.name], macros)
     if isinstance(value, list | tuple):
         return tuple(_normalized(member, macros) for member in value)
     if isinstance(value, dict):

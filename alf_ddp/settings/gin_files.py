@@ -19,7 +19,7 @@ from gin import config_parser
 
 from alf_ddp.environments.global_state import name_in_gin
 from alf_ddp.errors import InputError, describe, suggest
-from alf_ddp.gin_settings import DEEPEST, Macro, Parser, check_macros, too_deep
+from alf_ddp.gin_settings import DEEPEST, Macro, Parser, Reference, check_macros, replaced, too_deep
 from alf_ddp.settings import gin_names
 from alf_ddp.settings.imports import ImportFolders
 from alf_ddp.text_files import read_text, shortened
@@ -93,27 +93,6 @@ class _Source:
         return f"{self.path}, line {line}" if self.path else f"--gin_param {self.text[:200]!r}"
 
 
-class _Names(gin.config.ParserDelegate):
-    """Notes the references and macros in a value, to be checked once its place is known."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.unknown: list[str] = []
-        self.macros: list[str] = []
-
-    def configurable_reference(self, scoped_selector: str, evaluate: bool) -> Any:
-        name = scoped_selector.rpartition("/")[2]
-        if len(matches_of(name)) != 1:
-            self.unknown.append(name)
-            return None
-        return super().configurable_reference(scoped_selector, evaluate)
-
-    def macro(self, name: str) -> Any:
-        if not gin.config._CONSTANTS.matching_selectors(name):
-            self.macros.append(name)
-        return super().macro(name)
-
-
 @dataclass
 class GinReader:
     """Binds what it reads, and remembers where the user wrote each binding."""
@@ -121,6 +100,8 @@ class GinReader:
     _written: dict[Key, str] = field(default_factory=dict)
     imports: ImportFolders = field(default_factory=ImportFolders)
     _macro_uses: dict[Key, tuple[list[str], str]] = field(default_factory=dict)
+    _settings: dict[str, Any] = field(default_factory=dict)  # as plain trees, and so are the macros
+    _macros: dict[str, Any] = field(default_factory=dict)
     _texts: FileTexts = field(default_factory=FileTexts)
     _tokens: int = 0
     _is_stored: bool = False
@@ -133,12 +114,12 @@ class GinReader:
             self.imports.note_names(param)
             with self.imports.searched():
                 self._read_source(_Source(param.strip()), ())
-        _check_macros()
+        self._check_macros()
         # For good, since workers take it over. A run's folder only if the run needs it.
         sys.path += [str(folder) for folder in self.imports.needed() if str(folder) not in sys.path]
         for _, macro, place in self._open_macros():
             name = shortened(macro)
-            remedy = suggest(name, _defined_macros()) or f" Add a line '{name} = ...'."
+            remedy = suggest(name, self._macros) or f" Add a line '{name} = ...'."
             raise InputError(f"{place}: the macro %{name} is not defined.{remedy}")
         self._refuse_unused_macros()
 
@@ -157,11 +138,16 @@ class GinReader:
         self._read_file(path, ())
         gin.bind_parameter(key := ("", f"{gin_names.MODULE}.TrainerConfig", "callbacks"), ())
         self._macro_uses.pop(key, None)
-        _check_macros()
+        self._settings.pop("TrainerConfig.callbacks", None)
+        self._check_macros()
         return {name for (_, name, _), *_ in self._open_macros()}
 
+    def _check_macros(self) -> None:
+        """gin fills in macros as it goes, and would find a cycle only as it runs out of stack."""
+        check_macros(settings=self._settings, macros=self._macros)
+
     def _open_macros(self) -> Iterator[tuple[Key, str, str]]:
-        defined = set(_defined_macros())
+        defined = set(self._macros)
         for key, (macros, place) in self._macro_uses.items():
             for macro in sorted(set(macros) - defined):
                 yield key, macro, place
@@ -246,11 +232,8 @@ class GinReader:
                     f"{_MOST_TOKENS:,} words, signs and lines. Keep data in a file of its own."
                 )
 
-        names = _Names()
-        for statement in _statements(source, names=names, on_token=count):
+        for statement in _statements(source, on_token=count):
             place = source.place(statement.location.line_num)
-            for name in names.unknown:
-                _look_up(name, place)
             if isinstance(statement, config_parser.IncludeStatement):
                 found = find_file(statement.filename, source.path, f"{place}: ", including)
                 self._read_file(found, including)
@@ -259,11 +242,42 @@ class GinReader:
                     _import(statement, place)
                     self._imported.add(statement.format())
             elif isinstance(statement, config_parser.BindingStatement):
-                key = _bind(statement, place)
-                self._macro_uses[key], names.macros = (names.macros, place), []
+                key = self._bind(statement, place)
                 # What a bundled file sets may fall out of use through the user's overrides.
                 if source.path is None or source.path.parent != BUNDLED:
                     self._written[key] = place
+
+    def _bind(self, statement: Any, place: str) -> Key:
+        macros, delegate = [], gin.config.ParserDelegate()
+
+        def for_gin(name: Macro | Reference) -> Any:
+            if isinstance(name, Reference):
+                _look_up(name.selector, place)
+                return delegate.configurable_reference(name.scoped_selector, name.is_called)
+            if not gin.config._CONSTANTS.matching_selectors(name.name):
+                macros.append(name.name)
+            return delegate.macro(name.name)
+
+        try:
+            value = replaced(statement.value, for_gin)
+        except ValueError as error:  # a constant's name is ambiguous
+            raise InputError(f"{place}: {describe(error)}") from error
+        scope, name, argument = statement.scope, statement.selector, statement.arg_name
+        prefix = f"{scope}/" if scope else ""
+        if argument:
+            key = scope, _look_up(name, place), argument
+            self._settings[f"{prefix}{name.rpartition('.')[2]}.{argument}"] = statement.value
+        else:
+            key = prefix + name, "gin.macro", "value"
+            self._macros[prefix + name] = statement.value
+        try:
+            gin.bind_parameter(key, value)
+        except ValueError as error:
+            valid = parameters_of(key[1])
+            remedy = suggest(argument, valid) or f" It has {', '.join(valid)}."
+            raise InputError(f"{place}: {name} has no setting {argument!r}.{remedy}") from error
+        self._macro_uses[key] = macros, place
+        return key
 
 
 def _check_line_lengths(source: _Source) -> None:
@@ -273,29 +287,6 @@ def _check_line_lengths(source: _Source) -> None:
             f"{source.place(line)} is longer than the limit of {_LONGEST_LINE:,} characters. "
             "Keep data in a file of its own."
         )
-
-
-def _check_macros() -> None:
-    """gin fills in macros as it goes, and would find a cycle only as it runs out of stack."""
-
-    def plain(value: Any) -> Any:
-        if not isinstance(value, gin.config.ConfigurableReference):
-            return value
-        scope, name = value.config_key
-        return Macro(scope) if value.evaluate and name == "gin.macro" else f"{scope}/{name}"
-
-    settings, macros = {}, {}
-    for (scope, name), arguments in gin.config._CONFIG.items():
-        for argument, value in arguments.items():
-            if name == "gin.macro":
-                macros[scope] = value
-            else:
-                settings[f"{scope and scope + '/'}{name.rpartition('.')[2]}.{argument}"] = value
-    check_macros(settings=settings, macros=macros, plain=plain)
-
-
-def _defined_macros() -> list[str]:
-    return [scope for scope, name in gin.config._CONFIG if name == "gin.macro"]
 
 
 def find_file(name: str, beside: Path | None, prefix: str, skip: Sequence[Path] = ()) -> Path:
@@ -329,11 +320,9 @@ def _is_file(path: Path) -> bool:
         return False
 
 
-def _statements(
-    source: _Source, names: _Names, on_token: Callable[[tokenize.TokenInfo], None]
-) -> Iterator[Any]:
+def _statements(source: _Source, on_token: Callable[[tokenize.TokenInfo], None]) -> Iterator[Any]:
     try:
-        yield from Parser(source.text, delegate=names, on_token=on_token)
+        yield from Parser(source.text, on_token=on_token)
     except InputError:
         raise
     except SyntaxError as error:
@@ -376,21 +365,6 @@ def _import(statement: Any, place: str) -> None:
         if isinstance(error, ModuleNotFoundError):
             reason += ". Install it, or run from the folder that holds it."
         raise InputError(f"{place}: importing {statement.module} failed: {reason}") from error
-
-
-def _bind(statement: Any, place: str) -> Key:
-    scope, name, argument = statement.scope, statement.selector, statement.arg_name
-    if not argument:
-        key = f"{scope}/{name}" if scope else name, "gin.macro", "value"
-    else:
-        key = scope, _look_up(name, place), argument
-    try:
-        gin.bind_parameter(key, statement.value)
-    except ValueError as error:
-        valid = parameters_of(key[1])
-        remedy = suggest(argument, valid) or f" It has {', '.join(valid)}."
-        raise InputError(f"{place}: {name} has no setting {argument!r}.{remedy}") from error
-    return key
 
 
 def matches_of(name: str) -> list[str]:

@@ -167,7 +167,9 @@ def normalized_and_gradient(count):
 
 @pytest.mark.parametrize(("workers", "blocks"), [(1, 3), (2, 0), (2, 3)])
 def test_global_moments_and_their_gradients_are_those_of_the_whole_batch(workers, blocks):
-    found = [x for part in in_workers(partial(normalized_and_gradient, blocks), workers) for x in part]
+    found = [
+        x for part in in_workers(partial(normalized_and_gradient, blocks), workers) for x in part
+    ]
     for mean, variance, size, _ in found:
         assert (mean, size) == ([4, 1], 5)
         assert variance == pytest.approx([6.8, 2.4])

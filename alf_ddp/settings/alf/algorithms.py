@@ -6,10 +6,10 @@ from typing import Any
 from gymnasium import spaces
 
 from alf_ddp import algorithms
+from alf_ddp.gin_settings import Reference
 from alf_ddp.settings.alf import values
 from alf_ddp.settings.alf.calls import Call
 from alf_ddp.settings.alf.environment import Task, put_hindsight
-from alf_ddp.settings.alf.reading import Reference
 
 _OURS = {"DdpgAlgorithm": "Td3Algorithm"}
 _ON_POLICY = "ActorCriticAlgorithm", "PPOAlgorithm"

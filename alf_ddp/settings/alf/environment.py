@@ -11,8 +11,8 @@ from gymnasium import Space
 from alf_ddp.environments.atari import is_atari
 from alf_ddp.environments.loaders import find_spec, load_gym, load_gymnasium
 from alf_ddp.errors import InputError, describe, import_extra
+from alf_ddp.gin_settings import Reference
 from alf_ddp.settings.alf.calls import Call
-from alf_ddp.settings.alf.reading import Reference
 from alf_ddp.settings.alf.simulators import ROBOTICS, Outline, known_outline, latest_robotics_id
 
 _OURS = "create_environment"

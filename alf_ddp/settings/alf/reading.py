@@ -3,16 +3,25 @@
 Nothing that a file names is looked up or run here.
 """
 
-import ast
 import re
+import tokenize
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from alf_ddp.errors import InputError, printable, suggest
-from alf_ddp.gin_settings import DEEPEST, Macro, check_macros, too_deep
+from alf_ddp.gin_settings import (
+    DEEPEST,
+    Macro,
+    Parser,
+    Reference,
+    check_macros,
+    replaced,
+    short_name,
+    too_deep,
+)
 from alf_ddp.settings.gin_files import (
     BUNDLED,
     IMPORTS_ALF,
@@ -33,35 +42,9 @@ MOST_LISTED = 50  # of the lines in one refusal
 _PIECES = re.compile(
     rf"(?P<text>{QUOTED})|(?P<end>(?:\n|#.*+)(?:\s++|#.*+)*+)|\\\n|[^][(){{}}\n#'\"\\]++|."
 )
-_NAMES = re.compile(rf"{QUOTED}|([@%])([\w./]+)")
 _INCLUDE = re.compile(r"""^[ \t]*+include[ \t]*+['"](.*?)['"]""", re.M)
 _IMPORT = re.compile(r"(?:import|from)\s+([\w.]+)(?:\s+(?:import|as)\s[\w\s]*)?")
 _ASSIGNMENT = re.compile(r"((?:[\w.]++/)*+)([\w.]++)\s*=(.*)", re.S)
-
-
-def short_name(selector: str) -> str:
-    """Without its module, unless that is a suite of environments: each has a `load`."""
-    parts = selector.split(".")
-    return ".".join(parts[-2:] if parts[-1] in ("load", "wrap_env") else parts[-1:])
-
-
-@dataclass(frozen=True, eq=False)
-class Reference:
-    """`@scope/selector`, or with `is_called`, `@scope/selector(arguments)`."""
-
-    selector: str
-    scope: str = ""
-    is_called: bool = False
-    arguments: Mapping[str, Any] = field(default_factory=dict)
-
-    @property
-    def name(self) -> str:
-        return short_name(self.selector)
-
-    def __repr__(self) -> str:
-        arguments = ", ".join(f"{name}={value!r}" for name, value in self.arguments.items())
-        call = f"({arguments})" if self.is_called else ""
-        return f"@{self.scope and self.scope + '/'}{self.selector}{call}"
 
 
 @dataclass(eq=False)
@@ -158,12 +141,11 @@ class AlfFiles:
         check_macros(
             settings={each.setting: each.value for each in self.bindings.values()},
             macros={name: each.value for name, each in self._macros.items()},
-            plain=_plain,
             most_characters=_MOST_CHARACTERS,
         )
         for key, binding in list(self.bindings.items()):
             try:
-                binding.value = self._filled(binding.value, ())
+                binding.value = self._filled(binding.value)
             except ValueError as error:
                 self.faults[self.bindings.pop(key)] = str(error)
         for name, macro in self._macros.items():
@@ -210,7 +192,14 @@ class AlfFiles:
             if not (match := _ASSIGNMENT.fullmatch(statement.text)):
                 raise ValueError
             statement.value = _parsed(match[3])
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        except (
+            ValueError,
+            SyntaxError,
+            TypeError,
+            tokenize.TokenError,
+            RecursionError,
+            MemoryError,
+        ):
             self.faults[statement] = (
                 "This cannot be read. A setting reads Name.argument = value, with any text in "
                 "quotes, its brackets closed, and no arithmetic."
@@ -223,24 +212,23 @@ class AlfFiles:
         else:
             self._macros[match[1] + match[2]] = statement
 
-    def _filled(self, value: Any, within: tuple[str, ...]) -> Any:
-        if isinstance(value, Macro):
-            if value.name not in self._macros:
+    def _filled(self, value: Any, macro: str = "") -> Any:
+        """`value` with its macros filled in. It is itself the value of any `macro`."""
+
+        def fill(name: Macro | Reference) -> Any:
+            if isinstance(name, Reference):
+                # gin makes what a macro calls in the scope of that macro's name.
+                scope = name.scope or (macro if name.is_called else "")
+                return replace(name, scope=scope, arguments=self._filled(name.arguments, macro))
+            if name.name not in self._macros:
                 # Finding a like name is slow, so it is done only for the lines that are shown.
                 is_shown = len(self.faults) < MOST_LISTED
-                remedy = suggest(shortened(value.name), self._macros) if is_shown else ""
-                raise ValueError(f"The macro %{value.name} is not defined.{remedy}")
-            self._macros[value.name].is_used = True
-            return self._filled(self._macros[value.name].value, (*within, value.name))
-        if isinstance(value, Reference):
-            # gin makes what a macro calls in the scope of that macro's name.
-            scope = value.scope or (within[-1] if within and value.is_called else "")
-            return replace(value, scope=scope, arguments=self._filled(value.arguments, within))
-        if isinstance(value, list | tuple):
-            return type(value)(self._filled(member, within) for member in value)
-        if isinstance(value, dict):
-            return {key: self._filled(member, within) for key, member in value.items()}
-        return value
+                remedy = suggest(shortened(name.name), self._macros) if is_shown else ""
+                raise ValueError(f"The macro {name} is not defined.{remedy}")
+            self._macros[name.name].is_used = True
+            return self._filled(self._macros[name.name].value, macro=name.name)
+
+        return replaced(value, fill)
 
     def _statements(self, text: str, path: Path | None) -> Iterator[tuple[str, str]]:
         """Each with its place, on one line and without comments."""
@@ -282,36 +270,7 @@ def _too_long(place: str, limit: str) -> InputError:
     )
 
 
-def _plain(value: Any) -> Any:
-    if not isinstance(value, Reference):
-        return value
-    name = f"{value.scope}/{value.selector}"
-    return [name, *value.arguments, *value.arguments.values()] if value.arguments else name
-
-
 def _parsed(text: str) -> Any:
-    def as_python(match: re.Match[str]) -> str:
-        return f"_[{match[0]!r}]" if match[1] else match[0]
-
     with warnings.catch_warnings(action="ignore"):
-        return _value(ast.parse(_NAMES.sub(as_python, text).strip(), mode="eval").body)
-
-
-def _value(node: ast.expr) -> Any:
-    match node:
-        case ast.Subscript(ast.Name("_"), ast.Constant(str(name))) if name.startswith("%"):
-            return Macro(name[1:])
-        case ast.Subscript(ast.Name("_"), ast.Constant(str(name))):
-            scope, _, selector = name[1:].rpartition("/")
-            return Reference(selector, scope)
-        case ast.Call(function, given, named) if isinstance(called := _value(function), Reference):
-            arguments = {str(index): _value(each) for index, each in enumerate(given)}
-            arguments |= {str(each.arg): _value(each.value) for each in named}
-            return replace(called, is_called=True, arguments=arguments)
-        case ast.List(members):
-            return list(map(_value, members))
-        case ast.Tuple(members):
-            return tuple(map(_value, members))
-        case ast.Dict(keys, values):
-            return {ast.literal_eval(k or ""): _value(v) for k, v in zip(keys, values, strict=True)}
-    return ast.literal_eval(node)
+        (binding,) = Parser(f"value = {text}\n", takes_arguments=True)
+    return binding.value

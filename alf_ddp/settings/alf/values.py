@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from alf_ddp.settings.alf.reading import Reference
+from alf_ddp.gin_settings import Reference
 
 Convert = Callable[[Any], Any]
 
