@@ -4,16 +4,13 @@ PYTHON ?= python3
 VENV ?= .venv
 GIN ?= ac_cartpole.gin
 WORKERS ?= 2
-# Exact mode, so that both runs have the same bits; 0 for off.
-BLOCKS ?= $(WORKERS)
 # More flags for both runs of the demo: FLAGS="--gin_param TrainerConfig.num_env_steps=1e6"
 FLAGS ?=
 DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 # Both runs use GPUs if there is one for each worker, and otherwise the CPU.
 DEVICE ?= $(shell $(VENV)/bin/python -c \
 	"import torch; print('cuda' if torch.cuda.device_count() >= $(WORKERS) else 'cpu')")
-TRAIN = $(VENV)/bin/python -m alf_ddp.train --gin_file "$(GIN)" --device $(DEVICE) \
-	--gin_param TrainerConfig.exact_blocks=$(BLOCKS) $(FLAGS)
+TRAIN = $(VENV)/bin/python -m alf_ddp.train --gin_file "$(GIN)" --device $(DEVICE) $(FLAGS)
 
 # Python compiles each module once, when it is first used. Compiling all takes minutes longer.
 unexport PYTHONDONTWRITEBYTECODE
@@ -26,12 +23,12 @@ demo: $(VENV)/.installed
 	$(VENV)/bin/python -m alf_ddp.compare $(DEMO)/single $(DEMO)/ddp --output $(DEMO)/comparison.png
 
 # The tests that do not train, and one short run of each algorithm.
-QUICK := $(addprefix tests/, algorithms attributes comparison networks optim recording \
+QUICK := $(addprefix tests/, algorithms common comparison networks optim recording/test_stage.py \
 	data/test_priorities.py data/test_replay.py data/test_returns.py data/test_samplers.py \
 	distributed/test_blocks.py distributed/test_hardware.py engine/test_on_policy.py \
 	environments/test_boundary.py environments/test_environment.py environments/test_masks.py \
-	native/test_kernels.py releases/test_public_interface.py \
-	test_benchmarks.py test_randomness.py test_text_table.py)
+	recording/native/test_kernels.py releases/test_public_interface.py \
+	test_benchmarks.py test_text_table.py)
 
 check: lint
 	$(VENV)/bin/python -m pytest --numprocesses=2 --dist=loadfile $(QUICK)

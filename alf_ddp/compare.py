@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from absl import flags
 
 from alf_ddp.command import run_command, show
-from alf_ddp.comparison.result import check_picture, compare
+from alf_ddp.comparison.comparing import check_picture, compare
 from alf_ddp.errors import InputError, printable
 
 _FLAGS = flags.FlagValues()

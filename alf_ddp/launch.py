@@ -11,8 +11,8 @@ from pathlib import Path
 from absl import flags
 
 from alf_ddp.command import import_torch, run_command
+from alf_ddp.common.validation import check_integer, check_positive
 from alf_ddp.errors import MOST_PROCESSES, InputError, printable, suggest
-from alf_ddp.validation import check_integer, check_positive
 
 _FLAGS = flags.FlagValues()
 flags.DEFINE_integer("num_workers", 1, "How many processes run the script.", flag_values=_FLAGS)
@@ -43,7 +43,7 @@ def _launch(command: Sequence[str], _: list[str]) -> None:
         check_integer("--threads_per_worker", _FLAGS.threads_per_worker, 1, MOST_PROCESSES)
 
     import_torch()
-    from alf_ddp.adaptive.workers import launch_script
+    from alf_ddp.adaptive.joining import launch_script
 
     settings = _FLAGS.threads_per_worker, _FLAGS.collective_timeout, _FLAGS.max_restarts
     launch_script(command, _FLAGS.num_workers, *settings)

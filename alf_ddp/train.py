@@ -12,8 +12,8 @@ from pathlib import Path
 from absl import flags
 
 from alf_ddp.command import find_users_modules, import_torch, run_command
+from alf_ddp.common.validation import check_integer
 from alf_ddp.errors import MOST_SEEDS, InputError
-from alf_ddp.validation import check_integer
 
 _BUNDLED = sorted(path.name for path in Path(__file__).parent.glob("configs/*_*.gin"))
 
@@ -103,11 +103,11 @@ def _train(arguments: list[str]) -> None:
 
     # Imported late, so that --help and a wrong flag do not wait for torch.
     import_torch()
-    from alf_ddp.distributed.hardware import workers_for_mode
-    from alf_ddp.distributed.leaving import noting_failure
+    from alf_ddp.distributed.processes.hardware import workers_for_mode
+    from alf_ddp.distributed.processes.leaving import noting_failure
     from alf_ddp.settings.gin_run import read_source
-    from alf_ddp.training.job import Placement
-    from alf_ddp.training.run import start, start_seeds
+    from alf_ddp.training.launch.job import Placement
+    from alf_ddp.training.launch.start import start, start_seeds
 
     workers = workers_for_mode(_FLAGS.distributed, _FLAGS.num_workers, _FLAGS.device)
     placement = Placement(

@@ -22,7 +22,7 @@ from torch.nn import functional as F
 from torch.utils.data import TensorDataset
 
 from alf_ddp.adaptive import AdaptiveBPTTIterator, AdaptiveDataIterator, AdaptiveDataParallel
-from alf_ddp.distributed.launch import launch
+from alf_ddp.distributed.processes.spawning import launch
 
 
 class Labels:

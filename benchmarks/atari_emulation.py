@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from ale_py.vector_env import AtariVectorEnv
 
-from alf_ddp.environments.atari import AtariSlots
+from alf_ddp.environments.backends.atari import AtariSlots
 
 SLOTS, STEPS, ROUNDS = 16, 40, 5
 

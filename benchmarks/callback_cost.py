@@ -15,9 +15,9 @@ from typing import Any
 from unittest import mock
 
 from alf_ddp import train_from_gin
-from alf_ddp.distributed.launch import launch
+from alf_ddp.distributed.processes.spawning import launch
 from alf_ddp.training import Callback
-from alf_ddp.training.callback_runner import CallbackRunner
+from alf_ddp.training.callbacks.runner import CallbackRunner
 
 
 class Nothing(Callback):

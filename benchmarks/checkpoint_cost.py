@@ -21,7 +21,7 @@ import torch
 
 from alf_ddp.data.frames import frames_needed
 from alf_ddp.data.replay import Replay
-from alf_ddp.distributed.checkpoints import CheckpointFolder
+from alf_ddp.distributed.checkpoint_folder import CheckpointFolder
 from alf_ddp.distributed.stop_vote import SAVE_SECONDS
 from alf_ddp.environments import TimeStep
 

@@ -25,11 +25,11 @@ import torch
 from peers import runs
 from peers.report import table
 
-from alf_ddp.distributed.launch import launch
+from alf_ddp.distributed.processes.spawning import launch
 from alf_ddp.engine.update import Update
 from alf_ddp.settings.gin_run import train_from_gin
-from alf_ddp.training.drift import DriftWatch
-from alf_ddp.training.reporter import Reporter
+from alf_ddp.training.callbacks.drift import DriftWatch
+from alf_ddp.training.reporting.reporter import Reporter
 
 SLOTS = 8
 SHRUNK = {

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.nn import functional as F
 
-from alf_ddp.native.translation import translate
+from alf_ddp.recording.backends.native.translation import translate
 
 aten = torch.ops.aten
 

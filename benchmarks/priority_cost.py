@@ -11,7 +11,7 @@ from dataclasses import replace
 import torch
 
 from alf_ddp.engine.engine import Engine
-from alf_ddp.environments.batched import open_environment
+from alf_ddp.environments.backends.batched import open_environment
 from alf_ddp.settings.gin_files import GinTables
 from alf_ddp.settings.gin_run import read_source
 from alf_ddp.training.build import build_algorithm

@@ -60,7 +60,7 @@ def growth(name: str, timed: int, rounds: int) -> list[list[str]]:
 def own_cost(gin: list[str], folder: str) -> tuple[float, float, float]:
     """Trains as a worker. Gives its CPU seconds with and without gloo's threads, and its MB."""
     from alf_ddp import train_from_gin
-    from alf_ddp.training.reporter import Reporter
+    from alf_ddp.training.reporting.reporter import Reporter
 
     write, clock = Reporter.write, []
 
@@ -77,7 +77,7 @@ def own_cost(gin: list[str], folder: str) -> tuple[float, float, float]:
 
 def shares(timed: int) -> list[list[str]]:
     # Imported late: pages of torch that this process shared would lower the PSS of `growth`.
-    from alf_ddp.distributed.launch import launch
+    from alf_ddp.distributed.processes.spawning import launch
 
     costs = {}
     for workers in WORKERS:

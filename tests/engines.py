@@ -1,7 +1,7 @@
 import torch
 
 from alf_ddp.engine.engine import Engine
-from alf_ddp.environments.batched import open_environment
+from alf_ddp.environments.backends.batched import open_environment
 from alf_ddp.training import TrainerConfig
 from alf_ddp.training.build import build_algorithm
 

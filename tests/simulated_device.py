@@ -19,7 +19,7 @@ from unittest.mock import patch
 import torch
 from torch import Tag, Tensor
 
-from alf_ddp.distributed.hardware import choose_devices
+from alf_ddp.distributed.processes.hardware import choose_devices
 
 # With an index, since `torch.tensor` drops the values that it is given for plain `meta`.
 DEVICE = torch.device("meta:0")

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from alf_ddp.adaptive.run import Run
+from alf_ddp.adaptive.loop_run import Run
 from tests.commands import ROOT, Command, run
 
 transformers = pytest.importorskip("transformers")

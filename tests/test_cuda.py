@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from alf_ddp import activate_ddp
 from alf_ddp.algorithms import ActorCriticAlgorithm, PPOAlgorithm, SacAlgorithm
-from alf_ddp.distributed.launch import launch
+from alf_ddp.distributed.processes.spawning import launch
 from alf_ddp.environments import create_environment
 from alf_ddp.networks import ActorDistributionNetwork
 from alf_ddp.train import main

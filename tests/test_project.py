@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -17,20 +18,7 @@ LAYERS = [
     *("__main__", "train", "compare", "evaluate", "export", "convert", "launch", "command"),
     *("comparison", "policies", "settings", "training", "storage"),
     *("engine", "algorithms", "optim", "data"),
-    *("networks", "environments", "adaptive", "distributed", "recording", "native"),
-    "attributes",
-    *(
-        "tracking",
-        "gin_settings",
-        "run_folder",
-        "text_files",
-        "nesting",
-        "transfers",
-        "randomness",
-        "torch_internals",
-        "validation",
-        "errors",
-    ),
+    *("networks", "environments", "adaptive", "distributed", "recording", "common", "errors"),
 ]
 
 
@@ -50,6 +38,22 @@ def test_imports_go_one_way():
                 assert LAYERS.index(name.split(".")[1]) >= layer, f"{path} imports {name}"
 
 
+def test_no_files_import_each_other_in_a_circle():
+    """Imports that are only for type checking, or inside a function, do not count."""
+    files = {
+        ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+        for path in PACKAGE.rglob("*.py")
+    }
+    imports = {name: set() for name in files}
+    for name, path in files.items():
+        for node in ast.parse(path.read_text()).body:
+            for alias in node.names if isinstance(node, ast.ImportFrom) else ():
+                member = f"{node.module}.{alias.name}"
+                imports[name].add(member if member in files else node.module)
+    assert "alf_ddp.engine.update" in imports["alf_ddp.engine.engine"]
+    TopologicalSorter(imports).prepare()  # raises CycleError
+
+
 def private_names_used(path):
     """Those that it takes from a module, or from an object other than `self`."""
     names = {part for name in imported_names(path) for part in name.split(".")}
@@ -66,7 +70,7 @@ def private_names_used(path):
 
 
 def test_private_names_are_used_only_where_they_are_defined_and_torchs_in_one_file():
-    for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "torch_internals.py"}:
+    for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "common/torch_internals.py"}:
         own = set(re.findall(r"(?:def |self\.|kind\.)(_\w+)", path.read_text()))
         own.add("_ddp_activated_rank" if path.name == "decorator.py" else "")  # documented
         assert private_names_used(path) <= own, path

@@ -10,8 +10,8 @@ from gymnasium import spaces
 
 from alf_ddp import load_policy
 from alf_ddp.algorithms import PPOAlgorithm
+from alf_ddp.common.nests import map_tensors
 from alf_ddp.environments import create_environment
-from alf_ddp.nesting import map_tensors
 from alf_ddp.networks import ActorDistributionNetwork, ValueNetwork
 from alf_ddp.training import TrainerConfig, train
 

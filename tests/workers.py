@@ -8,8 +8,8 @@ from pathlib import Path
 import cloudpickle
 import torch
 
-from alf_ddp.distributed import group
-from alf_ddp.distributed.processes import exit_now
+from alf_ddp.distributed.processes import group
+from alf_ddp.distributed.processes.signals import exit_now
 from tests.started import context, keep_spares
 
 

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 
 from alf_ddp.adaptive.noise_scale import NoiseScale
 from alf_ddp.adaptive.position import LocalBatch
+from alf_ddp.common.torch_internals import after_backward_pass, version
 from alf_ddp.distributed.collectives import world_size
 from alf_ddp.errors import InputError
-from alf_ddp.torch_internals import after_backward_pass, version
 
 _log = logging.getLogger(__name__)
 

@@ -12,9 +12,9 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 
+from alf_ddp.common.randomness import global_generators_kept, seed_global_generators
 from alf_ddp.distributed.collectives import rank, share, world_size
-from alf_ddp.distributed.processes import STOP_SIGNALS, start_helper, start_method
-from alf_ddp.randomness import global_generators_kept, seed_global_generators
+from alf_ddp.distributed.processes.signals import STOP_SIGNALS, start_helper, start_method
 
 
 class BatchRequest(NamedTuple):

@@ -8,8 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import Sampler, WeightedRandomSampler
 
+from alf_ddp.common.randomness import derive_seed
 from alf_ddp.errors import InputError
-from alf_ddp.randomness import derive_seed
 
 _ROUNDS = 8
 

@@ -11,20 +11,20 @@ import torch
 from torch import nn
 
 from alf_ddp.adaptive.batch_size import read_choices
+from alf_ddp.adaptive.joining import DEFAULT_TIMEOUT, join, join_on
+from alf_ddp.adaptive.loop_run import Run
 from alf_ddp.adaptive.metrics import Metrics
-from alf_ddp.adaptive.optimizer import check_parts
-from alf_ddp.adaptive.run import Run
-from alf_ddp.adaptive.workers import DEFAULT_TIMEOUT, join, join_on
-from alf_ddp.distributed import activate_ddp, collectives, data_distributed, no_sync
-from alf_ddp.distributed.group import torchrun_count
-from alf_ddp.errors import InputError
-from alf_ddp.validation import (
+from alf_ddp.adaptive.optimizer_hooks import check_parts
+from alf_ddp.common.validation import (
     Count,
     CountOrZero,
     Positive,
     check_arguments,
     check_integer,
 )
+from alf_ddp.distributed import activate_ddp, collectives, data_distributed, no_sync
+from alf_ddp.distributed.processes.group import torchrun_count
+from alf_ddp.errors import InputError
 
 _log = logging.getLogger(__name__)
 

@@ -11,15 +11,15 @@ import torch
 
 from alf_ddp.adaptive.loading import load, requests_of_step
 from alf_ddp.adaptive.position import Cursor, LocalBatch
-from alf_ddp.distributed.collectives import all_gather
-from alf_ddp.errors import InputError
-from alf_ddp.randomness import (
+from alf_ddp.common.randomness import (
     derive_seed,
     get_global_generators,
     global_generators_kept,
     seed_global_generators,
     set_global_generators,
 )
+from alf_ddp.distributed.collectives import all_gather
+from alf_ddp.errors import InputError
 
 _CHECKED = 32  # samples at the start of a pass, by which a stream is known again
 _SKIPPED_AT_ONCE = 256

@@ -9,6 +9,13 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from alf_ddp.algorithms.base import OnPolicyAlgorithm
+from alf_ddp.common.validation import (
+    Fraction,
+    NonNegative,
+    Positive,
+    check_arguments,
+    check_fields,
+)
 from alf_ddp.data.records import AlgStep, Experience, LossInfo
 from alf_ddp.data.returns import generalized_advantages, value_loss
 from alf_ddp.data.rollout import is_empty
@@ -22,13 +29,6 @@ from alf_ddp.networks.recurrent import initial_state_of, require_no_state
 from alf_ddp.networks.roles import make_network
 from alf_ddp.optim.optimizers import Optimizer
 from alf_ddp.recording import recordable
-from alf_ddp.validation import (
-    Fraction,
-    NonNegative,
-    Positive,
-    check_arguments,
-    check_fields,
-)
 
 _PARTS = ("encoder", "actor", "critic")
 _GAMMA = 0.99

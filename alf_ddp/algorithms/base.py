@@ -12,22 +12,22 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from alf_ddp.algorithms.context import current_context
-from alf_ddp.attributes.tracker import ModuleTracker
+from alf_ddp.common.attribute_changes import ModuleTracker
+from alf_ddp.common.nests import map_tensors
+from alf_ddp.common.validation import (
+    Fraction,
+    check_arguments,
+    integers,
+)
 from alf_ddp.data.records import AlgStep, Experience, LossInfo, Transitions
 from alf_ddp.distributed import activate_ddp, data_distributed
 from alf_ddp.distributed.collectives import in_group
 from alf_ddp.environments import TimeStep
 from alf_ddp.errors import InputError
-from alf_ddp.nesting import map_tensors
 from alf_ddp.networks.normalizers import Normalizers
 from alf_ddp.optim.optimizers import Adam, Optimizer
 from alf_ddp.optim.step import ParameterGroup, make_groups
 from alf_ddp.recording import recordable
-from alf_ddp.validation import (
-    Fraction,
-    check_arguments,
-    integers,
-)
 
 
 class Algorithm(nn.Module):

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
+from alf_ddp.common.randomness import ALL_ROWS, Noise, uniforms_in
 from alf_ddp.data.records import Experience
 from alf_ddp.distributed.summaries import Entry, entry
 from alf_ddp.networks.distributions import sample
-from alf_ddp.randomness import ALL_ROWS, Noise, uniforms_in
 from alf_ddp.recording.tape import from_host
 
 Report = Callable[[str, Tensor | float], None]

@@ -8,9 +8,15 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from alf_ddp.algorithms.temporal_difference import TdAlgorithm
+from alf_ddp.common.validation import (
+    Count,
+    Fraction,
+    PositiveFraction,
+    check_arguments,
+)
 from alf_ddp.data.records import AlgStep, LossInfo, Transitions
 from alf_ddp.environments import TimeStep
-from alf_ddp.environments.nests import split_mask
+from alf_ddp.environments.nested_spaces import split_mask
 from alf_ddp.networks import QNetwork
 from alf_ddp.networks.distributions import epsilon_greedy as epsilon_greedy_policy
 from alf_ddp.networks.roles import make_network
@@ -18,12 +24,6 @@ from alf_ddp.optim.optimizers import Optimizer
 from alf_ddp.optim.schedules import ScheduledFraction, value_at
 from alf_ddp.optim.targets import bootstrapping, move_target, target_copy
 from alf_ddp.recording import branch, recordable, varying
-from alf_ddp.validation import (
-    Count,
-    Fraction,
-    PositiveFraction,
-    check_arguments,
-)
 
 
 class DqnInfo(NamedTuple):

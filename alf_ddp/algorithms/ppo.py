@@ -10,6 +10,13 @@ from torch import Tensor, nn
 
 from alf_ddp.algorithms.actor_critic import ActorAndValue
 from alf_ddp.algorithms.base import overrides
+from alf_ddp.common.validation import (
+    Fraction,
+    NonNegative,
+    Positive,
+    check_arguments,
+    check_fields,
+)
 from alf_ddp.data.records import AlgStep, Experience, LossInfo
 from alf_ddp.data.returns import generalized_advantages, value_loss
 from alf_ddp.distributed import global_mean, standardize
@@ -20,13 +27,6 @@ from alf_ddp.networks.distributions import entropy, log_prob
 from alf_ddp.optim.optimizers import Optimizer
 from alf_ddp.optim.schedules import Scheduled, value_at
 from alf_ddp.recording import recordable, varying
-from alf_ddp.validation import (
-    Fraction,
-    NonNegative,
-    Positive,
-    check_arguments,
-    check_fields,
-)
 
 
 class PPOTargets(NamedTuple):

@@ -12,10 +12,18 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from alf_ddp.algorithms.temporal_difference import TdAlgorithm
+from alf_ddp.common.validation import (
+    Count,
+    Fraction,
+    Positive,
+    PositiveFraction,
+    check_arguments,
+    check_number,
+)
 from alf_ddp.data.records import AlgStep, LossInfo, Transitions
 from alf_ddp.data.returns import value_loss
 from alf_ddp.environments import TimeStep
-from alf_ddp.environments.nests import split_mask
+from alf_ddp.environments.nested_spaces import split_mask
 from alf_ddp.errors import InputError
 from alf_ddp.networks import ActorDistributionNetwork, CriticNetwork, QNetwork
 from alf_ddp.networks.action_box import bounded_box
@@ -24,14 +32,6 @@ from alf_ddp.networks.roles import Role, make_network
 from alf_ddp.optim.optimizers import Optimizer
 from alf_ddp.optim.targets import bootstrapping, frozen, move_target, target_copy
 from alf_ddp.recording import branch, recordable
-from alf_ddp.validation import (
-    Count,
-    Fraction,
-    Positive,
-    PositiveFraction,
-    check_arguments,
-    check_number,
-)
 
 
 class SacInfo(NamedTuple):

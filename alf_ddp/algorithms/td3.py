@@ -9,6 +9,14 @@ from torch import Tensor, nn
 from torch.distributions import Normal, Uniform
 
 from alf_ddp.algorithms.temporal_difference import TdAlgorithm
+from alf_ddp.common.validation import (
+    Count,
+    Fraction,
+    NonNegative,
+    PositiveFraction,
+    check_arguments,
+    integers,
+)
 from alf_ddp.data.records import AlgStep, LossInfo, Transitions
 from alf_ddp.data.returns import value_loss
 from alf_ddp.environments import TimeStep
@@ -21,14 +29,6 @@ from alf_ddp.optim.optimizers import Optimizer
 from alf_ddp.optim.schedules import Scheduled, value_at
 from alf_ddp.optim.targets import frozen, move_target, target_copy
 from alf_ddp.recording import branch, recordable, varying
-from alf_ddp.validation import (
-    Count,
-    Fraction,
-    NonNegative,
-    PositiveFraction,
-    check_arguments,
-    integers,
-)
 
 
 class Td3Info(NamedTuple):

@@ -6,18 +6,18 @@ from typing import Any
 from torch import Tensor, nn
 
 from alf_ddp.algorithms.base import Algorithm, OffPolicyAlgorithm
-from alf_ddp.data.records import Transitions
-from alf_ddp.data.returns import lambda_targets, sequence_targets
-from alf_ddp.data.rollout import is_empty
-from alf_ddp.errors import InputError
-from alf_ddp.nesting import map_tensors
-from alf_ddp.networks.recurrent import initial_state_of, require_no_state
-from alf_ddp.optim.optimizers import Optimizer
-from alf_ddp.validation import (
+from alf_ddp.common.nests import map_tensors
+from alf_ddp.common.validation import (
     Fraction,
     Positive,
     check_arguments,
 )
+from alf_ddp.data.records import Transitions
+from alf_ddp.data.returns import lambda_targets, sequence_targets
+from alf_ddp.data.rollout import is_empty
+from alf_ddp.errors import InputError
+from alf_ddp.networks.recurrent import initial_state_of, require_no_state
+from alf_ddp.optim.optimizers import Optimizer
 
 _TARGET = "target_"  # before a network's name, for that of its target network
 

@@ -1,6 +1,6 @@
 """Reads run folders and compares them. It loads neither torch nor Gymnasium."""
 
-from alf_ddp.comparison.result import Comparison, compare
-from alf_ddp.comparison.runs import RunData, load_run
+from alf_ddp.comparison.comparing import Comparison, compare
+from alf_ddp.comparison.run_data import RunData, load_run
 
 __all__ = ["Comparison", "RunData", "compare", "load_run"]

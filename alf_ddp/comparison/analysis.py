@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from alf_ddp.comparison.means import Array, mean, standard_deviation, unit_of
-from alf_ddp.comparison.runs import Group, Run, common_steps
+from alf_ddp.comparison.run_data import Group, Run, common_steps
 
 MIN_SEEDS = 3
 CONFIDENCE = 0.95

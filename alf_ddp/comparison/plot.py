@@ -19,11 +19,11 @@ from matplotlib.legend import Legend
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, FixedLocator, NullLocator
 
+from alf_ddp.common.run_folder import RECENT_EPISODES
 from alf_ddp.comparison.analysis import CONFIDENCE, MIN_SEEDS, can_judge, interquartile_mean, wins
 from alf_ddp.comparison.means import Array, mean
-from alf_ddp.comparison.runs import Group, common_steps
+from alf_ddp.comparison.run_data import Group, common_steps
 from alf_ddp.errors import printable
-from alf_ddp.run_folder import RECENT_EPISODES
 
 _POINTS = 500
 _MOST_MARKERS = 25

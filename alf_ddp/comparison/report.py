@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from alf_ddp.common.run_folder import RECENT_EPISODES
 from alf_ddp.comparison import means
 from alf_ddp.comparison.analysis import (
     CONFIDENCE,
@@ -14,9 +15,8 @@ from alf_ddp.comparison.analysis import (
     Contrast,
     Summary,
 )
-from alf_ddp.comparison.runs import Group, differing_settings
+from alf_ddp.comparison.run_data import Group, differing_settings
 from alf_ddp.errors import printable
-from alf_ddp.run_folder import RECENT_EPISODES
 
 _SEED, _ALGORITHM = "TrainerConfig.random_seed", "TrainerConfig.algorithm_ctor"
 _OWN = r"\w+(Algorithm|Loss)\."  # what another algorithm lacks anyway

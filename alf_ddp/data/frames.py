@@ -9,12 +9,12 @@ from gymnasium import Space
 from numpy.typing import NDArray
 from torch import Tensor
 
+from alf_ddp.common.device_copies import fetch, send
+from alf_ddp.common.nests import map_leaves, map_tensors, tensors_in
+from alf_ddp.common.tensor_files import Pieces, StoredTensor
 from alf_ddp.data.records import SIGNED, take_rows
-from alf_ddp.distributed.tensor_files import Pieces, StoredTensor
 from alf_ddp.environments import TimeStep
-from alf_ddp.environments.nests import Path, leaf_at, leaves
-from alf_ddp.nesting import map_leaves, map_tensors, tensors_in
-from alf_ddp.transfers import fetch, send
+from alf_ddp.environments.nested_spaces import Path, leaf_at, leaves
 
 Indices = NDArray[np.int64]
 

@@ -8,17 +8,17 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from alf_ddp.common.device_copies import fetch, send
+from alf_ddp.common.tensor_trees import read_tensors
 from alf_ddp.data.frames import Indices
 from alf_ddp.data.records import Transitions
 from alf_ddp.data.replay import Replay
 from alf_ddp.data.returns import n_step_returns
 from alf_ddp.distributed.collectives import all_max
-from alf_ddp.distributed.nested_state import read_tensors
 from alf_ddp.environments.environment import Environment
 from alf_ddp.environments.goals import Floats, Goals, Verdict
-from alf_ddp.environments.nests import leaf_at
+from alf_ddp.environments.nested_spaces import leaf_at
 from alf_ddp.errors import InputError
-from alf_ddp.transfers import fetch, send
 
 _OPEN = np.iinfo(np.int64).max
 _ENOUGH_STEPS = 8  # on each side, to rule out that rewards differ by chance

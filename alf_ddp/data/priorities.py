@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from alf_ddp.common.tensor_files import StoredTensor
 from alf_ddp.data.frames import Indices
 from alf_ddp.data.replay import Replay
 from alf_ddp.distributed.collectives import all_max, all_sum
-from alf_ddp.distributed.tensor_files import StoredTensor
 from alf_ddp.errors import NotFinite
 
 Floats = NDArray[np.float64]

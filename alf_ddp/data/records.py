@@ -8,9 +8,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from alf_ddp.common.device_copies import send
+from alf_ddp.common.nests import map_leaves, map_tensors, tensors_in, with_tensors
 from alf_ddp.errors import InputError
-from alf_ddp.nesting import map_leaves, map_tensors, tensors_in, with_tensors
-from alf_ddp.transfers import send
 
 _GATHERED_BYTES = 2**18
 _NUMPYS = (torch.float32, torch.float64, torch.int64, torch.bool)

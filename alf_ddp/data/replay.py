@@ -10,6 +10,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from alf_ddp.common.device_copies import send
+from alf_ddp.common.nests import map_tensors, tensors_in, with_tensors
+from alf_ddp.common.tensor_files import Pieces
 from alf_ddp.data.frames import (
     FrameStore,
     Indices,
@@ -20,13 +23,10 @@ from alf_ddp.data.frames import (
 )
 from alf_ddp.data.records import Transitions, as_batches, batches_at_once, take_rows
 from alf_ddp.data.returns import n_step_returns
-from alf_ddp.distributed.tensor_files import Pieces
 from alf_ddp.environments import TimeStep
 from alf_ddp.environments.environment import Environment
-from alf_ddp.environments.nests import Path
+from alf_ddp.environments.nested_spaces import Path
 from alf_ddp.errors import InputError
-from alf_ddp.nesting import map_tensors, tensors_in, with_tensors
-from alf_ddp.transfers import send
 
 _log = logging.getLogger(__name__)
 

@@ -7,6 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from alf_ddp.common.device_copies import fetch, send
+from alf_ddp.common.nests import map_tensors
+from alf_ddp.common.randomness import SlotNoise
 from alf_ddp.data.frames import Indices
 from alf_ddp.data.hindsight import Hindsight
 from alf_ddp.data.priorities import Floats, Priorities
@@ -14,9 +17,6 @@ from alf_ddp.data.replay import Replay
 from alf_ddp.data.samplers import MemberNoise, Minibatch, Rows, Share, as_minibatch, deal
 from alf_ddp.distributed.blocks import Blocks
 from alf_ddp.environments.environment import Environment
-from alf_ddp.nesting import map_tensors
-from alf_ddp.randomness import SlotNoise
-from alf_ddp.transfers import fetch, send
 
 # Drawing by priority costs two exchanges, and as much time as a small network's update.
 _DRAWN_TOGETHER = 4

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from alf_ddp.common.nests import map_leaves, tensors_in, with_tensors
+from alf_ddp.common.randomness import SlotNoise
 from alf_ddp.environments.environment import Environment
 from alf_ddp.environments.time_step import TimeStep
-from alf_ddp.nesting import map_leaves, tensors_in, with_tensors
-from alf_ddp.randomness import SlotNoise
 
 
 def is_empty(state: Any) -> bool:

@@ -14,12 +14,12 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from alf_ddp.common.nests import map_tensors, tensors_in
+from alf_ddp.common.randomness import ALL_ROWS, Noise, SlotNoise, check_rows, derive_seed
 from alf_ddp.data.records import as_batches, batches_at_once, take_rows
 from alf_ddp.data.rollout import is_empty
 from alf_ddp.distributed.blocks import Blocks, row_slices
 from alf_ddp.environments.environment import Environment
-from alf_ddp.nesting import map_tensors, tensors_in
-from alf_ddp.randomness import ALL_ROWS, Noise, SlotNoise, check_rows, derive_seed
 
 
 class Rows(NamedTuple):

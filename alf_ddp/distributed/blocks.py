@@ -19,11 +19,11 @@ import torch
 from greenlet import getcurrent, greenlet
 from torch import Tensor, nn
 
+from alf_ddp.common.nests import map_tensors
 from alf_ddp.distributed.collectives import rank, share, world_size
 from alf_ddp.distributed.decorator import bypassing_ddp, no_sync
 from alf_ddp.distributed.exchange import exchange, subtree_sums
 from alf_ddp.errors import InputError
-from alf_ddp.nesting import map_tensors
 from alf_ddp.recording.tape import current_tape
 
 T = TypeVar("T")

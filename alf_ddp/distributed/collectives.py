@@ -12,7 +12,7 @@ from typing import Any, TypeVar, cast
 import torch
 import torch.distributed as dist
 
-from alf_ddp.distributed.stopwatch import stopwatch
+from alf_ddp.common.stopwatch import stopwatch
 from alf_ddp.errors import InputError, TrainingError, printable
 
 T = TypeVar("T")

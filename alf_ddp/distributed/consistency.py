@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import nn
 
+from alf_ddp.common.torch_internals import BatchNorm, Dropout
 from alf_ddp.distributed.collectives import all_gather, world_size
 from alf_ddp.errors import TrainingError
-from alf_ddp.torch_internals import BatchNorm, Dropout
 
 
 def check_parameters_agree(module: nn.Module, buffers: bool = False) -> None:

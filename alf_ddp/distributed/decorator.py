@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from alf_ddp.distributed import collectives
-from alf_ddp.distributed.leaving import leave_at_exit
+from alf_ddp.distributed.processes.leaving import leave_at_exit
 from alf_ddp.distributed.proxy import Proxy
 from alf_ddp.errors import InputError
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from alf_ddp.distributed.nested_state import read_tensors
+from alf_ddp.common.tensor_trees import read_tensors
 
 # What torch's optimizers keep once for a parameter. For a scalar one, shapes cannot tell.
 _NOT_ELEMENTWISE = {"step", "mu", "mu_product", "eta"}

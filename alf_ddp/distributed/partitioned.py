@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from alf_ddp.common.torch_internals import UNSCALES_ITSELF, foreach_copy_, tree_map_only, version
 from alf_ddp.distributed.collectives import (
     all_gather,
     all_max,
@@ -29,7 +30,6 @@ from alf_ddp.distributed.optimizer_state import (
     whole_pieces,
 )
 from alf_ddp.errors import InputError
-from alf_ddp.torch_internals import UNSCALES_ITSELF, foreach_copy_, tree_map_only, version
 
 _ELEMENTWISE = (
     *("Adadelta", "Adagrad", "Adam", "Adamax", "AdamW", "ASGD"),

@@ -20,17 +20,17 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
-from alf_ddp.distributed.collectives import all_max, copy_from_first_worker, group_for
-from alf_ddp.distributed.results import map_tensors
-from alf_ddp.distributed.stopwatch import stopwatch
-from alf_ddp.errors import InputError
-from alf_ddp.torch_internals import (
+from alf_ddp.common.stopwatch import stopwatch
+from alf_ddp.common.torch_internals import (
     after_backward_pass,
     current_backward_pass,
     lacking,
     mark_gradient_ready,
     reset_reducer,
 )
+from alf_ddp.distributed.collectives import all_max, copy_from_first_worker, group_for
+from alf_ddp.distributed.returned_tensors import map_tensors
+from alf_ddp.errors import InputError
 
 
 class _Roster:

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 
 from alf_ddp.distributed.collectives import all_max
-from alf_ddp.distributed.processes import StopRequest, deferred_signals
+from alf_ddp.distributed.processes.signals import StopRequest, deferred_signals
 
 SAVE_SECONDS = 300  # between two checkpoints, where no interval is given
 

@@ -21,6 +21,9 @@ from alf_ddp.algorithms.base import (
 )
 from alf_ddp.algorithms.context import LATER_DRAWS, Draws, Kept, context, summaries_into
 from alf_ddp.algorithms.temporal_difference import TdAlgorithm
+from alf_ddp.common.device_copies import fetch, send
+from alf_ddp.common.nests import map_tensors, tensors_in
+from alf_ddp.common.randomness import ALL_ROWS
 from alf_ddp.data.records import Experience, joined, separated, stack_steps
 from alf_ddp.data.replay import Replay
 from alf_ddp.data.rollout import Rollout, is_empty, restarted
@@ -28,17 +31,14 @@ from alf_ddp.data.samplers import Rows
 from alf_ddp.distributed.blocks import Blocks, NeedsAllBlocks, alone, row_slices
 from alf_ddp.distributed.collectives import patiently
 from alf_ddp.distributed.summaries import Entry, Summaries, combined
+from alf_ddp.engine.batch_layers import has_dropout
 from alf_ddp.engine.execution import Execution
-from alf_ddp.engine.layers import has_dropout
 from alf_ddp.environments import TimeStep
 from alf_ddp.environments.demonstrations import Demonstrations
 from alf_ddp.environments.environment import Environment
-from alf_ddp.environments.nests import split_mask
-from alf_ddp.nesting import map_tensors, tensors_in
+from alf_ddp.environments.nested_spaces import split_mask
 from alf_ddp.networks.action_box import bounded_entries, is_continuous
 from alf_ddp.networks.recurrent import check_state
-from alf_ddp.randomness import ALL_ROWS
-from alf_ddp.transfers import fetch, send
 
 _STEPS_AT_ONCE = 4
 _NORMALIZED_AT_ONCE = 256  # steps of demonstrations

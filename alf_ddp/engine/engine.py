@@ -20,6 +20,8 @@ from alf_ddp.algorithms.base import (
 )
 from alf_ddp.algorithms.context import LATER_DRAWS, Draws, context
 from alf_ddp.algorithms.temporal_difference import learns_from_sequences
+from alf_ddp.common.stopwatch import INFERENCE, LEARNING, OTHER, stopwatch
+from alf_ddp.common.tensor_trees import read_tensors
 from alf_ddp.data.hindsight import Hindsight
 from alf_ddp.data.priorities import Priorities
 from alf_ddp.data.records import Experience, joined
@@ -31,14 +33,12 @@ from alf_ddp.distributed.blocks import Blocks, block_index, row_slices, together
 from alf_ddp.distributed.collectives import patiently, rank
 from alf_ddp.distributed.decorator import set_comm_hook
 from alf_ddp.distributed.exchange import fixed_order_hook
-from alf_ddp.distributed.nested_state import read_tensors
-from alf_ddp.distributed.stopwatch import INFERENCE, LEARNING, OTHER, stopwatch
 from alf_ddp.distributed.summaries import Summaries
 from alf_ddp.engine.batch_growth import BatchGrowth
+from alf_ddp.engine.batch_layers import adapt_layers
+from alf_ddp.engine.block_choice import ChangeWatch
 from alf_ddp.engine.collector import Collector, Purpose
-from alf_ddp.engine.exact import ChangeWatch
 from alf_ddp.engine.execution import Execution, is_large
-from alf_ddp.engine.layers import adapt_layers
 from alf_ddp.engine.losses import with_preprocessing
 from alf_ddp.engine.settings import EngineSettings, find_sizes
 from alf_ddp.engine.update import Update

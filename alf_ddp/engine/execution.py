@@ -16,15 +16,15 @@ from alf_ddp.algorithms.base import (
     first_weight,
     learns_through_unroll,
 )
+from alf_ddp.common.torch_internals import has_hooks, lacking
 from alf_ddp.engine.settings import EngineSettings
 from alf_ddp.errors import InputError, describe
-from alf_ddp.native.large_products import LargeProducts
-from alf_ddp.native.library import compiler_lack
 from alf_ddp.networks.encoding import Encoder
+from alf_ddp.recording.backends.native.large_products import LargeProducts
+from alf_ddp.recording.backends.native.library import compiler_lack
 from alf_ddp.recording.declarations import find_obstacle
 from alf_ddp.recording.recording import Backend
 from alf_ddp.recording.stage import Stage, StageOptions
-from alf_ddp.torch_internals import has_hooks, lacking
 
 _log = logging.getLogger(__name__)
 

@@ -9,6 +9,9 @@ from torch import Tensor
 
 from alf_ddp.algorithms.base import Algorithm
 from alf_ddp.algorithms.context import Draws, context, summaries_into
+from alf_ddp.common.nests import map_tensors
+from alf_ddp.common.randomness import ALL_ROWS, SomeRows
+from alf_ddp.common.torch_internals import foreach_add_, foreach_copy_, storage_id
 from alf_ddp.data.records import LossInfo
 from alf_ddp.data.samplers import Minibatch, Rows
 from alf_ddp.distributed import global_mean_loss
@@ -19,12 +22,9 @@ from alf_ddp.distributed.summaries import Entry, combined, entry
 from alf_ddp.engine.execution import Execution, is_large
 from alf_ddp.engine.losses import find_loss, sequence_priority
 from alf_ddp.errors import InputError
-from alf_ddp.nesting import map_tensors
-from alf_ddp.randomness import ALL_ROWS, SomeRows
 from alf_ddp.recording import branch
 from alf_ddp.recording.recording import run_queued
 from alf_ddp.recording.tape import current_tape
-from alf_ddp.torch_internals import foreach_add_, foreach_copy_, storage_id
 
 Gradient = tuple[Tensor | None, ...]  # for each parameter; None for one that is not used
 

@@ -16,6 +16,7 @@ from alf_ddp.algorithms.base import (
     learns_through_unroll,
 )
 from alf_ddp.algorithms.context import Draws, Kept, context, current_context, report_nothing
+from alf_ddp.common.nests import map_tensors
 from alf_ddp.data.records import (
     AlgStep,
     Experience,
@@ -28,7 +29,6 @@ from alf_ddp.data.rollout import is_empty, restarted
 from alf_ddp.data.samplers import Rows
 from alf_ddp.distributed.statistics import as_padding
 from alf_ddp.errors import InputError
-from alf_ddp.nesting import map_tensors
 
 Batch = TypeVar("Batch", Experience, Transitions)
 

@@ -11,11 +11,19 @@ from alf_ddp.algorithms.base import (
     learns_through_unroll,
 )
 from alf_ddp.algorithms.temporal_difference import learns_from_sequences
+from alf_ddp.common.validation import (
+    Count,
+    CountOrZero,
+    Fraction,
+    PathText,
+    Positive,
+    between,
+    integers,
+)
 from alf_ddp.data.rollout import is_empty
 from alf_ddp.errors import InputError
 from alf_ddp.networks.encoding import Encoder
 from alf_ddp.optim.schedules import ScheduledFraction
-from alf_ddp.validation import Count, CountOrZero, Fraction, PathText, Positive, between, integers
 
 _OF_MINIBATCHES = "mini_batch_size", "mini_batch_length", "num_updates_per_train_iter"
 _OF_REPLAY = (

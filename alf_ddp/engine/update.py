@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from alf_ddp.algorithms.base import Algorithm, OnPolicyAlgorithm, defines, learns_through_unroll
 from alf_ddp.algorithms.context import LATER_DRAWS, Draws, context, summaries_into
+from alf_ddp.common.nests import map_tensors
 from alf_ddp.data.samplers import Minibatch
 from alf_ddp.distributed.blocks import Blocks, row_slices
 from alf_ddp.distributed.collectives import all_gather, all_sum, world_size
@@ -26,7 +27,6 @@ from alf_ddp.engine.gradients import (
     counted,
 )
 from alf_ddp.errors import InputError, NotFinite
-from alf_ddp.nesting import map_tensors
 from alf_ddp.optim.step import Optimizers
 from alf_ddp.recording.declarations import is_marked
 from alf_ddp.recording.recording import one_native_call, run_queued

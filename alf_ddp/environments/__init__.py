@@ -1,6 +1,6 @@
 """Environments as numbered slots, any range of which a worker can run."""
 
-from alf_ddp.environments.gymnasium_slots import current_slot
+from alf_ddp.environments.backends.gymnasium_slots import current_slot
 from alf_ddp.environments.loaders import load_gym, load_gymnasium
 from alf_ddp.environments.recipe import EnvironmentRecipe, create_environment
 from alf_ddp.environments.time_step import TimeStep

@@ -12,10 +12,15 @@ import numpy as np
 from gymnasium import Space, spaces
 from gymnasium.wrappers import ClipAction, NormalizeReward
 
-from alf_ddp.environments import boundary, masks
-from alf_ddp.environments.boundary import Misfit
+from alf_ddp.common.torch_internals import tree_map
+from alf_ddp.environments import action_masks
+from alf_ddp.environments.backends.interface import Transition
+from alf_ddp.environments.backends.replayable import Slot
+from alf_ddp.environments.checks import boundary
+from alf_ddp.environments.checks.boundary import Misfit
+from alf_ddp.environments.checks.space_changes import other_bounds
 from alf_ddp.environments.environment import Environment
-from alf_ddp.environments.nests import (
+from alf_ddp.environments.nested_spaces import (
     MaskedObservation,
     MaskedSpace,
     build_nest,
@@ -23,13 +28,9 @@ from alf_ddp.environments.nests import (
     own_space,
     part_name,
 )
-from alf_ddp.environments.slot import Slot
-from alf_ddp.environments.slots import Transition
-from alf_ddp.environments.space_changes import other_bounds
 from alf_ddp.environments.time_step import TimeStep
 from alf_ddp.environments.wrappers import layers
 from alf_ddp.errors import InputError, describe, import_extra, printable
-from alf_ddp.torch_internals import tree_map
 
 SETTING = "TrainerConfig.demonstrations"
 _REMEDY = "Record it behind the same wrappers, or train without them."
@@ -253,11 +254,11 @@ def _actions(given: Any, space: Any, length: int) -> Any:
 
 
 def _with_masks(observation: Any, infos: Any, action: Any, environment: Environment) -> Any:
-    layout = masks.MaskLayout(environment.action_space)
-    is_observed = masks.has_mask_key(own_space(environment.observation_space))
-    if not (is_observed or masks.KEY in (infos or {})):
-        raise Misfit(f"neither the observations nor the infos have the key {masks.KEY!r}")
-    given = (observation if is_observed else infos)[masks.KEY]
+    layout = action_masks.MaskLayout(environment.action_space)
+    is_observed = action_masks.has_mask_key(own_space(environment.observation_space))
+    if not (is_observed or action_masks.KEY in (infos or {})):
+        raise Misfit(f"neither the observations nor the infos have the key {action_masks.KEY!r}")
+    given = (observation if is_observed else infos)[action_masks.KEY]
     mask = layout.arranged(layout.clean(given, (len(action) + 1,)))
     if not np.take_along_axis(mask[:-1], action[..., None], -1).all():
         raise Misfit("an action is one that its mask rules out")

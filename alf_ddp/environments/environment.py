@@ -13,13 +13,13 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 from torch import Tensor
 
-from alf_ddp.distributed.stopwatch import ENVIRONMENT, stopwatch
-from alf_ddp.environments.generators import unshared
-from alf_ddp.environments.memory import State
-from alf_ddp.environments.overlapped_slots import OverlappedSlots
-from alf_ddp.environments.recipe import EnvironmentRecipe, is_native_atari, open_slots
-from alf_ddp.environments.slot import Slot
-from alf_ddp.environments.slots import (
+from alf_ddp.common.device_copies import fetch, send
+from alf_ddp.common.nests import map_leaves, map_tensors
+from alf_ddp.common.randomness import derive_seed
+from alf_ddp.common.stopwatch import ENVIRONMENT, stopwatch
+from alf_ddp.common.torch_internals import tree_map
+from alf_ddp.environments.backends.generators import unshared
+from alf_ddp.environments.backends.interface import (
     CallableSlots,
     Episode,
     MethodCall,
@@ -27,12 +27,12 @@ from alf_ddp.environments.slots import (
     Slots,
     Transition,
 )
+from alf_ddp.environments.backends.memory import State
+from alf_ddp.environments.backends.overlapped_slots import OverlappedSlots
+from alf_ddp.environments.backends.replayable import Slot
+from alf_ddp.environments.recipe import EnvironmentRecipe, is_native_atari, open_slots
 from alf_ddp.environments.time_step import TimeStep, map_fields
 from alf_ddp.errors import InputError, TrainingError
-from alf_ddp.nesting import map_leaves, map_tensors
-from alf_ddp.randomness import derive_seed
-from alf_ddp.torch_internals import tree_map
-from alf_ddp.transfers import fetch, send
 
 _FLOATS = {torch.float32: np.float32, torch.float64: np.float64}
 _CLOSE_SECONDS = 3

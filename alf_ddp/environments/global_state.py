@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import gin
 import gymnasium
 
-from alf_ddp.distributed.pickling import script_globals, serialize
-from alf_ddp.distributed.processes import has_script
+from alf_ddp.distributed.processes.pickling import script_globals, serialize
+from alf_ddp.distributed.processes.signals import has_script
 from alf_ddp.errors import InputError
 
 _GIN_NAMES = "alf_ddp.settings.gin_names"

@@ -15,12 +15,12 @@ from gymnasium import Space, spaces
 from gymnasium.wrappers import NormalizeReward
 from numpy.typing import NDArray
 
-from alf_ddp.attributes.plain import SMALL, NotPlain, TooLarge, plain_copy, rebuilt
-from alf_ddp.environments.boundary import as_number
+from alf_ddp.common.plain_values import SMALL, NotPlain, TooLarge, plain_copy, rebuilt
+from alf_ddp.environments.backends.interface import SUCCESS_KEYS, Question
+from alf_ddp.environments.backends.replayable import Slot
+from alf_ddp.environments.checks.boundary import as_number
 from alf_ddp.environments.environment import Environment
-from alf_ddp.environments.nests import own_path, own_space, split_mask
-from alf_ddp.environments.slot import Slot
-from alf_ddp.environments.slots import SUCCESS_KEYS, Question
+from alf_ddp.environments.nested_spaces import own_path, own_space, split_mask
 from alf_ddp.environments.stand_in import without_effects
 from alf_ddp.environments.wrappers import find_layer, find_method, layers
 from alf_ddp.errors import InputError, describe

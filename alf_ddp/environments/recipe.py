@@ -5,15 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from alf_ddp.environments.atari import AtariSlots, is_atari
-from alf_ddp.environments.gymnasium_slots import GymnasiumSlots
-from alf_ddp.environments.loaders import Env, as_gymnasium, find_spec, load_gymnasium
-from alf_ddp.environments.masks import WithMask
-from alf_ddp.environments.memory import State
-from alf_ddp.environments.slots import Slots
-from alf_ddp.environments.subprocess_slots import SubprocessSlots
-from alf_ddp.errors import InputError
-from alf_ddp.validation import (
+from alf_ddp.common.validation import (
     Constructor,
     CountOrZero,
     Positive,
@@ -21,6 +13,14 @@ from alf_ddp.validation import (
     check_constructor,
     check_integer,
 )
+from alf_ddp.environments.action_masks import WithMask
+from alf_ddp.environments.backends.atari import AtariSlots, is_atari
+from alf_ddp.environments.backends.gymnasium_slots import GymnasiumSlots
+from alf_ddp.environments.backends.interface import Slots
+from alf_ddp.environments.backends.memory import State
+from alf_ddp.environments.backends.subprocess_slots import SubprocessSlots
+from alf_ddp.environments.loaders import Env, as_gymnasium, find_spec, load_gymnasium
+from alf_ddp.errors import InputError
 
 
 @dataclass(frozen=True)

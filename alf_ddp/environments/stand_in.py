@@ -16,7 +16,7 @@ import gymnasium
 import numpy as np
 import torch
 
-from alf_ddp.attributes.plain import is_ordinary_object
+from alf_ddp.common.plain_values import is_ordinary_object
 
 _MOST_ITEMS = 1024  # of a container that is copied. A larger one is taken to be a table.
 _MOST_BYTES = 2**16  # of an array, likewise

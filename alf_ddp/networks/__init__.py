@@ -2,7 +2,7 @@
 
 from alf_ddp.networks.actor import ActorDistributionNetwork
 from alf_ddp.networks.encoding import EncodingNetwork
-from alf_ddp.networks.masks import masked
+from alf_ddp.networks.masking import masked
 from alf_ddp.networks.value import CriticNetwork, QNetwork, ValueNetwork
 
 __all__ = [

@@ -9,19 +9,19 @@ from gymnasium import Space, spaces
 from torch import Tensor, nn
 from torch.distributions import Distribution, Independent, Normal
 
-from alf_ddp.environments.masks import MaskLayout
-from alf_ddp.environments.nests import split_mask
+from alf_ddp.common.validation import (
+    Positive,
+    check_arguments,
+)
+from alf_ddp.environments.action_masks import MaskLayout
+from alf_ddp.environments.nested_spaces import split_mask
 from alf_ddp.errors import InputError
 from alf_ddp.networks.action_box import ActionBox, is_continuous
 from alf_ddp.networks.distributions import Categorical
 from alf_ddp.networks.encoding import Encoder
 from alf_ddp.networks.layers import ConvParams, initialized
-from alf_ddp.networks.masks import masked
+from alf_ddp.networks.masking import masked
 from alf_ddp.recording import recordable
-from alf_ddp.validation import (
-    Positive,
-    check_arguments,
-)
 
 # Small, so that the policy starts uniform, or centred; not 0, which would stop its gradient.
 _OUTPUT_GAIN = 0.01

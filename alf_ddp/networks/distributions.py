@@ -8,8 +8,8 @@ from torch import Tensor
 from torch import distributions as D
 from torch.distributions.utils import lazy_property
 
+from alf_ddp.common.torch_internals import set_normalized_logits
 from alf_ddp.errors import InputError
-from alf_ddp.torch_internals import set_normalized_logits
 
 
 class Categorical(D.Categorical):

@@ -11,7 +11,7 @@ import torch
 from gymnasium import Space, spaces
 from torch import Tensor, nn
 
-from alf_ddp.environments.nests import leaf_at, leaves, own_space, split_mask
+from alf_ddp.environments.nested_spaces import leaf_at, leaves, own_space, split_mask
 from alf_ddp.errors import InputError
 from alf_ddp.networks.layers import ConvParams, conv_stack, dense_stack, smallest_side
 from alf_ddp.networks.observation_format import Format, choose_formats

@@ -7,10 +7,10 @@ from typing import TypeVar
 
 from torch import nn
 
+from alf_ddp.common.torch_internals import lacking
+from alf_ddp.common.validation import check_integer
 from alf_ddp.errors import InputError, suggest
 from alf_ddp.networks.wide_linear import WideLinear
-from alf_ddp.torch_internals import lacking
-from alf_ddp.validation import check_integer
 
 ConvParams = Sequence[Sequence[int]]
 Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)

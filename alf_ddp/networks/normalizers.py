@@ -11,8 +11,8 @@ from gymnasium import Space
 from torch import Tensor, nn
 
 from alf_ddp.environments import TimeStep
-from alf_ddp.environments.masks import KEY as MASK_KEY
-from alf_ddp.environments.nests import MaskedSpace, build_nest, leaf_at, leaves, own_path
+from alf_ddp.environments.action_masks import KEY as MASK_KEY
+from alf_ddp.environments.nested_spaces import MaskedSpace, build_nest, leaf_at, leaves, own_path
 from alf_ddp.errors import InputError, NotFinite
 from alf_ddp.recording import recordable
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import Space, spaces
 
-from alf_ddp.environments.nests import Path, leaves, part_name
+from alf_ddp.environments.nested_spaces import Path, leaves, part_name
 from alf_ddp.errors import InputError, suggest
 
 SETTING = "TrainerConfig.observation_format"

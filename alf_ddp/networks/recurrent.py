@@ -5,10 +5,10 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from alf_ddp.common.nests import tensors_in
+from alf_ddp.common.validation import check_integer
 from alf_ddp.errors import InputError
-from alf_ddp.nesting import tensors_in
 from alf_ddp.recording import recordable
-from alf_ddp.validation import check_integer
 
 _MOST_UNITS = 20_000
 

@@ -10,13 +10,13 @@ from gymnasium import Space
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from alf_ddp.environments.nests import MaskedSpace, example_batch, own_space
+from alf_ddp.common.nests import tensors_in
+from alf_ddp.common.randomness import global_generators_kept
+from alf_ddp.common.validation import check_constructor
+from alf_ddp.environments.nested_spaces import MaskedSpace, example_batch, own_space
 from alf_ddp.errors import InputError
-from alf_ddp.nesting import tensors_in
-from alf_ddp.networks.masks import MaskedNetwork
+from alf_ddp.networks.masking import MaskedNetwork
 from alf_ddp.networks.recurrent import check_state, initial_state_of
-from alf_ddp.randomness import global_generators_kept
-from alf_ddp.validation import check_constructor
 
 Role = Literal["encoder", "actor", "value", "q", "critic"]
 

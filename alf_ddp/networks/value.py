@@ -6,16 +6,16 @@ from typing import Any
 from gymnasium import Space, spaces
 from torch import Tensor, nn
 
-from alf_ddp.environments.nests import split_mask
+from alf_ddp.common.validation import (
+    check_arguments,
+)
+from alf_ddp.environments.nested_spaces import split_mask
 from alf_ddp.errors import InputError
 from alf_ddp.networks.action_box import ActionBox, is_continuous
 from alf_ddp.networks.encoding import Encoder
 from alf_ddp.networks.layers import ConvParams, initialized
-from alf_ddp.networks.masks import masked
+from alf_ddp.networks.masking import masked
 from alf_ddp.recording import recordable
-from alf_ddp.validation import (
-    check_arguments,
-)
 
 _OUTPUT_GAIN = 0.1
 

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.weak import WeakIdKeyDictionary
 
+from alf_ddp.common.torch_internals import after_backward_pass, current_backward_pass, version
 from alf_ddp.distributed.blocks import block_index
 from alf_ddp.recording import recordable
-from alf_ddp.torch_internals import after_backward_pass, current_backward_pass, version
 
 # By layer and block: the state of the weight, and the link and factors of the calls made in it.
 _collectors = WeakIdKeyDictionary()

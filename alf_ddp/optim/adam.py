@@ -9,10 +9,16 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from alf_ddp.native.instructions import write_adam, write_norm
-from alf_ddp.native.program import Program, Writer
+from alf_ddp.common.torch_internals import (
+    foreach_add_,
+    foreach_norm,
+    fused_adam_,
+    has_step_hooks,
+    lacking,
+)
+from alf_ddp.recording.backends.native.instructions import write_adam, write_norm
+from alf_ddp.recording.backends.native.program import Program, Writer
 from alf_ddp.recording.tape import from_host, off_the_tape, own_kernel
-from alf_ddp.torch_internals import foreach_add_, foreach_norm, fused_adam_, has_step_hooks, lacking
 
 _AVERAGES = "exp_avg", "exp_avg_sq"
 

@@ -7,15 +7,15 @@ from typing import ClassVar
 import torch
 from torch import nn
 
-from alf_ddp.errors import InputError
-from alf_ddp.optim.schedules import Scheduled, value_at
-from alf_ddp.torch_internals import lacking
-from alf_ddp.validation import (
+from alf_ddp.common.torch_internals import lacking
+from alf_ddp.common.validation import (
     Fraction,
     NonNegative,
     Positive,
     check_fields,
 )
+from alf_ddp.errors import InputError
+from alf_ddp.optim.schedules import Scheduled, value_at
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,9 +6,9 @@ from dataclasses import dataclass, is_dataclass
 from functools import partial
 from typing import Annotated, Any
 
+from alf_ddp.common.validation import NonNegative, Positive, check_fields, check_number
 from alf_ddp.errors import InputError
 from alf_ddp.recording import varying
-from alf_ddp.validation import NonNegative, Positive, check_fields, check_number
 
 Schedule = Callable[[float], float]
 

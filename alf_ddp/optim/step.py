@@ -9,9 +9,11 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor, nn
 
+from alf_ddp.common.nests import map_tensors
+from alf_ddp.common.tensor_trees import read_tensors
+from alf_ddp.common.torch_internals import foreach_mul_
 from alf_ddp.distributed import PartitionedOptimizer
 from alf_ddp.distributed.collectives import rank
-from alf_ddp.distributed.nested_state import read_tensors
 from alf_ddp.distributed.partitioned import (
     load_optimizer_state,
     local_optimizer,
@@ -19,12 +21,10 @@ from alf_ddp.distributed.partitioned import (
 )
 from alf_ddp.distributed.summaries import Entry
 from alf_ddp.errors import InputError
-from alf_ddp.nesting import map_tensors
 from alf_ddp.optim.adam import adam_step, is_plain_adam, total_norm
 from alf_ddp.optim.optimizers import Optimizer
 from alf_ddp.recording.recording import run_queued
 from alf_ddp.recording.tape import writing_state
-from alf_ddp.torch_internals import foreach_mul_
 
 _log = logging.getLogger(__name__)
 

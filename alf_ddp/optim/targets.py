@@ -9,9 +9,9 @@ from typing import TypeVar
 import torch
 from torch import nn
 
+from alf_ddp.common.torch_internals import foreach_lerp_, module_tensors
 from alf_ddp.distributed.blocks import undone_while_waiting
 from alf_ddp.errors import InputError
-from alf_ddp.torch_internals import foreach_lerp_, module_tensors
 
 Network = TypeVar("Network", bound=nn.Module)
 

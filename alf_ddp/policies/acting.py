@@ -8,10 +8,10 @@ from gymnasium import Space, spaces
 from torch import Tensor, nn
 
 from alf_ddp.algorithms.base import Algorithm, act, first_weight
+from alf_ddp.common.torch_internals import tree_leaves
 from alf_ddp.environments import TimeStep
-from alf_ddp.environments.masks import MaskArranger, MaskLayout
-from alf_ddp.environments.nests import MaskedObservation, MaskedSpace
-from alf_ddp.torch_internals import tree_leaves
+from alf_ddp.environments.action_masks import MaskArranger, MaskLayout
+from alf_ddp.environments.nested_spaces import MaskedObservation, MaskedSpace
 
 
 class Acting(nn.Module):

@@ -14,13 +14,13 @@ from gymnasium import Space
 from torch import Tensor, nn
 
 from alf_ddp.algorithms.base import initial_state
-from alf_ddp.environments.masks import KEY as MASK_KEY
-from alf_ddp.environments.masks import has_mask_key
-from alf_ddp.environments.nests import build_nest, example_batch, leaves
+from alf_ddp.common.torch_internals import tree_flatten_with_path, tree_leaves, tree_map_only
+from alf_ddp.environments.action_masks import KEY as MASK_KEY
+from alf_ddp.environments.action_masks import has_mask_key
+from alf_ddp.environments.nested_spaces import build_nest, example_batch, leaves
 from alf_ddp.errors import InputError, describe, import_extra, printable
 from alf_ddp.policies.acting import Acting
 from alf_ddp.storage.outputs import output_file
-from alf_ddp.torch_internals import tree_flatten_with_path, tree_leaves, tree_map_only
 
 FORMAT_VERSION = 1
 

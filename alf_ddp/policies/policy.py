@@ -19,22 +19,23 @@ from torch import Tensor
 from alf_ddp.algorithms import Algorithm
 from alf_ddp.algorithms.base import defines, initial_state
 from alf_ddp.algorithms.context import Draws, context
+from alf_ddp.common.randomness import SlotNoise
+from alf_ddp.common.torch_internals import tree_leaves, tree_map_only
+from alf_ddp.common.validation import check_integer
 from alf_ddp.data.rollout import restarted
-from alf_ddp.environments import EnvironmentRecipe, boundary, masks
-from alf_ddp.environments.memory import USE_OURS, State, has_running_statistics
-from alf_ddp.environments.nests import build_nest, own_space
+from alf_ddp.environments import EnvironmentRecipe, action_masks
+from alf_ddp.environments.backends.memory import USE_OURS, State, has_running_statistics
+from alf_ddp.environments.checks import boundary
+from alf_ddp.environments.checks.space_changes import require_spaces_of_training
+from alf_ddp.environments.nested_spaces import build_nest, own_space
 from alf_ddp.environments.recipe import is_native_atari, open_gymnasium_slots
-from alf_ddp.environments.space_changes import require_spaces_of_training
 from alf_ddp.errors import MOST_EPISODES, InputError, TrainingError, describe, what_is_wrong
 from alf_ddp.policies.acting import Acting
 from alf_ddp.policies.onnx_export import export_onnx
 from alf_ddp.policies.scores import Scores
 from alf_ddp.policies.stored_run import StoredRun
-from alf_ddp.randomness import SlotNoise
-from alf_ddp.torch_internals import tree_leaves, tree_map_only
-from alf_ddp.training.evaluation import evaluation_seed, play_episodes
-from alf_ddp.training.video import record_episode
-from alf_ddp.validation import check_integer
+from alf_ddp.training.reporting.evaluation import evaluation_seed, play_episodes
+from alf_ddp.training.reporting.video import record_episode
 
 _log = logging.getLogger(__name__)
 
@@ -252,8 +253,8 @@ class Policy:
             return
         if recipe.action_mask != bool(self._acting.layout):
             raise InputError(
-                f"The policy was trained with {masks.SETTING} = {not recipe.action_mask}. Give "
-                "the environment the same."
+                f"The policy was trained with {action_masks.SETTING} = {not recipe.action_mask}. "
+                "Give the environment the same."
             )
         try:
             given = self._run.spaces_of(recipe)
@@ -266,16 +267,18 @@ class Policy:
         """`[B, actions]`, or None for a policy that takes none."""
         if (layout := self._acting.layout) is None:
             if given is not None:
-                raise InputError(f"The policy was trained without {masks.SETTING}. Give no mask.")
+                raise InputError(
+                    f"The policy was trained without {action_masks.SETTING}. Give no mask."
+                )
             return None
-        if given is None and not masks.has_mask_key(self.observation_space):
+        if given is None and not action_masks.has_mask_key(self.observation_space):
             raise InputError(
                 "The policy was trained with an action mask. Pass it: act(observation, "
                 "action_mask=...), or predict(observation, action_masks=...)."
             )
         try:
-            mask = layout.clean(observation[masks.KEY] if given is None else given, batch)
-            masks.require_legal(layout.arranged(mask))
+            mask = layout.clean(observation[action_masks.KEY] if given is None else given, batch)
+            action_masks.require_legal(layout.arranged(mask))
         except boundary.Misfit as misfit:
             raise InputError(f"The policy cannot act: {misfit}.") from None
         return torch.from_numpy(mask.reshape(-1, layout.size))

@@ -4,7 +4,7 @@ import math
 import statistics
 from dataclasses import dataclass
 
-from alf_ddp.environments.slots import mean_infos
+from alf_ddp.environments.backends.interface import mean_infos
 
 
 @dataclass(frozen=True)

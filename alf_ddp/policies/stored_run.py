@@ -8,14 +8,14 @@ from pathlib import Path
 
 import gin
 
-from alf_ddp import run_folder
 from alf_ddp.algorithms import Algorithm
 from alf_ddp.algorithms.base import track_attributes
+from alf_ddp.common import run_folder
+from alf_ddp.common.randomness import global_generators_kept
 from alf_ddp.environments import EnvironmentRecipe
-from alf_ddp.environments.batched import open_environment
+from alf_ddp.environments.backends.batched import open_environment
 from alf_ddp.environments.environment import closing_environment
 from alf_ddp.errors import InputError, printable
-from alf_ddp.randomness import global_generators_kept
 from alf_ddp.settings import gin_names
 from alf_ddp.settings.gin_files import GinReader, GinTables
 from alf_ddp.storage.folder import read_description

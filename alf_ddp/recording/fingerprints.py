@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from alf_ddp.torch_internals import (
+from alf_ddp.common.torch_internals import (
     MODULE_BOOKKEEPING,
     attribute_tables,
     has_hooks,

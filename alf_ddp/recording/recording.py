@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from alf_ddp.native.program import Program, joined_programs
-from alf_ddp.native.translation import are_close, native_program, translate
-from alf_ddp.nesting import map_tensors, tensors_in
-from alf_ddp.recording.compiled import compile_tape
-from alf_ddp.recording.kernels import bind
+from alf_ddp.common.device_copies import send
+from alf_ddp.common.nests import map_tensors, tensors_in
+from alf_ddp.common.torch_internals import storage_id, tree_leaves
+from alf_ddp.recording.backends.compiled import compile_tape
+from alf_ddp.recording.backends.native.program import Program, joined_programs
+from alf_ddp.recording.backends.native.translation import are_close, native_program, translate
+from alf_ddp.recording.backends.torch_kernels import bind
 from alf_ddp.recording.tape import Tape, is_own_kernel
-from alf_ddp.torch_internals import storage_id, tree_leaves
-from alf_ddp.transfers import send
 
 Backend = Literal["recorded", "native", "compiled"]
 

@@ -10,13 +10,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from alf_ddp.common.nests import map_tensors, tensors_in, with_tensors
+from alf_ddp.common.torch_internals import has_hooks, hook_finder, storage_id
 from alf_ddp.errors import InputError, TrainingError
-from alf_ddp.nesting import map_tensors, tensors_in, with_tensors
 from alf_ddp.recording.declarations import parts_of
 from alf_ddp.recording.fingerprints import Guard, changed, fingerprints
 from alf_ddp.recording.recording import Backend, Recording, Trace, run_queued
 from alf_ddp.recording.tape import TOO_LARGE, Tape, step_with
-from alf_ddp.torch_internals import has_hooks, hook_finder, storage_id
 
 # The most that a block's tensors may take in one call. torch plays a recording in those very
 # tensors, and gains nothing on large ones. Native code needs them only while it is checked.

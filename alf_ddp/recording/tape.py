@@ -12,9 +12,9 @@ from torch import Tag, Tensor
 from torch.distributions import Distribution
 from torch.overrides import TorchFunctionMode
 
-from alf_ddp.native.translation import FACTORIES
-from alf_ddp.nesting import tensors_in
-from alf_ddp.torch_internals import (
+from alf_ddp.common.device_copies import send
+from alf_ddp.common.nests import tensors_in
+from alf_ddp.common.torch_internals import (
     TorchDispatchMode,
     one_by_one,
     schema,
@@ -22,7 +22,7 @@ from alf_ddp.torch_internals import (
     validates_distributions,
     without_dispatch_modes,
 )
-from alf_ddp.transfers import send
+from alf_ddp.recording.backends.native.translation import FACTORIES
 
 T = TypeVar("T")
 Function = TypeVar("Function", bound=Callable[..., Any])

@@ -17,12 +17,20 @@ from typing import Any
 import gin
 from gin import config_parser
 
+from alf_ddp.common.gin_tree import (
+    DEEPEST,
+    Macro,
+    Parser,
+    Reference,
+    check_macros,
+    replaced,
+    too_deep,
+)
+from alf_ddp.common.text_files import read_text, shortened
 from alf_ddp.environments.global_state import name_in_gin
 from alf_ddp.errors import InputError, describe, suggest
-from alf_ddp.gin_settings import DEEPEST, Macro, Parser, Reference, check_macros, replaced, too_deep
 from alf_ddp.settings import gin_names
 from alf_ddp.settings.imports import ImportFolders
-from alf_ddp.text_files import read_text, shortened
 from alf_ddp.training.config_file import implied_bindings
 
 BUNDLED = Path(__file__).parent.parent / "configs"

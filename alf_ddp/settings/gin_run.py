@@ -15,8 +15,8 @@ from alf_ddp.settings.alf.translator import translate
 from alf_ddp.settings.gin_files import GinReader, GinTables
 from alf_ddp.training.config import TrainerConfig
 from alf_ddp.training.config_file import is_literal, with_objects
-from alf_ddp.training.job import Settings, Source
-from alf_ddp.training.run import placement_of, start, start_seeds
+from alf_ddp.training.launch.job import Settings, Source
+from alf_ddp.training.launch.start import placement_of, start, start_seeds
 
 File = str | os.PathLike[str]
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import gymnasium
 
-from alf_ddp import run_folder
+from alf_ddp.common import run_folder
 
 # After `import` or `from`, in a reference, or in an environment's name.
 _MODULE_NAMES = re.compile(r"""^ *+(?:import|from) ++(\w+)|[@/](\w++)\.|["'](\w++)[\w.]*+:""", re.M)

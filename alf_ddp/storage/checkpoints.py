@@ -12,19 +12,23 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from alf_ddp import run_folder
-from alf_ddp.attributes.tracker import warn_of_lost
+from alf_ddp.common import run_folder
+from alf_ddp.common.attribute_changes import warn_of_lost
+from alf_ddp.common.nests import tensors_in
+from alf_ddp.common.randomness import (
+    get_global_generators,
+    seed_global_generators,
+    set_global_generators,
+)
+from alf_ddp.common.tensor_trees import read_tensors
 from alf_ddp.distributed.blocks import owned
-from alf_ddp.distributed.checkpoints import Checkpoint, CheckpointFolder
+from alf_ddp.distributed.checkpoint_folder import Checkpoint, CheckpointFolder
 from alf_ddp.distributed.collectives import rank, world_size
-from alf_ddp.distributed.nested_state import read_tensors
 from alf_ddp.engine.engine import Engine
-from alf_ddp.environments.nests import leaves
-from alf_ddp.environments.slot import without_reward_statistics
-from alf_ddp.environments.slots import MethodCall
+from alf_ddp.environments.backends.interface import MethodCall
+from alf_ddp.environments.backends.replayable import without_reward_statistics
+from alf_ddp.environments.nested_spaces import leaves
 from alf_ddp.errors import InputError
-from alf_ddp.nesting import tensors_in
-from alf_ddp.randomness import get_global_generators, seed_global_generators, set_global_generators
 from alf_ddp.storage.folder import Description, read_description
 from alf_ddp.storage.kept_models import model_in_checkpoint
 from alf_ddp.storage.model_file import StoredModel, activations, read_model, spaces_as_json

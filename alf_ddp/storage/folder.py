@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 import alf_ddp
-from alf_ddp import run_folder
-from alf_ddp.distributed.checkpoints import CheckpointFolder
-from alf_ddp.distributed.files import take_folder, write_atomically, writing_into
+from alf_ddp.common import run_folder
+from alf_ddp.distributed.checkpoint_folder import CheckpointFolder
+from alf_ddp.distributed.shared_files import take_folder, write_atomically, writing_into
 from alf_ddp.errors import InputError
 from alf_ddp.storage.model_file import reading
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
-from alf_ddp import run_folder
-from alf_ddp.distributed.checkpoints import CheckpointFolder
-from alf_ddp.distributed.nested_state import read_tensors
+from alf_ddp.common import run_folder
+from alf_ddp.common.tensor_trees import read_tensors
+from alf_ddp.distributed.checkpoint_folder import CheckpointFolder
 from alf_ddp.errors import InputError, printable, suggest
 from alf_ddp.storage.model_file import Spaces, StoredModel, read_model, reading, spaces_from_json
 

@@ -14,10 +14,10 @@ import torch
 from gymnasium import Space, spaces
 from torch import Tensor, nn
 
-from alf_ddp import run_folder
-from alf_ddp.distributed.files import write_atomically
-from alf_ddp.environments.memory import State
-from alf_ddp.environments.nests import MaskedSpace
+from alf_ddp.common import run_folder
+from alf_ddp.distributed.shared_files import write_atomically
+from alf_ddp.environments.backends.memory import State
+from alf_ddp.environments.nested_spaces import MaskedSpace
 from alf_ddp.errors import InputError, printable, suggest, what_is_wrong
 
 Spaces = tuple[Space[Any], Space[Any]]  # of observations and of actions

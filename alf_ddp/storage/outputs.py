@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from alf_ddp.distributed.files import replacing
+from alf_ddp.distributed.shared_files import replacing
 from alf_ddp.errors import InputError, printable
 
 

@@ -9,10 +9,10 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from alf_ddp import run_folder
-from alf_ddp.distributed.files import sync
+from alf_ddp.common import run_folder
+from alf_ddp.distributed.shared_files import sync
 from alf_ddp.engine.engine import Engine
-from alf_ddp.environments.slots import Episode
+from alf_ddp.environments.backends.interface import Episode
 from alf_ddp.storage.folder import amend_start
 from alf_ddp.storage.model_file import StoredModel, activations, save_model
 

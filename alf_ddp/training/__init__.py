@@ -1,17 +1,17 @@
 """Training runs: their settings, the loop, and what they write."""
 
-from alf_ddp.training.bundled_callbacks import (
+from alf_ddp.training.callbacks.bundled import (
     SaveVideos,
     StopAfterTime,
     StopAtReturn,
     StopWithoutImprovement,
 )
-from alf_ddp.training.callback import Callback
-from alf_ddp.training.callback_runner import Run
+from alf_ddp.training.callbacks.callback import Callback
+from alf_ddp.training.callbacks.runner import Run
+from alf_ddp.training.callbacks.trackers import MlflowTracker, WandbTracker
 from alf_ddp.training.config import TrainerConfig
+from alf_ddp.training.launch.start import train, train_seeds
 from alf_ddp.training.result import RunResult
-from alf_ddp.training.run import train, train_seeds
-from alf_ddp.training.trackers import MlflowTracker, WandbTracker
 
 __all__ = [
     "Callback",

@@ -13,15 +13,15 @@ from torch import nn
 
 from alf_ddp import algorithms
 from alf_ddp.algorithms.base import Algorithm, OffPolicyAlgorithm
+from alf_ddp.common.randomness import seed_global_generators
 from alf_ddp.engine.settings import EngineSettings
 from alf_ddp.environments.goals import ACHIEVED, DESIRED
-from alf_ddp.environments.nests import in_place_of_own, own_space
+from alf_ddp.environments.nested_spaces import in_place_of_own, own_space
 from alf_ddp.errors import InputError, describe
 from alf_ddp.networks.layers import using_weight_init
 from alf_ddp.networks.normalizers import Normalizers
 from alf_ddp.networks.observation_format import RULES_VERSION, Reading, plan_reading
 from alf_ddp.optim.schedules import follows_schedule
-from alf_ddp.randomness import seed_global_generators
 from alf_ddp.storage.model_file import Spaces
 from alf_ddp.training.config import TrainerConfig
 

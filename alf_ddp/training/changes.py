@@ -6,13 +6,20 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from alf_ddp import algorithms, environments, networks, training
+from alf_ddp import algorithms, environments, networks
+from alf_ddp.common.gin_tree import read_settings
 from alf_ddp.errors import InputError, printable
-from alf_ddp.gin_settings import read_settings
 from alf_ddp.storage.folder import Description, read_description
 from alf_ddp.training import config
+from alf_ddp.training.callbacks import bundled, trackers
 from alf_ddp.training.config_file import BLOCKS, CALLBACK_MACRO, EVALUATION
 from alf_ddp.training.hidden_settings import PERHAPS
+
+_BUNDLED_CALLBACKS = [
+    name
+    for name, kind in (vars(bundled) | vars(trackers)).items()
+    if isinstance(kind, type) and issubclass(kind, bundled.BundledCallback)
+]
 
 # These leave what has been learned as it is, and how it goes on, up to rounding.
 _FREE = {
@@ -160,7 +167,7 @@ def _hidden_differences(earlier: Description, now: Description) -> dict[str, str
 
 def _default(setting: str) -> str:
     owner, _, argument = setting.rpartition("/")[2].rpartition(".")
-    for module in (config, training, algorithms, networks, environments):
+    for module in (config, bundled, trackers, algorithms, networks, environments):
         if callable(target := getattr(module, owner, None)):
             parameter = inspect.signature(target).parameters.get(argument)
             if parameter is not None and parameter.default is not parameter.empty:
@@ -179,7 +186,7 @@ def _of_the_task(settings: Settings) -> set[str]:
     Those of a user's class that nothing refers to count too, since an environment that is made by
     its id may read them.
     """
-    ours = {"TrainerConfig", *training.__all__, *algorithms.__all__, *networks.__all__}
+    ours = {"TrainerConfig", *_BUNDLED_CALLBACKS, *algorithms.__all__, *networks.__all__}
     of_environment = {name for name in settings if name.startswith("create_environment.")}
     of_others = _reached_from({name for name in settings if _owner(name) in ours}, settings)
     task = _reached_from(of_environment, settings) | (settings.keys() - of_others)
@@ -236,9 +243,9 @@ def _named_callbacks(settings: Settings) -> list[str]:
 
 def _users_callbacks(settings: Settings) -> str:
     """With their settings. The bundled ones leave the learning as it is."""
-    bundled = None, *training.__all__
-    parts = [name for name in _named_callbacks(settings) if name not in bundled]
+    ours = None, *_BUNDLED_CALLBACKS
+    parts = [name for name in _named_callbacks(settings) if name not in ours]
     for name, value in settings.items():
-        if _callback_of(name, settings) not in bundled:
+        if _callback_of(name, settings) not in ours:
             parts.append(value if name.startswith("%") else f"{name} = {value}")
     return f"[{', '.join(sorted(parts))}]"

@@ -5,12 +5,7 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from alf_ddp.algorithms import Algorithm
-from alf_ddp.engine.settings import EngineSettings
-from alf_ddp.environments import EnvironmentRecipe
-from alf_ddp.errors import MOST_EPISODES, InputError
-from alf_ddp.networks.observation_format import check_setting
-from alf_ddp.training.callback import Callback, check_callbacks
-from alf_ddp.validation import (
+from alf_ddp.common.validation import (
     Count,
     CountOrZero,
     Positive,
@@ -18,6 +13,11 @@ from alf_ddp.validation import (
     check_fields,
     integers,
 )
+from alf_ddp.engine.settings import EngineSettings
+from alf_ddp.environments import EnvironmentRecipe
+from alf_ddp.errors import MOST_EPISODES, InputError
+from alf_ddp.networks.observation_format import check_setting
+from alf_ddp.training.callbacks.callback import Callback, check_callbacks
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,9 +15,9 @@ import gin
 import numpy as np
 import torch
 
+from alf_ddp.common.gin_tree import read_settings
 from alf_ddp.environments import EnvironmentRecipe
-from alf_ddp.gin_settings import read_settings
-from alf_ddp.training.callback import Callback
+from alf_ddp.training.callbacks.callback import Callback
 from alf_ddp.training.config import TrainerConfig
 
 SEED = "TrainerConfig.random_seed"

@@ -20,7 +20,7 @@ import numpy as np
 from torch import nn
 
 from alf_ddp import algorithms, networks
-from alf_ddp.attributes.plain import is_ordinary_object
+from alf_ddp.common.plain_values import is_ordinary_object
 from alf_ddp.environments import EnvironmentRecipe
 from alf_ddp.errors import is_installed
 from alf_ddp.training.config import TrainerConfig

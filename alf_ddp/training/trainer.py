@@ -2,15 +2,15 @@
 
 from collections.abc import Callable
 
-from alf_ddp.distributed.processes import StopRequest
+from alf_ddp.distributed.processes.signals import StopRequest
 from alf_ddp.distributed.stop_vote import StopVote
 from alf_ddp.engine.engine import Engine
 from alf_ddp.errors import Interrupted, NotFinite
-from alf_ddp.training.callback import Metrics
-from alf_ddp.training.callback_runner import CallbackRunner, Run
-from alf_ddp.training.evaluation import Evaluator
+from alf_ddp.training.callbacks.callback import Metrics
+from alf_ddp.training.callbacks.runner import CallbackRunner, Run
 from alf_ddp.training.horizon import Horizon
-from alf_ddp.training.reporter import Reporter
+from alf_ddp.training.reporting.evaluation import Evaluator
+from alf_ddp.training.reporting.reporter import Reporter
 
 _REPORT_SECONDS = 1
 

@@ -18,10 +18,10 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from alf_ddp.algorithms import Algorithm
-from alf_ddp.environments.nests import leaves
-from alf_ddp.environments.space_changes import other_bounds, other_layout
+from alf_ddp.common.randomness import global_generators_kept
+from alf_ddp.environments.checks.space_changes import other_bounds, other_layout
+from alf_ddp.environments.nested_spaces import leaves
 from alf_ddp.errors import InputError, printable, suggest
-from alf_ddp.randomness import global_generators_kept
 from alf_ddp.storage.folder import Description, read_description
 from alf_ddp.storage.kept_models import read_kept_model
 from alf_ddp.storage.model_file import (

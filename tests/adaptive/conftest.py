@@ -1,6 +1,6 @@
 import pytest
 
-from alf_ddp.adaptive.run import Run
+from alf_ddp.adaptive.loop_run import Run
 
 
 @pytest.fixture(autouse=True)

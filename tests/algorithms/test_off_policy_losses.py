@@ -23,10 +23,10 @@ from alf_ddp.algorithms import (
 )
 from alf_ddp.algorithms.context import Draws, context
 from alf_ddp.algorithms.sac import SacInfo
+from alf_ddp.common.randomness import Noise, SlotNoise
 from alf_ddp.data.samplers import Rows
 from alf_ddp.engine.losses import find_loss
 from alf_ddp.environments import TimeStep, create_environment
-from alf_ddp.randomness import Noise, SlotNoise
 from tests.engines import start_engine
 
 OBSERVATION = spaces.Box(-9, 9, (1,))

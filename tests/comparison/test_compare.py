@@ -11,7 +11,7 @@ from alf_ddp import InputError, comparison, load_run, train
 from alf_ddp.compare import main
 from alf_ddp.comparison import analysis
 from alf_ddp.comparison.analysis import difference, interquartile_mean, probability_of_improvement
-from alf_ddp.comparison.runs import read_groups
+from alf_ddp.comparison.run_data import read_groups
 from tests.commands import gin_flags
 
 NESTED = "[" * 100_000 + "]" * 100_000

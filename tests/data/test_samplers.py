@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from torch import nn
 
 from alf_ddp.algorithms import AlgStep, LossInfo, OffPolicyAlgorithm, OnPolicyAlgorithm
+from alf_ddp.common.randomness import SlotNoise
 from alf_ddp.data.samplers import MemberNoise, deal
 from alf_ddp.distributed.collectives import share
 from alf_ddp.environments import create_environment
-from alf_ddp.randomness import SlotNoise
 from tests.engines import start_engine
 from tests.envs import Counter
 

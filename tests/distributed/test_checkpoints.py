@@ -15,11 +15,12 @@ from hypothesis import strategies as st
 from safetensors.torch import load
 
 from alf_ddp import InputError, TrainingError
-from alf_ddp.distributed import checkpoints, tensor_files
-from alf_ddp.distributed.checkpoints import CheckpointFolder
+from alf_ddp.common import tensor_files
+from alf_ddp.common.tensor_files import Pieces, file_content
+from alf_ddp.common.tensor_trees import join_state, read_tensors, split_state
+from alf_ddp.distributed import checkpoint_folder
+from alf_ddp.distributed.checkpoint_folder import CheckpointFolder
 from alf_ddp.distributed.collectives import rank
-from alf_ddp.distributed.nested_state import join_state, read_tensors, split_state
-from alf_ddp.distributed.tensor_files import Pieces, file_content
 from tests.workers import in_workers, outcomes
 
 LEAVES = st.none() | st.booleans() | st.integers() | st.floats() | st.text()
@@ -86,8 +87,8 @@ def test_a_part_that_does_not_arrive_fails_the_save_and_costs_no_checkpoint():
     def run():
         save(1)
         if rank() == 1:
-            write, _ = checkpoints._write, os.mkdir("elsewhere")
-            checkpoints._write = lambda _, parts: write(Path("elsewhere"), parts)
+            write, _ = checkpoint_folder._write, os.mkdir("elsewhere")
+            checkpoint_folder._write = lambda _, parts: write(Path("elsewhere"), parts)
         save(2, keep=1)
 
     assert all(isinstance(error, TrainingError) for error in outcomes(run, 2))
@@ -185,7 +186,7 @@ def test_a_kill_at_any_point_of_a_save_leaves_only_whole_checkpoints():
             return wrapper
 
         os.fsync, Path.rename = fatal(os.fsync), fatal(Path.rename)
-        checkpoints.shutil._rmtree_safe_fd = fatal(checkpoints.shutil._rmtree_safe_fd)
+        checkpoint_folder.shutil._rmtree_safe_fd = fatal(checkpoint_folder.shutil._rmtree_safe_fd)
         save(step, keep=1)
 
     save(0)
@@ -193,7 +194,7 @@ def test_a_kill_at_any_point_of_a_save_leaves_only_whole_checkpoints():
         before = latest_step()
         (outcome,) = outcomes(lambda step=step: run(step, iter(range(step - 1, -99, -1))), 1)
         assert latest_step() in (before, step)
-        assert not any(map(checkpoints._find_damage, Path("saved").glob("[0-9]*")))
+        assert not any(map(checkpoint_folder._find_damage, Path("saved").glob("[0-9]*")))
         if outcome is None:
             break
     assert 8 < step == latest_step()

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from alf_ddp import Algorithm, InputError, activate_ddp, data_distributed, no_sync
 from alf_ddp.distributed import proxy
-from alf_ddp.distributed.launch import launch
+from alf_ddp.distributed.processes.spawning import launch
 from tests.distributed.uses import (
     USES,
     gradients,

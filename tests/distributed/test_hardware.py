@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from alf_ddp import InputError
-from alf_ddp.distributed.hardware import (
+from alf_ddp.distributed.processes.hardware import (
     choose_backend,
     choose_devices,
     usable_cores,

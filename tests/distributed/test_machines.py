@@ -14,11 +14,12 @@ import torch
 import torch.distributed as dist
 
 from alf_ddp import TrainingError
-from alf_ddp.adaptive.workers import join_on
-from alf_ddp.distributed import collectives, group, launch
+from alf_ddp.adaptive.joining import join_on
+from alf_ddp.distributed import collectives
 from alf_ddp.distributed.collectives import WorkerLost, WorkerTimeout, waiting_for
-from alf_ddp.distributed.hardware import choose_backend, choose_devices
-from alf_ddp.engine.exact import repeatable_kernels
+from alf_ddp.distributed.processes import group, spawning
+from alf_ddp.distributed.processes.hardware import choose_backend, choose_devices
+from alf_ddp.engine.block_choice import repeatable_kernels
 from tests.commands import TRAIN, Command, assert_same_run, gin_flags, run, torchrun, train_here
 from tests.toys import toys, train_briefly
 from tests.workers import in_workers
@@ -131,11 +132,11 @@ def test_the_back_ends_own_words_are_in_the_message(text, kind):
 
 
 def test_when_nccl_aborts_the_worker_that_waited_the_other_is_blamed():
-    error = launch._first_cause([None, None, None], [-signal.SIGABRT, None, -signal.SIGABRT])
+    error = spawning._first_cause([None, None, None], [-signal.SIGABRT, None, -signal.SIGABRT])
     assert str(error).startswith("No answer from worker 1.")
     assert "--collective_timeout" in str(error)
-    lost = launch._Outcome(error=WorkerLost("lost the others"))
-    crash = launch._first_cause([None, lost], [-signal.SIGABRT, 1])
+    lost = spawning._Outcome(error=WorkerLost("lost the others"))
+    crash = spawning._first_cause([None, lost], [-signal.SIGABRT, 1])
     assert str(crash) == "worker 0 was killed by SIGABRT."
 
 
@@ -248,7 +249,7 @@ gone += [(torch.utils._python_dispatch, "_disable_current_modes")]
 kept = [vars(owner)[name] for owner, name in gone]
 for each in gone:
     delattr(*each)
-import alf_ddp.torch_internals
+import alf_ddp.common.torch_internals
 for each, value in zip(gone, kept):
     setattr(*each, value)
 sys.exit(train.main(sys.argv[1:]))

@@ -3,7 +3,7 @@ import signal
 import pytest
 
 from alf_ddp import Interrupted
-from alf_ddp.distributed.processes import deferred_signals
+from alf_ddp.distributed.processes.signals import deferred_signals
 
 
 def test_only_a_later_ctrl_c_cuts_the_last_save_short():

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from alf_ddp import TrainingError, activate_ddp, global_mean_loss
 from alf_ddp.distributed import check_parameters_agree, standardize
 from alf_ddp.distributed.collectives import patiently, share
-from alf_ddp.distributed.launch import launch
+from alf_ddp.distributed.processes.spawning import launch
 from tests.distributed.uses import gradients, make_input, make_net
 from tests.workers import with_quick_spawning
 

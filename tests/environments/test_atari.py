@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from ale_py.vector_env import AtariVectorEnv
 
-from alf_ddp.environments.atari import AtariSlots
+from alf_ddp.environments.backends.atari import AtariSlots
 
 
 def open_game(name, seed=0, **options):

@@ -8,8 +8,8 @@ import torch
 
 from alf_ddp import InputError, evaluate, train
 from alf_ddp.environments import create_environment
-from alf_ddp.environments.batched import open_environment
-from alf_ddp.training import evaluation
+from alf_ddp.environments.backends.batched import open_environment
+from alf_ddp.training.reporting import evaluation
 from examples.batched_environment import Pucks
 from tests.commands import ROOT, TRAIN, assert_same_run, gin_flags, metrics, run, train_here
 from tests.simulated_device import DEVICE, simulated_device

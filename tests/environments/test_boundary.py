@@ -12,7 +12,7 @@ from gymnasium import spaces
 
 from alf_ddp import InputError
 from alf_ddp.environments import create_environment, current_slot
-from alf_ddp.environments.boundary import ObservationCheck
+from alf_ddp.environments.checks.boundary import ObservationCheck
 from alf_ddp.environments.environment import Environment
 from tests.commands import assert_same_run, metrics, train_gin
 from tests.environments.test_environment import play

@@ -18,11 +18,11 @@ from torch.distributions import Categorical
 from alf_ddp import InputError, load_policy
 from alf_ddp.algorithms import AlgStep, DqnAlgorithm, PPOAlgorithm, SacAlgorithm, Transitions
 from alf_ddp.environments import create_environment
-from alf_ddp.environments.batched import open_environment
-from alf_ddp.environments.masks import MaskLayout, WithMask
-from alf_ddp.environments.nests import MaskedObservation
+from alf_ddp.environments.action_masks import MaskLayout, WithMask
+from alf_ddp.environments.backends.batched import open_environment
+from alf_ddp.environments.nested_spaces import MaskedObservation
 from alf_ddp.networks import masked
-from alf_ddp.networks.masks import MaskedNetwork
+from alf_ddp.networks.masking import MaskedNetwork
 from tests.commands import ROOT, weights
 from tests.engines import start_engine
 from tests.hard_tasks import Ring

@@ -4,7 +4,7 @@ from torch import distributions as D
 
 from alf_ddp import InputError
 from alf_ddp.algorithms.context import Draws, context
-from alf_ddp.randomness import SlotNoise
+from alf_ddp.common.randomness import SlotNoise
 
 ROWS = 40_000
 

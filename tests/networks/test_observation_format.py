@@ -11,7 +11,7 @@ from gymnasium import spaces
 
 from alf_ddp import InputError, load_policy
 from alf_ddp.algorithms import SacAlgorithm
-from alf_ddp.environments.nests import build_nest, leaf_at
+from alf_ddp.environments.nested_spaces import build_nest, leaf_at
 from alf_ddp.networks import CriticNetwork, EncodingNetwork
 from alf_ddp.networks.observation_format import RULES_VERSION, plan_reading
 from tests.commands import ROOT, assert_same_run, gin_flags, train_here, weights

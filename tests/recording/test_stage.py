@@ -7,8 +7,9 @@ import torch
 from torch import nn
 
 from alf_ddp import InputError
-from alf_ddp.native import program
-from alf_ddp.recording import branch, kernels, stage, varying
+from alf_ddp.recording import branch, stage, varying
+from alf_ddp.recording.backends import torch_kernels
+from alf_ddp.recording.backends.native import program
 from alf_ddp.recording.recording import one_native_call
 from alf_ddp.recording.stage import Stage, StageOptions
 from alf_ddp.recording.tape import from_host, writing_state
@@ -244,7 +245,7 @@ def test_a_cache_that_the_first_call_fills_is_no_obstacle():
 
 
 def test_a_kernel_that_is_bound_wrongly_is_noticed(monkeypatch):
-    monkeypatch.setattr(kernels, "_quickest", lambda operation: operation.results[0].zero_)
+    monkeypatch.setattr(torch_kernels, "_quickest", lambda operation: operation.results[0].zero_)
     holder = Holder(lambda _, x: -x)
     assert [holder.step(torch.tensor(x)).item() for x in (1.0, 2.0)] == [-1, -2]
 
@@ -305,7 +306,7 @@ def test_stages_with_nothing_between_them_are_one_native_call(monkeypatch):
     step = Stage("step", add, nn.Module(), StageOptions(backend="native"))
     for _ in range(5):
         step((), 1), step((), 3)
-    monkeypatch.setattr("alf_ddp.native.program._native_call", counting(calls))
+    monkeypatch.setattr("alf_ddp.recording.backends.native.program._native_call", counting(calls))
     total.zero_()
     with one_native_call():
         step((), 1), step((), 3)

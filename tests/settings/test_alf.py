@@ -15,10 +15,10 @@ import torch
 from torch import nn
 
 from alf_ddp import InputError, convert, load_policy, train, train_from_gin
+from alf_ddp.common.gin_tree import read_settings
 from alf_ddp.engine.settings import find_sizes
-from alf_ddp.environments.batched import open_environment
+from alf_ddp.environments.backends.batched import open_environment
 from alf_ddp.environments.loaders import find_spec, load_gymnasium
-from alf_ddp.gin_settings import read_settings
 from alf_ddp.settings.alf import simulators, table
 from alf_ddp.settings.alf.translator import translate
 from alf_ddp.settings.gin_files import BUNDLED, GinTables

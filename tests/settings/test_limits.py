@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from alf_ddp import InputError, convert
-from alf_ddp.gin_settings import read_settings
+from alf_ddp.common.gin_tree import read_settings
 from tests.commands import Command
 from tests.settings.alf_files import write_files
 

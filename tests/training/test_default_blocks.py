@@ -19,7 +19,8 @@ from alf_ddp.distributed.collectives import rank
 from alf_ddp.environments import create_environment
 from alf_ddp.networks import QNetwork
 from alf_ddp.recording.tape import Tape
-from alf_ddp.training import Callback, TrainerConfig, train, worker
+from alf_ddp.training import Callback, TrainerConfig, train
+from alf_ddp.training.launch import worker
 from tests.commands import (
     assert_same_run,
     counting_calls,

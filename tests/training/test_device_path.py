@@ -12,7 +12,6 @@ import numpy as np
 import pytest
 import torch
 
-from alf_ddp import transfers
 from alf_ddp.algorithms import (
     ActorCriticAlgorithm,
     Adam,
@@ -22,6 +21,7 @@ from alf_ddp.algorithms import (
     SacAlgorithm,
     Td3Algorithm,
 )
+from alf_ddp.common import device_copies
 from alf_ddp.environments import create_environment
 from alf_ddp.networks import QNetwork
 from examples.batched_environment import Pucks
@@ -87,5 +87,5 @@ def test_pixels_go_to_a_gpu_pinned_as_uint8_and_without_blocking(monkeypatch):
     calls = []
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda x: calls.append(x.dtype) or x)
     monkeypatch.setattr(torch.Tensor, "to", lambda x, *args, **options: calls.append(options))
-    transfers.send(np.zeros(4, np.uint8), torch.device("cuda:0"))
+    device_copies.send(np.zeros(4, np.uint8), torch.device("cuda:0"))
     assert calls == [torch.uint8, {"non_blocking": True}]

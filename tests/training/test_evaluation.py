@@ -11,8 +11,9 @@ from gymnasium.wrappers import MaxAndSkipObservation
 from alf_ddp import InputError
 from alf_ddp.algorithms import ActorCriticAlgorithm, Algorithm, DqnAlgorithm
 from alf_ddp.environments import create_environment
-from alf_ddp.training import TrainerConfig, evaluation, train
-from alf_ddp.training.evaluation import play_episodes
+from alf_ddp.training import TrainerConfig, train
+from alf_ddp.training.reporting import evaluation
+from alf_ddp.training.reporting.evaluation import play_episodes
 from tests.commands import episodes, metrics, weights
 from tests.envs import Counter
 from tests.workers import with_quick_spawning

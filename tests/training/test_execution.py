@@ -15,7 +15,7 @@ from alf_ddp.algorithms import (
     SacAlgorithm,
     Td3Algorithm,
 )
-from alf_ddp.native.translation import native_program
+from alf_ddp.recording.backends.native.translation import native_program
 from tests.commands import ROOT, counting_calls, execution, metrics, train_gin
 
 NATIVE, RECORDED, PYTHON = "native", "recorded", "python"

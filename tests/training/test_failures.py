@@ -15,7 +15,7 @@ from torch import nn
 from alf_ddp import TrainingError
 from alf_ddp import train as command
 from alf_ddp.algorithms import ActorCriticAlgorithm
-from alf_ddp.distributed import checkpoints
+from alf_ddp.distributed import checkpoint_folder
 from alf_ddp.environments import create_environment
 from alf_ddp.storage import writer
 from alf_ddp.training import TrainerConfig, train
@@ -220,7 +220,7 @@ def train_with_a_slow_disk(folder):
 
     writer.save_model = slow(writer.save_model)
     if dist.get_rank() == 1:
-        checkpoints._write = slow(checkpoints._write)
+        checkpoint_folder._write = slow(checkpoint_folder._write)
     config = TrainerConfig(algorithm_ctor=ActorCriticAlgorithm, num_iterations=1)
     return train(config, create_environment("CartPole-v1", 2), folder, device="cpu").iterations
 

@@ -16,8 +16,8 @@ import torch.distributed as dist
 
 from alf_ddp import InputError
 from alf_ddp.algorithms import ActorCriticAlgorithm
-from alf_ddp.distributed import files
-from alf_ddp.distributed.group import agree_on_attempt
+from alf_ddp.distributed import shared_files
+from alf_ddp.distributed.processes.group import agree_on_attempt
 from alf_ddp.environments import create_environment
 from alf_ddp.training import TrainerConfig, train
 from benchmarks import soak
@@ -118,7 +118,7 @@ def test_keys_of_earlier_attempts_on_the_same_store_do_no_harm():
 
 def test_hosts_that_do_not_share_the_folder_are_refused():
     def on_its_own_disk():
-        files._VISIBLE_SECONDS = 0.5
+        shared_files._VISIBLE_SECONDS = 0.5
         os.makedirs(f"host-{dist.get_rank()}/run")
         os.chdir(f"host-{dist.get_rank()}")
         config = TrainerConfig(algorithm_ctor=ActorCriticAlgorithm, num_iterations=1)

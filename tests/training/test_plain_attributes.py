@@ -12,7 +12,7 @@ import torch
 from alf_ddp import load_policy
 from alf_ddp.algorithms import DqnAlgorithm, PPOAlgorithm
 from alf_ddp.environments import create_environment
-from alf_ddp.environments.slot import Slot
+from alf_ddp.environments.backends.replayable import Slot
 from alf_ddp.training import Callback
 from tests.commands import assert_same_run, metrics, weights
 from tests.environments.test_wrapper_state import resumed

@@ -7,9 +7,9 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from alf_ddp.algorithms import ActorCriticAlgorithm
-from alf_ddp.distributed import stopwatch as module
+from alf_ddp.common import stopwatch as module
+from alf_ddp.common.stopwatch import PHASES, Lap, mean_split
 from alf_ddp.distributed.collectives import rank
-from alf_ddp.distributed.stopwatch import PHASES, Lap, mean_split
 from alf_ddp.environments import create_environment
 from alf_ddp.training import TrainerConfig, train
 from tests.commands import gin_flags, train_here

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from alf_ddp import InputError
 from alf_ddp.algorithms import ActorCriticAlgorithm, DqnAlgorithm, PPOAlgorithm, SacAlgorithm
-from alf_ddp.environments.nests import leaf_at, leaves
+from alf_ddp.environments.nested_spaces import leaf_at, leaves
 from tests.commands import assert_same_run, metrics
 from tests.toys import convolutional, policy_of, toys, train_briefly
 from tests.workers import in_workers

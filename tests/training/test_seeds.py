@@ -9,8 +9,8 @@ from unittest import mock
 import pytest
 
 from alf_ddp import InputError, train, train_from_gin
-from alf_ddp.distributed import hardware
-from alf_ddp.training.console import GroupProgress
+from alf_ddp.distributed.processes import hardware
+from alf_ddp.training.reporting.console import GroupProgress
 from tests.commands import TRAIN, Command, assert_same_run, gin_flags, metrics
 
 CALLBACK = """
@@ -140,6 +140,6 @@ def test_one_bar_shows_all_seeds_and_a_shared_warning_once(capsys, monkeypatch):
 
 def test_more_seeds_at_once_than_the_memory_holds_are_refused(capsys):
     flags = gin_flags("sac_pendulum.gin", "TrainerConfig.replay_buffer_length=10000000")
-    with mock.patch("alf_ddp.training.seeds.usable_memory", return_value=2.2e9):
+    with mock.patch("alf_ddp.training.launch.seeds.usable_memory", return_value=2.2e9):
         assert train.main([*flags, "--seeds=1-3", "--parallel_seeds=3"]) == 2
     assert "Lower parallel_seeds to 2" in capsys.readouterr().err

@@ -15,10 +15,11 @@ from unittest.mock import Mock
 
 import pytest
 
-from alf_ddp import InputError, tracking
-from alf_ddp.distributed import group
+from alf_ddp import InputError
 from alf_ddp.distributed.collectives import rank
+from alf_ddp.distributed.processes import group
 from alf_ddp.training import MlflowTracker, WandbTracker
+from alf_ddp.training.callbacks import tracker_process
 from tests.commands import metrics
 from tests.training.test_callbacks import go
 from tests.training.test_resume import kill
@@ -141,9 +142,9 @@ def follow(monkeypatch):
     def follow(folder, tracker, finished_at=None, ending=None):
         if ending is None:
             ending = Future()
-            ending.set_result(tracking.FINISHED)
+            ending.set_result(tracker_process.FINISHED)
         try:
-            tracking.follow(
+            tracker_process.follow(
                 kind=tracker.kind,
                 folder=Path(folder).absolute(),
                 options=asdict(tracker),
@@ -184,7 +185,7 @@ def copy_as_a_kill_would_leave_it(follow, last_step):
             wait_until(lambda: state.exists() and f'"step": {last_step},' in state.read_text())
             shutil.copytree("run", "killed", symlinks=True)
         finally:
-            ending.set_result(tracking.FAILED)
+            ending.set_result(tracker_process.FAILED)
         following.result()
 
 

@@ -6,10 +6,10 @@ from typing import Any
 from gymnasium import spaces
 
 from alf_ddp import algorithms
-from alf_ddp.gin_settings import Reference
-from alf_ddp.settings.alf import values
+from alf_ddp.common.gin_tree import Reference
+from alf_ddp.settings.alf import converters
 from alf_ddp.settings.alf.calls import Call
-from alf_ddp.settings.alf.environment import Task, put_hindsight
+from alf_ddp.settings.alf.suites import Task, put_hindsight
 
 _OURS = {"DdpgAlgorithm": "Td3Algorithm"}
 _ON_POLICY = "ActorCriticAlgorithm", "PPOAlgorithm"
@@ -214,7 +214,8 @@ class _Algorithm:
         whole = {"percent": 1, "iterations": iterations, "env_steps": steps}
         try:
             (first, start), (last, end), *rest = (
-                map(values.number, values.sequence(point)) for point in scheduler.get("schedule")
+                map(converters.number, converters.sequence(point))
+                for point in scheduler.get("schedule")
             )
             fraction = last / whole[scheduler.get("progress_type")]
             if first or fraction <= 0 or any(value != end for _, value in rest):

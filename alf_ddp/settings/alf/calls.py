@@ -3,12 +3,12 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from alf_ddp.common.gin_tree import Reference
+from alf_ddp.common.text_files import shortened
 from alf_ddp.errors import suggest
-from alf_ddp.gin_settings import Reference
+from alf_ddp.settings.alf.converters import Lacking
 from alf_ddp.settings.alf.reading import AlfFiles, Statement
 from alf_ddp.settings.alf.table import FORMER_NAMES, INHERITED, POSITIONS, Kind, settings_of
-from alf_ddp.settings.alf.values import Lacking
-from alf_ddp.text_files import shortened
 
 MISSPELT = 0.87  # likeness, below which a name is more likely another of ALF's
 

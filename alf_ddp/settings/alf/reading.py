@@ -11,8 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from alf_ddp.errors import InputError, printable, suggest
-from alf_ddp.gin_settings import (
+from alf_ddp.common.gin_tree import (
     DEEPEST,
     Macro,
     Parser,
@@ -22,6 +21,8 @@ from alf_ddp.gin_settings import (
     short_name,
     too_deep,
 )
+from alf_ddp.common.text_files import shortened
+from alf_ddp.errors import InputError, printable, suggest
 from alf_ddp.settings.gin_files import (
     BUNDLED,
     IMPORTS_ALF,
@@ -31,7 +32,6 @@ from alf_ddp.settings.gin_files import (
     find_file,
     unclosed_quote,
 )
-from alf_ddp.text_files import shortened
 
 # Of all files together. ALF's examples have about a hundred lines, and no data.
 _MOST_CHARACTERS = 10**5  # without comments; and again once the macros are filled in

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
-from alf_ddp.gin_settings import Reference
-from alf_ddp.settings.alf import values as v
+from alf_ddp.common.gin_tree import Reference
+from alf_ddp.settings.alf import converters as v
 
 
 class Kind(Enum):

@@ -7,12 +7,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from alf_ddp.common.text_files import shortened
 from alf_ddp.errors import ListedInputError, describe, printable, suggest
 from alf_ddp.settings.alf import simulators
 from alf_ddp.settings.alf.algorithms import iterations_of, translate_algorithm
 from alf_ddp.settings.alf.calls import MISSPELT, Call, Draft, Line, unknown_setting
-from alf_ddp.settings.alf.environment import translate_environment
 from alf_ddp.settings.alf.reading import MOST_LISTED, AlfFiles, Statement
+from alf_ddp.settings.alf.suites import translate_environment
 from alf_ddp.settings.alf.table import (
     EVERYWHERE,
     FORMER_NAMES,
@@ -23,7 +24,6 @@ from alf_ddp.settings.alf.table import (
 )
 from alf_ddp.settings.gin_files import matches_of, parameters_of
 from alf_ddp.settings.imports import ImportFolders
-from alf_ddp.text_files import shortened
 
 _UNUSED = "ALF does not use it in this run either"
 

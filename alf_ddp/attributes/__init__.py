@@ -1,1 +1,0 @@
-"""Saves the plain attributes of users' objects: environments, wrappers, modules and callbacks."""

@@ -1,0 +1,1 @@
+"""What all other parts share. Nothing here knows of workers, or of reinforcement learning."""

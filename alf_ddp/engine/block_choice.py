@@ -1,0 +1,229 @@
+"""How many blocks a run has, and what keeps its bits the same on any number of workers."""
+
+import logging
+import os
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from alf_ddp.algorithms.base import Algorithm, defines
+from alf_ddp.distributed.blocks import Blocks
+from alf_ddp.distributed.collectives import all_gather, rank
+from alf_ddp.engine.execution import is_large, why_python
+from alf_ddp.engine.settings import EngineSettings, Sizes
+from alf_ddp.environments import EnvironmentRecipe
+from alf_ddp.errors import InputError
+from alf_ddp.recording.backends.native.program import using_threads
+from alf_ddp.recording.fingerprints import changed, fingerprints
+
+_log = logging.getLogger(__name__)
+
+OFF = "or set TrainerConfig.exact_blocks = 0"
+
+_MOST_BLOCKS = 8  # that a run chooses by itself
+_LEAST_SLOTS, _LEAST_STEPS = 8, 64  # of a block, when acting and learning, beyond two blocks
+_WATCHED = 3  # iterations from the start, and again from the first update
+# Native code leaves their work to torch, which has one thread in a run with fixed blocks.
+_SLOW_LAYERS = nn.Conv1d, nn.Conv3d, nn.ConvTranspose2d, nn.RNNBase, nn.MultiheadAttention
+
+
+class BlockChoice(NamedTuple):
+    """A run's blocks.
+
+    Attributes:
+        chosen: what `run.json` records, and a resume keeps; 0 for one block for each worker.
+        why_not: why this start has one block for each worker; None if it has those.
+    """
+
+    chosen: int
+    why_not: str | None
+
+    @property
+    def in_use(self) -> int:
+        return 0 if self.why_not else self.chosen
+
+    def describe(self) -> str:
+        """One of the run's first lines."""
+        if self.why_not:
+            return f"Other numbers of workers give this run up to rounding, since {self.why_not}."
+        if self.chosen == 1:
+            return "With 1 block, this run keeps its bits through any restart."
+        return f"With {self.chosen} blocks, 1 to {self.chosen} workers give this run bit for bit."
+
+
+def choose_blocks(
+    settings: EngineSettings,
+    sizes: Sizes,
+    algorithm: Algorithm,
+    recipe: EnvironmentRecipe,
+    workers: int,
+    device: str,
+    earlier: int | None,
+) -> BlockChoice:
+    """Refuses what a number of blocks that the user has set cannot have.
+
+    Args:
+        earlier: the count of the run that is resumed; None for a new run.
+    """
+    slots, conflict = recipe.num_parallel_environments, _find_conflict(settings, algorithm, recipe)
+    if count := settings.exact_blocks:
+        if count > slots:
+            raise InputError(
+                f"There are {count} blocks for {slots} environments, and each needs one. Lower "
+                "TrainerConfig.exact_blocks, or raise create_environment.num_parallel_environments."
+            )
+        if count < workers:
+            raise InputError(
+                f"There are {workers} workers for {count} blocks, and each needs one. Use fewer "
+                "workers, or for a new run, raise TrainerConfig.exact_blocks."
+            )
+        if conflict:
+            raise InputError(f"{conflict}, so the run cannot be exact. Remove it, {OFF}.")
+        return BlockChoice(count, why_not=None)
+    if settings.exact_blocks == 0:
+        return BlockChoice(0, why_not="TrainerConfig.exact_blocks is 0")
+    count = min(_usual_count(sizes, algorithm, slots) if earlier is None else earlier, slots)
+    if not count and earlier is None:
+        remedy = "for the same bits, set TrainerConfig.exact_blocks to the most workers"
+        return BlockChoice(0, f"{why_python(algorithm)}, so blocks would be slow; {remedy}")
+    if not count:
+        return BlockChoice(0, "it began without blocks")
+    if workers > count:
+        remedy = "for a new run, raise TrainerConfig.exact_blocks"
+        return BlockChoice(count, f"it has more workers than its {count} blocks; {remedy}")
+    return BlockChoice(count, conflict or _find_cost(settings, algorithm, device))
+
+
+def _usual_count(sizes: Sizes, algorithm: Algorithm, slots: int) -> int:
+    """A power of two, so that as many numbers of workers as possible get equal shares."""
+    if why_python(algorithm):  # Python pays for each block's calls
+        return 2 if is_large(algorithm) else 0
+    steps = sizes.minibatch * sizes.length or sizes.base_batch
+    room = min(slots // _LEAST_SLOTS, steps // _LEAST_STEPS, _MOST_BLOCKS)
+    return 1 << (max(room, 2).bit_length() - 1)
+
+
+def _find_conflict(
+    settings: EngineSettings, algorithm: Algorithm, recipe: EnvironmentRecipe
+) -> str | None:
+    """Names a setting with which the bits depend on the workers, whatever the blocks."""
+    is_contiguous = all(parameter.is_contiguous() for parameter in algorithm.parameters())
+    conflicts = {
+        "TrainerConfig.max_unrolls_per_update chooses by the clock": (
+            settings.max_unrolls_per_update > 1
+        ),
+        "TrainerConfig.reduce_scatter_gradients adds in an order that depends on the workers": (
+            settings.reduce_scatter_gradients
+        ),
+        "TrainerConfig.compile chooses kernels by the machine and by timing": settings.compile,
+        "TrainerConfig.partition_optimizer rounds otherwise for weights that are not contiguous": (
+            settings.partition_optimizer and not is_contiguous
+        ),
+        "create_environment.overlap divides a worker's slots in its own way": recipe.overlap,
+        "create_environment.batched seeds each worker's simulator as a whole": recipe.batched,
+    }
+    return next((text for text, applies in conflicts.items() if applies), None)
+
+
+def _find_cost(settings: EngineSettings, algorithm: Algorithm, device: str) -> str | None:
+    """Why blocks that the user has not asked for would cost much; None if they would not."""
+    remedy = "for the same bits, set TrainerConfig.exact_blocks"
+    if device != "cpu":
+        return f"it runs on a GPU; {remedy}"
+    if defines(algorithm, "activate_ddp"):
+        return f"{type(algorithm).__name__} defines activate_ddp; {remedy}"
+    needs_torch = settings.native is False or not settings.record_steps or settings.bfloat16
+    has_slow_layer = any(isinstance(layer, _SLOW_LAYERS) for layer in algorithm.modules())
+    if is_large(algorithm) and (needs_torch or has_slow_layer):
+        return f"its large networks need torch's threads; {remedy}"
+    return None
+
+
+@contextmanager
+def repeatable_kernels(device: torch.device, is_exact: bool) -> Iterator[None]:
+    """Keeps kernels from rounding in another way on each call, and if exact, on each worker."""
+    with ExitStack() as stack:
+
+        def change(owner: object, name: str, value: bool) -> None:
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+
+        if device.type == "cuda":
+            # By default cuDNN's convolutions add in any order, and with TF32's three digits.
+            change(torch.backends.cudnn, "deterministic", True)
+            with suppress(RuntimeError):  # the user has chosen, by the newer fp32_precision
+                change(torch.backends.cudnn, "allow_tf32", False)
+        if is_exact:  # torch's kernels split their sums by the number of threads, and ours do not
+            stack.enter_context(using_threads(torch.get_num_threads()))
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(1)
+        if is_exact and device.type == "cuda":
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            stack.callback(torch.set_deterministic_debug_mode, torch.get_deterministic_debug_mode())
+            torch.set_deterministic_debug_mode("error")
+            change(torch.backends.cudnn, "benchmark", False)
+            change(torch.utils.deterministic, "fill_uninitialized_memory", False)  # spares replay
+        yield
+
+
+class ChangeWatch:
+    """In the first iterations, looks for blocks that change the algorithm.
+
+    A worker would make such a change as often as it has blocks. So the run is refused if the user
+    has asked for blocks, and otherwise goes on with one block for each worker.
+
+    Args:
+        threads: those that torch then gets back.
+
+    Attributes:
+        why_merged: why the run has given up its blocks; None unless it has.
+    """
+
+    def __init__(self, algorithm: Algorithm, blocks: Blocks, refuses: bool, threads: int) -> None:
+        self._algorithm, self._blocks, self._refuses = algorithm, blocks, refuses
+        self._threads = threads
+        self._changes: Counter[str] = Counter()
+        self._iterations = self._learning_iterations = 0
+        self.why_merged: str | None = None
+
+    @contextmanager
+    def iteration(self) -> Iterator[None]:
+        algorithm, updates = self._algorithm, self._algorithm.num_updates
+        is_early = self._iterations < _WATCHED or 0 < self._learning_iterations <= _WATCHED
+        watches = is_early and self._blocks.count > 1
+        self._blocks.watch = self._in_blocks if watches else nullcontext
+        yield
+        self._iterations += 1
+        self._learning_iterations += algorithm.num_updates > updates
+        if watches and not self._refuses:
+            found = all_gather(self._find_change(), "the other workers' changes")
+            if change := next(filter(None, found), None):
+                self.merge_blocks(change)
+
+    def merge_blocks(self, reason: str) -> None:
+        self.why_merged = reason
+        self._blocks.merge()
+        torch.set_num_threads(self._threads)
+        if rank() == 0:
+            _log.warning("%s", BlockChoice(0, reason).describe())
+
+    def _find_change(self) -> str | None:
+        for name, count in self._changes.items():
+            if count > 1:  # the first may have filled a cache
+                return f"{type(self._algorithm).__name__} changes {name} while it works on a batch"
+        return None
+
+    @contextmanager
+    def _in_blocks(self) -> Iterator[None]:
+        before = fingerprints(self._algorithm)
+        yield
+        self._changes.update(changed(before, fingerprints(self._algorithm)))
+        if self._refuses and (change := self._find_change()):
+            raise InputError(
+                f"{change}, so it would depend on how many blocks a worker has. Make that change "
+                f"in alf_ddp.distributed.update_once or in after_update, {OFF}."
+            )

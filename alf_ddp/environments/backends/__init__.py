@@ -1,0 +1,1 @@
+"""The ways to step a range of slots: Gymnasium, subprocesses, Atari and batched simulators."""

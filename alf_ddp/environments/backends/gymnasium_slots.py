@@ -1,0 +1,226 @@
+"""Slots that each hold one Gymnasium environment, stepped in this process."""
+
+import os
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from contextvars import ContextVar
+from dataclasses import dataclass
+from itertools import repeat
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.spaces import Box
+from gymnasium.wrappers import FrameStackObservation
+from numpy.typing import NDArray
+
+from alf_ddp.common.attribute_changes import warn_of_lost
+from alf_ddp.common.randomness import derive_seed
+from alf_ddp.environments.action_masks import mention_unused_mask
+from alf_ddp.environments.backends.generators import GlobalGenerators, seeding_new_generators
+from alf_ddp.environments.backends.interface import MethodCall, Question, Transition
+from alf_ddp.environments.backends.memory import State
+from alf_ddp.environments.backends.replayable import Env, Slot
+from alf_ddp.environments.checks import boundary
+from alf_ddp.environments.checks.boundary import ObservationCheck
+from alf_ddp.errors import InputError, describe
+
+
+@dataclass(frozen=True)
+class SlotInfo:
+    """The slot that an environment is being made for.
+
+    Attributes:
+        number: from 0 to `count - 1`, whichever worker has it.
+        is_evaluation: evaluation's slots have the numbers of training's, which stay open meanwhile.
+    """
+
+    number: int
+    count: int
+    is_evaluation: bool
+
+
+_being_made: ContextVar[SlotInfo] = ContextVar("slot")
+# The open slots, by their process and the id of their environment.
+_open: weakref.WeakValueDictionary[tuple[int, int], "Slot"] = weakref.WeakValueDictionary()
+
+
+def current_slot() -> SlotInfo:
+    """For a factory, or the constructor of an environment or a wrapper, as to choose a port."""
+    try:
+        return _being_made.get()
+    except LookupError:
+        raise InputError(
+            "current_slot() works only while alf_ddp makes an environment. Call it in the factory "
+            "or in __init__, and keep the result."
+        ) from None
+
+
+class GymnasiumSlots:
+    """Seeds each episode from the run's seed, the slot and the slot's count of episodes.
+
+    Args:
+        evaluation: None in training; else what training's wrappers gave `for_evaluation`.
+        overlap: the steps are taken in the background, while the networks act.
+    """
+
+    def __init__(
+        self,
+        make_env: Callable[[], Env],
+        wrappers: Sequence[Callable[[Env], Env]],
+        info_keys: Sequence[str],
+        seed: int,
+        total_slots: int,
+        evaluation: State | None,
+        overlap: bool,
+        slots: range,
+    ) -> None:
+        self._slots: list[Slot] = []
+        self._info_keys, self._evaluation = info_keys, evaluation
+        self._earlier_calls: Sequence[MethodCall] = ()
+        self._workers_generators = GlobalGenerators(with_torch=not overlap)
+        self._spare_generators = GlobalGenerators(with_torch=not overlap)
+        with ExitStack() as stack, self._workers_generators.kept():
+            for number in slots:
+                generators = GlobalGenerators(with_torch=not overlap)
+                token = _being_made.set(SlotInfo(number, total_slots, evaluation is not None))
+                try:
+                    with generators, seeding_new_generators(derive_seed(seed, "making", number)):
+                        generators.seed(seed, "environments", number)
+                        env = self._unshared(make_env, number)
+                        _open[_key(env)] = slot = Slot(number, seed, env, wrappers, generators)
+                finally:
+                    _being_made.reset(token)
+                self._slots.append(slot)
+                stack.callback(_open.pop, _key(env))
+                stack.callback(slot.env.close)
+            env = self._slots[0].env
+            boundary.check_spaces(env, "observation_space", "action_space")
+            self.observation_space, self.action_space = env.observation_space, env.action_space
+            for slot in self._slots[1:]:
+                if _kind(slot.env.action_space) != _kind(env.action_space):
+                    raise InputError(
+                        f"Slot {slot.number} has the actions {slot.env.action_space}, and slot "
+                        f"{slots[0]} has {env.action_space}. Give all slots the same."
+                    )
+            self._closing = stack.pop_all()
+        self._has_users_code = any(slot.has_users_code for slot in self._slots)
+        self._check = ObservationCheck(self.observation_space)
+        self.frame_stack = 1
+        if isinstance(env, FrameStackObservation) and isinstance(env.observation_space, Box):
+            self.frame_stack = env.stack_size
+
+    def reset(self) -> Any:
+        def start(slot: Slot) -> None:
+            if self._evaluation is not None:
+                slot.take_over(self._evaluation)
+                slot.memory.freeze_statistics()
+            slot.reset()
+
+        self._in_turn(start)
+        if (first := self._slots[0]).number == 0 and self._evaluation is None:
+            mention_unused_mask(first.env, first.env.observation_space, first.first_info)
+        return self._observations()
+
+    def step(self, actions: NDArray[Any]) -> Transition:
+        size = len(self._slots)
+        rewards, terminated, truncated = np.zeros(size), np.zeros(size, bool), np.zeros(size, bool)
+        outcomes, episodes = [], []
+        raw, width = actions.tobytes(), actions.nbytes // size  # far faster than row by row
+        as_bytes = [raw[row * width : (row + 1) * width] for row in range(size)]
+        results = self._in_turn(Slot.step, actions, as_bytes, repeat(self._info_keys))
+        for row, result in enumerate(results):
+            rewards[row], terminated[row], truncated[row], outcome, episode = result
+            outcomes.append(outcome)
+            if episode is not None:
+                episodes.append(episode)
+
+        def place(row: int) -> tuple[int, int]:
+            slot = self._slots[row]
+            return slot.number, slot.last_length if ended[row] else slot.length
+
+        ended = (terminated | truncated).tolist()
+        following = self._check.batch(outcomes, place) if any(ended) else None
+        return Transition(self._observations(), rewards, terminated, truncated, following, episodes)
+
+    def call(self, call: MethodCall) -> list[Any]:
+        return self._in_turn(Slot.call, repeat(call))
+
+    def ask(self, questions: Sequence[Question | None]) -> list[Any]:
+        pairs = zip(self._slots, questions, strict=True)
+        with self._workers_generators.kept(), self._spare_generators:
+            return [question and question(slot) for slot, question in pairs]
+
+    def take_over(self, memory: State) -> None:
+        self._in_turn(Slot.take_over, repeat(memory))
+
+    def set_earlier_calls(self, calls: Sequence[MethodCall]) -> None:
+        self._earlier_calls = calls
+
+    def state_dict(self) -> list[Any]:
+        states = [slot.state_dict() for slot in self._slots]
+        if self._slots[0].number == 0:
+            states[0]["for_evaluation"] = self._slots[0].memory.for_evaluation()
+        return states
+
+    def restore(self, states: Sequence[Any], steps: int) -> tuple[Any, NDArray[np.bool_]]:
+        states = [state or {} for state in states]
+        came_back = self._in_turn(Slot.restore, states, repeat(steps), repeat(self._earlier_calls))
+        if self._slots[0].number == 0:
+            warn_of_lost(self._slots[0].memory.lost, remedy="state_dict and load_state_dict")
+        return self._observations(), ~np.array(came_back, bool)
+
+    def _in_turn(self, function: Callable[..., Any], *columns: Any) -> list[Any]:
+        """`function` of each slot and its entry in each column, with the slot's own generators."""
+        if not self._has_users_code:
+            return list(map(function, self._slots, *columns))
+        results = []
+        with self._workers_generators.kept():
+            for slot, *arguments in zip(self._slots, *columns, strict=False):
+                with slot.global_generators:
+                    results.append(function(slot, *arguments))
+        return results
+
+    def first_environment(self) -> Env:
+        """Hands out the first slot's environment, for a caller who steps and closes it."""
+        self.reset()
+        return self._slots[0].env
+
+    def close(self) -> None:
+        self._closing.close()
+
+    def _observations(self) -> Any:
+        return self._check.batch([slot.observation for slot in self._slots], self._place)
+
+    def _place(self, row: int) -> tuple[int, int]:
+        return self._slots[row].number, self._slots[row].length
+
+    def _unshared(self, make_env: Callable[[], Env], number: int) -> Env:
+        try:
+            env = make_env()
+        except Exception as error:
+            if isinstance(error, InputError) or not any(pid == os.getpid() for pid, _ in _open):
+                raise
+            raise InputError(
+                f"The environment of slot {number} cannot be made beside another: "
+                f"{describe(error)}. If a process can hold only one, set "
+                "create_environment.slots_per_process = 1. If each needs a port or a file of its "
+                "own, choose that by alf_ddp.environments.current_slot()."
+            ) from error
+        if other := _open.get(_key(env)):
+            holder = "training" if other.number == number else f"slot {other.number}"
+            raise InputError(
+                f"create_environment.env_load_fn gave slot {number} the same environment object "
+                f"that {holder} has, so each would take the other's steps. Make a "
+                "new one in each call."
+            )
+        return env
+
+
+def _key(env: Env) -> tuple[int, int]:
+    return os.getpid(), id(env.unwrapped)
+
+
+def _kind(space: gymnasium.Space[Any]) -> Any:
+    return space.shape if isinstance(space, Box) else space

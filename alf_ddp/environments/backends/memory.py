@@ -1,0 +1,253 @@
+"""What an environment and its wrappers remember from game to game, for resuming and evaluation."""
+
+import copy
+import logging
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
+
+import gymnasium
+from gymnasium.wrappers import NormalizeObservation, NormalizeReward
+
+from alf_ddp.common.attribute_changes import FOR_MODEL_FILE, AttributeTracker
+from alf_ddp.common.plain_values import NotPlain, TooLarge, checksum, plain_copy, rebuilt
+from alf_ddp.common.tensor_trees import split_state
+from alf_ddp.environments.wrappers import TransparentWrapper, is_library_code, layers
+from alf_ddp.errors import InputError
+
+_log = logging.getLogger(__name__)
+
+State = dict[str, Any]  # by layer, and then by attribute
+
+USE_OURS = "train with TrainerConfig.normalize_observations = True in place of that wrapper"
+
+_LARGEST = 2**18  # the budget of one attribute, which is 64 MB of an array. More is a data set.
+_OWN_STATE, _ARGUMENTS = "state_dict()", "arguments()"  # no attribute has these names
+# Gymnasium's bookkeeping, and the generator, which is seeded anew for each episode.
+_SKIPPED = frozenset(
+    {"_np_random", "_np_random_seed", "_saved_kwargs", "_cached_spec", "spec", "render_mode"}
+)
+
+
+def track_environment(layer: object) -> AttributeTracker:
+    return AttributeTracker(layer, skipped=_SKIPPED, limit=_LARGEST)
+
+
+def has_running_statistics(state: State) -> bool:
+    """Whether a result of `for_evaluation` has those of a `NormalizeObservation`."""
+    return any(path.partition(".")[0] == "obs_rms" for own in state.values() for path in own)
+
+
+class EnvironmentMemory:
+    """The state of each layer: its `state_dict` if it has one, and else its changed attributes.
+
+    What the first reset changes is set-up and not state, such as the port of a simulator that it
+    starts. A resumed run makes that reset again.
+
+    Args:
+        arguments: by the id of a wrapper, the keywords that the recipe has given it.
+
+    Attributes:
+        is_set_up: the first reset has been made.
+        first_observations: by the id of each layer, what it returned from that reset.
+    """
+
+    def __init__(
+        self, env: gymnasium.Env[Any, Any], arguments: Mapping[int, Collection[str]]
+    ) -> None:
+        self._env, self._arguments = env, arguments
+        self._layers: dict[str, Any] = {}
+        seen: Counter[str] = Counter()
+        has_users_code = not is_library_code(env)
+        for layer in reversed(list(layers(env))):
+            seen[name := type(layer).__name__] += 1
+            if _may_remember(layer, has_users_code):
+                self._layers[name if seen[name] == 1 else f"{name} {seen[name]}"] = layer
+        self._saving = {key for key, layer in self._layers.items() if _saves_itself(layer)}
+        self._trackers = {
+            key: track_environment(x) for key, x in self._layers.items() if key not in self._saving
+        }
+        # The wrappers that change observations, tracked since they were made: what one of them
+        # takes from its very first observation is part of what the policy is shown.
+        self._observing = {
+            key: track_environment(layer)
+            for key, layer in self._layers.items()
+            if isinstance(layer, gymnasium.Wrapper)
+        }
+        self._warned: set[str] = set()
+        self.first_observations: dict[int, Any] = {}
+        self.is_set_up = False
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether no layer can have a memory."""
+        return not self._layers
+
+    @property
+    def lost(self) -> list[str]:
+        """The attributes that `load` could not bring back."""
+        return [f"{key}.{path}" for key, x in self._trackers.items() for path in sorted(x.lost)]
+
+    def reset(self, seed: int) -> Any:
+        """The environment's. The first one shows which wrappers change observations."""
+        if self.is_set_up or self.is_empty:
+            return self._env.reset(seed=seed)
+        with self._noting_observations():
+            result = self._env.reset(seed=seed)
+        self._observing = {
+            key: tracker
+            for key, tracker in self._observing.items()
+            if self._changes_observations(self._layers[key])
+        }
+        for tracker in self._trackers.values():
+            tracker.restart()
+        self.is_set_up = True
+        return result
+
+    # Through a resume.
+
+    def snapshot(self) -> dict[str, Any]:
+        """A quick copy, which leaves out large attributes. `state_dict` takes it."""
+        if not self.is_set_up:
+            return {}
+        snapshots = {key: tracker.snapshot() for key, tracker in self._trackers.items()}
+        return snapshots | self._own_states()
+
+    def state_dict(self, snapshot: Mapping[str, Any] | None = None) -> State:
+        """The state as of a `snapshot`; without one, the whole present state."""
+        if snapshot is None:
+            state = {key: x.changes() for key, x in self._trackers.items()} | self._own_states()
+        else:
+            state = {
+                key: own if key in self._saving else self._trackers[key].changes(own)
+                for key, own in snapshot.items()
+            }
+        return {key: own for key, own in state.items() if own}
+
+    def large_part(self, state: State) -> dict[str, list[str]]:
+        """By layer, the attributes in `state` that no snapshot holds."""
+        part = {
+            key: sorted(x.large & state.get(key, {}).keys()) for key, x in self._trackers.items()
+        }
+        return {key: paths for key, paths in part.items() if paths}
+
+    def load(self, state: State) -> None:
+        for key, own in state.items():
+            if key in self._saving and "state_dict" in own:
+                self._layers[key].load_state_dict(copy.deepcopy(own["state_dict"]))
+            elif key in self._trackers:
+                self._trackers[key].load(own)
+
+    def forget(self) -> None:
+        """Gives the small attributes the values back that they had after the first reset."""
+        for tracker in self._trackers.values():
+            tracker.forget()
+
+    def _own_states(self) -> State:
+        return {
+            key: {"state_dict": copy.deepcopy(self._layers[key].state_dict())}
+            for key in sorted(self._saving)
+        }
+
+    # From training to evaluation, or to another run.
+
+    def for_evaluation(self) -> State:
+        """The part that decides what a policy is shown."""
+        state = {}
+        for key, tracker in self._observing.items() if self.is_set_up else ():
+            layer, own = self._layers[key], tracker.changes(budget=FOR_MODEL_FILE)
+            if key in self._saving:
+                with suppress(NotPlain, TooLarge):
+                    own = {_OWN_STATE: plain_copy(layer.state_dict(), 4 * FOR_MODEL_FILE)}
+            for path in tracker.drop_too_large(own):
+                if (name := f"{key}.{path}") not in self._warned:
+                    self._warned.add(name)
+                    _log.warning("Evaluation starts without %s, which is over 4 MB.", name)
+            if own and (arguments := self._arguments.get(id(layer))):
+                own[_ARGUMENTS] = sorted(arguments)
+            if own or isinstance(layer, NormalizeObservation):
+                state[key] = own
+        return state
+
+    def take_over(self, state: State) -> None:
+        """Takes a training's `for_evaluation`. An argument that this recipe gives anew stays."""
+        if has_running_statistics({k: x for k, x in state.items() if k not in self._layers}):
+            raise InputError(
+                "The policy was trained behind NormalizeObservation, which this environment lacks. "
+                f"Add it, or {USE_OURS}."
+            )
+        normalizing = self._normalizing()
+        if not all(state.get(key) for key, x in normalizing.items() if x.update_running_mean):
+            raise InputError(
+                "The run holds no statistics for this environment's NormalizeObservation, which "
+                "would show the policy observations on another scale than in training. Leave the "
+                "wrapper out. If the run did have it, train that run for one more iteration, which "
+                f"stores them; or {USE_OURS}."
+            )
+        for key, own in state.items():
+            layer = self._layers.get(key)
+            if key in normalizing and not normalizing[key].update_running_mean:
+                continue  # the user has given it its statistics
+            if _OWN_STATE in own:
+                self.load(
+                    {key: {"state_dict": rebuilt(own[_OWN_STATE])}} if key in self._saving else {}
+                )
+            elif tracker := self._trackers.get(key) or self._observing.get(key):
+                new = set(self._arguments.get(id(layer), ())) - set(own.get(_ARGUMENTS, ()))
+                kept = {_ARGUMENTS, "_update_running_mean", *new, *(f"_{name}" for name in new)}
+                tracker.load({path: x for path, x in own.items() if path not in kept})
+
+    def freeze_statistics(self) -> None:
+        for wrapper in self._normalizing().values():
+            wrapper.update_running_mean = False
+
+    def _normalizing(self) -> dict[str, Any]:
+        return {key: x for key, x in self._layers.items() if isinstance(x, NormalizeObservation)}
+
+    @contextmanager
+    def _noting_observations(self) -> Iterator[None]:
+        def noted(layer: Any, reset: Any, *args: Any, **kwargs: Any) -> Any:
+            result = reset(*args, **kwargs)  # Gymnasium's checker looks for the name kwargs
+            if isinstance(result, tuple) and result:
+                self.first_observations[id(layer)] = copy.deepcopy(result[0])
+            return result
+
+        probed = [layer for layer in layers(self._env) if "reset" not in vars(layer)]
+        for layer in probed:
+            vars(layer)["reset"] = partial(noted, layer, layer.reset)
+        try:
+            yield
+        finally:
+            for layer in probed:
+                del vars(layer)["reset"]
+
+    def _changes_observations(self, wrapper: Any) -> bool:
+        if isinstance(wrapper, gymnasium.ObservationWrapper):
+            return True
+        outer, inner = (self.first_observations.get(id(x)) for x in (wrapper, wrapper.env))
+        try:
+            return checksum(plain_copy(outer)) != checksum(plain_copy(inner))
+        except NotPlain:
+            return True
+
+
+def _saves_itself(layer: Any) -> bool:
+    """The two methods may have been written for another purpose, and give what no file can hold."""
+    if not (hasattr(type(layer), "state_dict") and hasattr(type(layer), "load_state_dict")):
+        return False
+    try:
+        split_state(layer.state_dict())
+    except Exception:
+        return False
+    return True
+
+
+def _may_remember(layer: object, has_users_code: bool) -> bool:
+    if isinstance(layer, NormalizeObservation | NormalizeReward):
+        return True
+    if not isinstance(layer, gymnasium.Wrapper):
+        return has_users_code  # a wrapper of the user's may change even Gymnasium's environment
+    is_ours = isinstance(layer, TransparentWrapper)
+    return not (is_ours or type(layer).__module__.startswith(("gymnasium.", "alf_ddp.")))

@@ -1,0 +1,1 @@
+"""Checks what environments return, and compares their spaces."""

@@ -1,0 +1,88 @@
+"""Compares the spaces that a policy was trained on with those of another environment."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from alf_ddp.environments.nested_spaces import Path, leaves
+from alf_ddp.errors import InputError
+
+
+def require_spaces_of_training(trained: Sequence[Space[Any]], given: Sequence[Space[Any]]) -> None:
+    """Refuses to play a policy where its inputs or its actions would mean something else.
+
+    Args:
+        trained, given: each an observation space and an action space.
+    """
+    (observations, actions), (new_observations, new_actions) = trained, given
+    pairs = zip(leaves(observations), leaves(new_observations), strict=False)
+    has_other_categories = any(
+        path == new_path and not isinstance(old, spaces.Box) and other_bounds(old, new)
+        for (path, old), (new_path, new) in pairs
+    )
+    if other_layout(observations, new_observations, by_key=True) or has_other_categories:
+        raise InputError(
+            f"The policy was trained on {describe_space(observations)}, but the environment has "
+            f"{describe_space(new_observations)}. Use the environment and wrappers of the training."
+        )
+    if other_layout(actions, new_actions) or other_bounds(actions, new_actions):
+        raise InputError(
+            f"The policy was trained on the action space {describe_space(actions)}, but the "
+            f"environment has {describe_space(new_actions)}. Give it the same bounds, as "
+            "Gymnasium's RescaleAction can; or fine-tune the policy there, with --init_from."
+        )
+
+
+def describe_space(space: Space[Any]) -> str:
+    """One line with its keys in order, its shapes and its bounds, which no version changes."""
+    parts = [(_key(path), _leaf(leaf, with_bounds=True)) for path, leaf in leaves(space)]
+    return ", ".join(f"{key}: {text}" if key else text for key, text in parts)
+
+
+def other_layout(old: Space[Any], new: Space[Any], by_key: bool = False) -> str | None:
+    """Names a difference that changes what a network's inputs or outputs stand for, if any.
+
+    A box's bounds and the width of its floats may differ.
+
+    Args:
+        by_key: the parts are looked up by their keys, so their order does not matter.
+    """
+    before, after = ({path: _leaf(x) for path, x in leaves(side)} for side in (old, new))
+    if before.keys() != after.keys() or not (by_key or list(before) == list(after)):
+        keys = [", ".join(_key(path) or "one array" for path in side) for side in (before, after)]
+        what = "the keys were in the order" if before.keys() == after.keys() else "the parts were"
+        return f"{what} {keys[0]}, and are now {keys[1]}"
+    for path, text in before.items():
+        if after[path] != text:
+            return f"{_key(path) or 'the space'} was a {text}, and is now a {after[path]}"
+    return None
+
+
+def other_bounds(old: Space[Any], new: Space[Any]) -> bool:
+    """Whether two spaces of one layout take other values."""
+    if isinstance(old, spaces.Box) and isinstance(new, spaces.Box):
+        return not np.allclose([old.low, old.high], [new.low, new.high], rtol=1e-4)
+    return not np.array_equal(getattr(old, "start", 0), getattr(new, "start", 0))
+
+
+def _key(path: Path) -> str:
+    return ".".join(str(key) for key in path)
+
+
+def _leaf(space: Space[Any], with_bounds: bool = False) -> str:
+    def brief(values: Any) -> Any:
+        values = np.ravel(values).astype(np.float32)
+        numbers = [f"{x:g}" for x in (values[:1] if (values == values[:1]).all() else values)]
+        return numbers[0] if len(numbers) == 1 else f"[{', '.join(numbers)}]"
+
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        count = space.n if isinstance(space, spaces.Discrete) else space.nvec
+        start = f", start={brief(space.start)}" if with_bounds and np.any(space.start) else ""
+        return f"{type(space).__name__}({np.asarray(count).tolist()}{start})"
+    bounds = ""
+    if with_bounds and isinstance(space, spaces.Box):
+        bounds = f"{brief(space.low)}, {brief(space.high)}, "
+    kind = {"f": "floats", "b": "flags"}.get(np.dtype(space.dtype).kind, "integers")
+    return f"{type(space).__name__}({bounds}{space.shape}) of {kind}"

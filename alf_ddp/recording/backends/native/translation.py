@@ -1,0 +1,207 @@
+"""Turns calls of torch's kernels into a program, and checks each against torch on the way."""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from alf_ddp.common.nests import map_tensors, tensors_in
+from alf_ddp.common.torch_internals import (
+    TorchDispatchMode,
+    schema,
+    storage_id,
+    without_dispatch_modes,
+)
+from alf_ddp.recording.backends.native.decompositions import find_decomposition
+from alf_ddp.recording.backends.native.instructions import rule_for
+from alf_ddp.recording.backends.native.library import Unavailable
+from alf_ddp.recording.backends.native.program import Program, Writer
+
+# A kernel, its arguments by position and by name, and the tensors that it gave.
+Call = tuple[Any, Sequence[Any], dict[str, Any], Sequence[Tensor | None]]
+
+_DEPTH = 8  # of decompositions within decompositions
+# More than another order of adding explains, as a fraction of a result's largest value.
+_ROUNDING = {torch.float32: 1e-3, torch.float64: 1e-9}
+_CANCELLATION = 1e-2  # of that, for the terms of a sum that may come to nearly nothing
+# These read no more than the shape of a tensor that they are given.
+FACTORIES = {
+    *(f"{name}_like" for name in ("ones", "zeros", "full", "empty")),
+    *(f"new_{name}" for name in ("ones", "zeros", "full", "empty", "empty_strided")),
+}
+
+
+def translate(calls: Iterable[Call]) -> tuple[Writer, list[str]]:
+    """The instructions that write what `calls` would, and the kernels that they leave to torch.
+
+    A kernel is left to torch if the C code lacks it, or gives another result on these values.
+    The calls are run on the way, so their tensors change.
+    """
+    writer, left_to_torch = Writer(), []
+    with without_dispatch_modes(), torch.no_grad():
+        for call in calls:
+            kernel, args, kwargs, results = call
+            first = len(writer.instructions)
+            try:
+                _add_checked(writer, call)
+            except Unavailable:
+                del writer.instructions[first:]
+                writer.call_python(by_torch(call), tensors_in((args, kwargs, results)))
+                if kernel.namespace == "aten":
+                    left_to_torch.append(str(kernel.overloadpacket))
+    return writer, list(dict.fromkeys(left_to_torch))
+
+
+def native_program(
+    calls: Iterable[Call], temporary: Collection[int], pool: list[Tensor]
+) -> tuple[Program, list[str]]:
+    """As `translate`, with fused kernels, and with shared memory for the `temporary` storages."""
+    writer, left_to_torch = translate(calls)
+    program = Program(writer.instructions, temporary={*temporary, *writer.scratch}, pool=pool)
+    return program, left_to_torch
+
+
+def by_torch(call: Call) -> Callable[[], None]:
+    """A function that calls the kernel again, and writes the tensors that it gave before."""
+    kernel = call[0]
+    args, kwargs, results = map_tensors(Tensor.detach, call[1:])
+    is_in_place = any(_written_arguments(kernel))
+
+    def compute() -> None:
+        for result, value in zip(results, _as_list(kernel(*args, **kwargs)), strict=True):
+            if result is not None and not (is_in_place and result.is_set_to(value)):
+                result.copy_(value)
+
+    return compute
+
+
+def _add_checked(writer: Writer, call: Call) -> None:
+    kernel, args, kwargs, results = call
+    first = len(writer.instructions)
+    try:
+        _add(writer, call, _DEPTH)
+    except Exception as error:  # torch has run this call, so the fault is the translation's
+        raise Unavailable from error
+    if len(writer.instructions) == first or kernel.namespace != "aten":
+        return  # a view; or a kernel of our own, which runs the same instructions from Python
+    changed = [args[0]] if _is_in_place(kernel) else []
+    before = [tensor.clone() for tensor in changed]
+    expected = _as_list(kernel(*args, **kwargs))
+    pairs = [(x, y.clone()) for x, y in zip(results, expected, strict=True) if x is not None]
+    for tensor, values in zip(changed, before, strict=True):
+        tensor.copy_(values)
+    if not changed:  # torch's own result must not pass for ours
+        for ours, theirs in pairs:
+            ours.copy_(theirs == 0)
+    Program(writer.instructions[first:]).run()
+    is_right = all(ours.equal(theirs) for ours, theirs in pairs)
+    if not is_right:
+        inputs = [*before, *tensors_in((args[len(changed) :], kwargs))]
+        *_, second, largest = sorted([0, 0, *map(_largest, inputs)])
+        terms = _CANCELLATION * largest * max(second, 1)
+        is_right = all(are_close(ours, theirs, least_scale=terms) for ours, theirs in pairs)
+    for ours, theirs in pairs:
+        ours.copy_(theirs)
+    if not is_right:
+        raise Unavailable
+
+
+def _add(writer: Writer, call: Call, depth: int) -> None:
+    kernel, args, kwargs, results = call
+    name = kernel.overloadpacket.__name__.removesuffix("_")
+    if kernel.namespace != "aten":
+        if (rule := rule_for(f"{kernel.namespace}.{name}")) is None:
+            raise Unavailable(str(kernel))
+        return rule(writer, results[0], *args)
+    inputs = tensors_in((args, kwargs))
+    outs = [x for x in results if x is not None]
+    if not all(x.is_cpu and x.layout == torch.strided for x in inputs + outs):
+        raise Unavailable("outside the CPU's dense tensors")
+    if any(_written_arguments(kernel)[1:]):
+        raise Unavailable("with out=")
+    if not _is_in_place(kernel):
+        reads = set(map(storage_id, inputs))
+        if all(storage_id(x) in reads for x in outs):
+            return None  # a view
+        writer.scratch.update({storage_id(x): x for x in outs if depth < _DEPTH})
+    else:  # the instructions may write a part of the result before they have read all arguments
+        args = [args[0], *[_apart_from(outs[0], each, writer) for each in args[1:]]]
+    if "empty" in name:
+        return None
+    if not inputs or name in FACTORIES:
+        return writer.copy(outs[0], kernel(*args, **kwargs))
+    if rule := rule_for(name):
+        return rule(writer, results[0] if len(results) == 1 else results, *args, **kwargs)
+    before = [x.clone() for x in outs] if _is_in_place(kernel) else []
+    with _Calls() as parts:
+        values = find_decomposition(kernel)(*args, **kwargs) if depth else NotImplemented
+    for out, old in zip(outs, before, strict=False):
+        out.copy_(old)
+    if values is NotImplemented:
+        raise Unavailable(str(kernel))
+    for part in parts.calls:
+        _add(writer, part, depth - 1)
+    for result, value in zip(results, _as_list(values), strict=True):
+        if result is not None and result is not value:
+            with _Calls() as reshaping:
+                value = value.reshape(result.shape)
+            for part in reshaping.calls:
+                _add(writer, part, depth - 1)
+            writer.copy(result, value)
+
+
+def _apart_from(out: Tensor, argument: Any, writer: Writer) -> Any:
+    """`argument`, or a copy of it if it shares memory with `out`."""
+    if not (isinstance(argument, Tensor) and storage_id(argument) == storage_id(out)):
+        return argument
+    copy = writer.new(argument.shape, argument.dtype).copy_(argument)
+    writer.copy(copy, argument)
+    return copy
+
+
+class _Calls(TorchDispatchMode):
+    """Notes the kernels that a decomposition calls."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[Call] = []
+
+    def __torch_dispatch__(self, kernel: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        with self:
+            # torch's decompositions end in "prims", each of which stands for ordinary kernels.
+            parts = getattr(kernel, "impl_aten", None) if kernel.namespace == "prims" else None
+            result = (parts or kernel.decompose)(*args, **kwargs)
+        if result is NotImplemented:
+            result = kernel(*args, **kwargs)
+            self.calls.append((kernel, args, kwargs, _as_list(result)))
+        return result
+
+
+@cache
+def _written_arguments(kernel: Any) -> list[bool]:
+    return [bool(x.alias_info and x.alias_info.is_write) for x in schema(kernel).arguments]
+
+
+def _is_in_place(kernel: Any) -> bool:
+    return any(_written_arguments(kernel)[:1])
+
+
+def _as_list(result: Any) -> list[Any]:
+    return list(result) if isinstance(result, tuple | list) else [result]
+
+
+def _largest(value: Any) -> float:
+    if not (isinstance(value, Tensor) and value.is_floating_point() and value.numel()):
+        return 0
+    return value.nan_to_num(0, 0, 0).abs().max().item()
+
+
+def are_close(ours: Tensor, theirs: Tensor, least_scale: float = 0) -> bool:
+    """Whether they differ by rounding alone. Where torch's is not finite, any value will do."""
+    if not ours.is_floating_point():
+        return ours.equal(theirs)
+    tolerance = _ROUNDING.get(ours.dtype, 0) * max(least_scale, _largest(theirs))
+    return bool(((ours - theirs).abs().le(tolerance) | ~theirs.isfinite()).all())

@@ -1,0 +1,129 @@
+"""Plays a tape: the same kernels on the same memory, and so with the same bits.
+
+A view needs no playing, since its memory stays where it is. That halves the operations.
+"""
+
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from alf_ddp.common.torch_internals import KERNEL_BINDINGS, storage_id, unwrapped
+from alf_ddp.recording.backends.native.translation import by_torch
+from alf_ddp.recording.tape import Operation, is_own_kernel
+
+_WITH_NUMBERS = {"add", "sub", "rsub", "mul", "div", "ge", "gt", "le", "lt"}
+# On small tensors NumPy takes a third of the time to call. IEEE 754 fixes these to the bit.
+_MOST_ELEMENTS = 1024
+_IN_NUMPY = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": np.divide,
+    "neg": np.negative,
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "ge": np.greater_equal,
+    "gt": np.greater,
+    "le": np.less_equal,
+    "lt": np.less,
+}
+
+
+def bind(operations: list[Operation], outputs: list[Tensor]) -> Callable[[], None]:
+    """A function that runs `operations` again, each into the tensors that it gave before."""
+    # Whoever gets an output may change it.
+    writers = Counter([*(x for each in operations for x in each.writes), *map(storage_id, outputs)])
+    constants: set[int] = set()
+    calls: list[Callable[[], object]] = []
+    for operation in operations:
+        if is_own_kernel(operation.kernel):
+            calls.append(by_torch(operation[:4]))
+        elif operation.reads <= constants and all(writers[x] == 1 for x in operation.writes):
+            constants |= operation.writes
+        else:
+            calls.append(_quickest(operation))
+
+    def play() -> None:
+        with np.errstate(all="ignore"):  # as torch does
+            for call in calls:
+                call()
+
+    return play
+
+
+def _quickest(operation: Operation) -> Callable[[], object]:
+    """Python's own bindings are some times quicker to call than the dispatcher, where they fit."""
+    name = operation.kernel.overloadpacket.__name__
+    args, results = _plain(operation.args), _plain(operation.results)
+    kwargs = {key: _plain(value) for key, value in operation.kwargs.items()}
+    for call in _candidates(name, args, kwargs, results, bool(operation.creates)):
+        try:
+            with warnings.catch_warnings(action="error"), np.errstate(all="ignore"):
+                call()
+        except (TypeError, RuntimeError, Warning):
+            continue
+        return call
+    return by_torch(operation[:4])
+
+
+def _candidates(
+    name: str, args: list[Any], kwargs: dict[str, Any], results: list[Any], creates: bool
+) -> Iterator[Callable[[], object]]:
+    out = results[0]
+    if name.rstrip("_") in _WITH_NUMBERS and type(args[1]) in (int, float) and _is_float(args[0]):
+        # Otherwise each call makes a tensor of the number, and then converts it.
+        args = [args[0], torch.tensor(args[1], dtype=args[0].dtype), *args[2:]]
+    if name == "rsub":
+        name, args = "sub", [args[1], args[0], *args[2:]]
+    elif name == "mm" and args[0].shape[1] == 1:
+        name = "mul"  # as in the gradient of a value's head; there is nothing to add up
+    elif name == "sum" and len(args) == 1:
+        args = [*args, None]  # with `out`, it needs to be told the dimensions
+    if not kwargs and (call := _numpy_call(name, args, out)):
+        yield call
+    if not creates:
+        if method := getattr(Tensor, name, None):
+            yield partial(method, *args, **kwargs)
+    elif name in ("_to_copy", "clone"):
+        yield partial(out.copy_, args[0])
+    elif name in ("zeros", "zeros_like", "new_zeros"):
+        yield out.zero_
+    elif name.endswith("_backward"):
+        for kind in ("grad_input", "out"):
+            if overload := getattr(getattr(torch.ops.aten, name), kind, None):
+                yield partial(unwrapped(overload), *args, **kwargs, grad_input=out)
+    else:
+        for home in KERNEL_BINDINGS:
+            if function := getattr(home, name, None):
+                yield partial(function, *args, **kwargs, out=out if len(results) == 1 else results)
+
+
+def _is_float(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.dtype in (torch.float32, torch.float64)
+
+
+def _plain(value: Any) -> Any:
+    """Without autograd's history, which would live as long as the recording."""
+    if isinstance(value, list | tuple):
+        return [_plain(each) for each in value]
+    return value.detach() if isinstance(value, Tensor) else value
+
+
+def _numpy_call(name: str, args: list[Any], out: Tensor) -> Callable[[], object] | None:
+    """The kernel `name`, without options, into `out`; None if NumPy is not known to match it."""
+    if name == "pow" and type(args[1]) is int and args[1] == 2:
+        name, args = "mul", [args[0], args[0]]
+    function = _IN_NUMPY.get(name)
+    if function is None or len(args) != function.nin or out.numel() > _MOST_ELEMENTS:
+        return None
+    if not all(isinstance(each, Tensor) and each.is_cpu for each in [*args, out]):
+        return None
+    if {each.dtype for each in args} not in ({torch.float32}, {torch.float64}):
+        return None
+    return partial(function, *(each.numpy() for each in [*args, out]))

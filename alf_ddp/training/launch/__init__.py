@@ -1,0 +1,1 @@
+"""From settings to running workers: the checks, the job, and what each worker does."""

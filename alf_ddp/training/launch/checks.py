@@ -1,0 +1,232 @@
+"""Tries a run's parts together, to find bad input before the run has a folder or workers."""
+
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from gymnasium import spaces
+
+from alf_ddp.algorithms.base import Algorithm, OnPolicyAlgorithm, defines, initial_state
+from alf_ddp.common.nests import tensors_in
+from alf_ddp.common.tensor_trees import split_state
+from alf_ddp.data.frames import observation_bytes
+from alf_ddp.data.replay import replay_bytes
+from alf_ddp.distributed.processes.hardware import usable_memory
+from alf_ddp.engine.block_choice import BlockChoice, choose_blocks
+from alf_ddp.engine.settings import Sizes, find_sizes
+from alf_ddp.environments import EnvironmentRecipe
+from alf_ddp.environments.backends.batched import open_environment
+from alf_ddp.environments.checks.space_changes import describe_space, require_spaces_of_training
+from alf_ddp.environments.demonstrations import Demonstrations
+from alf_ddp.environments.environment import Environment
+from alf_ddp.environments.goals import Goals
+from alf_ddp.environments.nested_spaces import split_mask
+from alf_ddp.environments.recipe import is_native_atari
+from alf_ddp.errors import InputError
+from alf_ddp.optim.step import Optimizers
+from alf_ddp.storage.model_file import Spaces
+from alf_ddp.training.build import as_bad_input, build_algorithm, has_schedule
+from alf_ddp.training.callbacks.bundled import BundledCallback
+from alf_ddp.training.callbacks.runner import UsersState
+from alf_ddp.training.config import TrainerConfig
+from alf_ddp.training.hidden_settings import HiddenSettings
+from alf_ddp.training.horizon import find_horizon, with_rates_above_zero
+from alf_ddp.training.transfer import Origin, Target, start_from
+
+_STEP_BYTES = 64  # the least that a step takes beside its observation
+_TREE_BYTES = 32  # the most that a step takes in a sum tree
+_UPDATE_BYTES = 1000  # likewise for an update from replay, whose members are all drawn at once
+
+
+class Findings(NamedTuple):
+    """What `check_run` has learned.
+
+    Attributes:
+        hidden_settings: those that functions hide.
+        least_bytes: what the run's replay or unroll takes.
+    """
+
+    hidden_settings: dict[str, str]
+    least_bytes: float
+    blocks: BlockChoice
+
+
+def check_run(
+    config: TrainerConfig,
+    recipe: EnvironmentRecipe,
+    *,
+    seed: int,
+    workers: int,
+    local_workers: int,
+    device: str,
+    origin: Origin | None,
+    observation_rules: int,
+    earlier_blocks: int | None,
+) -> Findings:
+    """Builds a few environments and the algorithm.
+
+    Args:
+        earlier_blocks: those of the run that is resumed; None for a new run.
+    """
+    slots, hidden = recipe.num_parallel_environments, HiddenSettings(config, recipe)
+    if workers > slots:
+        raise InputError(
+            f"There are {workers} workers for {slots} environments, and each needs one. Use fewer "
+            "workers, or raise create_environment.num_parallel_environments."
+        )
+    split_state(UsersState(config.callbacks).state_dict())  # refuses what no checkpoint can hold
+    for callback in config.callbacks:
+        if isinstance(callback, BundledCallback):
+            callback.check(config, recipe)
+    with ExitStack() as stack:
+        with as_bad_input("The environment cannot be made"):
+            environment = _open(config, recipe, seed, workers, device, stack)
+        with as_bad_input("The algorithm cannot be made"), hidden.watching_constructors():
+            both = environment.observation_space, environment.action_space
+            algorithm, _ = build_algorithm(config, both, seed, observation_rules)
+            sizes = find_sizes(config, algorithm, slots)
+        _check_algorithm(config, algorithm)
+        blocks = choose_blocks(config, sizes, algorithm, recipe, workers, device, earlier_blocks)
+        if earlier_blocks is None:  # a resumed run's workers know where its schedules end
+            with_rates_above_zero(find_horizon(config, slots), config, algorithm)
+        if origin:
+            start_from(origin, Target(algorithm, both, seed, config, observation_rules))
+            with as_bad_input("The environment cannot be reset"):
+                environment.take_over(origin.read().wrapper_state)
+        _check_eval_environment(config, both, seed, device)
+        size = _check_memory(algorithm, config, sizes, environment, local_workers / workers)
+        if not is_native_atari(recipe):
+            _try_a_step(environment)
+        _check_replays_sources(config, sizes, recipe, environment)
+    hidden.note("the algorithm", type(algorithm))
+    for name, space in zip(("observation", "action"), both, strict=True):
+        hidden.note(f"the {name} space of create_environment", describe_space(space))
+    return Findings(hidden.as_text(), size, blocks)
+
+
+def _open(
+    config: TrainerConfig,
+    recipe: EnvironmentRecipe,
+    seed: int,
+    workers: int,
+    device: str,
+    stack: ExitStack,
+) -> Environment:
+    """Two side by side, if the run will have that: some cannot share a process."""
+    # A GPU simulator may run nowhere else.
+    place = device if recipe.batched else "cpu", getattr(torch, config.dtype)
+    open_first = partial(open_environment, replace(recipe, overlap=False), seed)
+    are_separate = not (recipe.batched or is_native_atari(recipe))
+    count = 2 if are_separate and recipe.num_parallel_environments > workers else 1
+    environment = open_first(range(count), *place)
+    stack.callback(_try_to_close, environment)
+    if are_separate and config.evaluate and count == 1:
+        open_first(range(1), evaluation={}).close()
+    return environment
+
+
+def _check_eval_environment(config: TrainerConfig, both: Spaces, seed: int, device: str) -> None:
+    if (recipe := config.eval_environment) is None:
+        return
+    place = device if recipe.batched else "cpu", getattr(torch, config.dtype)
+    with as_bad_input("TrainerConfig.eval_environment cannot be made"):
+        environment = open_environment(recipe, seed, range(1), *place, evaluation={})
+    _try_to_close(environment)
+    require_spaces_of_training(both, (environment.observation_space, environment.action_space))
+
+
+def _try_to_close(environment: Environment) -> None:
+    with suppress(Exception):  # it may follow from a step that failed, which the run will show
+        environment.close()
+
+
+def _try_a_step(environment: Environment) -> None:
+    space = environment.action_space
+    dtype = environment.dtype if isinstance(space, spaces.Box) else torch.long
+    shape = len(environment.slots), *(space.shape or ())
+    try:
+        mask = split_mask(environment.reset().observation)[1]
+        action = torch.zeros(shape, dtype=dtype, device=environment.device)
+        environment.step(action if mask is None else mask.long().argmax(-1))
+    except InputError:
+        raise
+    except Exception:
+        pass  # the action may be one that the algorithm would never take
+
+
+def _check_replays_sources(
+    config: TrainerConfig, sizes: Sizes, recipe: EnvironmentRecipe, environment: Environment
+) -> None:
+    if config.her_proportion and recipe.batched:
+        raise InputError(
+            "TrainerConfig.her_proportion asks each slot's own environment for rewards, and "
+            "create_environment.batched has none. Leave one of them out."
+        )
+    if config.her_proportion:
+        Goals(environment, capacity=1)
+    if config.demonstrations is not None:
+        demonstrations = Demonstrations(config.demonstrations, environment)
+        demonstrations.check()
+        if (needed := demonstrations.steps * environment.total_slots) > sizes.replay:
+            raise InputError(
+                f"The demonstrations take {needed:,} steps, and TrainerConfig.replay_buffer_length "
+                f"is {sizes.replay:,}. Raise it."
+            )
+
+
+def _check_algorithm(config: TrainerConfig, algorithm: Algorithm) -> None:
+    name = type(algorithm).__name__
+    if not any(parameter.requires_grad for parameter in algorithm.parameters()):
+        raise InputError(f"{name} has no parameters to train.")
+    if config.evaluate and not defines(algorithm, "predict_step"):
+        raise InputError(f"TrainerConfig.evaluate needs {name}.predict_step. Define it.")
+    split_state(algorithm.state_dict())  # refuses what no checkpoint could hold
+    if config.partition_optimizer:
+        optimizers = Optimizers(algorithm, algorithm.parameter_groups())
+        optimizers.partition(config.reduce_scatter_gradients)
+    has_end = config.num_iterations or config.num_env_steps or config.schedule_env_steps
+    if has_schedule(algorithm, config) and not has_end:
+        raise InputError(
+            "A setting follows a schedule, but the run has no end. "
+            "Set TrainerConfig.num_env_steps, num_iterations or schedule_env_steps."
+        )
+
+
+def _check_memory(
+    algorithm: Algorithm,
+    config: TrainerConfig,
+    sizes: Sizes,
+    environment: Environment,
+    share: float,
+) -> float:
+    """Refuses what cannot fit in this machine, which has that `share` of the workers."""
+
+    def require(what: str, size: float, remedy: str) -> None:
+        if (needed := size * share) > (memory := usable_memory()):
+            raise InputError(
+                f"{what} takes {needed / 1e9:,.1f} GB on this machine, which has "
+                f"{memory / 1e9:,.1f} GB. Lower {remedy}."
+            )
+
+    step = observation_bytes(environment.observation_space, environment.dtype) + _STEP_BYTES
+    if isinstance(algorithm, OnPolicyAlgorithm):
+        steps = config.unroll_length * environment.total_slots
+        remedy = "TrainerConfig.unroll_length or create_environment.num_parallel_environments"
+        require(f"An unroll of {steps:,} steps", steps * step, remedy)
+        return steps * step
+    length, steps = sizes.replay, sizes.minibatch * sizes.sequence_length
+    replay = replay_bytes(environment, length, sizes.sequence_length)
+    state = sum(each.nbytes for each in tensors_in(initial_state(algorithm, 1)))
+    replay += length * (
+        state + _TREE_BYTES * config.priority_replay + 8 * bool(config.her_proportion)
+    )
+    require(f"A replay of {length:,} steps", replay, "TrainerConfig.replay_buffer_length")
+    size = steps * (2 * step + 32 * getattr(algorithm, "n_step", 1))
+    remedy = "TrainerConfig.mini_batch_size or mini_batch_length, or n_step"
+    require(f"A minibatch of {steps:,} steps", size, remedy)
+    updates, remedy = sizes.updates, "TrainerConfig.num_updates_per_train_iter"
+    size = updates * (_UPDATE_BYTES + 32 * sizes.minibatch)
+    require(f"Drawing {updates:,} minibatches", size, remedy)
+    return replay

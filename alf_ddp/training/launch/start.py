@@ -1,0 +1,193 @@
+"""Starts a run: gives its job a folder, and finds or starts its workers."""
+
+import multiprocessing
+import os
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from alf_ddp.distributed import collectives
+from alf_ddp.distributed.processes import group
+from alf_ddp.distributed.processes.hardware import choose_backend
+from alf_ddp.distributed.processes.spawning import check_launch, launch
+from alf_ddp.distributed.shared_files import require_shared
+from alf_ddp.environments import EnvironmentRecipe
+from alf_ddp.environments.global_state import GlobalState
+from alf_ddp.errors import InputError, suggest
+from alf_ddp.storage.folder import taken_folder
+from alf_ddp.training.callbacks.runner import UsersState
+from alf_ddp.training.changes import require_same_run
+from alf_ddp.training.config import TrainerConfig
+from alf_ddp.training.config_file import settings_as_gin
+from alf_ddp.training.launch.job import Job, Placement, Source, is_joining, prepare
+from alf_ddp.training.launch.seeds import run_seeds
+from alf_ddp.training.launch.worker import Outcome, work
+from alf_ddp.training.result import RunResult, note_source
+
+Bindings = Callable[[], AbstractContextManager[None]]
+
+
+def train(
+    config: TrainerConfig,
+    environment: EnvironmentRecipe,
+    root_dir: str | os.PathLike[str] | None = None,
+    *,
+    num_workers: int | None = None,
+    threads_per_worker: int | None = None,
+    device: str = "auto",
+    collective_timeout: float = 300,
+    max_restarts: int = 0,
+    init_from: str | os.PathLike[str] | None = None,
+    allow_config_change: bool = False,
+    profile: bool = False,
+    init_checkpoint: str | int | None = None,
+    init_networks: Sequence[str] | None = None,
+) -> RunResult:
+    """Trains, as `python -m alf_ddp.train` does, or resumes the run in `root_dir`.
+
+    The arguments from `root_dir` on are its flags.
+
+    With several workers, a script calls this under `if __name__ == "__main__":`, since each imports
+    it. They then run copies of the callbacks, whose last `state_dict` the originals are given.
+    Under torchrun, it joins that job.
+
+    Args:
+        config: the algorithm and the length of the run.
+        environment: the result of `create_environment`.
+
+    Raises:
+        InputError: a setting cannot be used.
+        TrainingError: a worker failed.
+        Interrupted: a signal ended the run; it is saved, and can be resumed.
+    """
+    source = _source(config, environment)
+    placement = Placement(
+        root_dir=root_dir,
+        num_workers=num_workers,
+        threads_per_worker=threads_per_worker,
+        device=device,
+        collective_timeout=collective_timeout,
+        max_restarts=max_restarts,
+        init_from=init_from,
+        init_checkpoint=init_checkpoint,
+        init_networks=init_networks,
+        allow_config_change=allow_config_change,
+        profile=profile,
+    )
+    return start(source, placement)
+
+
+def train_seeds(
+    config: TrainerConfig,
+    environment: EnvironmentRecipe,
+    seeds: Iterable[int],
+    root_dir: str | os.PathLike[str] | None = None,
+    *,
+    parallel_seeds: int | None = None,
+    **flags: Any,
+) -> list[RunResult]:
+    """Trains or resumes a run for each seed, side by side, in `root_dir/seed-1` and so on.
+
+    A script calls this under `if __name__ == "__main__":`.
+
+    Args:
+        parallel_seeds: how many train at once; by default as many as the cores and GPUs allow.
+        flags: those of `train`, for each run.
+    """
+    source = _source(config, environment)
+    return start_seeds(source, placement_of(root_dir, flags), seeds, parallel_seeds)
+
+
+def placement_of(root_dir: str | os.PathLike[str] | None, flags: dict[str, Any]) -> Placement:
+    known = Placement.__dataclass_fields__
+    for name in sorted(flags.keys() - known.keys()):
+        remedy = suggest(name, known) or f" Those of train are {', '.join(known)}."
+        raise InputError(f"There is no argument {name}.{remedy}")
+    return Placement(root_dir, **flags)
+
+
+def start(source: Source, placement: Placement, bindings: Bindings = nullcontext) -> RunResult:
+    """`bindings` puts the caller's gin in force again, for the result's policy."""
+    _require_main_guard()
+    config, recipe = settings = source.read()
+    job = prepare(source, settings, placement)
+    result, callback_states = _execute(job, source.name)
+    if _needs_processes(job):
+        UsersState(config.callbacks).load_state_dict(callback_states, is_of_copies=True)
+    return note_source(result, config, recipe, bindings)
+
+
+def start_seeds(
+    source: Source,
+    placement: Placement,
+    seeds: Iterable[int],
+    parallel: int | None,
+    bindings: Bindings = nullcontext,
+) -> list[RunResult]:
+    _require_main_guard()
+    settings = source.read()
+    results = run_seeds(source, settings, placement, seeds, parallel, _execute)
+    return [note_source(result, *settings, bindings) for result in results]
+
+
+def _source(config: TrainerConfig, environment: EnvironmentRecipe) -> Source:
+    if not isinstance(config, TrainerConfig) or not isinstance(environment, EnvironmentRecipe):
+        raise InputError("train takes a TrainerConfig, then the result of create_environment.")
+    return Source(
+        partial(tuple, (config, environment)),  # type: ignore[arg-type]
+        partial(settings_as_gin, config, environment),
+        environment.env_name or "run",
+    )
+
+
+def _require_main_guard() -> None:
+    if getattr(multiprocessing.current_process(), "_inheriting", False):
+        raise SystemExit('error: put the call of train under `if __name__ == "__main__":`.')
+
+
+def _needs_processes(job: Job) -> bool:
+    return not is_joining() and (len(job.devices) > 1 or job.placement.max_restarts > 0)
+
+
+def _execute(job: Job, name: str = "") -> Outcome:
+    placement = job.placement
+    check_resume = partial(require_same_run, job.description, placement.allow_config_change)
+    take_folder = partial(taken_folder, placement.folder, name, check_resume)
+    if is_joining():
+        return _join(job, take_folder)
+    if not _needs_processes(job):
+        with take_folder() as folder:
+            return work(replace(job, folder=folder))
+    check_launch(job.settings)  # before there is a folder
+    job = replace(job, global_state=GlobalState.capture())
+    with take_folder() as folder:
+        function, backend = partial(work, replace(job, folder=folder)), choose_backend(job.devices)
+        limits = placement.collective_timeout, placement.max_restarts
+        return launch(function, len(job.devices), backend, *limits)[0]
+
+
+def _join(job: Job, take_folder: Callable[[float], AbstractContextManager[Path]]) -> Outcome:
+    """Works as one of the workers of a job that another has started."""
+    placement, timeout = job.placement, job.placement.collective_timeout
+    if placement.max_restarts:
+        raise InputError("Under torchrun, restarts are its own. Give --max-restarts to torchrun.")
+    if placement.root_dir is None and group.torchrun_count("MAX_RESTARTS"):
+        raise InputError("A job that restarts must find its checkpoints again. Give a --root_dir.")
+    device = job.devices[group.joined_layout()[2]]
+    if device != "cpu":
+        torch.cuda.set_device(device)
+    if not collectives.in_group():
+        group.join_torchrun(choose_backend(job.devices), timeout)
+    devices = collectives.all_gather(device, "the other workers' devices")
+    with ExitStack() as stack:
+        patience = group.lock_patience(timeout)
+        folder, description = collectives.on_first_worker(
+            "the run folder", lambda: (stack.enter_context(take_folder(patience)), job.description)
+        )
+        require_shared(folder)
+        return work(replace(job, folder=folder, description=description, devices=devices))

@@ -1,0 +1,142 @@
+"""Plays whole episodes with a policy, apart from training."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+
+import torch
+from gymnasium.wrappers import TimeLimit
+from torch import Tensor
+
+from alf_ddp.algorithms.base import Algorithm, act, first_weight, initial_state
+from alf_ddp.algorithms.context import Draws, context, report_nothing
+from alf_ddp.common.randomness import derive_seed, global_generators_kept, seed_global_generators
+from alf_ddp.data.rollout import Rollout
+from alf_ddp.distributed.collectives import all_gather, patiently, rank, share, world_size
+from alf_ddp.distributed.processes.signals import StopRequest
+from alf_ddp.engine.engine import Engine
+from alf_ddp.environments import EnvironmentRecipe
+from alf_ddp.environments.backends.batched import open_environment
+from alf_ddp.environments.backends.interface import Episode
+from alf_ddp.environments.backends.memory import State
+from alf_ddp.environments.environment import closing_environment
+from alf_ddp.environments.loaders import Env
+from alf_ddp.environments.recipe import is_native_atari
+from alf_ddp.environments.wrappers import layers
+from alf_ddp.errors import InputError
+from alf_ddp.training.config import TrainerConfig
+
+_log = logging.getLogger(__name__)
+
+# A greedy policy can walk into a wall for ever, where the environment sets no limit.
+_MOST_STEPS = 50_000
+
+
+class Evaluator:
+    """Evaluates a run as it trains, on the same episode seeds each time. It has no state."""
+
+    def __init__(
+        self, config: TrainerConfig, recipe: EnvironmentRecipe, seed: int, engine: Engine
+    ) -> None:
+        self._config, self.recipe, self.seed, self._engine = config, recipe, seed, engine
+
+    def evaluate(self, stop: StopRequest) -> list[Episode]:
+        """All workers' episodes; none if a signal came first. Every worker calls this."""
+        count = self._config.num_eval_episodes
+        parts = self._engine.blocks.count or world_size()
+        state = all_gather(self._engine.environment.wrapper_state(), "the wrappers' statistics")[0]
+        play = partial(play_episodes, self._engine.algorithm, self.recipe, state, self.seed, count)
+        mine = []
+        with patiently("the evaluation"):
+            for index in share(parts, rank(), world_size()):
+                mine += play(part=(index, parts), go_on=lambda _: not stop.signal_number)
+        episodes = [e for part in all_gather(mine, "the evaluation's results") for e in part]
+        return episodes if len(episodes) == count else []
+
+
+def evaluation_seed(seed: int) -> int:
+    return derive_seed(seed, "evaluation")
+
+
+def play_episodes(
+    algorithm: Algorithm,
+    recipe: EnvironmentRecipe,
+    wrapper_state: State,
+    seed: int,
+    count: int,
+    greedy: bool = True,
+    part: tuple[int, int] = (0, 1),
+    go_on: Callable[[Tensor], bool] = lambda action: True,
+) -> list[Episode]:
+    """Plays in new environments, and leaves the algorithm and the global generators as they were.
+
+    Each slot plays a fixed number of episodes: taking the first to end would favour short ones.
+
+    Args:
+        wrapper_state: that of the training's environment.
+        count: the episodes over all workers.
+        part: this worker's number, and how many share the work.
+        go_on: is shown each step's actions, and can end the play early.
+    """
+    total_slots = min(count, recipe.num_parallel_environments)
+    slots = share(total_slots, *part)
+    if not slots:
+        return []
+    recipe = replace(recipe, overlap=False)
+    if not is_native_atari(recipe) and not recipe.batched:
+        recipe = replace(recipe, wrappers=(*recipe.wrappers, _with_an_end))
+    like = first_weight(algorithm)
+    played: dict[int, list[Episode]] = {slot: [] for slot in slots}
+    missing = {slot: len(share(count, slot, total_slots)) for slot in slots}
+    seed, most_steps = evaluation_seed(seed), _MOST_STEPS * -(-count // total_slots)
+    with global_generators_kept(), _only_acting(algorithm):
+        seed_global_generators(seed, "environments", slots.start, gpus=False)
+        environment = open_environment(
+            recipe, seed, slots, like.device, like.dtype, evaluation=wrapper_state
+        )
+        with closing_environment(environment):
+            rollout = Rollout(seed, slots, initial_state(algorithm, len(slots)))
+            rollout.move_to(0, environment.reset(), rollout.initial_state)
+            while any(missing.values()):
+                time_step = algorithm.normalizers.time_step(rollout.time_step)
+                with context(noise=rollout.noise, draws=Draws()):
+                    action, state, _ = act(algorithm, time_step, rollout.current_state(), greedy)
+                if not go_on(action):
+                    break
+                if recipe.batched and environment.steps > most_steps:
+                    raise InputError(
+                        f"An episode of the evaluation has gone on for {_MOST_STEPS:,} steps. "
+                        "Give the batched environment a time limit."
+                    )
+                rollout.move_to(rollout.steps + 1, environment.step(action), state)
+                for _, episode in environment.take_episodes():
+                    if missing[episode.slot]:
+                        missing[episode.slot] -= 1
+                        played[episode.slot].append(episode)
+    episodes = [episode for slot in slots for episode in played[slot]]
+    if any(episode.length == _MOST_STEPS for episode in episodes):
+        _log.warning(
+            "Evaluation cut an episode at %d steps. To choose the limit, set max_episode_steps "
+            "in create_environment.env_kwargs.",
+            _MOST_STEPS,
+        )
+    return episodes
+
+
+def _with_an_end(env: Env) -> Env:
+    has_one = any(isinstance(layer, TimeLimit) for layer in layers(env))
+    return env if has_one else TimeLimit(env, _MOST_STEPS)
+
+
+@contextmanager
+def _only_acting(algorithm: Algorithm) -> Iterator[None]:
+    modes = [(module, module.training) for module in algorithm.modules()]
+    algorithm.eval()
+    try:
+        with torch.no_grad(), context(report=report_nothing):
+            yield
+    finally:
+        for module, training in modes:
+            module.training = training
