@@ -2,6 +2,8 @@
 
 import difflib
 import importlib
+import math
+import numbers
 import signal
 import sysconfig
 import traceback
@@ -119,3 +121,29 @@ def import_extra(module: str, purpose: str, extra: str) -> Any:
         return importlib.import_module(module)
     except ImportError as error:
         raise missing_extra(purpose, extra) from error
+
+
+def check_integer(name: str, value: object, minimum: int, maximum: float = math.inf) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
+        raise InputError(f"{name} is {value!r}; it must be a whole number, at least {minimum}.")
+    if int(value) > maximum:
+        raise InputError(f"{name} is {int(value):,}, and the limit is {maximum:,}. Lower it.")
+
+
+def check_number(name: str, value: object, low: float = 0, high: float = math.inf) -> None:
+    """Refuses anything but a finite number in `[low, high]`."""
+    if not (_is_finite(value) and low <= value <= high):  # type: ignore[operator]
+        allowed = f"from {low} to {high}" if high < math.inf else f"at least {low}"
+        if low == -math.inf:
+            allowed = f"at most {high}"
+        bounds = f", {allowed}" if low > -math.inf or high < math.inf else ""
+        raise InputError(f"{name} is {value!r}; it must be a number{bounds}.")
+
+
+def check_positive(name: str, value: object) -> None:
+    if not (_is_finite(value) and value > 0):  # type: ignore[operator]
+        raise InputError(f"{name} is {value!r}; it must be a number above 0.")
+
+
+def _is_finite(value: object) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)

@@ -15,8 +15,7 @@ from alf_ddp.command import (
     require_root_dir,
     run_command,
 )
-from alf_ddp.common.validation import check_integer
-from alf_ddp.errors import MOST_EPISODES, printable
+from alf_ddp.errors import MOST_EPISODES, check_integer, printable
 
 _FLAGS = flags.FlagValues()
 flags.DEFINE_string("root_dir", None, "The run's folder.", _FLAGS)

@@ -11,8 +11,14 @@ from pathlib import Path
 from absl import flags
 
 from alf_ddp.command import import_torch, run_command
-from alf_ddp.common.validation import check_integer, check_positive
-from alf_ddp.errors import MOST_PROCESSES, InputError, printable, suggest
+from alf_ddp.errors import (
+    MOST_PROCESSES,
+    InputError,
+    check_integer,
+    check_positive,
+    printable,
+    suggest,
+)
 
 _FLAGS = flags.FlagValues()
 flags.DEFINE_integer("num_workers", 1, "How many processes run the script.", flag_values=_FLAGS)

@@ -12,8 +12,7 @@ from pathlib import Path
 from absl import flags
 
 from alf_ddp.command import find_users_modules, import_torch, run_command
-from alf_ddp.common.validation import check_integer
-from alf_ddp.errors import MOST_SEEDS, InputError
+from alf_ddp.errors import MOST_SEEDS, InputError, check_integer
 
 _BUNDLED = sorted(path.name for path in Path(__file__).parent.glob("configs/*_*.gin"))
 

@@ -18,11 +18,10 @@ import numpy as np
 import torch
 
 from alf_ddp.adaptive.noise_scale import NoiseScale
-from alf_ddp.common.validation import check_integer, check_number
 from alf_ddp.distributed.collectives import all_gather, rank
 from alf_ddp.distributed.partitioned import local_optimizer
 from alf_ddp.distributed.shared_files import write_atomically
-from alf_ddp.errors import InputError, printable, what_is_wrong
+from alf_ddp.errors import InputError, check_integer, check_number, printable, what_is_wrong
 
 _log = logging.getLogger(__name__)
 

@@ -15,9 +15,9 @@ from alf_ddp.adaptive.joining import join
 from alf_ddp.adaptive.loop_run import Loop, Run
 from alf_ddp.adaptive.position import Cursor, LocalBatch
 from alf_ddp.common.torch_internals import tree_map
-from alf_ddp.common.validation import check_flag, check_integer
+from alf_ddp.common.validation import check_flag
 from alf_ddp.distributed.collectives import world_size
-from alf_ddp.errors import InputError, suggest
+from alf_ddp.errors import InputError, check_integer, suggest
 
 TRAIN = "train"
 

@@ -15,16 +15,10 @@ from alf_ddp.adaptive.joining import DEFAULT_TIMEOUT, join, join_on
 from alf_ddp.adaptive.loop_run import Run
 from alf_ddp.adaptive.metrics import Metrics
 from alf_ddp.adaptive.optimizer_hooks import check_parts
-from alf_ddp.common.validation import (
-    Count,
-    CountOrZero,
-    Positive,
-    check_arguments,
-    check_integer,
-)
+from alf_ddp.common.validation import Count, CountOrZero, Positive, check_arguments
 from alf_ddp.distributed import activate_ddp, collectives, data_distributed, no_sync
 from alf_ddp.distributed.processes.group import torchrun_count
-from alf_ddp.errors import InputError
+from alf_ddp.errors import InputError, check_integer
 
 _log = logging.getLogger(__name__)
 

@@ -16,11 +16,7 @@ from alf_ddp.adaptive.orders import Order, WeightedOrder
 from alf_ddp.adaptive.position import Cursor, LocalBatch
 from alf_ddp.adaptive.streams import Stream
 from alf_ddp.common.randomness import derive_seed
-from alf_ddp.common.validation import (
-    Constructor,
-    CountOrZero,
-    check_arguments,
-)
+from alf_ddp.common.validation import Constructor, CountOrZero, check_arguments
 from alf_ddp.distributed.collectives import rank
 from alf_ddp.errors import InputError
 

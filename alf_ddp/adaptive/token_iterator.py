@@ -14,10 +14,7 @@ from alf_ddp.adaptive.iterator import TRAIN, AdaptiveIterator, Limits
 from alf_ddp.adaptive.loop_run import Run
 from alf_ddp.adaptive.position import Cursor, LocalBatch
 from alf_ddp.common.torch_internals import tree_leaves, tree_map, tree_map_only
-from alf_ddp.common.validation import (
-    Count,
-    check_arguments,
-)
+from alf_ddp.common.validation import Count, check_arguments
 from alf_ddp.distributed.collectives import all_gather, rank, share, world_size
 from alf_ddp.errors import InputError
 

@@ -9,13 +9,7 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from alf_ddp.algorithms.base import OnPolicyAlgorithm
-from alf_ddp.common.validation import (
-    Fraction,
-    NonNegative,
-    Positive,
-    check_arguments,
-    check_fields,
-)
+from alf_ddp.common.validation import Fraction, NonNegative, Positive, check_arguments, check_fields
 from alf_ddp.data.records import AlgStep, Experience, LossInfo
 from alf_ddp.data.returns import generalized_advantages, value_loss
 from alf_ddp.data.rollout import is_empty

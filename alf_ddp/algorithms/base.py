@@ -14,11 +14,7 @@ from torch.distributions import Distribution
 from alf_ddp.algorithms.context import current_context
 from alf_ddp.common.attribute_changes import ModuleTracker
 from alf_ddp.common.nests import map_tensors
-from alf_ddp.common.validation import (
-    Fraction,
-    check_arguments,
-    integers,
-)
+from alf_ddp.common.validation import Fraction, check_arguments, integers
 from alf_ddp.data.records import AlgStep, Experience, LossInfo, Transitions
 from alf_ddp.distributed import activate_ddp, data_distributed
 from alf_ddp.distributed.collectives import in_group

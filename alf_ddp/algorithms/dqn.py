@@ -8,12 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from alf_ddp.algorithms.temporal_difference import TdAlgorithm
-from alf_ddp.common.validation import (
-    Count,
-    Fraction,
-    PositiveFraction,
-    check_arguments,
-)
+from alf_ddp.common.validation import Count, Fraction, PositiveFraction, check_arguments
 from alf_ddp.data.records import AlgStep, LossInfo, Transitions
 from alf_ddp.environments import TimeStep
 from alf_ddp.environments.nested_spaces import split_mask

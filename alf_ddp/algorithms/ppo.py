@@ -10,13 +10,7 @@ from torch import Tensor, nn
 
 from alf_ddp.algorithms.actor_critic import ActorAndValue
 from alf_ddp.algorithms.base import overrides
-from alf_ddp.common.validation import (
-    Fraction,
-    NonNegative,
-    Positive,
-    check_arguments,
-    check_fields,
-)
+from alf_ddp.common.validation import Fraction, NonNegative, Positive, check_arguments, check_fields
 from alf_ddp.data.records import AlgStep, Experience, LossInfo
 from alf_ddp.data.returns import generalized_advantages, value_loss
 from alf_ddp.distributed import global_mean, standardize

@@ -12,19 +12,12 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from alf_ddp.algorithms.temporal_difference import TdAlgorithm
-from alf_ddp.common.validation import (
-    Count,
-    Fraction,
-    Positive,
-    PositiveFraction,
-    check_arguments,
-    check_number,
-)
+from alf_ddp.common.validation import Count, Fraction, Positive, PositiveFraction, check_arguments
 from alf_ddp.data.records import AlgStep, LossInfo, Transitions
 from alf_ddp.data.returns import value_loss
 from alf_ddp.environments import TimeStep
 from alf_ddp.environments.nested_spaces import split_mask
-from alf_ddp.errors import InputError
+from alf_ddp.errors import InputError, check_number
 from alf_ddp.networks import ActorDistributionNetwork, CriticNetwork, QNetwork
 from alf_ddp.networks.action_box import bounded_box
 from alf_ddp.networks.distributions import Categorical, mode

@@ -7,11 +7,7 @@ from torch import Tensor, nn
 
 from alf_ddp.algorithms.base import Algorithm, OffPolicyAlgorithm
 from alf_ddp.common.nests import map_tensors
-from alf_ddp.common.validation import (
-    Fraction,
-    Positive,
-    check_arguments,
-)
+from alf_ddp.common.validation import Fraction, Positive, check_arguments
 from alf_ddp.data.records import Transitions
 from alf_ddp.data.returns import lambda_targets, sequence_targets
 from alf_ddp.data.rollout import is_empty

@@ -6,16 +6,17 @@ torch's pytree takes the rest. It is written in Python, and would cost more than
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, dtype, memory_format
+from torch.nn import Parameter
 
 from alf_ddp.common.torch_internals import tree_leaves, tree_map, tree_map_only
 
-_PLAIN = frozenset({bool, int, float, str, type(None)})
+_PLAIN = frozenset({bool, int, float, str, type(None), dtype, memory_format})
 
 
 def map_tensors(function: Callable[[Tensor], Any], nest: Any) -> Any:
     kind = type(nest)
-    if kind is Tensor:
+    if kind is Tensor or kind is Parameter:
         return function(nest)
     if kind is tuple:
         return tuple([map_tensors(function, each) for each in nest])
@@ -23,7 +24,9 @@ def map_tensors(function: Callable[[Tensor], Any], nest: Any) -> Any:
         return kind._make([map_tensors(function, each) for each in nest])
     if kind is dict:
         return {key: map_tensors(function, each) for key, each in nest.items()}
-    return None if nest is None else tree_map_only(Tensor, function, nest)
+    if kind is list:
+        return [map_tensors(function, each) for each in nest]
+    return nest if kind in _PLAIN else tree_map_only(Tensor, function, nest)
 
 
 def map_leaves(function: Callable[..., Any], *nests: Any) -> Any:
@@ -55,7 +58,7 @@ def with_tensors(nest: Any, tensors: Iterable[Tensor]) -> Any:
 
 def _collect(nest: Any, found: list[Tensor]) -> None:
     kind = type(nest)
-    if kind is Tensor:
+    if kind is Tensor or kind is Parameter:
         found.append(nest)
     elif kind is tuple or kind is dict or kind is list or _is_named_tuple(kind):
         for each in nest.values() if kind is dict else nest:

@@ -5,7 +5,6 @@ An annotation `Annotated[float, check]` has `check(name, value)` called. A `bool
 """
 
 import math
-import numbers
 import os
 import types
 import typing
@@ -13,31 +12,9 @@ from collections.abc import Callable, Mapping
 from functools import cache, partial
 from typing import Annotated, Any, Literal
 
-from alf_ddp.errors import InputError
+from alf_ddp.errors import InputError, check_integer, check_number, check_positive
 
 Check = Callable[[str, Any], object]
-
-
-def check_integer(name: str, value: object, minimum: int, maximum: float = math.inf) -> None:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
-        raise InputError(f"{name} is {value!r}; it must be a whole number, at least {minimum}.")
-    if int(value) > maximum:
-        raise InputError(f"{name} is {int(value):,}, and the limit is {maximum:,}. Lower it.")
-
-
-def check_number(name: str, value: object, low: float = 0, high: float = math.inf) -> None:
-    """Refuses anything but a finite number in `[low, high]`."""
-    if not (_is_finite(value) and low <= value <= high):  # type: ignore[operator]
-        allowed = f"from {low} to {high}" if high < math.inf else f"at least {low}"
-        if low == -math.inf:
-            allowed = f"at most {high}"
-        bounds = f", {allowed}" if low > -math.inf or high < math.inf else ""
-        raise InputError(f"{name} is {value!r}; it must be a number{bounds}.")
-
-
-def check_positive(name: str, value: object) -> None:
-    if not (_is_finite(value) and value > 0):  # type: ignore[operator]
-        raise InputError(f"{name} is {value!r}; it must be a number above 0.")
 
 
 def check_flag(name: str, value: object) -> None:
@@ -61,10 +38,6 @@ def _check_choice(name: str, value: object, choices: tuple[Any, ...]) -> None:
 def _check_path(name: str, value: object) -> None:
     if not (isinstance(value, str | os.PathLike) and value):
         raise InputError(f"{name} is {value!r}; it must be a name or a path, in quotes.")
-
-
-def _is_finite(value: object) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
 
 
 def integers(minimum: int, maximum: float = math.inf) -> Check:

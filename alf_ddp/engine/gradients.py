@@ -1,6 +1,7 @@
 """The learning stage: from a minibatch to the gradient of its loss, block by block."""
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -28,7 +29,9 @@ from alf_ddp.recording.tape import current_tape
 
 Gradient = tuple[Tensor | None, ...]  # for each parameter; None for one that is not used
 
-_MOST_LAYOUTS = 4  # ways to divide a minibatch among the blocks that get a recording of their own
+# A layout is how many members each block has. A recording of all blocks takes longer to make than
+# one of a single block, so only a few layouts get one, once they have come up this often.
+_MOST_LAYOUTS, _USUAL_LAYOUT = 4, 64
 
 _ONE_ROW = (
     "Batch normalization needs at least two rows, and a minibatch has one. Choose a "
@@ -94,9 +97,9 @@ class _Task(NamedTuple):
 class LearningStage:
     """Calling it changes nothing but the state that the algorithm gives to `update_once`.
 
-    One recording mostly holds all of the worker's blocks. Where the blocks' sizes keep changing,
-    or their tensors are large, a recording of one block is played for each instead. Both ways run
-    the same kernels, so the choice changes no bit.
+    One recording mostly holds all of the worker's blocks. In a run's first updates, and where the
+    blocks' sizes keep changing or their tensors are large, a recording of one block is played for
+    each instead. Both ways run the same kernels, so the choice changes no bit.
 
     Attributes:
         stays_in_place: the last gradients are in tensors that later calls use again.
@@ -114,8 +117,9 @@ class LearningStage:
         self._burn_in, self._around_kernels = burn_in, execution.around_kernels
         self._stage = execution.stage("learning", f"{type(algorithm).__name__}'s loss", self._run)
         self._is_large, self._needs_all_blocks = is_large(algorithm), False
+        self._seen: Counter[tuple[int, ...]] = Counter()
         self._layouts: set[tuple[int, ...]] = set()
-        self._sums: dict[tuple[int, int], Tensor] = {}  # by the subtree's depth, and the parameter
+        self._copies: dict[tuple[Hashable, int], Tensor] = {}  # by their place and parameter
         self.stays_in_place = False
 
     def __call__(self, minibatch: Minibatch, wanted: Wanted) -> Gradients:
@@ -145,12 +149,14 @@ class LearningStage:
         return result
 
     def _goes_block_by_block(self, minibatch: Minibatch) -> bool:
-        if self._needs_all_blocks or minibatch.sizes in self._layouts:
+        sizes = minibatch.sizes
+        if self._needs_all_blocks or len(sizes) == 1 or sizes in self._layouts:
             return False
         has_any_sizes = minibatch.priorities is not None
         if not (self._is_large or has_any_sizes) and len(self._layouts) < _MOST_LAYOUTS:
-            self._layouts.add(minibatch.sizes)
-            return False
+            self._seen[sizes] += 1
+            if self._seen[sizes] >= _USUAL_LAYOUT:
+                self._layouts.add(sizes)
         return self._stage.can_play()
 
     def _run(self, rows: Rows, task: _Task) -> Gradients | tuple[BlockResult, tuple[Entry, ...]]:
@@ -186,7 +192,7 @@ class LearningStage:
             # The next block may overwrite all of these.
             tree.push(range(number, number + 1), result.gradient)
             if tree.sums[-1] is result.gradient:
-                tree.sums[-1] = self._copied(result.gradient, depth=len(tree.sums))
+                tree.sums[-1] = self.copied(result.gradient, place=len(tree.sums))
             summaries.extend(
                 (name, _number(total), _number(count)) for name, total, count in entries
             )
@@ -196,14 +202,15 @@ class LearningStage:
         results = self._blocks.map(in_block, self._blocks.numbers, slices, minibatch.padding)
         return Gradients(subtrees=tree.sums, summaries=tuple(summaries), blocks=results)
 
-    def _copied(self, gradient: Gradient, depth: int) -> Gradient:
+    def copied(self, gradient: Gradient, place: Hashable) -> Gradient:
+        """A copy in the memory that is kept for `place`, which a recording does not overwrite."""
         used = {index: tensor for index, tensor in enumerate(gradient) if tensor is not None}
         for index, tensor in used.items():
-            if (depth, index) not in self._sums:
-                self._sums[depth, index] = torch.empty_like(tensor)
+            if (place, index) not in self._copies:
+                self._copies[place, index] = torch.empty_like(tensor)
         if used:
-            foreach_copy_([self._sums[depth, index] for index in used], list(used.values()))
-        return tuple(self._sums[depth, x] if x in used else None for x in range(len(gradient)))
+            foreach_copy_([self._copies[place, index] for index in used], list(used.values()))
+        return tuple(self._copies[place, x] if x in used else None for x in range(len(gradient)))
 
     # One block. All that follows is recorded.
 

@@ -94,6 +94,9 @@ class Update:
                 run_queued()
             if may_stop and self._should_stop(minibatch, gradients.blocks):
                 return False
+            if may_stop:  # a later minibatch that is skipped must leave `.grad` as it is
+                taken = self._learn.copied(gradients.subtrees[0], place="taken")
+                gradients = gradients._replace(subtrees=[taken, *gradients.subtrees[1:]])
             total = self._count(gradients.blocks) if is_masked else minibatch.entries
             if measures_noise:
                 self._note_noise(minibatch.entries, total, gradients.blocks)

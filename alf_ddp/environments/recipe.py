@@ -11,7 +11,6 @@ from alf_ddp.common.validation import (
     Positive,
     check_arguments,
     check_constructor,
-    check_integer,
 )
 from alf_ddp.environments.action_masks import WithMask
 from alf_ddp.environments.backends.atari import AtariSlots, is_atari
@@ -20,7 +19,7 @@ from alf_ddp.environments.backends.interface import Slots
 from alf_ddp.environments.backends.memory import State
 from alf_ddp.environments.backends.subprocess_slots import SubprocessSlots
 from alf_ddp.environments.loaders import Env, as_gymnasium, find_spec, load_gymnasium
-from alf_ddp.errors import InputError
+from alf_ddp.errors import InputError, check_integer
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from alf_ddp.common.validation import check_integer
+from alf_ddp.errors import check_integer
 
 
 class BitFlipping(gymnasium.Env[Any, Any]):

@@ -9,10 +9,7 @@ from gymnasium import Space, spaces
 from torch import Tensor, nn
 from torch.distributions import Distribution, Independent, Normal
 
-from alf_ddp.common.validation import (
-    Positive,
-    check_arguments,
-)
+from alf_ddp.common.validation import Positive, check_arguments
 from alf_ddp.environments.action_masks import MaskLayout
 from alf_ddp.environments.nested_spaces import split_mask
 from alf_ddp.errors import InputError

@@ -7,10 +7,7 @@ from typing import TypeVar
 
 from torch import nn
 
-from alf_ddp.common.torch_internals import lacking
-from alf_ddp.common.validation import check_integer
-from alf_ddp.errors import InputError, suggest
-from alf_ddp.networks.wide_linear import WideLinear
+from alf_ddp.errors import InputError, check_integer, suggest
 
 ConvParams = Sequence[Sequence[int]]
 Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
@@ -18,7 +15,6 @@ Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
 WEIGHT_INITS = "he", "torch"
 _weight_init = ContextVar("weight_init", default="he")
 
-_WIDE = 500_000  # weights, from which on their gradient no longer fits in the cache
 _MOST_WEIGHTS = 2 * 10**9
 _MOST_LAYERS = 1000
 
@@ -67,10 +63,7 @@ def dense_stack(size: int, widths: Sequence[int], activation: str) -> tuple[nn.S
     stack = nn.Sequential()
     for width in widths:
         check_weights("fc_layer_params", size * width)
-        linear = (
-            WideLinear if size * width >= _WIDE and not lacking("backward hooks") else nn.Linear
-        )
-        stack.extend([initialized(linear(size, width), gain), make_activation()])
+        stack.extend([initialized(nn.Linear(size, width), gain), make_activation()])
         size = width
     return stack, size
 

@@ -6,8 +6,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from alf_ddp.common.nests import tensors_in
-from alf_ddp.common.validation import check_integer
-from alf_ddp.errors import InputError
+from alf_ddp.errors import InputError, check_integer
 from alf_ddp.recording import recordable
 
 _MOST_UNITS = 20_000

@@ -6,9 +6,7 @@ from typing import Any
 from gymnasium import Space, spaces
 from torch import Tensor, nn
 
-from alf_ddp.common.validation import (
-    check_arguments,
-)
+from alf_ddp.common.validation import check_arguments
 from alf_ddp.environments.nested_spaces import split_mask
 from alf_ddp.errors import InputError
 from alf_ddp.networks.action_box import ActionBox, is_continuous

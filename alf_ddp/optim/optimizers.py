@@ -8,12 +8,7 @@ import torch
 from torch import nn
 
 from alf_ddp.common.torch_internals import lacking
-from alf_ddp.common.validation import (
-    Fraction,
-    NonNegative,
-    Positive,
-    check_fields,
-)
+from alf_ddp.common.validation import Fraction, NonNegative, Positive, check_fields
 from alf_ddp.errors import InputError
 from alf_ddp.optim.schedules import Scheduled, value_at
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, is_dataclass
 from functools import partial
 from typing import Annotated, Any
 
-from alf_ddp.common.validation import NonNegative, Positive, check_fields, check_number
-from alf_ddp.errors import InputError
+from alf_ddp.common.validation import NonNegative, Positive, check_fields
+from alf_ddp.errors import InputError, check_number
 from alf_ddp.recording import varying
 
 Schedule = Callable[[float], float]

@@ -101,7 +101,10 @@ class Optimizers:
         # 1 once a gradient was not finite. Adam then skips its steps, so the host need not wait.
         self._failed = torch.zeros((), dtype=torch.float32, device=self.parameters[0].device)
         self._first_settings = [
-            [{k: repr(v) for k, v in group.items()} for group in optimizer.param_groups]
+            [
+                {k: repr(v) for k, v in group.items() if k not in _OURS}
+                for group in optimizer.param_groups
+            ]
             for optimizer in self.torch_optimizers
         ]
 

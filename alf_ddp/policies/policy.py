@@ -21,7 +21,6 @@ from alf_ddp.algorithms.base import defines, initial_state
 from alf_ddp.algorithms.context import Draws, context
 from alf_ddp.common.randomness import SlotNoise
 from alf_ddp.common.torch_internals import tree_leaves, tree_map_only
-from alf_ddp.common.validation import check_integer
 from alf_ddp.data.rollout import restarted
 from alf_ddp.environments import EnvironmentRecipe, action_masks
 from alf_ddp.environments.backends.memory import USE_OURS, State, has_running_statistics
@@ -29,7 +28,14 @@ from alf_ddp.environments.checks import boundary
 from alf_ddp.environments.checks.space_changes import require_spaces_of_training
 from alf_ddp.environments.nested_spaces import build_nest, own_space
 from alf_ddp.environments.recipe import is_native_atari, open_gymnasium_slots
-from alf_ddp.errors import MOST_EPISODES, InputError, TrainingError, describe, what_is_wrong
+from alf_ddp.errors import (
+    MOST_EPISODES,
+    InputError,
+    TrainingError,
+    check_integer,
+    describe,
+    what_is_wrong,
+)
 from alf_ddp.policies.acting import Acting
 from alf_ddp.policies.onnx_export import export_onnx
 from alf_ddp.policies.scores import Scores

@@ -20,6 +20,8 @@ from alf_ddp.recording.tape import Tape, is_own_kernel
 
 Backend = Literal["recorded", "native", "compiled"]
 
+_Comparison = Callable[[Tensor, Tensor], Tensor | bool]
+
 _COMPILED_TOLERANCE = 0.05  # of a result's norm; bfloat16 and a changed argmax stay below it
 
 _queues: list[list[Program]] = []  # within `one_native_call`, the programs that have yet to run
@@ -40,8 +42,8 @@ class Trace:
         self.outside: list[Tensor] = []
 
         def described(value: Any) -> Any:
-            if isinstance(value, list | tuple):
-                return [described(each) for each in value]
+            if type(value) in (list, tuple):
+                return tuple(map(described, value))
             if not isinstance(value, Tensor):
                 return repr(value)
             if (key := storage_id(value)) not in numbers:
@@ -152,17 +154,24 @@ class Recording:
         self.play(inputs)
         run_queued()
         found = written(tensors_in(self.result))
-        if all(map(_COMPARISONS[self.backend], found, expected)):
-            return True
         if self.backend != "native":
-            return False
+            is_close = _are_near if self.backend == "compiled" else _have_same_bits
+            return _all_pairs(is_close, found, expected)
+        precision = torch.float32 if any(x.dtype == torch.float32 for x in outputs) else None
+
+        def is_rounded(ours: Tensor, theirs: Tensor) -> bool:
+            # A summary is a scalar in float64, but its terms may be in float32, and may cancel.
+            return are_close(ours, theirs, least_scale=int(not ours.dim()), precision=precision)
+
+        if _all_pairs(is_rounded, found, expected):
+            return True
         # Rounding can flip an argmax or a ReLU. So the judge is a program whose every kernel has
         # just been compared with torch, and that neither fuses kernels nor shares their memory.
         calls = [each[:4] for each in trace.operations or tape.needed_for(outputs)]
         plain = Program(translate(calls)[0].instructions)
         tape.undo()
         plain.run()
-        return all(map(_have_same_bits, found, written(outputs)))
+        return _all_pairs(_have_same_bits, found, written(outputs))
 
 
 @contextmanager
@@ -195,19 +204,20 @@ def _filler(tensor: Tensor) -> Callable[[Any], object]:
     return lambda values: tensor.copy_(send(np.asarray(values), tensor.device, tensor.dtype))
 
 
-def _have_same_bits(one: Tensor, other: Tensor) -> bool:
-    return bool(((one == other) | ((one != one) & (other != other))).all())  # NaN equals NaN here
+def _all_pairs(holds: _Comparison, ours: list[Tensor], theirs: list[Tensor]) -> bool:
+    """Waits for a device only once."""
+    verdicts = list(map(torch.as_tensor, map(holds, ours, theirs)))
+    on_device = [verdict for verdict in verdicts if not verdict.is_cpu]
+    on_cpu = all(verdict for verdict in verdicts if verdict.is_cpu)
+    return on_cpu and (not on_device or bool(torch.stack(on_device).all()))
 
 
-def _are_near(ours: Tensor, theirs: Tensor) -> bool:
+def _have_same_bits(one: Tensor, other: Tensor) -> Tensor:
+    return ((one == other) | ((one != one) & (other != other))).all()  # NaN equals NaN here
+
+
+def _are_near(ours: Tensor, theirs: Tensor) -> Tensor:
     if not ours.is_floating_point():  # rounding may change a few choices
-        return int((ours != theirs).sum()) <= _COMPILED_TOLERANCE * ours.numel() + 0.5
+        return (ours != theirs).sum() <= _COMPILED_TOLERANCE * ours.numel() + 0.5
     error, size = (x.double().nan_to_num(0, 0, 0).norm() for x in (ours - theirs, theirs))
-    return bool(error <= _COMPILED_TOLERANCE * size + 1e-5)
-
-
-_COMPARISONS: dict[Backend, Callable[[Tensor, Tensor], bool]] = {
-    "recorded": _have_same_bits,
-    "native": are_close,
-    "compiled": _are_near,
-}
+    return torch.le(error, _COMPILED_TOLERANCE * size + 1e-5)

@@ -1,13 +1,15 @@
 """A function of tensors that runs as Python once, and from then on as a list of kernels."""
 
+import gc
 import math
 import operator
 from collections import defaultdict, deque
-from collections.abc import Callable, Hashable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from alf_ddp.common.nests import map_tensors, tensors_in, with_tensors
@@ -23,7 +25,7 @@ from alf_ddp.recording.tape import TOO_LARGE, Tape, step_with
 _MOST_BYTES = {"recorded": 2**26, "native": 2**30, "compiled": math.inf}
 _MOST_BYTES_IN_ALL = 2**30
 _MOST_BRANCHES = 32  # recordings for one shape
-_CHECK_INTERVAL = 4096  # plays, once the checks at plays 1, 4, 16 and so on are that far apart
+_CHECK_INTERVAL = 4096  # plays, once the checks at plays 1, 16 and 256 are over
 # Recording takes as long as a few hundred calls of Python. So a stage stays in Python once what
 # it reads has changed this often in a row, each time within this many updates.
 _MOST_QUICK_CHANGES, _QUICK = 3, 256
@@ -50,6 +52,18 @@ class StageOptions:
     find_obstacle: Callable[[], str | None] = lambda: None
     count_updates: Callable[[], int] = lambda: 0
     pool: list[Tensor] = field(default_factory=list)
+
+
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """A tape keeps so many objects alive that the garbage collector would take a third longer."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Stage:
@@ -157,6 +171,7 @@ class Stage:
             recording.play(inputs)
         self.has_played = True
 
+    @_without_collecting()
     def _record(
         self, key: Hashable, argument: Any, constants: tuple[Any, ...], earlier: Recording | None
     ) -> Any:
@@ -166,7 +181,8 @@ class Stage:
         """
         run_queued()
         given = tensors_in(argument)
-        inputs = [tensor.detach().clone() for tensor in given]
+        # Whatever strides the arguments have in this call, later calls may have others.
+        inputs = [x.detach().clone(memory_format=torch.contiguous_format) for x in given]
         assert self._backend is not None
         is_full = self._backend == "recorded" and self._count_bytes() > _MOST_BYTES_IN_ALL
         tape = Tape(0 if is_full and not earlier else _MOST_BYTES[self._backend] * self.blocks)
@@ -196,7 +212,7 @@ class Stage:
         if recording is None:
             return self._record(key, argument, constants, earlier=None)
         recording.checked = recording.plays
-        recording.next_check = recording.plays + max(1, min(3 * recording.plays, _CHECK_INTERVAL))
+        recording.next_check = recording.plays + max(1, min(15 * recording.plays, _CHECK_INTERVAL))
         if changed_names:
             self._has_changed_once.add(key)
         elif not earlier:

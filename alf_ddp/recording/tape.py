@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
-from functools import partial, wraps
+from functools import cache, partial, wraps
 from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
@@ -147,21 +147,24 @@ class Tape(TorchDispatchMode):
         is_over = self.refusal and not self.has_skipped_exchange
         if is_over or kernel.namespace == "profiler":  # DDP labels its calls
             return kernel(*args, **kwargs)
-        parameters = schema(kernel).arguments
-        given = dict(zip((each.name for each in parameters), args, strict=False)) | kwargs
-        written = [given.get(p.name) for p in parameters if p.alias_info and p.alias_info.is_write]
-        for tensor in tensors_in(written):
+        names, written_names, tags = _facts_of(kernel)
+        given = dict(zip(names, args, strict=False)) | kwargs
+        written = tensors_in([given.get(name) for name in written_names])
+        for tensor in written:
             if tensor.layout == torch.strided and storage_id(tensor) not in self.created:
                 if tensor not in self.state:
                     self.state[tensor] = tensor.detach().clone()
                 if not _step.get().writes_state:
                     self.refuse(f"changes a tensor that it did not make ({kernel})")
         result = kernel(*args, **kwargs)
+        results = list(result) if isinstance(result, tuple | list) else [result]
+        inputs = tensors_in(given)
+        if any(tensor.layout != torch.strided for tensor in inputs + tensors_in(results)):
+            self.refuse(f"has a sparse tensor ({kernel})")
+        if tags or "running_mean" in given or kernel.namespace != "aten":
+            self.refuse(_find_unrepeatable(kernel, given))
         if not self.refusal:
-            results = list(result) if isinstance(result, tuple | list) else [result]
-            self.refuse(_find_unrepeatable(kernel, given, results))
-        if not self.refusal:
-            reads, writes = _storages(list(given.values())), _storages(written)
+            reads, writes = set(map(storage_id, inputs)), set(map(storage_id, written))
             self._note(Operation(kernel, args, kwargs, results, reads, writes, set()))
         return result
 
@@ -301,12 +304,19 @@ def branch(compute: Callable[[], T]) -> T:
     return result
 
 
-def _find_unrepeatable(kernel: Any, given: dict[str, Any], results: list[Any]) -> str | None:
+@cache
+def _facts_of(kernel: Any) -> tuple[list[str], list[str], set[Tag]]:
+    """The names of its arguments, those that it writes, and its tags that matter to a tape."""
+    arguments = schema(kernel).arguments
+    written = [each.name for each in arguments if each.alias_info and each.alias_info.is_write]
+    tags = {Tag.inplace_view, *_UNREPEATABLE}.intersection(kernel.tags)
+    return [each.name for each in arguments], written, tags
+
+
+def _find_unrepeatable(kernel: Any, given: dict[str, Any]) -> str | None:
     """Why calling the kernel again would not do what Python does; None if it would."""
     if kernel.namespace != "aten":
         return None if is_own_kernel(kernel) else f"calls {kernel}"
-    if any(tensor.layout != torch.strided for tensor in tensors_in((given, results))):
-        return f"has a sparse tensor ({kernel})"
     if Tag.inplace_view in kernel.tags:
         return f"changes a tensor's shape in place ({kernel})"
     if given.get("running_mean") is not None and given.get("training"):  # its schema hides that
@@ -319,7 +329,3 @@ def _find_unrepeatable(kernel: Any, given: dict[str, Any], results: list[Any]) -
         return None
     tags = _UNREPEATABLE.keys() & kernel.tags
     return f"{_UNREPEATABLE[tags.pop()]} ({kernel})" if tags else None
-
-
-def _storages(values: Any) -> set[int]:
-    return set(map(storage_id, tensors_in(values)))

@@ -27,7 +27,7 @@ from tests.workers import in_workers
 HANGING = """
 import sys, time, torch.distributed as dist
 from alf_ddp import train
-from alf_ddp.distributed import leaving
+from alf_ddp.distributed.processes import leaving
 leaving._DESTROY_SECONDS = 600
 dist.destroy_process_group = lambda: time.sleep(600)  # as NCCL's, while the others compute
 sys.exit(train.main(sys.argv[1:]))
@@ -188,8 +188,8 @@ import os, signal, sys, torch.multiprocessing
 del signal.sigwaitinfo, signal.sigtimedwait, os.sched_getaffinity, os.fork
 del os.sched_getscheduler, os.sched_setscheduler
 torch.multiprocessing._prctl_pr_set_pdeathsig = lambda number: None
-from alf_ddp.distributed import processes
-processes.sys = type("sys", (), vars(sys) | {"platform": "darwin"})
+from alf_ddp.distributed.processes import signals
+signals.sys = type("sys", (), vars(sys) | {"platform": "darwin"})
 """
 
 

@@ -4,13 +4,10 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 from alf_ddp import InputError
 from alf_ddp.networks import ActorDistributionNetwork, EncodingNetwork, QNetwork, ValueNetwork
 from alf_ddp.networks.action_box import ActionBox
-from alf_ddp.networks.wide_linear import WideLinear
 
 FRAMES = spaces.Box(0, 255, (4, 84, 84), np.uint8)
 ATARI = {"conv_layer_params": ((32, 8, 4), (64, 4, 2), (64, 3, 1)), "fc_layer_params": (512,)}
@@ -74,58 +71,6 @@ def test_normal_policys_mean_stays_within_the_bounds_that_exist():
 def test_unusable_settings_are_refused(space, settings, words):
     with pytest.raises(InputError, match=words):
         EncodingNetwork(space, **settings)
-
-
-def many_steps(layer, x):
-    layer(layer(layer(x).tanh()).tanh()).sum().backward()
-
-
-def unused_call_and_two_passes(layer, x):
-    first, _, second = layer(x), layer(2 * x), layer(3 * x)
-    first.square().sum().backward()
-    second.sum().backward()
-
-
-def gradient_penalty(layer, x):
-    (slope,) = torch.autograd.grad(layer(x).tanh().sum(), x, create_graph=True)
-    slope.square().sum().backward()
-
-
-def update_between_passes(layer, x):
-    for _ in range(2):
-        layer(x).square().sum().backward()
-        torch.optim.SGD(layer.parameters(), lr=0.1).step()
-
-
-def nested_pass(layer, x):
-    layer(checkpoint(layer, layer(x), use_reentrant=True)).square().sum().backward()
-
-
-def weight_replaced(layer, x):
-    layer(x)
-    layer.weight = nn.Parameter(layer.weight.detach())
-    layer(x).sum().backward()
-
-
-@pytest.mark.parametrize(
-    "use",
-    [
-        many_steps,
-        unused_call_and_two_passes,
-        gradient_penalty,
-        update_between_passes,
-        nested_pass,
-        weight_replaced,
-    ],
-)
-def test_wide_linear_has_the_gradients_of_linear(use):
-    results = []
-    for kind in (WideLinear, nn.Linear):
-        torch.manual_seed(0)
-        layer, x = kind(4, 4).double(), torch.randn(3, 4).double().requires_grad_()
-        use(layer, x)
-        results.append([layer.weight.grad, layer.bias.grad, x.grad])
-    torch.testing.assert_close(*results, rtol=0, atol=1e-12)
 
 
 def test_multi_discrete_policy_gives_each_entry_its_own_choices():

@@ -61,15 +61,15 @@ def test_later_results_follow_inputs_and_parameters_and_python_runs_ever_more_ra
     holder = Holder(gradient)
     for _ in range(5):
         assert holder.step(torch.tensor([1.0, 1.0])).tolist() == [2, 4]
-    assert holder.calls() == 3  # to be recorded, and as plays 1 and 4
+    assert holder.calls() == 2  # to be recorded, and as play 1
     assert holder.step(torch.tensor([2.0, 0.0])).tolist() == [12, 0]
     with torch.no_grad():
         holder.weight += 1
     assert holder.step(torch.tensor([1.0, 1.0])).tolist() == [4, 6]
-    assert holder.calls() == 3
+    assert holder.calls() == 2
     for _ in range(4096 - 6):
         holder.step(ONES)
-    assert holder.calls() == 1 + len([1, 4, 16, 64, 256, 1024, 4096])
+    assert holder.calls() == 1 + len([1, 16, 256, 4096])
 
 
 def test_each_of_any_number_of_shapes_and_constants_has_its_own_recording():
@@ -86,7 +86,7 @@ def test_values_from_the_host_are_asked_for_at_each_call():
     holder = Holder(lambda _, x: x + from_host(lambda: np.full(2, outside[0]), x.device, x.dtype))
     for outside[0] in range(6):
         assert holder.step(ONES).tolist() == [outside[0] + 1] * 2
-    assert holder.calls() == 3
+    assert holder.calls() == 2
     assert not holder.step.refusal
 
 
@@ -98,7 +98,7 @@ def test_varying_numbers_and_branches_follow_the_attributes():
     holder = Holder(function)
     for holder.beta in range(16):
         assert holder.step(ONES)[0] == holder.beta**2 + holder.beta % 2 * holder.beta
-    assert holder.calls() == 2 * 3
+    assert holder.calls() == 2 * 2
 
 
 def test_what_is_changed_in_place_starts_anew_in_each_call():
@@ -210,7 +210,7 @@ def test_an_attribute_that_changes_is_recorded_again_before_it_is_used(change, n
     assert name in holder.step._guard.find_change()
     before = holder.calls()
     assert [holder.step(ONES).tolist() for _ in range(8)] == [[2, 2]] * 8
-    assert holder.calls() == before + 3
+    assert holder.calls() == before + 2
     assert holder.step.describe() == ("recorded", [])
     assert "__getattribute__" not in vars(Holder)
 
@@ -223,7 +223,7 @@ def test_a_change_that_only_a_check_can_find_is_an_error():
     outside[0] = 2.0
     for _ in range(10):
         holder.step(ONES)
-    with pytest.raises(InputError, match=r"step depends on a Python value .* up to 11 recorded"):
+    with pytest.raises(InputError, match=r"step depends on a Python value .* up to 14 recorded"):
         holder.step(ONES)
 
 
@@ -270,7 +270,7 @@ def test_declared_state_is_written_once_in_each_call_also_in_those_that_check(ba
     holder = Holder(function, backend)
     assert [holder.step(ONES)[0].item() for _ in range(20)] == list(range(3, 43, 2))
     assert holder.step.describe() == (backend, [])
-    assert holder.calls() == 1 + len([1, 4, 16])
+    assert holder.calls() == 1 + len([1, 16])
 
 
 @pytest.mark.parametrize("backend", ["recorded", "native"])

@@ -1,6 +1,7 @@
 """A program written against a release keeps working."""
 
 import json
+import re
 from abc import ABC, abstractmethod
 from collections import namedtuple
 from dataclasses import make_dataclass
@@ -11,6 +12,7 @@ from tests.commands import ROOT
 from tests.releases.interface import breaches, describe, describe_interface
 
 RELEASES = sorted(path.parent.name for path in ROOT.glob("tests/stored/*/interface.json"))
+IN_THE_CHANGELOG = r"TrainerConfig.*exact_blocks.* changed from 0 to None$"
 
 
 def test_the_first_release_is_among_those_stored():
@@ -22,6 +24,7 @@ def test_the_names_arguments_defaults_flags_and_gin_names_of_a_release_still_hol
     released = json.loads((ROOT / "tests/stored" / release / "interface.json").read_text())
     # An override may go, if what is inherited in its place takes the same calls.
     found = breaches(released, describe_interface(with_foreign=True))
+    found = [breach for breach in found if not re.search(IN_THE_CHANGELOG, breach)]
     assert not found, "\n".join(found)
 
 

@@ -86,6 +86,8 @@ def test_the_same_command_gives_the_run_that_the_release_gave(stored):
     upgrade = ["--gin_param", "TrainerConfig.weight_init='he'"] * stored.name.startswith(
         ("sac", "td3")
     )
+    if "gradient_noise_scale" in metrics(stored / "unbroken")[-1]:  # blocks give another estimate
+        upgrade += ["--gin_param", "TrainerConfig.exact_blocks=0"]
     assert_starts_as_the_release(stored, [*facts(stored)["flags"], *upgrade])
 
 

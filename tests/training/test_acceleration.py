@@ -124,6 +124,7 @@ def test_our_clipping_and_adam_step_give_the_bits_of_torchs(scale):
         for index, (one, other) in enumerate(zip(ours, theirs, strict=True)):
             one.grad = scale * torch.randn_like(one) if index < used else None
             other.grad = one.grad.clone() if index < used else None
+        optimizers.set_rates(progress=0, factors=[1])
         assert optimizers.step(weight=None) == [torch.nn.utils.clip_grad_norm_(theirs, 1.0)]
         their_adam.step()
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
@@ -182,6 +183,7 @@ def test_updates_are_compiled_with_the_noise_scale_and_with_schedules(param, gra
         *FLAGS["ppo-multi-discrete"],
         f"--gin_param={param}",
         "--gin_param=TrainerConfig.mini_batch_size=21",
+        "--gin_param=TrainerConfig.exact_blocks=0",  # as with compile; blocks give another estimate
     ]
     train_here(flags, "plain")
     train_here([*flags, COMPILE], "compiled")

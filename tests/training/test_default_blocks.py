@@ -1,6 +1,7 @@
 """What a run does when nobody has set `exact_blocks`."""
 
 import json
+import math
 from functools import partial
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from alf_ddp.algorithms import (
 )
 from alf_ddp.distributed import exchange
 from alf_ddp.distributed.collectives import rank
+from alf_ddp.engine import gradients
 from alf_ddp.environments import create_environment
 from alf_ddp.networks import QNetwork
 from alf_ddp.recording.tape import Tape
@@ -30,11 +32,13 @@ from tests.commands import (
     train_here,
 )
 from tests.envs import OwnQNetwork
+from tests.training.test_equivalence import FLAGS
 from tests.training.test_exact import assert_same_bits
 from tests.training.test_resume import kill
 from tests.workers import in_workers, outcomes
 
 NATIVE = {"acting": "native", "learning": "native", "reason": ""}
+SHORT = "TrainerConfig.dtype='float32'", "TrainerConfig.num_iterations=8"
 
 
 def blocks_of(folder):
@@ -59,6 +63,18 @@ def test_a_bundled_file_has_the_same_bits_on_two_workers_and_through_a_kill(file
     train_here(flags, "run")
     assert_same_bits("run", "alone")
     assert "workers give this run bit for bit" in log_of("run")
+
+
+@pytest.mark.parametrize("name", ["ac-gru-normalized", "ppo-kl", "dqn", "sac", "td3-normalized"])
+def test_a_recording_of_all_blocks_has_the_bits_of_one_that_is_played_for_each(name, monkeypatch):
+    flags = [*FLAGS[name], *gin_flags("", *SHORT)[2:]]
+    for folder, usual in [("each", math.inf), ("all", 1)]:
+        monkeypatch.setattr(gradients, "_USUAL_LAYOUT", usual)
+        monkeypatch.setattr(gradients, "_MOST_LAYOUTS", 1)
+        with counting_calls(gradients.LearningStage._all_blocks) as calls:
+            train_here(flags, folder)
+        assert bool(calls) == (folder == "all")
+    assert_same_run("all", "each", tolerance=1e-12, weights_tolerance=0)
 
 
 def test_the_gradients_go_through_ddps_reducer_to_the_hook():
@@ -144,4 +160,4 @@ def test_priorities_with_many_blocks_do_not_record_anew_for_each_update():
     with counting_calls(Tape.running) as calls:
         run(ctor, slots=16, exact_blocks=16, priority_replay=True, unroll_length=2, **sizes)
     assert execution("run") == NATIVE
-    assert calls["running"] < 6 * 20 / 2
+    assert calls["running"] < metrics("run")[-1]["updates"] / 2

@@ -10,7 +10,6 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
-from torch import nn
 
 from alf_ddp import TrainingError
 from alf_ddp import train as command
@@ -159,9 +158,8 @@ class Bypassing(ActorCriticAlgorithm):
 
 
 class Noisy(ActorCriticAlgorithm):
-    def __init__(self, *spaces):
-        super().__init__(*spaces)
-        self.critic.body.dense.append(nn.Dropout(0.1))
+    def after_update(self):
+        torch.rand(1)
 
 
 def go_wrong_in_step(root):
@@ -206,11 +204,10 @@ def test_gradients_are_averaged_even_if_the_decorator_is_bypassed(in_step):
     torch.testing.assert_close(weights(root / "bypassing"), weights("alone"))
 
 
-def test_dropout_and_global_generators_get_one_warning_each(in_step):
+def test_draws_from_a_global_generator_get_one_warning(in_step):
     root, errors = in_step
     log = (root / "noisy/logs/worker-0.log").read_text()
     assert "noisy" not in errors[0]
-    assert log.count("critic.body.dense.4 (Dropout)") == 1
     assert log.count("global generator of torch") == 1
 
 

@@ -8,8 +8,6 @@ from functools import partial
 from pathlib import Path
 
 import pytest
-import torch
-from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
 from torch import nn
 
@@ -144,24 +142,9 @@ def test_mujoco_episodes_come_back():
     assert_same_run("run", "unbroken", weights_tolerance=0)
 
 
-def test_atari_keeps_its_replay_and_starts_its_episodes_again_with_one_warning():
+def test_atari_resumes_bit_for_bit_with_its_replay():
     settings = "initial_collect_steps=0", "num_updates_per_train_iter=1", "mini_batch_size=4"
-    params = [f"TrainerConfig.{p}" for p in settings]
-    params.append("create_environment.num_parallel_environments=2")
-    for limit, workers in [(2, 1), (3, 2)]:
-        run = gin_flags("dqn_breakout.gin", *params, f"TrainerConfig.num_iterations={limit}")
-        in_workers(partial(train_here, run, "run"), workers)
-    logs = "".join(path.read_text() for path in Path("run/logs").iterdir())
-    assert logs.count("2 of 2 open episodes could not be brought back") == 1
-    saved = load_file("run/checkpoints/000000003/slots-1.safetensors")
-    terminated, done = (saved[f"slots/1/replay/columns/{column}"] for column in (2, 3))
-    assert not terminated.any()
-    assert torch.nonzero(done).tolist() == [[7]]
-
-
-def test_in_exact_mode_atari_resumes_bit_for_bit_with_its_replay():
-    settings = "initial_collect_steps=0", "num_updates_per_train_iter=1", "mini_batch_size=4"
-    settings += "num_iterations=4", "checkpoint_interval=2", "exact_blocks=2"
+    settings += "num_iterations=4", "checkpoint_interval=2"
     params = [f"TrainerConfig.{p}" for p in settings]
     params.append("create_environment.num_parallel_environments=2")
     params.append("create_environment.env_kwargs={'max_episode_steps': 11}")

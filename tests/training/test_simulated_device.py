@@ -184,7 +184,7 @@ RUNS = {
     "unrecorded-sac": sac(record_steps=False),
     "overlap": td3("create_environment.overlap=True"),
     "noise-scale-ac": ac(summarize_noise_scale=True),
-    "noise-scale-dqn": dqn(summarize_noise_scale=True),
+    "noise-scale-dqn": dqn(summarize_noise_scale=True, exact_blocks=0),
     "partitioned": sac(partition_optimizer=True),
     "exact-ppo": ppo(exact_blocks=2),
     "exact-dqn": dqn(exact_blocks=2),
@@ -223,7 +223,7 @@ def test_updates_of_several_unrolls_equal_those_on_the_cpu(settings, base, updat
 
 
 def test_checking_gradients_on_the_device_changes_no_bit():
-    command([*sac(), "--gin_param=TrainerConfig.native=False"], "at_once", "cpu")
+    command(sac(native=False, exact_blocks=0), "at_once", "cpu")
     on_device(partial(command, sac()), "later")
     assert_same_run("later", "at_once", tolerance=0)
 

@@ -6,14 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any
 
 from alf_ddp.common import run_folder
-from alf_ddp.common.validation import (
-    Count,
-    NonNegative,
-    Number,
-    Positive,
-    check_fields,
-    integers,
-)
+from alf_ddp.common.validation import Count, NonNegative, Number, Positive, check_fields, integers
 from alf_ddp.environments import EnvironmentRecipe
 from alf_ddp.errors import InputError, describe, import_extra, suggest
 from alf_ddp.training.callbacks.callback import Callback, Metrics, trained_return

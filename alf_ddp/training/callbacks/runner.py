@@ -17,11 +17,10 @@ from alf_ddp.common.attribute_changes import AttributeTracker, warn_of_lost
 from alf_ddp.common.randomness import global_generators_kept, seed_global_generators
 from alf_ddp.common.tensor_trees import split_state
 from alf_ddp.common.torch_internals import tree_map_only
-from alf_ddp.common.validation import check_number
 from alf_ddp.distributed.collectives import all_gather, patiently, rank
 from alf_ddp.distributed.stop_vote import StopVote
 from alf_ddp.engine.engine import Engine
-from alf_ddp.errors import CallbackError, InputError, TrainingError, describe
+from alf_ddp.errors import CallbackError, InputError, TrainingError, check_number, describe
 from alf_ddp.training.callbacks.callback import HOOKS, Callback, Metrics, overrides
 from alf_ddp.training.config import TrainerConfig
 from alf_ddp.training.config_file import sketch

@@ -8,12 +8,7 @@ from pathlib import Path
 from typing import Annotated
 
 from alf_ddp.common import run_folder
-from alf_ddp.common.validation import (
-    CountOrZero,
-    Positive,
-    check_fields,
-    integers,
-)
+from alf_ddp.common.validation import CountOrZero, Positive, check_fields, integers
 from alf_ddp.distributed import collectives
 from alf_ddp.distributed.processes import group
 from alf_ddp.distributed.processes.hardware import choose_devices, usable_cores

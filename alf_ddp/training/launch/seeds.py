@@ -13,13 +13,19 @@ from multiprocessing import connection
 from pathlib import Path
 
 from alf_ddp.common import run_folder
-from alf_ddp.common.validation import check_integer
 from alf_ddp.distributed.processes.hardware import devices_side_by_side, usable_cores, usable_memory
 from alf_ddp.distributed.processes.pickling import serialize
 from alf_ddp.distributed.processes.signals import StopRequest, deferred_signals
 from alf_ddp.distributed.processes.spawning import WatchedProcess, check_launch
 from alf_ddp.environments.global_state import GlobalState
-from alf_ddp.errors import MOST_SEEDS, InputError, Interrupted, TrainingError, describe
+from alf_ddp.errors import (
+    MOST_SEEDS,
+    InputError,
+    Interrupted,
+    TrainingError,
+    check_integer,
+    describe,
+)
 from alf_ddp.storage.folder import has_trained, read_description, taken_group_folder
 from alf_ddp.training.changes import require_same_run
 from alf_ddp.training.config_file import SEED

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from alf_ddp import TrainingError
 from alf_ddp.optim.adam import adam_step, total_norm
-from alf_ddp.recording.backends.native import instructions, program
+from alf_ddp.recording.backends.native import instructions, program, translation
 from alf_ddp.recording.backends.native.large_products import LargeProducts
 from alf_ddp.recording.backends.native.program import Program
 from alf_ddp.recording.stage import Stage, StageOptions
@@ -186,6 +186,7 @@ def test_sparse_factors_and_an_empty_out_are_as_in_torch():
 
 def test_a_kernel_with_a_wrong_result_is_found_before_it_is_used(monkeypatch):
     monkeypatch.setitem(instructions._RULES, "neg", instructions._RULES["clone"])
+    monkeypatch.setattr(translation, "_verdicts", {})
     recorded = native(lambda x: -x)
     for values in torch.randn(3, 5):
         assert recorded(values).equal(-values)

@@ -112,6 +112,19 @@ def _slice_backward(gradient: Tensor, sizes: Sequence[int], *where: int) -> Tens
     return _placed(gradient, sizes, lambda x: torch.ops.aten.slice(x, *where))
 
 
+def _batch_norm(
+    values: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, *rest: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """With running statistics. `rest` is the momentum and epsilon."""
+    if training:
+        raise Unavailable("with the batch's statistics")
+    shape = -1, *[1] * (values.dim() - 2)
+    scale = (variance + rest[1]).rsqrt() * (1 if weight is None else weight)
+    result = (values - mean.view(shape)) * scale.view(shape)
+    nothing = values.new_zeros(0)
+    return result if bias is None else result + bias.view(shape), nothing, nothing
+
+
 def _log_softmax(values: Tensor, dim: int, _: bool) -> Tensor:
     shifted = values - values.amax(dim, True)
     return shifted - shifted.exp().sum(dim, True).log()
@@ -136,6 +149,7 @@ _DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "var": lambda *args, **options: _var_mean(*args, **options)[0],
     "cumsum": _cumsum,
     "_log_softmax": _log_softmax,
+    "native_batch_norm": _batch_norm,
     "flip": _flip,
     "index": _index,
     "index_put": _index_put,

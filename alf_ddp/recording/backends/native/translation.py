@@ -1,7 +1,7 @@
 """Turns calls of torch's kernels into a program, and checks each against torch on the way."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from alf_ddp.common.torch_internals import (
 from alf_ddp.recording.backends.native.decompositions import find_decomposition
 from alf_ddp.recording.backends.native.instructions import rule_for
 from alf_ddp.recording.backends.native.library import Unavailable
-from alf_ddp.recording.backends.native.program import Program, Writer
+from alf_ddp.recording.backends.native.program import Instruction, Program, Writer
 
 # A kernel, its arguments by position and by name, and the tensors that it gave.
 Call = tuple[Any, Sequence[Any], dict[str, Any], Sequence[Tensor | None]]
@@ -32,12 +32,13 @@ FACTORIES = {
     *(f"new_{name}" for name in ("ones", "zeros", "full", "empty", "empty_strided")),
 }
 
+_verdicts: dict[str, bool] = {}  # by `_signature`: whether the translation has given torch's result
+
 
 def translate(calls: Iterable[Call]) -> tuple[Writer, list[str]]:
     """The instructions that write what `calls` would, and the kernels that they leave to torch.
 
     A kernel is left to torch if the C code lacks it, or gives another result on these values.
-    The calls are run on the way, so their tensors change.
     """
     writer, left_to_torch = Writer(), []
     with without_dispatch_modes(), torch.no_grad():
@@ -78,34 +79,49 @@ def by_torch(call: Call) -> Callable[[], None]:
 
 
 def _add_checked(writer: Writer, call: Call) -> None:
-    kernel, args, kwargs, results = call
-    first = len(writer.instructions)
+    kernel, first = call[0], len(writer.instructions)
     try:
         _add(writer, call, _DEPTH)
     except Exception as error:  # torch has run this call, so the fault is the translation's
         raise Unavailable from error
     if len(writer.instructions) == first or kernel.namespace != "aten":
         return  # a view; or a kernel of our own, which runs the same instructions from Python
-    changed = [args[0]] if _is_in_place(kernel) else []
-    before = [tensor.clone() for tensor in changed]
-    expected = _as_list(kernel(*args, **kwargs))
-    pairs = [(x, y.clone()) for x, y in zip(results, expected, strict=True) if x is not None]
-    for tensor, values in zip(changed, before, strict=True):
-        tensor.copy_(values)
-    if not changed:  # torch's own result must not pass for ours
-        for ours, theirs in pairs:
-            ours.copy_(theirs == 0)
-    Program(writer.instructions[first:]).run()
-    is_right = all(ours.equal(theirs) for ours, theirs in pairs)
-    if not is_right:
-        inputs = [*before, *tensors_in((args[len(changed) :], kwargs))]
-        *_, second, largest = sorted([0, 0, *map(_largest, inputs)])
-        terms = _CANCELLATION * largest * max(second, 1)
-        is_right = all(are_close(ours, theirs, least_scale=terms) for ours, theirs in pairs)
-    for ours, theirs in pairs:
-        ours.copy_(theirs)
-    if not is_right:
+    # Each block repeats the calls of the first, and so does each step of a recurrent network.
+    if (signature := _signature(call)) not in _verdicts:
+        _verdicts[signature] = _gives_torchs_result(writer.instructions[first:], call)
+    if not _verdicts[signature]:
         raise Unavailable
+
+
+def _signature(call: Call) -> str:
+    """All that a call's translation depends on: everything but its tensors' values and places."""
+    storages: dict[int, int] = {}
+
+    def layout(x: Tensor) -> object:
+        number = storages.setdefault(storage_id(x), len(storages))
+        return number, x.dtype, *x.shape, *x.stride()
+
+    return repr((call[0], map_tensors(layout, call[1:])))
+
+
+def _gives_torchs_result(instructions: list[Instruction], call: Call) -> bool:
+    """Runs both on the values that the call's tensors now have, and leaves those as they are."""
+    kernel, args, kwargs, results = call
+    outs = [each for each in results if each is not None]
+    kept = [out.clone() for out in outs]
+    pairs = zip(results, _as_list(kernel(*args, **kwargs)), strict=True)
+    expected = [value.clone() for result, value in pairs if result is not None]
+    for out, old, theirs in zip(outs, kept, expected, strict=True):
+        out.copy_(old if _is_in_place(kernel) else theirs == 0)  # torch's must not pass for ours
+    Program(instructions).run()
+    found = [out.clone() for out in outs]
+    for out, old in zip(outs, kept, strict=True):
+        out.copy_(old)
+    if all(map(torch.equal, found, expected)):
+        return True
+    *_, second, largest = sorted([0, 0, *map(_largest, tensors_in((args, kwargs)))])
+    is_close = partial(are_close, least_scale=_CANCELLATION * largest * max(second, 1))
+    return all(map(is_close, found, expected))
 
 
 def _add(writer: Writer, call: Call, depth: int) -> None:
@@ -199,9 +215,16 @@ def _largest(value: Any) -> float:
     return value.nan_to_num(0, 0, 0).abs().max().item()
 
 
-def are_close(ours: Tensor, theirs: Tensor, least_scale: float = 0) -> bool:
-    """Whether they differ by rounding alone. Where torch's is not finite, any value will do."""
+def are_close(
+    ours: Tensor, theirs: Tensor, least_scale: float = 0, precision: torch.dtype | None = None
+) -> bool:
+    """Whether they differ by rounding alone. Where torch's is not finite, any value will do.
+
+    Args:
+        precision: the type that they were computed in, if that is not their own.
+    """
     if not ours.is_floating_point():
         return ours.equal(theirs)
-    tolerance = _ROUNDING.get(ours.dtype, 0) * max(least_scale, _largest(theirs))
+    rounding = _ROUNDING.get(precision or ours.dtype, 0)
+    tolerance = rounding * max(least_scale, _largest(theirs))
     return bool(((ours - theirs).abs().le(tolerance) | ~theirs.isfinite()).all())
