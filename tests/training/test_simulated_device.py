@@ -307,8 +307,8 @@ def test_a_recorded_step_waits_for_the_device_only_to_fetch_its_actions(kind, mo
             train(config, create_environment("Pendulum-v1", 2), str(iterations), device="cuda")
         return device.waits.total()
 
-    # Each iteration checks its updates and bootstraps, and each check of a recording waits once.
-    assert 10 <= (waits(12) - waits(2)) / 10 < 13
+    # Each iteration also checks its updates, and bootstraps.
+    assert 10 <= (waits(13) - waits(3)) / 10 < 13
 
 
 class Spoiled(PPOAlgorithm):
