@@ -2,7 +2,7 @@
 
     python benchmarks/exact_cost.py [WORKLOAD...] [--baseline CHECKOUT]
 
-The workloads are those of speed.py. A machine's speed drifts, so the runs that are compared all stay
+The workloads are those of speed.py. A machine's speed drifts, so the runs that are compared stay
 open, and train for about a second each in turn. Run nothing else meanwhile.
 """
 

@@ -5,7 +5,7 @@ gives the same number of members, and the remainder rotates. A worker takes thos
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from functools import lru_cache
 from itertools import islice
 from typing import Any, NamedTuple
@@ -191,17 +191,16 @@ class MemberNoise(Noise):
 
     def __init__(self, noise: SlotNoise, update: int, share: Share, steps: int = 1) -> None:
         self._noise, self._update, self._share, self._steps = noise, update, share, steps
+        self._drawn: dict[Hashable, NDArray[np.float64]] = {}  # each `[members, steps, ...]`
 
     def draw(
         self, kind: str, shape: tuple[int, ...], position: int = 0, rows: slice = ALL_ROWS
     ) -> NDArray[np.float64]:
-        share = self._share
-        slots, turns = share.rows[rows], share.turns[rows] - share.all_turns.start
-        check_rows(shape, self._steps * len(slots))
-        # Slots only rise within a block. Between blocks, padding may break that order.
-        is_one_block = rows is not ALL_ROWS
-        first, stop = (slots[0], slots[-1] + 1) if is_one_block else (0, len(self._noise.slots))
-        everything = stop - first, len(share.all_turns), self._steps, *shape[1:]
-        self._noise.step = self._update
-        values = self._noise.draw(kind, everything, position, slice(first, stop))
-        return values[slots - first, turns].swapaxes(0, 1).reshape(shape)
+        share, steps = self._share, self._steps
+        check_rows(shape, steps * len(share.rows[rows]))
+        if (key := (kind, shape[1:], position)) not in self._drawn:  # once for all blocks
+            self._noise.step = self._update
+            everything = len(self._noise.slots), len(share.all_turns), steps, *shape[1:]
+            values = self._noise.draw(kind, everything, position)
+            self._drawn[key] = values[share.rows, share.turns - share.all_turns.start]
+        return self._drawn[key][rows].swapaxes(0, 1).reshape(shape)

@@ -145,7 +145,7 @@ class Engine:
             self._add_demonstrations()
             unroll = self._collector.fill_replay(unroll_length, defines(algorithm, "observe"))
             self._end_collecting(self._by_block(unroll.batch) if unroll else ())
-            self._learn(self._replayed(algorithm))
+            self._update.learn_from(self._replayed(algorithm))
         elif learns_through_unroll(algorithm):
             self._update(self._whole_unroll(unroll_length), growth.collected, growth.unrolls)
         else:
@@ -155,7 +155,7 @@ class Engine:
             kept = {k: x for k, x in self._kept.items() if x.shape[:2] == unroll.done.shape}
             self._waiting.append(Rows(unroll, kept))
             if growth.collected + 1 == growth.unrolls:
-                self._learn(self._epochs())
+                self._update.learn_from(self._epochs())
 
     def unroll(self, unroll_length: int) -> Experience:
         """The caller's rows: its block's, or else the worker's. All blocks step together."""
@@ -169,11 +169,6 @@ class Engine:
         if block_index() is None:
             return joined(for_each_block([unroll_length]), dim=1)
         return together("an unroll", for_each_block, unroll_length)
-
-    def _learn(self, minibatches: Iterable[Minibatch]) -> None:
-        for minibatch in minibatches:
-            if not self._update(minibatch):
-                break
 
     # Collecting and observing.
 

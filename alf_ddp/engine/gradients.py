@@ -115,7 +115,7 @@ class LearningStage:
     ) -> None:
         self._algorithm, self._parameters, self._blocks = algorithm, parameters, blocks
         self._burn_in, self._around_kernels = burn_in, execution.around_kernels
-        self._stage = execution.stage("learning", f"{type(algorithm).__name__}'s loss", self._run)
+        self.stage = execution.stage("learning", f"{type(algorithm).__name__}'s loss", self._run)
         self._is_large, self._needs_all_blocks = is_large(algorithm), False
         self._seen: Counter[tuple[int, ...]] = Counter()
         self._layouts: set[tuple[int, ...]] = set()
@@ -143,9 +143,9 @@ class LearningStage:
             except NeedsAllBlocks:
                 self._needs_all_blocks = True
         if result is None:
-            self._stage.blocks = len(minibatch.sizes)
-            result = self._stage(minibatch.rows, task)
-        self.stays_in_place = self._stage.has_played
+            self.stage.blocks = len(minibatch.sizes)
+            result = self.stage(minibatch.rows, task)
+        self.stays_in_place = self.stage.has_played
         return result
 
     def _goes_block_by_block(self, minibatch: Minibatch) -> bool:
@@ -157,7 +157,7 @@ class LearningStage:
             self._seen[sizes] += 1
             if self._seen[sizes] >= _USUAL_LAYOUT:
                 self._layouts.add(sizes)
-        return self._stage.can_play()
+        return self.stage.can_play()
 
     def _run(self, rows: Rows, task: _Task) -> Gradients | tuple[BlockResult, tuple[Entry, ...]]:
         if task.sizes is None:
@@ -180,14 +180,12 @@ class LearningStage:
 
     def _block_by_block(self, minibatch: Minibatch, task: _Task) -> Gradients:
         tree, summaries = TreeSum(self._blocks.count, _add_in_place), list[Entry]()
-        self._stage.blocks = 1
+        self.stage.blocks = 1
 
         def in_block(number: int, own: slice, is_padding: bool) -> BlockResult:
             rows = map_tensors(lambda x: x[:, own], minibatch.rows)
             with context(noise=SomeRows(minibatch.noise, own)):
-                result, entries = self._stage(
-                    rows, task._replace(sizes=None, padding=(is_padding,))
-                )
+                result, entries = self.stage(rows, task._replace(sizes=None, padding=(is_padding,)))
             run_queued()
             # The next block may overwrite all of these.
             tree.push(range(number, number + 1), result.gradient)

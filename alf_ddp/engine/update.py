@@ -1,6 +1,7 @@
 """One update: the learning stage, the exchange of its gradients, the step, and `after_update`."""
 
 import math
+from collections.abc import Iterable
 from typing import Any, cast
 
 import torch
@@ -72,6 +73,24 @@ class Update:
         name = f"{type(algorithm).__name__}.after_update"
         self._after_update = execution.stage("after_update", name, self._taped_after_update)
 
+    def learn_from(self, minibatches: Iterable[Minibatch]) -> None:
+        """One update for each, until the algorithm's `should_stop` ends them."""
+        stages = [self._learn.stage, self._step]
+        stages += [self._after_update] if defines(self._algorithm, "after_update") else []
+        calls_user = self._may_stop() or defines(self._algorithm, "activate_ddp")
+        try:
+            for minibatch in minibatches:
+                for stage in stages:
+                    stage.has_played = False
+                if not self(minibatch):
+                    break
+                is_undisturbed = not calls_user and all(stage.has_played for stage in stages)
+                for stage in stages:
+                    stage.is_undisturbed = is_undisturbed
+        finally:
+            for stage in stages:
+                stage.is_undisturbed = False
+
     def __call__(self, minibatch: Minibatch, part: int = 0, parts: int = 1) -> bool:
         """Learns from `minibatch`. Gives False if the algorithm's `should_stop` has prevented that.
 
@@ -79,7 +98,7 @@ class Update:
             part, parts: the step adds up that many calls' gradients, and this is number `part`.
         """
         algorithm = self._algorithm
-        may_stop = self._has_epochs and cast(OnPolicyAlgorithm, algorithm).may_stop()
+        may_stop = self._may_stop()
         measures_noise = self._growth.noise_scale is not None
         wanted = Wanted(
             losses=may_stop or measures_noise,
@@ -127,6 +146,9 @@ class Update:
         if self._optimizers.has_failed(waits=True):
             totals = self._summaries.totals().items()
             self._blame([name for name, (total, _) in totals if not math.isfinite(total)])
+
+    def _may_stop(self) -> bool:
+        return self._has_epochs and cast(OnPolicyAlgorithm, self._algorithm).may_stop()
 
     def _should_stop(self, minibatch: Minibatch, results: list[BlockResult]) -> bool:
         def ask(rows: slice, result: BlockResult) -> bool:

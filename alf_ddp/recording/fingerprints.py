@@ -79,6 +79,7 @@ class Guard:
         self._entries: dict[object, tuple[Mapping[str, Any], str, Any, str]] = {}
         self._containers: dict[int, tuple[Any, list[object], str]] = {}
         self._holders: set[int] = set()
+        self._names: set[str] = set()
         self._tensors: dict[int, tuple[Tensor, Tensor]] = {}
         self._getters: list[Callable[[], object]] = []
         self._values: list[object] = []
@@ -88,6 +89,7 @@ class Guard:
     def add(self, reads: Mapping[tuple[int, str], object], tensors: Iterable[Tensor]) -> None:
         """Watches these too. `reads` has a holder for each pair of its id and an attribute."""
         self._holders.update(key for key, _ in reads)
+        self._names.update(name for _, name in reads)
         for (_, name), holder in reads.items():
             self._watch_attribute(holder, name)
             if not isinstance(holder, nn.Module):  # a loss, whose call Python looks up unseen
@@ -100,6 +102,9 @@ class Guard:
         self._layout_getters = [x.data_ptr for x in watched]
         self._layout_getters += [x.stride for x in watched if x.dim() > 1]
         self._layouts = list(map(operator.call, self._layout_getters))
+
+    def watches(self, name: str) -> bool:
+        return name in self._names
 
     def find_change(self, ignored: str = "") -> str | None:
         """Names what has changed, apart from attributes called `ignored`. Each play asks this."""

@@ -81,6 +81,8 @@ class Stage:
         refusal: why the function runs as Python for good; None unless it does.
         is_broken: that is for something that the module's `@recordable` had ruled out.
         has_played: the last result is a recording's, so the next call may overwrite it.
+        is_undisturbed: set it while no code of the user's has run since the last call. The stage
+            then saves itself the search for changed attributes.
         blocks: how many blocks a call computes. The limit on its memory grows with that.
     """
 
@@ -88,7 +90,7 @@ class Stage:
         self, name: str, function: Callable[..., Any], module: nn.Module, options: StageOptions
     ) -> None:
         self.refusal: str | None = None
-        self.is_broken = self.has_played = False
+        self.is_broken = self.has_played = self.is_undisturbed = False
         self.blocks = 1
         self._name, self._function, self._module, self._options = name, function, module, options
         self._backend = options.backend
@@ -118,6 +120,8 @@ class Stage:
         """Whether the next call may use a recording. It drops those that are out of date."""
         if self.refusal or not self._backend:
             return False
+        if self.is_undisturbed and not self._guard.watches("num_updates"):
+            return True
         if name := self._guard.find_change():
             self._start_over(f"reads {name}, which keeps changing. {_REMEDY}")
         return not (self.refusal or self._has_hooks())

@@ -77,7 +77,9 @@ def test_a_slow_workers_delay_is_the_others_waiting_and_not_their_learning():
 
 
 def test_the_profile_holds_three_iterations_and_names_their_phases():
-    flags = gin_flags("ac_cartpole.gin", "TrainerConfig.num_iterations=8", "TrainerConfig.native=False")
+    flags = gin_flags(
+        "ac_cartpole.gin", "TrainerConfig.num_iterations=8", "TrainerConfig.native=False"
+    )
     train_here([*flags, "--gin_param=TrainerConfig.unroll_length=2", "--profile"], "run")
     events = json.loads(Path("run/profile/worker-0.json").read_text())["traceEvents"]
     names = [event["name"] for event in events]

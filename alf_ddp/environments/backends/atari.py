@@ -61,7 +61,9 @@ class AtariSlots:
         wants_processes = per_process < len(slots) or in_background
         self._emulators: Slots
         if wants_processes and not multiprocessing.current_process().daemon:
-            self._emulators = SubprocessSlots(open_slots, slots, per_process)
+            self._emulators = SubprocessSlots(
+                open_slots, slots, per_process, joins_in=not in_background
+            )
         else:
             self._emulators = open_slots(slots)
         self.frame_stack = settings.stack_num

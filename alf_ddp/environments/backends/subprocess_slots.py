@@ -65,6 +65,24 @@ class _Child:
         return value
 
 
+class _InThisProcess:
+    """Stands in for a `_Child`, and does its work when the answer is asked for."""
+
+    def __init__(self, open_slots: Callable[[range], Slots], slots: range) -> None:
+        self.slots = slots
+        self._answer: Callable[[], Any] = partial(self._open, open_slots)
+
+    def send(self, method: str, *arguments: Any) -> None:
+        self._answer = lambda: getattr(self._opened, method)(*arguments)
+
+    def receive(self) -> Any:
+        return self._answer()
+
+    def _open(self, open_slots: Callable[[range], Slots]) -> Any:
+        self._opened = opened = open_slots(self.slots)
+        return opened.observation_space, opened.action_space, opened.frame_stack
+
+
 def _open_anew(state: bytes, open_slots: bytes, slots: range) -> Slots:
     pickle.loads(state).restore()
     opened: Slots = pickle.loads(open_slots)(slots)
@@ -90,17 +108,30 @@ def _serve(open_slots: Callable[[range], Slots], slots: range, pipe: Connection)
 
 
 class SubprocessSlots:
-    """Gives the same results as `open_slots(slots)` would in this process."""
+    """Gives the same results as `open_slots(slots)` would in this process.
 
-    def __init__(self, open_slots: Callable[[range], Slots], slots: range, per_process: int):
+    Args:
+        joins_in: this process steps the first share itself, instead of waiting idly. Use that only
+            for slots that need no closing.
+    """
+
+    def __init__(
+        self,
+        open_slots: Callable[[range], Slots],
+        slots: range,
+        per_process: int,
+        joins_in: bool = False,
+    ) -> None:
         self._first = slots.start
-        self._children: list[_Child] = []
+        self._children: list[_Child | _InThisProcess] = []
+        if joins_in:
+            self._children.append(_InThisProcess(open_slots, slots[:per_process]))
         if start_method() != "fork":  # which has every registered environment and gin binding
             open_slots = partial(
                 _open_anew, serialize(GlobalState.capture()), serialize_with_gin(open_slots)
             )
         try:
-            for start in range(0, len(slots), per_process):
+            for start in range(per_process * joins_in, len(slots), per_process):
                 self._children.append(_Child(open_slots, slots[start : start + per_process]))
             self.observation_space, self.action_space, self.frame_stack = self._receive()[0]
         except BaseException:
@@ -136,10 +167,11 @@ class SubprocessSlots:
         return observation, restarted
 
     def close(self) -> None:
-        for child in self._children:
+        children = [child for child in self._children if isinstance(child, _Child)]
+        for child in children:
             child.send("close")
         deadline = time.monotonic() + _CLOSE_SECONDS
-        for child in self._children:
+        for child in children:
             child.process.join(max(0, deadline - time.monotonic()))
             child.process.kill()
             child.process.join()
