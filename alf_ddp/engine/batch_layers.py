@@ -4,32 +4,64 @@ The engine gives each such layer another `forward`. Outside training that is the
 """
 
 from collections.abc import Callable
-from contextvars import ContextVar
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
-from alf_ddp.algorithms.context import current_context
-from alf_ddp.common.torch_internals import BatchNorm, Dropout, TorchDispatchMode
+from alf_ddp.algorithms.context import Draws, current_context
+from alf_ddp.common.nests import tensors_in
+from alf_ddp.common.torch_internals import (
+    BatchNorm,
+    Dropout,
+    TorchDispatchMode,
+    current_backward_pass,
+)
 from alf_ddp.distributed import global_moments, update_once
 from alf_ddp.distributed.blocks import participants
+from alf_ddp.errors import InputError
 from alf_ddp.recording.declarations import mark
 
-_layer: ContextVar[str | None] = ContextVar("dropout", default=None)  # the innermost that runs
+
+class _DropoutCall(NamedTuple):
+    """Activation checkpointing repeats a layer's call in the backward pass, with the same masks.
+
+    Attributes:
+        input_sum: tells the calls of one layer apart.
+    """
+
+    layer: nn.Module
+    input_sum: Tensor
+    masks: list[Tensor | None]
+
+
+_calls: list[_DropoutCall] = []  # since the last gradient was taken
+forget_dropout = _calls.clear
 
 
 def adapt_layers(algorithm: nn.Module, is_recorded: bool) -> None:
+    row_axes = _known_row_axes(algorithm)
     for name, layer in algorithm.named_modules():
         forward = layer.forward
         if isinstance(layer, BatchNorm) and type(layer).forward in _BATCH_NORMS:
             adapted = partial(_batch_norm, layer, forward, is_recorded)
         elif has_dropout(layer):
-            adapted = partial(_with_slots_dropout, layer, forward, name)
+            adapted = partial(_with_slots_dropout, layer, forward, name, row_axes.get(layer))
         else:
             continue
         vars(layer)["forward"] = adapted if "forward" in vars(layer) else mark(adapted)
+
+
+def _known_row_axes(algorithm: nn.Module) -> dict[nn.Module, int]:
+    """For torch's sequence layers: which dimension of what they drop has the batch's rows."""
+    axes: dict[nn.Module, int] = {}
+    for layer in algorithm.modules():
+        if isinstance(layer, nn.TransformerEncoderLayer | nn.TransformerDecoderLayer):
+            axes |= dict.fromkeys(layer.children(), 0 if layer.self_attn.batch_first else 1)
+        elif isinstance(layer, nn.MultiheadAttention | nn.RNNBase):
+            axes[layer] = 1 if isinstance(layer, nn.RNNBase) else 0
+    return axes
 
 
 def has_dropout(layer: nn.Module) -> bool:
@@ -51,41 +83,76 @@ def has_dropout(layer: nn.Module) -> bool:
 
 
 def _with_slots_dropout(
-    layer: nn.Module, forward: Callable[..., Any], name: str, /, *args: Any, **kwargs: Any
+    layer: nn.Module,
+    forward: Callable[..., Any],
+    name: str,
+    row_axis: int | None,
+    /,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
-    draws = current_context().draws
-    if torch.compiler.is_compiling() or not (layer.training and draws and draws.size):
+    if torch.compiler.is_compiling() or not layer.training:
         return forward(*args, **kwargs)
-    token = _layer.set(name)
-    try:
-        with _SlotsDropout():
-            return forward(*args, **kwargs)
-    finally:
-        _layer.reset(token)
+    draws, inputs = current_context().draws, tensors_in((args, kwargs))
+    is_repeated = current_backward_pass() >= 0 and any(x.layer is layer for x in _calls)
+    if not (is_repeated or (draws and draws.size)):
+        return forward(*args, **kwargs)
+    call = _DropoutCall(layer, inputs[0].detach().sum() if inputs else torch.zeros(()), masks=[])
+    earlier = iter(_earlier_masks(call, name) if is_repeated else ())
+
+    def next_mask(like: Tensor, chance: float) -> Tensor | None:
+        if is_repeated:
+            return next(earlier)
+        call.masks.append(_draw_mask(cast(Draws, draws), name, like, chance, row_axis))
+        return call.masks[-1]
+
+    if not is_repeated:
+        _calls.append(call)
+    with _SlotsDropout(next_mask):
+        return forward(*args, **kwargs)
+
+
+def _earlier_masks(repeated: _DropoutCall, name: str) -> list[Tensor | None]:
+    calls = [call for call in _calls if call.layer is repeated.layer]
+    if len(calls) > 1:
+        calls = [call for call in calls if call.input_sum.equal(repeated.input_sum)]
+    masks = [tensors_in(call.masks) for call in calls]
+    if not calls or not all(all(map(torch.equal, masks[0], other)) for other in masks[1:]):
+        raise InputError(
+            f"The dropout in {name} runs again in the backward pass, and it is not clear which of "
+            "its calls that repeats. Move that dropout out of torch.utils.checkpoint."
+        )
+    return calls[0].masks
 
 
 class _SlotsDropout(TorchDispatchMode):
-    """Takes the masks of torch's dropout kernels from the slots' noise."""
+    """Gives torch's dropout kernels the masks of `next_mask`, unless that returns None."""
+
+    def __init__(self, next_mask: Callable[[Tensor, float], Tensor | None]) -> None:
+        super().__init__()
+        self._next_mask = next_mask
 
     def __torch_dispatch__(self, kernel: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         if kernel is torch.ops.aten.bernoulli_.float:
             out, chance = args[0], args[1] if len(args) > 1 else 0.5
-            if (mask := _draw_mask(out, chance)) is not None:
+            if (mask := self._next_mask(out, chance)) is not None:
                 return out.copy_(mask)
         elif kernel is torch.ops.aten.native_dropout.default and args[2] is not False:  # on a GPU
             values, chance = args[0], 1 - args[1]
-            if chance and (mask := _draw_mask(values, chance)) is not None:
+            if chance and (mask := self._next_mask(values, chance)) is not None:
                 return values * mask / chance, mask
         return kernel(*args, **(kwargs or {}))
 
 
-def _draw_mask(like: Tensor, chance: float) -> Tensor | None:
+def _draw_mask(
+    draws: Draws, name: str, like: Tensor, chance: float, axis: int | None
+) -> Tensor | None:
     """None where `like` has no part for each row of the batch."""
-    name, draws = _layer.get(), current_context().draws
-    if name is None or draws is None or like.numel() % draws.size or not like.dim():
+    if like.numel() % draws.size or not like.dim():
         return None
-    # Sequence layers may have the time first. Attention may join the rows with its heads.
-    axis = like.shape.index(draws.size) if draws.size in like.shape else 0
+    if axis is None or axis >= like.dim():
+        # The time may come first. The last dimension has the features, whatever its size.
+        axis = like.shape.index(draws.size) if draws.size in like.shape[:-1] else 0
     by_row = like.movedim(axis, 0)
     mask = draws.dropout_mask(
         name, by_row.new_empty(draws.size, like.numel() // draws.size), chance
@@ -101,7 +168,8 @@ def _batch_norm(
 ) -> Tensor:
     """`input` is `[B, C, ...]`. In training, its statistics are those of all workers' rows."""
     is_training = layer.training and current_context().runner is not None
-    if not is_training or (participants() == 1 and not is_recorded):
+    has_one_value = input.numel() == input.shape[1]  # which torch refuses
+    if not is_training or (participants() == 1 and (has_one_value or not is_recorded)):
         return forward(input)
     mean, variance, count = global_moments(input, dim=[0, *range(2, input.dim())])
 
@@ -110,6 +178,7 @@ def _batch_norm(
         momentum = layer.momentum
         if momentum is None:
             momentum = layer.num_batches_tracked.to(mean.dtype).reciprocal()
+        momentum = momentum * (count > 1).to(mean.dtype)  # one value says nothing of the variance
         unbiased = variance * count / (count - 1).clamp(min=1)
         layer.running_mean.add_(momentum * (mean - layer.running_mean))
         layer.running_var.add_(momentum * (unbiased - layer.running_var))

@@ -96,6 +96,7 @@ def _after_acting_again(algorithm: Algorithm, rows: Rows) -> Experience:
         return AlgStep(state=following, info=(action, state, info))
 
     action, state, info = _run_steps(algorithm, step, rows.time_steps, rows.batch, rows.kept)
+    cast(Draws, current_context().draws).size = rows.batch.done.shape[1]  # new noise is by slot
     return with_preprocessing(algorithm, rows.batch._replace(action=action, state=state, info=info))
 
 

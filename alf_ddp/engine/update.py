@@ -17,6 +17,7 @@ from alf_ddp.distributed.decorator import average_gradients
 from alf_ddp.distributed.exchange import GradientOrder
 from alf_ddp.distributed.summaries import Entry, Summaries
 from alf_ddp.engine.batch_growth import BatchGrowth
+from alf_ddp.engine.batch_layers import forget_dropout
 from alf_ddp.engine.execution import Execution
 from alf_ddp.engine.gradients import (
     BlockResult,
@@ -108,6 +109,7 @@ class Update:
         with one_native_call():
             with context(noise=minibatch.noise), self._blocks.local_gradients(algorithm):
                 gradients = self._learn(minibatch, wanted)
+            forget_dropout()
             is_masked = gradients.blocks[0].size is not None
             if wanted.losses or is_masked or parts > 1 or self._workers > 1:
                 run_queued()

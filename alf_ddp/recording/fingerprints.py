@@ -68,6 +68,37 @@ def changed(
     ]
 
 
+def snapshot(root: nn.Module) -> Callable[[], None]:
+    """A function that gives the attributes within `root` their present values again.
+
+    It does not undo what has been written into a tensor.
+    """
+    saved: dict[int, tuple[Any, Any]] = {}
+
+    def save(value: Any, depth: int) -> None:
+        if isinstance(value, (Tensor, *_OPAQUE)) or not depth:
+            return
+        if isinstance(value, np.ndarray) and value.flags.writeable and value.nbytes <= _MOST_BYTES:
+            saved[id(value)] = value, value.copy()
+        value = value if isinstance(value, list | deque | dict) else getattr(value, "__dict__", ())
+        if isinstance(value, list | deque | dict) and id(value) not in saved:
+            saved[id(value)] = value, value.copy()
+            for member in list(value.values() if isinstance(value, dict) else value)[-_MOST_ITEMS:]:
+                save(member, depth - 1)
+
+    def restore() -> None:
+        for container, old in saved.values():
+            if isinstance(container, np.ndarray):
+                container[...] = old
+            else:
+                container.clear()
+                container.update(old) if isinstance(container, dict) else container.extend(old)
+
+    for module in root.modules():
+        save(vars(module), _DEPTH + 1)
+    return restore
+
+
 class Guard:
     """What recorded calls have read, and so take to be constant.
 

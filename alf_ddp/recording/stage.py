@@ -16,7 +16,7 @@ from alf_ddp.common.nests import map_tensors, tensors_in, with_tensors
 from alf_ddp.common.torch_internals import has_hooks, hook_finder, storage_id
 from alf_ddp.errors import InputError, TrainingError
 from alf_ddp.recording.declarations import parts_of
-from alf_ddp.recording.fingerprints import Guard, changed, fingerprints
+from alf_ddp.recording.fingerprints import Guard, changed, fingerprints, snapshot
 from alf_ddp.recording.recording import Backend, Recording, Trace, run_queued
 from alf_ddp.recording.tape import TOO_LARGE, Tape, step_with
 
@@ -190,11 +190,15 @@ class Stage:
         assert self._backend is not None
         is_full = self._backend == "recorded" and self._count_bytes() > _MOST_BYTES_IN_ALL
         tape = Tape(0 if is_full and not earlier else _MOST_BYTES[self._backend] * self.blocks)
+        restore_attributes = snapshot(self._module)
         result, changed_names = self._run_taped(tape, with_tensors(argument, inputs), constants)
         if not earlier and len(self._recordings[key]) == _MOST_BRANCHES:
             tape.refuse(f"has a branch with over {_MOST_BRANCHES} results")
-        if changed_names and key in self._has_changed_once:  # the first may have filled a cache
-            self._refuse(f"changes {changed_names[0]}. Do that in after_update", is_broken=True)
+        # A first change may only have filled a cache, unless the call has updated its state.
+        if changed_names and (key in self._has_changed_once or tape.has_declared_state):
+            self._refuse(
+                f"changes {changed_names[0]}. Only buffers may change, and in place", is_broken=True
+            )
         elif tape.refusal == TOO_LARGE:
             self._too_large.add(key)
             self._remarks[f"{self._name} {TOO_LARGE}"] = None
@@ -209,6 +213,7 @@ class Stage:
             if not tape.has_skipped_exchange:
                 return result
             tape.undo()
+            restore_attributes()
             return self._as_python(argument, constants)
 
         with tape.rehearsing():

@@ -70,6 +70,7 @@ class Tape(TorchDispatchMode):
         branches: the functions given to `branch`, each with its result.
         attributes: the names read of the objects that `running` was given, with those objects.
         state: the tensors from before the call that it has written, each with its old values.
+        has_declared_state: the call has used `writing_state`.
         has_skipped_exchange: the call has gone without a sum over workers, so its result is wrong.
         refusal: what the call does that cannot be repeated; None if it can.
     """
@@ -82,7 +83,7 @@ class Tape(TorchDispatchMode):
         self.branches: dict[Callable[[], Any], Any] = {}
         self.attributes: dict[tuple[int, str], object] = {}
         self.state: dict[Tensor, Tensor] = {}
-        self.has_skipped_exchange = False
+        self.has_declared_state = self.has_skipped_exchange = False
         self.refusal: str | None = None
         self.created: set[int] = set()
 
@@ -218,7 +219,10 @@ def current_tape() -> Tape | None:
 
 def writing_state() -> AbstractContextManager[None]:
     """Declares as state the tensors that this block changes in place. A recording may write it."""
-    return step_with(writes_state=True) if _step.get().tape else nullcontext()
+    if (tape := _step.get().tape) is None:
+        return nullcontext()
+    tape.has_declared_state = True
+    return step_with(writes_state=True)
 
 
 @contextmanager

@@ -1,12 +1,14 @@
 """Dropout, batch normalization and an algorithm's own statistics do not depend on the workers."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 from gymnasium import spaces
 from torch import nn
 from torch.distributions import Categorical
+from torch.utils.checkpoint import checkpoint
 
 from alf_ddp import TrainingError, recordable
 from alf_ddp.algorithms import (
@@ -36,7 +38,7 @@ NATIVE = {"acting": "native", "learning": "native", "reason": ""}
 
 def run(ctor, folder="run", **settings):
     usual = {"num_iterations": 8, "unroll_length": 6, "summary_interval": 2}
-    if getattr(ctor, "func", ctor) is not ActorCriticAlgorithm:
+    if not issubclass(getattr(ctor, "func", ctor), ActorCriticAlgorithm):
         usual |= {"mini_batch_size": 10, "num_updates_per_train_iter": 2}
     config = TrainerConfig(algorithm_ctor=ctor, checkpoint_interval=2, **usual | settings)
     train(config, create_environment("CartPole-v1", 5), folder, device="cpu", threads_per_worker=1)
@@ -120,14 +122,19 @@ def test_dropout_has_its_rate_and_new_noise_for_each_slot_and_step():
 class Attending(nn.Module):
     """torch's transformer layer has dropout by default."""
 
-    def __init__(self, *_):
+    def __init__(self, *_, batch_first=True):
         super().__init__()
-        self.embed, self.head = nn.Linear(2, 8), nn.Linear(16, 2)
-        self.layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+        self.embed, self.head, self.rows = nn.Linear(2, 8), nn.Linear(16, 2), int(not batch_first)
+        self.layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=batch_first)
 
     def forward(self, observation, state=()):
-        features = self.layer(self.embed(observation.unflatten(1, (2, 2))))
+        tokens = self.embed(observation.unflatten(1, (2, 2))).movedim(0, self.rows)
+        features = self.layer(tokens).movedim(self.rows, 0)
         return Categorical(logits=self.head(features.flatten(1))), state
+
+
+# As a marked class it has two blocks, one of which has as many slots as there are tokens.
+TimeFirst = partial(recordable(type("TimeFirst", (Attending,), {})), batch_first=False)
 
 
 class Functional(nn.Linear):
@@ -139,11 +146,81 @@ class Functional(nn.Linear):
         return Categorical(logits=9 * super().forward(observation)), state
 
 
-@pytest.mark.parametrize("actor", [Attending, Functional, recordable(type("A", (Attending,), {}))])
+@pytest.mark.parametrize("actor", [Attending, Functional, TimeFirst])
 def test_ppos_ratio_is_one_for_an_unchanged_policy_with_dropout(actor):
     run(partial(PPOAlgorithm, actor_network_ctor=actor, optimizer=Adam(lr=0)), num_iterations=4)
     assert abs(metrics("run")[-1]["loss/kl"]) < 1e-6
     assert metrics("run")[-1]["loss/clip_fraction"] == 0
+
+
+class Checkpointed(nn.Module):
+    def __init__(self, *_, reentrant):
+        super().__init__()
+        self.first, self.reentrant = nn.Linear(4, 8), reentrant
+        self.middle = nn.Sequential(nn.Linear(8, 8), nn.Dropout(0.5), nn.Tanh())
+        self.last = nn.Linear(8, 2)
+
+    def forward(self, observation, state=()):
+        hidden = self.first(observation)
+        for _ in range(2):
+            if self.reentrant is None or not hidden.requires_grad:
+                hidden = self.middle(hidden)
+            else:
+                hidden = checkpoint(self.middle, hidden, use_reentrant=self.reentrant)
+        return self.last(hidden), state
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointing_repeats_dropouts_masks(reentrant):
+    run(WITH_NETWORK["dqn"](partial(Checkpointed, reentrant=None)), "plain", dtype="float64")
+    run(WITH_NETWORK["dqn"](partial(Checkpointed, reentrant=reentrant)), dtype="float64")
+    assert_same_run("run", "plain")
+
+
+@recordable
+class WithAuxiliaryLoss(ActorCriticAlgorithm):
+    def __init__(self, *spaces):
+        super().__init__(*spaces)
+        self.decoder = nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.5), nn.Linear(8, 4))
+
+    def calc_loss(self, batch):
+        error = (self.decoder(batch.observation) - batch.observation).square().mean(-1)
+        return LossInfo(super().calc_loss(batch).loss + error)
+
+
+def test_a_recorded_actor_critic_may_have_dropout_in_its_loss():
+    job = partial(run, WithAuxiliaryLoss, dtype="float64")
+    job("python", record_steps=False)
+    in_workers(job, 2)
+    assert execution("run") == NATIVE
+    assert_same_run("run", "python")
+
+
+@recordable
+class Rebinding(DqnAlgorithm):
+    """Gives its statistics new values, instead of changing them in place."""
+
+    def __init__(self, *spaces):
+        super().__init__(*spaces)
+        self.running = SimpleNamespace(scale=torch.ones(()), history=[])
+
+    def calc_loss(self, batch):
+        variance = global_moments(batch.observation, dim=(0, 1, 2)).variance
+
+        def update():
+            self.running.scale = 0.5 * self.running.scale + variance
+            self.running.history.append(None)
+
+        update_once(update)
+        weight = self.running.scale * len(self.running.history)
+        return LossInfo(super().calc_loss(batch).loss * weight)
+
+
+def test_an_update_that_rebinds_attributes_runs_as_python_once_for_each_minibatch():
+    run(Rebinding, "alone")
+    in_workers(partial(run, Rebinding), 2)
+    assert "changes running" in execution("run")["reason"]
+    assert_same_run("run", "alone", tolerance=1e-12, weights_tolerance=0)
 
 
 VALUES = torch.tensor([[1.0, 0.0], [2.0, 0.0], [3.0, 0.0], [6.0, 4.0], [8.0, 1.0]]).double()
