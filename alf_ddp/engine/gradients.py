@@ -198,7 +198,7 @@ class LearningStage:
 
         slices = row_slices(minibatch.sizes)
         results = self._blocks.map(in_block, self._blocks.numbers, slices, minibatch.padding)
-        return Gradients(subtrees=tree.sums, summaries=tuple(summaries), blocks=results)
+        return Gradients(subtrees=tree.sums, summaries=combined(summaries), blocks=results)
 
     def copied(self, gradient: Gradient, place: Hashable) -> Gradient:
         """A copy in the memory that is kept for `place`, which a recording does not overwrite."""
