@@ -5,14 +5,16 @@ import os
 import re
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial, reduce
 from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 
 from alf_ddp.common.stopwatch import stopwatch
+from alf_ddp.distributed.shared_memory import NoAnswer, SharedMemory, connect
 from alf_ddp.errors import InputError, TrainingError, printable
 
 T = TypeVar("T")
@@ -24,6 +26,7 @@ _FROM_GLOO = re.compile("gloo/transport|Application timeout caused pair closure"
 _PEER_IS_GONE = re.compile("remote process exited|closed by|reset by|ncclRemoteError|Broken pipe")
 
 _cpu_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+_shared_memory: weakref.WeakKeyDictionary[Any, SharedMemory] = weakref.WeakKeyDictionary()
 
 
 class WorkerTimeout(TrainingError):
@@ -60,6 +63,24 @@ def group_for(device: torch.device) -> Any:
     return _cpu_groups[world]
 
 
+def share_memory(timeout: float) -> None:
+    """If all workers are on one host, their CPU tensors go through shared memory from now on."""
+    gather = partial(all_gather, what="the other workers to start")
+    if world_size() > 1 and (shared := connect(rank(), world_size(), timeout, gather)):
+        _shared_memory[dist.group.WORLD] = shared
+
+
+def stop_sharing_memory() -> None:
+    if shared := _shared_memory.pop(dist.group.WORLD, None):
+        shared.close()
+
+
+def shared_memory_for(tensor: torch.Tensor) -> SharedMemory | None:
+    """None if the tensor has to travel over gloo or NCCL."""
+    is_plain = tensor.is_cpu and tensor.is_contiguous()
+    return _shared_memory.get(dist.group.WORLD) if is_plain else None
+
+
 @contextmanager
 def batch_scheduling() -> Iterator[None]:
     """Threads that start in here, as a new group's do, interrupt no other when they wake.
@@ -87,6 +108,8 @@ def waiting_for(what: str) -> Iterator[None]:
     """Turns the transport's errors into ones that name `what` was awaited."""
     try:
         yield
+    except NoAnswer as error:
+        raise (_timeout(what) if error.is_alive else _lost(what, str(error))) from error
     except RuntimeError as error:
         # gloo raises plain RuntimeErrors, which only their text tells from the model's own.
         text = str(error)
@@ -100,9 +123,7 @@ def waiting_for(what: str) -> Iterator[None]:
             raise TrainingError(
                 f"worker {rank()} failed while waiting for {what}: {said}"
             ) from error
-        raise WorkerLost(
-            f"worker {rank()} lost the others while waiting for {what}: {said}"
-        ) from error
+        raise _lost(what, said) from error
 
 
 @contextmanager
@@ -110,6 +131,10 @@ def exchanging(what: str, device: torch.device = _CPU) -> Iterator[None]:
     """`waiting_for`, around a block that does nothing but communicate."""
     with waiting_for(what), stopwatch.begin_exchange(device):
         yield
+
+
+def _lost(what: str, said: str) -> WorkerLost:
+    return WorkerLost(f"worker {rank()} lost the others while waiting for {what}: {said}")
 
 
 def _timeout(what: str, said: str = "") -> WorkerTimeout:
@@ -130,8 +155,19 @@ def all_max(tensor: torch.Tensor, what: str) -> torch.Tensor:
 
 
 def _all_reduce(tensor: torch.Tensor, op: Any, what: str) -> torch.Tensor:
-    if world_size() > 1:
-        with exchanging(what, tensor.device):
+    if (workers := world_size()) == 1:
+        return tensor
+    operation = torch.add if op == dist.ReduceOp.SUM else torch.maximum
+
+    def combine(rows: Sequence[torch.Tensor], out: torch.Tensor) -> None:
+        operation(reduce(operation, rows[:-1]), rows[-1], out=out)
+
+    # gloo adds three or more floats in an order of its own, and the transport must change no bit.
+    needs_gloos_order = workers > 2 and operation is torch.add and tensor.is_floating_point()
+    with exchanging(what, tensor.device):
+        if not needs_gloos_order and (shared := shared_memory_for(tensor)):
+            shared.reduce([tensor], [1] * workers, combine)
+        else:
             dist.all_reduce(tensor, op, group_for(tensor.device))
     return tensor
 

@@ -5,7 +5,7 @@ blocks, `((0 + 1) + (2 + 3)) + 4`. A worker adds up the subtrees that it owns, a
 sums. One addition of two numbers rounds alike in any kernel, and at any place in a tensor.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import Any, Generic, TypeVar
 
@@ -14,12 +14,21 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
-from alf_ddp.distributed.collectives import all_sum, exchanging, group_for, rank, share, world_size
+from alf_ddp.distributed.collectives import (
+    all_sum,
+    exchanging,
+    group_for,
+    rank,
+    share,
+    shared_memory_for,
+    world_size,
+)
 from alf_ddp.recording.tape import own_kernel, skips_exchange
 
 T = TypeVar("T")
 
 _SMALL_BYTES = 2**19  # of all subtrees; up to here, a second exchange costs more than the bytes do
+_GRADIENTS = "the exchange of gradients"
 
 
 class TreeSum(Generic[T]):
@@ -79,11 +88,16 @@ def _exchange(subtrees: Sequence[Tensor], count: int, what: str) -> Tensor:
     if sum(counts) <= 2:  # two numbers add alike in either order
         return all_sum(first, what)
 
-    def added(rows: Tensor) -> Tensor:
+    def added(rows: Iterable[Tensor]) -> Tensor:
         tree = TreeSum[Tensor](count, torch.add)
         for blocks, row in zip((x for own in layout for x in own), rows, strict=True):
             tree.push(blocks, row)
         return tree.sums[0]
+
+    if shared := shared_memory_for(first):
+        with exchanging(what):
+            parts = [subtree.contiguous() for subtree in subtrees]
+            return shared.reduce(parts, counts, combine=lambda rows, out: out.copy_(added(rows)))
 
     if first.nbytes * sum(counts) <= _SMALL_BYTES:
         table = first.new_full((sum(counts), *first.shape), -0.0)  # adding that changes no bit
@@ -122,6 +136,8 @@ class GradientOrder:
 def fixed_order_hook(order: GradientOrder, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
     """A communication hook for DDP that adds the blocks' gradients in the order of the tree."""
     buffer = bucket.buffer()
+    if not order.count and world_size() == 2 and shared_memory_for(buffer):
+        return _done(all_sum(buffer.div_(2), _GRADIENTS))
     if not order.count:
         return allreduce_hook(group_for(buffer.device), bucket)
     subtrees = [buffer]
@@ -133,6 +149,11 @@ def fixed_order_hook(order: GradientOrder, bucket: dist.GradBucket) -> torch.fut
                 strides = torch.empty_like(parameter, device="meta").stride()
                 flat.as_strided(parameter.shape, strides, offset).copy_(gradient)
             offset += parameter.numel()
-    result: Any = torch.futures.Future(devices=[buffer.device] if buffer.is_cuda else None)
-    result.set_result(_exchange(subtrees, order.count, "the exchange of gradients"))
-    return result
+    return _done(_exchange(subtrees, order.count, _GRADIENTS))
+
+
+def _done(result: Tensor) -> torch.futures.Future[Tensor]:
+    devices: Any = [result.device] if result.is_cuda else None
+    future: torch.futures.Future[Tensor] = torch.futures.Future(devices=devices)
+    future.set_result(result)
+    return future

@@ -308,7 +308,10 @@ class Engine:
     def distribute(self) -> None:
         """Joins the other workers, with rank 0's weights."""
         self.algorithm.activate_ddp(rank())
-        if self.blocks.count:
+        # An algorithm's own `activate_ddp` may have given DDP another hook.
+        if self.blocks.count or (
+            self.environment.device.type == "cpu" and not defines(self.algorithm, "activate_ddp")
+        ):
             set_comm_hook(self.algorithm, self._update.order, fixed_order_hook)
 
     def _open_replay(self, slots: Sequence[dict[str, Any]]) -> None:

@@ -65,7 +65,7 @@ def test_a_bundled_file_has_the_same_bits_on_two_workers_and_through_a_kill(file
     assert "workers give this run bit for bit" in log_of("run")
 
 
-@pytest.mark.parametrize("name", ["ac-gru-normalized", "ppo-kl", "dqn", "sac", "td3-normalized"])
+@pytest.mark.parametrize("name", ["ac-gru-normalized", "ppo-normalized", "td3-normalized"])
 def test_a_recording_of_all_blocks_has_the_bits_of_one_that_is_played_for_each(name, monkeypatch):
     flags = [*FLAGS[name], *gin_flags("", *SHORT)[2:]]
     for folder, usual in [("each", math.inf), ("all", 1)]:

@@ -166,8 +166,15 @@ def runs(tmp_path_factory):
     return folder_of
 
 
-@pytest.mark.parametrize("workers", [2, 3])
-@pytest.mark.parametrize("name", [*FLAGS, "rest"])
+# Three workers are more than these runs' blocks, so each worker is then one block. With two, the
+# run keeps its blocks, which test_exact.py and test_default_blocks.py try on more algorithms.
+@pytest.mark.parametrize(
+    ("name", "workers"),
+    [
+        *((name, 3) for name in [*FLAGS, "rest"]),
+        *((name, 2) for name in ("cartpole", "dqn", "rest")),
+    ],
+)
 def test_episodes_weights_and_metrics_equal_those_of_one_worker(runs, name, workers):
     folder = runs(name, workers)
     assert json.loads((folder / "run.json").read_text())["starts"][0]["workers"] == workers

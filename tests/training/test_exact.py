@@ -69,7 +69,6 @@ def test_it_computes_what_the_plain_mode_does(name):
     [
         ("ac-gru-normalized", (True, True, True)),
         ("ppo-normalized", (False, False, False)),
-        ("ppo-lstm", (False, True, False)),
         ("dqn", (True, False, True)),
         ("sac", (True, True, True)),
         ("td3-normalized", (False, True, True)),

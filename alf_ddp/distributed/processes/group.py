@@ -18,6 +18,8 @@ from alf_ddp.distributed.collectives import (
     batch_scheduling,
     group_for,
     rank,
+    share_memory,
+    stop_sharing_memory,
     waiting_for,
     world_size,
 )
@@ -163,6 +165,7 @@ def _wait_until_connected(group: Any) -> None:
 
 def leave() -> None:
     if dist.is_initialized():
+        stop_sharing_memory()
         dist.destroy_process_group()
 
 
@@ -174,4 +177,5 @@ def _join(store: dist.Store, rank: int, size: int, backend: str, timeout: float)
             backend, store=store, rank=rank, world_size=size, timeout=timedelta(seconds=timeout)
         )
         _wait_until_connected(group_for(torch.device("cpu")))
+    share_memory(timeout)
     _joined[dist.group.WORLD] = store, backend, timeout
