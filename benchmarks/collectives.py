@@ -25,6 +25,7 @@ import torch
 from peers import runs
 from peers.report import table
 
+from alf_ddp.distributed.collectives import stop_sharing_memory
 from alf_ddp.distributed.processes.spawning import launch
 from alf_ddp.engine.update import Update
 from alf_ddp.settings.gin_run import train_from_gin
@@ -80,6 +81,7 @@ def count(name: str, folder: str) -> list[str]:
         *runs.length(WARM_UP, COUNTED + 1),  # the last one checks and saves, and is left out
         "TrainerConfig.summary_interval=1",
     ]
+    stop_sharing_memory()  # torch's flight recorder sees only what goes over gloo
     gc.collect()  # an earlier run's module would make each update ask which to average
     with ExitStack() as stack:
         ends = stack.enter_context(spans_of(DriftWatch, "on_iteration"))  # once in each iteration
