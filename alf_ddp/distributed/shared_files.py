@@ -105,7 +105,7 @@ def writing_into(folder: Path, setting: str) -> Iterator[None]:
 
 def try_lock(path: Path) -> IO[bytes] | None:
     """A lock that lasts until the file is closed or its process dies; None if another has it."""
-    import fcntl  # which Windows lacks; `processes` says so
+    import fcntl  # which Windows lacks; `signals` says so
 
     file = path.open("ab")
     try:

@@ -7,7 +7,6 @@ lock when the worker dies, which is how the others tell a dead worker from a slo
 """
 
 import ctypes
-import fcntl
 import mmap
 import os
 import tempfile
@@ -57,7 +56,7 @@ class SharedMemory:
         for sender in self._others:
             if _libc().sem_init(self._semaphore(sender, rank), 1, 0):
                 raise OSError("This system has no semaphores between processes.")
-        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, rank)
+        self._lock(rank)
 
     def reduce(self, parts: Sequence[Tensor], counts: Sequence[int], combine: Combine) -> Tensor:
         """Overwrites the first of `parts` with the combination of all workers' parts, and gives it.
@@ -123,9 +122,16 @@ class SharedMemory:
     def _semaphore(self, sender: int, receiver: int) -> int:
         return self._address + (sender * self._workers + receiver) * _LINE
 
+    def _lock(self, worker: int) -> None:
+        """Locks that worker's byte. Several workers may lock that of a dead one."""
+        import fcntl  # which Windows lacks; `signals` says so
+
+        kind = fcntl.LOCK_EX if worker == self._rank else fcntl.LOCK_SH
+        fcntl.lockf(self._file, kind | fcntl.LOCK_NB, 1, worker)
+
     def _is_alive(self, worker: int) -> bool:
         try:
-            fcntl.lockf(self._file, fcntl.LOCK_SH | fcntl.LOCK_NB, 1, worker)
+            self._lock(worker)
         except (BlockingIOError, PermissionError):
             return True
         return False
@@ -147,7 +153,7 @@ def connect(
         hosts, (path, *_) = zip(*all_gather((host, path)), strict=True)
         if path is None or len(set(hosts)) > 1:
             return None
-        with suppress(OSError):
+        with suppress(OSError, AttributeError):  # only Linux has all that this needs
             file = file or stack.enter_context(open(path, "r+b"))
             shared = SharedMemory(file, rank, workers, timeout)
         if not all(all_gather(shared is not None)):

@@ -12,7 +12,6 @@ from alf_ddp.errors import InputError, check_integer, suggest
 ConvParams = Sequence[Sequence[int]]
 Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
 
-WEIGHT_INITS = "he", "torch"
 _weight_init = ContextVar("weight_init", default="he")
 
 _MOST_WEIGHTS = 2 * 10**9

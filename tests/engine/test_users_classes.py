@@ -68,7 +68,7 @@ def test_the_manuals_algorithm_with_its_own_network_is_native_and_gives_the_run_
     assert execution("run") == NATIVE
     with counting_calls(SoftQLearning.calc_loss) as calls:
         run(SoftQLearning, "counted")
-    assert calls["calc_loss"] == 4  # of 48 in each of two blocks
+    assert calls["calc_loss"] == 2 * 4  # of 48, for each of two blocks of unequal sizes
 
 
 @recordable

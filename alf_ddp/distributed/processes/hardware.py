@@ -96,7 +96,7 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 def usable_memory(root: Path = Path("/")) -> int:
     """The bytes of memory that the machine has, and cgroups and ulimit allow this process."""
-    import resource  # which Windows lacks; `processes` says so
+    import resource  # which Windows lacks; `signals` says so
 
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     if (most := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
