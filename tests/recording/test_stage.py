@@ -295,6 +295,16 @@ def test_a_weight_that_is_given_other_strides_in_the_same_memory_is_read_as_it_n
     assert holder.step(ONES).tolist() == [4, 6]
 
 
+def test_a_wrong_result_of_torch_compile_is_found_before_it_is_used(monkeypatch):
+    def compile_wrongly(graph, **_):
+        return lambda *inputs: [2 * output for output in graph(*inputs)]
+
+    monkeypatch.setattr(torch, "compile", compile_wrongly)
+    holder = Holder(lambda _, x: x + 1, "compiled")
+    assert [holder.step(n * ONES)[0].item() for n in range(4)] == [1, 2, 3, 4]
+    assert holder.step.describe() == ("recorded", ["step gave a wrong result as compiled code"])
+
+
 def test_stages_with_nothing_between_them_are_one_native_call(monkeypatch):
     total, calls = torch.zeros(()), []
 
