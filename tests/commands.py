@@ -23,6 +23,7 @@ from tests.started import WORKER_NAME, StartedPython
 
 ROOT = Path(__file__).parent.parent
 TRAIN = ("-m", "alf_ddp.train")
+NATIVE = {"acting": "native", "learning": "native", "reason": ""}
 
 same_pendulum = pytest.mark.skipif(
     np.__version__.startswith("1."), reason="Gymnasium's Pendulum rounds otherwise with NumPy 1"

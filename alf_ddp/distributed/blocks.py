@@ -60,7 +60,7 @@ class Blocks:
 
     Attributes:
         count: the blocks of all workers; 0 for one for each worker, added in no fixed order.
-        first_count: that before any `merge`, by which the slots were dealt to the workers.
+        first_count: `count` as it was before any `merge`. The slots were dealt out by it.
         numbers: those of this worker's blocks.
         sizes: how many slots each of those has.
         watch: surrounds the blocks' own code, and not what they do `together`.

@@ -38,7 +38,9 @@ _MOST_PLACES = 64
 
 
 class Update:
-    """Its three stages run as one native call where Python needs no result between them.
+    """Makes a worker's updates.
+
+    The three stages of an update run as one native call, unless Python needs a result in between.
 
     Attributes:
         order: the state of the communication hook that adds the workers' gradients.
@@ -172,7 +174,10 @@ class Update:
         self._held = add_gradients(self._held, gradient) if self._held else gradient
 
     def _exchange(self, subtrees: list[Gradient]) -> bool:
-        """Leaves the whole minibatch's gradient in `.grad`. Gives whether that stays in place."""
+        """Leaves the whole minibatch's gradient in `.grad`.
+
+        Returns whether later updates will use the same tensors, so that the step can be recorded.
+        """
         first, *later = subtrees
         for other in later:  # DDP must know of each parameter that any block has used
             pairs = zip(first, other, strict=True)

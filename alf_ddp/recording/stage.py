@@ -79,10 +79,11 @@ class Stage:
 
     Attributes:
         refusal: why the function runs as Python for good; None unless it does.
-        is_broken: that is for something that the module's `@recordable` had ruled out.
+        is_broken: the function has done something that `@recordable` rules out, or a back end has
+            given a wrong result.
         has_played: the last result is a recording's, so the next call may overwrite it.
-        is_undisturbed: set it while no code of the user's has run since the last call. The stage
-            then saves itself the search for changed attributes.
+        is_undisturbed: the caller sets this if no code of the user's has run since the last call.
+            The stage then skips its search for changed attributes.
         blocks: how many blocks a call computes. The limit on its memory grows with that.
     """
 

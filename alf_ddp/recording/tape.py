@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import cache, partial, wraps
+from itertools import compress
 from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
@@ -22,7 +23,7 @@ from alf_ddp.common.torch_internals import (
     validates_distributions,
     without_dispatch_modes,
 )
-from alf_ddp.recording.backends.native.translation import FACTORIES
+from alf_ddp.recording.backends.native.translation import FACTORIES, written_arguments
 
 T = TypeVar("T")
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -311,10 +312,9 @@ def branch(compute: Callable[[], T]) -> T:
 @cache
 def _facts_of(kernel: Any) -> tuple[list[str], list[str], set[Tag]]:
     """The names of its arguments, those that it writes, and its tags that matter to a tape."""
-    arguments = schema(kernel).arguments
-    written = [each.name for each in arguments if each.alias_info and each.alias_info.is_write]
+    names = [argument.name for argument in schema(kernel).arguments]
     tags = {Tag.inplace_view, *_UNREPEATABLE}.intersection(kernel.tags)
-    return [each.name for each in arguments], written, tags
+    return names, list(compress(names, written_arguments(kernel))), tags
 
 
 def _find_unrepeatable(kernel: Any, given: dict[str, Any]) -> str | None:

@@ -27,13 +27,11 @@ from alf_ddp.distributed.collectives import rank, share, world_size
 from alf_ddp.distributed.statistics import through_global_sums
 from alf_ddp.environments import create_environment
 from alf_ddp.training import TrainerConfig, train
-from tests.commands import ROOT, assert_same_run, execution, metrics, weights
+from tests.commands import NATIVE, ROOT, assert_same_run, execution, metrics, weights
 from tests.engines import start_engine
 from tests.envs import Counter
 from tests.training.test_resume import kill
 from tests.workers import in_workers, outcomes
-
-NATIVE = {"acting": "native", "learning": "native", "reason": ""}
 
 
 def run(ctor, folder="run", **settings):

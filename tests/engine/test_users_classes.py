@@ -29,12 +29,18 @@ from alf_ddp.environments import create_environment
 from alf_ddp.networks import ValueNetwork
 from alf_ddp.recording import varying
 from alf_ddp.training import TrainerConfig, train
-from tests.commands import ROOT, assert_same_run, counting_calls, execution, metrics, train_gin
+from tests.commands import (
+    NATIVE,
+    ROOT,
+    assert_same_run,
+    counting_calls,
+    execution,
+    metrics,
+    train_gin,
+)
 from tests.engines import start_engine
 from tests.envs import OwnQNetwork
 from tests.workers import in_workers
-
-NATIVE = {"acting": "native", "learning": "native", "reason": ""}
 
 
 def from_the_manual():

@@ -24,6 +24,7 @@ from alf_ddp.recording.tape import Tape
 from alf_ddp.training import Callback, TrainerConfig, train
 from alf_ddp.training.launch import worker
 from tests.commands import (
+    NATIVE,
     assert_same_run,
     counting_calls,
     execution,
@@ -37,7 +38,6 @@ from tests.training.test_exact import assert_same_bits
 from tests.training.test_resume import kill
 from tests.workers import in_workers, outcomes
 
-NATIVE = {"acting": "native", "learning": "native", "reason": ""}
 SHORT = "TrainerConfig.dtype='float32'", "TrainerConfig.num_iterations=8"
 
 

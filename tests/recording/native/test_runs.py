@@ -12,11 +12,10 @@ from alf_ddp.distributed.collectives import rank
 from alf_ddp.recording.backends.native import library
 from alf_ddp.train import main
 from alf_ddp.training.launch import worker
-from tests.commands import assert_same_run, execution, gin_flags, train_here
+from tests.commands import NATIVE, assert_same_run, execution, gin_flags, train_here
 from tests.training.test_equivalence import FLAGS, REPLAY
 from tests.workers import in_workers
 
-NATIVE = {"acting": "native", "learning": "native", "reason": ""}
 FLOAT32 = "--gin_param=TrainerConfig.dtype='float32'"
 OFF, ON = (f"--gin_param=TrainerConfig.native={on}" for on in (False, True))
 EXACT = "--gin_param=TrainerConfig.exact_blocks=2"

@@ -68,7 +68,7 @@ def by_torch(call: Call) -> Callable[[], None]:
     """A function that calls the kernel again, and writes the tensors that it gave before."""
     kernel = call[0]
     args, kwargs, results = map_tensors(Tensor.detach, call[1:])
-    is_in_place = any(_written_arguments(kernel))
+    is_in_place = any(written_arguments(kernel))
 
     def compute() -> None:
         for result, value in zip(results, _as_list(kernel(*args, **kwargs)), strict=True):
@@ -135,7 +135,7 @@ def _add(writer: Writer, call: Call, depth: int) -> None:
     outs = [x for x in results if x is not None]
     if not all(x.is_cpu and x.layout == torch.strided for x in inputs + outs):
         raise Unavailable("outside the CPU's dense tensors")
-    if any(_written_arguments(kernel)[1:]):
+    if any(written_arguments(kernel)[1:]):
         raise Unavailable("with out=")
     if not _is_in_place(kernel):
         reads = set(map(storage_id, inputs))
@@ -197,12 +197,13 @@ class _Calls(TorchDispatchMode):
 
 
 @cache
-def _written_arguments(kernel: Any) -> list[bool]:
+def written_arguments(kernel: Any) -> list[bool]:
+    """For each of the kernel's arguments, whether the kernel writes into it."""
     return [bool(x.alias_info and x.alias_info.is_write) for x in schema(kernel).arguments]
 
 
 def _is_in_place(kernel: Any) -> bool:
-    return any(_written_arguments(kernel)[:1])
+    return any(written_arguments(kernel)[:1])
 
 
 def _as_list(result: Any) -> list[Any]:
