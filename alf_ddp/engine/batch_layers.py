@@ -40,6 +40,37 @@ _calls: list[_DropoutCall] = []  # since the last gradient was taken
 forget_dropout = _calls.clear
 
 
+class _RowFinder:
+    """Finds the dimension with the batch's rows, in the tensors that one layer drops.
+
+    Args:
+        known_axis: that dimension, if the layer is a part of one of torch's sequence layers.
+    """
+
+    def __init__(self, name: str, known_axis: int | None) -> None:
+        self._name, self._known_axis = name, known_axis
+        # The answers so far, by a tensor's number of dimensions and of features.
+        self._guessed: dict[tuple[int, int], int] = {}
+        self._certain: dict[tuple[int, int], int] = {}
+
+    def axis(self, like: Tensor, size: int) -> int:
+        if self._known_axis is not None and self._known_axis < like.dim():
+            return self._known_axis
+        # The time may come first. The last dimension has the features, whatever its size.
+        axes = [axis for axis, length in enumerate(like.shape[:-1]) if length == size]
+        if not axes:
+            return 0
+        kind = like.dim(), like.shape[-1]
+        (self._certain if len(axes) == 1 else self._guessed)[kind] = axes[0]
+        if kind in self._guessed and self._guessed[kind] != self._certain.get(kind, axes[0]):
+            raise InputError(
+                f"The dropout in {self._name} has got a sequence with as many steps as the batch "
+                "has rows, and has mistaken the steps for the rows. Give that layer its input "
+                "with the batch's rows in the first dimension."
+            )
+        return axes[0]
+
+
 def adapt_layers(algorithm: nn.Module, is_recorded: bool) -> None:
     row_axes = _known_row_axes(algorithm)
     for name, layer in algorithm.named_modules():
@@ -47,7 +78,9 @@ def adapt_layers(algorithm: nn.Module, is_recorded: bool) -> None:
         if isinstance(layer, BatchNorm) and type(layer).forward in _BATCH_NORMS:
             adapted = partial(_batch_norm, layer, forward, is_recorded)
         elif has_dropout(layer):
-            adapted = partial(_with_slots_dropout, layer, forward, name, row_axes.get(layer))
+            adapted = partial(
+                _with_slots_dropout, layer, forward, name, _RowFinder(name, row_axes.get(layer))
+            )
         else:
             continue
         vars(layer)["forward"] = adapted if "forward" in vars(layer) else mark(adapted)
@@ -86,7 +119,7 @@ def _with_slots_dropout(
     layer: nn.Module,
     forward: Callable[..., Any],
     name: str,
-    row_axis: int | None,
+    rows: _RowFinder,
     /,
     *args: Any,
     **kwargs: Any,
@@ -103,7 +136,7 @@ def _with_slots_dropout(
     def next_mask(like: Tensor, chance: float) -> Tensor | None:
         if is_repeated:
             return next(earlier)
-        call.masks.append(_draw_mask(cast(Draws, draws), name, like, chance, row_axis))
+        call.masks.append(_draw_mask(cast(Draws, draws), name, like, chance, rows))
         return call.masks[-1]
 
     if not is_repeated:
@@ -119,8 +152,8 @@ def _earlier_masks(repeated: _DropoutCall, name: str) -> list[Tensor | None]:
     masks = [tensors_in(call.masks) for call in calls]
     if not calls or not all(all(map(torch.equal, masks[0], other)) for other in masks[1:]):
         raise InputError(
-            f"The dropout in {name} runs again in the backward pass, and it is not clear which of "
-            "its calls that repeats. Move that dropout out of torch.utils.checkpoint."
+            f"The dropout in {name} runs again in the backward pass, and the trainer cannot tell "
+            "which earlier call's masks it needs. Move that dropout out of torch.utils.checkpoint."
         )
     return calls[0].masks
 
@@ -145,14 +178,12 @@ class _SlotsDropout(TorchDispatchMode):
 
 
 def _draw_mask(
-    draws: Draws, name: str, like: Tensor, chance: float, axis: int | None
+    draws: Draws, name: str, like: Tensor, chance: float, rows: _RowFinder
 ) -> Tensor | None:
     """None where `like` has no part for each row of the batch."""
     if like.numel() % draws.size or not like.dim():
         return None
-    if axis is None or axis >= like.dim():
-        # The time may come first. The last dimension has the features, whatever its size.
-        axis = like.shape.index(draws.size) if draws.size in like.shape[:-1] else 0
+    axis = rows.axis(like, draws.size)
     by_row = like.movedim(axis, 0)
     mask = draws.dropout_mask(
         name, by_row.new_empty(draws.size, like.numel() // draws.size), chance

@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributions import Categorical
 from torch.utils.checkpoint import checkpoint
 
-from alf_ddp import TrainingError, recordable
+from alf_ddp import InputError, TrainingError, recordable
 from alf_ddp.algorithms import (
     SGD,
     ActorCriticAlgorithm,
@@ -149,6 +149,18 @@ def test_ppos_ratio_is_one_for_an_unchanged_policy_with_dropout(actor):
     run(partial(PPOAlgorithm, actor_network_ctor=actor, optimizer=Adam(lr=0)), num_iterations=4)
     assert abs(metrics("run")[-1]["loss/kl"]) < 1e-6
     assert metrics("run")[-1]["loss/clip_fraction"] == 0
+
+
+@recordable
+class OwnTimeFirst(Attending):
+    def __init__(self, *spaces):
+        super().__init__(*spaces, batch_first=False)
+        self.layer = nn.Dropout(0.5)
+
+
+def test_dropout_that_has_mistaken_the_steps_of_a_sequence_for_the_rows_is_refused():
+    with pytest.raises(InputError, match="has mistaken the steps for the rows"):
+        run(partial(PPOAlgorithm, actor_network_ctor=OwnTimeFirst))
 
 
 class Checkpointed(nn.Module):
