@@ -17,7 +17,7 @@ from torch import nn
 from alf_ddp import activate_ddp, data_distributed, no_sync
 from alf_ddp.algorithms import ActorCriticAlgorithm
 from alf_ddp.distributed import PartitionedOptimizer
-from alf_ddp.distributed.processes.hardware import keep_freed_memory
+from alf_ddp.distributed.processes.cores import keep_freed_memory
 from alf_ddp.distributed.processes.spawning import launch
 from alf_ddp.networks import ActorDistributionNetwork, ValueNetwork
 

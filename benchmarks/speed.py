@@ -158,8 +158,8 @@ def describe_machine(python: Path, device: str, libraries: list[str]) -> dict[st
     gpu = "torch.cuda.get_device_name()" if device == "cuda" else "None"
     cores, gpu, ours, torch = ask(
         sys.executable,
-        "torch, alf_ddp.distributed.processes.hardware as hardware, alf_ddp",
-        f"[hardware.usable_cores(), {gpu}, alf_ddp.__version__, torch.__version__]",
+        "torch, alf_ddp.distributed.processes.cores as cores, alf_ddp",
+        f"[cores.usable_cores(), {gpu}, alf_ddp.__version__, torch.__version__]",
     )
     peers = {label: name for each in libraries for label, name in VERSIONS.get(each, {}).items()}
     names = [*peers.values(), "torch"]

@@ -15,8 +15,9 @@ import torch
 from alf_ddp.distributed import collectives
 from alf_ddp.distributed.collectives import rank, waiting_for, world_size
 from alf_ddp.distributed.processes import group
+from alf_ddp.distributed.processes.cores import usable_cores
 from alf_ddp.distributed.processes.group import under_torchrun
-from alf_ddp.distributed.processes.hardware import choose_backend, choose_devices, usable_cores
+from alf_ddp.distributed.processes.hardware import choose_backend, choose_devices
 from alf_ddp.distributed.processes.signals import STOP_SIGNALS
 from alf_ddp.distributed.processes.spawning import launch
 from alf_ddp.errors import InputError, Interrupted, TrainingError

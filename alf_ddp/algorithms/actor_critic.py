@@ -65,6 +65,7 @@ class ActorAndValue(OnPolicyAlgorithm):
         policy, states["actor"] = self.actor(features, states["actor"])
         return AlgStep(mode(policy), states if state else ())
 
+    @recordable
     def estimate_value(self, time_step: TimeStep, state: Any) -> Tensor:
         features, states = self._encode(time_step.observation, state)
         value, _ = self.critic(features, states["critic"])

@@ -164,10 +164,12 @@ class OnPolicyAlgorithm(Algorithm):
     One that defines `train_step` learns from each unroll in epochs of minibatches instead.
     """
 
+    @recordable
     def estimate_value(self, time_step: TimeStep, state: Any) -> Tensor:
         """The return `[B]` from where a time limit or the unroll's end cuts in; by default 0."""
         return torch.zeros_like(time_step.reward)
 
+    @recordable
     def preprocess_experience(self, experience: Experience) -> Experience:
         """Returns `experience._replace(info=...)` with targets. Take global statistics here."""
         return experience
@@ -222,9 +224,7 @@ class OffPolicyAlgorithm(Algorithm):
 def track_attributes(algorithm: Algorithm) -> ModuleTracker:
     """Tracks its plain attributes, but for those that the engine sets and saves by itself."""
     engines = "progress", "num_updates", "_ddp_activated_rank", "training"
-    return ModuleTracker(
-        algorithm, skipped=(*engines, "normalizers.open_returns", "normalizers._seen")
-    )
+    return ModuleTracker(algorithm, skipped=(*engines, "normalizers.open_returns"))
 
 
 def defines(algorithm: Algorithm, method: str) -> bool:

@@ -13,7 +13,7 @@ from alf_ddp.common.randomness import ALL_ROWS, Noise, uniforms_in
 from alf_ddp.data.records import Experience
 from alf_ddp.distributed.summaries import Entry, entry
 from alf_ddp.networks.distributions import sample
-from alf_ddp.recording.tape import from_host
+from alf_ddp.recording.own_kernels import drawn
 
 Report = Callable[[str, Tensor | float], None]
 Kept = dict[str, Tensor]  # draws of one step by name, each `[B, ...]`
@@ -62,10 +62,13 @@ class Draws:
 
     def noise(self, kind: str, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """New values of that kind, in the shape of `like`."""
-        shape, position, rows = tuple(like.shape), self.position, self.rows
-        self.position += uniforms_in(kind)
-        return from_host(
-            lambda: cast(Noise, _context.get().noise).draw(kind, shape, position, rows),
+        position, self.position = self.position, self.position + uniforms_in(kind)
+        return drawn(
+            find_noise=_current_noise,
+            kind=kind,
+            shape=tuple(like.shape),
+            position=position,
+            rows=self.rows,
             device=like.device,
             dtype=dtype or like.dtype,
         )
@@ -126,6 +129,10 @@ class Context(NamedTuple):
 _NO_CONTEXT = Context()
 _context = ContextVar("context", default=_NO_CONTEXT)
 current_context = _context.get
+
+
+def _current_noise() -> Noise:
+    return cast(Noise, _context.get().noise)
 
 
 class context:

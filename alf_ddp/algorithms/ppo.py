@@ -110,6 +110,7 @@ class PPOAlgorithm(ActorAndValue):
         action = self.sample(policy)
         return AlgStep(action, state, (log_prob(policy, action), value))
 
+    @recordable
     def preprocess_experience(self, experience: Experience) -> Experience:
         old_log_prob, value = experience.info
         inputs = experience.reward, value, experience.done, experience.bootstrap_value

@@ -3,10 +3,10 @@
 torch's pytree takes the rest. It is written in Python, and would cost more than a small network.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from torch import Tensor, dtype, memory_format
+from torch import Tensor, cat, dtype, memory_format
 from torch.nn import Parameter
 
 from alf_ddp.common.torch_internals import tree_leaves, tree_map, tree_map_only
@@ -54,6 +54,13 @@ def with_tensors(nest: Any, tensors: Iterable[Tensor]) -> Any:
     """`nest` with `tensors` in place of its own, in the order of `tensors_in`."""
     remaining = iter(tensors)
     return map_tensors(lambda _: next(remaining), nest)
+
+
+def joined(nests: Sequence[Any], dim: int = 0) -> Any:
+    """Nests as one, end to end along `dim` of their tensors."""
+    if len(nests) == 1:
+        return nests[0]
+    return map_leaves(lambda *x: cat(x, dim) if isinstance(x[0], Tensor) else x[0], *nests)
 
 
 def _collect(nest: Any, found: list[Tensor]) -> None:

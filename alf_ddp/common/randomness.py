@@ -24,6 +24,7 @@ _KINDS: dict[str, tuple[int, Callable[..., Any]]] = {
     # Box-Muller: NumPy's own normal consumes a varying number of words for each value.
     "normal": (2, lambda u, v: np.sqrt(-2 * np.log(u)) * np.cos(2 * np.pi * v)),
 }
+NOISE_KINDS = tuple(_KINDS)
 
 
 def derive_seed(seed: int, purpose: str, *indices: int, bits: int = 63) -> int:
@@ -75,6 +76,7 @@ def check_rows(shape: tuple[int, ...], rows: int) -> None:
 
 
 ALL_ROWS = slice(None)
+COUNTERS_HEADER = 2  # rows of `Noise.counters`
 
 
 def uniforms_in(kind: str) -> int:
@@ -97,6 +99,14 @@ class Noise(ABC):
             rows: those of the batch that are wanted, and that `shape` counts.
         """
 
+    @abstractmethod
+    def counters(self) -> NDArray[np.int64]:
+        """`[2 + B, 2]`, from which native code draws the same values. Do not keep the result.
+
+        The first row is Philox's key. The second has the step, and how many turns each slot has in
+        it. Each other row has the slot and the turn of a row of the batch.
+        """
+
 
 class SomeRows(Noise):
     """Some `rows` of another noise, as a batch of their own."""
@@ -108,6 +118,10 @@ class SomeRows(Noise):
         self, kind: str, shape: tuple[int, ...], position: int = 0, rows: slice = ALL_ROWS
     ) -> NDArray[np.float64]:
         return self._noise.draw(kind, shape, position, self._rows)
+
+    def counters(self) -> NDArray[np.int64]:
+        counters = self._noise.counters()
+        return np.concatenate([counters[:COUNTERS_HEADER], counters[COUNTERS_HEADER:][self._rows]])
 
 
 class SlotNoise(Noise):
@@ -123,6 +137,9 @@ class SlotNoise(Noise):
         self.slots, self.step = slots, step
         self._philox = np.random.Philox(key=derive_seed(seed, purpose, bits=128))
         self._state: Any = self._philox.state
+        self._counters = np.zeros((COUNTERS_HEADER + len(slots), 2), np.int64)
+        self._counters[:COUNTERS_HEADER] = self._state["state"]["key"].view(np.int64), (step, 1)
+        self._counters[COUNTERS_HEADER:, 0] = np.arange(slots.start, slots.stop)
         # Philox reads its state back number by number, which is slow from arrays.
         self._state["buffer"] = self._state["buffer"].tolist()
         self._state["state"]["key"] = self._state["state"]["key"].tolist()
@@ -145,6 +162,10 @@ class SlotNoise(Noise):
                 self._ahead.clear()
             self._ahead[key] = first, values
         return values[step - first, rows]
+
+    def counters(self) -> NDArray[np.int64]:
+        self._counters[1, 0] = self.step
+        return self._counters
 
     def _generate(self, key: Any, steps: range, slots: range) -> NDArray[np.float64]:
         """`[len(steps), len(slots), *row_shape]`."""

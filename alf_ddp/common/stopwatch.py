@@ -1,5 +1,6 @@
 """Splits a worker's time into phases. A process has one stopwatch, which runs while it trains."""
 
+import ctypes
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -21,10 +22,17 @@ class Lap(NamedTuple):
 
 
 class Stopwatch:
-    """While `labels` is set, it names the phases for torch's profiler too."""
+    """While `labels` is set, it names the phases for torch's profiler too.
+
+    Attributes:
+        in_shared_memory: the seconds that native code has spent on exchanges so far, at work and
+            waiting. No phase counts those.
+    """
 
     def __init__(self) -> None:
         self.labels = False
+        self.in_shared_memory = (ctypes.c_double * 2)()
+        self._counted = [0.0, 0.0]  # as much of that as earlier laps have
         self._phase: str | None = None
         self._since = 0.0
         self._lap = _new_lap()
@@ -34,7 +42,8 @@ class Stopwatch:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        self._phase, self._since, self._lap = OTHER, time.perf_counter(), _new_lap()
+        self._phase, self._since, self._lap = OTHER, self._now(), _new_lap()
+        self._counted = self.in_shared_memory[:]
         self._thread, self._queued = threading.get_ident(), []
         try:
             yield
@@ -45,16 +54,18 @@ class Stopwatch:
     @contextmanager
     def paused(self) -> Iterator[None]:
         phase, self._phase = self.switch(self._phase), None
+        self._count_shared_memory()
         try:
             yield
         finally:
-            self._phase, self._since = phase, time.perf_counter()
+            self._phase, self._since = phase, self._now()
+            self._counted = self.in_shared_memory[:]
 
     def switch(self, phase: str | None) -> str | None:
         """Begins `phase`, and gives the one that this ends."""
         before = self._phase
         if before is not None and phase is not None:
-            now = time.perf_counter()
+            now = self._now()
             if before == COMMUNICATION:
                 self._lap.exchanges.append(now - self._since)
             else:
@@ -87,6 +98,7 @@ class Stopwatch:
     def take_lap(self) -> Lap:
         """The time since the last call."""
         self.switch(self._phase)
+        self._count_shared_memory()
         lap, self._lap = self._lap, _new_lap()
         for index, start, end in self._queued:
             end.synchronize()
@@ -97,6 +109,14 @@ class Stopwatch:
             lap.seconds[LEARNING] -= unseen
         self._queued.clear()
         return lap
+
+    def _now(self) -> float:
+        return time.perf_counter() - self.in_shared_memory[0] - self.in_shared_memory[1]
+
+    def _count_shared_memory(self) -> None:
+        before, self._counted = self._counted, self.in_shared_memory[:]
+        for phase, old, new in zip((COMMUNICATION, WAITING), before, self._counted, strict=True):
+            self._lap.seconds[phase] += new - old
 
 
 def mean_split(laps: Sequence[Lap]) -> dict[str, float]:
@@ -109,13 +129,14 @@ def mean_split(laps: Sequence[Lap]) -> dict[str, float]:
     for lap in laps:
         for phase, seconds in [*lap.seconds.items(), (WAITING, sum(lap.exchanges))]:
             split[phase] += seconds / len(laps)
-    split[COMMUNICATION] = sum(map(min, zip(*(lap.exchanges for lap in laps), strict=False)))
-    split[WAITING] = max(0.0, split[WAITING] - split[COMMUNICATION])
+    shortest = sum(map(min, zip(*(lap.exchanges for lap in laps), strict=False)))
+    split[COMMUNICATION] += shortest
+    split[WAITING] = max(0.0, split[WAITING] - shortest)
     return split
 
 
 def _new_lap() -> Lap:
-    return Lap(dict.fromkeys((ENVIRONMENT, INFERENCE, LEARNING, OTHER), 0.0), [])
+    return Lap(dict.fromkeys(PHASES, 0.0), [])
 
 
 stopwatch = Stopwatch()

@@ -53,7 +53,9 @@ class FrameStore:
         self._frames = map_tensors(
             lambda x: x.new_empty((num_slots * capacity, *x.shape[dimensions:])), first_observation
         )
+        self._arrays = {tensor: as_array(tensor) for tensor in tensors_in(self._frames)}
         self._rows = np.arange(num_slots)
+        self._starts = self._rows * capacity
         self.written = np.zeros(num_slots, np.int64)
         self.begin(first_observation)
 
@@ -66,6 +68,10 @@ class FrameStore:
     def oldest(self) -> Indices:
         """`[B]`, the first position whose observation is still whole."""
         return self.written - self._capacity + self._stack - 1
+
+    def has_room_for(self, steps: int) -> bool:
+        """Whether it keeps the frames of that many steps, even if each of them ends an episode."""
+        return self._stack == 1 and self._capacity > 2 * steps
 
     def add(self, observation: Any, rows: Indices) -> None:
         """Adds the `rows` of `observation`, `[B, ...]`, with all their frames."""
@@ -91,13 +97,14 @@ class FrameStore:
         if not shifted.all():
             self.add(observation, rows[~shifted])
 
-    def indices(self, rows: Indices, positions: Indices) -> Indices:
+    def indices(self, rows: Any, positions: Any) -> Any:
         """Where the frames lie of the observations of `rows`, `[N]`, at `positions`, `[T, N]`."""
         if self._stack > 1:
-            rows, positions = rows[:, None], positions[..., None] + np.arange(1 - self._stack, 1)
+            arange: Any = torch.arange if isinstance(rows, Tensor) else np.arange
+            rows, positions = rows[:, None], positions[..., None] + arange(1 - self._stack, 1)
         return rows * self._capacity + positions % self._capacity
 
-    def get(self, indices: Indices, path: Path = ()) -> Any:
+    def get(self, indices: Indices | Tensor, path: Path = ()) -> Any:
         """Observations `[T, N, ...]`, or one part of them."""
         return take_rows(leaf_at(self._frames, path), indices)
 
@@ -115,15 +122,24 @@ class FrameStore:
             fill_circular(store, row, self._capacity, state["written"], saved)
 
     def _write(self, frames: Any, rows: Indices) -> None:
-        indices = rows * self._capacity + self.written[rows] % self._capacity
+        own = slice(None) if rows is self._rows else rows
+        indices = self._starts[own] + self.written[own] % self._capacity
 
-        def write(store: torch.Tensor, new: torch.Tensor) -> None:
+        def write(store: Any, new: Tensor) -> None:
+            if not isinstance(store, Tensor):
+                store[indices] = new.numpy()
+                return
             if signed := SIGNED.get(store.dtype):
                 store, new = store.view(signed), new.view(signed)
             store.index_copy_(0, send(indices, store.device), new)
 
-        map_leaves(write, self._frames, frames)
-        self.written[rows] += 1
+        map_leaves(lambda x, new: write(self._arrays[x], new), self._frames, frames)
+        self.written[own] += 1
+
+
+def as_array(tensor: Tensor) -> Any:
+    """A view by NumPy, which writes a few rows in a fraction of torch's time; else `tensor`."""
+    return tensor.numpy() if tensor.is_cpu and tensor.dtype != torch.bfloat16 else tensor
 
 
 def circular_views(store: Tensor, row: int, capacity: int, start: int, stop: int) -> list[Tensor]:

@@ -12,7 +12,6 @@ from alf_ddp.common.device_copies import send
 from alf_ddp.common.nests import map_leaves, map_tensors, tensors_in, with_tensors
 from alf_ddp.errors import InputError
 
-_GATHERED_BYTES = 2**18
 _NUMPYS = (torch.float32, torch.float64, torch.int64, torch.bool)
 # torch can index only into the signed kind.
 SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
@@ -97,13 +96,6 @@ def stack_steps(steps: Sequence[Any]) -> Any:
     return map_leaves(_stack, *steps)
 
 
-def joined(nests: Sequence[Any], dim: int = 0) -> Any:
-    """Nests as one, end to end along `dim` of their tensors."""
-    if len(nests) == 1:
-        return nests[0]
-    return map_leaves(lambda *x: torch.cat(x, dim) if isinstance(x[0], Tensor) else x[0], *nests)
-
-
 def separated(nest: Any, sizes: Sequence[int], dim: int = 0) -> list[Any]:
     """Undoes `joined`, into new memory."""
     if not (tensors := tensors_in(nest)):
@@ -113,16 +105,6 @@ def separated(nest: Any, sizes: Sequence[int], dim: int = 0) -> list[Any]:
     pieces = {tensor: split(tensor, sizes, dim) for tensor in set(tensors)}
     columns = [pieces[tensor] for tensor in tensors]
     return [with_tensors(nest, parts) for parts in zip(*columns, strict=True)]
-
-
-def as_batches(gathered: Any, sizes: Sequence[int]) -> list[Any]:
-    """A nest of `[T, sum(sizes), ...]` as one for each of `sizes`."""
-    return separated(gathered, sizes, dim=1) if len(sizes) > 1 else [gathered]
-
-
-def batches_at_once(nbytes: int) -> int:
-    """How many of that size to gather together: for small ones, calls cost more than bytes."""
-    return min(max(_GATHERED_BYTES // max(nbytes, 1), 1), 64)
 
 
 def split_steps(rows: Any, length: int, size: int) -> Any:
@@ -139,28 +121,31 @@ def split_steps(rows: Any, length: int, size: int) -> Any:
     return map_tensors(split, rows)
 
 
-def _stack(*leaves: Any) -> Tensor | None:
-    if leaves[0] is None:
-        return None
-    if not isinstance(leaves[0], Tensor):
+def checked_leaf(leaf: Any) -> Tensor | None:
+    if not (leaf is None or isinstance(leaf, Tensor)):
         raise InputError(
-            f"A step returned a {type(leaves[0]).__name__} in its AlgStep. The output, state and "
+            f"A step returned a {type(leaf).__name__} in its AlgStep. The output, state and "
             "info must be tensors [B, ...], or tuples, named tuples or dicts of them."
         )
-    return torch.stack(leaves)
+    return leaf
 
 
-def take_rows(nest: Any, indices: NDArray[np.int64]) -> Any:
+def _stack(*leaves: Any) -> Tensor | None:
+    return None if checked_leaf(leaves[0]) is None else torch.stack(leaves)
+
+
+def take_rows(nest: Any, indices: NDArray[np.int64] | Tensor) -> Any:
     """The rows `indices`, of any shape, from each tensor in `nest`. They share one device."""
-    flat: Any = indices.ravel()
+    flat: Any = indices.reshape(-1)
+    is_array = isinstance(indices, np.ndarray)
 
     def rows(leaf: Tensor) -> Tensor:
         nonlocal flat
-        if leaf.dim() == 1 and leaf.is_cpu and leaf.dtype in _NUMPYS and not leaf.requires_grad:
-            return torch.from_numpy(leaf.numpy()[indices])  # in a third of the time
+        if is_array and leaf.dim() == 1 and leaf.is_cpu and leaf.dtype in _NUMPYS:
+            return torch.from_numpy(leaf.detach().numpy()[indices])  # in a third of the time
         if signed := SIGNED.get(leaf.dtype):
             return rows(leaf.view(signed)).view(leaf.dtype)
         flat = send(flat, leaf.device)
-        return leaf.index_select(0, flat).view(indices.shape + leaf.shape[1:])
+        return leaf.index_select(0, flat).view((*indices.shape, *leaf.shape[1:]))
 
     return map_tensors(rows, nest)

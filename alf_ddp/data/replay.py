@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -16,17 +16,20 @@ from alf_ddp.common.tensor_files import Pieces
 from alf_ddp.data.frames import (
     FrameStore,
     Indices,
+    as_array,
     circular_views,
     fill_circular,
     frames_needed,
     observation_bytes,
 )
-from alf_ddp.data.records import Transitions, as_batches, batches_at_once, take_rows
+from alf_ddp.data.records import Transitions, take_rows
 from alf_ddp.data.returns import n_step_returns
+from alf_ddp.data.samplers import on_tape
 from alf_ddp.environments import TimeStep
 from alf_ddp.environments.environment import Environment
 from alf_ddp.environments.nested_spaces import Path
 from alf_ddp.errors import InputError
+from alf_ddp.recording.tape import current_tape
 
 _log = logging.getLogger(__name__)
 
@@ -65,11 +68,11 @@ class Replay:
         self.capacity = capacity
         self._rows = np.arange(num_slots)
         self._first = self._placed(first_observation)
-        self._observation_bytes = sum(x[0].nbytes for x in tensors_in(first_observation))
         self._frames = FrameStore(self._first, num_slots, frame_capacity, frame_stack)
-        self._oldest = np.zeros(num_slots, np.int64)
+        self._oldest_column = torch.zeros(num_slots, dtype=torch.long)
+        self._oldest = self._oldest_column.numpy()
         self._columns: list[Tensor] = []  # each `[B * capacity, ...]`
-        self._arrays: list[NDArray[Any]] = []  # views of those that stay with the host
+        self._arrays: list[Any] = []  # the same, as arrays where NumPy can view them
         self._choice: Any = None  # an action, info and state, for the shape of their nest
         self._has_warned = False
 
@@ -89,20 +92,21 @@ class Replay:
         on_host = on_host or result
         if self.device.type == "cpu" and on_host.observation is not None:
             result = on_host
-        choice, before = self._placed((action, info, state)), self._frames.written - 1
+        choice, before = (action, info, state), self._frames.written - 1
         self._frames.add_following(self._placed(result.next_observation), on_host)
-        positions = np.array([before, self._frames.written - 1]).T
+        after = self._frames.written - 1
         if len(ended := on_host.is_first.numpy().nonzero()[0]):
             self._frames.add(self._placed(result.observation), ended)
-        facts = [on_host.reward, on_host.terminated, on_host.is_first]
+        tensors = [on_host.reward, on_host.terminated, on_host.is_first]
+        tensors += tensors_in(self._placed(choice))
         if self._choice is None:
             self._choice = choice
-            self._allocate([torch.from_numpy(positions), *facts, *tensors_in(choice)])
+            self._allocate([torch.empty(0, 2, dtype=torch.long), *tensors])
         place = slice(self.steps % self.capacity, None, self.capacity)
-        for array, values in zip(self._arrays, [positions, *map(Tensor.numpy, facts)], strict=True):
-            array[place] = values
-        for column, tensor in zip(self._columns[_CHOICES:], tensors_in(choice), strict=True):
-            column[place] = tensor
+        positions, *columns = self._arrays
+        positions[place, 0], positions[place, 1] = before, after
+        for column, tensor in zip(columns, tensors, strict=True):
+            column[place] = tensor if type(column) is Tensor else tensor.numpy()
         self.steps += 1
         self._forget_overwritten()
 
@@ -110,53 +114,51 @@ class Replay:
         """Before the first step: the slots stand here, and not at `first_observation`."""
         self._frames.begin(self._placed(observation))
 
-    def sequence_starts(self, rows: Indices, length: int) -> tuple[Indices, int]:
+    # The next four methods take NumPy's arrays, or on a tape, tensors. They give the same kind.
+
+    def sequence_starts(self, rows: Any, length: int) -> tuple[Any, Any]:
         """Where a sequence of `length` can begin: from a time for each of `rows`, up to another."""
-        return self._oldest[rows], self.steps - length + 1
+        return _at(self._oldest_column, rows), self._last_time() - (length - 2)
 
     def sequences(
-        self,
-        batches: Sequence[tuple[Indices, Indices]],
-        length: int,
-        n_step: int,
-        gamma: float,
-    ) -> Iterator[Transitions]:
-        """Sequences `[length, N]` for each batch, which is their slots' rows and their starts.
-
-        The arithmetic is done for all batches at once, and the gathering as they are taken.
-        """
-        positions, done = self._arrays[_POSITIONS], self._arrays[_DONE]
-        rows, starts = map(np.concatenate, zip(*batches, strict=True))
-        times = starts + np.arange(length)[:, None]
+        self, rows: Any, starts: Any, length: int, n_step: int, gamma: Any
+    ) -> Transitions:
+        """`[length, N]`: the sequences that begin at `starts`, in the slots of `rows`."""
+        times = starts + _counting(length, like=rows)[:, None]
         outcomes = self.outcomes(rows, self.following_times(times, n_step))
         reward, discount, steps = n_step_returns(*outcomes, gamma)
         indices = self._index(rows, times)
-        now = self._frames.indices(rows, positions[indices, 0])
-        following = self._frames.indices(rows, positions[self._index(rows, times + steps - 1), 1])
-        columns = indices, now, following, reward, discount, done[indices]
-        choices, stop = tuple(self._columns[_CHOICES:]), 0
-        sizes = [len(own_rows) for own_rows, _ in batches]
-        count = batches_at_once(2 * length * max(sizes) * self._observation_bytes)
-        for some in (sizes[first : first + count] for first in range(0, len(sizes), count)):
-            start, stop = stop, stop + sum(some)
-            index, now, following, *facts = [x[:, start:stop].copy() for x in columns]
-            action, info, state = with_tensors(self._choice, take_rows(choices, index))
-            reward, discount, is_last = [send(each, self.device) for each in facts]
-            first, second = self._frames.get(now), self._frames.get(following)
-            steps = Transitions(first, action, reward, discount, second, is_last, info, state)
-            yield from as_batches(steps, some)
+        last = indices if n_step == 1 else self._index(rows, times + steps - 1)
+        now, following = (
+            self._frames.get(
+                self._frames.indices(rows, _at(self._columns[_POSITIONS], x)[..., side])
+            )
+            for side, x in enumerate((indices, last))
+        )
+        action, info, state = with_tensors(
+            self._choice, take_rows(self._columns[_CHOICES:], indices)
+        )
+        return Transitions(
+            observation=now,
+            action=action,
+            reward=send(reward, self.device),
+            discount=send(discount, self.device),
+            next_observation=following,
+            done=send(_at(self._columns[_DONE], indices), self.device),
+            info=info,
+            state=state,
+        )
 
-    def following_times(self, times: Indices, count: int) -> Indices:
+    def following_times(self, times: Any, count: int) -> Any:
         """`[count, T, N]`: `times` and those after them, up to the latest."""
-        return np.minimum(times + np.arange(count)[:, None, None], self.steps - 1)
+        minimum: Any = torch.minimum if isinstance(times, Tensor) else np.minimum
+        return minimum(times + _counting(count, like=times)[:, None, None], self._last_time())
 
-    def outcomes(
-        self, rows: Indices, times: Indices
-    ) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
+    def outcomes(self, rows: Any, times: Any) -> tuple[Any, Any, Any]:
         """The steps' rewards, which terminated, and which have no later step of their episode."""
-        _, rewards, terminated, done = self._arrays
         indices = self._index(rows, times)
-        return rewards[indices], terminated[indices], done[indices] | (times == self.steps - 1)
+        reward, terminated, done = (_at(x, indices) for x in self._columns[_REWARD:_CHOICES])
+        return reward, terminated, done | (times == self._last_time())
 
     def done(self, rows: Indices, times: Indices) -> NDArray[np.bool_]:
         return self._arrays[_DONE][self._index(rows, times)]
@@ -193,10 +195,17 @@ class Replay:
         self._frames.add(self._first, restarted)
         self._forget_overwritten()
 
+    def _last_time(self) -> Any:
+        if (tape := current_tape()) is None:
+            return self.steps - 1
+        if self not in tape.shared:
+            tape.shared[self] = on_tape(lambda: self.steps - 1)
+        return tape.shared[self]
+
     def _placed(self, nest: Any) -> Any:
         return nest if self._is_placed else map_tensors(lambda x: send(x, self.device), nest)
 
-    def _index(self, rows: Indices, times: Indices | int) -> Indices:
+    def _index(self, rows: Any, times: Any) -> Any:
         return rows * self.capacity + times % self.capacity
 
     def _allocate(self, like: Sequence[Any]) -> None:
@@ -207,7 +216,7 @@ class Replay:
                 self._columns.append(
                     torch.empty((size, *x.shape[1:]), dtype=x.dtype, device=device)
                 )
-            self._arrays = [column.numpy() for column in self._columns[:_CHOICES]]
+            self._arrays = list(map(as_array, self._columns))
         if [x.shape[1:] for x in self._columns] != [x.shape[1:] for x in like]:
             raise InputError(
                 "rollout_step returns other tensors than the checkpoint's replay holds. Go back "
@@ -215,7 +224,10 @@ class Replay:
             )
 
     def _forget_overwritten(self) -> None:
-        np.maximum(self._oldest, self.steps - self.capacity, out=self._oldest)
+        if self.steps > self.capacity:
+            np.maximum(self._oldest, self.steps - self.capacity, out=self._oldest)
+        if self._frames.has_room_for(self.capacity):
+            return
         first = self._arrays[_POSITIONS][:, 0]
         while (gone := first[self._index(self._rows, self._oldest)] < self._frames.oldest).any():
             self._oldest += gone
@@ -225,6 +237,14 @@ class Replay:
                     "Episodes are so short that replay holds fewer steps than asked. To keep "
                     "more, raise TrainerConfig.replay_buffer_length."
                 )
+
+
+def _at(column: Tensor, indices: Any) -> Any:
+    return take_rows(column, indices) if isinstance(indices, Tensor) else column.numpy()[indices]
+
+
+def _counting(count: int, like: Any) -> Any:
+    return torch.arange(count) if isinstance(like, Tensor) else np.arange(count)
 
 
 def open_replay(environment: Environment, observation: Any, total: int, length: int) -> Replay:

@@ -1,7 +1,7 @@
 """Draws minibatches from replay: uniformly or by priority, and with or without hindsight."""
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -9,17 +9,29 @@ from torch import Tensor
 
 from alf_ddp.common.device_copies import fetch, send
 from alf_ddp.common.nests import map_tensors
-from alf_ddp.common.randomness import SlotNoise
+from alf_ddp.common.randomness import ALL_ROWS, Noise, SlotNoise
 from alf_ddp.data.frames import Indices
 from alf_ddp.data.hindsight import Hindsight
 from alf_ddp.data.priorities import Floats, Priorities
 from alf_ddp.data.replay import Replay
-from alf_ddp.data.samplers import MemberNoise, Minibatch, Rows, Share, as_minibatch, deal
+from alf_ddp.data.samplers import (
+    MakeStage,
+    MemberNoise,
+    Minibatch,
+    Rows,
+    Share,
+    as_minibatch,
+    deal,
+    on_tape,
+)
 from alf_ddp.distributed.blocks import Blocks
 from alf_ddp.environments.environment import Environment
+from alf_ddp.recording.own_kernels import drawn
+from alf_ddp.recording.tape import current_tape
 
 # Drawing by priority costs two exchanges, and as much time as a small network's update.
 _DRAWN_TOGETHER = 4
+_AFTER_CHOOSING = 1  # the position of an update's own draws. The first has chosen its members.
 
 
 class _Members(NamedTuple):
@@ -53,6 +65,7 @@ class ReplaySampler:
         priorities: Priorities | None,
         hindsight: Hindsight | None,
         report: Callable[[str, Tensor | float], None],
+        stage: MakeStage,
     ) -> None:
         self.priorities, self.hindsight, self._replay = priorities, hindsight, replay
         self._environment, self._blocks, self._report = environment, blocks, report
@@ -61,11 +74,26 @@ class ReplaySampler:
         keys = range(size) if priorities else environment.slots
         self._noise = SlotNoise(seed, "minibatch", keys)
         self._goal_noise = SlotNoise(seed, "hindsight", keys)
+        self._stage = stage(self._draw_and_gather)
+        # What the stage reads through `on_tape`.
+        self._members = MemberNoise(self._noise, 0, self._share(0))
+        self._gamma = 0.0
 
     def minibatches(
         self, updates: range, n_step: int, gamma: float, beta: float
     ) -> Iterator[Minibatch]:
-        """One for each of `updates`. One that has `priorities` must be given them in turn."""
+        """One for each of `updates`. One that has `priorities` must be given them in turn.
+
+        Each minibatch may overwrite the rows of the one before.
+        """
+        is_plain = not (self.priorities or self.hindsight)
+        if is_plain and self._replay.device == self._environment.device:
+            self._gamma = gamma
+            for update in updates:
+                self._members = members = MemberNoise(self._noise, update, self._share(update))
+                rows = self._stage((), len(members.share.rows), n_step)
+                yield as_minibatch(rows, members, self._burn_in, first_draw=_AFTER_CHOOSING)
+            return
         if self.hindsight:
             self.hindsight.study_new_steps()
         if not self.priorities:
@@ -83,17 +111,43 @@ class ReplaySampler:
             self._report("priority/mean", torch.from_numpy(values))
             self.priorities.set(rows[is_real], starts[is_real], values)
 
-    def _uniform(self, update: int) -> _Members:
-        share = deal(
+    def _share(self, update: int) -> Share:
+        return deal(
             members=range(update * self._size, (update + 1) * self._size),
             slots=self._environment.slots,
             total_slots=self._environment.total_slots,
             blocks=self._blocks.sizes,
         )
-        oldest, stop = self._replay.sequence_starts(share.rows, self._length)
-        where = MemberNoise(self._noise, update, share).draw("uniform", share.rows.shape)
-        starts = oldest + (where * (stop - oldest)).astype(np.int64)
-        return _Members(update, share, share.rows, starts)
+
+    def _uniform(self, update: int) -> _Members:
+        self._members = MemberNoise(self._noise, update, share := self._share(update))
+        return _Members(update, share, *self._draw())
+
+    def _draw(self) -> tuple[Any, Any]:
+        """The slots' rows and the starts, `[N]`, of the uniformly drawn `_members`."""
+        rows = on_tape(lambda: self._members.share.rows)
+        oldest, stop = self._replay.sequence_starts(rows, self._length)
+        if not current_tape():
+            where = self._members.draw("uniform", rows.shape)
+            return rows, oldest + (where * (stop - oldest)).astype(np.int64)
+        fractions = drawn(
+            find_noise=self._find_noise,
+            kind="uniform",
+            shape=tuple(rows.shape),
+            position=0,
+            rows=ALL_ROWS,
+            device=rows.device,
+            dtype=torch.float64,
+        )
+        return rows, oldest + (fractions * (stop - oldest)).long()
+
+    def _find_noise(self) -> Noise:
+        return self._members
+
+    def _draw_and_gather(self, _: object, count: int, n_step: int) -> Rows:
+        """The stage. There is a recording for each `count` of members."""
+        gamma = on_tape(lambda: self._gamma, self._environment.dtype)
+        return Rows(self._replay.sequences(*self._draw(), self._length, n_step, gamma), kept={})
 
     def _by_priority(self, updates: range, beta: float) -> list[_Members]:
         assert self.priorities is not None
@@ -132,7 +186,7 @@ class ReplaySampler:
     def _gathered(self, members: list[_Members], n_step: int, gamma: float) -> Iterator[Minibatch]:
         replay, device = self._replay, self._environment.device
         chosen = [(each.rows, each.starts) for each in members]
-        batches = replay.sequences(chosen, self._length, n_step, gamma)
+        batches: Any = (replay.sequences(*each, self._length, n_step, gamma) for each in chosen)
         if self.hindsight:
             rows, starts = map(np.concatenate, zip(*chosen, strict=True))
             uniform = np.concatenate(list(map(self._draw_for_goals, members))).T
@@ -144,8 +198,8 @@ class ReplaySampler:
             if each.weights is not None:
                 weights = send(each.weights[None], device, batch.reward.dtype)
             taken = Rows(batch, kept={}, weights=weights)
-            minibatch = as_minibatch(taken, each.share, self._noise, each.update, self._burn_in)
-            yield minibatch._replace(first_draw=1)  # the first has chosen the members
+            noise = MemberNoise(self._noise, each.update, each.share)
+            yield as_minibatch(taken, noise, self._burn_in, first_draw=_AFTER_CHOOSING)
 
     def _draw_for_goals(self, members: _Members) -> Floats:
         noise = MemberNoise(self._goal_noise, members.update, members.share)

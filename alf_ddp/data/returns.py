@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from alf_ddp.recording.own_kernels import linear_recurrence
+
 
 def generalized_advantages(
     reward: Tensor,
@@ -39,14 +41,10 @@ def generalized_advantages(
     following = torch.cat([value[1:], bootstrap_value[-1:]])
     delta = reward + gamma * torch.where(done, bootstrap_value, following) - value
     decay = (~done).to(delta.dtype) * (gamma * td_lambda)
-    deltas, decays = delta.unbind(), decay.unbind()
-    advantages = [deltas[-1]]
-    for t in reversed(range(len(deltas) - 1)):
-        advantages.append(deltas[t] + decays[t] * advantages[-1])
-    return torch.stack(advantages[::-1])
+    return linear_recurrence(delta, decay, is_reversed=True)
 
 
-def n_step_returns(reward: Any, terminated: Any, cut: Any, gamma: float) -> tuple[Any, Any, Any]:
+def n_step_returns(reward: Any, terminated: Any, cut: Any, gamma: Any) -> tuple[Any, Any, Any]:
     """The known part of n-step returns (Sutton and Barto, 2018, equation 7.1).
 
         G = reward[0] + ... + gamma ** (k - 1) * reward[k - 1] + gamma ** k * V(observation k)
@@ -62,7 +60,8 @@ def n_step_returns(reward: Any, terminated: Any, cut: Any, gamma: float) -> tupl
     Returns:
         The sum of rewards, the factor of V (0 after a termination) and `k`, each `[...]`.
     """
-    gamma = float(gamma)  # a NumPy scalar would decide the results' dtype
+    if not isinstance(gamma, Tensor):
+        gamma = float(gamma)  # a NumPy scalar would decide the results' dtype
     xp: Any = torch if isinstance(reward, Tensor) else np
     total, discount = reward[0], gamma * (xp.ones_like(reward[0]) * ~terminated[0])
     steps = xp.ones_like(cut[0], dtype=xp.int64)

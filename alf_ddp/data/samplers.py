@@ -5,21 +5,33 @@ gives the same number of members, and the remainder rotates. A worker takes thos
 """
 
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from functools import lru_cache
-from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from alf_ddp.common.nests import map_tensors, tensors_in
-from alf_ddp.common.randomness import ALL_ROWS, Noise, SlotNoise, check_rows, derive_seed
-from alf_ddp.data.records import as_batches, batches_at_once, take_rows
+from alf_ddp.common.nests import map_leaves, map_tensors, tensors_in
+from alf_ddp.common.randomness import (
+    ALL_ROWS,
+    COUNTERS_HEADER,
+    Noise,
+    SlotNoise,
+    check_rows,
+    derive_seed,
+)
+from alf_ddp.common.torch_internals import foreach_copy_
+from alf_ddp.data.records import take_rows
 from alf_ddp.data.rollout import is_empty
 from alf_ddp.distributed.blocks import Blocks, row_slices
 from alf_ddp.environments.environment import Environment
+from alf_ddp.recording.stage import Stage
+from alf_ddp.recording.tape import current_tape, from_host
+
+_SMALL_BYTES = 2**22
 
 
 class Rows(NamedTuple):
@@ -79,33 +91,73 @@ class Share(NamedTuple):
     padding: tuple[bool, ...]
 
 
+# Wraps a sampler's function in a `Stage`.
+MakeStage = Callable[[Callable[..., Any]], Stage]
+
+
+def is_small(steps: Any, total_slots: int) -> bool:
+    """Whether a recording is worth its copies of a worker's `steps`, a nest of `[T, B, ...]`.
+
+    All workers get the same answer, and so round alike.
+    """
+    of_one_slot = sum([x.nbytes // x.shape[1] for x in tensors_in(steps) if x.dim() > 1])
+    return of_one_slot * total_slots <= _SMALL_BYTES
+
+
 class EpochSampler:
     """Deals out an unroll in minibatches of sequences of `length`."""
 
-    def __init__(self, seed: int, environment: Environment, blocks: Blocks, length: int) -> None:
+    def __init__(
+        self, seed: int, environment: Environment, blocks: Blocks, length: int, stage: MakeStage
+    ) -> None:
         self._seed, self._blocks, self._length = seed, blocks, length
         self._slots, self._total_slots = environment.slots, environment.total_slots
         self._noise = SlotNoise(seed, "minibatch", self._slots)
         self._order = SlotNoise(seed, "epochs", self._slots)
+        self._stage = stage(self._gather)
+        self._table: Any = None  # the unroll, as `[T * B, ...]`
+        self._layout: Any = None
+        self._indices = np.zeros(0, np.int64)
 
     def epochs(
         self, unroll: Rows, size: int, epochs: int, steps: int, update: int
     ) -> Iterator[Minibatch]:
         """Cuts the unroll into sequences, and deals out each of them once in each epoch.
 
+        Each minibatch may overwrite the rows of the one before.
+
         Args:
             steps, update: how many each slot has taken, and the number of the first minibatch.
         """
-        table = map_tensors(lambda x: x.flatten(0, 1), unroll)
-        nbytes = size * self._length * sum(x[0].nbytes for x in tensors_in(table))
-        chosen = self._epoch_members(len(unroll.batch.done) // self._length, size, epochs, steps)
-        while some := list(islice(chosen, batches_at_once(nbytes))):
-            shares, indices = zip(*some, strict=True)
-            gathered = take_rows(table, np.concatenate(indices, 1))
-            batches = as_batches(gathered, [len(share.rows) for share in shares])
-            for rows, share in zip(batches, shares, strict=True):
-                yield as_minibatch(rows, share, self._noise, update)
+        gather = self._stage if self._keep(unroll) else self._stage.as_python
+        per_slot = len(unroll.batch.done) // self._length
+        try:
+            for share, self._indices in self._epoch_members(per_slot, size, epochs, steps):
+                rows = gather((), self._indices.shape)
+                self._stage.is_undisturbed = self._stage.has_played
+                yield as_minibatch(rows, MemberNoise(self._noise, update, share))
                 update += 1
+        finally:
+            self._stage.is_undisturbed = False
+            self._table = self._table if self._layout else None
+
+    def _keep(self, unroll: Rows) -> bool:
+        """Makes `unroll` the table. Gives whether that stays in place, as a recording needs."""
+        table = map_tensors(lambda x: x.flatten(0, 1), unroll)
+        if not (is_small(unroll, self._total_slots) and self._stage.can_play()):
+            self._table, self._layout = table, None
+            return False
+        layout = [map_leaves(lambda x: (x.shape, x.dtype) if torch.is_tensor(x) else x, table)]
+        if layout == self._layout:
+            foreach_copy_(tensors_in(self._table), tensors_in(table))
+        else:
+            self._stage.forget()
+            self._table, self._layout = map_tensors(Tensor.clone, table), layout
+        return True
+
+    def _gather(self, _: object, shape: tuple[int, ...]) -> Any:
+        """The stage. There is a recording for each `shape` of the indices."""
+        return take_rows(self._table, on_tape(lambda: self._indices))
 
     def _epoch_members(
         self, per_slot: int, size: int, epochs: int, steps: int
@@ -129,17 +181,25 @@ class EpochSampler:
                 yield share, own_times * len(self._slots) + share.rows
 
 
+def on_tape(compute: Callable[[], Any], dtype: torch.dtype = torch.long) -> Any:
+    """`compute()`, a number or an array. On a tape it is a tensor, computed anew for each call.
+
+    A sampler's arithmetic takes either. NumPy is the quicker of the two without a recording.
+    """
+    return from_host(compute, torch.device("cpu"), dtype) if current_tape() else compute()
+
+
 def as_minibatch(
-    rows: Rows, share: Share, noise: SlotNoise, update: int, burn_in: int = 0
+    rows: Rows, noise: "MemberNoise", burn_in: int = 0, first_draw: int = 0
 ) -> Minibatch:
-    length = rows.batch.done.shape[0]
-    steps_per_call = length if is_empty(rows.batch.state) else 1
+    length, share = rows.batch.done.shape[0], noise.share
     return Minibatch(
         rows=rows,
-        noise=MemberNoise(noise, update, share, steps_per_call),
+        noise=noise.for_steps(length) if length > 1 and is_empty(rows.batch.state) else noise,
         entries=(length - burn_in) * share.size,
         sizes=share.sizes,
         padding=share.padding,
+        first_draw=first_draw,
     )
 
 
@@ -190,17 +250,33 @@ class MemberNoise(Noise):
     """
 
     def __init__(self, noise: SlotNoise, update: int, share: Share, steps: int = 1) -> None:
-        self._noise, self._update, self._share, self._steps = noise, update, share, steps
+        self._noise, self.update, self.share, self._steps = noise, update, share, steps
+        self._counters: NDArray[np.int64] | None = None
         self._drawn: dict[Hashable, NDArray[np.float64]] = {}  # each `[members, steps, ...]`
 
     def draw(
         self, kind: str, shape: tuple[int, ...], position: int = 0, rows: slice = ALL_ROWS
     ) -> NDArray[np.float64]:
-        share, steps = self._share, self._steps
+        share, steps = self.share, self._steps
         check_rows(shape, steps * len(share.rows[rows]))
         if (key := (kind, shape[1:], position)) not in self._drawn:  # once for all blocks
-            self._noise.step = self._update
+            self._noise.step = self.update
             everything = len(self._noise.slots), len(share.all_turns), steps, *shape[1:]
             values = self._noise.draw(kind, everything, position)
             self._drawn[key] = values[share.rows, share.turns - share.all_turns.start]
         return self._drawn[key][rows].swapaxes(0, 1).reshape(shape)
+
+    def counters(self) -> NDArray[np.int64]:
+        if self._counters is None:
+            share = self.share
+            self._counters = counters = np.empty((COUNTERS_HEADER + len(share.rows), 2), np.int64)
+            counters[0], counters[1] = (
+                self._noise.counters()[0],
+                (self.update, len(share.all_turns)),
+            )
+            counters[COUNTERS_HEADER:, 0] = share.rows + self._noise.slots.start
+            counters[COUNTERS_HEADER:, 1] = share.turns - share.all_turns.start
+        return self._counters
+
+    def for_steps(self, steps: int) -> "MemberNoise":
+        return MemberNoise(self._noise, self.update, self.share, steps)

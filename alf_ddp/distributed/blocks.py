@@ -55,6 +55,12 @@ def owned(total: int, worker: int, workers: int, blocks: int) -> range:
     return range(share(total, mine[0], blocks).start, share(total, mine[-1], blocks).stop)
 
 
+def slots_of_blocks(total: int, blocks: int) -> list[range]:
+    """For each of this worker's blocks, its part of `range(total)`."""
+    parts = blocks or world_size()
+    return [share(total, number, parts) for number in share(parts, rank(), world_size())]
+
+
 class Blocks:
     """This worker's share of the blocks into which `total_slots` are cut.
 
@@ -68,9 +74,8 @@ class Blocks:
 
     def __init__(self, count: int, total_slots: int) -> None:
         self.count = self.first_count = count
-        parts = count or world_size()
-        self.numbers = share(parts, rank(), world_size())
-        self.sizes = tuple(len(share(total_slots, number, parts)) for number in self.numbers)
+        self.numbers = share(count or world_size(), rank(), world_size())
+        self.sizes = tuple(map(len, slots_of_blocks(total_slots, count)))
         self.watch: Context = nullcontext
         self.open_sums: list[list[tuple[Tensor, Tensor]]] = [[] for _ in self.numbers]
 

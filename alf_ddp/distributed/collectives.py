@@ -5,17 +5,18 @@ import os
 import re
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial, reduce
+from functools import partial
 from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 
 from alf_ddp.common.stopwatch import stopwatch
-from alf_ddp.distributed.shared_memory import NoAnswer, SharedMemory, connect
+from alf_ddp.distributed.shared_memory import SHARED_TYPES, SharedMemory, connect
 from alf_ddp.errors import InputError, TrainingError, printable
+from alf_ddp.recording.backends.native.queue import run_queued
 
 T = TypeVar("T")
 
@@ -66,7 +67,7 @@ def group_for(device: torch.device) -> Any:
 def share_memory(timeout: float) -> None:
     """If all workers are on one host, their CPU tensors go through shared memory from now on."""
     gather = partial(all_gather, what="the other workers to start")
-    if world_size() > 1 and (shared := connect(rank(), world_size(), timeout, gather)):
+    if world_size() > 1 and (shared := connect(rank(), world_size(), timeout, gather, _no_answer)):
         _shared_memory[dist.group.WORLD] = shared
 
 
@@ -77,7 +78,7 @@ def stop_sharing_memory() -> None:
 
 def shared_memory_for(tensor: torch.Tensor) -> SharedMemory | None:
     """None if the tensor has to travel over gloo or NCCL."""
-    is_plain = tensor.is_cpu and tensor.is_contiguous()
+    is_plain = tensor.is_cpu and tensor.is_contiguous() and tensor.dtype in SHARED_TYPES
     return _shared_memory.get(dist.group.WORLD) if is_plain else None
 
 
@@ -108,8 +109,6 @@ def waiting_for(what: str) -> Iterator[None]:
     """Turns the transport's errors into ones that name `what` was awaited."""
     try:
         yield
-    except NoAnswer as error:
-        raise (_timeout(what) if error.is_alive else _lost(what, str(error))) from error
     except RuntimeError as error:
         # gloo raises plain RuntimeErrors, which only their text tells from the model's own.
         text = str(error)
@@ -129,8 +128,13 @@ def waiting_for(what: str) -> Iterator[None]:
 @contextmanager
 def exchanging(what: str, device: torch.device = _CPU) -> Iterator[None]:
     """`waiting_for`, around a block that does nothing but communicate."""
+    run_queued()  # another worker may be waiting in an exchange that this one has only queued
     with waiting_for(what), stopwatch.begin_exchange(device):
         yield
+
+
+def _no_answer(what: str, worker: int, is_alive: bool) -> TrainingError:
+    return _timeout(what) if is_alive else _lost(what, f"worker {worker} has ended")
 
 
 def _lost(what: str, said: str) -> WorkerLost:
@@ -157,17 +161,15 @@ def all_max(tensor: torch.Tensor, what: str) -> torch.Tensor:
 def _all_reduce(tensor: torch.Tensor, op: Any, what: str) -> torch.Tensor:
     if (workers := world_size()) == 1:
         return tensor
-    operation = torch.add if op == dist.ReduceOp.SUM else torch.maximum
-
-    def combine(rows: Sequence[torch.Tensor], out: torch.Tensor) -> None:
-        operation(reduce(operation, rows[:-1]), rows[-1], out=out)
-
+    is_sum = op == dist.ReduceOp.SUM
     # gloo adds three or more floats in an order of its own, and the transport must change no bit.
-    needs_gloos_order = workers > 2 and operation is torch.add and tensor.is_floating_point()
-    with exchanging(what, tensor.device):
-        if not needs_gloos_order and (shared := shared_memory_for(tensor)):
-            shared.reduce([tensor], [1] * workers, combine)
-        else:
+    needs_gloos_order = workers > 2 and is_sum and tensor.is_floating_point()
+    if not needs_gloos_order and (shared := shared_memory_for(tensor)):
+        one_each, in_turn = (1,) * workers, (0,) + (1,) * (workers - 1)
+        shared.plan("add" if is_sum else "maximum", one_each, in_turn).submit(tensor, what)
+        run_queued()
+    else:
+        with exchanging(what, tensor.device):
             dist.all_reduce(tensor, op, group_for(tensor.device))
     return tensor
 

@@ -57,7 +57,7 @@ def data_distributed_when(cond: Callable[[Any], bool]) -> Callable[[Method], Met
         @functools.wraps(method)
         def wrapper(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             if (
-                getattr(module, "_ddp_activated_rank", -1) < 0
+                not is_activated(module)
                 or not torch.is_grad_enabled()
                 or _inside_outer_call(module)
             ):
@@ -107,9 +107,13 @@ def activate_ddp(
     cast(Any, module)._ddp_activated_rank = rank
 
 
+def is_activated(module: nn.Module) -> bool:
+    return getattr(module, "_ddp_activated_rank", -1) >= 0
+
+
 def average_gradients(module: nn.Module) -> None:
     """Has an activated module's DDP average each `.grad` as it stands. Every worker calls this."""
-    if getattr(module, "_ddp_activated_rank", -1) >= 0:
+    if is_activated(module):
         with collectives.waiting_for("the exchange of gradients"):
             _proxy(module).average()
 

@@ -7,6 +7,7 @@ sums. One addition of two numbers rounds alike in any kernel, and at any place i
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
+from itertools import compress
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -23,6 +24,9 @@ from alf_ddp.distributed.collectives import (
     shared_memory_for,
     world_size,
 )
+from alf_ddp.recording.backends.native.library import Unavailable
+from alf_ddp.recording.backends.native.program import ExchangePlan, Writer
+from alf_ddp.recording.backends.native.queue import can_move, move_entry, run_queued, submit
 from alf_ddp.recording.tape import own_kernel, skips_exchange
 
 T = TypeVar("T")
@@ -73,7 +77,36 @@ def _subtrees(count: int, workers: int) -> list[list[range]]:
     return [tree.blocks for tree in trees]
 
 
-@own_kernel("exchange(Tensor[] subtrees, int count, str what) -> Tensor")
+@cache
+def _rows(count: int, workers: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """How many subtrees each worker has, and how many additions follow each subtree."""
+    count = count or workers
+    tree, merges = TreeSum[None](count, lambda *_: None), []
+    for blocks in (blocks for own in _subtrees(count, workers) for blocks in own):
+        before = len(tree.blocks)
+        tree.push(blocks, None)
+        merges.append(before + 1 - len(tree.blocks))
+    return tuple(map(len, _subtrees(count, workers))), tuple(merges)
+
+
+def shared_plan(like: Tensor, count: int) -> ExchangePlan | None:
+    """How shared memory adds such subtrees of `count` blocks; None if gloo or NCCL must."""
+    workers = world_size()
+    # Without blocks gloo adds three or more in an order of its own, which must change no bit.
+    if workers > 1 and (count or workers == 2) and (shared := shared_memory_for(like)):
+        return shared.plan("add", *_rows(count, workers))
+    return None
+
+
+def _write_exchange(
+    writer: Writer, out: Tensor, subtrees: Sequence[Tensor], count: int, what: str
+) -> None:
+    if (plan := shared_plan(out, count)) is None:
+        raise Unavailable("without shared memory")
+    writer.exchange(out, subtrees, plan, what)
+
+
+@own_kernel("exchange(Tensor[] subtrees, int count, str what) -> Tensor", rule=_write_exchange)
 def exchange(subtrees: Sequence[Tensor], count: int, what: str) -> Tensor:
     """The sum over all workers' `subtrees`. With a `count` of 0, the order is not fixed."""
     first = subtrees[0].clone(memory_format=torch.contiguous_format)
@@ -94,10 +127,11 @@ def _exchange(subtrees: Sequence[Tensor], count: int, what: str) -> Tensor:
             tree.push(blocks, row)
         return tree.sums[0]
 
-    if shared := shared_memory_for(first):
-        with exchanging(what):
-            parts = [subtree.contiguous() for subtree in subtrees]
-            return shared.reduce(parts, counts, combine=lambda rows, out: out.copy_(added(rows)))
+    if plan := shared_plan(first, count):
+        rows = first[None] if len(subtrees) == 1 else torch.stack(list(subtrees))
+        plan.submit(rows, what)
+        run_queued()
+        return first.copy_(rows[0])
 
     if first.nbytes * sum(counts) <= _SMALL_BYTES:
         table = first.new_full((sum(counts), *first.shape), -0.0)  # adding that changes no bit
@@ -150,6 +184,63 @@ def fixed_order_hook(order: GradientOrder, bucket: dist.GradBucket) -> torch.fut
                 flat.as_strided(parameter.shape, strides, offset).copy_(gradient)
             offset += parameter.numel()
     return _done(_exchange(subtrees, order.count, _GRADIENTS))
+
+
+class QueuedExchange:
+    """Makes the sums of `fixed_order_hook` from the queue of native calls, with the same bits.
+
+    DDP's reducer takes longer than a small network's whole update, and needs Python. So a native
+    run whose workers share memory keeps its gradients in this one bucket instead.
+
+    Args:
+        parameters: of one dtype. Only those that require a gradient now are exchanged.
+    """
+
+    def __init__(self, parameters: Sequence[Tensor], plan: ExchangePlan) -> None:
+        self.is_trained = [parameter.requires_grad for parameter in parameters]
+        self._plan = plan
+        trained = list(compress(parameters, self.is_trained))
+        sizes = [*(parameter.numel() for parameter in trained), len(trained)]
+        self._bucket = parameters[0].new_zeros(plan.own_rows, sum(sizes))
+        self._rows = []  # of the bucket, each as a view for each parameter
+        for row in self._bucket:
+            views = zip(row.split(sizes), trained, strict=False)
+            self._rows.append([view.view(parameter.shape) for view, parameter in views])
+        # After the gradients comes a number for each, which adds up to more than 0 if it was used.
+        self._uses = self._bucket[:, self._bucket.shape[1] - len(trained) :]
+        self._ones = torch.ones_like(self._uses[0])
+        self._note_all_used = move_entry(self._uses[0], self._ones)
+        sums = iter(self._rows[0])
+        self._sums = tuple(next(sums) if each else None for each in self.is_trained)
+
+    def __call__(self, subtrees: Sequence[Sequence[Tensor | None]]) -> tuple[Tensor | None, ...]:
+        """The sum over all workers, with None for a parameter that no block has used.
+
+        It is in the same tensors each time, and its values may be yet to come.
+        """
+        entries, uses_all = [self._note_all_used], True
+        for views, gradient in zip(self._rows, subtrees, strict=True):
+            for view, tensor in zip(views, compress(gradient, self.is_trained), strict=True):
+                if tensor is not None and can_move(view, tensor):
+                    entries.append(move_entry(view, tensor))
+                else:
+                    uses_all = False
+        if (
+            uses_all
+        ):  # then the others' answer cannot change which are None, and need not be awaited
+            submit(b"".join(entries), kept=subtrees)
+            self._plan.submit(self._bucket, _GRADIENTS)
+            return self._sums
+        run_queued()
+        for views, uses, gradient in zip(self._rows, self._uses, subtrees, strict=True):
+            tensors = list(compress(gradient, self.is_trained))
+            uses.copy_(torch.tensor([tensor is not None for tensor in tensors]))
+            for view, tensor in zip(views, tensors, strict=True):
+                view.zero_() if tensor is None else view.copy_(tensor)
+        self._plan.submit(self._bucket, _GRADIENTS)
+        run_queued()
+        is_used = iter(self._uses[0].tolist())
+        return tuple(x if x is not None and next(is_used) else None for x in self._sums)
 
 
 def _done(result: Tensor) -> torch.futures.Future[Tensor]:

@@ -2,8 +2,9 @@
 
 The workers map one file in /dev/shm, which has no name and so cannot be left behind. To exchange,
 each writes its rows there, signals the others through semaphores, waits for their signals, and
-combines all rows. Each worker also holds a lock on one byte of the file. The kernel releases that
-lock when the worker dies, which is how the others tell a dead worker from a slow one.
+combines all rows. The native library does that, in `exchange.h`, and comes back here if it has to
+wait for long. Each worker also holds a lock on one byte of the file. The kernel releases that lock
+when the worker dies, which is how the others tell a dead worker from a slow one.
 """
 
 import ctypes
@@ -11,116 +12,121 @@ import mmap
 import os
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import cache
 from pathlib import Path
 from typing import IO, Any
 
 import torch
-from torch import Tensor
+
+from alf_ddp.common.stopwatch import stopwatch
+from alf_ddp.distributed.processes.cores import usable_cores
+from alf_ddp.recording.backends.native.library import Unavailable, library
+from alf_ddp.recording.backends.native.program import TYPES, ExchangePlan, map_functions
+from alf_ddp.recording.backends.native.queue import fail_with
+
+SHARED_TYPES = TYPES[:3]
 
 _FOLDER = "/dev/shm"
-_LINE = 64  # bytes of a cache line. Each semaphore has one to itself, and each row begins at one.
+_LINE = 64  # bytes of a cache line. Each semaphore has one to itself.
 _BYTES_PER_WORKER = 2**19  # in each of two tables. A larger tensor goes in pieces.
-_SMALL_BYTES = 2**16  # of a table; above it, dividing the work pays for a second wait
 _SPIN_SECONDS = 2e-3  # before a worker sleeps. Waking it again takes longer than most exchanges.
 _SLEEP_SECONDS = 0.05  # between two looks at whether the awaited worker is alive
 
-# Takes rows `[N, size]` and a tensor `[size]`, into which it writes their sum or maximum.
-Combine = Callable[[Sequence[Tensor], Tensor], object]
+_SleepFor = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int64, ctypes.c_char_p)
+
+# Makes the error for a worker that has not come. It takes what was awaited, the worker's rank, and
+# whether that worker is still alive.
+Complain = Callable[[str, int, bool], Exception]
 
 
-class NoAnswer(Exception):
-    """Another worker has died, or with `is_alive`, has not arrived in time."""
+class _Meeting(ctypes.Structure):
+    """The struct of the same name in `exchange.h`."""
 
-    def __init__(self, worker: int, is_alive: bool) -> None:
-        super().__init__(f"worker {worker} {'does not answer' if is_alive else 'has ended'}")
-        self.is_alive = is_alive
+    _fields_ = (
+        ("rank", ctypes.c_int64),
+        ("workers", ctypes.c_int64),
+        ("semaphores", ctypes.c_void_p),
+        ("tables", ctypes.c_void_p),
+        ("table_bytes", ctypes.c_int64),
+        ("turn", ctypes.c_int64),
+        ("spin_seconds", ctypes.c_double),
+        ("sleep_for", _SleepFor),
+        ("seconds", ctypes.c_void_p),
+    )
 
 
 class SharedMemory:
-    """Every worker makes the same calls of `reduce`, from one thread."""
+    """Every worker makes the same exchanges, from one thread.
 
-    def __init__(self, file: IO[bytes], rank: int, workers: int, timeout: float) -> None:
-        self._file, self._rank, self._workers, self._timeout = file, rank, workers, timeout
-        self._others = [worker for worker in range(workers) if worker != rank]
-        # With more workers than cores, a spinning worker would hold up the one that it waits for.
-        self._spin_seconds = _SPIN_SECONDS if workers <= len(os.sched_getaffinity(0)) else 0
-        memory = torch.frombuffer(mmap.mmap(file.fileno(), _size(workers)), dtype=torch.uint8)
-        self._address = memory.data_ptr()
-        # Two tables take turns, so a worker can fill one while a slower worker reads the other.
-        self._tables = memory[workers**2 * _LINE :].chunk(2)
-        self._turn = 0
-        self._rows = cache(self._find_rows)
-        for sender in self._others:
-            if _libc().sem_init(self._semaphore(sender, rank), 1, 0):
+    Attributes:
+        plan: `_plan`, which remembers its results.
+    """
+
+    def __init__(
+        self, file: IO[bytes], rank: int, workers: int, timeout: float, complain: Complain
+    ) -> None:
+        self._file, self._rank, self._workers = file, rank, workers
+        self._timeout, self._complain = timeout, complain
+        library()
+        self._memory = torch.frombuffer(mmap.mmap(file.fileno(), _size(workers)), dtype=torch.uint8)
+        self._meeting = _Meeting(
+            rank=rank,
+            workers=workers,
+            semaphores=self._memory.data_ptr(),
+            tables=self._memory.data_ptr() + workers**2 * _LINE,
+            table_bytes=workers * _BYTES_PER_WORKER,
+            # With more workers than cores, a spinning worker would hold up the one it waits for.
+            spin_seconds=_SPIN_SECONDS if workers <= usable_cores() else 0,
+            sleep_for=_SleepFor(self._sleep_for),
+            seconds=ctypes.addressof(stopwatch.in_shared_memory),
+        )
+        self.plan = cache(self._plan)
+        for sender in range(workers):
+            if _libc().sem_init(self._semaphore_from(sender), 1, 0):
                 raise OSError("This system has no semaphores between processes.")
         self._lock(rank)
-
-    def reduce(self, parts: Sequence[Tensor], counts: Sequence[int], combine: Combine) -> Tensor:
-        """Overwrites the first of `parts` with the combination of all workers' parts, and gives it.
-
-        Args:
-            parts: contiguous, and all of one shape and type.
-            counts: how many parts each worker has.
-        """
-        count, first_row, out = sum(counts), sum(counts[: self._rank]), parts[0]
-        flat = [part.detach().view(-1) for part in parts]
-        most = len(self._tables[0]) // count // _LINE * _LINE // out.itemsize
-        for start in range(0, out.numel(), most):
-            pieces = flat if out.numel() <= most else [x[start : start + most] for x in flat]
-            result = pieces[0]
-            rows = self._next_rows(count, like=result)
-            for row, piece in zip(rows[first_row:], pieces, strict=False):
-                row.copy_(piece)
-            self._meet()
-            if self._workers == 2 or count * result.nbytes <= _SMALL_BYTES:
-                combine(rows, result)
-                continue
-            # Each worker combines one slice, and so reads no more than in an all-reduce.
-            (shared_result,) = self._next_rows(1, like=result)
-            width = -(-len(result) // self._workers)
-            own = slice(self._rank * width, (self._rank + 1) * width)
-            combine([row[own] for row in rows], shared_result[own])
-            self._meet()
-            result.copy_(shared_result)
-        return out
 
     def close(self) -> None:
         """The others then take this worker to have ended."""
         self._file.close()
 
-    def _next_rows(self, count: int, like: Tensor) -> Sequence[Tensor]:
-        self._turn = 1 - self._turn
-        return self._rows(self._turn, count, len(like), like.dtype)
+    def _plan(
+        self, function: str, counts: tuple[int, ...], merges: tuple[int, ...]
+    ) -> ExchangePlan:
+        """How to combine all workers' rows with `function`, which is "add" or "maximum".
 
-    def _find_rows(self, turn: int, count: int, size: int, dtype: torch.dtype) -> Sequence[Tensor]:
-        row_bytes = -(-size * dtype.itemsize // _LINE) * _LINE
-        with torch.inference_mode(False):  # they are used again, in any mode
-            table = self._tables[turn][: count * row_bytes].view(dtype).view(count, -1)
-            return table[:, :size].unbind()
+        Args:
+            counts: how many rows each worker has.
+            merges: for each row, how many times the last two results are combined after it.
+        """
+        return ExchangePlan(
+            function=map_functions().index(function),
+            first_row=sum(counts[: self._rank]),
+            own_rows=counts[self._rank],
+            merges=torch.frombuffer((ctypes.c_int64 * len(merges))(*merges), dtype=torch.long),
+            meeting=ctypes.addressof(self._meeting),
+        )
 
-    def _meet(self) -> None:
-        """Returns once all workers have called this. What they wrote before can then be read."""
-        for receiver in self._others:
-            _libc().sem_post(self._semaphore(self._rank, receiver))
-        start = time.monotonic()
-        for sender in self._others:
-            semaphore = self._semaphore(sender, self._rank)
-            while _libc().sem_trywait(semaphore):
-                waited = time.monotonic() - start
-                if waited < self._spin_seconds:
-                    os.sched_yield()
-                elif _take_within(semaphore, _SLEEP_SECONDS):
+    def _sleep_for(self, sender: int, what: bytes) -> int:
+        """Takes the sender's signal and gives 0, or gives 1. No exception can pass the C code."""
+        try:
+            semaphore, start = self._semaphore_from(sender), time.monotonic()
+            while not _take_within(semaphore, _SLEEP_SECONDS):
+                is_alive = self._is_alive(sender)
+                if is_alive and time.monotonic() - start <= self._timeout:
+                    continue
+                if _take_within(semaphore, 0):  # it has signalled just before it ended
                     break
-                elif not (is_alive := self._is_alive(sender)) or waited > self._timeout:
-                    if _take_within(semaphore, 0):  # it has signalled just before it ended
-                        break
-                    raise NoAnswer(sender, is_alive)
+                raise self._complain(what.decode(), sender, is_alive)
+        except BaseException as error:
+            fail_with(error)
+            return 1
+        return 0
 
-    def _semaphore(self, sender: int, receiver: int) -> int:
-        return self._address + (sender * self._workers + receiver) * _LINE
+    def _semaphore_from(self, sender: int) -> int:
+        return self._memory.data_ptr() + (sender * self._workers + self._rank) * _LINE
 
     def _lock(self, worker: int) -> None:
         """Locks that worker's byte. Several workers may lock that of a dead one."""
@@ -138,7 +144,11 @@ class SharedMemory:
 
 
 def connect(
-    rank: int, workers: int, timeout: float, all_gather: Callable[[Any], list[Any]]
+    rank: int,
+    workers: int,
+    timeout: float,
+    all_gather: Callable[[Any], list[Any]],
+    complain: Complain,
 ) -> SharedMemory | None:
     """Every worker calls this. It gives None to all unless all can share memory."""
     with ExitStack() as stack:
@@ -153,9 +163,9 @@ def connect(
         hosts, (path, *_) = zip(*all_gather((host, path)), strict=True)
         if path is None or len(set(hosts)) > 1:
             return None
-        with suppress(OSError, AttributeError):  # only Linux has all that this needs
+        with suppress(OSError, AttributeError, Unavailable):  # only Linux has all that this needs
             file = file or stack.enter_context(open(path, "r+b"))
-            shared = SharedMemory(file, rank, workers, timeout)
+            shared = SharedMemory(file, rank, workers, timeout, complain)
         if not all(all_gather(shared is not None)):
             return None
         stack.pop_all()
@@ -181,6 +191,5 @@ def _take_within(semaphore: int, seconds: float) -> bool:
 def _libc() -> ctypes.CDLL:
     libc = ctypes.CDLL(None)
     libc.sem_init.argtypes = ctypes.c_void_p, ctypes.c_int, ctypes.c_uint
-    libc.sem_post.argtypes = libc.sem_trywait.argtypes = (ctypes.c_void_p,)
     libc.sem_timedwait.argtypes = ctypes.c_void_p, ctypes.c_void_p
     return libc

@@ -1,11 +1,13 @@
 """Running means that can be merged over workers."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from alf_ddp.distributed.blocks import participants
+from alf_ddp.recording.backends.native.queue import is_queued, read_later
 
 Totals = dict[str, tuple[float, float]]  # a sum and a count for each name
 Entry = tuple[str, Tensor | float, Tensor | float]  # a name, with a sum and a count
@@ -42,12 +44,27 @@ class Summaries:
     def add(self, name: str, values: Tensor | float, mask: Tensor | None = None) -> None:
         self.add_entries([entry(name, values, mask)])
 
-    def add_entries(self, entries: Iterable[Entry]) -> None:
+    def add_entries(self, entries: Sequence[Entry]) -> None:
+        """Native code that is still queued may have yet to write their tensors."""
+        if is_queued():
+            tensors = [x for each in entries for x in each[1:] if type(x) is Tensor]
+            read_later(tensors, partial(self._add_with, entries))
+            return
         for name, total, count in entries:
             if isinstance(total, Tensor) and total.is_cpu:
                 total = total.item()  # numbers add far quicker
             old_total, old_count = self._totals.get(name, (0.0, 0))
             self._totals[name] = old_total + total, old_count + count
+
+    def _add_with(self, entries: Sequence[Entry], numbers: list[float]) -> None:
+        """`numbers` stand for the entries' tensors, in order."""
+        remaining, totals = iter(numbers), self._totals
+        for name, total, count in entries:
+            old_total, old_count = totals.get(name, (0.0, 0))
+            totals[name] = (
+                old_total + (next(remaining) if type(total) is Tensor else total),
+                old_count + (next(remaining) if type(count) is Tensor else count),
+            )
 
     def totals(self) -> Totals:
         return {name: (float(total), float(count)) for name, (total, count) in self._totals.items()}

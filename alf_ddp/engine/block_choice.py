@@ -17,7 +17,7 @@ from alf_ddp.engine.execution import is_large, why_python
 from alf_ddp.engine.settings import EngineSettings, Sizes
 from alf_ddp.environments import EnvironmentRecipe
 from alf_ddp.errors import InputError
-from alf_ddp.recording.backends.native.program import using_threads
+from alf_ddp.recording.backends.native.queue import using_threads
 from alf_ddp.recording.fingerprints import changed, fingerprints
 
 _log = logging.getLogger(__name__)
@@ -60,6 +60,7 @@ def choose_blocks(
     sizes: Sizes,
     algorithm: Algorithm,
     recipe: EnvironmentRecipe,
+    is_recordable: bool,
     workers: int,
     device: str,
     earlier: int | None,
@@ -67,9 +68,11 @@ def choose_blocks(
     """Refuses what a number of blocks that the user has set cannot have.
 
     Args:
+        is_recordable: the environment is batched, and marked `@recordable`.
         earlier: the count of the run that is resumed; None for a new run.
     """
-    slots, conflict = recipe.num_parallel_environments, _find_conflict(settings, algorithm, recipe)
+    slots = recipe.num_parallel_environments
+    conflict = _find_conflict(settings, algorithm, recipe, is_recordable)
     if count := settings.exact_blocks:
         if count > slots:
             raise InputError(
@@ -108,7 +111,7 @@ def _usual_count(sizes: Sizes, algorithm: Algorithm, slots: int) -> int:
 
 
 def _find_conflict(
-    settings: EngineSettings, algorithm: Algorithm, recipe: EnvironmentRecipe
+    settings: EngineSettings, algorithm: Algorithm, recipe: EnvironmentRecipe, is_recordable: bool
 ) -> str | None:
     """Names a setting with which the bits depend on the workers, whatever the blocks."""
     is_contiguous = all(parameter.is_contiguous() for parameter in algorithm.parameters())
@@ -124,7 +127,8 @@ def _find_conflict(
             settings.partition_optimizer and not is_contiguous
         ),
         "create_environment.overlap divides a worker's slots in its own way": recipe.overlap,
-        "create_environment.batched seeds each worker's simulator as a whole": recipe.batched,
+        "create_environment.batched seeds each worker's simulator as a whole": recipe.batched
+        and not is_recordable,
     }
     return next((text for text, applies in conflicts.items() if applies), None)
 

@@ -1,10 +1,9 @@
 """The acting stage, and the steps of a worker's slots that it chooses."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
 from enum import Enum, auto
-from operator import itemgetter
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -22,25 +21,30 @@ from alf_ddp.algorithms.base import (
 from alf_ddp.algorithms.context import LATER_DRAWS, Draws, Kept, context, summaries_into
 from alf_ddp.algorithms.temporal_difference import TdAlgorithm
 from alf_ddp.common.device_copies import fetch, send
-from alf_ddp.common.nests import map_tensors, tensors_in
+from alf_ddp.common.nests import joined, map_leaves, map_tensors, tensors_in
 from alf_ddp.common.randomness import ALL_ROWS
-from alf_ddp.data.records import Experience, joined, separated, stack_steps
+from alf_ddp.data.records import Experience, separated, stack_steps
 from alf_ddp.data.replay import Replay
 from alf_ddp.data.rollout import Rollout, is_empty, restarted
 from alf_ddp.data.samplers import Rows
+from alf_ddp.data.steps import Steps
 from alf_ddp.distributed.blocks import Blocks, NeedsAllBlocks, alone, row_slices
 from alf_ddp.distributed.collectives import patiently
 from alf_ddp.distributed.summaries import Entry, Summaries, combined
 from alf_ddp.engine.batch_layers import has_dropout
 from alf_ddp.engine.execution import Execution
 from alf_ddp.environments import TimeStep
+from alf_ddp.environments.backends.batched import BatchedEnvironment
 from alf_ddp.environments.demonstrations import Demonstrations
 from alf_ddp.environments.environment import Environment
 from alf_ddp.environments.nested_spaces import split_mask
 from alf_ddp.networks.action_box import bounded_entries, is_continuous
+from alf_ddp.networks.normalizers import Seen
 from alf_ddp.networks.recurrent import check_state
+from alf_ddp.recording.backends.native.queue import one_native_call
+from alf_ddp.recording.declarations import WithObjects, is_marked
+from alf_ddp.recording.stage import Stage
 
-_STEPS_AT_ONCE = 4
 _NORMALIZED_AT_ONCE = 256  # steps of demonstrations
 
 
@@ -67,20 +71,21 @@ class _Choice(NamedTuple):
     before: Any
     seen: Any
     kept: Kept
-    drawn: int
+    drawn: Any
 
 
-class _Step(NamedTuple):
-    """One step of all of the worker's slots.
+class _Unroll(NamedTuple):
+    """Steps of all of the worker's slots.
 
     Attributes:
-        graphs: each block's own choice, where the loss goes through those.
+        starts, results: the `TimeStep` before each `_Choice`, and the one after it.
+        graphs: for each step, each block's own choice, where the loss goes through those.
     """
 
-    start: TimeStep
-    choice: _Choice
-    result: TimeStep
-    graphs: Sequence[_Choice] = ()
+    starts: Steps
+    choices: Steps
+    results: Steps
+    graphs: list[Sequence[_Choice]]
 
 
 class Collector:
@@ -107,13 +112,25 @@ class Collector:
         self._summaries, self._around_kernels = summaries, execution.around_kernels
         name = f"{type(algorithm).__name__}.rollout_step"
         self._stage = execution.stage("acting", name, self._act_in_all_blocks)
-        self._stage.blocks = len(blocks.sizes)
+        name = f"{type(algorithm).__name__}.estimate_value"
+        self._estimate = execution.minor_stage("estimate", name, self._estimate_in_all_blocks)
+        self._stage.blocks = self._estimate.blocks = len(blocks.sizes)
+        self._simulation: Stage | None = None
+        if simulators := environment.recordable_simulators:
+            self._simulation = execution.stage(
+                kind="simulation",
+                name=f"{type(simulators[0]).__name__}.step with the policy",
+                function=self._act_and_step,
+                module=WithObjects(algorithm, simulators),
+            )
+            self._simulation.blocks = len(blocks.sizes)
+        self._is_native = execution.is_native
         self.rollout = rollout(environment.slots)
         self._halves = [rollout(slots) for slots in environment.halves]
         self._has_state = not is_empty(self.rollout.initial_state)
         self._needs_all_blocks = False
         self.replay: Replay | None = None
-        self._for_replay: list[Any] = []
+        self._seen: list[Seen] = []
         self.random_steps = 0.0
         self._switched = _switched_by_eval(algorithm)
         # On-policy, learning repeats the very dropout of acting, so that the policy is the same.
@@ -123,22 +140,17 @@ class Collector:
     @torch.no_grad()
     def fill_replay(self, length: int, keeps_unroll: bool) -> Rows | None:
         """Takes `length` steps."""
-        steps = []
         with _evaluation_mode(self._switched_to_act):
-            for step in self._take_steps(length, Purpose.REPLAY):
-                steps += [step] if keeps_unroll else []
-                if len(self._for_replay) == _STEPS_AT_ONCE:
-                    self._add_to_replay()
-        self._add_to_replay()
+            steps = self._take_steps(length, Purpose.REPLAY, keeps_choices=keeps_unroll)
         return self._as_rows(steps, Purpose.REPLAY) if keeps_unroll else None
 
     def unroll(self, length: int, purpose: Purpose) -> tuple[Rows, list[Experience]]:
         """Takes `length` steps. For `Purpose.GRAPH`, it also gives each block's with its graph."""
         # Where the loss is taken from these very steps, they are the learning too.
         with _evaluation_mode(self._switched_to_act if purpose is Purpose.EPOCHS else ()):
-            steps = list(self._take_steps(length, purpose))
+            steps = self._take_steps(length, purpose, keeps_choices=True)
         rows, graphs = self._as_rows(steps, purpose), []
-        by_block = zip(*(step.graphs for step in steps), strict=True)
+        by_block = zip(*steps.graphs, strict=True)
         for own, choices in zip(row_slices(self._blocks.sizes), by_block, strict=False):
             action, info, state = stack_steps([(x.action, x.info, x.before) for x in choices])
             facts = self._blocks.own(rows.batch._replace(action=(), info=(), state=()), own, dim=1)
@@ -160,7 +172,7 @@ class Collector:
 
     @torch.no_grad()
     def add_demonstrations(
-        self, demonstrations: Demonstrations, update_normalizers: Callable[[], None]
+        self, demonstrations: Demonstrations, update_normalizers: Callable[[list[Seen]], None]
     ) -> None:
         """Fills an empty replay. The slots stay where they are.
 
@@ -178,31 +190,70 @@ class Collector:
                 action = send(action, environment.device, choice.action.dtype)
                 choice = self._instead(action, choice, whole)
             result = environment.on_device(on_host)
-            self._algorithm.normalizers.record(whole.time_step.observation, result)
+            if (normalizers := self._algorithm.normalizers).is_active:
+                seen = Seen(
+                    normalizers.needed(whole.time_step.observation), result.reward, result.is_first
+                )
+                self._seen.append(stack_steps([seen]))
             replay.add(action, choice.info, choice.before, result, on_host)
             whole.move_to(replay.steps, result, choice.state)
             if replay.steps % _NORMALIZED_AT_ONCE == 0:
-                update_normalizers()
+                update_normalizers(self.take_seen())
         whole.move_to(*live)
 
-    def _add_to_replay(self) -> None:
-        """Several steps in a row take half the time each, since the code stays in the cache."""
-        for step in self._for_replay:
-            cast(Replay, self.replay).add(*step)
-        self._for_replay.clear()
+    def take_seen(self) -> list[Seen]:
+        """The steps since the last call, as the normalizers need them."""
+        seen, self._seen = self._seen, []
+        return seen
+
+    def _note_seen(self, starts: Steps, results: Steps) -> None:
+        if (normalizers := self._algorithm.normalizers).is_active:
+            observation = starts.stacked(lambda x: normalizers.needed(x.observation))
+            self._seen.append(Seen(observation, *results.stacked(lambda x: (x.reward, x.is_first))))
 
     # Taking steps.
 
-    def _take_steps(self, count: int, purpose: Purpose) -> Iterator[_Step]:
+    def _take_steps(self, count: int, purpose: Purpose, keeps_choices: bool) -> _Unroll:
+        whole = self.rollout
+        if self._steps_with_simulator(purpose):
+            unroll = self._simulated_steps(count, purpose)
+        else:
+            unroll = _Unroll(Steps(count), Steps(count, self._is_native), Steps(count), graphs=[])
+            keeps_steps = keeps_choices or self._algorithm.normalizers.is_active
+            with closing(self._single_steps(count, purpose, unroll)) as steps:
+                for choice, result, is_borrowed in steps:
+                    if keeps_choices:
+                        unroll.choices.add(choice, is_borrowed)
+                    if keeps_steps:
+                        unroll.starts.add(whole.time_step)
+                        unroll.results.add(result)
+                    whole.move_to(self._environment.steps, result, choice.state)
+                    if self.replay:
+                        on_host = self._environment.latest_on_host()
+                        self.replay.add(choice.action, choice.info, choice.before, result, on_host)
+        if self._has_state and purpose is not Purpose.GRAPH:  # it may be a recording's
+            whole.state = map_tensors(Tensor.clone, whole.state)
+        self._note_seen(unroll.starts, unroll.results)
+        return unroll
+
+    def _single_steps(
+        self, count: int, purpose: Purpose, unroll: _Unroll
+    ) -> Generator[tuple[_Choice, TimeStep, bool], None, None]:
+        """Gives each choice, its result, and whether the next choice will overwrite this one."""
         if self._halves:
             yield from self._overlapped_steps(count, purpose)
             return
-        whole = self.rollout
+        whole, environment, stage = self.rollout, self._environment, self._stage
         first_states = self._begin_unroll(whole)
         if purpose is not Purpose.GRAPH or not self._blocks.count:
-            for _ in range(count):
-                choice = self._choose(whole, purpose)
-                yield self._arrive(choice, self._environment.step(choice.action))
+            try:
+                for _ in range(count):
+                    choice = self._choose(whole, purpose)
+                    is_borrowed = stage.has_played and purpose is not Purpose.GRAPH
+                    stage.is_undisturbed = is_borrowed and not environment.runs_users_code
+                    yield choice, environment.step(choice.action), is_borrowed
+            finally:
+                stage.is_undisturbed = False
             return
         # Each block keeps its graph to itself, since each has a backward pass of its own.
         slices = row_slices(self._blocks.sizes)
@@ -215,17 +266,22 @@ class Collector:
         for _ in range(count):
             with context(noise=whole.noise), self._around_kernels():
                 graphs = self._blocks.map(in_block, slices, states, first_states)
+            unroll.graphs.append(graphs)
             states = [choice.state for choice in graphs]
             choice = map_tensors(Tensor.detach, joined([x._replace(info=()) for x in graphs]))
-            step = self._arrive(choice, self._environment.step(choice.action))
-            yield step._replace(graphs=graphs)
+            yield choice, environment.step(choice.action), False
 
-    def _overlapped_steps(self, count: int, purpose: Purpose) -> Iterator[_Step]:
+    def _overlapped_steps(
+        self, count: int, purpose: Purpose
+    ) -> Iterator[tuple[_Choice, TimeStep, bool]]:
         """One half of the slots steps in the background while the networks choose for the other."""
         environment, whole, under_way = self._environment, self.rollout, deque[_Choice]()
 
         def start(index: int) -> None:
-            under_way.append(self._choose(self._halves[index], purpose))
+            choice = self._choose(self._halves[index], purpose)
+            under_way.append(
+                map_tensors(Tensor.clone, choice) if self._stage.has_played else choice
+            )
             environment.start_half(index, under_way[-1].action)
 
         sizes = [len(half.slots) for half in self._halves]
@@ -242,7 +298,50 @@ class Collector:
                 if remaining:
                     start(index)
             result = environment.join_halves([half.time_step for half in self._halves])
-            yield self._arrive(joined(choices), result)
+            yield joined(choices), result, False
+
+    def _steps_with_simulator(self, purpose: Purpose) -> bool:
+        """Whether one stage holds both the policy's step and the environment's."""
+        if not self._simulation or purpose is Purpose.GRAPH:
+            return False
+        return self.rollout.steps >= self.random_steps and self._simulation.can_play()
+
+    def _simulated_steps(self, count: int, purpose: Purpose) -> _Unroll:
+        """As native code, all of them are one call."""
+        whole, stage = self.rollout, cast(Stage, self._simulation)
+        environment = cast(BatchedEnvironment, self._environment)
+        self._begin_unroll(whole)
+        first, taken = whole.time_step, Steps(count, self._is_native)
+        now = first, whole.state, whole.initial_state
+        with context(noise=whole.noise), one_native_call():
+            for _ in range(count):
+                now, step, summaries = stage(now, purpose, self._blocks.count)
+                stage.is_undisturbed = stage.has_played
+                taken.add(step, is_borrowed=stage.has_played)
+                if summaries:
+                    self._summaries.add_entries(summaries)
+                environment.count_step()
+                whole.noise.step = environment.steps
+        stage.is_undisturbed = False
+        choices, results, facts = taken.stacked()
+        whole.move_to(environment.steps, map_tensors(lambda x: x[-1], results), state=now[1])
+        environment.note_steps(facts, latest=whole.time_step)
+        starts = map_leaves(lambda x, later: torch.cat([x[None], later[:-1]]), first, results)
+        unroll = _Unroll(*(Steps.of(x, count) for x in (starts, choices, results)), graphs=[])
+        if self.replay:
+            on_host = Steps.of(environment.on_host(results), count)
+            for time in range(count):
+                choice, result = unroll.choices.at(time), unroll.results.at(time)
+                self.replay.add(choice.action, choice.info, choice.before, result, on_host.at(time))
+        return unroll
+
+    def _act_and_step(self, now: tuple[TimeStep, Any, Any], purpose: Purpose, blocks: int) -> Any:
+        """The stage. It gives the next `now`, what the unroll keeps, and the summaries."""
+        choice, summaries = self._act_in_all_blocks(now, purpose, blocks)
+        environment = cast(BatchedEnvironment, self._environment)
+        result, facts = environment.advance(choice.action, before=now[0].observation)
+        step = choice._replace(drawn=None), result, facts
+        return (result, choice.state, now[2]), step, summaries
 
     def _begin_unroll(self, rollout: Rollout) -> list[Any]:
         """Cuts the state's graph, and gives each block's first state again: it may be learned."""
@@ -263,18 +362,10 @@ class Collector:
         """The blocks' sizes. Only a worker without fixed blocks can act for half its slots."""
         return self._blocks.sizes if self._blocks.count else (rows,)
 
-    def _arrive(self, choice: _Choice, result: TimeStep) -> _Step:
-        start = self.rollout.time_step
-        self._algorithm.normalizers.record(start.observation, result)
-        self.rollout.move_to(self._environment.steps, result, choice.state)
-        if self.replay:
-            on_host = self._environment.latest_on_host()
-            self._for_replay.append((choice.action, choice.info, choice.before, result, on_host))
-        return _Step(start, choice, result)
-
     # Choosing actions.
 
     def _choose(self, rollout: Rollout, purpose: Purpose) -> _Choice:
+        """The next call may overwrite its tensors."""
         now = rollout.time_step, rollout.state, rollout.initial_state
         with context(noise=rollout.noise):
             if purpose is Purpose.GRAPH:
@@ -283,8 +374,6 @@ class Collector:
             choice, summaries = self._stage(now, purpose, self._blocks.count)
         if summaries:
             self._summaries.add_entries(summaries)
-        if self._stage.has_played:
-            choice = map_tensors(Tensor.clone, choice)
         if rollout.steps >= self.random_steps:
             return choice
         mask = split_mask(rollout.time_step.observation)[1]
@@ -352,49 +441,61 @@ class Collector:
 
     # An unroll as an `Experience`.
 
-    def _as_rows(self, steps: Sequence[_Step], purpose: Purpose) -> Rows:
-        normalizers = self._algorithm.normalizers
-        reward, done, truncated, terminated = stack_steps(
-            [(x.reward, x.is_first, x.truncated, x.terminated) for *_, x, _ in steps]
+    def _as_rows(self, unroll: _Unroll, purpose: Purpose) -> Rows:
+        reward, done, truncated, terminated = unroll.results.stacked(
+            lambda x: (x.reward, x.is_first, x.truncated, x.terminated)
         )
-        action, info, before, seen, kept = stack_steps(
-            [(x.action, x.info, x.before, x.seen, x.kept) for _, x, *_ in steps]
+        action, info, before, seen, kept = unroll.choices.stacked(
+            lambda x: (x.action, x.info, x.before, x.seen, x.kept)
         )
         time_steps = None
         if purpose is Purpose.ACTING_AGAIN:
-            time_steps = seen or stack_steps([step.start for step in steps])
+            time_steps = seen or unroll.starts.stacked()
             observation = time_steps.observation
         elif tensors_in(seen):
             observation = seen
         else:
-            observation = normalizers.observation(stack_steps([x.start.observation for x in steps]))
+            observation = unroll.starts.stacked(lambda x: x.observation)
+            observation = self._algorithm.normalizers.observation(observation)
         values = torch.zeros_like(reward)
         if not isinstance(self._algorithm, OffPolicyAlgorithm):
-            # An episode that goes on unseen needs the value of what its action led to. Which do is
-            # asked once for the unroll, since on a GPU the answer has to be waited for.
-            self._bootstrap(values, fetch(torch.cat([truncated[:-1], ~terminated[-1:]])), steps)
+            # An episode that goes on unseen needs the value of what its action led to.
+            self._bootstrap(values, torch.cat([truncated[:-1], ~terminated[-1:]]), unroll)
         experience = Experience(observation, action, reward, done, values, info, before)
         return Rows(experience, kept, time_steps=time_steps)
 
-    def _bootstrap(self, values: Tensor, cut: np.ndarray, steps: Sequence[_Step]) -> None:
+    def _bootstrap(self, values: Tensor, cut: Tensor, unroll: _Unroll) -> None:
         """Writes `estimate_value` into `values`, `[T, B]`, where `cut` holds."""
-        algorithm = cast(OnPolicyAlgorithm, self._algorithm)
+        is_recordable = is_marked(cast(OnPolicyAlgorithm, self._algorithm).estimate_value)
+        with torch.no_grad(), _evaluation_mode(self._switched), context(noise=self.rollout.noise):
+            # On a GPU the answer has to be waited for, so this asks once for the whole unroll.
+            for time in np.flatnonzero(fetch(cut).any(1)).tolist():
+                state = unroll.choices.at(time).state if self._has_state else self.rollout.state
+                after = unroll.results.at(time), state, cut[time]
+                if is_recordable:
+                    values[time] = self._estimate(after, self._blocks.count)
+                else:
+                    with self._around_kernels():
+                        values[time] = self._estimate_in_all_blocks(after, self._blocks.count)
 
-        def in_block(own: slice) -> None:
-            for time in np.flatnonzero(cut[:, own].any(1)).tolist():
-                rows = send(np.flatnonzero(cut[time, own]) + own.start, values.device)
-                step = steps[time]
-                result, state = map_tensors(itemgetter(rows), (step.result, step.choice.state))
-                result = result._replace(
-                    observation=result.next_observation, is_first=torch.zeros_like(result.is_first)
+    def _estimate_in_all_blocks(self, after: tuple[TimeStep, Any, Tensor], _: int) -> Tensor:
+        """The stage. It takes a step's result, the state after it, and which rows need a value."""
+        algorithm, (result, state, cut) = cast(OnPolicyAlgorithm, self._algorithm), after
+        result = result._replace(
+            observation=result.next_observation, is_first=torch.zeros_like(cut)
+        )
+
+        def in_block(rows: slice) -> Tensor:
+            time_step, own_state = self._blocks.own((result, state), rows)
+            size = len(time_step.is_first)
+            with context(draws=Draws(rows, size, position=LATER_DRAWS)):
+                value = algorithm.estimate_value(
+                    algorithm.normalizers.time_step(time_step), own_state
                 )
-                with context(noise=self.rollout.noise, draws=Draws(own, position=LATER_DRAWS)):
-                    values[time, rows] = algorithm.estimate_value(
-                        algorithm.normalizers.time_step(result), state
-                    )
+            return torch.as_tensor(value).expand(size)
 
-        with torch.no_grad(), _evaluation_mode(self._switched), self._around_kernels():
-            self._blocks.map(in_block, row_slices(self._blocks.sizes))
+        estimates = joined(self._blocks.map(in_block, row_slices(self._blocks.sizes)))
+        return torch.where(cut, estimates, 0)
 
 
 @contextmanager

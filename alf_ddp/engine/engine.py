@@ -1,6 +1,6 @@
 """A worker's part of one iteration: collect, observe, and then sample and update in turns."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
@@ -20,16 +20,17 @@ from alf_ddp.algorithms.base import (
 )
 from alf_ddp.algorithms.context import LATER_DRAWS, Draws, context
 from alf_ddp.algorithms.temporal_difference import learns_from_sequences
+from alf_ddp.common.nests import joined
 from alf_ddp.common.stopwatch import INFERENCE, LEARNING, OTHER, stopwatch
 from alf_ddp.common.tensor_trees import read_tensors
 from alf_ddp.data.hindsight import Hindsight
 from alf_ddp.data.priorities import Priorities
-from alf_ddp.data.records import Experience, joined
+from alf_ddp.data.records import Experience
 from alf_ddp.data.replay import Replay, open_replay
 from alf_ddp.data.replay_sampler import ReplaySampler
 from alf_ddp.data.rollout import is_empty
 from alf_ddp.data.samplers import EpochSampler, Minibatch, Rows
-from alf_ddp.distributed.blocks import Blocks, block_index, row_slices, together
+from alf_ddp.distributed.blocks import Blocks, block_index, together
 from alf_ddp.distributed.collectives import patiently, rank
 from alf_ddp.distributed.decorator import set_comm_hook
 from alf_ddp.distributed.exchange import fixed_order_hook
@@ -39,7 +40,7 @@ from alf_ddp.engine.batch_layers import adapt_layers
 from alf_ddp.engine.block_choice import ChangeWatch
 from alf_ddp.engine.collector import Collector, Purpose
 from alf_ddp.engine.execution import Execution, is_large
-from alf_ddp.engine.losses import with_preprocessing
+from alf_ddp.engine.preparation import Preparation
 from alf_ddp.engine.settings import EngineSettings, find_sizes
 from alf_ddp.engine.update import Update
 from alf_ddp.environments import TimeStep
@@ -97,7 +98,15 @@ class Engine:
         self._collector = Collector(
             algorithm, environment, seed, self.blocks, self.execution, self.summaries
         )
-        self._epoch_sampler = EpochSampler(seed, environment, self.blocks, self.sizes.length)
+        self._preparation = Preparation(
+            algorithm, self.blocks, environment.total_slots, self.execution, self.summaries
+        )
+        self._sampler_stage = partial(
+            self.execution.minor_stage, "sampler", "The sampler", module=torch.nn.Module()
+        )
+        self._epoch_sampler = EpochSampler(
+            seed, environment, self.blocks, self.sizes.length, self._sampler_stage
+        )
         self._replay_sampler: ReplaySampler | None = None
         self._update = Update(
             algorithm=algorithm,
@@ -112,6 +121,9 @@ class Engine:
         self._gains_by_acting_again = self.execution.is_native or not is_large(algorithm)
         self._kept: dict[str, torch.Tensor] = {}  # the draws of the latest unroll
         self._waiting: list[Rows] = []  # a round's unrolls so far
+        algorithm.normalizers.open_returns = torch.zeros(
+            len(environment.slots), dtype=torch.float64, device=environment.device
+        )
         self.attributes = track_attributes(algorithm)  # last, since the parts above set some
 
     def iterate(self, progress: float, remaining: int | None = None) -> None:
@@ -144,16 +156,14 @@ class Engine:
         if isinstance(algorithm, OffPolicyAlgorithm):
             self._add_demonstrations()
             unroll = self._collector.fill_replay(unroll_length, defines(algorithm, "observe"))
-            self._end_collecting(self._by_block(unroll.batch) if unroll else ())
+            self._observe(self._preparation.by_block(unroll.batch) if unroll else ())
             self._update.learn_from(self._replayed(algorithm))
         elif learns_through_unroll(algorithm):
-            self._update(self._whole_unroll(unroll_length), growth.collected, growth.unrolls)
+            minibatch = self._whole_unroll(unroll_length)
+            self._update.learn_from([minibatch], part=growth.collected, parts=growth.unrolls)
         else:
             with torch.no_grad():
-                unroll = joined(self._collect(unroll_length), dim=1)
-            # An algorithm's own `unroll` may have returned other steps than those it has taken.
-            kept = {k: x for k, x in self._kept.items() if x.shape[:2] == unroll.done.shape}
-            self._waiting.append(Rows(unroll, kept))
+                self._waiting.append(self._collect_for_epochs(unroll_length))
             if growth.collected + 1 == growth.unrolls:
                 self._update.learn_from(self._epochs())
 
@@ -164,7 +174,7 @@ class Engine:
             purpose = Purpose.GRAPH if learns_through_unroll(self.algorithm) else Purpose.EPOCHS
             rows, graphs = self._collector.unroll(lengths[0], purpose)
             self._kept = rows.kept
-            return graphs or list(self._by_block(rows.batch))
+            return graphs or list(self._preparation.by_block(rows.batch))
 
         if block_index() is None:
             return joined(for_each_block([unroll_length]), dim=1)
@@ -173,12 +183,25 @@ class Engine:
     # Collecting and observing.
 
     def _collect(self, length: int) -> list[Experience]:
-        """Each block's unroll, with its targets."""
-        algorithm = cast(OnPolicyAlgorithm, self.algorithm)
-        unrolls = self._in_blocks(algorithm.unroll, [length] * len(self.blocks.sizes))
-        self._end_collecting(unrolls)
-        unrolls = list(map(self._with_learned_rewards, unrolls))
-        return self._in_blocks(partial(with_preprocessing, algorithm), unrolls)
+        """Each block's unroll, with its targets, through the algorithm's own `unroll`."""
+        unroll = cast(OnPolicyAlgorithm, self.algorithm).unroll
+        unrolls = self._preparation.in_blocks(unroll, [length] * len(self.blocks.sizes))
+        self._observe(unrolls)
+        return self._preparation.each_with_targets(unrolls)
+
+    def _collect_for_epochs(self, length: int) -> Rows:
+        if overrides(self.algorithm, OnPolicyAlgorithm, "unroll"):
+            unroll = joined(self._collect(length), dim=1)
+        else:
+            (unroll, self._kept, *_), _ = self._collector.unroll(length, Purpose.EPOCHS)
+            self._observe(self._preparation.by_block(unroll))
+            unroll = self._preparation.with_targets(unroll)
+        # An algorithm's own methods may have returned other steps than those it has taken.
+        kept = {k: x for k, x in self._kept.items() if x.shape[:2] == unroll.done.shape}
+        return Rows(unroll, kept)
+
+    def _observe(self, unrolls: Iterable[Experience]) -> None:
+        self._preparation.observe(self._collector.take_seen(), unrolls)
 
     def _add_demonstrations(self) -> None:
         """To an empty replay. Not at the start, since the normalizers need all workers."""
@@ -186,33 +209,8 @@ class Engine:
         if name is not None and not cast(Replay, collector.replay).steps:
             with patiently("the demonstrations to be opened"):
                 demonstrations = Demonstrations(name, self.environment)
-            collector.add_demonstrations(demonstrations, self._update_normalizers)
+            collector.add_demonstrations(demonstrations, self._preparation.update_normalizers)
             self._set_warm_up()
-
-    def _end_collecting(self, unrolls: Iterable[Experience]) -> None:
-        """Updates the normalizers, and shows each block's unroll to the algorithm's `observe`."""
-        stopwatch.switch(LEARNING)
-        self._update_normalizers()
-        if defines(self.algorithm, "observe"):
-            with torch.no_grad():
-                self._in_blocks(self.algorithm.observe, map(self._with_learned_rewards, unrolls))
-
-    def _update_normalizers(self) -> None:
-        rows = row_slices(self.blocks.sizes)
-        self.algorithm.normalizers.update(rows, self.blocks.sum, report=self.summaries.add)
-
-    def _with_learned_rewards(self, unroll: Experience) -> Experience:
-        return unroll._replace(reward=self.algorithm.normalizers.reward(unroll.reward))
-
-    def _by_block(self, unroll: Experience) -> Iterator[Experience]:
-        return (self.blocks.own(unroll, rows, dim=1) for rows in row_slices(self.blocks.sizes))
-
-    def _in_blocks(self, function: Callable[[Any], Any], arguments: Iterable[Any]) -> list[Any]:
-        def call(rows: slice, argument: Any) -> Any:
-            with context(draws=Draws(rows, size=rows.stop - rows.start, position=LATER_DRAWS)):
-                return function(argument)
-
-        return self.blocks.map(call, row_slices(self.blocks.sizes), arguments)
 
     # Which rows an update takes.
 
@@ -222,8 +220,8 @@ class Engine:
         if self._acts_again(length):
             with torch.no_grad():
                 rows, _ = self._collector.unroll(length, Purpose.ACTING_AGAIN)
-            self._end_collecting(self._by_block(rows.batch))
-            rows = rows._replace(batch=self._with_learned_rewards(rows.batch))
+            self._observe(self._preparation.by_block(rows.batch))
+            rows = rows._replace(batch=self._preparation.with_learned_rewards(rows.batch))
         else:
             with torch.enable_grad(), self.blocks.local_gradients(self.algorithm):
                 rows = [Rows(unroll, kept={}) for unroll in self._collect(length)]
@@ -295,8 +293,7 @@ class Engine:
     def slot_states(self) -> list[dict[str, Any]]:
         """All that belongs to slots, for each of this worker's."""
         columns = {"rollout": self._collector.rollout.state_dict(self.environment)}
-        returns = torch.as_tensor(self.algorithm.normalizers.open_returns)
-        columns["open_return"] = returns.expand(len(self.environment.slots)).tolist()
+        columns["open_return"] = self.algorithm.normalizers.open_returns.tolist()
         if self._collector.replay:
             columns["replay"] = self._collector.replay.state_dict()
         if self._replay_sampler and self._replay_sampler.priorities:
@@ -352,6 +349,7 @@ class Engine:
             priorities=priorities,
             hindsight=hindsight,
             report=self.summaries.add,
+            stage=self._sampler_stage,
         )
 
     def _set_warm_up(self) -> None:

@@ -30,6 +30,7 @@ _log = logging.getLogger(__name__)
 
 _STEPS = "forward", "__call__", "rollout_step", "train_step", "calc_loss"
 
+_FIRST_MINOR_UPDATE = 128
 _LARGE = 1_000_000  # parameters; smaller networks spend their time waiting for Python
 
 
@@ -131,11 +132,28 @@ class Execution:
             name: for messages.
         """
         options = self._options
-        if kind not in ("acting", "learning") and (
-            self._settings.compile or not first_weight(self._algorithm).is_cpu
-        ):
-            # On a GPU, torch's kernels over many tensors are quicker than one for each.
+        # On a GPU, torch's kernels over many tensors are quicker than one for each.
+        is_slower = kind in ("step", "after_update") and not first_weight(self._algorithm).is_cpu
+        if is_slower or (self._settings.compile and kind not in ("acting", "learning")):
             options = replace(options, backend=None)
+        return self._add_stage(kind, name, function, module, options)
+
+    def minor_stage(
+        self, kind: str, name: str, function: Callable[..., Any], module: nn.Module | None = None
+    ) -> Stage:
+        """As `stage`, for work that a recording wins back only as native code, in a long run."""
+        backend = self._options.backend if self.is_native else None
+        options = replace(self._options, backend=backend, first_update=_FIRST_MINOR_UPDATE)
+        return self._add_stage(kind, name, function, module, options)
+
+    def _add_stage(
+        self,
+        kind: str,
+        name: str,
+        function: Callable[..., Any],
+        module: nn.Module | None,
+        options: StageOptions,
+    ) -> Stage:
         module = self._algorithm if module is None else module
         self._stages[kind] = stage = Stage(name, function, module, options)
         if self._saved and self.is_native and kind in self._saved["stages"]:

@@ -24,7 +24,7 @@ from alf_ddp.engine.execution import Execution, is_large
 from alf_ddp.engine.losses import find_loss, sequence_priority
 from alf_ddp.errors import InputError
 from alf_ddp.recording import branch
-from alf_ddp.recording.recording import run_queued
+from alf_ddp.recording.backends.native.queue import run_queued
 from alf_ddp.recording.tape import current_tape
 
 Gradient = tuple[Tensor | None, ...]  # for each parameter; None for one that is not used

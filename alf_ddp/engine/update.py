@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -13,8 +13,8 @@ from alf_ddp.common.nests import map_tensors
 from alf_ddp.data.samplers import Minibatch
 from alf_ddp.distributed.blocks import Blocks, row_slices
 from alf_ddp.distributed.collectives import all_gather, all_sum, world_size
-from alf_ddp.distributed.decorator import average_gradients
-from alf_ddp.distributed.exchange import GradientOrder
+from alf_ddp.distributed.decorator import average_gradients, is_activated
+from alf_ddp.distributed.exchange import GradientOrder, QueuedExchange, shared_plan
 from alf_ddp.distributed.summaries import Entry, Summaries
 from alf_ddp.engine.batch_growth import BatchGrowth
 from alf_ddp.engine.batch_layers import forget_dropout
@@ -30,17 +30,40 @@ from alf_ddp.engine.gradients import (
 )
 from alf_ddp.errors import InputError, NotFinite
 from alf_ddp.optim.step import Optimizers
+from alf_ddp.recording.backends.native.queue import one_native_call, run_queued
 from alf_ddp.recording.declarations import is_marked
-from alf_ddp.recording.recording import one_native_call, run_queued
 from alf_ddp.recording.tape import writing_state
 
 _MOST_PLACES = 64
 
 
+class _Course(NamedTuple):
+    """How updates go. That can change only when the user's code has run."""
+
+    wanted: Wanted
+    may_stop: bool
+    records_after_update: bool
+    calls_after_update: bool  # as Python
+    exchange: QueuedExchange | None
+
+
+class _Ready(NamedTuple):
+    """What the optimizers have last been given.
+
+    Attributes:
+        places: the ids of the `gradient`'s tensors, if later updates will use the same tensors, so
+            that the step can be recorded.
+    """
+
+    gradient: Gradient = ()
+    places: tuple[int, ...] | None = None
+
+
 class Update:
     """Makes a worker's updates.
 
-    The three stages of an update run as one native call, unless Python needs a result in between.
+    Native stages only join a queue, so all of an iteration's updates run as one call, unless Python
+    needs a result in between.
 
     Attributes:
         order: the state of the communication hook that adds the workers' gradients.
@@ -65,7 +88,16 @@ class Update:
         self._is_marked, self._workers = execution.is_marked, world_size()
         self._held: Gradient = ()  # the sum over the earlier unrolls of this update
         self._places: set[tuple[int, ...]] = set()  # where the step has found its gradients
+        self._ready = _Ready()
         self.order = GradientOrder(blocks.count)
+        self._queued_exchange: QueuedExchange | None = None
+        self._may_queue_exchange = (
+            self._workers > 1
+            and execution.is_native
+            and execution.is_marked
+            and len({parameter.dtype for parameter in self._parameters}) == 1
+            and not (defines(algorithm, "activate_ddp") or optimizers.scatters_gradients)
+        )
         self._learn = LearningStage(algorithm, self._parameters, blocks, execution, burn_in)
         self._step = execution.stage(
             kind="step",
@@ -76,78 +108,93 @@ class Update:
         name = f"{type(algorithm).__name__}.after_update"
         self._after_update = execution.stage("after_update", name, self._taped_after_update)
 
-    def learn_from(self, minibatches: Iterable[Minibatch]) -> None:
-        """One update for each, until the algorithm's `should_stop` ends them."""
+    def learn_from(self, minibatches: Iterable[Minibatch], part: int = 0, parts: int = 1) -> None:
+        """One update for each, until the algorithm's `should_stop` ends them.
+
+        Args:
+            part, parts: a step adds up that many calls' gradients, and this is number `part`.
+        """
+        course = self._find_course(parts)
         stages = [self._learn.stage, self._step]
         stages += [self._after_update] if defines(self._algorithm, "after_update") else []
-        calls_user = self._may_stop() or defines(self._algorithm, "activate_ddp")
+        calls_user = course.may_stop or defines(self._algorithm, "activate_ddp")
+        is_undisturbed = True
         try:
-            for minibatch in minibatches:
-                for stage in stages:
-                    stage.has_played = False
-                if not self(minibatch):
-                    break
-                is_undisturbed = not calls_user and all(stage.has_played for stage in stages)
-                for stage in stages:
-                    stage.is_undisturbed = is_undisturbed
+            with one_native_call():
+                for minibatch in minibatches:
+                    course = course if is_undisturbed else self._find_course(parts)
+                    for stage in stages:
+                        stage.has_played = False
+                    if not self._update(minibatch, course, part, parts):
+                        break
+                    is_undisturbed = not calls_user and all([stage.has_played for stage in stages])
+                    for stage in stages:
+                        stage.is_undisturbed = is_undisturbed
         finally:
             for stage in stages:
                 stage.is_undisturbed = False
 
-    def __call__(self, minibatch: Minibatch, part: int = 0, parts: int = 1) -> bool:
-        """Learns from `minibatch`. Gives False if the algorithm's `should_stop` has prevented that.
-
-        Args:
-            part, parts: the step adds up that many calls' gradients, and this is number `part`.
-        """
-        algorithm = self._algorithm
-        may_stop = self._may_stop()
+    def _find_course(self, parts: int) -> _Course:
+        algorithm, may_stop = self._algorithm, self._may_stop()
         measures_noise = self._growth.noise_scale is not None
         wanted = Wanted(
             losses=may_stop or measures_noise,
             gradients=measures_noise,
             halves=measures_noise and parts * (self._blocks.count or self._workers) == 1,
         )
-        with one_native_call():
-            with context(noise=minibatch.noise), self._blocks.local_gradients(algorithm):
-                gradients = self._learn(minibatch, wanted)
-            forget_dropout()
-            is_masked = gradients.blocks[0].size is not None
-            if wanted.losses or is_masked or parts > 1 or self._workers > 1:
-                run_queued()
-            if may_stop and self._should_stop(minibatch, gradients.blocks):
+        has_after_update = defines(algorithm, "after_update")
+        records_it = has_after_update and self._is_marked and is_marked(algorithm.after_update)
+        return _Course(
+            wanted=wanted,
+            may_stop=may_stop,
+            records_after_update=records_it,
+            calls_after_update=has_after_update and not records_it,
+            exchange=self._find_queued_exchange(),
+        )
+
+    def _update(self, minibatch: Minibatch, course: _Course, part: int, parts: int) -> bool:
+        """Gives False if the algorithm's `should_stop` has prevented it."""
+        with context(noise=minibatch.noise), self._blocks.local_gradients(self._algorithm):
+            gradients = self._learn(minibatch, course.wanted)
+        forget_dropout()
+        subtrees, weight = gradients.subtrees, None
+        if course.wanted.losses or gradients.blocks[0].size is not None or parts > 1:
+            run_queued()
+            if course.may_stop and self._should_stop(minibatch, gradients.blocks):
                 return False
-            if may_stop:  # a later minibatch that is skipped must leave `.grad` as it is
-                taken = self._learn.copied(gradients.subtrees[0], place="taken")
-                gradients = gradients._replace(subtrees=[taken, *gradients.subtrees[1:]])
-            total = self._count(gradients.blocks) if is_masked else minibatch.entries
-            if measures_noise:
-                self._note_noise(minibatch.entries, total, gradients.blocks)
-            weight = minibatch.entries / total if isinstance(total, Tensor) else None
-            if parts > 1:
-                self._hold(gradients.subtrees[0], weight=minibatch.entries / total / parts)
-                gradients, weight = gradients._replace(subtrees=[self._held]), None
-            if part + 1 < parts:
-                self._report(minibatch, gradients)
-                return True
-            self._held = ()
-            stays_in_place = self._exchange(gradients.subtrees) and parts == 1
-            summaries = self._apply(weight, stays_in_place)
-            summaries += self._follow_up()
+            subtrees, weight = self._weighed(minibatch, gradients, course, parts)
         self._report(minibatch, gradients)
-        if self._optimizers.has_failed(waits=False):
-            self._count_update(-1)
-            self._blame(
-                [name for name, total, _ in gradients.summaries if not math.isfinite(total)]
-            )
-        self._summaries.add_entries(summaries)
-        if not self._records_after_update():
-            algorithm.after_update()
+        if part + 1 < parts:
+            return True
+        self._held = ()
+        self._exchange(subtrees, course.exchange, may_be_recorded=parts == 1)
+        self._apply(weight, gradients.summaries)
+        if course.records_after_update:
+            if summaries := self._after_update(()):
+                self._summaries.add_entries(summaries)
+        elif course.calls_after_update:
+            run_queued()
+            self._algorithm.after_update()
         return True
+
+    def _weighed(
+        self, minibatch: Minibatch, gradients: Gradients, course: _Course, parts: int
+    ) -> tuple[list[Gradient], Tensor | None]:
+        """The subtrees to exchange, and any factor that corrects their sum for a mask."""
+        subtrees, is_masked = gradients.subtrees, gradients.blocks[0].size is not None
+        if course.may_stop:  # a later minibatch that is skipped must leave `.grad` as it is
+            subtrees = [self._learn.copied(subtrees[0], place="taken"), *subtrees[1:]]
+        total = self._count(gradients.blocks) if is_masked else minibatch.entries
+        if course.wanted.gradients:
+            self._note_noise(minibatch.entries, total, gradients.blocks)
+        if parts > 1:
+            self._hold(subtrees[0], weight=minibatch.entries / total / parts)
+            return [self._held], None
+        return subtrees, minibatch.entries / total if isinstance(total, Tensor) else None
 
     def check(self) -> None:
         """Raises what the updates on a device could not, since that would have made them wait."""
-        if self._optimizers.has_failed(waits=True):
+        if self._optimizers.has_failed():
             totals = self._summaries.totals().items()
             self._blame([name for name, (total, _) in totals if not math.isfinite(total)])
 
@@ -173,11 +220,36 @@ class Update:
         gradient = map_tensors(lambda tensor: tensor * weight, gradient)
         self._held = add_gradients(self._held, gradient) if self._held else gradient
 
-    def _exchange(self, subtrees: list[Gradient]) -> bool:
-        """Leaves the whole minibatch's gradient in `.grad`.
+    def _find_queued_exchange(self) -> QueuedExchange | None:
+        """None where DDP's reducer must add the gradients. All workers get the same answer."""
+        if not (self._may_queue_exchange and self._blocks.count):
+            return None
+        is_trained = [parameter.requires_grad for parameter in self._parameters]
+        if not (self._queued_exchange and self._queued_exchange.is_trained == is_trained):
+            plan = shared_plan(self._parameters[0].new_zeros(()), self._blocks.count)
+            self._queued_exchange = plan and QueuedExchange(self._parameters, plan)
+        return self._queued_exchange
 
-        Returns whether later updates will use the same tensors, so that the step can be recorded.
-        """
+    def _exchange(
+        self, subtrees: list[Gradient], queued: QueuedExchange | None, may_be_recorded: bool
+    ) -> None:
+        """Leaves the whole minibatch's gradient in `.grad`, and makes `_ready` say so."""
+        if queued or not is_activated(self._algorithm):
+            gradient = queued(subtrees) if queued else subtrees[0]
+            if gradient is self._ready.gradient and self._step.is_undisturbed:
+                return
+            self._optimizers.set_gradients(gradient)
+        else:
+            gradient = subtrees[0]
+            self._exchange_by_ddp(subtrees)
+        self._optimizers.set_rates(self._algorithm.progress, self._growth.rate_factors())
+        places = None
+        if may_be_recorded and self._learn.stays_in_place and self._optimizers.can_be_recorded():
+            places = tuple([id(parameter.grad) for parameter in self._parameters])
+        self._ready = _Ready(gradient, places if places == tuple(map(id, gradient)) else None)
+
+    def _exchange_by_ddp(self, subtrees: list[Gradient]) -> None:
+        run_queued()
         first, *later = subtrees
         for other in later:  # DDP must know of each parameter that any block has used
             pairs = zip(first, other, strict=True)
@@ -189,40 +261,41 @@ class Update:
         self.order.later_subtrees = [dict(zip(self._parameters, x, strict=True)) for x in later]
         if not self._optimizers.scatters_gradients:
             average_gradients(self._algorithm)
-        given = zip(self._parameters, subtrees[0], strict=True)
-        return self._learn.stays_in_place and all(x.grad is gradient for x, gradient in given)
 
-    def _apply(self, weight: Tensor | None, stays_in_place: bool) -> list[Entry]:
-        optimizers = self._optimizers
-        if self._growth.noise_scale and weight is not None:
-            optimizers.scale_gradients(weight)
-            weight = None
-        self._growth.measure_noise()
-        optimizers.set_rates(self._algorithm.progress, self._growth.rate_factors())
-        if stays_in_place and optimizers.can_be_recorded():
-            places = tuple([id(parameter.grad) for parameter in self._parameters])
+    def _apply(self, weight: Tensor | None, losses: tuple[Entry, ...]) -> None:
+        """Steps the optimizers. If the gradient is not finite, the error names those `losses`."""
+        optimizers, (gradient, places) = self._optimizers, self._ready
+        if self._growth.noise_scale:
+            run_queued()
+            if weight is not None:
+                optimizers.scale_gradients(weight)
+                weight = None
+            self._growth.measure_noise()
+        if places is None:
+            run_queued()
+            norms = optimizers.step(weight)
+        else:
             self._places.add(places)
             if len(self._places) > _MOST_PLACES:  # each keeps a gradient's memory taken
                 self._places = {places}
                 self._step.forget()
             norms = self._step(weight, places)
-        else:
-            run_queued()
-            norms = optimizers.step(weight)
-        self._count_update(1)
-        return optimizers.summaries(norms)
+        update = self._algorithm.num_updates
 
-    def _count_update(self, change: int) -> None:
-        algorithm = self._algorithm  # torch's own `__setattr__` is slow
-        object.__setattr__(algorithm, "num_updates", algorithm.num_updates + change)
+        def fail() -> None:
+            """Python may have queued later updates by now. None of them has run."""
+            self._set_count(update)
+            if places is not None:
+                optimizers.set_gradients(gradient)
+            self._blame([name for name, total, _ in losses if not math.isfinite(total)])
 
-    def _records_after_update(self) -> bool:
-        return self._is_marked and is_marked(self._algorithm.after_update)
+        optimizers.on_failure(fail)
+        self._set_count(update + 1)
+        self._summaries.add_entries(optimizers.summaries(norms))
 
-    def _follow_up(self) -> list[Entry]:
-        if self._records_after_update() and defines(self._algorithm, "after_update"):
-            return list(self._after_update(()))
-        return []
+    def _set_count(self, updates: int) -> None:
+        # torch's own `__setattr__` is slow.
+        object.__setattr__(self._algorithm, "num_updates", updates)
 
     def _taped_after_update(self, _: object) -> tuple[Entry, ...]:
         summaries: list[Entry] = []
@@ -233,6 +306,7 @@ class Update:
     def _report(self, minibatch: Minibatch, gradients: Gradients) -> None:
         self._summaries.add_entries(gradients.summaries)
         if minibatch.priorities is not None:
+            run_queued()
             minibatch.priorities.append(
                 torch.cat([cast(Tensor, x.priority) for x in gradients.blocks])
             )

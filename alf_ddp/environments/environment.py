@@ -41,11 +41,16 @@ _CLOSE_SECONDS = 3
 class Environment:
     """Steps a range of slots together. Its state belongs to slots, but for the first three below.
 
+    Args:
+        blocks: the slots of each of this worker's blocks, if the run has fixed ones.
+
     Attributes:
         steps: how many steps each slot has taken.
         env_steps: the steps taken over all workers' slots.
         calls: all that were made through `call`, which `restore` makes again.
         halves: the two ranges of slots that can step apart, or none.
+        runs_users_code: a step may run the user's code in this process, which can change anything.
+        recordable_simulators: the objects of a batched environment that is `@recordable`.
     """
 
     def __init__(
@@ -56,6 +61,7 @@ class Environment:
         device: torch.device | str = "cpu",
         dtype: torch.dtype = torch.float32,
         evaluation: State | None = None,
+        blocks: Sequence[range] = (),
     ) -> None:
         self.slots = slots
         self.total_slots = recipe.num_parallel_environments
@@ -68,6 +74,9 @@ class Environment:
         self._episodes: list[tuple[int, Episode]] = []
         self.halves: Sequence[range] = ()
         self._halves_on_host: list[TimeStep] = []
+        self.runs_users_code = True
+        self.recordable_simulators: Sequence[object] = ()
+        self._blocks = blocks or [slots]
         self._open(seed, evaluation=evaluation)
 
     def _open(self, seed: int, **options: Any) -> None:
@@ -84,6 +93,7 @@ class Environment:
         for name in ("observation_space", "action_space"):
             getattr(self, name).seed(derive_seed(seed, name, self.slots.start, bits=31))
         self.frame_stack = self._backend.frame_stack
+        self.runs_users_code = getattr(self._backend, "has_users_code", bool(self.halves))
 
     def reset(self) -> TimeStep:
         return self._first_step(self._backend.reset())
@@ -157,7 +167,7 @@ class Environment:
         actions = self._to_valid(fetch(action))
         phase = stopwatch.switch(ENVIRONMENT)
         self._latest = self._on_host(self._backend.step(actions))
-        self._count_step()
+        self.count_step()
         time_step = self.on_device(self._latest)
         stopwatch.switch(phase)
         return time_step
@@ -177,7 +187,7 @@ class Environment:
     def join_halves(self, halves: Sequence[TimeStep]) -> TimeStep:
         """Ends the step of which `finish_half` has given both `halves`."""
         self._latest, self._halves_on_host = _joined(self._halves_on_host), []
-        self._count_step()
+        self.count_step()
         return self._latest if self._is_on_host else _joined(halves)
 
     def latest_on_host(self) -> TimeStep:
@@ -204,7 +214,7 @@ class Environment:
             )
         return cast(CallableSlots, self._backend)
 
-    def _count_step(self) -> None:
+    def count_step(self) -> None:
         self.steps += 1
         self.env_steps += self.total_slots
 

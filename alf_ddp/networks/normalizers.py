@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,13 +13,23 @@ from torch import Tensor, nn
 from alf_ddp.environments import TimeStep
 from alf_ddp.environments.action_masks import KEY as MASK_KEY
 from alf_ddp.environments.nested_spaces import MaskedSpace, build_nest, leaf_at, leaves, own_path
-from alf_ddp.errors import InputError, NotFinite
-from alf_ddp.recording import recordable
+from alf_ddp.errors import InputError
+from alf_ddp.recording import branch, recordable
+from alf_ddp.recording.own_kernels import linear_recurrence
+from alf_ddp.recording.tape import writing_state
 
 Sum = Callable[[Sequence[Tensor], str], Tensor]  # of each block's tensor, over all workers
 
 _CLIP = 10
 _EPSILON = 1e-8
+
+
+class Seen(NamedTuple):
+    """Steps for the normalizers' update, each `[T, B, ...]`. See `Normalizers.needed`."""
+
+    observation: tuple[Tensor, ...]
+    reward: Tensor
+    done: Tensor
 
 
 @recordable(parts=False)
@@ -52,7 +62,7 @@ class Moments(nn.Module):
         """Of `values`, `[N, ...]`: what adds up over workers. Centred, so that digits survive."""
         offsets = (values.double() - self.mean).reshape(len(values), -1)
         return torch.cat(
-            [offsets.new_tensor([len(values)]), offsets.sum(0), offsets.square().sum(0)]
+            [offsets.new_full((1,), len(values)), offsets.sum(0), offsets.square().sum(0)]
         )
 
     def add(self, sums: Tensor) -> None:
@@ -64,8 +74,10 @@ class Moments(nn.Module):
         self.variance.copy_((squares / self.count - shift.square()).clamp(min=0))
 
 
-def update_moments(moments: list[Moments], sum_parts: Sum, *blocks: list[Tensor]) -> None:
-    """Adds all workers' samples in one exchange. Every worker calls this.
+def update_moments(moments: list[Moments], sum_parts: Sum, *blocks: list[Tensor]) -> Tensor:
+    """Adds all workers' samples in one exchange, and gives whether they were finite.
+
+    Every worker calls this.
 
     Args:
         blocks: for each of this worker's, or for the whole worker, `[N, ...]` for each moment.
@@ -74,22 +86,22 @@ def update_moments(moments: list[Moments], sum_parts: Sum, *blocks: list[Tensor]
     def merged() -> tuple[Tensor, ...]:
         parts = [list(map(Moments.sums, moments, samples)) for samples in blocks]
         sums = sum_parts([torch.cat(each) for each in parts], "the normalizers' statistics")
-        if not sums.isfinite().all():
-            raise NotFinite("an observation or a reward is not finite")
         return sums.split([len(part) for part in parts[0]])
 
-    if not moments[0].count:  # there is no mean yet to centre on
+    if branch(lambda: not moments[0].count):  # there is no mean yet to centre on
         for each, sums in zip(moments, merged(), strict=True):
             each.mean += sums[1:].view(2, *each.mean.shape)[0] / sums[0]
     for each, sums in zip(moments, merged(), strict=True):
         each.add(sums)
+    return torch.cat([each.variance.flatten() for each in moments]).isfinite().all()
 
 
 @recordable(parts=False)
 class Normalizers(nn.Module):
     """Standardizes floating-point observations, and divides rewards by the returns' deviation.
 
-    The statistics change only in `update`. The open episodes' returns belong to slots.
+    The statistics change only in `update`. `open_returns`, `[B]`, are the open episodes' returns.
+    They belong to slots, so whoever has the slots sets them before the first `update`.
 
     Args:
         observation_space: None to leave observations as they are.
@@ -127,8 +139,7 @@ class Normalizers(nn.Module):
         self._build = None if observation_space is None else partial(build_nest, observation_space)
         self.observations = nn.ModuleList(floats.values())
         self.returns = None if gamma is None else Moments((), reward_clip)
-        self.open_returns: Tensor | float = 0.0
-        self._seen: list[tuple[Any, Tensor, Tensor]] = []
+        self.open_returns = torch.zeros(0, dtype=torch.float64)
 
     def statistics_of(self, path: tuple[Any, ...]) -> Moments | None:
         """Those of a part of the observation; None if it is not normalized."""
@@ -156,37 +167,48 @@ class Normalizers(nn.Module):
             following = self.observation(time_step.next_observation)
         return time_step._replace(observation=observation, next_observation=following)
 
-    def record(self, observation: Any, result: TimeStep) -> None:
-        """Notes an observation, and the `result` of acting on it, for the next `update`."""
-        if self._by_path or self._gamma is not None:
-            self._seen.append((observation, result.reward, result.is_first))
+    @property
+    def is_active(self) -> bool:
+        return bool(self._by_path) or self._gamma is not None
+
+    def needed(self, observation: Any) -> Any:
+        """What `Seen` must have of an observation."""
+        return tuple(leaf_at(observation, path) for path in self._by_path)
 
     def update(
-        self, blocks: Sequence[slice], sum_parts: Sum, report: Callable[[str, Tensor], None]
-    ) -> None:
-        """`blocks` are the rows of each. `report` is told which of the rewards are clipped."""
-        if not self._seen:
-            return
-        observations, rewards, are_first = zip(*self._seen, strict=True)
-        self._seen = []
-        moments = list(self._by_path.values())
-        sources = [self._pooled if path in self._pooled else [path] for path in self._by_path]
-        columns = [
-            torch.stack([leaf_at(x, path) for path in paths for x in observations])
-            for paths in sources
-        ]
-        if self.returns is not None:
-            moments.append(self.returns)
-            columns.append(self._discounted(torch.stack(rewards).double(), are_first))
-        samples = [[x[:, rows].flatten(0, 1) for x in columns] for rows in blocks]
-        update_moments(moments, sum_parts, *samples)
-        if self.returns is not None:
-            report("reward_clip_fraction", self.returns.is_clipped(torch.stack(rewards)))
+        self,
+        seen: Seen,
+        blocks: Sequence[slice],
+        sum_parts: Sum,
+        report: Callable[[str, Tensor], None],
+    ) -> Tensor:
+        """Gives whether all workers' values were finite.
 
-    def _discounted(self, rewards: Tensor, are_first: Sequence[Tensor]) -> Tensor:
-        """The open episodes' returns after each of `rewards`, `[T, B]`, written over those."""
-        gamma, returns = rewards.new_full((), self._gamma or 0), self.open_returns
-        for reward, is_first in zip(rewards, are_first, strict=True):
-            returns = reward.add_(gamma * returns).masked_fill(is_first, 0)
-        self.open_returns = returns
-        return rewards
+        Args:
+            blocks: the rows of each.
+            report: is told which of the rewards are clipped.
+        """
+        moments = list(self._by_path.values())
+        parts = dict(zip(self._by_path, seen.observation, strict=True))
+        columns = [
+            torch.cat([parts[each] for each in self._pooled]) if path in self._pooled else part
+            for path, part in parts.items()
+        ]
+        with writing_state():
+            if self.returns is not None:
+                moments.append(self.returns)
+                columns.append(self._discounted(seen.reward, seen.done))
+            samples = [[x[:, rows].flatten(0, 1) for x in columns] for rows in blocks]
+            is_finite = update_moments(moments, sum_parts, *samples)
+        if self.returns is not None:
+            report("reward_clip_fraction", self.returns.is_clipped(seen.reward))
+        return is_finite
+
+    def _discounted(self, reward: Tensor, done: Tensor) -> Tensor:
+        """The open episodes' returns after each `reward`, `[T, B]`, in float64."""
+        gamma, goes_on = self._gamma or 0, (~done).double()
+        first = reward[:1].double() + gamma * self.open_returns
+        rewards = torch.cat([first, reward[1:].double()])
+        returns = linear_recurrence(rewards, gamma * torch.cat([goes_on[:1], goes_on[:-1]]))
+        self.open_returns.copy_(returns[-1].masked_fill(done[-1], 0))
+        return returns

@@ -5,6 +5,7 @@ called from Python or from a recording.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,11 +17,28 @@ from alf_ddp.common.torch_internals import (
     has_step_hooks,
     lacking,
 )
-from alf_ddp.recording.backends.native.instructions import write_adam, write_norm
+from alf_ddp.recording.backends.native.library import Unavailable
 from alf_ddp.recording.backends.native.program import Program, Writer
 from alf_ddp.recording.tape import from_host, off_the_tape, own_kernel
 
 _AVERAGES = "exp_avg", "exp_avg_sq"
+
+
+def _write_norm(writer: Writer, out: Tensor, tensors: Sequence[Tensor], is_native: bool) -> None:
+    if not is_native:
+        raise Unavailable("of these types")
+    writer.copy(out, 0)
+    for tensor in tensors:
+        writer.add_squares(out, tensor)
+    writer.map("sqrt", out.dtype, out, out)
+
+
+def _write_adam(writer: Writer, _: None, *arguments: Any) -> None:
+    *columns, skips, settings, is_native = arguments
+    if not is_native:
+        raise Unavailable("of these types")
+    for tensors in zip(*columns, strict=True):
+        writer.adam(*tensors, skips, settings)
 
 
 def is_plain_adam(optimizer: torch.optim.Optimizer) -> bool:
@@ -70,7 +88,8 @@ def adam_step(optimizer: torch.optim.Optimizer, skips: Tensor, is_native: bool) 
 
 @own_kernel(
     "adam(Tensor(a!)[] values, Tensor[] gradients, Tensor(b!)[] means, Tensor(c!)[] squares, "
-    "Tensor(d!)[] steps, Tensor skips, Tensor settings, bool is_native) -> ()"
+    "Tensor(d!)[] steps, Tensor skips, Tensor settings, bool is_native) -> ()",
+    rule=_write_adam,
 )
 def _adam(
     values: list[Tensor],
@@ -84,7 +103,7 @@ def _adam(
 ) -> None:
     if is_native:
         writer = Writer()
-        write_adam(writer, None, values, gradients, means, squares, steps, skips, settings, True)
+        _write_adam(writer, None, values, gradients, means, squares, steps, skips, settings, True)
         return Program(writer.instructions).run()
     rate, beta1, beta2, eps, weight_decay = settings.tolist()
     foreach_add_(steps, 1 - skips, alpha=1)
@@ -106,12 +125,12 @@ def _adam(
     )
 
 
-@own_kernel("norm(Tensor[] tensors, bool is_native) -> Tensor")
+@own_kernel("norm(Tensor[] tensors, bool is_native) -> Tensor", rule=_write_norm)
 def total_norm(tensors: Sequence[Tensor], is_native: bool) -> Tensor:
     """The Euclidean norm of all entries of `tensors`, as a scalar."""
     if not is_native:
         return torch.linalg.vector_norm(torch.stack(foreach_norm(tensors)))
     writer, norm = Writer(), torch.empty((), dtype=torch.float64)
-    write_norm(writer, norm, tensors, is_native)
+    _write_norm(writer, norm, tensors, is_native)
     Program(writer.instructions).run()
     return norm

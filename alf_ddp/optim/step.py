@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, cast
 
@@ -23,7 +23,7 @@ from alf_ddp.distributed.summaries import Entry
 from alf_ddp.errors import InputError
 from alf_ddp.optim.adam import adam_step, is_plain_adam, total_norm
 from alf_ddp.optim.optimizers import Optimizer
-from alf_ddp.recording.recording import run_queued
+from alf_ddp.recording.backends.native.queue import read_later, run_queued
 from alf_ddp.recording.tape import writing_state
 
 _log = logging.getLogger(__name__)
@@ -167,7 +167,7 @@ class Optimizers:
                     "The loss depends on no parameter. Do not detach it, or use no_grad."
                 )
             self._failed.masked_fill_(~(torch.stack(found).sum() < math.inf), 1)
-        if not self.can_be_recorded() and self.has_failed(waits=True):
+        if not self.can_be_recorded() and self.has_failed():
             return norms
         for optimizer, norm in zip(self.torch_optimizers, norms, strict=True):
             if norm is not None and is_plain_adam(optimizer):
@@ -187,9 +187,17 @@ class Optimizers:
                 entries.append((f"learning_rate{suffix}", optimizer.param_groups[0]["lr"], 1))
         return entries
 
-    def has_failed(self, waits: bool) -> bool:
-        """Whether a gradient was not finite. Only if it `waits` can that be known of a device."""
-        return (waits or self._is_on_cpu or not self.can_be_recorded()) and bool(self._failed)
+    def has_failed(self) -> bool:
+        """Whether a gradient was not finite. This waits for a device."""
+        return bool(self._failed)
+
+    def on_failure(self, fail: Callable[[], None]) -> None:
+        """Calls `fail` if the last `step` was skipped, and then drops all work queued after it.
+
+        Where the answer would have to be awaited from a device, this leaves it to `has_failed`.
+        """
+        if self._is_on_cpu or not self.can_be_recorded():
+            read_later([self._failed], lambda values: values[0] and fail(), stops=True)
 
     def name_failure(self) -> str:
         if not self._is_on_cpu and self.can_be_recorded():

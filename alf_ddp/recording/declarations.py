@@ -1,7 +1,7 @@
 """`@recordable`, and the search for code that it does not cover."""
 
 import inspect
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar, overload
 
 from torch import nn
@@ -10,6 +10,7 @@ from alf_ddp.errors import InputError
 
 Class = TypeVar("Class", bound=Callable[..., Any])
 
+_METHODS = "after_update", "estimate_value", "preprocess_experience"
 _TORCH_LAYERS = {kind for kind in vars(nn).values() if isinstance(kind, type)}
 
 
@@ -25,9 +26,9 @@ def recordable(*, parts: bool) -> Callable[[Class], Class]: ...
 def recordable(kind: Any = None, /, *, parts: bool = True) -> Any:
     """States that a class's steps depend only on their arguments and on tensors that stay in place.
 
-    It is for an algorithm, a network or a loss. A subclass does not inherit it. On the method
-    `after_update` it states the same of that method, which may also change parameters and buffers
-    in place.
+    It is for an algorithm, a network, a loss or a batched environment. A subclass does not inherit
+    it. On the method `after_update` it states the same of that method, which may also change
+    parameters and buffers in place. `estimate_value` and `preprocess_experience` take it too.
 
     Args:
         parts: it holds for the networks and the loss inside too. False is for a class that is
@@ -35,12 +36,12 @@ def recordable(kind: Any = None, /, *, parts: bool = True) -> Any:
     """
 
     def declare(kind: Any) -> Any:
-        if inspect.isfunction(kind) and kind.__name__ == "after_update":
+        if inspect.isfunction(kind) and kind.__name__ in _METHODS:
             return mark(kind)
         if not isinstance(kind, type):
             raise InputError(
-                "@recordable goes on a class or on the method after_update, not on a "
-                f"{type(kind).__name__}."
+                "@recordable goes on a class or on the method after_update, estimate_value or "
+                f"preprocess_experience, not on a {type(kind).__name__}."
             )
         methods = {} if parts else dict(inspect.getmembers(kind, inspect.isfunction))
         kind._recordable = _Declaration(parts, methods)  # type: ignore[attr-defined]
@@ -56,6 +57,21 @@ def mark(method: Class) -> Class:
 
 def is_marked(method: object) -> bool:
     return hasattr(method, "_recordable")
+
+
+def is_declared(kind: type) -> bool:
+    """Whether the class itself has `@recordable`."""
+    return "_recordable" in vars(kind)
+
+
+class WithObjects(nn.Module):
+    """A `module` and some plain `objects`, for a stage that uses them all."""
+
+    def __init__(self, module: nn.Module, objects: Sequence[object]) -> None:
+        super().__init__()
+        self.module = module
+        self.others = nn.ModuleList(each for each in objects if isinstance(each, nn.Module))
+        self.objects = tuple(each for each in objects if not isinstance(each, nn.Module))
 
 
 def parts_of(holder: object) -> Iterator[object]:
@@ -84,6 +100,8 @@ def find_obstacle(holder: object, steps: Collection[str], is_covered: bool = Fal
 def _children(holder: object) -> list[object]:
     if not isinstance(holder, nn.Module):
         return []
+    if isinstance(holder, WithObjects):
+        return [*holder.children(), *holder.objects]
     loss = vars(holder).get("loss")
     is_object = hasattr(loss, "__dict__") and inspect.isfunction(type(loss).__call__)
     return [*holder.children(), *([loss] if is_object else [])]

@@ -21,6 +21,7 @@ from alf_ddp.common.torch_internals import (
     storage_id,
     version,
 )
+from alf_ddp.recording.declarations import WithObjects
 
 _DEPTH = 3  # of containers and plain objects inside an attribute
 _MOST_BYTES = 2**20  # that are read of one array
@@ -37,6 +38,11 @@ class _Content(NamedTuple):
 def fingerprints(root: nn.Module) -> dict[str, list[object]]:
     """For each attribute, by its name as in `state_dict`, values that change when it does."""
     found: dict[str, list[object]] = {}
+    for each in root.objects if isinstance(root, WithObjects) else ():
+        for name, value in vars(each).items():
+            found.setdefault(f"{type(each).__name__}.{name}", []).extend(
+                _fingerprint(value, _content)
+            )
     for prefix, module in root.named_modules():
         parameters, buffers, _ = attribute_tables(module)
         for name, value in (vars(module) | buffers | parameters).items():
@@ -94,8 +100,8 @@ def snapshot(root: nn.Module) -> Callable[[], None]:
                 container.clear()
                 container.update(old) if isinstance(container, dict) else container.extend(old)
 
-    for module in root.modules():
-        save(vars(module), _DEPTH + 1)
+    for holder in [*root.modules(), *(root.objects if isinstance(root, WithObjects) else ())]:
+        save(vars(holder), _DEPTH + 1)
     return restore
 
 

@@ -1,8 +1,6 @@
 """One taped call, ready to be played by torch, as native code or compiled."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import lru_cache
+from collections.abc import Callable
 from typing import Any, Literal
 
 import numpy as np
@@ -13,7 +11,15 @@ from alf_ddp.common.device_copies import send
 from alf_ddp.common.nests import map_tensors, tensors_in
 from alf_ddp.common.torch_internals import storage_id, tree_leaves
 from alf_ddp.recording.backends.compiled import compile_tape
-from alf_ddp.recording.backends.native.program import Program, joined_programs
+from alf_ddp.recording.backends.native.program import Program
+from alf_ddp.recording.backends.native.queue import (
+    can_move,
+    move_entry,
+    run_queued,
+    skipping_exchanges,
+    submit,
+    write_entries,
+)
 from alf_ddp.recording.backends.native.translation import are_close, native_program, translate
 from alf_ddp.recording.backends.torch_kernels import bind
 from alf_ddp.recording.tape import Tape, is_own_kernel
@@ -22,9 +28,8 @@ Backend = Literal["recorded", "native", "compiled"]
 
 _Comparison = Callable[[Tensor, Tensor], Tensor | bool]
 
+_SMALL_BYTES = 2**20  # of a recording that may keep its last inputs alive
 _COMPILED_TOLERANCE = 0.05  # of a result's norm; bfloat16 and a changed argmax stay below it
-
-_queues: list[list[Program]] = []  # within `one_native_call`, the programs that have yet to run
 
 
 class Trace:
@@ -106,7 +111,12 @@ class Recording:
             calls = [each[:4] for each in operations]
             program, self.left_to_torch = native_program(calls, temporary, pool)
             self._run: Callable[[], None] = program.run
-            self._program = program if program.is_whole else None
+            self._program = program if program.entry else None
+            self._writers = [(write_entries(x), f) for x, f in tape.host_functions.items()]
+            self._moved: tuple[object, bytes | None] = (
+                None,
+                None,
+            )  # the last inputs, and their entries
             self.nbytes = sum(tensor.nbytes for tensor in [*inputs, *outputs])
             trace.operations = []  # which frees the temporary tensors
         elif backend == "compiled" and not any(is_own_kernel(x.kernel) for x in operations):
@@ -117,19 +127,32 @@ class Recording:
                 self._run = bind(operations, outputs)
 
     def play(self, inputs: list[Tensor]) -> None:
-        may_wait = _queues and self._program and not (self._inputs and _queues[-1])
-        if not may_wait:
-            run_queued()
-        for fill, compute in self._fillers:
-            fill(compute())
-        for index, tensor in self._inputs:
-            tensor.copy_(inputs[index])
-        if may_wait and self._program:
-            _queues[-1].append(self._program)
+        """Native code goes through the queue, and so may run later."""
+        if self._program and (moves := self._moves(inputs)) is not None:
+            entries = [write(compute()) for write, compute in self._writers]
+            submit(b"".join([*entries, moves, self._program.entry or b""]), kept=(self, inputs))
         else:
+            run_queued()
+            for fill, compute in self._fillers:
+                fill(compute())
+            for index, tensor in self._inputs:
+                tensor.copy_(inputs[index])
             self._run()
         if self._parameters:  # autograd must notice the change, as after torch's own kernels
             torch.autograd.graph.increment_version(self._parameters)
+
+    def _moves(self, inputs: list[Tensor]) -> bytes | None:
+        """The entries that copy `inputs` into place; None if torch has to do that."""
+        if inputs is self._moved[0]:
+            return self._moved[1]
+        moves = b""
+        for index, tensor in self._inputs:
+            if not can_move(tensor, inputs[index]):
+                return None
+            moves += move_entry(tensor, inputs[index])
+        if self.nbytes < _SMALL_BYTES:
+            self._moved = inputs, moves
+        return moves
 
     def has_host_values_of(self, tape: Tape) -> bool:
         """Whether its functions give now what those of a later tape have given."""
@@ -151,8 +174,9 @@ class Recording:
             return values
 
         expected = written(outputs)
-        self.play(inputs)
-        run_queued()
+        with skipping_exchanges():
+            self.play(inputs)
+            run_queued()
         found = written(tensors_in(self.result))
         if self.backend != "native":
             is_close = _are_near if self.backend == "compiled" else _have_same_bits
@@ -170,31 +194,9 @@ class Recording:
         calls = [each[:4] for each in trace.operations or tape.needed_for(outputs)]
         plain = Program(translate(calls)[0].instructions)
         tape.undo()
-        plain.run()
+        with skipping_exchanges():
+            plain.run()
         return _all_pairs(_have_same_bits, found, written(outputs))
-
-
-@contextmanager
-def one_native_call() -> Iterator[None]:
-    """Native recordings that are played in this block run together, at the latest as it ends.
-
-    Call `run_queued` before reading what one has written.
-    """
-    _queues.append([])
-    try:
-        yield
-        run_queued()
-    finally:
-        _queues.pop()
-
-
-def run_queued() -> None:
-    if _queues and _queues[-1]:
-        programs, _queues[-1] = tuple(_queues[-1]), []
-        _joined(programs)()
-
-
-_joined = lru_cache(16)(joined_programs)
 
 
 def _filler(tensor: Tensor) -> Callable[[Any], object]:

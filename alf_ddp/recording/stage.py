@@ -15,9 +15,10 @@ from torch import Tensor, nn
 from alf_ddp.common.nests import map_tensors, tensors_in, with_tensors
 from alf_ddp.common.torch_internals import has_hooks, hook_finder, storage_id
 from alf_ddp.errors import InputError, TrainingError
+from alf_ddp.recording.backends.native.queue import run_queued
 from alf_ddp.recording.declarations import parts_of
 from alf_ddp.recording.fingerprints import Guard, changed, fingerprints, snapshot
-from alf_ddp.recording.recording import Backend, Recording, Trace, run_queued
+from alf_ddp.recording.recording import Backend, Recording, Trace
 from alf_ddp.recording.tape import TOO_LARGE, Tape, step_with
 
 # The most that a block's tensors may take in one call. torch plays a recording in those very
@@ -43,6 +44,7 @@ class StageOptions:
         around_kernels: surrounds all that torch computes.
         find_obstacle: says why the module's code cannot be recorded as it now is.
         count_updates: the run's clock, by which changes count as quick.
+        first_update: before this one, the stage runs as Python.
         pool: the memory that native programs share for their temporary values.
     """
 
@@ -51,6 +53,7 @@ class StageOptions:
     around_kernels: Callable[[], AbstractContextManager[Any]] = nullcontext
     find_obstacle: Callable[[], str | None] = lambda: None
     count_updates: Callable[[], int] = lambda: 0
+    first_update: int = 0
     pool: list[Tensor] = field(default_factory=list)
 
 
@@ -64,6 +67,10 @@ def _without_collecting() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+def _copied(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone(memory_format=torch.contiguous_format)
 
 
 class Stage:
@@ -103,9 +110,16 @@ class Stage:
         """`function(argument, *constants)`. There is a recording for each shape and constant."""
         self.has_played = False
         if not self.can_play():
-            return self._as_python(argument, constants)
-        inputs = tensors_in(argument)
-        key = constants, *[tensor.shape for tensor in inputs]
+            return self.as_python(argument, *constants)
+        last_argument, inputs, shapes = self._last
+        if argument is not last_argument:  # another stage's result is the same object each time
+            inputs = tensors_in(argument)
+            shapes = tuple([tensor.shape for tensor in inputs])
+            if self.is_undisturbed:
+                self._last = argument, inputs, shapes
+        key = constants, shapes
+        if self._has_users_functions:  # they may read what the queue has yet to write
+            run_queued()
         for recording in self._recordings[key]:
             if list(map(operator.call, recording.conditions)) == recording.outcomes:
                 recording.plays += 1
@@ -114,7 +128,7 @@ class Stage:
                 self._play(recording, inputs)
                 return recording.result
         if key in self._too_large:
-            return self._as_python(argument, constants)
+            return self.as_python(argument, *constants)
         return self._record(key, argument, constants, earlier=None)
 
     def can_play(self) -> bool:
@@ -123,6 +137,8 @@ class Stage:
             return False
         if self.is_undisturbed and not self._guard.watches("num_updates"):
             return True
+        if self._options.count_updates() < self._options.first_update:
+            return False
         if name := self._guard.find_change():
             self._start_over(f"reads {name}, which keeps changing. {_REMEDY}")
         return not (self.refusal or self._has_hooks())
@@ -163,7 +179,9 @@ class Stage:
         self.refusal = state["refusal"] or None
         self._quick_changes, self._last_change = state["quick_changes"], state["last_change"]
 
-    def _as_python(self, argument: Any, constants: tuple[Any, ...]) -> Any:
+    def as_python(self, argument: Any, *constants: Hashable) -> Any:
+        """A call that uses no recording."""
+        self.has_played = False
         run_queued()
         with self._options.around_kernels(), step_with(like=self._options.like):
             return self._function(argument, *constants)
@@ -185,12 +203,17 @@ class Stage:
         The result is always the recording's, so that a run's bits do not depend on when it checks.
         """
         run_queued()
-        given = tensors_in(argument)
         # Whatever strides the arguments have in this call, later calls may have others.
-        inputs = [x.detach().clone(memory_format=torch.contiguous_format) for x in given]
+        inputs = list(map(_copied, tensors_in(argument)))
+        if earlier:  # whose own last result may be among the arguments
+            argument = map_tensors(_copied, argument)
+        given = tensors_in(argument)
         assert self._backend is not None
         is_full = self._backend == "recorded" and self._count_bytes() > _MOST_BYTES_IN_ALL
-        tape = Tape(0 if is_full and not earlier else _MOST_BYTES[self._backend] * self.blocks)
+        tape = Tape(
+            most_bytes=0 if is_full and not earlier else _MOST_BYTES[self._backend] * self.blocks,
+            is_native=self._backend == "native",
+        )
         restore_attributes = snapshot(self._module)
         result, changed_names = self._run_taped(tape, with_tensors(argument, inputs), constants)
         if not earlier and len(self._recordings[key]) == _MOST_BRANCHES:
@@ -215,7 +238,7 @@ class Stage:
                 return result
             tape.undo()
             restore_attributes()
-            return self._as_python(argument, constants)
+            return self.as_python(argument, *constants)
 
         with tape.rehearsing():
             recording = self._verified(earlier, tape, trace, (inputs, result), given)
@@ -233,13 +256,19 @@ class Stage:
 
     def _run_taped(self, tape: Tape, argument: Any, constants: Any) -> tuple[Any, list[str]]:
         """The result, and the attributes that the call has changed without declaring them."""
+
+        def own(tensor: Tensor) -> Tensor:
+            # A result that lay in an argument's memory could not be the next call's argument.
+            is_made = tape.refusal or storage_id(tensor) in tape.created
+            return tensor.contiguous() if is_made else _copied(tensor)
+
         before = fingerprints(self._module)
         with (
             self._options.around_kernels(),
             step_with(like=self._options.like),
             tape.running(parts_of(self._module)),
         ):
-            result = map_tensors(Tensor.contiguous, self._function(argument, *constants))
+            result = map_tensors(own, self._function(argument, *constants))
         state = set(map(storage_id, tape.state))
         return result, changed(before, fingerprints(self._module), ignored=state)
 
@@ -292,6 +321,7 @@ class Stage:
     def _keep(self, key: Hashable, recording: Recording, tape: Tape) -> None:
         self._recordings[key].append(recording)
         self._made.append((key, recording))
+        self._has_users_functions |= tape.has_users_functions
         outside = {storage_id(tensor): tensor for tensor in recording.trace.outside}
         owned = [*self._module.parameters(), *self._module.buffers()]
         outside |= {key: tensor for tensor in owned if (key := storage_id(tensor)) in outside}
@@ -332,5 +362,6 @@ class Stage:
         self._made: deque[tuple[Hashable, Recording]] = deque()
         self._too_large: set[Hashable] = set()
         self._has_changed_once: set[Hashable] = set()
-        self._guard = Guard()
+        self._guard, self._has_users_functions = Guard(), False
+        self._last: tuple[Any, list[Tensor], Hashable] = (), [], ()
         self._has_hooks = hook_finder(self._module.modules())

@@ -23,6 +23,7 @@ from alf_ddp.common.torch_internals import (
     validates_distributions,
     without_dispatch_modes,
 )
+from alf_ddp.recording.backends.native.instructions import add_rule
 from alf_ddp.recording.backends.native.translation import FACTORIES, written_arguments
 
 T = TypeVar("T")
@@ -67,24 +68,29 @@ class Tape(TorchDispatchMode):
     """Keeps every tensor alive, so an id stands for one storage.
 
     Attributes:
+        is_native: the recording will run as native code.
+        shared: tensors from the host that several places in the call use, each under its own key.
         host_functions: for each tensor that came from the host, what gives its next value.
         branches: the functions given to `branch`, each with its result.
         attributes: the names read of the objects that `running` was given, with those objects.
         state: the tensors from before the call that it has written, each with its old values.
+        has_users_functions: a user has written one of those functions, so it may read any tensor.
         has_declared_state: the call has used `writing_state`.
         has_skipped_exchange: the call has gone without a sum over workers, so its result is wrong.
         refusal: what the call does that cannot be repeated; None if it can.
     """
 
-    def __init__(self, most_bytes: float) -> None:
+    def __init__(self, most_bytes: float, is_native: bool = False) -> None:
         super().__init__()
+        self.is_native = is_native
+        self.shared: dict[object, Tensor] = {}
         self.nbytes, self._most_bytes = 0, most_bytes
         self.operations: list[Operation] = []
         self.host_functions: dict[Tensor, Callable[[], Any]] = {}
         self.branches: dict[Callable[[], Any], Any] = {}
         self.attributes: dict[tuple[int, str], object] = {}
         self.state: dict[Tensor, Tensor] = {}
-        self.has_declared_state = self.has_skipped_exchange = False
+        self.has_users_functions = self.has_declared_state = self.has_skipped_exchange = False
         self.refusal: str | None = None
         self.created: set[int] = set()
 
@@ -218,6 +224,12 @@ def current_tape() -> Tape | None:
     return _step.get().tape
 
 
+def native_tape() -> Tape | None:
+    """The current tape if it is for native code, which prefers the kernels of our own."""
+    tape = _step.get().tape
+    return tape if tape and tape.is_native and not tape.refusal else None
+
+
 def writing_state() -> AbstractContextManager[None]:
     """Declares as state the tensors that this block changes in place. A recording may write it."""
     if (tape := _step.get().tape) is None:
@@ -234,15 +246,17 @@ def off_the_tape() -> Iterator[None]:
         yield
 
 
-def own_kernel(signature: str) -> Callable[[Function], Function]:
+def own_kernel(signature: str, rule: Callable[..., None]) -> Callable[[Function], Function]:
     """Has a tape note a function as one kernel, and not look inside. It takes no keywords.
 
     Args:
         signature: its name and types, as `torch.library` writes them.
+        rule: writes its native instructions, as those of `instructions.py` do.
     """
 
     def register(function: Function) -> Function:
         name = _KERNELS.define(signature)
+        add_rule(f"{_NAMESPACE}.{name}", rule)
         _KERNELS.impl(name, function, "CompositeExplicitAutograd")
         kernel = getattr(getattr(torch.ops, _NAMESPACE), name).default
 
@@ -287,6 +301,7 @@ def varying(compute: Callable[..., float], *numbers: Any) -> Any:
     """
     if (like := _step.get().like) is None:
         return compute(*numbers)
+    _note_author(compute)
     sources = [getattr(each, "compute", None) or partial(float, float(each)) for each in numbers]
 
     def number() -> float:
@@ -306,7 +321,14 @@ def branch(compute: Callable[[], T]) -> T:
         result = compute()
     if tape := _step.get().tape:
         tape.branches[compute] = result
+    _note_author(compute)
     return result
+
+
+def _note_author(compute: Callable[..., Any]) -> None:
+    if tape := _step.get().tape:
+        module = getattr(getattr(compute, "func", compute), "__module__", None) or ""
+        tape.has_users_functions |= not module.startswith("alf_ddp.")
 
 
 @cache

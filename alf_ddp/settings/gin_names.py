@@ -34,6 +34,8 @@ for _class in (
     networks.QNetwork,
     networks.ValueNetwork,
     environments.KeepObservations,
+    environments.TensorCartPole,
+    environments.TensorPendulum,
 ):
     gin.configurable(_class, module=MODULE)
 

@@ -4,11 +4,10 @@ import pytest
 import torch
 
 from alf_ddp import InputError
+from alf_ddp.distributed.processes.cores import usable_cores, usable_memory
 from alf_ddp.distributed.processes.hardware import (
     choose_backend,
     choose_devices,
-    usable_cores,
-    usable_memory,
     workers_for_mode,
 )
 

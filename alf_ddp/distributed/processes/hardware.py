@@ -1,14 +1,11 @@
 """Deals out the machine's devices and cores among its workers."""
 
-import ctypes
 import itertools
-import os
 import re
-from collections.abc import Iterator
-from pathlib import Path
 
 import torch
 
+from alf_ddp.distributed.processes.cores import usable_cores
 from alf_ddp.distributed.processes.group import under_torchrun
 from alf_ddp.errors import InputError, suggest
 
@@ -84,59 +81,3 @@ def choose_backend(devices: list[str]) -> str:
     """NCCL for gradients where each worker has a GPU to itself; gloo for everything else."""
     own_cards = devices[0] != "cpu" and len(set(devices)) == len(devices)
     return "cpu:gloo,cuda:nccl" if own_cards else "gloo"
-
-
-def usable_cores(root: Path = Path("/")) -> int:
-    """The cores that this process's affinity, cgroup quotas and SLURM allow it."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    allotted = os.environ.get("SLURM_CPUS_PER_TASK", "")  # not every cluster enforces it
-    limits = [cores or 1, *_quotas(root), *([int(allotted)] if allotted.isdigit() else [])]
-    return max(1, int(min(limits)))
-
-
-def usable_memory(root: Path = Path("/")) -> int:
-    """The bytes of memory that the machine has, and cgroups and ulimit allow this process."""
-    import resource  # which Windows lacks; `signals` says so
-
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    if (most := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
-        limits.append(most)
-    for folder, unified in _cgroups(root, "memory"):
-        text = _read(folder / ("memory.max" if unified else "memory.limit_in_bytes")).strip()
-        if text.isdigit():
-            limits.append(int(text))
-    return min(limits)
-
-
-def keep_freed_memory() -> None:
-    """Stops glibc from returning each iteration's tensors to the system, to fault them in again."""
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        trim_threshold, mmap_threshold = -1, -3
-        mallopt(trim_threshold, 2**30)
-        mallopt(mmap_threshold, 2**25)
-
-
-def _quotas(root: Path) -> Iterator[float]:
-    for folder, unified in _cgroups(root, "cpu"):
-        files = ["cpu.max"] if unified else ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
-        words = " ".join(_read(folder / name) for name in files).split()
-        if len(words) == 2 and words[0].isdigit():  # no limit is "max" or -1
-            yield int(words[0]) / int(words[1])
-
-
-def _cgroups(root: Path, controller: str) -> Iterator[tuple[Path, bool]]:
-    """The folders of our cgroup and those above it, and whether each is of version 2."""
-    for line in _read(root / "proc/self/cgroup").splitlines():
-        _, controllers, path = line.split(":", 2)
-        if controllers and controller not in controllers.split(","):
-            continue
-        group, top = Path(path.lstrip("/")), controller if controllers else ""
-        for level in (group, *group.parents):
-            yield root / "sys/fs/cgroup" / top / level, not controllers
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text()
-    except OSError:
-        return ""

@@ -1,50 +1,46 @@
-"""A worker's slots as one vector environment that takes and returns tensors, on its device."""
+"""A worker's slots in simulators that take and return tensors, on its device."""
 
 import math
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from typing import Any, cast
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from gymnasium import spaces
-from gymnasium.vector import AutoresetMode
 from numpy.typing import NDArray
 from torch import Tensor
 
-from alf_ddp.common.attribute_changes import Changes
+from alf_ddp.common.attribute_changes import AttributeTracker, Changes
 from alf_ddp.common.device_copies import fetch, send
-from alf_ddp.common.nests import map_leaves, map_tensors
-from alf_ddp.common.randomness import derive_seed
+from alf_ddp.common.nests import joined, map_tensors, tensors_in
+from alf_ddp.common.randomness import Noise, SlotNoise, derive_seed
 from alf_ddp.common.stopwatch import ENVIRONMENT, stopwatch
+from alf_ddp.common.tensor_trees import read_tensors
 from alf_ddp.common.torch_internals import tree_leaves
-from alf_ddp.environments.action_masks import (
-    NO_LEGAL_ACTION,
-    MaskArranger,
-    MaskLayout,
-    MaskSource,
-    mention_unused_mask,
-)
+from alf_ddp.environments.action_masks import NO_LEGAL_ACTION, mention_unused_mask
+from alf_ddp.environments.backends.in_place import Contents, load_tensors
 from alf_ddp.environments.backends.interface import Episode, MethodCall
 from alf_ddp.environments.backends.memory import State, track_environment
+from alf_ddp.environments.backends.simulator import Outcome, Simulator
 from alf_ddp.environments.checks import boundary
 from alf_ddp.environments.checks.boundary import Misfit
 from alf_ddp.environments.environment import Environment, not_finite_action
-from alf_ddp.environments.nested_spaces import (
-    MaskedObservation,
-    Path,
-    build_nest,
-    leaf_at,
-    leaves,
-    part_name,
-)
+from alf_ddp.environments.nested_spaces import leaf_at, leaves, part_name, split_mask
 from alf_ddp.environments.recipe import EnvironmentRecipe
 from alf_ddp.environments.time_step import TimeStep
-from alf_ddp.errors import InputError
+from alf_ddp.recording.tape import current_tape, writing_state
 
-_INTERFACE = ("single_observation_space", "single_action_space", "reset", "step", "close")
-_FINAL_KEYS = "final_obs", "final_observation"  # in Gymnasium 1, and in ManiSkill and gymnax
 _ACTION_FAULT = -1  # beside those of `_faults`
+
+
+class _Facts(NamedTuple):
+    """The rows of a step's facts, each `[..., B]`. Those of `info_keys` follow them."""
+
+    fault: Any
+    done: Any
+    episode_return: Any
+    length: Any
 
 
 def open_environment(recipe: EnvironmentRecipe, *args: Any, **options: Any) -> Environment:
@@ -52,36 +48,24 @@ def open_environment(recipe: EnvironmentRecipe, *args: Any, **options: Any) -> E
 
 
 class BatchedEnvironment(Environment):
-    """Nothing in a step waits for the device. Episodes are counted when they are asked for."""
+    """Nothing in a step waits for the device. Episodes are counted when they are asked for.
+
+    In a run with fixed blocks, each block has a simulator of its own, which thus computes the same
+    on any worker. Otherwise the worker has one.
+    """
 
     def _open(self, seed: int, **options: Any) -> None:
-        recipe, size = self._recipe, len(self.slots)
-        assert recipe.env_load_fn is not None
-        self._is_training = options["evaluation"] is None
-        name = () if recipe.env_name is None else (recipe.env_name,)
-        options = {"num_envs": size, "device": self.device, **recipe.env_kwargs}
-        self._env = recipe.env_load_fn(*name, **options)
-        if missing := [each for each in _INTERFACE if not hasattr(self._env, each)]:
-            raise InputError(
-                f"create_environment.batched needs a vector environment, but env_load_fn made a "
-                f"{type(self._env).__name__}, which has no {missing[0]}."
-            )
-        mode = getattr(self._env, "metadata", {}).get("autoreset_mode")
-        self._states_its_mode = mode is not None
-        if mode not in (None, AutoresetMode.SAME_STEP, AutoresetMode.SAME_STEP.value):
-            raise InputError(
-                f"The batched environment's autoreset_mode is {mode}. It must reset within the "
-                "step that ends an episode: AutoresetMode.SAME_STEP."
-            )
-        boundary.check_spaces(self._env, *_INTERFACE[:2])
-        self.observation_space = self._own_space = self._env.single_observation_space
-        self.action_space = space = self._env.single_action_space
-        self._layout = MaskLayout(space) if recipe.action_mask else None
-        if self._layout:
-            self.observation_space = self._layout.beside(self._own_space)
-            self._mask_source = MaskSource(self._env, self._own_space)
-            self._arrange = MaskArranger(self._layout).to(self.device)
-        self.frame_stack, self._seed = 1, seed
+        self._seed, self._is_training = seed, options["evaluation"] is None
+        self._noise = SlotNoise(seed, "simulator", self.slots)
+        # The open episodes' returns and lengths, `[2, B]`.
+        self._totals = torch.zeros(2, len(self.slots), dtype=torch.float64, device=self.device)
+        self._simulators = [self._open_simulator(slots) for slots in self._blocks]
+        first = self._simulators[0]
+        if first.is_recordable:
+            self.recordable_simulators = [x for each in self._simulators for x in each.layers]
+        self.observation_space, self._layout = first.observation_space, first.layout
+        self.action_space = space = first.action_space
+        self.frame_stack = 1
         self._action_dtype = torch.from_numpy(np.zeros(0, space.dtype)).dtype
         names = ("low", "high") if isinstance(space, spaces.Box) else ("start",)
         self._limits = [send(np.array(getattr(space, name, 0)), self.device) for name in names]
@@ -91,190 +75,237 @@ class BatchedEnvironment(Environment):
             for path, leaf in self._parts.items()
             if (limits := boundary.category_range(leaf))
         }
-        self._log: list[tuple[int, Tensor]] = []  # env_steps, and `[3 + keys, B]`
-        self._flag_keys: set[str] = set()  # those of `info_keys` that have come as bools
-        self._trackers = [track_environment(layer) for layer in self._layers()]
+        self._log: list[tuple[int, Tensor]] = []  # the last step's number, and `[T, facts, B]`
+        self._trackers = [list(map(track_environment, each.layers)) for each in self._simulators]
         self._is_set_up = False
         self._saved_attributes: list[Changes] = []
-        self._returns, self._lengths = np.zeros(size), np.zeros(size, int)
+
+    def _open_simulator(self, slots: range) -> Simulator:
+        start = slots.start - self.slots.start
+        return Simulator(
+            recipe=self._recipe,
+            slots=slots,
+            rows=slice(start, start + len(slots)),
+            device=self.device,
+            dtype=self.dtype,
+            find_noise=self._find_noise,
+            find_step=lambda: int(self._totals[1, start]),
+        )
+
+    def _find_noise(self) -> Noise:
+        self._noise.step = self.steps
+        return self._noise
 
     def reset(self) -> TimeStep:
-        seeds = [derive_seed(self._seed, "batch", slot, self.steps, bits=31) for slot in self.slots]
-        observation, info = self._env.reset(seed=seeds[0], options={"slot_seeds": seeds})
-        for tracker in () if self._is_set_up else self._trackers:
+        first = self._reset()
+        self._prepare()
+        return first
+
+    def _reset(self) -> TimeStep:
+        observations = []
+        for simulator in self._simulators:
+            seeds = [
+                derive_seed(self._seed, "batch", x, self.steps, bits=31) for x in simulator.slots
+            ]
+            observation, info = simulator.reset(seeds)
+            observations.append(observation)
+            if self._is_training and simulator.slots[0] == self.steps == 0:
+                mention_unused_mask(simulator.layers[0], self.observation_space, info)
+        for tracker in () if self._is_set_up else self._all_trackers():
             tracker.restart()  # what the first reset changes is set-up, and not state
         self._is_set_up = True
-        if self._is_training and self.slots[0] == self.steps == 0:
-            mention_unused_mask(self._env, self.observation_space, info)
-        self._observation = self._observed(observation, info)
-        self._refuse(fetch(self._faults(self._observation)), self._observation)
+        self._observation = joined(observations)
+        self._refuse(fetch(self._faults(self._observation)), None, self._observation)
         no = torch.zeros(len(self.slots), dtype=torch.bool, device=self.device)
         return TimeStep(self._observation, no.to(self.dtype), no, no, ~no, self._observation)
 
+    def _prepare(self) -> None:
+        if not self.recordable_simulators:
+            return
+        shape, mask = self.action_space.shape or (), split_mask(self._observation)[1]
+        action = torch.zeros(len(self.slots), *shape, device=self.device)
+        action = self._valid(action if mask is None else mask.long().argmax(-1))[0]
+        for simulator in self._simulators:
+            simulator.prepare(action[simulator.rows].clone())
+
+    def _all_trackers(self) -> Iterator[AttributeTracker]:
+        return (tracker for trackers in self._trackers for tracker in trackers)
+
+    # Saving and restoring.
+
     def state_dict(self) -> list[Any]:
-        return [None] * len(self.slots)
+        """A recordable simulator's whole state goes with its first slot."""
+        states: list[Any] = [None] * len(self.slots)
+        for simulator, trackers in zip(self._simulators, self._trackers, strict=True):
+            if simulator.is_recordable:
+                states[simulator.rows.start] = {
+                    "attributes": [_without_arrays(tracker.changes()) for tracker in trackers],
+                    "tensors": {
+                        k: x.detach().cpu().contiguous()
+                        for k, x in self._tensors_of(simulator).items()
+                    },
+                }
+        return states
+
+    def _tensors_of(self, simulator: Simulator) -> dict[str, Tensor]:
+        ours = [self._totals.T, *tensors_in(self._observation)]
+        rows = {f"rows.{number}": tensor[simulator.rows] for number, tensor in enumerate(ours)}
+        return Contents(simulator.layers).tensors | rows
 
     def workers_state(self) -> State:
-        return {"attributes": [tracker.changes() for tracker in self._trackers]}
+        return {"attributes": [tracker.changes() for tracker in self._trackers[0]]}
 
     def set_workers_state(self, state: State, is_own: bool) -> None:
-        # An array may have a row for each of the other worker's environments.
+        # An array may have a row for each of another simulator's environments.
+        fits = is_own and len(self._simulators) == 1
         self._saved_attributes = [
-            {path: x for path, x in changes.items() if is_own or not _holds_arrays(x)}
-            for changes in state.get("attributes", ())
+            changes if fits else _without_arrays(changes) for changes in state.get("attributes", ())
         ]
 
     def restore(self, states: Sequence[Any]) -> tuple[TimeStep, NDArray[np.bool_]]:
         if self.calls or any(self._saved_attributes):
-            self.reset()  # as before the first of them
+            self._reset()  # as before the first of them
         failed = None if self.slots.start else set[str]()
-        for call in self.calls:
-            call.make_again(self._layers(), failed)
-        for tracker, changes in zip(self._trackers, self._saved_attributes, strict=False):
+        for simulator, trackers in zip(self._simulators, self._trackers, strict=True):
+            for call in self.calls:
+                call.make_again(simulator.layers, failed)
+            for tracker, changes in zip(trackers, self._saved_attributes, strict=False):
+                tracker.load(changes, device=self.device)
+        first, is_new = self.reset(), np.ones(len(self.slots), bool)
+        for simulator, trackers in zip(self._simulators, self._trackers, strict=True):
+            if simulator.is_recordable and (state := states[simulator.rows.start]):
+                is_new[simulator.rows] = not self._load(simulator, trackers, read_tensors(state))
+        return first, is_new
+
+    def _load(
+        self, simulator: Simulator, trackers: Sequence[AttributeTracker], state: State
+    ) -> bool:
+        """Gives False if the state is that of a simulator with other slots or other tensors."""
+        saved = {path: torch.as_tensor(value) for path, value in state["tensors"].items()}
+        own = self._tensors_of(simulator)
+        if {k: x.shape for k, x in saved.items()} != {k: x.shape for k, x in own.items()}:
+            return False
+        for tracker, changes in zip(trackers, state["attributes"], strict=True):
             tracker.load(changes, device=self.device)
-        return self.reset(), np.ones(len(self.slots), bool)
+        load_tensors(simulator.layers, saved)
+        for path, tensor in own.items():
+            if path.startswith("rows."):
+                tensor.copy_(saved[path])
+        return True
+
+    # Stepping.
 
     def step(self, action: Tensor) -> TimeStep:
         phase = stopwatch.switch(ENVIRONMENT)
-        action = action.detach()
-        is_unsent = None
-        if len(self._limits) == 2:
-            action, is_unsent = self._finite(action.clamp(*self._limits))
+        time_step, facts = self.advance(action, self._observation)
+        self.count_step()
+        self.note_steps(facts[None], time_step)
+        stopwatch.switch(phase)
+        return time_step
+
+    def advance(self, action: Tensor, before: Any) -> tuple[TimeStep, Tensor]:
+        """The part of a step that a recording can hold. `count_step` and `note_steps` follow it.
+
+        It takes the observation `before` the step, and gives the step's `_Facts` as one tensor.
+        """
+        action, is_unsent = self._valid(action.detach())
+        outcome: Outcome
+        if len(self._simulators) == 1:
+            outcome = self._simulators[0].step(action, before)
         else:
-            action = action + self._limits[0]
-        with torch.no_grad():
-            result = self._env.step(action.to(self._action_dtype))
-        if len(result) != 5:
-            raise InputError(f"The environment's step gives no five values. {boundary.STEP_FORM}")
-        info = result[4] or {}
-        observation = self._observed(result[0], info, is_step=True)
-        reward, terminated, truncated = map(self._per_slot, result[1:4])
-        terminated, truncated, reward = terminated.bool(), truncated.bool(), reward.to(self.dtype)
-        done = terminated | truncated
-
-        def chosen(final: Tensor, following: Tensor) -> Tensor:
-            return torch.where(done.view(-1, *[1] * (final.dim() - 1)), final, following)
-
-        # Where the simulator does not say how an episode ended, the step before is the nearest.
-        final, self._observation = self._observation, observation
-        if key := next((key for key in _FINAL_KEYS if info.get(key) is not None), None):
-            final = self._observed(info[key], info, is_step=True, is_final=True)
-        elif not self._states_its_mode:
-            raise InputError(
-                "The batched environment states no autoreset_mode, which to Gymnasium means that "
-                "it resets on the next step. Make it reset within the step that ends an episode, "
-                'and say so: metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}.'
+            outcome = joined(
+                [x.step(*_own_rows((action, before), x.rows)) for x in self._simulators]
             )
-        following = map_leaves(chosen, final, observation)
+        observation, following, reward, terminated, truncated, reported = outcome
         faults = self._faults(observation, following, reward=reward)
         if is_unsent is not None:
             faults.masked_fill_(is_unsent, _ACTION_FAULT)
-        if self._is_on_host and faults.any():
-            self.take_episodes()  # which counts the steps
-            self._refuse(faults.numpy(), observation, following, is_step=True, reward=reward)
-        self._count_step()
-        facts = [reward, done, faults, *(self._reported(info, k) for k in self._recipe.info_keys)]
-        self._log.append((self.env_steps, torch.stack([each.double() for each in facts])))
-        self._latest = TimeStep(
+        totals = self._totals + torch.stack([reward, torch.ones_like(reward)])
+        if self._checks_at_once() and faults.any():
+            self._refuse(faults.numpy(), totals[1], observation, following, reward=reward)
+        done = terminated | truncated
+        with writing_state():
+            self._totals.copy_(totals.masked_fill(done, 0))
+        facts = [*_Facts(faults.double(), done.double(), *totals), *reported]
+        time_step = TimeStep(
             observation=observation,
             reward=self.learned_reward(reward),
             terminated=terminated,
-            truncated=truncated & ~terminated,
+            truncated=truncated,
             is_first=done,
             next_observation=following,
         )
-        stopwatch.switch(phase)
-        return self._latest
+        return time_step, torch.stack(facts)
 
-    def _finite(self, action: Tensor) -> tuple[Tensor, Tensor | None]:
-        """`action`, and on a device also the rows `[B]` in which it had to be replaced.
-
-        Asking the device at once would make each step wait, so the error comes a little later.
-        """
-        is_finite = action.isfinite()
+    def note_steps(self, facts: Tensor, latest: TimeStep) -> None:
+        """Takes the facts of the steps that were counted last, `[T, facts, B]`."""
+        self._latest, self._observation = latest, latest.observation
+        self._log.append((self.steps, facts))
         if self._is_on_host:
+            self._read_log()
+
+    def _checks_at_once(self) -> bool:
+        """Asking a device would make each step wait, so there an error comes a little later."""
+        return self._is_on_host and not current_tape()
+
+    def _valid(self, action: Tensor) -> tuple[Tensor, Tensor | None]:
+        """As the simulator takes it; and any rows `[B]` that were replaced for not being finite."""
+        if len(self._limits) == 1:
+            return (action + self._limits[0]).to(self._action_dtype), None
+        action = action.clamp(*self._limits)
+        is_finite = action.isfinite()
+        if self._checks_at_once():
             if not is_finite.all():
                 raise not_finite_action(self.steps + 1)
-            return action, None
+            return action.to(self._action_dtype), None
         harmless = torch.where(is_finite, action, 0).clamp(*self._limits)
-        return harmless, ~is_finite.reshape(len(action), -1).all(1)
+        return harmless.to(self._action_dtype), ~is_finite.reshape(len(action), -1).all(1)
 
     def latest_on_host(self) -> TimeStep:
+        return self.on_host(self._latest)
+
+    def on_host(self, steps: TimeStep) -> TimeStep:
         """Without observations. This waits for the device, as fetching actions otherwise would."""
-        facts = torch.stack([each.to(self.dtype) for each in self._latest[1:5]])
+        facts = torch.stack([each.to(self.dtype) for each in steps[1:5]])
         reward, *flags = torch.from_numpy(fetch(facts))
         terminated, truncated, is_first = map(Tensor.bool, flags)
         return TimeStep(None, reward, terminated, truncated, is_first, None)
 
     def take_episodes(self) -> list[tuple[int, Episode]]:
-        log, self._log = self._log, []
-        steps: Any = fetch(torch.stack([facts for _, facts in log])) if log else []
-        episodes = []
-        for (env_steps, _), (reward, done, faults, *values) in zip(log, steps, strict=True):
-            if (faults == _ACTION_FAULT).any():
-                raise not_finite_action(env_steps // self.total_slots)
-            self._refuse(faults, is_step=True)
-            self._returns += reward
-            self._lengths += 1
-            for row in done.nonzero()[0].tolist():
-                pairs = zip(self._recipe.info_keys, values, strict=True)
-                info = {
-                    key: bool(each[row]) if key in self._flag_keys else float(each[row])
-                    for key, each in pairs
-                    if not np.isnan(each[row])
-                }
-                totals = float(self._returns[row]), int(self._lengths[row])
-                episodes.append((env_steps, Episode(self.slots[row], *totals, info)))
-                self._returns[row] = self._lengths[row] = 0
-        return episodes
+        self._read_log()
+        return super().take_episodes()
+
+    def _read_log(self) -> None:
+        """Raises for any fault in the steps since the last call, and notes their episodes."""
+        if not (log := self._log):
+            return
+        self._log, steps = [], fetch(joined([facts for _, facts in log]))
+        first_step, count = log[-1][0] - len(steps) + 1, len(_Facts._fields)
+        facts = _Facts(*steps.swapaxes(0, 1)[:count])
+        for time in facts.fault.nonzero()[0][:1].tolist():
+            if (facts.fault[time] == _ACTION_FAULT).any():
+                raise not_finite_action(first_step + time)
+            self._refuse(facts.fault[time], facts.length[time])
+        flag_keys = set[str]().union(*(each.flag_keys for each in self._simulators))
+        times, rows = facts.done.nonzero()
+        for time, row, values in zip(
+            times.tolist(), rows.tolist(), steps[times, :, rows].tolist(), strict=True
+        ):
+            pairs = zip(self._recipe.info_keys, values[count:], strict=True)
+            info = {
+                key: bool(x) if key in flag_keys else x for key, x in pairs if not math.isnan(x)
+            }
+            own = _Facts(*values[:count])
+            episode = Episode(self.slots[row], own.episode_return, int(own.length), info)
+            self._episodes.append(((first_step + time) * self.total_slots, episode))
 
     def close(self) -> None:
-        self._env.close()
+        with ExitStack() as stack:
+            for simulator in self._simulators:
+                stack.callback(simulator.close)
 
     def _call(self, call: MethodCall) -> list[Any]:
-        return [call.make(self._layers())]
-
-    def _layers(self) -> list[Any]:
-        inner = getattr(self._env, "unwrapped", self._env)
-        return [self._env] if inner is self._env else [self._env, inner]
-
-    def _observed(self, nest: Any, info: Any, is_step: bool = False, is_final: bool = False) -> Any:
-        """In the order and the types of the space, whatever those of the simulator's dicts."""
-
-        def part(path: Path, space: spaces.Space[Any]) -> Tensor:
-            values, shape = self._taken(boundary.part_at(nest, path, space)), space.shape or ()
-            if values.shape[:1] != (len(self.slots),) or (
-                values.shape[1:] != shape and not values[0].numel() == math.prod(shape) == 1
-            ):
-                raise Misfit(
-                    f"{part_name(path)} has the shape {tuple(values.shape)}, but is declared with "
-                    f"the shape {shape} for each of {len(self.slots)} environments"
-                )
-            is_float = np.dtype(space.dtype).kind == "f"
-            return values.reshape(-1, *shape).to(self.dtype if is_float else None)
-
-        try:
-            own = build_nest(self._own_space, part)
-            return MaskedObservation(own, self._mask(own, info, is_final)) if self._layout else own
-        except Misfit as misfit:
-            step = int(self._lengths[0]) + len(self._log) + is_step
-            raise boundary.refusal(misfit, self.slots[0], step) from None
-
-    def _mask(self, observation: Any, info: Any, is_final: bool) -> Tensor:
-        """An episode's last mask allows everything if it is unknown, or allows nothing."""
-        everything = self._arrange.exists.expand(len(self.slots), *self._arrange.exists.shape)
-        if is_final and not self._mask_source.is_observed:
-            return everything
-        given = self._mask_source.read(observation, info)
-        parts = [self._taken(x) for x in (given if isinstance(given, tuple) else [given])]
-        size = cast(MaskLayout, self._layout).size
-        if (
-            any(x.dim() < 2 for x in parts)
-            or sum(map(Tensor.numel, parts)) != len(everything) * size
-        ):
-            raise Misfit(f"the action mask must have the shape {(len(everything), size)}")
-        mask = self._arrange(tuple(parts))
-        return mask.where(mask.any(-1, keepdim=True), everything) if is_final else mask
+        return [call.make(simulator.layers) for simulator in self._simulators]
 
     def _faults(self, *observations: Any, reward: Tensor | None = None) -> Tensor:
         """`[B]`: 0, or which part has values that cannot be right, from 1. The reward is last.
@@ -298,9 +329,13 @@ class BatchedEnvironment(Environment):
         return faults
 
     def _refuse(
-        self, faults: NDArray[Any], *observations: Any, is_step: bool = False, reward: Any = None
+        self, faults: Any, lengths: Any, *observations: Any, reward: Tensor | None = None
     ) -> None:
-        """Raises for the first of `faults`, with its value where that is still at hand."""
+        """Raises for the first of `faults`, with its value where that is still at hand.
+
+        Args:
+            lengths: `[B]`, of the episodes with this step; None for a reset.
+        """
         for row in faults.nonzero()[0][:1].tolist():
             name = [*map(part_name, self._parts), "the reward"][int(faults[row]) - 1]
             try:
@@ -313,42 +348,16 @@ class BatchedEnvironment(Environment):
                     boundary.clean_reward(reward[row].item())
                 raise Misfit(f"{name} is not finite, or is out of its declared range")
             except Misfit as misfit:
-                step = int(self._lengths[row]) + is_step
+                step = 0 if lengths is None else int(lengths[row])
                 raise boundary.refusal(misfit, self.slots[row], step) from None
 
-    def _per_slot(self, value: Any) -> Tensor:
-        values, size = self._taken(value), len(self.slots)
-        if values.shape not in ((size,), (size, 1)):
-            raise InputError(
-                "The batched environment's reward, terminated and truncated must each have the "
-                f"shape [{size}], one entry for each of num_envs. One has {list(values.shape)}."
-            )
-        return values.reshape(size)
 
-    def _reported(self, info: Mapping[str, Any], key: str) -> Tensor:
-        """`[B]`, with NaN for no number. At an end, `info` itself may be the next episode's."""
-        if isinstance(final := info.get("final_info"), Mapping) and key in final:
-            info = final
-        absent = torch.full((len(self.slots),), torch.nan, dtype=torch.float64, device=self.device)
-        with suppress(KeyError, TypeError, ValueError, RuntimeError):
-            given = torch.as_tensor(info[key])
-            if given.dtype == torch.bool:
-                self._flag_keys.add(key)
-            values = given.to(absent).reshape(-1).expand_as(absent)
-            if f"_{key}" not in info:  # Gymnasium's mask of the rows that have it
-                return values
-            return values.where(torch.as_tensor(info[f"_{key}"]).to(self.device), absent)
-        return absent
-
-    def _taken(self, value: Any) -> Tensor:
-        """A copy, since simulators write each step into the same tensors."""
-        if not isinstance(value, Tensor):
-            raise InputError(
-                f"The batched environment returned a {type(value).__name__}; it must return "
-                "tensors. For a Gymnasium environment, set create_environment.batched = False."
-            )
-        return value.to(self.device, self.dtype if value.is_floating_point() else None, copy=True)
+def _own_rows(nest: Any, rows: slice) -> Any:
+    return map_tensors(lambda x: x[rows].clone(), nest)
 
 
-def _holds_arrays(change: Any) -> bool:
-    return any(isinstance(leaf, np.ndarray) and leaf.ndim for leaf in tree_leaves(change))
+def _without_arrays(changes: Changes) -> Changes:
+    def holds_arrays(change: Any) -> bool:
+        return any(isinstance(leaf, np.ndarray) and leaf.ndim for leaf in tree_leaves(change))
+
+    return {path: change for path, change in changes.items() if not holds_arrays(change)}

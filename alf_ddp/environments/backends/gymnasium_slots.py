@@ -105,7 +105,7 @@ class GymnasiumSlots:
                         f"{slots[0]} has {env.action_space}. Give all slots the same."
                     )
             self._closing = stack.pop_all()
-        self._has_users_code = any(slot.has_users_code for slot in self._slots)
+        self.has_users_code = any(slot.has_users_code for slot in self._slots)
         self._check = ObservationCheck(self.observation_space)
         self.frame_stack = 1
         if isinstance(env, FrameStackObservation) and isinstance(env.observation_space, Box):
@@ -124,25 +124,27 @@ class GymnasiumSlots:
         return self._observations()
 
     def step(self, actions: NDArray[Any]) -> Transition:
-        size = len(self._slots)
-        rewards, terminated, truncated = np.zeros(size), np.zeros(size, bool), np.zeros(size, bool)
-        outcomes, episodes = [], []
-        raw, width = actions.tobytes(), actions.nbytes // size  # far faster than row by row
-        as_bytes = [raw[row * width : (row + 1) * width] for row in range(size)]
+        raw, width = actions.tobytes(), actions.nbytes // len(actions)  # faster than row by row
+        as_bytes = [raw[row * width : (row + 1) * width] for row in range(len(actions))]
         results = self._in_turn(Slot.step, actions, as_bytes, repeat(self._info_keys))
-        for row, result in enumerate(results):
-            rewards[row], terminated[row], truncated[row], outcome, episode = result
-            outcomes.append(outcome)
-            if episode is not None:
-                episodes.append(episode)
+        rewards, terminated, truncated, outcomes, episodes = zip(*results, strict=True)
 
         def place(row: int) -> tuple[int, int]:
             slot = self._slots[row]
-            return slot.number, slot.last_length if ended[row] else slot.length
+            return slot.number, slot.last_length if terminated[row] or truncated[
+                row
+            ] else slot.length
 
-        ended = (terminated | truncated).tolist()
-        following = self._check.batch(outcomes, place) if any(ended) else None
-        return Transition(self._observations(), rewards, terminated, truncated, following, episodes)
+        has_ends = any(terminated) or any(truncated)
+        following = self._check.batch(outcomes, place) if has_ends else None
+        return Transition(
+            observation=self._observations(),
+            reward=np.array(rewards, np.float64),
+            terminated=np.array(terminated, bool),
+            truncated=np.array(truncated, bool),
+            next_observation=following,
+            episodes=list(filter(None, episodes)),
+        )
 
     def call(self, call: MethodCall) -> list[Any]:
         return self._in_turn(Slot.call, repeat(call))
@@ -173,7 +175,7 @@ class GymnasiumSlots:
 
     def _in_turn(self, function: Callable[..., Any], *columns: Any) -> list[Any]:
         """`function` of each slot and its entry in each column, with the slot's own generators."""
-        if not self._has_users_code:
+        if not self.has_users_code:
             return list(map(function, self._slots, *columns))
         results = []
         with self._workers_generators.kept():

@@ -13,7 +13,7 @@ from alf_ddp.common.nests import tensors_in
 from alf_ddp.common.tensor_trees import split_state
 from alf_ddp.data.frames import observation_bytes
 from alf_ddp.data.replay import replay_bytes
-from alf_ddp.distributed.processes.hardware import usable_memory
+from alf_ddp.distributed.processes.cores import usable_memory
 from alf_ddp.engine.block_choice import BlockChoice, choose_blocks
 from alf_ddp.engine.settings import Sizes, find_sizes
 from alf_ddp.environments import EnvironmentRecipe
@@ -88,7 +88,16 @@ def check_run(
             algorithm, _ = build_algorithm(config, both, seed, observation_rules)
             sizes = find_sizes(config, algorithm, slots)
         _check_algorithm(config, algorithm)
-        blocks = choose_blocks(config, sizes, algorithm, recipe, workers, device, earlier_blocks)
+        blocks = choose_blocks(
+            settings=config,
+            sizes=sizes,
+            algorithm=algorithm,
+            recipe=recipe,
+            is_recordable=bool(environment.recordable_simulators),
+            workers=workers,
+            device=device,
+            earlier=earlier_blocks,
+        )
         if earlier_blocks is None:  # a resumed run's workers know where its schedules end
             with_rates_above_zero(find_horizon(config, slots), config, algorithm)
         if origin:

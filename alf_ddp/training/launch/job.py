@@ -11,7 +11,8 @@ from alf_ddp.common import run_folder
 from alf_ddp.common.validation import CountOrZero, Positive, check_fields, integers
 from alf_ddp.distributed import collectives
 from alf_ddp.distributed.processes import group
-from alf_ddp.distributed.processes.hardware import choose_devices, usable_cores
+from alf_ddp.distributed.processes.cores import usable_cores
+from alf_ddp.distributed.processes.hardware import choose_devices
 from alf_ddp.engine.block_choice import BlockChoice
 from alf_ddp.environments import EnvironmentRecipe
 from alf_ddp.environments.global_state import GlobalState

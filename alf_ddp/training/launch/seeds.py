@@ -13,7 +13,8 @@ from multiprocessing import connection
 from pathlib import Path
 
 from alf_ddp.common import run_folder
-from alf_ddp.distributed.processes.hardware import devices_side_by_side, usable_cores, usable_memory
+from alf_ddp.distributed.processes.cores import usable_cores, usable_memory
+from alf_ddp.distributed.processes.hardware import devices_side_by_side
 from alf_ddp.distributed.processes.pickling import serialize
 from alf_ddp.distributed.processes.signals import StopRequest, deferred_signals
 from alf_ddp.distributed.processes.spawning import WatchedProcess, check_launch

@@ -15,12 +15,12 @@ from alf_ddp.common.randomness import seed_global_generators
 from alf_ddp.common.stopwatch import stopwatch
 from alf_ddp.common.torch_internals import missing_names_warning
 from alf_ddp.distributed import collectives
-from alf_ddp.distributed.blocks import owned
+from alf_ddp.distributed.blocks import owned, slots_of_blocks
 from alf_ddp.distributed.checkpoint_folder import CheckpointFolder
 from alf_ddp.distributed.collectives import patiently
 from alf_ddp.distributed.consistency import cpu_kind, different_cpus
+from alf_ddp.distributed.processes.cores import keep_freed_memory
 from alf_ddp.distributed.processes.group import elastic_warning, second_group
-from alf_ddp.distributed.processes.hardware import keep_freed_memory
 from alf_ddp.distributed.processes.signals import StopRequest, deferred_signals
 from alf_ddp.distributed.stop_vote import StopVote
 from alf_ddp.engine.block_choice import OFF, BlockChoice, repeatable_kernels
@@ -161,7 +161,8 @@ def _train(job: Job, stop: StopRequest, stack: ExitStack) -> Outcome:
         _log.info("Worker %d has slots %s on %s", rank, slots, device, extra={"console": False})
         seed_global_generators(job.seed, "environments", slots.start)
         dtype = getattr(torch, config.dtype)
-        environment = open_environment(recipe, job.seed, slots, device, dtype)
+        blocks = slots_of_blocks(recipe.num_parallel_environments, job.blocks.in_use)
+        environment = open_environment(recipe, job.seed, slots, device, dtype, blocks=blocks)
         stack.enter_context(closing_environment(environment))
     stack.enter_context(repeatable_kernels(device, is_exact=job.blocks.in_use > 0))
     lack = _others_compiler_lack(config, device)

@@ -1,6 +1,7 @@
 """The instructions for each of torch's kernels that the C code has a counterpart of.
 
-A rule takes a writer, the kernel's result or results, and its arguments.
+A rule takes a writer, the kernel's result or results, and its arguments. It returns
+`NotImplemented` to leave a case to the kernel's decomposition.
 """
 
 import math
@@ -17,7 +18,12 @@ from alf_ddp.recording.backends.native.program import REDUCTIONS, Writer, map_fu
 _COMPARISONS = "eq", "ne", "lt", "le", "gt", "ge"
 
 
-def rule_for(name: str) -> Callable[..., None] | None:
+def add_rule(name: str, rule: Callable[..., None]) -> None:
+    """For a kernel of our own, which another file defines."""
+    _RULES[name] = rule
+
+
+def rule_for(name: str) -> Callable[..., Any] | None:
     if name in REDUCTIONS:
         return partial(_reduce, name)
     return _RULES.get(name) or (partial(_map, name) if name in map_functions() else None)
@@ -77,6 +83,12 @@ def _stack(writer: Writer, out: Tensor, parts: Sequence[Tensor], dim: int = 0) -
 
 def _gather(writer: Writer, out: Tensor, table: Tensor, dim: int, index: Tensor, **_: Any) -> None:
     writer.index("gather", table, dim, index, out)
+
+
+def _index_select(writer: Writer, out: Tensor, table: Tensor, dim: int, index: Tensor) -> Any:
+    if dim or not (table.dim() and len(table) and table.is_contiguous() and out.is_contiguous()):
+        return NotImplemented
+    return writer.take(out, table, index)
 
 
 def _scatter(
@@ -169,26 +181,7 @@ def _pair(values: Sequence[int]) -> tuple[int, int]:
     return values[0], values[-1]
 
 
-def write_norm(writer: Writer, out: Tensor, tensors: Sequence[Tensor], is_native: bool) -> None:
-    if not is_native:
-        raise Unavailable("of these types")
-    writer.copy(out, 0)
-    for tensor in tensors:
-        writer.add_squares(out, tensor)
-    writer.map("sqrt", out.dtype, out, out)
-
-
-def write_adam(writer: Writer, _: None, *arguments: Any) -> None:
-    *columns, skips, settings, is_native = arguments
-    if not is_native:
-        raise Unavailable("of these types")
-    for tensors in zip(*columns, strict=True):
-        writer.adam(*tensors, skips, settings)
-
-
-_RULES: dict[str, Callable[..., None]] = {
-    "alf_ddp.norm": write_norm,
-    "alf_ddp.adam": write_adam,
+_RULES: dict[str, Callable[..., Any]] = {
     "clone": lambda writer, out, values, **_: writer.copy(out, values),
     "_to_copy": lambda writer, out, values, **_: writer.copy(out, values),
     "lift_fresh_copy": lambda writer, out, values: writer.copy(out, values),
@@ -208,6 +201,7 @@ _RULES: dict[str, Callable[..., None]] = {
     "max": partial(_extreme, "max"),
     "min": partial(_extreme, "min"),
     "gather": _gather,
+    "index_select": _index_select,
     "scatter": partial(_scatter, "scatter"),
     "scatter_add": partial(_scatter, "scatter_add"),
     "mm": _matrix_product,

@@ -1,23 +1,49 @@
-// Runs the instructions that program.py writes. Each struct lists one's words, in their order.
+// Runs the entries that queue.py writes, and through them the instructions that program.py writes.
+// Each struct lists the words of one, in their order.
 //
 // No result depends on the number of threads: they divide the outputs, and never a sum.
 
 #include <math.h>
+#include <pthread.h>
 #include <sched.h>
+#include <semaphore.h>
+#include <signal.h>
 #include <stdatomic.h>
 #include <stdint.h>
 #include <string.h>
 #include <tgmath.h>
+#include <time.h>
 
 #undef I
 typedef int64_t I;
 
-enum { COPY, MAP, REDUCE, INDEX, PRODUCT, SQUARES, ADAM };
+enum { COPY, MAP, REDUCE, INDEX, PRODUCT, SQUARES, ADAM, TAKE, RECURRENCE, NOISE, EXCHANGE };
 enum { FLOAT32, FLOAT64, INT64, INT32, INT8, UINT8, BOOL };
 enum { SUM, ARGMAX, ARGMIN, MAX, MIN };
 enum { GATHER, SCATTER, SCATTER_ADD };
 enum { WORDS = 20 };  // of an instruction
-enum { LEAST_FOR_THREADS = 6000000 };  // multiplications in a call; below, waking them costs more
+enum { CALL, MOVE, WRITE, SET_ROW, MOVE_TO_ROW, READ, READ_OR_STOP };
+enum { DONE, OUT_OF_RANGE, NO_ANSWER };
+
+// Work is counted in multiplications. Below these amounts, threads cost more than they save.
+enum { LEAST_IN_AN_INSTRUCTION = 400000, LEAST_IN_A_CALL = 6000000 };
+
+// One entry of the queue. The values of a WRITE follow it, as does the instruction of a CALL that
+// has no `target`.
+typedef struct {
+  I kind;
+  union {
+    char *target;
+    I row;
+  };
+  union {
+    char *source;
+    I instructions;
+  };
+  union {
+    I bytes, type, work;
+  };
+} Entry;
 
 typedef struct {
   I kind, type, source_type;
@@ -43,6 +69,19 @@ typedef struct {
   void *table, *values;
   I *indices, *offsets;
 } Index;
+
+// `out[i] = table[indices[i]]`, for rows of any type.
+typedef struct {
+  I kind, size, row_bytes, limit;
+  char *out, *table;
+  I *indices;
+} Take;
+
+// `out[t] = values[t] + factors[t] * out[t - 1]`, each `[length, size]`. It may run backwards.
+typedef struct {
+  I kind, type, length, size, is_reversed;
+  void *out, *values, *factors;
+} Recurrence;
 
 // A matrix has an offset for each row and each column, so it can be an image's windows.
 typedef struct {
@@ -82,57 +121,7 @@ typedef struct {
 #define LESSER(a, b) ((a) < (b) ? (a) : (b))
 #define PIECES(size, piece) (((size) + (piece)-1) / (piece))
 
-typedef void Work(const void *arguments, I part, I parts);
-
-// The threads of one call. Parts are numbered on from job to job, and go to whoever is free. So the
-// leader waits only for parts that have begun, and not for a thread that is asleep or has no core.
-typedef struct {
-  I size;
-  Work *work;
-  const void *arguments;
-  _Atomic I offered, taken, done, has_ended;
-} Team;
-
-static void take_a_part(Team *team) {
-  I part = team->taken;
-  if (part < team->offered && atomic_compare_exchange_strong(&team->taken, &part, part + 1)) {
-    team->work(team->arguments, part % team->size, team->size);
-    team->done++;
-  } else {
-    sched_yield();
-  }
-}
-
-static void in_parts(Team *team, Work *work, const void *arguments, int is_worthwhile) {
-  if (team->size == 1 || !is_worthwhile) return work(arguments, 0, 1);
-  team->work = work;
-  team->arguments = arguments;
-  team->taken++;  // the first part is always the leader's, whose cache has its rows
-  team->offered += team->size;
-  work(arguments, 0, team->size);
-  for (team->done++; team->done < team->offered;) take_a_part(team);
-}
-
-static I with_team(I threads, I lead(Team *, const void *, I), const void *items, I count) {
-  Team team = {threads};
-  if (threads == 1) return lead(&team, items, count);
-  I result = 0;
-#pragma omp parallel num_threads(threads)
-  {
-#pragma omp master
-    {
-      result = lead(&team, items, count);
-      team.has_ended = 1;
-    }
-    while (!team.has_ended) take_a_part(&team);
-  }
-  return result;
-}
-
-// Where a part of `size` begins: at a multiple of `unit`, or at the end.
-static I edge(I size, I unit, I part, I parts) {
-  return LESSER(size, PIECES(size, unit) * part / parts * unit);
-}
+#include "team.h"
 
 // The C library's float functions take one number at a time; loops over these two use vectors.
 
@@ -166,6 +155,16 @@ static inline float tanh_float(float x) {
   return copysignf(grown / (grown + 2), x);
 }
 
+// As Python's `%`, whose result has the sign of `b`.
+#define MODULO(T, rest_of)                               \
+  static inline T modulo_##T(T a, T b) {                 \
+    T rest = rest_of;                                    \
+    return rest && (rest < 0) != (b < 0) ? rest + b : rest; \
+  }
+MODULO(I, b == 0 || b == -1 ? 0 : a % b)  // the CPU would trap on those two
+MODULO(float, fmod(a, b))
+MODULO(double, fmod(a, b))
+
 #define exp_double exp
 #define tanh_double tanh
 
@@ -183,10 +182,12 @@ static inline float tanh_float(float x) {
   F(le, a <= b)                         \
   F(gt, a > b)                          \
   F(ge, a >= b)                         \
+  F(remainder, TYPED(modulo)(a, b))     \
   F(where, a != 0 ? b : c)              \
   F(threshold_backward, b <= c ? 0 : a)
 #define FOR_FLOATS(F)                   \
   F(div, a / b)                         \
+  F(lerp, fabs(c) < 0.5f ? a + c * (b - a) : b - (b - a) * (1 - c)) \
   F(pow, pow(a, b))                     \
   F(sqrt, sqrt(a))                      \
   F(exp, TYPED(exp)(a))                 \
@@ -274,47 +275,110 @@ static void copy(const void *arguments, I part, I parts) {
   }
 }
 
-#define OF_FLOATS(name, type) ((type) == FLOAT32 ? name##_float : name##_double)
-#define OF_ANY(name, type) ((type) == INT64 ? name##_I : OF_FLOATS(name, type))
-
-static I cost(const Product *p) { return p->m * p->n * (p->k + 16); }
-
-static I lead_instructions(Team *team, const void *first, I count) {
-  for (const I *words = first; count--; words += WORDS) {
-    I type = words[1];
-    if (words[0] == COPY) {
-      const Copy *p = (const Copy *)words;
-      in_parts(team, copy, p, p->sizes[0] * p->sizes[1] * p->sizes[2] >= 16384);
-    } else if (words[0] == MAP) {
-      in_parts(team, OF_ANY(map, type), words, ((const Map *)words)->size >= 8192);
-    } else if (words[0] == REDUCE) {
-      const Reduce *p = (const Reduce *)words;
-      in_parts(team, OF_ANY(reduce, type), p, p->inner >= 32 && p->length * p->inner >= 32768);
-    } else if (words[0] == INDEX) {
-      if (OF_ANY(index, type)((const Index *)words)) return 1;
-    } else if (words[0] == SQUARES) {
-      OF_FLOATS(squares, type)((const Squares *)words);
-    } else if (words[0] == ADAM) {
-      const Adam *p = (const Adam *)words;
-      if (*p->skips) continue;
-      *p->steps += 1;
-      in_parts(team, OF_FLOATS(adam, type), p, p->size >= 8192);
-    } else {
-      const Product *p = (const Product *)words;
-      Work *work = p->by_dots ? OF_FLOATS(dots, type) : OF_FLOATS(tiles, type);
-      in_parts(team, work, p, cost(p) >= 200000);
-    }
+static int take(const Take *p) {
+  for (I i = 0; i < p->size; i++) {
+    if (p->indices[i] < 0 || p->indices[i] >= p->limit) return 1;
+    memcpy(p->out + i * p->row_bytes, p->table + p->indices[i] * p->row_bytes, p->row_bytes);
   }
   return 0;
 }
 
-// Returns 0, or 1 at an index that is out of range.
-I run(const I *words, I count, I threads) {
-  I total = 0;
-  for (const I *each = words; threads > 1 && each < words + count * WORDS; each += WORDS) {
-    if (each[0] == PRODUCT) total += cost((const Product *)each);
-    if (each[0] == ADAM) total += 32 * ((const Adam *)each)->size;
-    if (each[0] == MAP) total += 8 * ((const Map *)each)->size;
+#define OF_FLOATS(name, type) ((type) == FLOAT32 ? name##_float : name##_double)
+#define OF_ANY(name, type) ((type) == INT64 ? name##_I : OF_FLOATS(name, type))
+
+static I bytes_of(I type) { return type == FLOAT32 ? 4 : 8; }
+
+#include "exchange.h"
+#include "noise.h"
+
+// The work of an instruction if it is worth dividing among threads, and otherwise 0.
+static I divisible_work(const I *words) {
+  const Copy *copy = (const Copy *)words;
+  const Reduce *reduce = (const Reduce *)words;
+  const Product *product = (const Product *)words;
+  const Noise *noise = (const Noise *)words;
+  I work = 0;
+  switch (words[0]) {
+    case COPY: work = 8 * copy->sizes[0] * copy->sizes[1] * copy->sizes[2]; break;
+    case MAP: work = 16 * ((const Map *)words)->size; break;
+    case REDUCE: work = reduce->inner >= 32 ? 8 * reduce->length * reduce->inner : 0; break;
+    case ADAM: work = 32 * ((const Adam *)words)->size; break;
+    case PRODUCT: work = product->m * product->n * (product->k + 16); break;
+    case NOISE: work = 256 * noise->steps * noise->members * noise->size; break;
   }
-  return with_team(total < LEAST_FOR_THREADS ? 1 : threads, lead_instructions, words, count);
+  return work >= LEAST_IN_AN_INSTRUCTION ? work : 0;
+}
+
+I work_for_threads(const I *words, I count) {
+  I total = 0;
+  for (; count--; words += WORDS) total += divisible_work(words);
+  return total;
+}
+
+static I run_instructions(const I *words, I count, I all_threads, I skips_exchanges) {
+  for (; count--; words += WORDS) {
+    I type = words[1], threads = all_threads > 1 && divisible_work(words) ? all_threads : 1;
+    switch (words[0]) {
+      case COPY: in_parts(threads, copy, words); break;
+      case MAP: in_parts(threads, OF_ANY(map, type), words); break;
+      case REDUCE: in_parts(threads, OF_ANY(reduce, type), words); break;
+      case NOISE: in_parts(threads, noise, words); break;
+      case SQUARES: OF_FLOATS(squares, type)((const Squares *)words); break;
+      case RECURRENCE: OF_FLOATS(recurrence, type)((const Recurrence *)words); break;
+      case INDEX:
+        if (OF_ANY(index, type)((const Index *)words)) return OUT_OF_RANGE;
+        break;
+      case TAKE:
+        if (take((const Take *)words)) return OUT_OF_RANGE;
+        break;
+      case PRODUCT: in_parts(threads, OF_FLOATS(product, type), words); break;
+      case ADAM: {
+        const Adam *p = (const Adam *)words;
+        if (*p->skips) break;
+        *p->steps += 1;
+        in_parts(threads, OF_FLOATS(adam, type), p);
+        break;
+      }
+      case EXCHANGE: {
+        const Exchange *p = (const Exchange *)words;
+        if (skips_exchanges)
+          memmove(p->out, p->parts, p->size * bytes_of(type));
+        else if (exchange(p))
+          return NO_ANSWER;
+      }
+    }
+  }
+  return DONE;
+}
+
+static const Entry *following(const Entry *entry) {
+  I bytes = entry->kind == WRITE ? PIECES(entry->bytes, 8) * 8 : 0;
+  if (entry->kind == CALL && !entry->target) bytes = WORDS * sizeof(I);
+  return (const Entry *)((const char *)(entry + 1) + bytes);
+}
+
+// Runs a queue of that many `bytes`. Each READ puts one more value into `numbers`.
+I run(const Entry *first, I bytes, I threads, I skips_exchanges, double *numbers) {
+  const Entry *end = (const Entry *)((const char *)first + bytes);
+  I work = 0, row = 0, status = DONE;
+  for (const Entry *e = first; threads > 1 && e < end; e = following(e))
+    work += e->kind == CALL ? e->work : 0;
+  threads = gather_team(work < LEAST_IN_A_CALL ? 1 : threads);
+  for (const Entry *e = first; e < end && status == DONE; e = following(e)) {
+    if (e->kind == CALL) {
+      const I *words = e->target ? (const I *)e->target : (const I *)(e + 1);
+      status = run_instructions(words, e->instructions, threads, skips_exchanges);
+    } else if (e->kind == SET_ROW) {
+      row = e->row;
+    } else if (e->kind == READ || e->kind == READ_OR_STOP) {
+      void *x = e->source;
+      *numbers = e->type == FLOAT32 ? *(float *)x : e->type == FLOAT64 ? *(double *)x : *(I *)x;
+      if (*numbers++ && e->kind == READ_OR_STOP) break;
+    } else if (e->bytes) {
+      char *target = e->target + (e->kind == MOVE_TO_ROW ? row * e->bytes : 0);
+      memmove(target, e->kind == WRITE ? (const char *)(e + 1) : e->source, e->bytes);
+    }
+  }
+  dismiss_team(threads);
+  return status;
 }

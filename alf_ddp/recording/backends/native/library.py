@@ -6,7 +6,6 @@ import os
 import platform
 import shlex
 import subprocess
-import sys
 import tempfile
 import zlib
 from contextlib import suppress
@@ -25,9 +24,19 @@ class Unavailable(Exception):
     """Says why something cannot run natively."""
 
 
+_loaded: list[ctypes.CDLL] = []  # the latest
+
+
 def library() -> ctypes.CDLL:
     """Raises `Unavailable` without a compiler."""
-    return _load(os.environ.get("CC") or "cc", os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+    cache_home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    _loaded[:] = [_load(os.environ.get("CC") or "cc", cache_home)]
+    return _loaded[0]
+
+
+def loaded_library() -> ctypes.CDLL:
+    """The same, without reading the environment again, which each call would feel."""
+    return _loaded[0] if _loaded else library()
 
 
 def compiler_lack() -> str | None:
@@ -47,15 +56,15 @@ def _load(compiler: str, cache_home: str) -> ctypes.CDLL:
     command = [*shlex.split(compiler), *_FLAGS, *target]
     # The macros name the compiler and what the CPU can do, so hosts can share the folder.
     macros = sorted(_compile([*command, "-dM", "-E", "-xc", os.devnull]).splitlines())
-    # gcc's threads are torch's own. A second OpenMP runtime would compete with those, or abort.
-    has_threads = sys.platform == "linux" and not any("__clang__" in line for line in macros)
-    command += ["-fopenmp" if has_threads else "-fopenmp-simd", "-shared", "-fPIC"]
+    command += ["-fopenmp-simd", "-pthread", "-shared", "-fPIC"]
     sources = [path.read_bytes() for path in sorted(_SOURCES.glob("*.[ch]"))]
     key = hashlib.sha256(repr((command, macros, sources, platform.libc_ver())).encode()).hexdigest()
     stem = f"kernels-{key[:24]}"
     loaded = _load_whole(folder, stem) or _build(command, folder, stem)
-    loaded.run.restype = ctypes.c_int64
-    loaded.run.argtypes = ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64
+    address, number = ctypes.c_void_p, ctypes.c_int64
+    loaded.run.argtypes = address, number, number, number, address
+    loaded.work_for_threads.argtypes = address, number
+    loaded.run.restype = loaded.work_for_threads.restype = number
     return loaded
 
 

@@ -105,6 +105,15 @@ static void TYPED(squares)(const Squares *p) {
   *p->total += total;
 }
 
+static void TYPED(recurrence)(const Recurrence *p) {
+  I step = p->is_reversed ? -p->size : p->size;
+  I start = p->is_reversed ? (p->length - 1) * p->size : 0;
+  T *out = (T *)p->out + start, *values = (T *)p->values + start;
+  T *factors = (T *)p->factors + start;
+  for (I t = 0; t < p->length; t++, out += step, values += step, factors += step)
+    for (I i = 0; i < p->size; i++) out[i] = t ? values[i] + factors[i] * out[i - step] : values[i];
+}
+
 static void TYPED(adam)(const void *arguments, I part, I parts) {
   const Adam *p = arguments;
   const AdamSettings *s = p->settings;

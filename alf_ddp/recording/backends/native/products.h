@@ -255,6 +255,11 @@ static void TYPED(dots)(const void *arguments, I part, I parts) {
     }
 }
 
+static void TYPED(product)(const void *arguments, I part, I parts) {
+  const Product *p = arguments;
+  (p->by_dots ? TYPED(dots) : TYPED(tiles))(p, part, parts);
+}
+
 #undef FUSED
 #ifndef __clang__
 #pragma GCC pop_options

@@ -3,11 +3,11 @@
 import ctypes
 import itertools
 import math
+import struct
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Sequence
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,12 +15,15 @@ from torch import Tensor
 
 from alf_ddp.common.torch_internals import storage_id
 from alf_ddp.recording.backends.native.library import Unavailable, library
+from alf_ddp.recording.backends.native.queue import call_entry, inline_entry, run_queued, submit
 
 # These follow the enums and the structs of kernels.c.
 _COPY, _MAP, _REDUCE, _INDEX, _PRODUCT, _SQUARES, _ADAM = range(7)
+_TAKE, _RECURRENCE, _NOISE, _EXCHANGE = range(7, 11)
 TYPES = torch.float32, torch.float64, torch.int64, torch.int32, torch.int8, torch.uint8, torch.bool
 REDUCTIONS = "sum", "argmax", "argmin", "amax", "amin"
 _INDEXING = "gather", "scatter", "scatter_add"
+_NOISES = "uniform", "gumbel", "normal"
 _WORDS = 20
 _C, _GATE, _OVERLAP = 11, 15, 17  # words of a product
 
@@ -30,23 +33,33 @@ _PYTHON = -1  # an instruction that the C code never sees: a function, and the t
 
 Instruction = list[Any]  # of numbers and tensors; a tensor stands for its address
 
-_threads = 0  # 0 follows torch's
-
-
-@contextmanager
-def using_threads(count: int) -> Iterator[None]:
-    """Native code has this many threads in the block, however many torch has."""
-    global _threads
-    before, _threads = _threads, count
-    try:
-        yield
-    finally:
-        _threads = before
-
 
 def map_functions(dtype: torch.dtype = torch.float32) -> list[str]:
     symbol = "functions" if dtype.is_floating_point else "integer_functions"
     return (ctypes.c_char_p.in_dll(library(), symbol).value or b"").decode().split()
+
+
+class ExchangePlan(NamedTuple):
+    """The words of an exchange that do not depend on its tensors. See the struct `Exchange`."""
+
+    function: int
+    first_row: int
+    own_rows: int
+    merges: Tensor
+    meeting: int
+
+    def instruction(self, dtype: torch.dtype, size: int, parts: Any, out: Any, what: Any) -> Any:
+        sizes = size, self.merges.numel(), self.first_row, self.own_rows
+        places = self.merges.data_ptr(), parts, out, self.meeting, what
+        return [_EXCHANGE, TYPES.index(dtype), self.function, *sizes, *places]
+
+    def submit(self, rows: Tensor, what: str) -> None:
+        """Exchanges `rows`, `[own_rows, ...]`, and leaves the result in the first of them."""
+        name, address = ctypes.create_string_buffer(what.encode()), rows.data_ptr()
+        size = rows.numel() // self.own_rows
+        words = self.instruction(rows.dtype, size, address, address, ctypes.addressof(name))
+        packed = struct.pack(f"={len(words)}q{8 * (_WORDS - len(words))}x", *words)
+        submit(inline_entry(packed), kept=(rows, name))
 
 
 class Writer:
@@ -137,6 +150,37 @@ class Writer:
         self.instructions.append([*header, stride, table.shape[dim], *tensors])
         self._deliver(*((values, dense) if gathers else (given, table)))
 
+    def take(self, out: Tensor, table: Tensor, indices: Tensor) -> None:
+        """`out = table[indices]`, where `out` and `table` are contiguous."""
+        header = _TAKE, indices.numel(), table[0].nbytes, len(table)
+        self.instructions.append([*header, out, table, self._dense(indices, torch.long)])
+
+    def recurrence(self, out: Tensor, values: Tensor, factors: Tensor, is_reversed: bool) -> None:
+        """As the struct `Recurrence` says. `out` is contiguous."""
+        if out.dtype not in TYPES[:2]:
+            raise Unavailable(f"a recurrence of {out.dtype}")
+        header = _RECURRENCE, _type(out.dtype), len(out), out[0].numel(), is_reversed
+        inputs = [self._dense(each, out.dtype) for each in (values, factors)]
+        self.instructions.append([*header, out, *inputs])
+
+    def noise(
+        self, kind: str, out: Tensor, counters: Tensor, members: range, position: int
+    ) -> None:
+        """Fills `out`, `[steps * len(members), ...]`, which is contiguous and of floats."""
+        header = _NOISE, _type(out.dtype), _NOISES.index(kind), len(out) // len(members)
+        sizes = members.start, len(members), out[0].numel(), position
+        self.instructions.append([*header, *sizes, out, counters])
+
+    def exchange(
+        self, out: Tensor, parts: Sequence[Tensor], plan: "ExchangePlan", what: str
+    ) -> None:
+        """Combines all workers' `parts` into `out`, which is contiguous."""
+        rows = self.new((len(parts), *out.shape), out.dtype)
+        for row, part in zip(rows, parts, strict=True):
+            self.copy(row, part)
+        name = torch.frombuffer(bytearray(f"{what}\0", "utf-8"), dtype=torch.uint8)
+        self.instructions.append(plan.instruction(out.dtype, out.numel(), rows, out, name))
+
     def product(
         self,
         c: Tensor,
@@ -217,7 +261,7 @@ class Program:
             one of those, or adds its own.
 
     Attributes:
-        is_whole: it is one call of native code, with no Python in between.
+        entry: runs it from the queue; None if it has steps in Python.
         tensors: those whose memory it uses, apart from the pool's.
     """
 
@@ -238,7 +282,7 @@ class Program:
             pool.append(torch.empty(size, dtype=torch.uint8))
         self._memory = pool[-1]
         self.words = words = np.zeros((len(instructions), _WORDS), np.int64)
-        self.is_whole, self.tensors = not in_python, list[Tensor]()
+        self.tensors: list[Tensor] = []
         owners, moving = {storage_id(x): i for i, x in enumerate(arguments)}, []
         for row, instruction in enumerate(instructions):
             for column, word in enumerate(instruction if instruction[0] != _PYTHON else ()):
@@ -262,8 +306,11 @@ class Program:
                 self._steps += [_native_call(words[first:row]), instruction[1]]
                 first = row + 1
         self._steps.append(_native_call(words[first:]))
+        self.entry = None if in_python else call_entry(words)
 
     def run(self, *arguments: Tensor) -> None:
+        """At once, after whatever is queued."""
+        run_queued()
         if arguments:
             places, owners, offsets = self._moving
             addresses = np.array([tensor.data_ptr() for tensor in arguments])
@@ -272,19 +319,13 @@ class Program:
             step()
 
 
-def joined_programs(programs: Sequence[Program]) -> Callable[[], None]:
-    """Runs whole `programs` one after another, in one native call. The caller keeps them alive."""
-    return _native_call(np.concatenate([program.words for program in programs]))
-
-
 def _native_call(words: Any) -> Callable[[], None]:
-    run = partial(library().run, words.ctypes.data, len(words))
+    return partial(_run_now, call_entry(words) if len(words) else b"")
 
-    def call() -> None:
-        if len(words) and run(_threads or torch.get_num_threads()):
-            raise IndexError("An index of gather, scatter or an embedding is out of range.")
 
-    return call
+def _run_now(entry: bytes) -> None:
+    submit(entry)
+    run_queued()
 
 
 def _with_gates_joined(

@@ -148,8 +148,9 @@ def _add(writer: Writer, call: Call, depth: int) -> None:
         return None
     if not inputs or name in FACTORIES:
         return writer.copy(outs[0], kernel(*args, **kwargs))
-    if rule := rule_for(name):
-        return rule(writer, results[0] if len(results) == 1 else results, *args, **kwargs)
+    out = results[0] if len(results) == 1 else results
+    if (rule := rule_for(name)) and rule(writer, out, *args, **kwargs) is not NotImplemented:
+        return None
     before = [x.clone() for x in outs] if _is_in_place(kernel) else []
     with _Calls() as parts:
         values = find_decomposition(kernel)(*args, **kwargs) if depth else NotImplemented

@@ -1,0 +1,111 @@
+"""The stages between collecting and learning: the normalizers, `observe` and the targets."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from alf_ddp.algorithms.base import Algorithm, OnPolicyAlgorithm, defines
+from alf_ddp.algorithms.context import LATER_DRAWS, Draws, context, summaries_into
+from alf_ddp.common.nests import joined, map_tensors
+from alf_ddp.common.stopwatch import LEARNING, stopwatch
+from alf_ddp.data.records import Experience
+from alf_ddp.data.samplers import is_small
+from alf_ddp.distributed.blocks import Blocks, row_slices
+from alf_ddp.distributed.summaries import Entry, Summaries, combined
+from alf_ddp.engine.execution import Execution
+from alf_ddp.engine.losses import with_preprocessing
+from alf_ddp.errors import NotFinite
+from alf_ddp.networks.normalizers import Seen
+from alf_ddp.recording.declarations import is_marked
+from alf_ddp.recording.stage import Stage
+
+
+class Preparation:
+    """Makes what the slots have done ready to be learned from.
+
+    Args:
+        total_slots: those of all workers.
+    """
+
+    def __init__(
+        self,
+        algorithm: Algorithm,
+        blocks: Blocks,
+        total_slots: int,
+        execution: Execution,
+        summaries: Summaries,
+    ) -> None:
+        self._algorithm, self._blocks, self._summaries = algorithm, blocks, summaries
+        self._total_slots = total_slots
+        self._normalizers = execution.minor_stage(
+            kind="normalizers",
+            name="The normalizers' update",
+            function=self._taped_update,
+            module=algorithm.normalizers,
+        )
+        name = f"{type(algorithm).__name__}.preprocess_experience"
+        self._targets = execution.minor_stage("targets", name, self._taped_targets)
+
+    def observe(self, seen: Sequence[Seen], unrolls: Iterable[Experience]) -> None:
+        """Updates the normalizers, and shows each block's unroll to the algorithm's `observe`."""
+        stopwatch.switch(LEARNING)
+        self.update_normalizers(seen)
+        if defines(self._algorithm, "observe"):
+            with torch.no_grad():
+                self.in_blocks(self._algorithm.observe, map(self.with_learned_rewards, unrolls))
+
+    def update_normalizers(self, seen: Sequence[Seen]) -> None:
+        """Takes the steps since the last call, in one or more parts."""
+        if seen and not self._call(self._normalizers, joined(seen)):
+            raise NotFinite("an observation or a reward is not finite")
+
+    def with_targets(self, unroll: Experience) -> Experience:
+        """This worker's unroll, after an on-policy algorithm's `preprocess_experience`."""
+        if not is_marked(cast(OnPolicyAlgorithm, self._algorithm).preprocess_experience):
+            return joined(self.each_with_targets(self.by_block(unroll)), dim=1)
+        result = self._call(self._targets, unroll)
+        return map_tensors(Tensor.clone, result) if self._targets.has_played else result
+
+    def each_with_targets(self, unrolls: Iterable[Experience]) -> list[Experience]:
+        """The same for an unroll of each block."""
+        preprocess = partial(with_preprocessing, self._algorithm)
+        return self.in_blocks(preprocess, map(self.with_learned_rewards, unrolls))
+
+    def with_learned_rewards(self, unroll: Experience) -> Experience:
+        return unroll._replace(reward=self._algorithm.normalizers.reward(unroll.reward))
+
+    def by_block(self, unroll: Experience) -> Iterator[Experience]:
+        return (self._blocks.own(unroll, rows, dim=1) for rows in row_slices(self._blocks.sizes))
+
+    def in_blocks(self, function: Callable[[Any], Any], arguments: Iterable[Any]) -> list[Any]:
+        def call(rows: slice, argument: Any) -> Any:
+            with context(draws=Draws(rows, size=rows.stop - rows.start, position=LATER_DRAWS)):
+                return function(argument)
+
+        return self._blocks.map(call, row_slices(self._blocks.sizes), arguments)
+
+    def _call(self, stage: Stage, steps: Any) -> Any:
+        run = stage if is_small(steps, self._total_slots) else stage.as_python
+        result, summaries = run(steps, self._blocks.count)
+        self._summaries.add_entries(summaries)
+        return result
+
+    @torch.no_grad()
+    def _taped_update(self, seen: Seen, _: int) -> tuple[Tensor, tuple[Entry, ...]]:
+        summaries: list[Entry] = []
+        is_finite = self._algorithm.normalizers.update(
+            seen,
+            blocks=row_slices(self._blocks.sizes),
+            sum_parts=self._blocks.sum,
+            report=summaries_into(summaries),
+        )
+        return is_finite, tuple(summaries)
+
+    def _taped_targets(self, unroll: Experience, _: int) -> tuple[Experience, tuple[Entry, ...]]:
+        summaries: list[Entry] = []
+        with context(report=summaries_into(summaries)):
+            unrolls = self.each_with_targets(self.by_block(unroll))
+        return joined(unrolls, dim=1), combined(summaries)

@@ -1,0 +1,271 @@
+"""One vector environment that takes and returns tensors, with its results in one clean form."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from gymnasium.vector import AutoresetMode
+from torch import Tensor
+
+from alf_ddp.common.nests import map_leaves
+from alf_ddp.common.randomness import NOISE_KINDS, Noise, uniforms_in
+from alf_ddp.environments.action_masks import MaskArranger, MaskLayout, MaskSource
+from alf_ddp.environments.backends import in_place
+from alf_ddp.environments.checks import boundary
+from alf_ddp.environments.checks.boundary import Misfit
+from alf_ddp.environments.nested_spaces import MaskedObservation, Path, build_nest, part_name
+from alf_ddp.environments.recipe import EnvironmentRecipe
+from alf_ddp.errors import InputError
+from alf_ddp.recording.declarations import is_declared
+from alf_ddp.recording.own_kernels import drawn
+
+_INTERFACE = ("single_observation_space", "single_action_space", "reset", "step", "close")
+_FINAL_KEYS = "final_obs", "final_observation"  # in Gymnasium 1, and in ManiSkill and gymnax
+_DRAWS_OF_A_RESET = 2**20  # begin here, far after those of the step that follows it
+
+
+@dataclass
+class _Drawing:
+    find_noise: Callable[[], Noise]
+    rows: slice
+    position: int
+
+
+_drawing: ContextVar[_Drawing] = ContextVar("drawing")
+
+
+def slot_noise(kind: str, like: Tensor) -> Tensor:
+    """New random values for a batched environment's `reset` or `step`, shaped as `like`.
+
+    A row depends only on the run's seed, the step and the slot. A recorded step draws anew.
+
+    Args:
+        kind: "uniform", which is between 0 and 1, "normal" or "gumbel".
+        like: `[num_envs, ...]`, of a floating-point type.
+    """
+    if (drawing := _drawing.get(None)) is None:
+        raise InputError(
+            "slot_noise works only while alf_ddp calls a batched environment's reset or step."
+        )
+    if kind not in NOISE_KINDS or not like.is_floating_point():
+        raise InputError(
+            f"slot_noise was asked for {kind!r} of {like.dtype}. It takes one of "
+            f"{', '.join(map(repr, NOISE_KINDS))}, and a tensor of floats."
+        )
+    position, drawing.position = drawing.position, drawing.position + uniforms_in(kind)
+    return drawn(
+        find_noise=drawing.find_noise,
+        kind=kind,
+        shape=tuple(like.shape),
+        position=position,
+        rows=drawing.rows,
+        device=like.device,
+        dtype=like.dtype,
+    )
+
+
+class Outcome(NamedTuple):
+    """A step's results, each `[B, ...]`.
+
+    Attributes:
+        following: the observation before any reset.
+        reported: a value for each of the recipe's `info_keys`; NaN where there is none.
+    """
+
+    observation: Any
+    following: Any
+    reward: Tensor
+    terminated: Tensor
+    truncated: Tensor
+    reported: tuple[Tensor, ...]
+
+
+class Simulator:
+    """The user's environment for some `slots`.
+
+    Args:
+        rows: the place of those slots among the worker's, and so in its noise.
+        find_step: how many steps the first slot's episode has had, for messages.
+
+    Attributes:
+        layers: the environment, and the one inside it if it is a wrapper.
+        is_recordable: all of those are marked `@recordable`.
+        flag_keys: those of `info_keys` that have come as bools.
+    """
+
+    def __init__(
+        self,
+        recipe: EnvironmentRecipe,
+        slots: range,
+        rows: slice,
+        device: torch.device,
+        dtype: torch.dtype,
+        find_noise: Callable[[], Noise],
+        find_step: Callable[[], int],
+    ) -> None:
+        self.slots, self.rows, self.device, self.dtype = slots, rows, device, dtype
+        self._find_noise, self._find_step = find_noise, find_step
+        self._info_keys, size = recipe.info_keys, len(slots)
+        assert recipe.env_load_fn is not None
+        name = () if recipe.env_name is None else (recipe.env_name,)
+        options = {"num_envs": size, "device": self.device, **recipe.env_kwargs}
+        self._env = recipe.env_load_fn(*name, **options)
+        if missing := [each for each in _INTERFACE if not hasattr(self._env, each)]:
+            raise InputError(
+                f"create_environment.batched needs a vector environment, but env_load_fn made a "
+                f"{type(self._env).__name__}, which has no {missing[0]}."
+            )
+        mode = getattr(self._env, "metadata", {}).get("autoreset_mode")
+        self._states_its_mode = mode is not None
+        if mode not in (None, AutoresetMode.SAME_STEP, AutoresetMode.SAME_STEP.value):
+            raise InputError(
+                f"The batched environment's autoreset_mode is {mode}. It must reset within the "
+                "step that ends an episode: AutoresetMode.SAME_STEP."
+            )
+        boundary.check_spaces(self._env, *_INTERFACE[:2])
+        self.observation_space = self._own_space = self._env.single_observation_space
+        self.action_space = space = self._env.single_action_space
+        self.layout = MaskLayout(space) if recipe.action_mask else None
+        if self.layout:
+            self.observation_space = self.layout.beside(self._own_space)
+            self._mask_source = MaskSource(self._env, self._own_space)
+            self._arrange = MaskArranger(self.layout).to(self.device)
+        self.flag_keys: set[str] = set()
+        inner = getattr(self._env, "unwrapped", self._env)
+        self.layers = [self._env] if inner is self._env else [self._env, inner]
+        self.is_recordable = all(is_declared(type(layer)) for layer in self.layers)
+
+    def reset(self, seeds: list[int]) -> tuple[Any, Any]:
+        """The observation and the `info`. It takes a seed for each slot."""
+        with self._drawing_from(_DRAWS_OF_A_RESET):
+            observation, info = self._env.reset(seed=seeds[0], options={"slot_seeds": seeds})
+        return self._observed(observation, info), info
+
+    def prepare(self, action: Tensor) -> None:
+        """Makes a recordable environment ready for steps. `action` is any that it would take."""
+        with torch.no_grad(), self._drawing_from(0):
+            in_place.prepare(self.layers, lambda: self._env.step(action))
+
+    def step(self, action: Tensor, before: Any) -> Outcome:
+        """`before` is the observation on which `action` was chosen."""
+        staying = in_place.staying_in_place(self.layers) if self.is_recordable else nullcontext()
+        with torch.no_grad(), self._drawing_from(0), staying:
+            return self._cleaned(self._env.step(action), before)
+
+    def close(self) -> None:
+        self._env.close()
+
+    @contextmanager
+    def _drawing_from(self, position: int) -> Iterator[None]:
+        token = _drawing.set(_Drawing(self._find_noise, self.rows, position))
+        try:
+            yield
+        finally:
+            _drawing.reset(token)
+
+    def _cleaned(self, result: Any, before: Any) -> Outcome:
+        if len(result) != 5:
+            raise InputError(f"The environment's step gives no five values. {boundary.STEP_FORM}")
+        info = result[4] or {}
+        observation = self._observed(result[0], info, is_step=True)
+        reward, terminated, truncated = map(self._per_slot, result[1:4])
+        terminated, truncated, reward = terminated.bool(), truncated.bool(), reward.to(self.dtype)
+        done = terminated | truncated
+
+        def chosen(final: Tensor, following: Tensor) -> Tensor:
+            return torch.where(done.view(-1, *[1] * (final.dim() - 1)), final, following)
+
+        # Where the simulator does not say how an episode ended, the step before is the nearest.
+        final = before
+        if key := next((key for key in _FINAL_KEYS if info.get(key) is not None), None):
+            final = self._observed(info[key], info, is_step=True, is_final=True)
+        elif not self._states_its_mode:
+            raise InputError(
+                "The batched environment states no autoreset_mode, which to Gymnasium means that "
+                "it resets on the next step. Make it reset within the step that ends an episode, "
+                'and say so: metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}.'
+            )
+        return Outcome(
+            observation=observation,
+            following=map_leaves(chosen, final, observation),
+            reward=reward,
+            terminated=terminated,
+            truncated=truncated & ~terminated,
+            reported=tuple(self._reported(info, key) for key in self._info_keys),
+        )
+
+    def _observed(self, nest: Any, info: Any, is_step: bool = False, is_final: bool = False) -> Any:
+        """In the order and the types of the space, whatever those of the simulator's dicts."""
+
+        def part(path: Path, space: spaces.Space[Any]) -> Tensor:
+            values, shape = self._taken(boundary.part_at(nest, path, space)), space.shape or ()
+            if values.shape[:1] != (len(self.slots),) or (
+                values.shape[1:] != shape and not values[0].numel() == math.prod(shape) == 1
+            ):
+                raise Misfit(
+                    f"{part_name(path)} has the shape {tuple(values.shape)}, but is declared with "
+                    f"the shape {shape} for each of {len(self.slots)} environments"
+                )
+            is_float = np.dtype(space.dtype).kind == "f"
+            return values.reshape(-1, *shape).to(self.dtype if is_float else None)
+
+        try:
+            own = build_nest(self._own_space, part)
+            return MaskedObservation(own, self._mask(own, info, is_final)) if self.layout else own
+        except Misfit as misfit:
+            raise boundary.refusal(misfit, self.slots[0], self._find_step() + is_step) from None
+
+    def _mask(self, observation: Any, info: Any, is_final: bool) -> Tensor:
+        """An episode's last mask allows everything if it is unknown, or allows nothing."""
+        everything = self._arrange.exists.expand(len(self.slots), *self._arrange.exists.shape)
+        if is_final and not self._mask_source.is_observed:
+            return everything
+        given = self._mask_source.read(observation, info)
+        parts = [self._taken(x) for x in (given if isinstance(given, tuple) else [given])]
+        size = cast(MaskLayout, self.layout).size
+        if (
+            any(x.dim() < 2 for x in parts)
+            or sum(map(Tensor.numel, parts)) != len(everything) * size
+        ):
+            raise Misfit(f"the action mask must have the shape {(len(everything), size)}")
+        mask = self._arrange(tuple(parts))
+        return mask.where(mask.any(-1, keepdim=True), everything) if is_final else mask
+
+    def _per_slot(self, value: Any) -> Tensor:
+        values, size = self._taken(value), len(self.slots)
+        if values.shape not in ((size,), (size, 1)):
+            raise InputError(
+                "The batched environment's reward, terminated and truncated must each have the "
+                f"shape [{size}], one entry for each of num_envs. One has {list(values.shape)}."
+            )
+        return values.reshape(size)
+
+    def _reported(self, info: Mapping[str, Any], key: str) -> Tensor:
+        """`[B]`, with NaN for no number. At an end, `info` itself may be the next episode's."""
+        if isinstance(final := info.get("final_info"), Mapping) and key in final:
+            info = final
+        absent = torch.full((len(self.slots),), torch.nan, dtype=torch.float64, device=self.device)
+        with suppress(KeyError, TypeError, ValueError, RuntimeError):
+            given = torch.as_tensor(info[key])
+            if given.dtype == torch.bool:
+                self.flag_keys.add(key)
+            values = given.to(absent).reshape(-1).expand_as(absent)
+            if f"_{key}" not in info:  # Gymnasium's mask of the rows that have it
+                return values
+            return values.where(torch.as_tensor(info[f"_{key}"]).to(self.device), absent)
+        return absent
+
+    def _taken(self, value: Any) -> Tensor:
+        """A copy, since simulators write each step into the same tensors."""
+        if not isinstance(value, Tensor):
+            raise InputError(
+                f"The batched environment returned a {type(value).__name__}; it must return "
+                "tensors. For a Gymnasium environment, set create_environment.batched = False."
+            )
+        return value.to(self.device, self.dtype if value.is_floating_point() else None, copy=True)
