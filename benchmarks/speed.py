@@ -1,4 +1,4 @@
-"""Steps/s, start-up and memory beside Stable-Baselines3, skrl and SBX, each at its best setting.
+"""Steps/s, start-up and memory beside five other libraries, each at its best setting.
 
     python benchmarks/speed.py [--device cuda] [--libraries SB3 SBX]
 
@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from peers import report, runs
-from peers.report import LIBRARIES, OURS, SB3, SBX, SKRL, Record
+from peers.report import LIBRARIES, OURS, REJAX, RLTOOLS, SB3, SBX, SKRL, Record
 from peers.workloads import WORKLOADS
 
 PEER_PACKAGES = [
@@ -38,6 +38,18 @@ PEER_PACKAGES = [
     "opencv-python-headless==5.1.0.95",
     "numpy==2.4.6",
 ]
+# RLtools with MKL cannot be loaded beside torch, so these have an environment of their own.
+ONE_CORE_PACKAGES = [
+    "rltools[mkl]==2.2.1",
+    "rejax==0.1.3",
+    "gymnax==0.0.9",
+    "jax==0.10.2",
+    "jaxlib==0.10.2",
+    "flax==0.12.8",
+    "gymnasium==1.4.0",
+    "numpy==2.4.6",
+]
+ONE_CORE_VERSIONS = {RLTOOLS: "rltools", REJAX: "rejax"}
 VERSIONS = {
     SB3: {"Stable-Baselines3 (SB3)": "stable_baselines3"},
     SKRL: {"skrl": "skrl"},
@@ -68,7 +80,10 @@ class Setting(NamedTuple):
 def candidates(name: str, library: str, cores: int, device: str) -> list[Setting]:
     """Empty if the library lacks the workload."""
     work = WORKLOADS[name]
-    if library == SBX and work.algorithm == "ac":
+    if work.one_core_peer:
+        takes_part = library in (OURS, work.one_core_peer) and device == "cpu"
+        return [Setting(1, workers=int(library == OURS))] if takes_part else []
+    if library in ONE_CORE_VERSIONS or (library == SBX and work.algorithm == "ac"):
         return []
     threads = [cores] if work.is_atari and library != SBX else [1, cores]
     is_halfcheetah = name == "ppo_halfcheetah"
@@ -81,24 +96,34 @@ def candidates(name: str, library: str, cores: int, device: str) -> list[Setting
     if device == "cuda":
         overlapped = [("overlap",), ("compile", "overlap")] if work.is_atari else []
         settings += [Setting(threads[0], 1, options) for options in [("compile",), *overlapped]]
-    elif work.is_atari or is_halfcheetah:
+    else:
         settings.append(Setting(1, workers=min(cores, work.slots)))
     return settings
 
 
-def measure(python: Path, device: str, name: str, library: str, setting: Setting) -> Measurement:
+def measure(
+    pythons: dict[str, Path], device: str, name: str, library: str, setting: Setting
+) -> Measurement:
     work = WORKLOADS[name]
+    on_one_core = work.one_core_peer is not None
     flags = [f"--device={device}", *(OPTIONS[option] for option in setting.options)]
     if library == OURS:
         flags += [f"--num_workers={setting.workers}", f"--threads_per_worker={setting.threads}"]
-        run = runs.train(name, [*work.gin, *runs.length(work.warm_up, work.timed)], flags)
+        run = runs.train(
+            work.file or name,
+            [*work.gin, *runs.length(work.warm_up, work.timed)],
+            flags,
+            on_one_core,
+        )
         for key, expected in (("updates", work.updates), ("env_steps", work.slots * work.unroll)):
             if (found := run.after_warm_up(key) / work.timed) != expected:
                 sys.exit(f"{name} did {found} {key} per iteration instead of {expected}.")
         speed = run.after_warm_up("env_steps") / run.after_warm_up("seconds")
     else:
         script = runs.ROOT / "benchmarks" / "peers" / f"run_{library.lower()}.py"
-        run = runs.watch([python, script, name, f"--threads={setting.threads}", *flags])
+        run = runs.watch(
+            [pythons[library], script, name, f"--threads={setting.threads}", *flags], on_one_core
+        )
         speed = run.printed[-1]["steps_per_second"]
     print(f"{name}, {library}, {setting}: {speed:,.0f} steps/s", file=sys.stderr)
     return {"steps_per_second": speed, "start_up": run.start_up, "memory": run.memory}
@@ -133,23 +158,23 @@ def complete(
         speeds = {each: trial[str(each)]["steps_per_second"] for each in tried[library]}
         settings[library] = [max(speeds, key=speeds.__getitem__)]
     record["chosen"] = {library: str(best) for library, (best,) in settings.items()}
-    if name == "ac_breakout" and flags.device == "cpu":
+    if flags.device == "cpu" and not WORKLOADS[name].one_core_peer:
         settings[OURS] = [Setting(1, workers=1), Setting(1, workers=2), *settings[OURS]]
     record["rounds"] += [{} for _ in range(flags.rounds - len(record["rounds"]))]
     for measured in record["rounds"][: flags.rounds]:
         fill(measured, settings)
 
 
-def peer_python(folder: Path, install: bool) -> Path:
+def peer_python(folder: Path, packages: list[str], install: bool) -> Path:
     python = folder.absolute() / "bin" / "python"
     if install:
         if not python.exists():
             subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-        subprocess.run([python, "-m", "pip", "install", "--quiet", *PEER_PACKAGES], check=True)
+        subprocess.run([python, "-m", "pip", "install", "--quiet", *packages], check=True)
     return python
 
 
-def describe_machine(python: Path, device: str, libraries: list[str]) -> dict[str, Any]:
+def describe_machine(pythons: dict[str, Path], device: str) -> dict[str, Any]:
     def ask(python: object, imports: str, expression: str) -> Any:
         code = f"import json, {imports}; print(json.dumps({expression}))"
         return json.loads(runs.watch([python, "-c", code]).output.splitlines()[-1])
@@ -161,12 +186,16 @@ def describe_machine(python: Path, device: str, libraries: list[str]) -> dict[st
         "torch, alf_ddp.distributed.processes.cores as cores, alf_ddp",
         f"[cores.usable_cores(), {gpu}, alf_ddp.__version__, torch.__version__]",
     )
-    peers = {label: name for each in libraries for label, name in VERSIONS.get(each, {}).items()}
-    names = [*peers.values(), "torch"]
-    *found, theirs = ask(python, "importlib.metadata as m", f"list(map(m.version, {names}))")
-    versions = {OURS: ours, **dict(zip(peers, found, strict=True)), "torch": torch}
-    if theirs.split("+")[0] != torch.split("+")[0]:
-        versions["the peers' torch"] = theirs
+    versions = {OURS: ours}
+    for library, python in pythons.items():
+        names = VERSIONS.get(library) or {library: ONE_CORE_VERSIONS[library]}
+        if library in VERSIONS:
+            names = names | {"the peers' torch": "torch"}
+        found = ask(python, "importlib.metadata as m", f"list(map(m.version, {[*names.values()]}))")
+        versions |= dict(zip(names, found, strict=True))
+    if versions.get("the peers' torch", "").split("+")[0] == torch.split("+")[0]:
+        del versions["the peers' torch"]
+    versions["torch"] = torch
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     cpu = model[1] if model else platform.machine()
     return {"cpu": cpu, "gpu": gpu, "cores": cores, "versions": versions}
@@ -178,14 +207,25 @@ def take_measurements(results: dict[str, Any], path: Path, flags: argparse.Names
         path.with_suffix(".part").write_text(json.dumps(results, indent=1) + "\n")
         path.with_suffix(".part").replace(path)
 
-    python = peer_python(flags.peer_venv, not flags.no_install)
-    machine = describe_machine(python, flags.device, flags.libraries)
+    pythons = {}
+    for suffix, packages, libraries in (
+        ("", PEER_PACKAGES, VERSIONS),
+        ("-one-core", ONE_CORE_PACKAGES, ONE_CORE_VERSIONS),
+    ):
+        if chosen := [each for each in libraries if each in flags.libraries]:
+            python = peer_python(Path(f"{flags.peer_venv}{suffix}"), packages, not flags.no_install)
+            pythons |= dict.fromkeys(chosen, python)
+    machine = describe_machine(pythons, flags.device)
     if results.setdefault("machine", machine) != machine:
         sys.exit(f"{path} is from {results['machine']}, not {machine}. Give other --results.")
     for name in flags.again:
         results["workloads"].pop(name, None)
-    run = partial(measure, python, flags.device)
+    run = partial(measure, pythons, flags.device)
     for name in dict.fromkeys([*flags.again, *flags.workloads]):
+        if (peer := WORKLOADS[name].one_core_peer) and (
+            peer not in pythons or flags.device != "cpu"
+        ):
+            continue
         record = results["workloads"].setdefault(name, {"trial": {}, "rounds": []})
         complete(name, record, flags, machine["cores"], run, save)
 

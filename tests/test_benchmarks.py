@@ -39,8 +39,7 @@ def test_ratios_are_taken_within_whole_rounds():
     drifting = records((50, 100, 50, 80), (125, 200, 25, 100), (160, 300, 100, 600), (1, 1, 1, 0))
     text = report.markdown(MACHINE, report.whole_rounds(drifting))
     assert "of 3 rounds" in text
-    assert "| 3.00 (2.00 to 8.00) | 1.25 (0.50 to 2.00) |\n" in text
-    assert "0.94 (0.80 to 1.00)" in text
+    assert "| 3.00 (2.00 to 8.00) | 1.25 (0.50 to 2.00) | 1.88 (1.60 to 2.00) |\n" in text
     assert "target" not in text.lower()
 
 
@@ -61,6 +60,15 @@ def test_any_peer_can_be_left_out(peers, tmp_path):
     assert [library for library in report.LIBRARIES[1:] if library in text] == peers
     report.draw(MACHINE, whole, tmp_path / "speed.png")
     assert (tmp_path / "speed.png").stat().st_size
+
+
+def test_a_workload_on_one_core_is_compared_with_its_own_peer_alone():
+    chosen = {"alf_ddp": report.ONE_WORKER, "rejax": "1 thread"}
+    one = {"alf_ddp": {report.ONE_WORKER: measured(30)}, "rejax": {"1 thread": measured(40)}}
+    both = with_sbx() | {"ppo_cartpole_tensors": {"chosen": chosen, "rounds": [one]}}
+    text = report.markdown(MACHINE, report.whole_rounds(both))
+    assert "| `ppo_cartpole_tensors` | rejax | 0.75 (0.75 to 0.75) |" in text
+    assert "Times rejax" not in text
 
 
 def test_a_workload_that_was_cut_off_in_its_trial_is_left_out():

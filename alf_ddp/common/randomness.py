@@ -167,17 +167,28 @@ class SlotNoise(Noise):
         self._counters[1, 0] = self.step
         return self._counters
 
+    def uniform_at(self, positions: range, size: int) -> NDArray[np.float64]:
+        """`[len(positions), B, size]`: a uniform `draw` at each position, in less time."""
+        return self._uniform(positions, range(self.step, self.step + 1), self.slots, size)[:, 0]
+
     def _generate(self, key: Any, steps: range, slots: range) -> NDArray[np.float64]:
         """`[len(steps), len(slots), *row_shape]`."""
         kind, row_shape, position = key
-        uniforms, transform = _KINDS[kind]
-        size = math.prod(row_shape)
+        count, transform = _KINDS[kind]
+        uniform = self._uniform(
+            range(position, position + count), steps, slots, math.prod(row_shape)
+        )
+        return transform(*uniform.reshape(count, len(steps), len(slots), *row_shape))
+
+    def _uniform(
+        self, positions: range, steps: range, slots: range, size: int
+    ) -> NDArray[np.float64]:
         counts = -(-size // _WORDS_PER_COUNT)
-        words = np.empty((uniforms, len(steps), len(slots), counts * _WORDS_PER_COUNT), np.uint64)
-        for offset, by_step in enumerate(words):
+        shape = len(positions), len(steps), len(slots), counts * _WORDS_PER_COUNT
+        words = np.empty(shape, np.uint64)
+        for position, by_step in zip(positions, words, strict=True):
             for step, own in zip(steps, by_step, strict=True):
-                self._state["state"]["counter"] = slots.start * counts, 0, position + offset, step
+                self._state["state"]["counter"] = slots.start * counts, 0, position, step
                 self._philox.state = self._state
                 own[:] = self._philox.random_raw(own.shape)
-        uniform = ((words[..., :size] >> _SPARE_BITS) + 0.5) * 2.0**-52
-        return transform(*uniform.reshape(uniforms, len(steps), len(slots), *row_shape))
+        return ((words[..., :size] >> _SPARE_BITS) + 0.5) * 2.0**-52

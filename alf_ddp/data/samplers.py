@@ -131,15 +131,12 @@ class EpochSampler:
         """
         gather = self._stage if self._keep(unroll) else self._stage.as_python
         per_slot = len(unroll.batch.done) // self._length
-        try:
-            for share, self._indices in self._epoch_members(per_slot, size, epochs, steps):
-                rows = gather((), self._indices.shape)
-                self._stage.is_undisturbed = self._stage.has_played
-                yield as_minibatch(rows, MemberNoise(self._noise, update, share))
-                update += 1
-        finally:
-            self._stage.is_undisturbed = False
-            self._table = self._table if self._layout else None
+        for share, indices in self._epoch_members(per_slot, size, epochs, steps):
+            self._indices = indices
+            yield as_minibatch(gather((), indices.shape), MemberNoise(self._noise, update, share))
+            update += 1
+        if self._layout is None:
+            self._table = None
 
     def _keep(self, unroll: Rows) -> bool:
         """Makes `unroll` the table. Gives whether that stays in place, as a recording needs."""
@@ -163,11 +160,12 @@ class EpochSampler:
         self, per_slot: int, size: int, epochs: int, steps: int
     ) -> Iterator[tuple[Share, NDArray[np.int64]]]:
         """For each minibatch, this worker's share, and its places `[T, N]` in the flat unroll."""
-        everything, times = per_slot * self._total_slots, np.arange(self._length)[:, None]
+        everything = per_slot * self._total_slots
+        later = np.arange(self._length)[:, None] * len(self._slots)
         self._order.step = steps
-        for epoch in range(epochs):
-            order = self._order.draw("uniform", (len(self._slots), per_slot), position=epoch)
-            starts = order.argsort(1) * self._length
+        orders = self._order.uniform_at(range(epochs), per_slot).argsort(2)
+        places = orders * (self._length * len(self._slots)) + np.arange(len(self._slots))[:, None]
+        for epoch, starts in enumerate(places):
             shift = derive_seed(self._seed, "epochs", steps, epoch, bits=31)
             for first in range(0, everything, size):
                 share = deal(
@@ -177,8 +175,7 @@ class EpochSampler:
                     blocks=self._blocks.sizes,
                     shift=shift,
                 )
-                own_times = starts[share.rows, share.turns] + times
-                yield share, own_times * len(self._slots) + share.rows
+                yield share, starts[share.rows, share.turns] + later
 
 
 def on_tape(compute: Callable[[], Any], dtype: torch.dtype = torch.long) -> Any:

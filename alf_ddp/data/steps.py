@@ -58,6 +58,6 @@ class Steps:
     def stacked(self, select: Callable[[Any], Any] = lambda nest: nest) -> Any:
         """Of all `length` steps, the part that `select` takes from a nest."""
         run_queued()
-        if all([nest is _IN_TABLES for nest in self._nests]):
+        if all(nest is _IN_TABLES for nest in self._nests):
             return map_leaves(checked_leaf, select(self._tables))
         return stack_steps([select(self.at(time)) for time in range(self._length)])

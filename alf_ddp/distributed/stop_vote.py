@@ -4,10 +4,12 @@ import signal
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
+import numpy as np
 import torch
 
-from alf_ddp.distributed.collectives import all_max
+from alf_ddp.distributed.collectives import all_max, world_size
 from alf_ddp.distributed.processes.signals import StopRequest, deferred_signals
 
 SAVE_SECONDS = 300  # between two checkpoints, where no interval is given
@@ -83,7 +85,9 @@ class StopVote:
 
     def _exchange(self, mark: int, what: str) -> tuple[float, float, bool]:
         mine = self._request.signal_number, time.monotonic() - self._start, self.wish, mark, -mark
-        highest = all_max(torch.tensor(mine, dtype=torch.float64), what).tolist()
+        highest: Any = mine
+        if world_size() > 1:
+            highest = all_max(torch.from_numpy(np.array(mine, np.float64)), what).tolist()
         self.wish = int(highest[2])
         return highest[0], highest[1], highest[3] == -highest[4]
 

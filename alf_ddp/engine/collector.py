@@ -124,7 +124,7 @@ class Collector:
                 module=WithObjects(algorithm, simulators),
             )
             self._simulation.blocks = len(blocks.sizes)
-        self._is_native = execution.is_native
+        self._is_native, self._quiet = execution.is_native, execution.quiet
         self.rollout = rollout(environment.slots)
         self._halves = [rollout(slots) for slots in environment.halves]
         self._has_state = not is_empty(self.rollout.initial_state)
@@ -219,6 +219,8 @@ class Collector:
             unroll = self._simulated_steps(count, purpose)
         else:
             unroll = _Unroll(Steps(count), Steps(count, self._is_native), Steps(count), graphs=[])
+            if self._environment.runs_users_code or purpose is Purpose.GRAPH:
+                self._quiet.period = None
             keeps_steps = keeps_choices or self._algorithm.normalizers.is_active
             with closing(self._single_steps(count, purpose, unroll)) as steps:
                 for choice, result, is_borrowed in steps:
@@ -246,14 +248,11 @@ class Collector:
         whole, environment, stage = self.rollout, self._environment, self._stage
         first_states = self._begin_unroll(whole)
         if purpose is not Purpose.GRAPH or not self._blocks.count:
-            try:
+            is_graph = purpose is Purpose.GRAPH
+            with self._quiet.holding(not (environment.runs_users_code or is_graph)):
                 for _ in range(count):
                     choice = self._choose(whole, purpose)
-                    is_borrowed = stage.has_played and purpose is not Purpose.GRAPH
-                    stage.is_undisturbed = is_borrowed and not environment.runs_users_code
-                    yield choice, environment.step(choice.action), is_borrowed
-            finally:
-                stage.is_undisturbed = False
+                    yield choice, environment.step(choice.action), stage.has_played and not is_graph
             return
         # Each block keeps its graph to itself, since each has a backward pass of its own.
         slices = row_slices(self._blocks.sizes)
@@ -313,16 +312,14 @@ class Collector:
         self._begin_unroll(whole)
         first, taken = whole.time_step, Steps(count, self._is_native)
         now = first, whole.state, whole.initial_state
-        with context(noise=whole.noise), one_native_call():
+        with context(noise=whole.noise), self._quiet.holding(), one_native_call():
             for _ in range(count):
                 now, step, summaries = stage(now, purpose, self._blocks.count)
-                stage.is_undisturbed = stage.has_played
                 taken.add(step, is_borrowed=stage.has_played)
                 if summaries:
                     self._summaries.add_entries(summaries)
                 environment.count_step()
                 whole.noise.step = environment.steps
-        stage.is_undisturbed = False
         choices, results, facts = taken.stacked()
         whole.move_to(environment.steps, map_tensors(lambda x: x[-1], results), state=now[1])
         environment.note_steps(facts, latest=whole.time_step)
@@ -475,6 +472,7 @@ class Collector:
                 if is_recordable:
                     values[time] = self._estimate(after, self._blocks.count)
                 else:
+                    self._quiet.disturb()
                     with self._around_kernels():
                         values[time] = self._estimate_in_all_blocks(after, self._blocks.count)
 

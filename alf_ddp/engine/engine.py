@@ -126,10 +126,23 @@ class Engine:
         )
         self.attributes = track_attributes(algorithm)  # last, since the parts above set some
 
-    def iterate(self, progress: float, remaining: int | None = None) -> None:
-        """One iteration, of the `remaining` that the run has left."""
-        algorithm = self.algorithm
-        algorithm.progress = progress
+    def iterate(
+        self, progress: float, remaining: int | None = None, is_undisturbed: bool = False
+    ) -> None:
+        """One iteration, of the `remaining` that the run has left.
+
+        Args:
+            is_undisturbed: no code of the user's has run since the last one.
+        """
+        algorithm, quiet = self.algorithm, self.execution.quiet
+        object.__setattr__(algorithm, "progress", progress)  # torch's own is slow
+        if not (is_undisturbed and quiet.period):
+            # All other code of the user's is called by parts that say so, through `disturb`.
+            has_own_loop = defines(algorithm, "train_iter") or (
+                isinstance(algorithm, OnPolicyAlgorithm)
+                and overrides(algorithm, OnPolicyAlgorithm, "unroll")
+            )
+            quiet.period = None if has_own_loop or self.settings.her_proportion else object()
         if remaining == 1:  # so that no run ends on a recording that has gone stale
             self.execution.check_soon()
         stopwatch.switch(LEARNING)

@@ -24,7 +24,7 @@ from alf_ddp.recording.backends.native.large_products import LargeProducts
 from alf_ddp.recording.backends.native.library import compiler_lack
 from alf_ddp.recording.declarations import find_obstacle
 from alf_ddp.recording.recording import Backend
-from alf_ddp.recording.stage import Stage, StageOptions
+from alf_ddp.recording.stage import Quiet, Stage, StageOptions
 
 _log = logging.getLogger(__name__)
 
@@ -67,6 +67,7 @@ class Execution:
         is_marked: all code in the algorithm's steps is marked `@recordable`.
         is_native: the C library plays the recordings, steps Adam and takes the large products.
         around_kernels: gives a block for the networks' work outside the stages.
+        quiet: that of all the stages.
     """
 
     def __init__(
@@ -79,6 +80,8 @@ class Execution:
     ) -> None:
         self._algorithm, self._settings, self._saved = algorithm, settings, saved
         self._stages: dict[str, Stage] = {}
+        self.quiet = Quiet()
+        self._described: tuple[object, dict[str, str]] = None, {}  # with its period
         self._obstacle = why_python(algorithm) or lacking("recording")
         self.is_marked = self._obstacle is None
         if not settings.record_steps:
@@ -106,6 +109,7 @@ class Execution:
             around_kernels=self.around_kernels,
             find_obstacle=partial(why_unmarked, algorithm),
             count_updates=lambda: algorithm.num_updates,
+            quiet=self.quiet,
         )
 
     def _find_why_not_native(self, others_lack: str | None) -> str | None:
@@ -177,6 +181,12 @@ class Execution:
 
     def describe(self) -> dict[str, str]:
         """The entry `execution` of `run.json`. A stage may turn to Python at any call."""
+        period = self.quiet.period
+        if not period or period is not self._described[0]:
+            self._described = period, self._describe()
+        return self._described[1]
+
+    def _describe(self) -> dict[str, str]:
         if self._obstacle and self._settings.compile:
             reason = f"{self._obstacle}, so each network is compiled alone"
             return {"acting": "compiled", "learning": "compiled", "reason": reason}

@@ -39,7 +39,7 @@ class Preparation:
         summaries: Summaries,
     ) -> None:
         self._algorithm, self._blocks, self._summaries = algorithm, blocks, summaries
-        self._total_slots = total_slots
+        self._total_slots, self._quiet = total_slots, execution.quiet
         self._normalizers = execution.minor_stage(
             kind="normalizers",
             name="The normalizers' update",
@@ -85,6 +85,7 @@ class Preparation:
             with context(draws=Draws(rows, size=rows.stop - rows.start, position=LATER_DRAWS)):
                 return function(argument)
 
+        self._quiet.disturb()
         return self._blocks.map(call, row_slices(self._blocks.sizes), arguments)
 
     def _call(self, stage: Stage, steps: Any) -> Any:

@@ -38,8 +38,9 @@ _MOST_PLACES = 64
 
 
 class _Course(NamedTuple):
-    """How updates go. That can change only when the user's code has run."""
+    """How updates go during a `period` in which no code of the user's runs."""
 
+    period: object
     wanted: Wanted
     may_stop: bool
     records_after_update: bool
@@ -88,7 +89,8 @@ class Update:
         self._is_marked, self._workers = execution.is_marked, world_size()
         self._held: Gradient = ()  # the sum over the earlier unrolls of this update
         self._places: set[tuple[int, ...]] = set()  # where the step has found its gradients
-        self._ready = _Ready()
+        self._quiet, self._ready = execution.quiet, _Ready()
+        self._course: _Course | None = None
         self.order = GradientOrder(blocks.count)
         self._queued_exchange: QueuedExchange | None = None
         self._may_queue_exchange = (
@@ -114,25 +116,14 @@ class Update:
         Args:
             part, parts: a step adds up that many calls' gradients, and this is number `part`.
         """
-        course = self._find_course(parts)
-        stages = [self._learn.stage, self._step]
-        stages += [self._after_update] if defines(self._algorithm, "after_update") else []
-        calls_user = course.may_stop or defines(self._algorithm, "activate_ddp")
-        is_undisturbed = True
-        try:
-            with one_native_call():
-                for minibatch in minibatches:
-                    course = course if is_undisturbed else self._find_course(parts)
-                    for stage in stages:
-                        stage.has_played = False
-                    if not self._update(minibatch, course, part, parts):
-                        break
-                    is_undisturbed = not calls_user and all([stage.has_played for stage in stages])
-                    for stage in stages:
-                        stage.is_undisturbed = is_undisturbed
-        finally:
-            for stage in stages:
-                stage.is_undisturbed = False
+        if self._ready.places:  # so `_exchange` may find nothing else to do
+            self._set_rates()
+        with self._quiet.holding(), one_native_call():
+            for minibatch in minibatches:
+                if self._course is None or self._course.period is not self._quiet.period:
+                    self._course, self._ready = self._find_course(parts), _Ready()
+                if not self._update(minibatch, self._course, part, parts):
+                    break
 
     def _find_course(self, parts: int) -> _Course:
         algorithm, may_stop = self._algorithm, self._may_stop()
@@ -145,6 +136,7 @@ class Update:
         has_after_update = defines(algorithm, "after_update")
         records_it = has_after_update and self._is_marked and is_marked(algorithm.after_update)
         return _Course(
+            period=self._quiet.period,
             wanted=wanted,
             may_stop=may_stop,
             records_after_update=records_it,
@@ -154,12 +146,16 @@ class Update:
 
     def _update(self, minibatch: Minibatch, course: _Course, part: int, parts: int) -> bool:
         """Gives False if the algorithm's `should_stop` has prevented it."""
+        if isinstance(minibatch.rows, list):  # its loss is outside any stage
+            self._quiet.disturb()
         with context(noise=minibatch.noise), self._blocks.local_gradients(self._algorithm):
             gradients = self._learn(minibatch, course.wanted)
         forget_dropout()
         subtrees, weight = gradients.subtrees, None
         if course.wanted.losses or gradients.blocks[0].size is not None or parts > 1:
             run_queued()
+            if course.wanted.losses:  # `should_stop` may be the user's, and `parts` may change
+                self._quiet.disturb()
             if course.may_stop and self._should_stop(minibatch, gradients.blocks):
                 return False
             subtrees, weight = self._weighed(minibatch, gradients, course, parts)
@@ -174,6 +170,7 @@ class Update:
                 self._summaries.add_entries(summaries)
         elif course.calls_after_update:
             run_queued()
+            self._quiet.disturb()
             self._algorithm.after_update()
         return True
 
@@ -234,22 +231,28 @@ class Update:
         self, subtrees: list[Gradient], queued: QueuedExchange | None, may_be_recorded: bool
     ) -> None:
         """Leaves the whole minibatch's gradient in `.grad`, and makes `_ready` say so."""
+        is_undisturbed = self._course and self._course.period is self._quiet.period
         if queued or not is_activated(self._algorithm):
             gradient = queued(subtrees) if queued else subtrees[0]
-            if gradient is self._ready.gradient and self._step.is_undisturbed:
+            if gradient is self._ready.gradient and is_undisturbed:
                 return
             self._optimizers.set_gradients(gradient)
         else:
             gradient = subtrees[0]
             self._exchange_by_ddp(subtrees)
-        self._optimizers.set_rates(self._algorithm.progress, self._growth.rate_factors())
+        self._set_rates()
         places = None
         if may_be_recorded and self._learn.stays_in_place and self._optimizers.can_be_recorded():
             places = tuple([id(parameter.grad) for parameter in self._parameters])
         self._ready = _Ready(gradient, places if places == tuple(map(id, gradient)) else None)
 
+    def _set_rates(self) -> None:
+        self._optimizers.set_rates(self._algorithm.progress, self._growth.rate_factors())
+
     def _exchange_by_ddp(self, subtrees: list[Gradient]) -> None:
         run_queued()
+        if defines(self._algorithm, "activate_ddp"):  # it may have given DDP a hook
+            self._quiet.disturb()
         first, *later = subtrees
         for other in later:  # DDP must know of each parameter that any block has used
             pairs = zip(first, other, strict=True)
@@ -273,6 +276,7 @@ class Update:
             self._growth.measure_noise()
         if places is None:
             run_queued()
+            self._quiet.disturb()
             norms = optimizers.step(weight)
         else:
             self._places.add(places)

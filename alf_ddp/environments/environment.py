@@ -238,7 +238,7 @@ class Environment:
         """Always a new array, since an environment may change the one that it is given."""
         space = self.action_space
         if isinstance(space, spaces.Box):
-            action = action.clip(space.low, space.high)
+            action = np.minimum(np.maximum(action, space.low), space.high)  # quicker than clip
             if b"\0" in np.isfinite(action).tobytes():  # quicker than all()
                 raise not_finite_action(self.steps + 1)
         elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete):

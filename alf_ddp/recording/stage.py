@@ -26,12 +26,44 @@ from alf_ddp.recording.tape import TOO_LARGE, Tape, step_with
 _MOST_BYTES = {"recorded": 2**26, "native": 2**30, "compiled": math.inf}
 _MOST_BYTES_IN_ALL = 2**30
 _MOST_BRANCHES = 32  # recordings for one shape
+_SMALL_BYTES = 2**20  # of an argument that may be kept alive until the next call
 _CHECK_INTERVAL = 4096  # plays, once the checks at plays 1, 16 and 256 are over
 # Recording takes as long as a few hundred calls of Python. So a stage stays in Python once what
 # it reads has changed this often in a row, each time within this many updates.
 _MOST_QUICK_CHANGES, _QUICK = 3, 256
 
+_SET_BY_THE_ENGINE = "num_updates", "progress"  # also while no code of the user's runs
+
 _REMEDY = "Read a changing value through alf_ddp.recording.varying or branch"
+
+
+class Quiet:
+    """Tells stages that no code of the user's has run, so that nothing they read can have changed.
+
+    A stage searches for changes only once in each period.
+
+    Attributes:
+        period: a new object for each one; None while the user's code may run at any time.
+    """
+
+    def __init__(self) -> None:
+        self.period: object | None = None
+
+    def disturb(self) -> None:
+        """The user's code runs now, and so a new period begins."""
+        self.period = self.period and object()
+
+    @contextmanager
+    def holding(self, holds: bool = True) -> Iterator[None]:
+        """If it `holds`, the user's code runs in this block only where `disturb` is called."""
+        if self.period or not holds:
+            yield
+            return
+        self.period = object()
+        try:
+            yield
+        finally:
+            self.period = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +86,7 @@ class StageOptions:
     find_obstacle: Callable[[], str | None] = lambda: None
     count_updates: Callable[[], int] = lambda: 0
     first_update: int = 0
+    quiet: Quiet = field(default_factory=Quiet)
     pool: list[Tensor] = field(default_factory=list)
 
 
@@ -89,8 +122,6 @@ class Stage:
         is_broken: the function has done something that `@recordable` rules out, or a back end has
             given a wrong result.
         has_played: the last result is a recording's, so the next call may overwrite it.
-        is_undisturbed: the caller sets this if no code of the user's has run since the last call.
-            The stage then skips its search for changed attributes.
         blocks: how many blocks a call computes. The limit on its memory grows with that.
     """
 
@@ -98,10 +129,11 @@ class Stage:
         self, name: str, function: Callable[..., Any], module: nn.Module, options: StageOptions
     ) -> None:
         self.refusal: str | None = None
-        self.is_broken = self.has_played = self.is_undisturbed = False
+        self.is_broken = self.has_played = False
         self.blocks = 1
         self._name, self._function, self._module, self._options = name, function, module, options
         self._backend = options.backend
+        self._has_users_code = type(module) is not nn.Module or bool([*module.children()])
         self._remarks: dict[str, None] = {}  # for `describe`, in order
         self._quick_changes, self._last_change = 0, -_QUICK
         self.forget()
@@ -115,7 +147,7 @@ class Stage:
         if argument is not last_argument:  # another stage's result is the same object each time
             inputs = tensors_in(argument)
             shapes = tuple([tensor.shape for tensor in inputs])
-            if self.is_undisturbed:
+            if self._options.quiet.period and sum([x.nbytes for x in inputs]) < _SMALL_BYTES:
                 self._last = argument, inputs, shapes
         key = constants, shapes
         if self._has_users_functions:  # they may read what the queue has yet to write
@@ -135,13 +167,18 @@ class Stage:
         """Whether the next call may use a recording. It drops those that are out of date."""
         if self.refusal or not self._backend:
             return False
-        if self.is_undisturbed and not self._guard.watches("num_updates"):
+        period = self._options.quiet.period
+        if period and period is self._unchanged_in:
             return True
         if self._options.count_updates() < self._options.first_update:
             return False
         if name := self._guard.find_change():
             self._start_over(f"reads {name}, which keeps changing. {_REMEDY}")
-        return not (self.refusal or self._has_hooks())
+        if self.refusal or self._has_hooks():
+            return False
+        if not any(map(self._guard.watches, _SET_BY_THE_ENGINE)):
+            self._unchanged_in = period
+        return True
 
     @property
     def has_recordings(self) -> bool:
@@ -183,6 +220,8 @@ class Stage:
         """A call that uses no recording."""
         self.has_played = False
         run_queued()
+        if self._has_users_code:
+            self._options.quiet.disturb()
         with self._options.around_kernels(), step_with(like=self._options.like):
             return self._function(argument, *constants)
 
@@ -203,6 +242,7 @@ class Stage:
         The result is always the recording's, so that a run's bits do not depend on when it checks.
         """
         run_queued()
+        self._options.quiet.disturb()
         # Whatever strides the arguments have in this call, later calls may have others.
         inputs = list(map(_copied, tensors_in(argument)))
         if earlier:  # whose own last result may be among the arguments
@@ -363,5 +403,6 @@ class Stage:
         self._too_large: set[Hashable] = set()
         self._has_changed_once: set[Hashable] = set()
         self._guard, self._has_users_functions = Guard(), False
+        self._unchanged_in: object = None  # the period of the last search that found no change
         self._last: tuple[Any, list[Tensor], Hashable] = (), [], ()
         self._has_hooks = hook_finder(self._module.modules())

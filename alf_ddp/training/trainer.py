@@ -41,6 +41,7 @@ class Trainer:
         self._signal_number = 0  # as all workers know it
         self._save_is_owed = False
         self._last_report = 0.0
+        self._is_undisturbed = False  # no code of the user's has run since the last iteration
 
     def train(self) -> None:
         """Up to the horizon, or until a callback stops the run or a signal reaches any worker."""
@@ -54,6 +55,7 @@ class Trainer:
         while not (run.is_finished or self._signal_number):
             self._iterate()
             self._callbacks.call("on_iteration", run)
+            self._is_undisturbed = not self._callbacks.has_users("on_iteration")
             saves = self._decide()
             self._evaluate_and_report(saves)
             if saves or run.is_finished or self._signal_number:
@@ -68,7 +70,7 @@ class Trainer:
         run, horizon = self._run, self._horizon
         remaining, run.iteration = horizon.remaining(run.iteration), run.iteration + 1
         try:
-            self._engine.iterate(horizon.progress(run.env_steps), remaining)
+            self._engine.iterate(horizon.progress(run.env_steps), remaining, self._is_undisturbed)
         except NotFinite as error:
             self._reporter.report(run.iteration)
             self._reporter.write(self._reporter.summary())
@@ -102,7 +104,7 @@ class Trainer:
         is_late = self._vote.seconds - self._last_report > _REPORT_SECONDS
         if not (summarizes or saves or is_late or self._signal_number):
             return
-        self._last_report = self._vote.seconds
+        self._last_report, self._is_undisturbed = self._vote.seconds, False
         reporter.report(run.iteration)
         reporter.save_model(force=False)
         if reporter.owes_evaluation:

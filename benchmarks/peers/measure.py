@@ -2,11 +2,12 @@
 
 import argparse
 import json
+import sys
 import time
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import Any
 
-import torch
 from workloads import WORKLOADS, Workload
 
 TARGET_PERIOD = 100  # updates between two copies to DQN's target network
@@ -37,6 +38,8 @@ SETTINGS = {
     "dqn_cartpole": Settings(1e-3, 100_000),
     "sac_pendulum": Settings(1e-3, 20_000, lr_decays=False, gamma=0.98),
 }
+SETTINGS["ppo_cartpole_tensors"] = SETTINGS["ppo_cartpole"]
+SETTINGS["sac_pendulum_small"] = SETTINGS["sac_pendulum"]
 
 
 def set_up(description: str | None) -> tuple[argparse.Namespace, Workload, Settings]:
@@ -46,9 +49,24 @@ def set_up(description: str | None) -> tuple[argparse.Namespace, Workload, Setti
     parser.add_argument("--subprocesses", action="store_true")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     flags = parser.parse_args()
-    torch.set_num_threads(flags.threads)
-    torch.distributions.Distribution.set_default_validate_args(False)
+    if torch := sys.modules.get("torch"):  # RLtools cannot share a process with it
+        torch.set_num_threads(flags.threads)
+        torch.distributions.Distribution.set_default_validate_args(False)
     return flags, WORKLOADS[flags.workload], SETTINGS[flags.workload]
+
+
+def check_work(work: Workload, updates: float, parameters: int) -> None:
+    if updates != work.updates:
+        raise SystemExit(f"{updates} updates per iteration instead of {work.updates}")
+    # Libraries differ in a few scalars, such as a temperature.
+    if abs(parameters - work.parameters) >= 10:
+        raise SystemExit(f"{parameters} parameters instead of {work.parameters}")
+
+
+def print_result(work: Workload, seconds: float, first_update: float) -> None:
+    """`seconds` are those of the timed iterations."""
+    speed = work.timed * work.slots * work.unroll / seconds
+    print(json.dumps({"steps_per_second": speed, "first_update": first_update}))
 
 
 class Meter(ABC):
@@ -86,25 +104,14 @@ class Meter(ABC):
     def report(self) -> None:
         work = self._work
         (start, updates_before), (end, updates_after) = self._marks
-        updates = (updates_after - updates_before) / work.timed
-        if updates != work.updates:
-            raise SystemExit(f"{updates} updates per iteration instead of {work.updates}")
-        # Libraries differ in a few scalars, such as a temperature.
-        if abs(self._parameters - work.parameters) >= 10:
-            raise SystemExit(f"{self._parameters} parameters instead of {work.parameters}")
-        result = {
-            "steps_per_second": work.timed * work.slots * work.unroll / (end - start),
-            "first_update": self._first_update,
-            "updates": int(updates),
-            "parameters": self._parameters,
-        }
-        print(json.dumps(result))
+        check_work(work, (updates_after - updates_before) / work.timed, self._parameters)
+        print_result(work, end - start, self._first_update)
 
 
 class TorchMeter(Meter):
     """Counts the steps of the optimizers."""
 
-    def __init__(self, work: Workload, device: str, optimizers: list[torch.optim.Optimizer]):
+    def __init__(self, work: Workload, device: str, optimizers: list[Any]):
         """`optimizers` are in the order in which an update steps them."""
         groups = [group for optimizer in optimizers for group in optimizer.param_groups]
         super().__init__(work, sum(each.numel() for group in groups for each in group["params"]))
@@ -119,7 +126,7 @@ class TorchMeter(Meter):
 
     def _wait(self) -> None:
         if self._device == "cuda":
-            torch.cuda.synchronize()
+            sys.modules["torch"].cuda.synchronize()
 
     def _updates(self) -> int:
         return self._steps

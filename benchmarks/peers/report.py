@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 from .workloads import WORKLOADS
 
-OURS, SB3, SKRL, SBX = LIBRARIES = "alf_ddp", "SB3", "skrl", "SBX"
+LIBRARIES = "alf_ddp", "SB3", "skrl", "SBX", "RLtools", "rejax"
+OURS, SB3, SKRL, SBX, RLTOOLS, REJAX = LIBRARIES
 ONE_WORKER, TWO_WORKERS = "1 worker, 1 thread", "2 workers, 1 thread"
 DASH = "\N{EN DASH}"
 BEGIN, END = "<!-- table -->", "<!-- /table -->"
@@ -75,27 +76,40 @@ def values(
     return [each[library][setting or record["chosen"][library]][field] for each in record["rounds"]]
 
 
-def markdown(machine: dict[str, Any], records: dict[str, Record]) -> str:
+def _on_all_cores(records: dict[str, Record]) -> dict[str, Record]:
+    return {name: each for name, each in records.items() if not WORKLOADS[name].one_core_peer}
+
+
+def markdown(machine: dict[str, Any], all_records: dict[str, Record]) -> str:
+    records = _on_all_cores(all_records)
     libraries = _libraries(records)
     peers = [library for library in libraries if library != OURS]
     ratios, details = [], []
     for name, record in records.items():
-        ratios.append([f"`{name}`", *(_times(record, peer) for peer in peers)])
+        scaling = [] if machine["gpu"] else [_two_workers(record)]
+        ratios.append([f"`{name}`", *(_times(record, peer) for peer in peers), *scaling])
         details += [_details(name, record, library) for library in libraries]
     header = ["Workload", "Library", "Setting", "Steps/s", "Range", "Start-up", "Peak memory"]
-    rounds = " or ".join(map(str, sorted({len(record["rounds"]) for record in records.values()})))
+    rounds = " or ".join(
+        map(str, sorted({len(record["rounds"]) for record in all_records.values()}))
+    )
     versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
     parts = [f"{_hardware(machine)}; {versions}. Medians and ranges of {rounds} rounds."]
-    if peers:
-        parts.append(table(["Workload", *(f"Times {peer}" for peer in peers)], ratios))
+    scaling = [] if machine["gpu"] else ["Two workers over one, a thread each"]
+    parts.append(table(["Workload", *(f"Times {peer}" for peer in peers), *scaling], ratios))
+    on_one_core = []
+    for name, record in all_records.items():
+        if (peer := WORKLOADS[name].one_core_peer) in record["chosen"]:
+            on_one_core.append([f"`{name}`", peer, _times(record, peer)])
+            details += [_details(name, record, library) for library in (OURS, peer)]
+    if on_one_core:
+        parts.append(table(["Workload on one core", "Peer", "Times the peer"], on_one_core))
     parts.append(table(header, details))
     parts += [
         f"On `{name}`, SBX runs and trains the encoder twice: its networks cannot share one pass."
         for name, record in records.items()
         if WORKLOADS[name].shared and SBX in record["chosen"]
     ]
-    if "ac_breakout" in records and not machine["gpu"]:
-        parts.append(_two_workers(records["ac_breakout"]))
     return "\n\n".join(parts)
 
 
@@ -123,11 +137,7 @@ def _details(name: str, record: Record, library: str) -> list[str]:
 
 def _two_workers(record: Record) -> str:
     one, two = (values(record, OURS, setting=each) for each in (ONE_WORKER, TWO_WORKERS))
-    share = ratio(two, [2 * speed for speed in one])
-    return (
-        f"On `ac_breakout`, 2 workers against twice one single-threaded worker: {share:.2f}, from "
-        f"{spread(two).median:,.0f} and {spread(one).median:,.0f} steps/s."
-    )
+    return f"{ratio(two, one):.2f}"
 
 
 def with_table(page: str, text: str) -> str:
@@ -144,6 +154,8 @@ def draw(machine: dict[str, Any], records: dict[str, Record], path: Path) -> Non
     # Imported late: the pages of NumPy that this process shared would lower the contestants' PSS.
     from matplotlib.figure import Figure
 
+    if not (records := _on_all_cores(records)):
+        return
     figure = Figure(figsize=(11, 4), dpi=150, layout="constrained")
     axes = figure.subplots()
     looks = {

@@ -43,9 +43,11 @@ class Run:
         return self.metrics[-1][name] - self.metrics[0][name]
 
 
-def watch(command: Sequence[object]) -> Run:
+def watch(command: Sequence[object], on_one_core: bool = False) -> Run:
     """Runs `command` in an empty folder, since MuJoCo leaves a log. Exits if it fails."""
     words = list(map(str, command))
+    if on_one_core:
+        words = ["taskset", "--cpu-list", str(max(os.sched_getaffinity(0))), *words]
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     ended = threading.Event()
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(1) as pool:
@@ -93,16 +95,22 @@ def length(warm_up: int, timed: int) -> list[str]:
     ]
 
 
-def train(name: str, gin: Sequence[str], flags: Sequence[str]) -> Run:
+def train(name: str, gin: Sequence[str], flags: Sequence[str], on_one_core: bool = False) -> Run:
     """`python -m alf_ddp.train` on a bundled file."""
     settings = ["import benchmarks.peers.first_update", *gin]
     with tempfile.TemporaryDirectory() as folder:
         run = watch(
             [
-                *(sys.executable, "-m", "alf_ddp.train", f"--gin_file={name}.gin"),
+                *(
+                    sys.executable,
+                    "-m",
+                    "alf_ddp.train",
+                    f"--gin_file={name.removesuffix('.gin')}.gin",
+                ),
                 *(f"--gin_param={setting}" for setting in settings),
                 *(f"--root_dir={folder}", *flags),
-            ]
+            ],
+            on_one_core,
         )
         rows = Path(folder, "metrics.jsonl").read_text().splitlines()
     return replace(run, metrics=list(map(json.loads, rows)))

@@ -1,6 +1,6 @@
 """The work that every contestant does: bundled configurations, in terms that any library has."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -8,7 +8,8 @@ class Workload:
     """An iteration is `unroll` steps in each of `slots` environments, and then `updates` updates.
 
     Attributes:
-        gin: turns the bundled file of the same name into this work.
+        gin: turns the bundled `file`, by default that of the same name, into this work.
+        one_core_peer: the one peer that does this work. Both are then held to one core.
         hidden: the dense layers, which on Atari follow the convolutions of Mnih et al.
         shared: actor and value function have one encoder.
         parameters: how many are trained. Every contestant checks this.
@@ -33,6 +34,8 @@ class Workload:
     normalize_rewards: bool = False
     initial_steps: int = 0
     replay: int = 0
+    file: str | None = None
+    one_core_peer: str | None = None
     gin: tuple[str, ...] = field(default=())
 
     @property
@@ -138,3 +141,30 @@ WORKLOADS = {
         timed=360,
     ),
 }
+WORKLOADS["ppo_cartpole_tensors"] = replace(
+    WORKLOADS["ppo_cartpole"], timed=500, one_core_peer="rejax"
+)
+# The defaults of RLtools' SAC.
+WORKLOADS["sac_pendulum_small"] = replace(
+    WORKLOADS["sac_pendulum"],
+    slots=1,
+    unroll=1,
+    updates=1,
+    batch=100,
+    hidden=(64, 64),
+    initial_steps=100,
+    parameters=13_638,
+    warm_up=1000,
+    timed=9000,
+    file="sac_pendulum.gin",
+    one_core_peer="RLtools",
+    gin=(
+        "create_environment.num_parallel_environments=1",
+        "ActorDistributionNetwork.fc_layer_params=(64, 64)",
+        "CriticNetwork.fc_layer_params=(64, 64)",
+        "TrainerConfig.unroll_length=1",
+        "TrainerConfig.initial_collect_steps=100",
+        "TrainerConfig.mini_batch_size=100",
+        "TrainerConfig.num_updates_per_train_iter=1",
+    ),
+)

@@ -156,6 +156,10 @@ class CallbackRunner:
     def ask_to_stop(self) -> None:
         self._vote.wish = self._calling
 
+    def has_users(self, hook: str) -> bool:
+        """Whether a callback of the user's has that hook."""
+        return bool(self._with_hook[hook])
+
     def call(self, hook: str, run: Run, *metrics: Metrics) -> None:
         for each in self._own:
             getattr(each, hook)(run, *metrics)

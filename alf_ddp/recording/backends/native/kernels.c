@@ -21,6 +21,7 @@ enum { COPY, MAP, REDUCE, INDEX, PRODUCT, SQUARES, ADAM, TAKE, RECURRENCE, NOISE
 enum { FLOAT32, FLOAT64, INT64, INT32, INT8, UINT8, BOOL };
 enum { SUM, ARGMAX, ARGMIN, MAX, MIN };
 enum { GATHER, SCATTER, SCATTER_ADD };
+enum { BY_TILES, BY_DOTS, BY_ROWS };
 enum { WORDS = 20 };  // of an instruction
 enum { CALL, MOVE, WRITE, SET_ROW, MOVE_TO_ROW, READ, READ_OR_STOP };
 enum { DONE, OUT_OF_RANGE, NO_ANSWER };
@@ -96,7 +97,9 @@ typedef struct {
   void *bias, *gate;
   I accumulates;
   I overlap;  // each run of this many rows of `c` may share memory
-  I by_dots;  // both factors are contiguous along `k`, a multiple of 16
+  // BY_DOTS needs both factors to be contiguous along `k`, a multiple of 16. BY_ROWS needs `n` to
+  // be one, and `c` to be contiguous along it; so must `b` be, unless `k` is SHORT.
+  I method;
 } Product;
 
 // Adds the squares of `values` to `total`.
@@ -125,14 +128,23 @@ typedef struct {
 
 // The C library's float functions take one number at a time; loops over these two use vectors.
 
+// `a * b + c`. It rounds once where the CPU can, in a loop's vectors and at its end alike.
+#if defined(__FMA__) || defined(__ARM_FEATURE_FMA)
+#define TIMES_PLUS(a, b, c) __builtin_fmaf(a, b, c)
+#else
+#define TIMES_PLUS(a, b, c) ((a) * (b) + (c))
+#endif
+
 // exp(x) is `(1 + result) * 2^*power`.
 static inline float split_exp(float x, int32_t *power) {
-  float shifted = x * 1.44269504f + 12582912.0f, whole = shifted - 12582912.0f;
+  float shifted = TIMES_PLUS(x, 1.44269504f, 12582912.0f), whole = shifted - 12582912.0f;
   memcpy(power, &shifted, 4);
   *power -= 0x4b400000;
-  float r = x - whole * 0.693359375f + whole * 2.12194440e-4f;
-  float tail = 1.0f / 24 + r * (1.0f / 120 + r * (1.0f / 720 + r * (1.0f / 5040)));
-  return r + r * r * (0.5f + r * (1.0f / 6 + r * tail));
+  float r = TIMES_PLUS(whole, 2.12194440e-4f, TIMES_PLUS(whole, -0.693359375f, x));
+  float square = r * r;  // the terms go in pairs, which do not wait for each other
+  float low = TIMES_PLUS(r, 1.0f / 6, 0.5f), middle = TIMES_PLUS(r, 1.0f / 120, 1.0f / 24);
+  float high = TIMES_PLUS(r, 1.0f / 5040, 1.0f / 720);
+  return TIMES_PLUS(square, TIMES_PLUS(square, TIMES_PLUS(square, high, middle), low), r);
 }
 
 static inline float two_to(int32_t power) {
@@ -151,7 +163,7 @@ static inline float exp_float(float x) {
 static inline float tanh_float(float x) {
   int32_t power;
   float rest = split_exp(fabsf(x) > 10 ? 20 : 2 * fabsf(x), &power);
-  float grown = rest * two_to(power) + (two_to(power) - 1);
+  float grown = TIMES_PLUS(rest, two_to(power), two_to(power) - 1);
   return copysignf(grown / (grown + 2), x);
 }
 

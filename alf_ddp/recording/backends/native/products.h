@@ -17,6 +17,8 @@
 #define HEIGHT 768         // of the parts of `a` and `c` that stay in the second
 #define BREADTH 256        // of that part of `c`
 #define PACKED_HEIGHT (8 * WIDTH)
+#define SHORT 8            // a sum of up to this many terms is not worth a tile
+#define AT_ONCE (VECTOR_BYTES == 64 ? 16 : 8)  // of the sums of `dots_of`, to stay in registers
 #define VECTOR TYPED(Vector)
 #define MASK TYPED(Mask)
 #define UNROLLED _Pragma("GCC unroll 16")
@@ -222,23 +224,79 @@ static void TYPED(tiles)(const void *arguments, I part, I parts) {
     }
 }
 
-// For a few rows or columns, where packing would take longer than the product: 4x4 at a time.
-static void TYPED(dots)(const void *arguments, I part, I parts) {
+// Writes the sums for the row `m` and the columns from `n` on, as `put` does.
+static inline void TYPED(put_vector)(const Product *p, I m, I n, VECTOR sums) {
+  I offset = p->c.rows[m] + p->c.columns[0] + n;
+  VECTOR *out = (VECTOR *)((T *)p->c.data + offset);
+  if (p->accumulates)
+    sums += *out;
+  else if (p->bias)
+    sums += *(VECTOR *)((T *)p->bias + n);
+  if (p->gate) {
+    VECTOR test = p->gate == p->c.data ? sums : *(VECTOR *)((T *)p->gate + offset);
+    sums = (VECTOR)((MASK)sums & ~(MASK)(test <= 0));
+  }
+  *out = sums;
+}
+
+// Each row of `c` as a weighted sum of the rows of `b`, which lie `stride` apart.
+static inline __attribute__((always_inline)) void TYPED(weighted_rows)(
+    const Product *p, const T *b, I stride, I first_row, I last_row, I n, const int vectors) {
   FUSED
-  const Product *p = arguments;
-  Region r = region(p, 4, 4, part, parts);
-  for (I n = r.first_column; n < r.last_column; n += 4)
-    for (I m = r.first_row; m < r.last_row; m += 4) {
-      const T *rows[4], *columns[4];
+  const Product own = *p;  // so that no store makes the compiler read `p` again
+  for (I m = first_row; m < last_row; m++) {
+    const T *a = (T *)own.a.data + own.a.rows[m];
+    VECTOR sums[8];
+    UNROLLED for (int i = 0; i < vectors; i++) sums[i] = (VECTOR){0};
+    for (I k = 0; k < own.k; k++) {
+      T weight = a[own.a.columns[k]];
+      UNROLLED for (int i = 0; i < vectors; i++) sums[i] += weight * ((VECTOR *)(b + k * stride))[i];
+    }
+    UNROLLED for (int i = 0; i < vectors; i++) TYPED(put_vector)(&own, m, n + i * LANES, sums[i]);
+  }
+}
+
+// For a few rows, or a short sum: as in a network's first and last layers, and their gradients.
+static void TYPED(rows)(const Product *p, I part, I parts) {
+  Region r = region(p, 1, 8 * LANES, part, parts);
+  T copied[SHORT * 8 * LANES] __attribute__((aligned(64)));
+  for (I n = r.first_column, width; n < r.last_column; n += width) {
+    width = r.last_column - n >= 8 * LANES ? 8 * LANES : LANES;
+    const T *b = (T *)p->b.data + p->b.columns[n];
+    I stride = p->k > 1 ? p->b.rows[1] : 0;
+    if (p->k <= SHORT) {  // only then may the entries of a row of `b` lie apart
+      for (I k = 0; k < p->k; k++)
+        for (I j = 0; j < width; j++)
+          copied[k * width + j] = ((T *)p->b.data)[p->b.rows[k] + p->b.columns[n + j]];
+      b = copied, stride = width;
+    }
+    if (width == LANES)
+      TYPED(weighted_rows)(p, b, stride, r.first_row, r.last_row, n, 1);
+    else
+      TYPED(weighted_rows)(p, b, stride, r.first_row, r.last_row, n, 8);
+  }
+}
+
+// For a few rows or columns, where packing would take longer than the product: 16 sums at a time.
+static inline __attribute__((always_inline)) void TYPED(dots_of)(const Product *p, Region r,
+                                                                 const int height) {
+  FUSED
+  const int width = 16 / height;
+  const Product own = *p;
+  for (I n = r.first_column; n < r.last_column; n += width)
+    for (I m = r.first_row; m < r.last_row; m += height) {
+      const T *rows[16], *columns[16];
       VECTOR sums[16];
-      UNROLLED for (I i = 0; i < 16; i++) sums[i] = (VECTOR){0};
-      UNROLLED for (I i = 0; i < 4; i++) {
-        rows[i] = (T *)p->a.data + p->a.rows[LESSER(m + i, p->m - 1)];
-        columns[i] = (T *)p->b.data + p->b.columns[LESSER(n + i, p->n - 1)];
+      UNROLLED for (I i = 0; i < height; i++)
+        rows[i] = (T *)own.a.data + own.a.rows[LESSER(m + i, own.m - 1)];
+      UNROLLED for (I i = 0; i < width; i++)
+        columns[i] = (T *)own.b.data + own.b.columns[LESSER(n + i, own.n - 1)];
+      UNROLLED for (I first = 0; first < 16; first += AT_ONCE) {
+        UNROLLED for (I i = first; i < first + AT_ONCE; i++) sums[i] = (VECTOR){0};
+        for (I k = 0; k < own.k; k += LANES)
+          UNROLLED for (I i = first; i < first + AT_ONCE; i++)
+            sums[i] += *(VECTOR *)(rows[i % height] + k) * *(VECTOR *)(columns[i / height] + k);
       }
-      for (I k = 0; k < p->k; k += LANES)
-        UNROLLED for (I i = 0; i < 16; i++)
-          sums[i] += *(VECTOR *)(rows[i / 4] + k) * *(VECTOR *)(columns[i % 4] + k);
       T totals[16];
       UNROLLED for (I first = 0; first < 16; first += LANES) {  // each vector's sum into a lane
         VECTOR *v = sums + first;
@@ -249,15 +307,21 @@ static void TYPED(dots)(const void *arguments, I part, I parts) {
           }
         *(VECTOR *)(totals + first) = *v;
       }
-      for (I i = 0; i < LESSER(4, p->m - m); i++)
-        for (I j = 0; j < LESSER(4, p->n - n); j++)
-          TYPED(put)(p, m + i, n + j, totals[4 * i + j], 1, 1);
+      for (I j = 0; j < LESSER(width, r.last_column - n); j++)
+        for (I i = 0; i < LESSER(height, r.last_row - m); i++)
+          TYPED(put)(&own, m + i, n + j, totals[height * j + i], 1, 1);
     }
 }
 
 static void TYPED(product)(const void *arguments, I part, I parts) {
   const Product *p = arguments;
-  (p->by_dots ? TYPED(dots) : TYPED(tiles))(p, part, parts);
+  if (p->method == BY_TILES) return TYPED(tiles)(p, part, parts);
+  if (p->method == BY_ROWS) return TYPED(rows)(p, part, parts);
+  Region r = region(p, 16, 16, part, parts);
+  if (p->n == 1) return TYPED(dots_of)(p, r, 16);
+  if (p->n == 2) return TYPED(dots_of)(p, r, 8);
+  if (p->m <= 2) return TYPED(dots_of)(p, r, 2);
+  TYPED(dots_of)(p, r, 4);
 }
 
 #undef FUSED

@@ -24,10 +24,12 @@ TYPES = torch.float32, torch.float64, torch.int64, torch.int32, torch.int8, torc
 REDUCTIONS = "sum", "argmax", "argmin", "amax", "amin"
 _INDEXING = "gather", "scatter", "scatter_add"
 _NOISES = "uniform", "gumbel", "normal"
+_BY_TILES, _BY_DOTS, _BY_ROWS = range(3)
 _WORDS = 20
 _C, _GATE, _OVERLAP = 11, 15, 17  # words of a product
 
 _NARROW = 12  # rows or columns of a product, up to which most of a tile would be wasted
+_FEW, _SHORT = 4, 8  # rows of a product, and terms of its sums, up to which it goes row by row
 
 _PYTHON = -1  # an instruction that the C code never sees: a function, and the tensors that it uses
 
@@ -203,15 +205,19 @@ class Writer:
             raise Unavailable(f"a product of {a.dtype} {list(a.shape)}")
         inner_axes = a.dim() - row_axes
         m, k = math.prod(c.shape[:row_axes]), math.prod(b.shape[:inner_axes])
-        n, by_dots = b.numel() // k, False
+        n, method = b.numel() // k, _BY_TILES
         if a.dim() == b.dim() == 2 and not overlap:
-            if n <= _NARROW < m and a.stride(0) == 1 and bias is None:
-                return self.product(c.T, b.T, a.T, None, accumulates)
+            if n <= _NARROW < m and a.stride(0) == 1 and bias is None and k > 1:
+                if n > _FEW or c.stride(0) == 1 or accumulates:
+                    return self.product(c.T, b.T, a.T, None, accumulates)
+                self.product(turned := self.new((n, m), c.dtype), b.T, a.T)
+                return self.copy(c, turned.T)
+            has_rows = n % 16 == 0 and c.stride(1) == 1
+            if has_rows and (k <= _SHORT or (m <= _FEW and b.stride(1) == 1)):
+                method = _BY_ROWS
             # Only the narrow factor is worth a copy.
-            by_dots = (
-                min(m, n) <= _NARROW and k % 16 == 0 and (a.stride(1), b.stride(0))[n > m] == 1
-            )
-            if by_dots:
+            elif min(m, n) <= _NARROW and k % 16 == 0 and (a.stride(1), b.stride(0))[n > m] == 1:
+                method = _BY_DOTS
                 a = a if a.stride(1) == 1 else self._dense(a, a.dtype)
                 b = b if b.stride(0) == 1 else self._dense(b.T, b.dtype).T
         matrices = [*_matrix(a, row_axes), *_matrix(b, inner_axes), *_matrix(c, row_axes)]
@@ -220,7 +226,7 @@ class Writer:
             0,
             accumulates,
             overlap,
-            by_dots,
+            method,
         )
         self.instructions.append([_PRODUCT, _type(c.dtype), m, n, k, *matrices, *options])
 

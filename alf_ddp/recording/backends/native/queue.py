@@ -9,6 +9,7 @@ import ctypes
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -152,9 +153,11 @@ def read_later(
     Args:
         stops: a value other than 0 drops all later work. `take` should then raise.
     """
-    if _queue.entries and all([x.is_cpu and x.dtype in _READABLE for x in scalars]):
+    types = [_READABLE.get(x.dtype) for x in scalars]
+    if _queue.entries and None not in types:  # only a run on the CPU queues anything
         kind = _READ_OR_STOP if stops else _READ
-        _queue.entries += [_entry(kind, 0, x.data_ptr(), _READABLE[x.dtype]) for x in scalars]
+        addresses = map(Tensor.data_ptr, scalars)
+        _queue.entries += map(_entry, repeat(kind), repeat(0), addresses, types)
         _queue.kept.append(scalars)
         _queue.readers.append((len(scalars), take))
     else:
