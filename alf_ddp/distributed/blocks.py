@@ -24,7 +24,7 @@ from alf_ddp.distributed.collectives import rank, share, world_size
 from alf_ddp.distributed.decorator import bypassing_ddp, no_sync
 from alf_ddp.distributed.exchange import exchange, subtree_sums
 from alf_ddp.errors import InputError
-from alf_ddp.recording.tape import current_tape
+from alf_ddp.recording.tape import current_tape, step_with
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -189,7 +189,8 @@ class _Call:
     def _run(self) -> None:
         _current.set(self)
         try:
-            with torch.set_grad_enabled(self._grad_is_enabled):
+            lane = step_with(lane=self.index) if current_tape() else nullcontext()
+            with torch.set_grad_enabled(self._grad_is_enabled), lane:
                 self._result = self._function()
         finally:
             _current.set(None)  # or this cycle would keep the call's tensors

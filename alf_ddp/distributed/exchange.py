@@ -25,8 +25,8 @@ from alf_ddp.distributed.collectives import (
     world_size,
 )
 from alf_ddp.recording.backends.native.library import Unavailable
-from alf_ddp.recording.backends.native.program import ExchangePlan, Writer
 from alf_ddp.recording.backends.native.queue import can_move, move_entry, run_queued, submit
+from alf_ddp.recording.backends.native.writer import ExchangePlan, Writer
 from alf_ddp.recording.tape import own_kernel, skips_exchange
 
 T = TypeVar("T")

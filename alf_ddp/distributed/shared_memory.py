@@ -23,8 +23,8 @@ import torch
 from alf_ddp.common.stopwatch import stopwatch
 from alf_ddp.distributed.processes.cores import usable_cores
 from alf_ddp.recording.backends.native.library import Unavailable, library
-from alf_ddp.recording.backends.native.program import TYPES, ExchangePlan, map_functions
 from alf_ddp.recording.backends.native.queue import fail_with
+from alf_ddp.recording.backends.native.writer import TYPES, ExchangePlan, map_functions
 
 SHARED_TYPES = TYPES[:3]
 

@@ -18,7 +18,8 @@ from alf_ddp.common.torch_internals import (
     lacking,
 )
 from alf_ddp.recording.backends.native.library import Unavailable
-from alf_ddp.recording.backends.native.program import Program, Writer
+from alf_ddp.recording.backends.native.program import Program
+from alf_ddp.recording.backends.native.writer import Writer
 from alf_ddp.recording.tape import from_host, off_the_tape, own_kernel
 
 _AVERAGES = "exp_avg", "exp_avg_sq"

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from alf_ddp.common.randomness import COUNTERS_HEADER, Noise
-from alf_ddp.recording.backends.native.program import Program, Writer
+from alf_ddp.recording.backends.native.program import Program
+from alf_ddp.recording.backends.native.writer import Writer
 from alf_ddp.recording.tape import from_host, native_tape, own_kernel
 
 _CPU = torch.device("cpu")

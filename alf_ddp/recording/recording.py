@@ -1,6 +1,7 @@
 """One taped call, ready to be played by torch, as native code or compiled."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import groupby
 from typing import Any, Literal
 
 import numpy as np
@@ -18,11 +19,12 @@ from alf_ddp.recording.backends.native.queue import (
     run_queued,
     skipping_exchanges,
     submit,
+    threads,
     write_entries,
 )
-from alf_ddp.recording.backends.native.translation import are_close, native_program, translate
+from alf_ddp.recording.backends.native.translation import are_close, translate
 from alf_ddp.recording.backends.torch_kernels import bind
-from alf_ddp.recording.tape import Tape, is_own_kernel
+from alf_ddp.recording.tape import Operation, Tape, is_own_kernel
 
 Backend = Literal["recorded", "native", "compiled"]
 
@@ -109,7 +111,10 @@ class Recording:
         if backend == "native":
             temporary = tape.created - set(map(storage_id, outputs))
             calls = [each[:4] for each in operations]
-            program, self.left_to_torch = native_program(calls, temporary, pool)
+            # Lanes need more memory, which would only crowd a single thread's cache.
+            sections = _sections(operations) if threads() > 1 else ()
+            writer, self.left_to_torch = translate(calls, sections)
+            program = Program(writer.instructions, {*temporary, *writer.scratch}, pool=pool)
             self._run: Callable[[], None] = program.run
             self._program = program if program.entry else None
             self._writers = [(write_entries(x), f) for x, f in tape.host_functions.items()]
@@ -197,6 +202,27 @@ class Recording:
         with skipping_exchanges():
             plain.run()
         return _all_pairs(_have_same_bits, found, written(outputs))
+
+
+def _sections(operations: list[Operation]) -> Iterator[list[int]]:
+    """Where blocks' operations follow each other, and none uses what another block's write.
+
+    Each section lists where those blocks begin, and then where the last one ends.
+    """
+    edges, read, written, start, last_lane = list[int](), set[int](), set[int](), 0, None
+    for lane, group in groupby(operations, key=lambda operation: operation.lane):
+        own = list(group)
+        reads = set[int]().union(*(each.reads for each in own))
+        writes = set[int]().union(*(each.writes for each in own))
+        follows = lane is not None and last_lane is not None and lane > last_lane
+        if not (follows and written.isdisjoint(reads | writes) and read.isdisjoint(writes)):
+            if len(edges) > 2:
+                yield edges
+            edges, read, written = [start], set(), set()
+        read, written, last_lane = read | reads, written | writes, lane
+        edges.append(start := start + len(own))
+    if len(edges) > 2:
+        yield edges
 
 
 def _filler(tensor: Tensor) -> Callable[[Any], object]:

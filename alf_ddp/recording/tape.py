@@ -45,6 +45,7 @@ class _Step(NamedTuple):
     like: Tensor | None = None  # has the device and the dtype for `varying`
     tape: "Tape | None" = None
     writes_state: bool = False
+    lane: int | None = None  # which of a worker's blocks is running
 
 
 _NO_STEP = _Step()
@@ -62,6 +63,7 @@ class Operation(NamedTuple):
     reads: set[int]
     writes: set[int]
     creates: set[int]
+    lane: int | None
 
 
 class Tape(TorchDispatchMode):
@@ -173,7 +175,9 @@ class Tape(TorchDispatchMode):
             self.refuse(_find_unrepeatable(kernel, given))
         if not self.refusal:
             reads, writes = set(map(storage_id, inputs)), set(map(storage_id, written))
-            self._note(Operation(kernel, args, kwargs, results, reads, writes, set()))
+            self._note(
+                Operation(kernel, args, kwargs, results, reads, writes, set(), _step.get().lane)
+            )
         return result
 
     def _note(self, operation: Operation) -> None:

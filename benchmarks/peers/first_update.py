@@ -10,18 +10,21 @@ from typing import Any
 
 import torch
 
-from alf_ddp.optim.step import Optimizers
+from alf_ddp.engine.update import Update
+from alf_ddp.recording.backends.native.queue import run_queued
 
-_step = Optimizers.step
+_update = Update._update
 
 
-def _first_update(*arguments: Any, **options: Any) -> None:
-    Optimizers.step = _step  # so that no later update pays for this
-    _step(*arguments, **options)
+def _first_update(*arguments: Any, **options: Any) -> bool:
+    Update._update = _update  # so that no later update pays for this
+    goes_on = _update(*arguments, **options)
+    run_queued()
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
     sys.stdout.write(json.dumps({"first_update": time.time()}) + "\n")
     sys.stdout.flush()
+    return goes_on
 
 
-Optimizers.step = _first_update
+Update._update = _first_update

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from alf_ddp.recording.backends.native.library import Unavailable
-from alf_ddp.recording.backends.native.program import REDUCTIONS, Writer, map_functions
+from alf_ddp.recording.backends.native.writer import REDUCTIONS, Writer, map_functions
 
 _COMPARISONS = "eq", "ne", "lt", "le", "gt", "ge"
 

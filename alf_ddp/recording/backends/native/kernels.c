@@ -1,4 +1,4 @@
-// Runs the entries that queue.py writes, and through them the instructions that program.py writes.
+// Runs the entries that queue.py writes, and through them the instructions that writer.py writes.
 // Each struct lists the words of one, in their order.
 //
 // No result depends on the number of threads: they divide the outputs, and never a sum.
@@ -17,7 +17,7 @@
 #undef I
 typedef int64_t I;
 
-enum { COPY, MAP, REDUCE, INDEX, PRODUCT, SQUARES, ADAM, TAKE, RECURRENCE, NOISE, EXCHANGE };
+enum { COPY, MAP, REDUCE, INDEX, PRODUCT, SQUARES, ADAM, TAKE, RECURRENCE, NOISE, EXCHANGE, LANE };
 enum { FLOAT32, FLOAT64, INT64, INT32, INT8, UINT8, BOOL };
 enum { SUM, ARGMAX, ARGMIN, MAX, MIN };
 enum { GATHER, SCATTER, SCATTER_ADD };
@@ -27,7 +27,7 @@ enum { CALL, MOVE, WRITE, SET_ROW, MOVE_TO_ROW, READ, READ_OR_STOP };
 enum { DONE, OUT_OF_RANGE, NO_ANSWER };
 
 // Work is counted in multiplications. Below these amounts, threads cost more than they save.
-enum { LEAST_IN_AN_INSTRUCTION = 400000, LEAST_IN_A_CALL = 6000000 };
+enum { LEAST_IN_AN_INSTRUCTION = 3000000, LEAST_IN_A_CALL = 6000000 };
 
 // One entry of the queue. The values of a WRITE follow it, as does the instruction of a CALL that
 // has no `target`.
@@ -101,6 +101,12 @@ typedef struct {
   // be one, and `c` to be contiguous along it; so must `b` be, unless `k` is SHORT.
   I method;
 } Product;
+
+// The next `count` instructions are one block's. Lanes that follow each other may run side by side.
+typedef struct {
+  I kind, count;
+  I lanes;  // in the first of them: how many there are
+} Lane;
 
 // Adds the squares of `values` to `total`.
 typedef struct {
@@ -247,6 +253,8 @@ const char *functions = FOR_ANY_TYPE(NAME) FOR_FLOATS(NAME);
 #include "loops.h"
 #include "products.h"
 
+static I bytes_of(I type) { return (const I[]){4, 8, 8, 4, 1, 1, 1}[type]; }
+
 #define CAST(to, To, from, From)                                                            \
   case to * 8 + from:                                                                       \
     for (I i = first[0]; i < last[0]; i++)                                                  \
@@ -271,6 +279,9 @@ const char *functions = FOR_ANY_TYPE(NAME) FOR_FLOATS(NAME);
 
 static void copy(const void *arguments, I part, I parts) {
   const Copy *p = arguments;
+  int is_one_run = p->sizes[0] * p->sizes[1] * p->strides[2] * p->source_strides[2] == 1;
+  if (is_one_run && p->type == p->source_type && parts == 1)
+    return (void)memmove(p->out, p->source, p->sizes[2] * bytes_of(p->type));
   I first[3] = {0}, last[3] = {p->sizes[0], p->sizes[1], p->sizes[2]};
   int axis = last[0] > 1 ? 0 : last[1] > 1 ? 1 : 2;
   first[axis] = edge(p->sizes[axis], 1, part, parts);
@@ -298,39 +309,92 @@ static int take(const Take *p) {
 #define OF_FLOATS(name, type) ((type) == FLOAT32 ? name##_float : name##_double)
 #define OF_ANY(name, type) ((type) == INT64 ? name##_I : OF_FLOATS(name, type))
 
-static I bytes_of(I type) { return type == FLOAT32 ? 4 : 8; }
-
 #include "exchange.h"
 #include "noise.h"
 
-// The work of an instruction if it is worth dividing among threads, and otherwise 0.
-static I divisible_work(const I *words) {
+static I work_of(const I *words) {
   const Copy *copy = (const Copy *)words;
   const Reduce *reduce = (const Reduce *)words;
   const Product *product = (const Product *)words;
   const Noise *noise = (const Noise *)words;
-  I work = 0;
   switch (words[0]) {
-    case COPY: work = 8 * copy->sizes[0] * copy->sizes[1] * copy->sizes[2]; break;
-    case MAP: work = 16 * ((const Map *)words)->size; break;
-    case REDUCE: work = reduce->inner >= 32 ? 8 * reduce->length * reduce->inner : 0; break;
-    case ADAM: work = 32 * ((const Adam *)words)->size; break;
-    case PRODUCT: work = product->m * product->n * (product->k + 16); break;
-    case NOISE: work = 256 * noise->steps * noise->members * noise->size; break;
+    case COPY: return 8 * copy->sizes[0] * copy->sizes[1] * copy->sizes[2];
+    case MAP: return 16 * ((const Map *)words)->size;
+    case REDUCE: return reduce->inner >= 32 ? 4 * reduce->length * reduce->inner : 0;
+    case ADAM: return 32 * ((const Adam *)words)->size;
+    case PRODUCT: return product->m * product->n * (product->k + 16);
+    case NOISE: return 256 * noise->steps * noise->members * noise->size;
   }
+  return 0;
+}
+
+// That work if it is worth dividing among threads, and otherwise 0.
+static I divisible_work(const I *words) {
+  I work = work_of(words);
   return work >= LEAST_IN_AN_INSTRUCTION ? work : 0;
+}
+
+// Lanes that follow each other.
+typedef struct {
+  const I *first, *end;
+  I lanes, work, divisible_work;
+  _Atomic I status;
+} Section;
+
+static Section section_at(const I *words) {
+  Section section = {words, words, ((const Lane *)words)->lanes};
+  for (I lane = 0; lane < section.lanes; lane++)
+    section.end += (1 + ((const Lane *)section.end)->count) * WORDS;
+  for (; words < section.end; words += WORDS) {
+    section.work += work_of(words);
+    section.divisible_work += divisible_work(words);
+  }
+  return section;
 }
 
 I work_for_threads(const I *words, I count) {
   I total = 0;
-  for (; count--; words += WORDS) total += divisible_work(words);
+  for (; count--; words += WORDS) {
+    I in_lanes = words[0] == LANE ? section_at(words).work : 0;
+    total += in_lanes >= LEAST_IN_AN_INSTRUCTION ? in_lanes : divisible_work(words);
+  }
   return total;
+}
+
+static I run_instructions(const I *words, I count, I all_threads, I skips_exchanges);
+
+static void run_lanes(const void *arguments, I part, I parts) {
+  Section *section = (Section *)arguments;
+  const I *words = section->first;
+  for (I lane = 0; lane < section->lanes; lane++) {
+    I count = ((const Lane *)words)->count;
+    if (lane * parts / section->lanes == part)
+      section->status |= run_instructions(words + WORDS, count, 1, 0);
+    words += (1 + count) * WORDS;
+  }
+}
+
+// A thread that keeps to its own blocks shares only the weights with the others. So lanes are the
+// better way to use threads, unless they would leave some idle that large instructions could use.
+static int gains_by_lanes(const Section *section, I threads) {
+  if (section->work < LEAST_IN_AN_INSTRUCTION) return 0;
+  return section->lanes >= threads || 2 * section->divisible_work < section->work;
 }
 
 static I run_instructions(const I *words, I count, I all_threads, I skips_exchanges) {
   for (; count--; words += WORDS) {
     I type = words[1], threads = all_threads > 1 && divisible_work(words) ? all_threads : 1;
     switch (words[0]) {
+      case LANE: {
+        if (all_threads == 1) break;
+        Section section = section_at(words);
+        if (!gains_by_lanes(&section, all_threads)) break;
+        in_parts(all_threads, run_lanes, &section);
+        if (section.status) return section.status;
+        count -= (section.end - words) / WORDS - 1;
+        words = section.end - WORDS;
+        break;
+      }
       case COPY: in_parts(threads, copy, words); break;
       case MAP: in_parts(threads, OF_ANY(map, type), words); break;
       case REDUCE: in_parts(threads, OF_ANY(reduce, type), words); break;

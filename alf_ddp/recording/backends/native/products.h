@@ -74,6 +74,10 @@ static inline VECTOR TYPED(zip)(VECTOR x, VECTOR y, int half) {
 #endif
 }
 
+static inline VECTOR TYPED(gated)(VECTOR values, VECTOR gate) {
+  return (VECTOR)((MASK)values & ~(MASK)(gate <= 0));
+}
+
 // Copies a panel of `b`. Past the `width`, its last column repeats.
 static void TYPED(pack)(T *panel, const T *b, const I *rows, I depth, const I *columns, I width) {
   I k = 0;
@@ -138,16 +142,19 @@ static void TYPED(by_panel)(const Product *p, Matrix a, const T *panel, I m, I s
   int adds = p->accumulates || k;
   T *c = (T *)p->c.data + p->c.columns[n];
   T *gate = is_last && p->gate ? (T *)p->gate + p->c.columns[n] : 0;
+  const I *c_rows = p->c.rows;
   VECTOR bias[2] = {{0}, {0}};
   if (is_whole && p->bias) memcpy(bias, (T *)p->bias + n, sizeof(bias));
   for (I first = m; m < stop; m += ROWS) {
     const T *rows[ROWS];
+    I offsets[ROWS];
     VECTOR sums[ROWS][2];
     UNROLLED for (I i = 0; i < ROWS; i++) {
       I row = LESSER(m + i, stop - 1);
       rows[i] = (T *)a.data + a.rows[row - first];
-      __builtin_prefetch(c + p->c.rows[row], 1);
-      __builtin_prefetch(c + p->c.rows[row] + LANES, 1);
+      offsets[i] = c_rows[row];
+      __builtin_prefetch(c + offsets[i], 1);
+      __builtin_prefetch(c + offsets[i] + LANES, 1);
       sums[i][0] = sums[i][1] = (VECTOR){0};
     }
     I j = 0;
@@ -159,14 +166,11 @@ static void TYPED(by_panel)(const Product *p, Matrix a, const T *panel, I m, I s
     if (is_whole) {
       UNROLLED for (I i = 0; i < ROWS; i++) {
         if (m + i >= stop) break;
-        I offset = p->c.rows[m + i];
+        I offset = offsets[i];
         UNROLLED for (I half = 0; half < 2; half++) {
           VECTOR *out = (VECTOR *)(c + offset) + half;
           VECTOR value = sums[i][half] + (adds ? *out : bias[half]);
-          if (gate) {
-            VECTOR test = gate == c ? value : ((VECTOR *)(gate + offset))[half];
-            value = (VECTOR)((MASK)value & ~(MASK)(test <= 0));
-          }
+          if (gate) value = TYPED(gated)(value, gate == c ? value : ((VECTOR *)(gate + offset))[half]);
           *out = value;
         }
       }
@@ -224,35 +228,34 @@ static void TYPED(tiles)(const void *arguments, I part, I parts) {
     }
 }
 
-// Writes the sums for the row `m` and the columns from `n` on, as `put` does.
-static inline void TYPED(put_vector)(const Product *p, I m, I n, VECTOR sums) {
-  I offset = p->c.rows[m] + p->c.columns[0] + n;
-  VECTOR *out = (VECTOR *)((T *)p->c.data + offset);
-  if (p->accumulates)
-    sums += *out;
-  else if (p->bias)
-    sums += *(VECTOR *)((T *)p->bias + n);
-  if (p->gate) {
-    VECTOR test = p->gate == p->c.data ? sums : *(VECTOR *)((T *)p->gate + offset);
-    sums = (VECTOR)((MASK)sums & ~(MASK)(test <= 0));
-  }
-  *out = sums;
-}
-
 // Each row of `c` as a weighted sum of the rows of `b`, which lie `stride` apart.
 static inline __attribute__((always_inline)) void TYPED(weighted_rows)(
     const Product *p, const T *b, I stride, I first_row, I last_row, I n, const int vectors) {
   FUSED
   const Product own = *p;  // so that no store makes the compiler read `p` again
+  const VECTOR *bias = own.bias ? (VECTOR *)((T *)own.bias + n) : 0;
   for (I m = first_row; m < last_row; m++) {
     const T *a = (T *)own.a.data + own.a.rows[m];
-    VECTOR sums[8];
-    UNROLLED for (int i = 0; i < vectors; i++) sums[i] = (VECTOR){0};
+    I offset = own.c.rows[m] + n;
+    VECTOR sums[8], *out = (VECTOR *)((T *)own.c.data + offset);
+    const VECTOR *start = own.accumulates ? out : bias;
+    if (start) {
+      UNROLLED for (int i = 0; i < vectors; i++) sums[i] = start[i];
+    } else {
+      UNROLLED for (int i = 0; i < vectors; i++) sums[i] = (VECTOR){0};
+    }
     for (I k = 0; k < own.k; k++) {
       T weight = a[own.a.columns[k]];
-      UNROLLED for (int i = 0; i < vectors; i++) sums[i] += weight * ((VECTOR *)(b + k * stride))[i];
+      const VECTOR *row = (VECTOR *)(b + k * stride);
+      UNROLLED for (int i = 0; i < vectors; i++) sums[i] += weight * row[i];
     }
-    UNROLLED for (int i = 0; i < vectors; i++) TYPED(put_vector)(&own, m, n + i * LANES, sums[i]);
+    if (own.gate == own.c.data) {
+      UNROLLED for (int i = 0; i < vectors; i++) sums[i] = TYPED(gated)(sums[i], sums[i]);
+    } else if (own.gate) {
+      const VECTOR *gate = (VECTOR *)((T *)own.gate + offset);
+      UNROLLED for (int i = 0; i < vectors; i++) sums[i] = TYPED(gated)(sums[i], gate[i]);
+    }
+    UNROLLED for (int i = 0; i < vectors; i++) out[i] = sums[i];
   }
 }
 

@@ -99,6 +99,11 @@ def run_queued() -> None:
         _run(b"".join(entries), readers)
 
 
+def threads() -> int:
+    """How many native code has."""
+    return _queue.threads or torch.get_num_threads()
+
+
 def is_queued() -> bool:
     return bool(_queue.entries)
 
@@ -180,8 +185,7 @@ def _run(entries: bytes, readers: Sequence[Any]) -> None:
     numbers: Any = None
     if readers:
         numbers = (ctypes.c_double * sum([count for count, _ in readers]))()
-    threads = _queue.threads or torch.get_num_threads()
-    status = loaded_library().run(entries, len(entries), threads, _queue.skips_exchanges, numbers)
+    status = loaded_library().run(entries, len(entries), threads(), _queue.skips_exchanges, numbers)
     if status == _OUT_OF_RANGE:
         raise IndexError("An index of gather, scatter or an embedding is out of range.")
     if status == _NO_ANSWER:

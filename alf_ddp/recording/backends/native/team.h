@@ -94,5 +94,6 @@ static void in_parts(I threads, Work *work, const void *arguments) {
 
 // Where a part of `size` begins: at a multiple of `unit`, or at the end.
 static I edge(I size, I unit, I part, I parts) {
+  if (part == 0 || part == parts) return part ? size : 0;  // a division takes as long as a small map
   return LESSER(size, PIECES(size, unit) * part / parts * unit);
 }

@@ -1,6 +1,6 @@
 """Turns calls of torch's kernels into a program, and checks each against torch on the way."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -17,7 +17,8 @@ from alf_ddp.common.torch_internals import (
 from alf_ddp.recording.backends.native.decompositions import find_decomposition
 from alf_ddp.recording.backends.native.instructions import rule_for
 from alf_ddp.recording.backends.native.library import Unavailable
-from alf_ddp.recording.backends.native.program import Instruction, Program, Writer
+from alf_ddp.recording.backends.native.program import Program
+from alf_ddp.recording.backends.native.writer import Instruction, Writer
 
 # A kernel, its arguments by position and by name, and the tensors that it gave.
 Call = tuple[Any, Sequence[Any], dict[str, Any], Sequence[Tensor | None]]
@@ -35,33 +36,33 @@ FACTORIES = {
 _verdicts: dict[str, bool] = {}  # by `_signature`: whether the translation has given torch's result
 
 
-def translate(calls: Iterable[Call]) -> tuple[Writer, list[str]]:
+def translate(
+    calls: Sequence[Call], sections: Iterable[Sequence[int]] = ()
+) -> tuple[Writer, list[str]]:
     """The instructions that write what `calls` would, and the kernels that they leave to torch.
 
     A kernel is left to torch if the C code lacks it, or gives another result on these values.
+
+    Args:
+        sections: runs of calls that may go side by side. Each lists where its lanes begin among the
+            calls, and then where the last one ends.
     """
     writer, left_to_torch = Writer(), []
+    firsts, ending = [], {section[-1] - 1: section[:-1] for section in sections}
     with without_dispatch_modes(), torch.no_grad():
-        for call in calls:
+        for index, call in enumerate(calls):
             kernel, args, kwargs, results = call
-            first = len(writer.instructions)
+            firsts.append(len(writer.instructions))
             try:
                 _add_checked(writer, call)
             except Unavailable:
-                del writer.instructions[first:]
+                del writer.instructions[firsts[-1] :]
                 writer.call_python(by_torch(call), tensors_in((args, kwargs, results)))
                 if kernel.namespace == "aten":
                     left_to_torch.append(str(kernel.overloadpacket))
+            if index in ending:
+                writer.side_by_side([firsts[start] for start in ending[index]])
     return writer, list(dict.fromkeys(left_to_torch))
-
-
-def native_program(
-    calls: Iterable[Call], temporary: Collection[int], pool: list[Tensor]
-) -> tuple[Program, list[str]]:
-    """As `translate`, with fused kernels, and with shared memory for the `temporary` storages."""
-    writer, left_to_torch = translate(calls)
-    program = Program(writer.instructions, temporary={*temporary, *writer.scratch}, pool=pool)
-    return program, left_to_torch
 
 
 def by_torch(call: Call) -> Callable[[], None]:
