@@ -72,6 +72,7 @@ nav:
   - Your own code:
       - writing-an-algorithm.md
       - recording.md
+      - tensor-environments.md
       - adaptive.md
       - bert.md
   - Measurements:

@@ -17,7 +17,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from peers.runs import ROOT
-from peers.workloads import WORKLOADS
+from peers.workloads import ON_ALL_CORES, WORKLOADS
 
 # A module for the run to import. It waits for a line before each turn, and answers with the time.
 TURNS = """
@@ -72,7 +72,7 @@ def contestant(name: str, threads: int, checkout: Path, *params: str) -> Iterato
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("names", nargs="*", default=WORKLOADS)
+    parser.add_argument("names", nargs="*", default=ON_ALL_CORES)
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--threads", type=int, help="default: 2 for Atari, and otherwise 1")
     parser.add_argument("--baseline", type=Path, help="also compare with this checkout's defaults")

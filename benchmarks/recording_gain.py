@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from peers import report, runs
-from peers.workloads import WORKLOADS
+from peers.workloads import ON_ALL_CORES, WORKLOADS
 
 
 def write_users_sac(folder: Path) -> None:
@@ -46,7 +46,7 @@ def one_round(name: str, folder: Path, in_bfloat16: bool) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("names", nargs="*", default=WORKLOADS, help=", ".join(WORKLOADS))
+    parser.add_argument("names", nargs="*", default=ON_ALL_CORES, help=", ".join(ON_ALL_CORES))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--bfloat16", action="store_true", help="for a CPU that has it")
     flags = parser.parse_args()

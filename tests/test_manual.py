@@ -16,7 +16,7 @@ import pytest
 from nbclient import NotebookClient
 
 from alf_ddp import InputError, TrainingError, train_from_gin
-from tests.commands import ROOT, assert_same_run, metrics, run
+from tests.commands import ROOT, assert_same_run, execution, metrics, run
 from tests.hard_tasks import record
 from tests.workers import in_workers
 
@@ -47,6 +47,15 @@ def test_the_tutorial(capsys, monkeypatch):
     run_commands(export)
     exec(use, {})
     assert capsys.readouterr().out.endswith("[2 0]\n")
+
+
+def test_the_environment_in_tensors_is_recorded_and_is_learned(capsys):
+    (script,) = blocks("tensor-environments.md", "python")
+    Path("windy.py").write_text(script)
+    runpy.run_path("windy.py", run_name="__main__")
+    (folder,) = Path("runs").iterdir()
+    assert execution(folder) == {"acting": "native", "learning": "native", "reason": ""}
+    assert float(capsys.readouterr().out) > -7  # to stand still earns -16
 
 
 def test_the_two_algorithms_of_a_user(monkeypatch):

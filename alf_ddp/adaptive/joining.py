@@ -15,7 +15,7 @@ import torch
 from alf_ddp.distributed import collectives
 from alf_ddp.distributed.collectives import rank, waiting_for, world_size
 from alf_ddp.distributed.processes import group
-from alf_ddp.distributed.processes.cores import usable_cores
+from alf_ddp.distributed.processes.cores import default_threads
 from alf_ddp.distributed.processes.group import under_torchrun
 from alf_ddp.distributed.processes.hardware import choose_backend, choose_devices
 from alf_ddp.distributed.processes.signals import STOP_SIGNALS
@@ -33,7 +33,7 @@ def launch_script(
     """`command` is the script and its arguments."""
     if under_torchrun():
         raise InputError("torchrun starts the workers itself. Give it the script directly.")
-    function = partial(_run, list(command), threads or max(usable_cores() // workers, 1))
+    function = partial(_run, list(command), threads or default_threads(workers))
     launch(function, workers, default_backend(workers), timeout, max_restarts)
 
 

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from alf_ddp.common.device_copies import send
+from alf_ddp.common.device_copies import fetch, send
 from alf_ddp.common.nests import map_tensors, tensors_in, with_tensors
 from alf_ddp.common.tensor_files import Pieces
 from alf_ddp.data.frames import (
@@ -106,7 +106,7 @@ class Replay:
         positions, *columns = self._arrays
         positions[place, 0], positions[place, 1] = before, after
         for column, tensor in zip(columns, tensors, strict=True):
-            column[place] = tensor if type(column) is Tensor else tensor.numpy()
+            column[place] = tensor if isinstance(column, Tensor) else fetch(tensor)
         self.steps += 1
         self._forget_overwritten()
 

@@ -90,9 +90,9 @@ class ReplaySampler:
         if is_plain and self._replay.device == self._environment.device:
             self._gamma = gamma
             for update in updates:
-                self._members = members = MemberNoise(self._noise, update, self._share(update))
-                rows = self._stage((), len(members.share.rows), n_step)
-                yield as_minibatch(rows, members, self._burn_in, first_draw=_AFTER_CHOOSING)
+                self._members = noise = MemberNoise(self._noise, update, self._share(update))
+                taken = self._stage((), len(noise.share.rows), n_step)
+                yield as_minibatch(taken, noise, self._burn_in, first_draw=_AFTER_CHOOSING)
             return
         if self.hindsight:
             self.hindsight.study_new_steps()

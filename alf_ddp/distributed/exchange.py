@@ -189,8 +189,8 @@ def fixed_order_hook(order: GradientOrder, bucket: dist.GradBucket) -> torch.fut
 class QueuedExchange:
     """Makes the sums of `fixed_order_hook` from the queue of native calls, with the same bits.
 
-    DDP's reducer takes longer than a small network's whole update, and needs Python. So a native
-    run whose workers share memory keeps its gradients in this one bucket instead.
+    DDP's reducer takes longer than a small network's whole update, and needs Python. So once a
+    native run of such networks is under way, it keeps its gradients in this one bucket instead.
 
     Args:
         parameters: of one dtype. Only those that require a gradient now are exchanged.

@@ -47,7 +47,7 @@ class Summaries:
     def add_entries(self, entries: Sequence[Entry]) -> None:
         """Native code that is still queued may have yet to write their tensors."""
         if is_queued():
-            tensors = [x for each in entries for x in each[1:] if type(x) is Tensor]
+            tensors = [x for each in entries for x in each[1:] if isinstance(x, Tensor)]
             read_later(tensors, partial(self._add_with, entries))
             return
         for name, total, count in entries:
@@ -62,8 +62,8 @@ class Summaries:
         for name, total, count in entries:
             old_total, old_count = totals.get(name, (0.0, 0))
             totals[name] = (
-                old_total + (next(remaining) if type(total) is Tensor else total),
-                old_count + (next(remaining) if type(count) is Tensor else count),
+                old_total + (next(remaining) if isinstance(total, Tensor) else total),
+                old_count + (next(remaining) if isinstance(count, Tensor) else count),
             )
 
     def totals(self) -> Totals:

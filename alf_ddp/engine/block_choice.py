@@ -17,7 +17,6 @@ from alf_ddp.engine.execution import is_large, why_python
 from alf_ddp.engine.settings import EngineSettings, Sizes
 from alf_ddp.environments import EnvironmentRecipe
 from alf_ddp.errors import InputError
-from alf_ddp.recording.backends.native.queue import using_threads
 from alf_ddp.recording.fingerprints import changed, fingerprints
 
 _log = logging.getLogger(__name__)
@@ -162,7 +161,6 @@ def repeatable_kernels(device: torch.device, is_exact: bool) -> Iterator[None]:
             with suppress(RuntimeError):  # the user has chosen, by the newer fp32_precision
                 change(torch.backends.cudnn, "allow_tf32", False)
         if is_exact:  # torch's kernels split their sums by the number of threads, and ours do not
-            stack.enter_context(using_threads(torch.get_num_threads()))
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(1)
         if is_exact and device.type == "cuda":

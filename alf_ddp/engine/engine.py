@@ -35,10 +35,11 @@ from alf_ddp.distributed.collectives import patiently, rank
 from alf_ddp.distributed.decorator import set_comm_hook
 from alf_ddp.distributed.exchange import fixed_order_hook
 from alf_ddp.distributed.summaries import Summaries
+from alf_ddp.engine.acting import Purpose
 from alf_ddp.engine.batch_growth import BatchGrowth
 from alf_ddp.engine.batch_layers import adapt_layers
 from alf_ddp.engine.block_choice import ChangeWatch
-from alf_ddp.engine.collector import Collector, Purpose
+from alf_ddp.engine.collector import Collector
 from alf_ddp.engine.execution import Execution, is_large
 from alf_ddp.engine.preparation import Preparation
 from alf_ddp.engine.settings import EngineSettings, find_sizes
@@ -58,7 +59,7 @@ class Engine:
     Args:
         algorithm: on the environment's device.
         blocks: how many the run has; 0 for one for each worker.
-        threads: those of this worker.
+        threads: those that torch gets if the run gives up its blocks.
         folder: where the batch sizes are written.
         saved_execution, others_lack: as `saved` and `others_lack` of `Execution`.
 
@@ -258,7 +259,7 @@ class Engine:
         )
         if needs_info or not (is_short and self._gains_by_acting_again):
             return False
-        return self._collector.can_act_again()
+        return self._collector.acting.can_act_again(self._collector.rollout)
 
     def _epochs(self) -> Iterable[Minibatch]:
         """Over the round's unrolls as one, in minibatches that are as many times as large."""
@@ -369,4 +370,5 @@ class Engine:
         """Actions are random until replay has had `initial_collect_steps`."""
         collector, environment = self._collector, self.environment
         missing = self.settings.initial_collect_steps / environment.total_slots
-        collector.random_steps = environment.steps - cast(Replay, collector.replay).steps + missing
+        before_replay = environment.steps - cast(Replay, collector.replay).steps
+        collector.acting.random_steps = before_replay + missing

@@ -31,12 +31,25 @@ _log = logging.getLogger(__name__)
 _STEPS = "forward", "__call__", "rollout_step", "train_step", "calc_loss"
 
 _FIRST_MINOR_UPDATE = 128
+_LEAST_WORK_FOR_THREADS = 10**8  # parameters times rows
 _LARGE = 1_000_000  # parameters; smaller networks spend their time waiting for Python
 
 
 def is_large(algorithm: Algorithm) -> bool:
     """Whether its time goes to the arithmetic, and not to Python."""
     return sum(parameter.numel() for parameter in algorithm.parameters()) >= _LARGE
+
+
+def gains_by_torchs_threads(algorithm: Algorithm, rows: int) -> bool:
+    """Whether torch's kernels on that many `rows` are long enough to pay for waking threads.
+
+    On smaller ones, threads gain little on a quiet machine, and lose much on a busy one.
+    """
+    weights = sum(parameter.numel() for parameter in algorithm.parameters())
+    has_convolution = any(
+        isinstance(x, nn.Conv1d | nn.Conv2d | nn.Conv3d) for x in algorithm.modules()
+    )
+    return has_convolution or weights >= _LARGE or weights * rows >= _LEAST_WORK_FOR_THREADS
 
 
 def why_unmarked(algorithm: Algorithm) -> str | None:
@@ -68,6 +81,7 @@ class Execution:
         is_native: the C library plays the recordings, steps Adam and takes the large products.
         around_kernels: gives a block for the networks' work outside the stages.
         quiet: that of all the stages.
+        first_minor_update: from this one on, the run is long enough to record its minor work.
     """
 
     def __init__(
@@ -80,7 +94,7 @@ class Execution:
     ) -> None:
         self._algorithm, self._settings, self._saved = algorithm, settings, saved
         self._stages: dict[str, Stage] = {}
-        self.quiet = Quiet()
+        self.quiet, self.first_minor_update = Quiet(), _FIRST_MINOR_UPDATE
         self._described: tuple[object, dict[str, str]] = None, {}  # with its period
         self._obstacle = why_python(algorithm) or lacking("recording")
         self.is_marked = self._obstacle is None
@@ -147,7 +161,7 @@ class Execution:
     ) -> Stage:
         """As `stage`, for work that a recording wins back only as native code, in a long run."""
         backend = self._options.backend if self.is_native else None
-        options = replace(self._options, backend=backend, first_update=_FIRST_MINOR_UPDATE)
+        options = replace(self._options, backend=backend, first_update=self.first_minor_update)
         return self._add_stage(kind, name, function, module, options)
 
     def _add_stage(

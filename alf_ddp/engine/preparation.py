@@ -18,7 +18,7 @@ from alf_ddp.distributed.summaries import Entry, Summaries, combined
 from alf_ddp.engine.execution import Execution
 from alf_ddp.engine.losses import with_preprocessing
 from alf_ddp.errors import NotFinite
-from alf_ddp.networks.normalizers import Seen
+from alf_ddp.networks.normalizers import NOT_FINITE, Seen
 from alf_ddp.recording.declarations import is_marked
 from alf_ddp.recording.stage import Stage
 
@@ -60,7 +60,7 @@ class Preparation:
     def update_normalizers(self, seen: Sequence[Seen]) -> None:
         """Takes the steps since the last call, in one or more parts."""
         if seen and not self._call(self._normalizers, joined(seen)):
-            raise NotFinite("an observation or a reward is not finite")
+            raise NotFinite(NOT_FINITE)
 
     def with_targets(self, unroll: Experience) -> Experience:
         """This worker's unroll, after an on-policy algorithm's `preprocess_experience`."""

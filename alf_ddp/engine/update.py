@@ -18,7 +18,7 @@ from alf_ddp.distributed.exchange import GradientOrder, QueuedExchange, shared_p
 from alf_ddp.distributed.summaries import Entry, Summaries
 from alf_ddp.engine.batch_growth import BatchGrowth
 from alf_ddp.engine.batch_layers import forget_dropout
-from alf_ddp.engine.execution import Execution
+from alf_ddp.engine.execution import Execution, is_large
 from alf_ddp.engine.gradients import (
     BlockResult,
     Gradient,
@@ -93,10 +93,12 @@ class Update:
         self._course: _Course | None = None
         self.order = GradientOrder(blocks.count)
         self._queued_exchange: QueuedExchange | None = None
+        self._first_minor_update = execution.first_minor_update
         self._may_queue_exchange = (
             self._workers > 1
             and execution.is_native
             and execution.is_marked
+            and not is_large(algorithm)
             and len({parameter.dtype for parameter in self._parameters}) == 1
             and not (defines(algorithm, "activate_ddp") or optimizers.scatters_gradients)
         )
@@ -163,7 +165,8 @@ class Update:
         if part + 1 < parts:
             return True
         self._held = ()
-        self._exchange(subtrees, course.exchange, may_be_recorded=parts == 1)
+        is_early = self._algorithm.num_updates < self._first_minor_update
+        self._exchange(subtrees, None if is_early else course.exchange, may_be_recorded=parts == 1)
         self._apply(weight, gradients.summaries)
         if course.records_after_update:
             if summaries := self._after_update(()):
@@ -218,7 +221,7 @@ class Update:
         self._held = add_gradients(self._held, gradient) if self._held else gradient
 
     def _find_queued_exchange(self) -> QueuedExchange | None:
-        """None where DDP's reducer must add the gradients. All workers get the same answer."""
+        """None where DDP's reducer adds the gradients. All workers get the same answer."""
         if not (self._may_queue_exchange and self._blocks.count):
             return None
         is_trained = [parameter.requires_grad for parameter in self._parameters]

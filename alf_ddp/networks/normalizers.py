@@ -13,12 +13,14 @@ from torch import Tensor, nn
 from alf_ddp.environments import TimeStep
 from alf_ddp.environments.action_masks import KEY as MASK_KEY
 from alf_ddp.environments.nested_spaces import MaskedSpace, build_nest, leaf_at, leaves, own_path
-from alf_ddp.errors import InputError
+from alf_ddp.errors import InputError, NotFinite
 from alf_ddp.recording import branch, recordable
 from alf_ddp.recording.own_kernels import linear_recurrence
-from alf_ddp.recording.tape import writing_state
+from alf_ddp.recording.tape import current_tape, writing_state
 
 Sum = Callable[[Sequence[Tensor], str], Tensor]  # of each block's tensor, over all workers
+
+NOT_FINITE = "an observation or a reward is not finite"
 
 _CLIP = 10
 _EPSILON = 1e-8
@@ -86,6 +88,9 @@ def update_moments(moments: list[Moments], sum_parts: Sum, *blocks: list[Tensor]
     def merged() -> tuple[Tensor, ...]:
         parts = [list(map(Moments.sums, moments, samples)) for samples in blocks]
         sums = sum_parts([torch.cat(each) for each in parts], "the normalizers' statistics")
+        # A recording cannot raise. Its caller does, and the run ends before anything is saved.
+        if not (current_tape() or sums.isfinite().all()):
+            raise NotFinite(NOT_FINITE)
         return sums.split([len(part) for part in parts[0]])
 
     if branch(lambda: not moments[0].count):  # there is no mean yet to centre on

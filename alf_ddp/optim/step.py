@@ -197,7 +197,7 @@ class Optimizers:
         Where the answer would have to be awaited from a device, this leaves it to `has_failed`.
         """
         if self._is_on_cpu or not self.can_be_recorded():
-            read_later([self._failed], lambda values: values[0] and fail(), stops=True)
+            read_later([self._failed], lambda values: fail() if values[0] else None, stops=True)
 
     def name_failure(self) -> str:
         if not self._is_on_cpu and self.can_be_recorded():

@@ -136,6 +136,9 @@ class Stage:
         self._has_users_code = type(module) is not nn.Module or bool([*module.children()])
         self._remarks: dict[str, None] = {}  # for `describe`, in order
         self._quick_changes, self._last_change = 0, -_QUICK
+        self._unchanged_in: object  # the period of the last search that found no change
+        self._last: tuple[Any, list[Tensor], Hashable]  # an argument, its tensors and their shapes
+        self._has_hooks: Callable[[], bool]
         self.forget()
 
     def __call__(self, argument: Any, *constants: Hashable) -> Any:
@@ -259,7 +262,9 @@ class Stage:
         if not earlier and len(self._recordings[key]) == _MOST_BRANCHES:
             tape.refuse(f"has a branch with over {_MOST_BRANCHES} results")
         # A first change may only have filled a cache, unless the call has updated its state.
-        if changed_names and (key in self._has_changed_once or tape.has_declared_state):
+        # A tape that has refused the call has not seen all of that state.
+        has_updated = tape.has_declared_state and not tape.refusal
+        if changed_names and (key in self._has_changed_once or has_updated):
             self._refuse(
                 f"changes {changed_names[0]}. Only buffers may change, and in place", is_broken=True
             )
@@ -403,6 +408,5 @@ class Stage:
         self._too_large: set[Hashable] = set()
         self._has_changed_once: set[Hashable] = set()
         self._guard, self._has_users_functions = Guard(), False
-        self._unchanged_in: object = None  # the period of the last search that found no change
-        self._last: tuple[Any, list[Tensor], Hashable] = (), [], ()
+        self._unchanged_in, self._last = None, ((), [], ())
         self._has_hooks = hook_finder(self._module.modules())

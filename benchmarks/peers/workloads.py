@@ -141,6 +141,8 @@ WORKLOADS = {
         timed=360,
     ),
 }
+ON_ALL_CORES = list(WORKLOADS)
+
 WORKLOADS["ppo_cartpole_tensors"] = replace(
     WORKLOADS["ppo_cartpole"], timed=500, one_core_peer="rejax"
 )

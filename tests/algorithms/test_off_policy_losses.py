@@ -34,6 +34,8 @@ TWO, BOX = spaces.Discrete(2), spaces.Box(0, 4, (1,))
 
 
 class Ones(Noise):
+    counters = None  # only native code asks for them
+
     def draw(self, kind, shape, position=0, rows=None):
         assert kind == "normal"
         return np.ones(shape)

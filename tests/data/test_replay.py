@@ -54,7 +54,7 @@ def sample(replay, rows, where, length, n_step, gamma):
     """`where` goes from 0, for a slot's oldest sequence, to 1."""
     oldest, stop = replay.sequence_starts(rows, length)
     starts = oldest + (where * (stop - oldest)).astype(np.int64)
-    return next(replay.sequences([(rows, starts)], length, n_step, gamma))
+    return replay.sequences(rows, starts, length, n_step, gamma)
 
 
 def everything(replay, row, length=1, n_step=1):

@@ -3,7 +3,7 @@
 import errno
 import os
 import signal
-import time
+from contextlib import nullcontext
 from functools import partial
 from unittest import mock
 
@@ -22,6 +22,7 @@ from alf_ddp.distributed.collectives import (
     share,
     world_size,
 )
+from alf_ddp.distributed.exchange import QueuedExchange, fixed_order_hook, shared_plan
 from tests.commands import assert_same_run, counting_calls, gin_flags, train_here
 from tests.workers import in_workers, outcomes
 
@@ -59,32 +60,46 @@ def test_sums_and_maxima_have_the_bits_that_they_have_over_gloo(workers):
 
 
 def test_a_quick_worker_never_overwrites_what_a_slow_one_has_yet_to_read():
-    def slowly(rows, out):
-        time.sleep(0.002 * (rank() == 1))
-        out.copy_(sum(rows))
-
     def job():
-        reduce = collectives.shared_memory_for(torch.ones(1)).reduce
-        parts = [torch.full((size,), n) for n in range(12) for size in (3, 20_000)]
-        return [reduce([part], [1] * 3, slowly).unique().tolist() for part in parts]
+        # Three workers on two cores lose their cores at any moment.
+        parts = [torch.full((size,), n + rank()) for n in range(200) for size in (3, 20_000)]
+        return [all_sum(part, "a test").unique().tolist() for part in parts]
 
-    assert in_workers(job, 3) == [[[3 * n] for n in range(12) for _ in range(2)]] * 3
+    assert in_workers(job, 3) == [[[3 * n + 3] for n in range(200) for _ in range(2)]] * 3
 
 
 @pytest.mark.parametrize("blocks", [None, 0])
 def test_a_run_has_the_bits_that_it_has_over_gloo(blocks):
-    settings = "TrainerConfig.num_iterations=3", f"TrainerConfig.exact_blocks={blocks}"
+    settings = "TrainerConfig.num_iterations=7", f"TrainerConfig.exact_blocks={blocks}"
     flags = gin_flags("ppo_cartpole.gin", *settings)
 
     def job():
-        with counting_calls(dist.all_reduce) as calls:
+        with counting_calls(dist.all_reduce, fixed_order_hook) as calls:
             train_here(flags, "shared")
-        assert calls["all_reduce"] < 20  # of 60 updates
+        assert calls["all_reduce"] < 20  # of 140 updates
+        assert calls["fixed_order_hook"] == (140 if blocks == 0 else 128)  # the rest are queued
         collectives.stop_sharing_memory()
         train_here(flags, "gloo")
 
     in_workers(job, 2)
     assert_same_run("shared", "gloo", tolerance=0)
+
+
+def test_the_queued_exchange_leaves_none_only_where_no_worker_has_a_gradient():
+    def job():
+        parameters = [torch.zeros(2, requires_grad=index < 3) for index in range(4)]
+        exchange = QueuedExchange(parameters, shared_plan(parameters[0], count=2))
+        own = torch.full((2,), 1.0 + rank())
+        sums = []
+        for gradient in (
+            (own, own, own, None),
+            (own, own if rank() else None, None, None),
+            (own, own if rank() else None, own if rank() else None, None),
+        ):
+            sums.append([x if x is None else x[0].item() for x in exchange([gradient])])
+        return sums
+
+    assert in_workers(job, 2) == [[[3, 3, 3, None], [3, 2, None, None], [3, 2, 2, None]]] * 2
 
 
 def test_a_dead_worker_is_noticed_long_before_the_timeout():
@@ -116,13 +131,9 @@ def test_workers_spin_only_if_each_has_a_core(cores, spins):
         collectives.stop_sharing_memory()
         with mock.patch("os.sched_getaffinity", return_value=cores):
             collectives.share_memory(timeout=60)
-        with mock.patch("os.sched_yield") as spin:
-            for _ in range(3):
-                time.sleep(0.1 * rank())
-                all_sum(torch.ones(1), "a sum")
-        return spin.called
+        return collectives.shared_memory_for(torch.ones(1))._meeting.spin_seconds > 0
 
-    assert in_workers(job, 2)[0] == spins
+    assert in_workers(job, 2) == [spins] * 2
 
 
 def small_folder():
@@ -137,7 +148,13 @@ def one_without_access():
     return mock.patch("fcntl.lockf", side_effect=PermissionError if rank() else None)
 
 
-@pytest.mark.parametrize("obstacle", [small_folder, other_hosts, one_without_access])
+def one_without_a_compiler():
+    return mock.patch.dict(os.environ, CC="no-such-compiler") if rank() else nullcontext()
+
+
+@pytest.mark.parametrize(
+    "obstacle", [small_folder, other_hosts, one_without_access, one_without_a_compiler]
+)
 def test_if_any_worker_cannot_share_memory_all_use_gloo(obstacle):
     def job():
         assert is_shared()

@@ -44,7 +44,7 @@ def clocks(says_how_it_ended=True, **options):
 def test_steps_and_episodes_by_hand():
     environment = clocks(reward_clip=2, reward_scale=0.5, info_keys=["size"])
     steps = [environment.step(torch.full((2, 2), 9.0)) for _ in range(4)]
-    assert environment._env.action.tolist() == [[1, 1], [1, 1]]
+    assert environment._simulators[0].layers[0].action.tolist() == [[1, 1], [1, 1]]
     assert [x.observation[:, 0].tolist() for x in steps] == [[1, 1], [0, 2], [1, 0], [0, 1]]
     assert [x.next_observation[:, 0].tolist() for x in steps] == [[1, 1], [2, 2], [1, 3], [2, 1]]
     assert [x.reward[1].item() for x in steps] == [0.5, 1, 1, 0.5]

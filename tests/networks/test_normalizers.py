@@ -6,9 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from alf_ddp.distributed.blocks import Blocks
-from alf_ddp.environments import TimeStep
 from alf_ddp.errors import NotFinite
-from alf_ddp.networks.normalizers import Moments, Normalizers, update_moments
+from alf_ddp.networks.normalizers import Moments, Normalizers, Seen, update_moments
 
 ALONE = Blocks(count=0, total_slots=0).sum
 
@@ -24,24 +23,27 @@ def test_moments_are_those_of_all_the_data_however_far_from_0(sizes, offset):
     torch.testing.assert_close(moments.variance, data.var(0, correction=0), rtol=1e-6, atol=0)
 
 
-def result(reward=0.0, done=False):
-    return TimeStep(None, torch.tensor([reward]), None, None, torch.tensor([done]), None)
+def update(normalizers, observation, rewards, done):
+    """With the steps of one slot."""
+    seen = Seen(normalizers.needed(observation), torch.tensor([rewards]).T, torch.tensor([done]).T)
+    assert normalizers.update(seen, [slice(None)], ALONE, report=lambda *_: None)
 
 
 def test_floats_are_standardized_and_clipped_and_the_rest_is_left():
     normalizers = Normalizers(spaces.Dict(x=spaces.Box(0, 9, (1,)), n=spaces.Discrete(9)))
-    for value in (1.0, 5.0):
-        normalizers.record({"x": torch.tensor([[value]]), "n": torch.tensor([2])}, result())
-    normalizers.update([slice(None)], ALONE, report=lambda *_: None)
+    steps = {"x": torch.tensor([[[1.0]], [[5.0]]]), "n": torch.tensor([[2], [2]])}
+    update(normalizers, steps, [0.0, 0.0], [False, False])
     seen = normalizers.observation({"x": torch.tensor([[4.0], [99.0]]), "n": torch.tensor([7, 8])})
     assert (seen["x"].tolist(), seen["n"].tolist()) == ([[0.5], [10]], [7, 8])
 
 
-def test_rewards_are_divided_by_the_deviation_of_returns_that_restart_with_episodes():
+@pytest.mark.parametrize("length", [1, 2, 3, 4])
+def test_rewards_are_divided_by_the_deviation_of_returns_that_restart_with_episodes(length):
     normalizers = Normalizers(gamma=0.5)
-    for reward, done in [(4.0, False), (6.0, True), (4.0, False), (6.0, False)]:
-        normalizers.record(None, result(reward, done))
-        normalizers.update([slice(None)], ALONE, report=lambda *_: None)
+    normalizers.open_returns = torch.zeros(1, dtype=torch.float64)
+    rewards, done = [4.0, 6.0, 4.0, 6.0], [False, True, False, False]
+    for start in range(0, 4, length):
+        update(normalizers, None, rewards[start : start + length], done[start : start + length])
     assert normalizers.reward(torch.tensor([3.0])).item() == pytest.approx(1.5)  # of 4, 8, 4, 8
 
 

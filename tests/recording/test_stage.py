@@ -9,10 +9,11 @@ from torch import nn
 from alf_ddp import InputError
 from alf_ddp.recording import branch, stage, varying
 from alf_ddp.recording.backends import torch_kernels
-from alf_ddp.recording.backends.native import program
-from alf_ddp.recording.recording import one_native_call
+from alf_ddp.recording.backends.native import queue
+from alf_ddp.recording.backends.native.queue import one_native_call
 from alf_ddp.recording.stage import Stage, StageOptions
 from alf_ddp.recording.tape import from_host, writing_state
+from tests.commands import counting_calls
 
 ONES, GAIN = torch.ones(2), 1.0
 
@@ -305,8 +306,8 @@ def test_a_wrong_result_of_torch_compile_is_found_before_it_is_used(monkeypatch)
     assert holder.step.describe() == ("recorded", ["step gave a wrong result as compiled code"])
 
 
-def test_stages_with_nothing_between_them_are_one_native_call(monkeypatch):
-    total, calls = torch.zeros(()), []
+def test_stages_with_nothing_between_them_are_one_native_call():
+    total = torch.zeros(())
 
     def add(_, amount):
         with writing_state():
@@ -316,17 +317,8 @@ def test_stages_with_nothing_between_them_are_one_native_call(monkeypatch):
     step = Stage("step", add, nn.Module(), StageOptions(backend="native"))
     for _ in range(5):
         step((), 1), step((), 3)
-    monkeypatch.setattr("alf_ddp.recording.backends.native.program._native_call", counting(calls))
     total.zero_()
-    with one_native_call():
+    with counting_calls(queue._run) as calls, one_native_call():
         step((), 1), step((), 3)
         assert total == 0
-    assert (total.item(), len(calls)) == (5, 1)
-
-
-def counting(calls, prepare=program._native_call):
-    def counted(words):
-        call = prepare(words)
-        return lambda: calls.append(1) or call()
-
-    return counted
+    assert (total.item(), calls["_run"]) == (5, 1)

@@ -79,7 +79,7 @@ def test_the_host_waits_for_the_device_only_to_fetch_actions(kind, options, wait
     assert engine.algorithm.num_updates >= 4
     assert seen["waits"] == 4 * waits
     if replay := engine._collector.replay:
-        batch = next(replay.sequences([(np.zeros(3, int), np.zeros(3, int))], 1, 1, 0.9))
+        batch = replay.sequences(np.zeros(3, int), np.zeros(3, int), 1, 1, 0.9)
         assert all(tensor.is_meta for tensor in batch[:6])
 
 

@@ -15,7 +15,7 @@ from alf_ddp.algorithms import (
     SacAlgorithm,
     Td3Algorithm,
 )
-from alf_ddp.recording.backends.native.translation import native_program
+from alf_ddp.recording.backends.native.translation import translate
 from tests.commands import ROOT, counting_calls, execution, metrics, train_gin
 
 NATIVE, RECORDED, PYTHON = "native", "recorded", "python"
@@ -52,9 +52,11 @@ TABLE = {
     "dqn_taxi.gin": (NATIVE, NATIVE, replay(DqnAlgorithm)),
     "ppo_breakout.gin": (NATIVE, NATIVE, ppo(256, 12)),
     "ppo_cartpole.gin": (NATIVE, NATIVE, ppo(200)),
+    "ppo_cartpole_tensors.gin": (NATIVE, NATIVE, ppo(200)),
     "ppo_halfcheetah.gin": (NATIVE, NATIVE, ppo(250)),
     "ppo_lstm_cartpole.gin": (NATIVE, NATIVE, ppo(64 * 8)),
     "ppo_pendulum.gin": (NATIVE, NATIVE, ppo(250)),
+    "ppo_pendulum_tensors.gin": (NATIVE, NATIVE, ppo(250)),
     "ppo_taxi.gin": (NATIVE, NATIVE, ppo(256)),
     "sac_halfcheetah.gin": (NATIVE, NATIVE, replay(SacAlgorithm)),
     "sac_lstm_pendulum.gin": (NATIVE, NATIVE, replay(SacAlgorithm)),
@@ -78,14 +80,14 @@ def observe(file, *params, blocks=2):
     algorithm, updates, settings = TABLE[file][2]
     short = [f"TrainerConfig.{name}={value}" for name, value in settings.items()]
     short.append(f"create_environment.num_parallel_environments={SLOTS}")
-    with counting_calls(algorithm.rollout_step, algorithm.calc_loss, native_program) as calls:
+    with counting_calls(algorithm.rollout_step, algorithm.calc_loss, translate) as calls:
         train_gin("run", file, *short, *params)
     last, said = metrics("run")[-1], execution("run")
     assert last["updates"] == updates
     assert json.loads(Path("run/run.json").read_text())["blocks"] == blocks
     blocks = blocks or 1
     steps = blocks * last["env_steps"] // SLOTS
-    is_native = calls["native_program"] >= 2
+    is_native = calls["translate"] >= 2
     acting = verdict(calls["rollout_step"], steps, is_native)
     learning = verdict(calls["calc_loss"], blocks * updates, is_native)
     assert (said["acting"], said["learning"]) == (acting, learning)

@@ -2,8 +2,12 @@
 
 import ctypes
 import os
+import threading
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+
+_MOST_SLEEPERS = 256
 
 
 def usable_cores(root: Path = Path("/")) -> int:
@@ -12,6 +16,39 @@ def usable_cores(root: Path = Path("/")) -> int:
     allotted = os.environ.get("SLURM_CPUS_PER_TASK", "")  # not every cluster enforces it
     limits = [cores or 1, *_quotas(root), *([int(allotted)] if allotted.isdigit() else [])]
     return max(1, int(min(limits)))
+
+
+def default_threads(processes: int) -> int:
+    """For each of so many `processes` of this machine: a share of the cores, or fewer if asked."""
+    share = max(1, usable_cores() // processes)
+    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()  # it may list levels
+    return min(share, int(asked)) if asked.isdecimal() and int(asked) else share
+
+
+@contextmanager
+def spinning_briefly(threads: int) -> Iterator[None]:
+    """Keeps torch's idle `threads` from spinning for milliseconds on cores that others need.
+
+    The command does that through GOMP_SPINCOUNT, which is read only as torch loads. But GNU OpenMP
+    also spins briefly while it has more threads than there are CPUs, so this keeps some asleep.
+    """
+    parallel = getattr(libc := ctypes.CDLL(None), "GOMP_parallel", None)
+    is_chosen = os.environ.keys() & {"GOMP_SPINCOUNT", "OMP_WAIT_POLICY"}
+    if threads == 1 or is_chosen or not (parallel and hasattr(os, "sched_getaffinity")):
+        yield
+        return
+    size = min(max(len(os.sched_getaffinity(0)) - threads + 2, 2), _MOST_SLEEPERS)
+    has_ended = threading.Event()
+
+    def keep_a_team() -> None:
+        parallel(libc.getpid, None, size, 0)  # its threads live as long as this one
+        has_ended.wait()
+
+    threading.Thread(target=keep_a_team, name="idle OpenMP team", daemon=True).start()
+    try:
+        yield
+    finally:
+        has_ended.set()
 
 
 def usable_memory(root: Path = Path("/")) -> int:

@@ -11,7 +11,7 @@ from alf_ddp.common import run_folder
 from alf_ddp.common.validation import CountOrZero, Positive, check_fields, integers
 from alf_ddp.distributed import collectives
 from alf_ddp.distributed.processes import group
-from alf_ddp.distributed.processes.cores import usable_cores
+from alf_ddp.distributed.processes.cores import default_threads
 from alf_ddp.distributed.processes.hardware import choose_devices
 from alf_ddp.engine.block_choice import BlockChoice
 from alf_ddp.environments import EnvironmentRecipe
@@ -158,7 +158,7 @@ def prepare(
         observation_rules=rules,
         earlier_blocks=resumed.blocks if resumed else None,
     )
-    threads = placement.threads_per_worker or max(1, usable_cores() // local_workers)
+    threads = placement.threads_per_worker or default_threads(local_workers)
     text, use_ddp = source.as_gin(seed), is_joining() or workers > 1
     if resumed:
         text = as_it_began(text, resumed.settings)

@@ -13,7 +13,7 @@ from multiprocessing import connection
 from pathlib import Path
 
 from alf_ddp.common import run_folder
-from alf_ddp.distributed.processes.cores import usable_cores, usable_memory
+from alf_ddp.distributed.processes.cores import default_threads, usable_memory
 from alf_ddp.distributed.processes.hardware import devices_side_by_side
 from alf_ddp.distributed.processes.pickling import serialize
 from alf_ddp.distributed.processes.signals import StopRequest, deferred_signals
@@ -55,7 +55,7 @@ def run_seeds(
     jobs = [prepare(source, settings, _for_seed(placement, placement.folder, x), x) for x in seeds]
     threads, count = placement.threads_per_worker, _fitting_in_memory(jobs, most)
     lanes = devices_side_by_side(placement.device, workers, threads or 1, count, most)
-    threads = threads or max(1, usable_cores() // (len(lanes) * workers))
+    threads = threads or default_threads(len(lanes) * workers)
     check_launch(source.settings)
     state, (config, recipe) = GlobalState.capture(), settings
     steps = find_horizon(config, recipe.num_parallel_environments).last_step

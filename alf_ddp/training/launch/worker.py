@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from alf_ddp.algorithms import Algorithm
 from alf_ddp.common import run_folder
 from alf_ddp.common.randomness import seed_global_generators
 from alf_ddp.common.stopwatch import stopwatch
@@ -19,13 +20,14 @@ from alf_ddp.distributed.blocks import owned, slots_of_blocks
 from alf_ddp.distributed.checkpoint_folder import CheckpointFolder
 from alf_ddp.distributed.collectives import patiently
 from alf_ddp.distributed.consistency import cpu_kind, different_cpus
-from alf_ddp.distributed.processes.cores import keep_freed_memory
+from alf_ddp.distributed.processes.cores import keep_freed_memory, spinning_briefly
 from alf_ddp.distributed.processes.group import elastic_warning, second_group
 from alf_ddp.distributed.processes.signals import StopRequest, deferred_signals
 from alf_ddp.distributed.stop_vote import StopVote
 from alf_ddp.engine.block_choice import OFF, BlockChoice, repeatable_kernels
 from alf_ddp.engine.engine import Engine
-from alf_ddp.engine.execution import is_large
+from alf_ddp.engine.execution import gains_by_torchs_threads, is_large
+from alf_ddp.engine.settings import find_sizes
 from alf_ddp.environments import EnvironmentRecipe
 from alf_ddp.environments.backends.batched import open_environment
 from alf_ddp.environments.backends.interface import SUCCESS_KEYS
@@ -33,6 +35,7 @@ from alf_ddp.environments.environment import Environment, closing_environment
 from alf_ddp.errors import InputError, Interrupted, TrainingError, describe, printable
 from alf_ddp.networks.observation_format import Reading
 from alf_ddp.recording.backends.native.library import compiler_lack
+from alf_ddp.recording.backends.native.queue import using_threads
 from alf_ddp.storage.checkpoints import SavedRun, save_checkpoint
 from alf_ddp.storage.folder import (
     Description,
@@ -70,6 +73,7 @@ from alf_ddp.training.transfer import Target, kept_sentence, resume_weights, sta
 
 _log = logging.getLogger(__name__)
 
+_SLOTS_FOR_THREADS = 1024  # from here on, a batched simulator may gain by torch's threads
 _SET_UP_SECONDS = 15  # how uneven set-up may be, even with a shorter collective timeout
 
 
@@ -131,6 +135,7 @@ def _train(job: Job, stop: StopRequest, stack: ExitStack) -> Outcome:
         torch.cuda.set_device(device)
     stack.callback(torch.set_num_threads, torch.get_num_threads())
     torch.set_num_threads(job.threads)
+    stack.enter_context(using_threads(job.threads))
     keep_freed_memory()
 
     checkpoint = CheckpointFolder(job.folder / run_folder.CHECKPOINTS).latest()
@@ -172,6 +177,7 @@ def _train(job: Job, stop: StopRequest, stack: ExitStack) -> Outcome:
         ready = _get_ready(job, config, environment, saved, lack)
         engine = ready.engine
     _settle_blocks(job.blocks, engine, saved)
+    stack.enter_context(spinning_briefly(torch.get_num_threads()))
     if job.use_ddp:
         engine.distribute()
     if saved and not horizon.is_reached(saved.iteration):
@@ -349,13 +355,15 @@ def _get_ready(
         environment.take_over(job.origin.read().wrapper_state)
     algorithm.to(environment.device)
     seed_global_generators(job.seed, "training", environment.slots.start)
+    threads = _torchs_threads(job, config, algorithm, environment)
+    torch.set_num_threads(min(threads, torch.get_num_threads()))  # fixed blocks have left it one
     engine = Engine(
         algorithm,
         environment,
         config,
         seed=job.seed,
         blocks=job.blocks.in_use,
-        threads=job.threads,
+        threads=threads,
         folder=job.folder,
         saved_execution=saved.execution if saved else None,
         others_lack=lack,
@@ -368,6 +376,17 @@ def _get_ready(
     else:
         engine.start()
     return _Ready(engine, reading, initial, outdated, taken)
+
+
+def _torchs_threads(
+    job: Job, config: TrainerConfig, algorithm: Algorithm, environment: Environment
+) -> int:
+    """Those that torch's own kernels get. Native code has all of the worker's."""
+    sizes = find_sizes(config, algorithm, environment.total_slots)
+    rows = (sizes.minibatch * sizes.length or sizes.base_batch) // collectives.world_size()
+    has_large_simulator = len(environment.slots) >= _SLOTS_FOR_THREADS
+    gains = has_large_simulator or gains_by_torchs_threads(algorithm, rows)
+    return job.threads if gains or job.placement.threads_per_worker else 1
 
 
 def _is_incomplete(job: Job, saved: SavedRun) -> bool:

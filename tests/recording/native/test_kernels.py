@@ -92,6 +92,8 @@ FUNCTIONS = {
     "layer_norm": lambda x, y: F.layer_norm(x, [37], y[0], y[1]),
     "embedding": lambda x, y: F.embedding(y.argmax(0), x),
     "batched": lambda x, y: torch.stack([x, y]) @ torch.stack([y.T, x.T]),
+    "remainders": lambda x, y: x % 0.7 + x % -0.3 + (9 * x).long() % 4 + (9 * y).long() % -3,
+    "lerp": lambda x, y: x.lerp(y, 0.01) + x.lerp(y, 0.9) + x.lerp(y, y[0].sigmoid()),
     "in_place": changed_in_place,
     "relu_and_its_input": relu_and_its_input,
 }
@@ -103,7 +105,7 @@ def test_values_and_gradients_are_torchs(name, dtype):
     assert_as_torch(FUNCTIONS[name], [(5, 37)] * 2, dtype)
 
 
-SIZES = st.sampled_from([1, 2, 7, 12, 13, 16, 33, 64, 130, 272])
+SIZES = st.sampled_from([1, 2, 4, 7, 12, 13, 16, 33, 64, 130, 272])
 
 
 @settings(max_examples=30)

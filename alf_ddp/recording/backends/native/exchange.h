@@ -24,12 +24,6 @@ typedef struct {
   const char *what;
 } Exchange;
 
-static double now(void) {
-  struct timespec time;
-  clock_gettime(CLOCK_MONOTONIC, &time);
-  return time.tv_sec + 1e-9 * time.tv_nsec;
-}
-
 static sem_t *semaphore(const Meeting *m, I sender, I receiver) {
   return (sem_t *)(m->semaphores + (sender * m->workers + receiver) * LINE);
 }

@@ -130,13 +130,18 @@ def _with_gates_joined(
 
 
 def _with_lanes_counted(instructions: Sequence[Instruction]) -> list[Instruction]:
-    counted, lane = [], None
+    """Each lane's first instruction gets the count of the others, in place of a mark at the end."""
+    counted: list[Instruction] = []
+    lane: Instruction | None = None
     for each in instructions:
-        if each[0] in (LANE, END_OF_LANES):
-            each = lane = list(each) if each[0] == LANE else None  # type: ignore[assignment]
-        elif lane:
-            lane[1] += 1
-        counted += [each] if each else []
+        if each[0] == END_OF_LANES:
+            lane = None
+        elif each[0] == LANE:
+            counted.append(lane := list(each))
+        else:
+            counted.append(each)
+            if lane:
+                lane[1] += 1
     return counted
 
 
@@ -147,34 +152,30 @@ def _shared_places(
     if not temporary:
         return {}, 0
     last_uses = {key: index for index, each in enumerate(instructions) for key in _storages(each)}
-    starts, end, free = dict[int, int](), 0, defaultdict[int, list[int]](list)
-    # Lanes run at the same time. So what one frees is free for the others only after all of them,
-    # and what it has not taken itself is not even free for itself.
-    held, own, in_lane = list[tuple[int, int]](), set[int](), None
+    starts, end = dict[int, int](), 0
+    # Lanes run at the same time. So a lane can take again only what it has taken itself, and all
+    # that it frees waits for the end of the lanes.
+    lane, takers = None, dict[int, int | None]()
+    free = defaultdict[tuple[object, int], list[int]](list)  # by who may take them, and their size
     for index, instruction in enumerate(instructions):
-        if instruction[0] in (LANE, END_OF_LANES):
-            held += [(size, x) for size, places in (in_lane or {}).items() for x in places]
-            in_lane, own = defaultdict[int, list[int]](list), set()
-        if instruction[0] == END_OF_LANES:
-            for size, place in held:
-                free[size].append(place)
-            held, in_lane = [], None
+        if instruction[0] == LANE:
+            lane = index
+        elif instruction[0] == END_OF_LANES:
+            lane = None
+            for owner, size in [key for key in free if key[0] is not None]:
+                free[None, size] += free.pop((owner, size))
         sizes = {k: -(-n // 64) * 64 for k, n in _storages(instruction).items() if k in temporary}
         for key, size in sizes.items():
-            if key in starts:
-                continue
-            own.add(key)
-            if places := (in_lane and in_lane[size]) or free[size]:
-                starts[key] = places.pop()
-            else:
-                starts[key], end = end, end + size
-        for key in [key for key in sizes if last_uses[key] == index]:
-            if in_lane is None:
-                free[sizes[key]].append(starts[key])
-            elif key in own:
-                in_lane[sizes[key]].append(starts[key])
-            else:
-                held.append((sizes[key], starts[key]))
+            if key not in starts:
+                takers[key] = lane
+                if places := free[lane, size] or free[None, size]:
+                    starts[key] = places.pop()
+                else:
+                    starts[key], end = end, end + size
+        for key, size in sizes.items():
+            if last_uses[key] == index:
+                owner = lane if lane is None or takers[key] == lane else "no lane"
+                free[owner, size].append(starts[key])
     return starts, end
 
 

@@ -6,7 +6,8 @@
 
 typedef void Work(const void *arguments, I part, I parts);
 
-enum { MOST_THREADS = 256 };
+enum { MOST_THREADS = 256, REST_PER_LOSS = 16 };
+static const double LEAST_LOSS = 5e-4;  // seconds
 
 static struct {
   pthread_mutex_t lock;
@@ -17,7 +18,14 @@ static struct {
   I first_part;                    // of the present job. Parts are numbered on from job to job.
   _Atomic I size;                  // the threads of the present call; 0 between calls
   _Atomic I offered, taken, done;  // counts of parts
+  double rests_until;              // the leader works alone until then
 } team = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER};
+
+static double now(void) {
+  struct timespec time;
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  return time.tv_sec + 1e-9 * time.tv_nsec;
+}
 
 static int take_a_part(void) {
   I part = team.taken;
@@ -50,7 +58,7 @@ __attribute__((constructor)) static void watch_forks(void) { pthread_atfork(0, 0
 
 // Gives the number of threads that the caller has got. That is 1 if another caller has the team.
 static I gather_team(I threads) {
-  if (threads == 1) return 1;
+  if (threads == 1 || now() < team.rests_until) return 1;
   pthread_mutex_lock(&team.lock);
   if (team.size) {
     pthread_mutex_unlock(&team.lock);
@@ -80,16 +88,22 @@ static void dismiss_team(I threads) {
 }
 
 static void in_parts(I threads, Work *work, const void *arguments) {
-  if (threads == 1) return work(arguments, 0, 1);
+  double start = threads == 1 ? 0 : now();
+  if (threads == 1 || start < team.rests_until) return work(arguments, 0, 1);
   team.work = work;
   team.arguments = arguments;
   team.first_part = team.taken++;  // the first part is the leader's, whose cache has its rows
   team.offered += threads;
   work(arguments, 0, threads);
   team.done++;
+  double alone = (now() - start) * threads;  // about what all parts would have taken
   // To yield early would hand the leader's core to another process for a whole time slice.
   for (I tries = 0; team.done < team.offered;)
     if (!take_a_part() && ++tries > 100000) sched_yield();
+  // A helper that loses its core to another process holds up the job. The team then rests for so
+  // long that such losses stay a small part of the time.
+  double end = now(), lost = end - start - alone;
+  if (lost > LEAST_LOSS) team.rests_until = end + REST_PER_LOSS * lost;
 }
 
 // Where a part of `size` begins: at a multiple of `unit`, or at the end.

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from alf_ddp.common.torch_internals import storage_id
-from alf_ddp.recording.backends.native.library import Unavailable, library
+from alf_ddp.recording.backends.native.library import Unavailable, loaded_library
 from alf_ddp.recording.backends.native.queue import inline_entry, submit
 
 # These follow the enums and the structs of kernels.c.
@@ -38,7 +38,7 @@ Instruction = list[Any]  # of numbers and tensors; a tensor stands for its addre
 
 def map_functions(dtype: torch.dtype = torch.float32) -> list[str]:
     symbol = "functions" if dtype.is_floating_point else "integer_functions"
-    return (ctypes.c_char_p.in_dll(library(), symbol).value or b"").decode().split()
+    return (ctypes.c_char_p.in_dll(loaded_library(), symbol).value or b"").decode().split()
 
 
 class ExchangePlan(NamedTuple):

@@ -1,0 +1,275 @@
+"""The stages that call the algorithm while it collects: for its actions, and for its values."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from enum import Enum, auto
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+import torch
+from gymnasium import Space, spaces
+from torch import Tensor
+
+from alf_ddp.algorithms.base import (
+    Algorithm,
+    OnPolicyAlgorithm,
+    act,
+    initial_state,
+)
+from alf_ddp.algorithms.context import LATER_DRAWS, Draws, Kept, context, summaries_into
+from alf_ddp.algorithms.temporal_difference import TdAlgorithm
+from alf_ddp.common.device_copies import send
+from alf_ddp.common.nests import joined, map_tensors, tensors_in
+from alf_ddp.common.randomness import ALL_ROWS
+from alf_ddp.data.rollout import Rollout, restarted
+from alf_ddp.distributed.blocks import Blocks, NeedsAllBlocks, alone, row_slices
+from alf_ddp.distributed.summaries import Entry, Summaries, combined
+from alf_ddp.engine.batch_layers import has_dropout
+from alf_ddp.engine.execution import Execution
+from alf_ddp.environments import TimeStep
+from alf_ddp.environments.nested_spaces import split_mask
+from alf_ddp.networks.action_box import bounded_entries, is_continuous
+from alf_ddp.networks.recurrent import check_state
+from alf_ddp.recording.declarations import is_marked
+
+
+class Purpose(Enum):
+    """How the steps will be learned from, which decides what acting must keep of them."""
+
+    REPLAY = auto()
+    EPOCHS = auto()  # `train_step` runs on minibatches of the unroll
+    ACTING_AGAIN = auto()  # the learning stage runs `rollout_step` again, on the whole unroll
+    GRAPH = auto()  # the loss goes through the graph that acting has made
+
+
+class Choice(NamedTuple):
+    """An `AlgStep` of some rows, with the state `before` it.
+
+    Attributes:
+        seen: the normalized observation, or time step, if learning needs that.
+        drawn: the position of the next draw of this step.
+    """
+
+    action: Tensor
+    state: Any
+    info: Any
+    before: Any
+    seen: Any
+    kept: Kept
+    drawn: Any
+
+
+class Acting:
+    """Asks the algorithm, block by block, for the actions of a worker's slots.
+
+    Attributes:
+        stage: the acting stage.
+        has_state: the algorithm is recurrent.
+        random_steps: until a slot has taken this many, its actions are uniformly random.
+    """
+
+    def __init__(
+        self,
+        algorithm: Algorithm,
+        action_space: Space[Any],
+        blocks: Blocks,
+        execution: Execution,
+        summaries: Summaries,
+        has_state: bool,
+    ) -> None:
+        self._algorithm, self._action_space, self._blocks = algorithm, action_space, blocks
+        self._summaries, self._around_kernels = summaries, execution.around_kernels
+        self._quiet, name = execution.quiet, type(algorithm).__name__
+        self.stage = execution.stage("acting", f"{name}.rollout_step", self.act_in_all_blocks)
+        self._estimate = execution.minor_stage(
+            "estimate", f"{name}.estimate_value", self._estimate_in_all_blocks
+        )
+        self.stage.blocks = self._estimate.blocks = len(blocks.sizes)
+        self.has_state, self.random_steps = has_state, 0.0
+        self._needs_all_blocks = False
+        self._switched = _switched_by_eval(algorithm)
+        # On-policy, learning repeats the very dropout of acting, so that the policy is the same.
+        is_on_policy = isinstance(algorithm, OnPolicyAlgorithm)
+        self._switched_to_act = [x for x in self._switched if not (is_on_policy and has_dropout(x))]
+
+    def mode_for(self, purpose: Purpose) -> AbstractContextManager[None]:
+        """A block in which the networks have the mode that acting needs."""
+        # Where the loss is taken from these very steps, they are the learning too.
+        is_learning = purpose in (Purpose.ACTING_AGAIN, Purpose.GRAPH)
+        return _evaluation_mode(() if is_learning else self._switched_to_act)
+
+    @torch.no_grad()
+    def can_act_again(self, rollout: Rollout) -> bool:
+        """Whether `rollout_step` is recorded, and so is known to repeat itself on the same rows."""
+        if self._needs_all_blocks or not self.stage.can_play():
+            return False
+        try:
+            if not self.stage.has_recordings:
+                with alone():  # statistics over one step's rows would not be those of the unroll
+                    self.choose(rollout, Purpose.ACTING_AGAIN)
+        except NeedsAllBlocks:
+            self._needs_all_blocks = True
+        return self.stage.has_recordings
+
+    def begin_unroll(self, rollout: Rollout) -> list[Any]:
+        """Cuts the state's graph, and gives each block's first state again: it may be learned."""
+        sizes = self._sizes(len(rollout.slots))
+        if not self.has_state:
+            return [rollout.initial_state] * len(sizes)
+
+        def in_block(rows: slice, size: int) -> Any:
+            with context(noise=rollout.noise, draws=Draws(rows, position=LATER_DRAWS)):
+                return initial_state(self._algorithm, size)
+
+        first_states = self._blocks.map(in_block, row_slices(sizes), sizes)
+        rollout.state = map_tensors(Tensor.detach, rollout.state)
+        rollout.initial_state = joined(first_states)
+        return first_states
+
+    def _sizes(self, rows: int) -> tuple[int, ...]:
+        """The blocks' sizes. Only a worker without fixed blocks can act for half its slots."""
+        return self._blocks.sizes if self._blocks.count else (rows,)
+
+    def choose(self, rollout: Rollout, purpose: Purpose) -> Choice:
+        """The next call may overwrite its tensors."""
+        now = rollout.time_step, rollout.state, rollout.initial_state
+        with context(noise=rollout.noise):
+            if purpose is Purpose.GRAPH:
+                with self._around_kernels():
+                    return self.act_in_block(*now, ALL_ROWS, purpose)
+            choice, summaries = self.stage(now, purpose, self._blocks.count)
+        if summaries:
+            self._summaries.add_entries(summaries)
+        if rollout.steps >= self.random_steps:
+            return choice
+        mask = split_mask(rollout.time_step.observation)[1]
+        shape = tuple((choice.action if mask is None else mask).shape)
+        uniform = rollout.noise.draw("uniform", shape, position=choice.drawn)
+        if mask is None:
+            action = _random_like(choice.action, self._action_space, uniform)
+        else:
+            action = (send(uniform, mask.device) * mask).argmax(-1).to(choice.action.dtype)
+        return self.instead(action, choice, rollout)
+
+    def act_in_all_blocks(
+        self, now: tuple[TimeStep, Any, Any], purpose: Purpose, _: int
+    ) -> tuple[Choice, tuple[Entry, ...]]:
+        """The stage. It takes the time step, the state, and that of an episode's start."""
+        summaries: list[Entry] = []
+
+        def in_block(rows: slice) -> Choice:
+            return self.act_in_block(*self._blocks.own(now, rows), rows, purpose)
+
+        with context(report=summaries_into(summaries)):
+            choices = self._blocks.map(in_block, row_slices(self._sizes(len(now[0].is_first))))
+        if purpose is Purpose.ACTING_AGAIN:  # so a recording runs only what the action needs
+            return joined([choice._replace(info=()) for choice in choices]), ()
+        return joined(choices), combined(summaries)
+
+    def act_in_block(
+        self, time_step: TimeStep, state: Any, first_state: Any, rows: slice, purpose: Purpose
+    ) -> Choice:
+        """For one block."""
+        algorithm, size = self._algorithm, len(time_step.is_first)
+        before = restarted(state, first_state, time_step.is_first)
+        normalized = algorithm.normalizers.time_step(time_step)
+        draws = Draws(
+            rows,
+            size,
+            keeps_dropout=purpose in (Purpose.EPOCHS, Purpose.ACTING_AGAIN),
+            keeps_samples=purpose is Purpose.ACTING_AGAIN,
+        )
+        with context(draws=draws):
+            action, state, info = act(algorithm, normalized, before)
+        if self.has_state or tensors_in(state):
+            check_state(algorithm, before, returned=state, rows=size)
+        seen: Any = ()
+        if normalized is not time_step and purpose is not Purpose.REPLAY:
+            seen = normalized if purpose is Purpose.ACTING_AGAIN else normalized.observation
+        return Choice(action, state, info, before, seen, draws.kept, draws.position)
+
+    def instead(self, action: Tensor, choice: Choice, rollout: Rollout) -> Choice:
+        """The choice with another action, which any recurrent critic then remembers."""
+        algorithm = self._algorithm
+        if not (isinstance(algorithm, TdAlgorithm) and algorithm.is_recurrent):
+            return choice._replace(action=action)
+
+        def remembered(rows: slice) -> Any:
+            whole = rollout.time_step.observation, action, choice.before, choice.state
+            observation, *others = self._blocks.own(whole, rows)
+            return algorithm.state_with_action(
+                algorithm.normalizers.observation(observation), *others
+            )
+
+        with torch.no_grad(), self._around_kernels():
+            states = self._blocks.map(remembered, row_slices(self._sizes(len(action))))
+        return choice._replace(action=action, state=joined(states))
+
+    def values(self, rollout: Rollout, result: TimeStep, state: Any, cut: Tensor) -> Tensor:
+        """`[B]`: `estimate_value` of what a step has led to where `cut` holds, and elsewhere 0.
+
+        The next call may overwrite it.
+        """
+        after = result, state, cut
+        with torch.no_grad(), _evaluation_mode(self._switched), context(noise=rollout.noise):
+            if is_marked(cast(OnPolicyAlgorithm, self._algorithm).estimate_value):
+                return cast(Tensor, self._estimate(after, self._blocks.count))
+            self._quiet.disturb()
+            with self._around_kernels():
+                return self._estimate_in_all_blocks(after, self._blocks.count)
+
+    def _estimate_in_all_blocks(self, after: tuple[TimeStep, Any, Tensor], _: int) -> Tensor:
+        """The stage. It takes a step's result, the state after it, and which rows need a value."""
+        algorithm, (result, state, cut) = cast(OnPolicyAlgorithm, self._algorithm), after
+        result = result._replace(
+            observation=result.next_observation, is_first=torch.zeros_like(cut)
+        )
+
+        def in_block(rows: slice) -> Tensor:
+            time_step, own_state = self._blocks.own((result, state), rows)
+            size = len(time_step.is_first)
+            with context(draws=Draws(rows, size, position=LATER_DRAWS)):
+                value = algorithm.estimate_value(
+                    algorithm.normalizers.time_step(time_step), own_state
+                )
+            return torch.as_tensor(value).expand(size)
+
+        estimates = joined(self._blocks.map(in_block, row_slices(self._blocks.sizes)))
+        return torch.where(cut, estimates, 0)
+
+
+@contextmanager
+def _evaluation_mode(modules: Sequence[torch.nn.Module]) -> Iterator[None]:
+    """`eval()` on `modules`, without its walk. Each then gets its own mode back."""
+    training = [attributes for attributes in map(vars, modules) if attributes["training"]]
+    for attributes in training:
+        attributes["training"] = False
+    try:
+        yield
+    finally:
+        for attributes in training:
+            attributes["training"] = True
+
+
+def _switched_by_eval(algorithm: Algorithm) -> list[torch.nn.Module]:
+    """The modules inside it, but for those whose own `train` keeps them in training mode."""
+    modes = {module: module.training for module in algorithm.modules()}
+    for network in algorithm.children():
+        network.eval()
+    switched = [module for module in modes if not module.training]
+    for network in algorithm.children():
+        network.train(modes[network])
+    for module, training in modes.items():
+        module.training = training
+    return switched
+
+
+def _random_like(action: Tensor, space: Space[Any], uniform: np.ndarray) -> Tensor:
+    """Uniform over `space`; where there is no such thing, `action` itself."""
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        values = uniform * (space.n if isinstance(space, spaces.Discrete) else space.nvec) // 1
+    elif isinstance(space, spaces.Box) and is_continuous(space) and bounded_entries(space).all():
+        values = space.low + uniform * (space.high - space.low)
+    else:
+        return action
+    return send(values, action.device, action.dtype)
