@@ -23,4 +23,4 @@ def send(
 
 
 def fetch(tensor: Tensor) -> NDArray[Any]:
-    return tensor.numpy(force=True)
+    return tensor.numpy(force=tensor.requires_grad or not tensor.is_cpu)  # forcing takes longer

@@ -225,9 +225,8 @@ class QueuedExchange:
                     entries.append(move_entry(view, tensor))
                 else:
                     uses_all = False
-        if (
-            uses_all
-        ):  # then the others' answer cannot change which are None, and need not be awaited
+        # If this worker has used every parameter, no sum is None, and Python need not wait for it.
+        if uses_all:
             submit(b"".join(entries), kept=subtrees)
             self._plan.submit(self._bucket, _GRADIENTS)
             return self._sums

@@ -121,6 +121,7 @@ class Acting:
             with context(noise=rollout.noise, draws=Draws(rows, position=LATER_DRAWS)):
                 return initial_state(self._algorithm, size)
 
+        self._quiet.disturb()
         first_states = self._blocks.map(in_block, row_slices(sizes), sizes)
         rollout.state = map_tensors(Tensor.detach, rollout.state)
         rollout.initial_state = joined(first_states)

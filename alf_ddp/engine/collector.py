@@ -84,6 +84,10 @@ class Collector:
                 module=WithObjects(algorithm, simulators),
             )
             self._simulation.blocks = len(blocks.sizes)
+            self._simulation.rule = (
+                "So the environment runs as Python. It may change only the tensors that its reset "
+                "has left, and must keep their shapes and types"
+            )
         self._is_native, self._quiet = execution.is_native, execution.quiet
         self.rollout = rollout(environment.slots)
         self._halves = [rollout(slots) for slots in environment.halves]
@@ -152,7 +156,9 @@ class Collector:
     def _note_seen(self, starts: Steps, results: Steps) -> None:
         if (normalizers := self._algorithm.normalizers).is_active:
             observation = starts.stacked(lambda x: normalizers.needed(x.observation))
-            self._seen.append(Seen(observation, *results.stacked(lambda x: (x.reward, x.is_first))))
+            reward, done = results.stacked(lambda x: (x.reward, x.is_first))
+            # The algorithm's own `unroll` may change the rewards before the normalizers get them.
+            self._seen.append(Seen(observation, reward.clone(), done))
 
     # Taking steps.
 
@@ -264,7 +270,9 @@ class Collector:
                 environment.count_step()
                 whole.noise.step = environment.steps
         choices, results, facts = taken.stacked()
-        whole.move_to(environment.steps, map_tensors(lambda x: x[-1], results), state=now[1])
+        whole.move_to(
+            environment.steps, map_tensors(lambda x: x[-1].clone(), results), state=now[1]
+        )
         environment.note_steps(facts, latest=whole.time_step)
         starts = map_leaves(lambda x, later: torch.cat([x[None], later[:-1]]), first, results)
         unroll = _Unroll(
@@ -311,7 +319,8 @@ class Collector:
             # An episode that goes on unseen needs the value of what its action led to.
             # Which do is asked once for the unroll, since on a GPU that has to be waited for.
             cut = torch.cat([truncated[:-1], ~terminated[-1:]])
-            for time in np.flatnonzero(fetch(cut).any(1)).tolist():
+            # All workers estimate at the last step, so that their stages see the same changes.
+            for time in [*np.flatnonzero(fetch(cut)[:-1].any(1)).tolist(), len(cut) - 1]:
                 has_state = self.acting.has_state
                 state = unroll.choices.at(time).state if has_state else self.rollout.state
                 values[time] = self.acting.values(

@@ -118,7 +118,7 @@ class Update:
         Args:
             part, parts: a step adds up that many calls' gradients, and this is number `part`.
         """
-        if self._ready.places:  # so `_exchange` may find nothing else to do
+        if self._ready.places:  # `_exchange` sets the rates only when the gradients have moved
             self._set_rates()
         with self._quiet.holding(), one_native_call():
             for minibatch in minibatches:

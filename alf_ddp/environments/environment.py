@@ -50,6 +50,7 @@ class Environment:
         calls: all that were made through `call`, which `restore` makes again.
         halves: the two ranges of slots that can step apart, or none.
         runs_users_code: a step may run the user's code in this process, which can change anything.
+        has_new_task: set before `restore`, if the environment has changed since it was saved.
         recordable_simulators: the objects of a batched environment that is `@recordable`.
     """
 
@@ -74,7 +75,7 @@ class Environment:
         self._episodes: list[tuple[int, Episode]] = []
         self.halves: Sequence[range] = ()
         self._halves_on_host: list[TimeStep] = []
-        self.runs_users_code = True
+        self.runs_users_code, self.has_new_task = True, False
         self.recordable_simulators: Sequence[object] = ()
         self._blocks = blocks or [slots]
         self._open(seed, evaluation=evaluation)
@@ -93,6 +94,8 @@ class Environment:
         for name in ("observation_space", "action_space"):
             getattr(self, name).seed(derive_seed(seed, name, self.slots.start, bits=31))
         self.frame_stack = self._backend.frame_stack
+        start = getattr(self.action_space, "start", 0)
+        self._first_action = start if np.any(start) else None  # of a discrete space, unless it is 0
         self.runs_users_code = getattr(self._backend, "has_users_code", bool(self.halves))
 
     def reset(self) -> TimeStep:
@@ -147,18 +150,22 @@ class Environment:
         """An array or a tensor of raw rewards, clipped and scaled."""
         if self.reward_clip is not None:
             reward = reward.clip(-self.reward_clip, self.reward_clip)
-        return reward * self.reward_scale
+        return reward if self.reward_scale == 1 else reward * self.reward_scale
 
     def as_time_step(self, result: Transition) -> TimeStep:
         """In the CPU's memory."""
         observation = self._to_tensors(result.observation)
-        following = result.next_observation
+        following, truncated = result.next_observation, result.truncated
+        if following is None:  # no episode has ended
+            is_first = truncated.copy()
+        else:
+            is_first, truncated = result.terminated | truncated, truncated & ~result.terminated
         return TimeStep(
             observation=observation,
             reward=self._to_tensor(self.learned_reward(result.reward)),
             terminated=torch.from_numpy(result.terminated),
-            truncated=torch.from_numpy(result.truncated & ~result.terminated),
-            is_first=torch.from_numpy(result.terminated | result.truncated),
+            truncated=torch.from_numpy(truncated),
+            is_first=torch.from_numpy(is_first),
             next_observation=observation if following is None else self._to_tensors(following),
         )
 
@@ -241,8 +248,8 @@ class Environment:
             action = np.minimum(np.maximum(action, space.low), space.high)  # quicker than clip
             if b"\0" in np.isfinite(action).tobytes():  # quicker than all()
                 raise not_finite_action(self.steps + 1)
-        elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-            action = action + space.start
+        elif self._first_action is not None:
+            action = action + self._first_action
         return action.astype(space.dtype)
 
     def _to_tensors(self, nest: Any) -> Any:

@@ -55,7 +55,11 @@ class Quiet:
 
     @contextmanager
     def holding(self, holds: bool = True) -> Iterator[None]:
-        """If it `holds`, the user's code runs in this block only where `disturb` is called."""
+        """Has a period last through this block, in which callers of the user's code must `disturb`.
+
+        Args:
+            holds: False for a block that cannot promise that, which then has no effect.
+        """
         if self.period or not holds:
             yield
             return
@@ -122,6 +126,7 @@ class Stage:
         is_broken: the function has done something that `@recordable` rules out, or a back end has
             given a wrong result.
         has_played: the last result is a recording's, so the next call may overwrite it.
+        rule: what the function may change, for the message if it changes more.
         blocks: how many blocks a call computes. The limit on its memory grows with that.
     """
 
@@ -130,7 +135,7 @@ class Stage:
     ) -> None:
         self.refusal: str | None = None
         self.is_broken = self.has_played = False
-        self.blocks = 1
+        self.blocks, self.rule = 1, "Only buffers may change, and in place"
         self._name, self._function, self._module, self._options = name, function, module, options
         self._backend = options.backend
         self._has_users_code = type(module) is not nn.Module or bool([*module.children()])
@@ -265,9 +270,7 @@ class Stage:
         # A tape that has refused the call has not seen all of that state.
         has_updated = tape.has_declared_state and not tape.refusal
         if changed_names and (key in self._has_changed_once or has_updated):
-            self._refuse(
-                f"changes {changed_names[0]}. Only buffers may change, and in place", is_broken=True
-            )
+            self._refuse(f"changes {changed_names[0]}. {self.rule}", is_broken=True)
         elif tape.refusal == TOO_LARGE:
             self._too_large.add(key)
             self._remarks[f"{self._name} {TOO_LARGE}"] = None

@@ -1,11 +1,14 @@
 """An environment in tensors that is marked @recordable steps within the policy's recording."""
 
+from collections import deque
+from dataclasses import dataclass
 from functools import partial
 
 import gymnasium
 import numpy as np
 import pytest
 import torch
+from torch import nn
 
 from alf_ddp import InputError, recordable
 from alf_ddp.algorithms import PPOAlgorithm
@@ -150,6 +153,55 @@ class PlainTangled(Tangled):
     pass
 
 
+@dataclass(slots=True)
+class Body:
+    speed: torch.Tensor
+
+
+@recordable
+class Delayed(Pucks):
+    """Its state is in slots and a queue. It draws a network and a wind from torch's generator."""
+
+    def __init__(self, *arguments, gain=1.0, **options):
+        super().__init__(*arguments, **options)
+        self.gain, self.motor = torch.tensor(gain), nn.Sequential(nn.Linear(2, 2), nn.LeakyReLU())
+
+    def reset(self, **arguments):
+        self.body, self.wind = Body(torch.zeros(self.num_envs, 2)), torch.randn(self.num_envs, 2)
+        self.actions = deque([torch.zeros(self.num_envs, 2)] * 2, maxlen=2)
+        self.home = torch.ones(self.num_envs, 2)
+        return self.motor(super().reset(**arguments)[0]), {}
+
+    def step(self, action):
+        self.body.speed += self.gain * self.motor(self.actions[0]) + 0.1 * self.wind
+        self.actions.append(action)
+        return super().step(self.body.speed.sin())
+
+    def go_home(self, slope):
+        self.left_at = self.position
+        self.position, self.motor[1].negative_slope = self.home, slope
+
+
+@recordable
+class Viewing(Pucks):
+    """It writes through a view of a tensor that it also replaces."""
+
+    def reset(self, **arguments):
+        self.state = torch.zeros(self.num_envs, 4)
+        self.speed = self.state[:, 2:]
+        return super().reset(**arguments)
+
+    def step(self, action):
+        self.speed += action
+        self.state = 0.9 * self.state
+        self.speed = self.state[:, 2:]
+        return super().step(self.speed)
+
+
+class PlainViewing(Viewing):
+    pass
+
+
 class Impatient(Pucks):
     def step(self, action):
         result = super().step(action)
@@ -186,6 +238,7 @@ def train_on(kind, folder, **settings):
     [
         (MarkedPucks, Pucks, ""),
         (Tangled, PlainTangled, ""),
+        (Viewing, PlainViewing, "So the environment runs as Python"),
         (MarkedImpatient, Impatient, "MarkedImpatient.step with the policy reads a tensor's value"),
         (Counting, PlainCounting, "Counting.step with the policy changes Counting.count"),
     ],
@@ -199,12 +252,48 @@ def test_the_decorator_changes_no_result_of_a_users_environment(marked, plain, r
     assert reason in found["reason"] if reason else not found["reason"]
 
 
-def test_tensors_of_any_layout_come_back_on_other_workers():
-    run = partial(train_on, Tangled, exact_blocks=2, checkpoint_interval=2)
+def test_a_call_that_replaces_a_tensor_and_changes_a_module_has_its_effect_and_no_other():
+    def observations(record_steps):
+        torch.manual_seed(0)
+        engine = start_engine(PPOAlgorithm, recipe_of(Delayed), record_steps=record_steps)
+        with engine.running(), torch.no_grad():
+            engine.unroll(3)
+            simulator = engine.environment.recordable_simulators[0]
+            position = simulator.position.clone()
+            engine.environment.call("go_home", (0.9,), {})
+            engine.execution.quiet.disturb()
+            observation = engine.unroll(3).observation
+        assert simulator.home.unique().tolist() == [1]
+        assert simulator.left_at.equal(position)
+        assert engine.execution.describe()["reason"] == "" or not record_steps
+        return observation
+
+    torch.testing.assert_close(observations(True), observations(False), rtol=0, atol=1e-5)
+
+
+def test_a_setting_that_is_a_tensor_is_not_taken_from_the_checkpoint():
+    first, second = (open_environment(recipe_of(Delayed, gain=x), 0, range(5)) for x in (1.0, 2.0))
+    first.reset()
+    first.step(torch.ones(5, 2))
+    assert not second.restore(first.state_dict())[1].any()
+    old, new = (each.recordable_simulators[0] for each in (first, second))
+    assert (new.gain, new.body.speed.tolist()) == (2, old.body.speed.tolist())
+
+
+def test_an_environment_with_a_generator_of_its_own_starts_new_episodes():
+    environment = open_environment(recipe_of(MarkedPucks), 0, range(5))
+    environment.recordable_simulators[0].generator = torch.Generator()
+    environment.reset()
+    assert environment.restore(environment.state_dict())[1].all()
+
+
+@pytest.mark.parametrize("kind", [Tangled, Delayed])
+def test_tensors_in_any_place_come_back_on_other_workers(kind):
+    run = partial(train_on, kind, exact_blocks=2, checkpoint_interval=2)
     run("alone")
     kill(partial(run, "run"), 1, iteration=4)
     in_workers(partial(run, "run"), 2)
-    assert len(episodes("run")) == 10
+    assert len(episodes("run")) >= 10
     assert_same_bits("run", "alone")
 
 

@@ -14,12 +14,11 @@ from torch import Tensor
 from alf_ddp.common.attribute_changes import AttributeTracker, Changes
 from alf_ddp.common.device_copies import fetch, send
 from alf_ddp.common.nests import joined, map_tensors, tensors_in
-from alf_ddp.common.randomness import Noise, SlotNoise, derive_seed
+from alf_ddp.common.randomness import Noise, SlotNoise, derive_seed, seed_global_generators
 from alf_ddp.common.stopwatch import ENVIRONMENT, stopwatch
 from alf_ddp.common.tensor_trees import read_tensors
 from alf_ddp.common.torch_internals import tree_leaves
 from alf_ddp.environments.action_masks import NO_LEGAL_ACTION, mention_unused_mask
-from alf_ddp.environments.backends.in_place import Contents, load_tensors
 from alf_ddp.environments.backends.interface import Episode, MethodCall
 from alf_ddp.environments.backends.memory import State, track_environment
 from alf_ddp.environments.backends.simulator import Outcome, Simulator
@@ -61,8 +60,12 @@ class BatchedEnvironment(Environment):
         self._totals = torch.zeros(2, len(self.slots), dtype=torch.float64, device=self.device)
         self._simulators = [self._open_simulator(slots) for slots in self._blocks]
         first = self._simulators[0]
-        if first.is_recordable:
-            self.recordable_simulators = [x for each in self._simulators for x in each.layers]
+        self.recordable_simulators = [
+            part
+            for each in self._simulators
+            if each.in_place
+            for part in (*each.layers, *each.in_place.modules)
+        ]
         self.observation_space, self._layout = first.observation_space, first.layout
         self.action_space = space = first.action_space
         self.frame_stack = 1
@@ -82,6 +85,8 @@ class BatchedEnvironment(Environment):
 
     def _open_simulator(self, slots: range) -> Simulator:
         start = slots.start - self.slots.start
+        if start:  # each worker has seeded them for its first block in the same way
+            seed_global_generators(self._seed, "environments", slots.start)
         return Simulator(
             recipe=self._recipe,
             slots=slots,
@@ -137,20 +142,17 @@ class BatchedEnvironment(Environment):
         """A recordable simulator's whole state goes with its first slot."""
         states: list[Any] = [None] * len(self.slots)
         for simulator, trackers in zip(self._simulators, self._trackers, strict=True):
-            if simulator.is_recordable:
+            if simulator.in_place and simulator.in_place.can_be_saved:
+                tensors = {"own": simulator.in_place.state_dict(), "rows": self._rows_of(simulator)}
                 states[simulator.rows.start] = {
                     "attributes": [_without_arrays(tracker.changes()) for tracker in trackers],
-                    "tensors": {
-                        k: x.detach().cpu().contiguous()
-                        for k, x in self._tensors_of(simulator).items()
-                    },
+                    **map_tensors(lambda x: x.detach().cpu().contiguous(), tensors),
                 }
         return states
 
-    def _tensors_of(self, simulator: Simulator) -> dict[str, Tensor]:
-        ours = [self._totals.T, *tensors_in(self._observation)]
-        rows = {f"rows.{number}": tensor[simulator.rows] for number, tensor in enumerate(ours)}
-        return Contents(simulator.layers).tensors | rows
+    def _rows_of(self, simulator: Simulator) -> list[Tensor]:
+        """Views of what this class keeps about the simulator's open episodes."""
+        return [x[simulator.rows] for x in (self._totals.T, *tensors_in(self._observation))]
 
     def workers_state(self) -> State:
         return {"attributes": [tracker.changes() for tracker in self._trackers[0]]}
@@ -164,7 +166,7 @@ class BatchedEnvironment(Environment):
 
     def restore(self, states: Sequence[Any]) -> tuple[TimeStep, NDArray[np.bool_]]:
         if self.calls or any(self._saved_attributes):
-            self._reset()  # as before the first of them
+            self._reset()  # the calls and the attributes may need what a reset sets up
         failed = None if self.slots.start else set[str]()
         for simulator, trackers in zip(self._simulators, self._trackers, strict=True):
             for call in self.calls:
@@ -173,7 +175,7 @@ class BatchedEnvironment(Environment):
                 tracker.load(changes, device=self.device)
         first, is_new = self.reset(), np.ones(len(self.slots), bool)
         for simulator, trackers in zip(self._simulators, self._trackers, strict=True):
-            if simulator.is_recordable and (state := states[simulator.rows.start]):
+            if not self.has_new_task and (state := states[simulator.rows.start]):
                 is_new[simulator.rows] = not self._load(simulator, trackers, read_tensors(state))
         return first, is_new
 
@@ -181,16 +183,16 @@ class BatchedEnvironment(Environment):
         self, simulator: Simulator, trackers: Sequence[AttributeTracker], state: State
     ) -> bool:
         """Gives False if the state is that of a simulator with other slots or other tensors."""
-        saved = {path: torch.as_tensor(value) for path, value in state["tensors"].items()}
-        own = self._tensors_of(simulator)
-        if {k: x.shape for k, x in saved.items()} != {k: x.shape for k, x in own.items()}:
+        own = {path: torch.as_tensor(value) for path, value in state["own"].items()}
+        saved, rows = list(map(torch.as_tensor, state["rows"])), self._rows_of(simulator)
+        has_same_rows = [x.shape for x in saved] == [x.shape for x in rows]
+        if not (has_same_rows and simulator.in_place and simulator.in_place.fits(own)):
             return False
         for tracker, changes in zip(trackers, state["attributes"], strict=True):
             tracker.load(changes, device=self.device)
-        load_tensors(simulator.layers, saved)
-        for path, tensor in own.items():
-            if path.startswith("rows."):
-                tensor.copy_(saved[path])
+        simulator.in_place.load_state_dict(own)
+        for tensor, values in zip(rows, saved, strict=True):
+            tensor.copy_(values)
         return True
 
     # Stepping.
@@ -305,7 +307,7 @@ class BatchedEnvironment(Environment):
                 stack.callback(simulator.close)
 
     def _call(self, call: MethodCall) -> list[Any]:
-        return [call.make(simulator.layers) for simulator in self._simulators]
+        return [simulator.call(call) for simulator in self._simulators]
 
     def _faults(self, *observations: Any, reward: Tensor | None = None) -> Tensor:
         """`[B]`: 0, or which part has values that cannot be right, from 1. The reward is last.

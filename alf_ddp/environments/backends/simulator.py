@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
@@ -14,9 +14,16 @@ from gymnasium.vector import AutoresetMode
 from torch import Tensor
 
 from alf_ddp.common.nests import map_leaves
-from alf_ddp.common.randomness import NOISE_KINDS, Noise, uniforms_in
+from alf_ddp.common.randomness import (
+    NOISE_KINDS,
+    Noise,
+    global_generators_kept,
+    seed_global_generators,
+    uniforms_in,
+)
 from alf_ddp.environments.action_masks import MaskArranger, MaskLayout, MaskSource
-from alf_ddp.environments.backends import in_place
+from alf_ddp.environments.backends.in_place import InPlace
+from alf_ddp.environments.backends.interface import MethodCall
 from alf_ddp.environments.checks import boundary
 from alf_ddp.environments.checks.boundary import Misfit
 from alf_ddp.environments.nested_spaces import MaskedObservation, Path, build_nest, part_name
@@ -95,7 +102,7 @@ class Simulator:
 
     Attributes:
         layers: the environment, and the one inside it if it is a wrapper.
-        is_recordable: all of those are marked `@recordable`.
+        in_place: None unless all of those are marked `@recordable`.
         flag_keys: those of `info_keys` that have come as bools.
     """
 
@@ -139,27 +146,43 @@ class Simulator:
         self.flag_keys: set[str] = set()
         inner = getattr(self._env, "unwrapped", self._env)
         self.layers = [self._env] if inner is self._env else [self._env, inner]
-        self.is_recordable = all(is_declared(type(layer)) for layer in self.layers)
+        is_recordable = all(is_declared(type(layer)) for layer in self.layers)
+        self.in_place = InPlace(self.layers) if is_recordable else None
 
     def reset(self, seeds: list[int]) -> tuple[Any, Any]:
         """The observation and the `info`. It takes a seed for each slot."""
-        with self._drawing_from(_DRAWS_OF_A_RESET):
+        with torch.no_grad(), self._drawing_from(_DRAWS_OF_A_RESET), self._own_generators(seeds[0]):
             observation, info = self._env.reset(seed=seeds[0], options={"slot_seeds": seeds})
         return self._observed(observation, info), info
 
     def prepare(self, action: Tensor) -> None:
         """Makes a recordable environment ready for steps. `action` is any that it would take."""
-        with torch.no_grad(), self._drawing_from(0):
-            in_place.prepare(self.layers, lambda: self._env.step(action))
+        assert self.in_place is not None
+        with torch.no_grad(), self._drawing_from(0), global_generators_kept():
+            self.in_place.prepare(lambda: self._env.step(action))
 
     def step(self, action: Tensor, before: Any) -> Outcome:
         """`before` is the observation on which `action` was chosen."""
-        staying = in_place.staying_in_place(self.layers) if self.is_recordable else nullcontext()
-        with torch.no_grad(), self._drawing_from(0), staying:
+        with torch.no_grad(), self._drawing_from(0), self._staying():
             return self._cleaned(self._env.step(action), before)
+
+    def call(self, call: MethodCall) -> Any:
+        with self._staying():
+            return call.make(self.layers)
 
     def close(self) -> None:
         self._env.close()
+
+    def _staying(self) -> AbstractContextManager[None]:
+        return self.in_place.staying() if self.in_place else nullcontext()
+
+    @contextmanager
+    def _own_generators(self, seed: int) -> Iterator[None]:
+        """What a block draws from the global generators must not depend on the blocks before it."""
+        with global_generators_kept() if self.in_place else nullcontext():
+            if self.in_place:
+                seed_global_generators(seed, "reset", gpus=False)
+            yield
 
     @contextmanager
     def _drawing_from(self, position: int) -> Iterator[None]:

@@ -47,7 +47,7 @@ class DriftWatch(Callback):
             del self._untouched[name]
             finding = (
                 f"Training draws from the global generator of {name}, where an algorithm should "
-                "use self.sample"
+                "use self.sample, and a batched environment slot_noise"
             )
             if self._refuses_draws:
                 raise InputError(f"{finding}. That cannot be exact. Change it, {OFF}.")

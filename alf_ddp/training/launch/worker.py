@@ -369,6 +369,7 @@ def _get_ready(
         others_lack=lack,
     )
     if saved:
+        environment.has_new_task = bool(outdated.episodes)
         saved.load_engine(
             engine, keeps_replay=not outdated.replay, keeps_reward_scale=not outdated.reward_scale
         )

@@ -68,7 +68,7 @@ class Writer:
     """Each method takes tensors of any strides and types, and copies what the C code cannot read.
 
     Attributes:
-        scratch: the tensors for values on their way, by the ids that they keep taken.
+        scratch: the tensors that it has made for intermediate values, by the ids of their storages.
     """
 
     def __init__(self) -> None:
