@@ -166,8 +166,7 @@ def _all_reduce(tensor: torch.Tensor, op: Any, what: str) -> torch.Tensor:
     needs_gloos_order = workers > 2 and is_sum and tensor.is_floating_point()
     if not needs_gloos_order and (shared := shared_memory_for(tensor)):
         one_each, in_turn = (1,) * workers, (0,) + (1,) * (workers - 1)
-        shared.plan("add" if is_sum else "maximum", one_each, in_turn).submit(tensor, what)
-        run_queued()
+        shared.plan("add" if is_sum else "maximum", one_each, in_turn).run(tensor, what)
     else:
         with exchanging(what, tensor.device):
             dist.all_reduce(tensor, op, group_for(tensor.device))

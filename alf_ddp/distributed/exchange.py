@@ -5,6 +5,7 @@ blocks, `((0 + 1) + (2 + 3)) + 4`. A worker adds up the subtrees that it owns, a
 sums. One addition of two numbers rounds alike in any kernel, and at any place in a tensor.
 """
 
+import ctypes
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from itertools import compress
@@ -129,8 +130,7 @@ def _exchange(subtrees: Sequence[Tensor], count: int, what: str) -> Tensor:
 
     if plan := shared_plan(first, count):
         rows = first[None] if len(subtrees) == 1 else torch.stack(list(subtrees))
-        plan.submit(rows, what)
-        run_queued()
+        plan.run(rows, what)
         return first.copy_(rows[0])
 
     if first.nbytes * sum(counts) <= _SMALL_BYTES:
@@ -209,7 +209,9 @@ class QueuedExchange:
         # After the gradients comes a number for each, which adds up to more than 0 if it was used.
         self._uses = self._bucket[:, self._bucket.shape[1] - len(trained) :]
         self._ones = torch.ones_like(self._uses[0])
-        self._note_all_used = move_entry(self._uses[0], self._ones)
+        self._what = ctypes.create_string_buffer(_GRADIENTS.encode())
+        self._exchange = plan.entry(self._bucket, self._what)
+        self._moved: tuple[object, bytes | None] = None, None  # the last subtrees, and their moves
         sums = iter(self._rows[0])
         self._sums = tuple(next(sums) if each else None for each in self.is_trained)
 
@@ -218,17 +220,11 @@ class QueuedExchange:
 
         It is in the same tensors each time, and its values may be yet to come.
         """
-        entries, uses_all = [self._note_all_used], True
-        for views, gradient in zip(self._rows, subtrees, strict=True):
-            for view, tensor in zip(views, compress(gradient, self.is_trained), strict=True):
-                if tensor is not None and can_move(view, tensor):
-                    entries.append(move_entry(view, tensor))
-                else:
-                    uses_all = False
+        if subtrees is not self._moved[0]:  # a recording gives the same list each time
+            self._moved = subtrees, self._moves(subtrees)
         # If this worker has used every parameter, no sum is None, and Python need not wait for it.
-        if uses_all:
-            submit(b"".join(entries), kept=subtrees)
-            self._plan.submit(self._bucket, _GRADIENTS)
+        if moves := self._moved[1]:
+            submit(moves + self._exchange, kept=(self, subtrees))
             return self._sums
         run_queued()
         for views, uses, gradient in zip(self._rows, self._uses, subtrees, strict=True):
@@ -236,10 +232,20 @@ class QueuedExchange:
             uses.copy_(torch.tensor([tensor is not None for tensor in tensors]))
             for view, tensor in zip(views, tensors, strict=True):
                 view.zero_() if tensor is None else view.copy_(tensor)
-        self._plan.submit(self._bucket, _GRADIENTS)
+        submit(self._exchange)
         run_queued()
         is_used = iter(self._uses[0].tolist())
         return tuple(x if x is not None and next(is_used) else None for x in self._sums)
+
+    def _moves(self, subtrees: Sequence[Sequence[Tensor | None]]) -> bytes | None:
+        """The entries that fill the bucket; None if a parameter is unused, or needs torch's copy."""
+        entries = [move_entry(self._uses[0], self._ones)]
+        for views, gradient in zip(self._rows, subtrees, strict=True):
+            for view, tensor in zip(views, compress(gradient, self.is_trained), strict=True):
+                if tensor is None or not can_move(view, tensor):
+                    return None
+                entries.append(move_entry(view, tensor))
+        return b"".join(entries)
 
 
 def _done(result: Tensor) -> torch.futures.Future[Tensor]:

@@ -97,6 +97,7 @@ class Optimizers:
         self.scatters_gradients = False
         self._are_torchs = all(type(x) in vars(torch.optim).values() for x in self.torch_optimizers)
         self._is_native = is_native and {x.dtype for x in self.parameters} <= _NATIVE_TYPES
+        self._is_first_worker = rank() == 0
         self._is_on_cpu = self.parameters[0].is_cpu
         # 1 once a gradient was not finite. Adam then skips its steps, so the host need not wait.
         self._failed = torch.zeros((), dtype=torch.float32, device=self.parameters[0].device)
@@ -181,7 +182,7 @@ class Optimizers:
         """Of a `step`. They hold the tensors of its `norms`, whose values may be yet to come."""
         entries: list[Entry] = []
         for group, optimizer, norm in zip(self._groups, self.torch_optimizers, norms, strict=True):
-            if norm is not None and rank() == 0:
+            if norm is not None and self._is_first_worker:
                 suffix = group.name and f"/{group.name}"
                 entries.append((f"gradient_norm{suffix}", norm, 1))
                 entries.append((f"learning_rate{suffix}", optimizer.param_groups[0]["lr"], 1))

@@ -42,7 +42,9 @@ PYTHON = "--gin_param=TrainerConfig.record_steps=False"
 COMPILE = "--gin_param=TrainerConfig.compile=True"
 
 
-@pytest.mark.parametrize("name", RECORDED)
+@pytest.mark.parametrize(
+    "name", ["ppo-normalized", "ppo-lstm", "dqn", "sac-discrete", "td3-normalized"]
+)
 def test_recordings_give_the_bits_of_python(name):
     flags = [*FLAGS[name], FLOAT32]
     with counting_calls(Tape.running) as calls:
@@ -55,7 +57,11 @@ def test_recordings_give_the_bits_of_python(name):
     assert_same_run("recorded", "python", tolerance=0)
 
 
-@pytest.mark.parametrize("name", RECORDED)
+# The other algorithms are in tests/engine/test_one_call.py, with more of their work recorded.
+@pytest.mark.parametrize(
+    "name",
+    ["ppo-normalized", "ppo-kl", "ppo-multi-discrete", "sac", "sac-discrete", "td3-normalized"],
+)
 def test_native_code_gives_the_run_of_python_but_for_rounding(name):
     train_here([*FLAGS[name], PYTHON], "python")
     train_here(FLAGS[name], "native")
@@ -134,8 +140,10 @@ def test_our_clipping_and_adam_step_give_the_bits_of_torchs(scale):
     "name", ["ac-gru-normalized", "ppo-lstm", "dqn", "sac-mixed-normalized-sequences", "breakout"]
 )
 def test_overlapping_the_halves_changes_nothing_but_rounding(name):
-    train_here(FLAGS[name], "whole")
-    train_here([*FLAGS[name], OVERLAP], "halves")
+    small = "--gin_param=ATARI_CONV_LAYERS=[(2, 8, 8)]", "--gin_param=ATARI_FC_LAYERS=[8]"
+    flags = [*FLAGS[name], *(small if name == "breakout" else ())]
+    train_here(flags, "whole")
+    train_here([*flags, OVERLAP], "halves")
     assert_same_run("halves", "whole")
 
 

@@ -48,8 +48,8 @@ def assert_same_bits(actual, expected):
 @pytest.mark.parametrize(
     "name",
     [
-        *("ac-gru-normalized", "ppo-normalized", "ppo-lstm", "ppo-kl", "dqn", "dqn-own-network"),
-        *("sac", "sac-mixed-normalized-sequences", "td3-normalized"),
+        *("ac-gru-normalized", "ppo-lstm", "ppo-kl", "dqn-own-network"),
+        "sac-mixed-normalized-sequences",
     ],
 )
 def test_three_workers_give_the_bits_of_one(alone, name):

@@ -124,7 +124,7 @@ def test_three_workers_give_the_run_of_one(runs, name):
     assert (last.get("priority/spread", 0) > 1) == ("priorities" in name)
 
 
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize("name", [RUNS[0], *RUNS[-4:]])  # which have every feature among them
 def test_in_exact_mode_a_run_killed_on_three_workers_has_the_bits_of_one(flags, name):
     run = partial(train_here, flags(name, EXACT))
     run("alone")

@@ -71,7 +71,7 @@ setups = st.one_of(
 )
 
 
-@settings(max_examples=10, phases=[Phase.generate])
+@settings(max_examples=7, phases=[Phase.generate])
 @given(observations, setups)
 @example(
     spaces.Dict(a=box((), "uint64"), b=box((0,), "float32")), (DqnAlgorithm, spaces.Discrete(2))

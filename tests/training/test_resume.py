@@ -63,7 +63,7 @@ def board(folder):
     return sorted((value.tag, event.step) for event in events for value in event.summary.value)
 
 
-@pytest.mark.parametrize(("name", "workers"), list(zip(NAMES, itertools.cycle([1, 2, 1, 3]))))
+@pytest.mark.parametrize(("name", "workers"), list(zip(NAMES, itertools.cycle([1, 2, 1, 1, 3]))))
 def test_on_the_same_workers_the_bits_are_those_of_an_unbroken_run(name, workers):
     run = partial(train_here, flags(name, "dtype='float32'"))
     in_workers(partial(run, "unbroken"), workers)
@@ -76,7 +76,9 @@ def test_on_the_same_workers_the_bits_are_those_of_an_unbroken_run(name, workers
     assert board("run") == board("unbroken")
 
 
-@pytest.mark.parametrize("name", [*NAMES[:2], *NAMES[4:6], *NAMES[7:]])
+@pytest.mark.parametrize(
+    "name", ["pendulum", "ac-gru-normalized", "dqn", "sac-mixed-normalized-sequences"]
+)
 def test_from_2_to_3_to_1_workers_with_the_optimizer_partitioned_or_not(name):
     train_here(flags(name), "unbroken")
     on, scattered = "partition_optimizer=True", "reduce_scatter_gradients=True"

@@ -21,7 +21,7 @@ from alf_ddp.train import main
 from alf_ddp.training import TrainerConfig, train, trainer
 from tests.commands import ROOT, assert_same_run, counting_calls, gin_flags, metrics
 from tests.simulated_device import DEVICE, simulated_device
-from tests.training.test_equivalence import FLAGS, Masked
+from tests.training.test_equivalence import EPOCHS, FLAGS, Masked
 from tests.workers import in_workers
 
 
@@ -189,6 +189,14 @@ RUNS = {
     "exact-ppo": ppo(exact_blocks=2),
     "exact-dqn": dqn(exact_blocks=2),
     "scheduled-clipping": ppo(SCHEDULE),
+    "recordable-environment": gin_flags(
+        "ppo_pendulum_tensors.gin",
+        *EPOCHS,
+        SHORT_EPISODES,
+        "TrainerConfig.num_iterations=2",
+        "TrainerConfig.mini_batch_size=21",
+        "TrainerConfig.native=False",  # the task computes in float32, which native code rounds
+    ),
     "batched": gin_flags(
         ROOT / "examples/batched_environment.gin",
         "batched_environment.Pucks.steps=5",

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from alf_ddp.common.torch_internals import storage_id
 from alf_ddp.recording.backends.native.library import Unavailable, loaded_library
-from alf_ddp.recording.backends.native.queue import inline_entry, submit
+from alf_ddp.recording.backends.native.queue import inline_entry, run_queued, submit
 
 # These follow the enums and the structs of kernels.c.
 COPY, MAP, REDUCE, INDEX, PRODUCT, SQUARES, ADAM = range(7)
@@ -55,13 +55,17 @@ class ExchangePlan(NamedTuple):
         places = self.merges.data_ptr(), parts, out, self.meeting, what
         return [EXCHANGE, TYPES.index(dtype), self.function, *sizes, *places]
 
-    def submit(self, rows: Tensor, what: str) -> None:
+    def entry(self, rows: Tensor, what: ctypes.Array[ctypes.c_char]) -> bytes:
         """Exchanges `rows`, `[own_rows, ...]`, and leaves the result in the first of them."""
-        name, address = ctypes.create_string_buffer(what.encode()), rows.data_ptr()
-        size = rows.numel() // self.own_rows
-        words = self.instruction(rows.dtype, size, address, address, ctypes.addressof(name))
-        packed = struct.pack(f"={len(words)}q{8 * (WORDS - len(words))}x", *words)
-        submit(inline_entry(packed), kept=(rows, name))
+        size, address = rows.numel() // self.own_rows, rows.data_ptr()
+        words = self.instruction(rows.dtype, size, address, address, ctypes.addressof(what))
+        return inline_entry(struct.pack(f"={len(words)}q{8 * (WORDS - len(words))}x", *words))
+
+    def run(self, rows: Tensor, what: str) -> None:
+        """Makes that exchange at once, after whatever is queued."""
+        name = ctypes.create_string_buffer(what.encode())
+        submit(self.entry(rows, name))
+        run_queued()
 
 
 class Writer:
