@@ -238,7 +238,7 @@ class QueuedExchange:
         return tuple(x if x is not None and next(is_used) else None for x in self._sums)
 
     def _moves(self, subtrees: Sequence[Sequence[Tensor | None]]) -> bytes | None:
-        """The entries that fill the bucket; None if a parameter is unused, or needs torch's copy."""
+        """The entries that fill the bucket; None if a gradient is missing or needs torch."""
         entries = [move_entry(self._uses[0], self._ones)]
         for views, gradient in zip(self._rows, subtrees, strict=True):
             for view, tensor in zip(views, compress(gradient, self.is_trained), strict=True):
