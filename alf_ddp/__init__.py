@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from alf_ddp.policies import Policy, load_policy
     from alf_ddp.recording import recordable
     from alf_ddp.settings.gin_run import train_from_gin
+    from alf_ddp.settings.stored_run import StoredPolicy
 
 __version__ = "0.1.0"
 
@@ -26,6 +27,7 @@ __all__ = [
     "InputError",
     "Interrupted",
     "Policy",
+    "StoredPolicy",
     "TrainingError",
     "activate_ddp",
     "data_distributed",
@@ -41,6 +43,7 @@ __all__ = [
 _HOMES = {
     "Algorithm": "algorithms",
     "Policy": "policies",
+    "StoredPolicy": "settings.stored_run",
     "load_policy": "policies",
     "load_run": "comparison",
     "recordable": "recording",

@@ -3,21 +3,24 @@
 Its tensors say that they are on `meta:0`, and each keeps its values in a tensor on the CPU. No
 dispatch mode is involved, so it works in every thread, and whatever modes come and go.
 
-It does not simulate streams, pinned memory, a generator of the device's own, CUDA's choice of
-kernels, `torch.compile` or autocast. Code under `if device.type == "cuda"` does not run.
+It has graphs with the rules of CUDA's: a capture changes no tensor, refuses to wait, and fixes the
+values that it reads from the host. It does not simulate the order of streams, pinned memory, a
+generator of the device's own, CUDA's choice of kernels, `torch.compile` or autocast. Code under
+`if device.type == "cuda"` does not run.
 """
 
 import re
 import sys
 import warnings
 from collections import Counter
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cache, partial
 from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
 from torch import Tag, Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from alf_ddp.distributed.processes.hardware import choose_devices
 
@@ -29,22 +32,24 @@ _INDEXING = {"index", "index_put", "_index_put_impl"}
 _TAKE_SCALARS = {"fill", "masked_fill", "index_fill", "floor_divide", *_INDEXING}
 _WAITING = {Tag.data_dependent_output, Tag.dynamic_output_shape}
 
-_kernels, _waits = Counter(), Counter()
+_kernels, _waits, _copies, _launches = Counter(), Counter(), Counter(), Counter()
+_cuda = SimpleNamespace(capturing=None, sync_debug_mode=0)
 
 
 @contextmanager
 def simulated_device():
     """Within this, a run that asks for any device but `cpu` gets `DEVICE`.
 
-    It gives two counters by the names of kernels: `kernels` for all that ran on the device, and
-    `waits` for those that the host would have waited for.
+    It gives counters by the names of kernels: `kernels` for all that ran on the device, `waits` for
+    those that the host would have waited for, and `copies` for those that brought the host's data.
+    `launches` leaves out views, and has "graph" in place of all the kernels of a graph.
     """
 
     def choose(request, num_workers):
         return [request if request == "cpu" else str(DEVICE)] * num_workers
 
-    _kernels.clear()
-    _waits.clear()
+    for counter in (_kernels, _waits, _copies, _launches):
+        counter.clear()
     with ExitStack() as stack:
         library = stack.enter_context(torch.library._scoped_library("aten", "IMPL"))
         with warnings.catch_warnings(action="ignore"):  # of replacing torch's own kernels
@@ -56,10 +61,46 @@ def simulated_device():
         swap = torch.__future__, "_swap_module_params_on_conversion"
         stack.enter_context(patch.object(*swap, True))
         # A worker that joins a job takes any device but the CPU for a GPU.
-        stack.enter_context(patch.object(torch.cuda, "set_device", lambda device: None))
+        stack.enter_context(
+            patch.multiple(
+                torch.cuda,
+                set_device=lambda device: None,
+                current_device=lambda: DEVICE,  # which no real stream is cached under
+                mem_get_info=lambda device=None: (2**34, 2**34),
+                Stream=lambda device: None,
+                stream=lambda stream: nullcontext(),
+                synchronize=lambda: _waits.update(["synchronize"]),
+                get_sync_debug_mode=lambda: _cuda.sync_debug_mode,
+                set_sync_debug_mode=partial(setattr, _cuda, "sync_debug_mode"),
+                CUDAGraph=Graph,
+            )
+        )
         stack.callback(_replace, choose, choose_devices)
         _replace(choose_devices, choose)
-        yield SimpleNamespace(kernels=_kernels, waits=_waits)
+        yield SimpleNamespace(kernels=_kernels, waits=_waits, copies=_copies, launches=_launches)
+
+
+class Graph:
+    """Stands in for `torch.cuda.CUDAGraph`."""
+
+    def capture_begin(self, capture_error_mode):
+        self.calls, self.before = [], []
+        _cuda.capturing = self
+
+    def capture_end(self):
+        _cuda.capturing = None
+        with _disable_current_modes(), torch.no_grad():
+            for tensor, old in reversed(self.before):
+                tensor.copy_(old)
+
+    def replay(self):
+        _launches["graph"] += 1
+        with torch.no_grad():
+            for kernel, args, kwargs, results in self.calls:
+                _kernels[_describe(kernel)[0]] += 1
+                for result, value in zip(results, _tensors([kernel(*args, **kwargs)]), strict=True):
+                    if not result.is_set_to(value):
+                        result.copy_(value)
 
 
 class DeviceTensor(Tensor):
@@ -122,13 +163,28 @@ def _run(kernel, /, *args, **kwargs):
     stays = target == DEVICE
     assert stays or target.type == "cpu", f"only {DEVICE} is simulated, not {target}"
     _kernels[name] += 1
+    _launches[name] += not (kernel.is_view or "empty" in name)
     if not stays or _has_to_wait(kernel, name, given, changed):
+        if _cuda.capturing or _cuda.sync_debug_mode == "error":
+            raise RuntimeError("called a synchronizing CUDA operation")
         _waits[name] += 1
+    hosts = [x for x in _tensors(given.values()) if not isinstance(x, DeviceTensor)]
+    if stays and (any(x.dim() for x in hosts) or (hosts and name in (*_COPIES, "_to_copy"))):
+        if _cuda.capturing:
+            raise RuntimeError("Cannot copy between CPU and CUDA tensors during CUDA graph capture")
+        _copies[name] += 1
+    if name == "div" and not isinstance(args[1], DeviceTensor) and kwargs.keys() <= {"out"}:
+        kernel, args = _as_product(kernel, args)
+    if graph := _cuda.capturing:
+        args = _map(lambda x: x if isinstance(x, DeviceTensor) else x.clone(), args)
+        graph.before += [(x.on_host, x.on_host.clone()) for x in changed]
 
     args, kwargs = _unwrapped(args), {key: _unwrapped(value) for key, value in kwargs.items()}
     if "device" in kwargs:
         kwargs["device"] = torch.device("cpu")
     result = kernel(*args, **kwargs)
+    if graph and not kernel.is_view:
+        graph.calls.append((kernel, args, kwargs, _tensors([result])))
     for tensor in changed:
         values = _unwrapped(tensor)
         if (tensor.shape, tensor.stride()) != (values.shape, values.stride()):  # as by `t_`
@@ -137,6 +193,15 @@ def _run(kernel, /, *args, **kwargs):
         return result
     same = {id(_unwrapped(tensor)): tensor for tensor in changed}
     return _map(lambda x: same[id(x)] if id(x) in same else DeviceTensor(x), result)
+
+
+def _as_product(kernel, args):
+    """CUDA divides floats by a number of the host's by multiplying with its reciprocal."""
+    values, number = args[0], float(args[1])
+    if not (isinstance(values, Tensor) and values.is_floating_point() and number):
+        return kernel, args
+    product = getattr(torch.ops.aten, kernel.overloadpacket.__name__.replace("div", "mul"))
+    return getattr(product, kernel._overloadname), (values, 1 / number)
 
 
 def _refuse_mixing(kernel, name, given, changed):

@@ -17,7 +17,7 @@ from alf_ddp.distributed.collectives import rank, waiting_for, world_size
 from alf_ddp.distributed.processes import group
 from alf_ddp.distributed.processes.cores import default_threads
 from alf_ddp.distributed.processes.group import under_torchrun
-from alf_ddp.distributed.processes.hardware import choose_backend, choose_devices
+from alf_ddp.distributed.processes.hardware import choose_backend, choose_devices, why_no_gpu
 from alf_ddp.distributed.processes.signals import STOP_SIGNALS
 from alf_ddp.distributed.processes.spawning import launch
 from alf_ddp.errors import InputError, Interrupted, TrainingError
@@ -79,14 +79,16 @@ def join(timeout: float = DEFAULT_TIMEOUT, backend: str | None = None) -> None:
 
 def default_backend(local_workers: int) -> str:
     """For a script whose devices are not yet known."""
-    has_enough = torch.cuda.device_count() >= local_workers
+    has_enough = torch.cuda.device_count() >= local_workers and not why_no_gpu("auto")
     return choose_backend(choose_devices("auto" if has_enough else "cpu", local_workers))
 
 
 def join_on(request: str | torch.device, timeout: float) -> torch.device:
     """Joins, and gives this worker's device among those of `request`, as in `--device`."""
     _, local_workers, index = group.joined_layout()
-    devices = choose_devices(str(request), local_workers)
+    if reason := why_no_gpu(str(request)):
+        _log.warning("The loop leaves the GPU unused, since %s.", reason)
+    devices = choose_devices("cpu" if reason else str(request), local_workers)
     if devices[index] != "cpu":
         torch.cuda.set_device(devices[index])
     join(timeout, backend := choose_backend(devices))

@@ -22,7 +22,8 @@ from alf_ddp.networks.encoding import sharing_images
 from alf_ddp.networks.recurrent import initial_state_of, require_no_state
 from alf_ddp.networks.roles import make_network
 from alf_ddp.optim.optimizers import Optimizer
-from alf_ddp.recording import recordable
+from alf_ddp.optim.schedules import Scheduled, value_at
+from alf_ddp.recording import recordable, varying
 
 _PARTS = ("encoder", "actor", "critic")
 _GAMMA = 0.99
@@ -107,6 +108,7 @@ class ActorCriticLoss:
         use_gae: A is the generalized advantage, else the discounted return less V(s).
         use_td_lambda_return: R is the TD(lambda) return, else the discounted return.
         normalize_advantages: scale A to mean 0 and deviation 1 over the global batch.
+        entropy_regularization: a number or a schedule.
         huber_delta: take the Huber loss, which is linear beyond this, in place of the square.
     """
 
@@ -116,7 +118,7 @@ class ActorCriticLoss:
     use_td_lambda_return: bool = True
     normalize_advantages: bool = False
     td_loss_weight: NonNegative = 0.5
-    entropy_regularization: NonNegative = 0.0
+    entropy_regularization: Scheduled = 0.0
     huber_delta: Positive | None = None
 
     def __post_init__(self) -> None:
@@ -135,12 +137,13 @@ class ActorCriticLoss:
             advantage = standardize(advantage)
         return experience.info._replace(advantage=advantage, value_target=value_target)
 
-    def __call__(self, info: ActorCriticInfo) -> LossInfo:
+    def __call__(self, info: ActorCriticInfo, progress: float = 0.0) -> LossInfo:
         assert info.advantage is not None
         assert info.value_target is not None
         policy = -info.advantage * info.log_prob
         value = value_loss(info.value, info.value_target, self.huber_delta)
-        loss = policy + self.td_loss_weight * value - self.entropy_regularization * info.entropy
+        entropy_weight = value_at(self.entropy_regularization, progress)
+        loss = policy + self.td_loss_weight * value - entropy_weight * info.entropy
         return LossInfo(loss, {"policy": policy, "value": value, "entropy": info.entropy})
 
 
@@ -189,4 +192,6 @@ class ActorCriticAlgorithm(ActorAndValue):
         return experience._replace(info=self.loss.add_targets(experience, self.gamma))
 
     def calc_loss(self, experience: Experience) -> LossInfo:
+        if callable(self.loss.entropy_regularization):
+            return self.loss(experience.info, varying(lambda: self.progress))
         return self.loss(experience.info)

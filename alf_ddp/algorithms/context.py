@@ -12,6 +12,7 @@ from torch.distributions import Distribution
 from alf_ddp.common.randomness import ALL_ROWS, Noise, uniforms_in
 from alf_ddp.data.records import Experience
 from alf_ddp.distributed.summaries import Entry, entry
+from alf_ddp.environments import TimeStep
 from alf_ddp.networks.distributions import sample
 from alf_ddp.recording.own_kernels import drawn
 
@@ -118,12 +119,17 @@ def summaries_into(entries: list[Entry], is_padding: bool = False) -> Report:
 
 
 class Context(NamedTuple):
-    """What `sample` draws from, what `summarize` reports to, and what runs the training."""
+    """What `sample` draws from, what `summarize` reports to, and what runs the training.
+
+    Attributes:
+        raw_time_step: while a block acts, its time step as it was before the normalizers.
+    """
 
     noise: Noise | None = None
     draws: Draws | None = None
     report: Report = report_nothing
     runner: Runner | None = None
+    raw_time_step: TimeStep | None = None
 
 
 _NO_CONTEXT = Context()
@@ -144,6 +150,7 @@ class context:
         draws: Draws | None = None,
         report: Report | None = None,
         runner: Runner | None = None,
+        raw_time_step: TimeStep | None = None,
     ) -> None:
         outer = _context.get()  # not a generator with `_replace`: each step would feel that
         self._inner = Context(
@@ -151,6 +158,7 @@ class context:
             draws or outer.draws,
             report or outer.report,
             runner or outer.runner,
+            raw_time_step or outer.raw_time_step,
         )
 
     def __enter__(self) -> None:

@@ -12,12 +12,13 @@ from alf_ddp.algorithms.actor_critic import ActorAndValue
 from alf_ddp.algorithms.base import overrides
 from alf_ddp.common.validation import Fraction, NonNegative, Positive, check_arguments, check_fields
 from alf_ddp.data.records import AlgStep, Experience, LossInfo
-from alf_ddp.data.returns import generalized_advantages, value_loss
+from alf_ddp.data.returns import clipped_value_loss, generalized_advantages, value_loss
 from alf_ddp.distributed import global_mean, standardize
 from alf_ddp.environments import TimeStep
 from alf_ddp.errors import InputError
 from alf_ddp.networks import ActorDistributionNetwork, ValueNetwork
 from alf_ddp.networks.distributions import entropy, log_prob
+from alf_ddp.optim.adaptive_rate import AdaptiveRate
 from alf_ddp.optim.optimizers import Optimizer
 from alf_ddp.optim.schedules import Scheduled, value_at
 from alf_ddp.recording import recordable, varying
@@ -29,6 +30,7 @@ class PPOTargets(NamedTuple):
     log_prob: Tensor
     advantage: Tensor
     value_target: Tensor
+    value: Tensor | None = None  # kept only for value clipping
 
 
 class PPOInfo(NamedTuple):
@@ -47,15 +49,18 @@ class PPOLoss:
         importance_ratio_clipping: e, a number or a schedule.
         td_lambda: lambda of the generalized advantage A and of the return R.
         normalize_advantages: scale A to mean 0 and deviation 1 over the whole global unroll.
+        entropy_regularization: a number or a schedule.
         huber_delta: take the Huber loss, which is linear beyond this, in place of the square.
+        value_clipping: V gains nothing by moving further than this within an unroll's updates.
     """
 
     importance_ratio_clipping: Scheduled = 0.2
     td_lambda: Fraction = 0.95
     normalize_advantages: bool = True
     td_loss_weight: NonNegative = 0.5
-    entropy_regularization: NonNegative = 0.0
+    entropy_regularization: Scheduled = 0.0
     huber_delta: Positive | None = None
+    value_clipping: Positive | None = None
 
     def __post_init__(self) -> None:
         check_fields(self, PPOLoss)
@@ -66,12 +71,25 @@ class PPOLoss:
         ratio = log_ratio.exp()
         clipped = ratio.clamp(1 - limit, 1 + limit)
         policy = -torch.minimum(ratio * info.old.advantage, clipped * info.old.advantage)
-        value = value_loss(info.value, info.old.value_target, self.huber_delta)
-        loss = policy + self.td_loss_weight * value - self.entropy_regularization * info.entropy
+        value = self._value_loss(info.value, info.old)
+        entropy_weight = value_at(self.entropy_regularization, progress)
+        loss = policy + self.td_loss_weight * value - entropy_weight * info.entropy
         terms = {"policy": policy, "value": value, "entropy": info.entropy}
         # An estimate of KL(old, new) that is unbiased and never negative.
         kl = ratio.detach() - 1 - log_ratio.detach()
         return LossInfo(loss, terms | {"kl": kl, "clip_fraction": ratio != clipped})
+
+    def _value_loss(self, value: Tensor, old: PPOTargets) -> Tensor:
+        if self.value_clipping is None:
+            return value_loss(value, old.value_target, self.huber_delta)
+        assert old.value is not None
+        return clipped_value_loss(
+            value=value,
+            old_value=old.value,
+            target=old.value_target,
+            limit=self.value_clipping,
+            huber_delta=self.huber_delta,
+        )
 
 
 @recordable(parts=False)
@@ -81,6 +99,8 @@ class PPOAlgorithm(ActorAndValue):
     Args:
         loss: `PPOLoss()` if None.
         target_kl: drop the rest of an unroll once a minibatch's mean KL exceeds 1.5 times this.
+        adaptive_kl: raise or lower the learning rate before each update, to keep the minibatch's
+            mean KL near this. See `AdaptiveRate`.
 
     The other arguments are those of `ActorCriticAlgorithm`.
     """
@@ -96,6 +116,7 @@ class PPOAlgorithm(ActorAndValue):
         loss: PPOLoss | None = None,
         target_kl: Positive | None = None,
         optimizer: Optimizer | None = None,
+        adaptive_kl: Positive | None = None,
     ) -> None:
         networks = actor_network_ctor, value_network_ctor, encoder_ctor
         super().__init__(observation_space, action_space, *networks, gamma, optimizer)
@@ -104,6 +125,7 @@ class PPOAlgorithm(ActorAndValue):
             raise InputError("PPOAlgorithm.loss must be @PPOLoss(), or None.")
         check_arguments("PPOAlgorithm", PPOAlgorithm.__init__, locals())
         self.target_kl = target_kl
+        self.adaptive_rate = None if adaptive_kl is None else AdaptiveRate(adaptive_kl)
 
     def rollout_step(self, time_step: TimeStep, state: Any) -> AlgStep:
         policy, value, state = self._policy_and_value(time_step.observation, state)
@@ -118,7 +140,9 @@ class PPOAlgorithm(ActorAndValue):
         value_target = advantage + value
         if self.loss.normalize_advantages:
             advantage = standardize(advantage)
-        return experience._replace(info=PPOTargets(old_log_prob, advantage, value_target))
+        old_value = None if self.loss.value_clipping is None else value
+        targets = PPOTargets(old_log_prob, advantage, value_target, old_value)
+        return experience._replace(info=targets)
 
     def train_step(self, batch: Experience, state: Any) -> AlgStep:
         policy, value, state = self._policy_and_value(batch.observation, state)
@@ -131,7 +155,11 @@ class PPOAlgorithm(ActorAndValue):
         return AlgStep(state=state, info=info)
 
     def calc_loss(self, experience: Experience) -> LossInfo:
-        return self.loss(experience.info, varying(lambda: self.progress))
+        info = experience.info
+        if self.adaptive_rate is not None:
+            log_ratio = info.log_prob - info.old.log_prob
+            self.adaptive_rate.follow(kl=log_ratio.expm1() - log_ratio)
+        return self.loss(info, varying(lambda: self.progress))
 
     def may_stop(self) -> bool:
         return self.target_kl is not None or overrides(self, PPOAlgorithm, "should_stop")

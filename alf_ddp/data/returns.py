@@ -106,3 +106,18 @@ def value_loss(value: Tensor, target: Tensor, huber_delta: float | None) -> Tens
     if huber_delta is None:
         return (target - value).square()
     return F.huber_loss(value, target.expand_as(value), reduction="none", delta=huber_delta)
+
+
+def clipped_value_loss(
+    value: Tensor, old_value: Tensor, target: Tensor, limit: float, huber_delta: float | None = None
+) -> Tensor:
+    """The `value_loss`, which gains nothing once `value` is more than `limit` from `old_value`.
+
+        max(loss(value), loss(clip(value, old_value - limit, old_value + limit)))
+
+    All tensors have one shape, such as `[T, B]`, and so has the result.
+    """
+    clipped = old_value + (value - old_value).clamp(-limit, limit)
+    return torch.maximum(
+        value_loss(value, target, huber_delta), value_loss(clipped, target, huber_delta)
+    )

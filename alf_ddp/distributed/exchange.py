@@ -107,7 +107,11 @@ def _write_exchange(
     writer.exchange(out, subtrees, plan, what)
 
 
-@own_kernel("exchange(Tensor[] subtrees, int count, str what) -> Tensor", rule=_write_exchange)
+@own_kernel(
+    "exchange(Tensor[] subtrees, int count, str what) -> Tensor",
+    rule=_write_exchange,
+    needs_host=True,
+)
 def exchange(subtrees: Sequence[Tensor], count: int, what: str) -> Tensor:
     """The sum over all workers' `subtrees`. With a `count` of 0, the order is not fixed."""
     first = subtrees[0].clone(memory_format=torch.contiguous_format)

@@ -67,7 +67,15 @@ class Summaries:
             )
 
     def totals(self) -> Totals:
-        return {name: (float(total), float(count)) for name, (total, count) in self._totals.items()}
+        """This waits for a device once."""
+        values = [each for pair in self._totals.values() for each in pair]
+        on_device = [x for x in values if isinstance(x, Tensor) and not x.is_cpu]
+        fetched = torch.stack([x.double() for x in on_device]).tolist() if on_device else []
+        numbers = dict(zip(map(id, on_device), fetched, strict=True))
+        return {
+            name: (float(numbers.get(id(total), total)), float(numbers.get(id(count), count)))
+            for name, (total, count) in self._totals.items()
+        }
 
     def start_from(self, totals: Totals) -> None:
         self._totals = dict(totals)

@@ -180,7 +180,7 @@ class Acting:
             keeps_dropout=purpose in (Purpose.EPOCHS, Purpose.ACTING_AGAIN),
             keeps_samples=purpose is Purpose.ACTING_AGAIN,
         )
-        with context(draws=draws):
+        with context(draws=draws, raw_time_step=time_step):
             action, state, info = act(algorithm, normalized, before)
         if self.has_state or tensors_in(state):
             check_state(algorithm, before, returned=state, rows=size)

@@ -4,7 +4,7 @@ import logging
 import os
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import NamedTuple
 
 import torch
@@ -156,10 +156,8 @@ def repeatable_kernels(device: torch.device, is_exact: bool) -> Iterator[None]:
             setattr(owner, name, value)
 
         if device.type == "cuda":
-            # By default cuDNN's convolutions add in any order, and with TF32's three digits.
+            # By default cuDNN's convolutions add in any order.
             change(torch.backends.cudnn, "deterministic", True)
-            with suppress(RuntimeError):  # the user has chosen, by the newer fp32_precision
-                change(torch.backends.cudnn, "allow_tf32", False)
         if is_exact:  # torch's kernels split their sums by the number of threads, and ours do not
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(1)

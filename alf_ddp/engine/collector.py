@@ -11,8 +11,9 @@ from torch import Tensor
 
 from alf_ddp.algorithms.base import (
     Algorithm,
-    OffPolicyAlgorithm,
+    OnPolicyAlgorithm,
     initial_state,
+    overrides,
 )
 from alf_ddp.algorithms.context import context
 from alf_ddp.common.device_copies import fetch, send
@@ -75,6 +76,7 @@ class Collector:
 
         self._algorithm, self._environment, self._blocks = algorithm, environment, blocks
         self._summaries, self._around_kernels = summaries, execution.around_kernels
+        environment.report = summaries.add_entries
         self._simulation: Stage | None = None
         if simulators := environment.recordable_simulators:
             self._simulation = execution.stage(
@@ -292,9 +294,9 @@ class Collector:
         """The stage. It gives the next `now`, what the unroll keeps, and the summaries."""
         choice, summaries = self.acting.act_in_all_blocks(now, purpose, blocks)
         environment = cast(BatchedEnvironment, self._environment)
-        result, facts = environment.advance(choice.action, before=now[0].observation)
+        result, facts, logged = environment.advance(choice.action, before=now[0].observation)
         step = choice._replace(drawn=None), result, facts
-        return (result, choice.state, now[2]), step, summaries
+        return (result, choice.state, now[2]), step, (*summaries, *logged)
 
     # An unroll as an `Experience`.
 
@@ -315,12 +317,10 @@ class Collector:
             observation = unroll.starts.stacked(lambda x: x.observation)
             observation = self._algorithm.normalizers.observation(observation)
         values = torch.zeros_like(reward)
-        if not isinstance(self._algorithm, OffPolicyAlgorithm):
+        if _estimates_values(self._algorithm):
             # An episode that goes on unseen needs the value of what its action led to.
-            # Which do is asked once for the unroll, since on a GPU that has to be waited for.
             cut = torch.cat([truncated[:-1], ~terminated[-1:]])
-            # All workers estimate at the last step, so that their stages see the same changes.
-            for time in [*np.flatnonzero(fetch(cut)[:-1].any(1)).tolist(), len(cut) - 1]:
+            for time in self._times_to_estimate(cut):
                 has_state = self.acting.has_state
                 state = unroll.choices.at(time).state if has_state else self.rollout.state
                 values[time] = self.acting.values(
@@ -328,3 +328,15 @@ class Collector:
                 )
         experience = Experience(observation, action, reward, done, values, info, before)
         return Rows(experience, kept, time_steps=time_steps)
+
+    def _times_to_estimate(self, cut: Tensor) -> Sequence[int]:
+        """The steps of an unroll at which some row of `cut`, `[T, B]`, may need a value."""
+        if isinstance(self._environment, BatchedEnvironment) and not cut.is_cpu:
+            return range(len(cut))  # asking would make the host wait for the simulator
+        # All workers estimate at the last step, so that their stages see the same changes.
+        return [*np.flatnonzero(fetch(cut)[:-1].any(1)).tolist(), len(cut) - 1]
+
+
+def _estimates_values(algorithm: Algorithm) -> bool:
+    is_on_policy = isinstance(algorithm, OnPolicyAlgorithm)
+    return is_on_policy and overrides(algorithm, OnPolicyAlgorithm, "estimate_value")

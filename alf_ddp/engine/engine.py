@@ -19,6 +19,7 @@ from alf_ddp.algorithms.base import (
     track_attributes,
 )
 from alf_ddp.algorithms.context import LATER_DRAWS, Draws, context
+from alf_ddp.algorithms.teacher import Teacher
 from alf_ddp.algorithms.temporal_difference import learns_from_sequences
 from alf_ddp.common.nests import joined
 from alf_ddp.common.stopwatch import INFERENCE, LEARNING, OTHER, stopwatch
@@ -100,7 +101,12 @@ class Engine:
             algorithm, environment, seed, self.blocks, self.execution, self.summaries
         )
         self._preparation = Preparation(
-            algorithm, self.blocks, environment.total_slots, self.execution, self.summaries
+            algorithm=algorithm,
+            blocks=self.blocks,
+            total_slots=environment.total_slots,
+            execution=self.execution,
+            summaries=self.summaries,
+            fail_unless=self.optimizers.fail_unless,
         )
         self._sampler_stage = partial(
             self.execution.minor_stage, "sampler", "The sampler", module=torch.nn.Module()
@@ -120,6 +126,8 @@ class Engine:
         )
         # Acting again costs a forward pass, which on large networks only native code wins back.
         self._gains_by_acting_again = self.execution.is_native or not is_large(algorithm)
+        if any(isinstance(module, Teacher) for module in algorithm.modules()):
+            self._gains_by_acting_again = False  # it reads raw observations, which are gone by then
         self._kept: dict[str, torch.Tensor] = {}  # the draws of the latest unroll
         self._waiting: list[Rows] = []  # a round's unrolls so far
         algorithm.normalizers.open_returns = torch.zeros(
@@ -151,7 +159,7 @@ class Engine:
         runner = algorithm if defines(algorithm, "train_iter") else self
         with self.running(), self.growth.iteration(remaining), self.watch.iteration():
             runner.train_iter(self.settings.unroll_length)
-            self._update.check()
+            self._update.check(earlier_check=self._preparation.check)
         stopwatch.switch(OTHER)
 
     @property

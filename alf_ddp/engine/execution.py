@@ -1,4 +1,4 @@
-"""How the engine's stages run: as Python, recorded, native or compiled. Only this file knows."""
+"""How the engine's stages run: as Python, recorded, native, as CUDA graphs or compiled."""
 
 import logging
 from collections.abc import Callable, Mapping
@@ -31,7 +31,6 @@ _log = logging.getLogger(__name__)
 _STEPS = "forward", "__call__", "rollout_step", "train_step", "calc_loss"
 
 _FIRST_MINOR_UPDATE = 128
-_LEAST_WORK_FOR_THREADS = 10**8  # parameters times rows
 _LARGE = 1_000_000  # parameters; smaller networks spend their time waiting for Python
 
 
@@ -40,16 +39,13 @@ def is_large(algorithm: Algorithm) -> bool:
     return sum(parameter.numel() for parameter in algorithm.parameters()) >= _LARGE
 
 
-def gains_by_torchs_threads(algorithm: Algorithm, rows: int) -> bool:
-    """Whether torch's kernels on that many `rows` are long enough to pay for waking threads.
-
-    On smaller ones, threads gain little on a quiet machine, and lose much on a busy one.
-    """
+def has_much_arithmetic(algorithm: Algorithm, rows: int, least_work: float) -> bool:
+    """Whether its networks are large, or its parameters times `rows` come to `least_work`."""
     weights = sum(parameter.numel() for parameter in algorithm.parameters())
     has_convolution = any(
         isinstance(x, nn.Conv1d | nn.Conv2d | nn.Conv3d) for x in algorithm.modules()
     )
-    return has_convolution or weights >= _LARGE or weights * rows >= _LEAST_WORK_FOR_THREADS
+    return has_convolution or weights >= _LARGE or weights * rows >= least_work
 
 
 def why_unmarked(algorithm: Algorithm) -> str | None:
@@ -116,6 +112,8 @@ class Execution:
         takes_products = self.is_native and is_large(algorithm)
         self.around_kernels: Any = LargeProducts if takes_products else nullcontext
         backend: Backend = "native" if self.is_native else "recorded"
+        if not like.is_cpu and settings.cuda_graphs:
+            backend = "cuda_graph"
         self._options = StageOptions(
             backend=None if self._obstacle else "compiled" if settings.compile else backend,
             # A step that could be recorded computes in the same way when it is not.
@@ -150,8 +148,9 @@ class Execution:
             name: for messages.
         """
         options = self._options
-        # On a GPU, torch's kernels over many tensors are quicker than one for each.
-        is_slower = kind in ("step", "after_update") and not first_weight(self._algorithm).is_cpu
+        # Without a graph, a GPU is quicker with torch's kernels over many tensors.
+        is_on_gpu = not first_weight(self._algorithm).is_cpu
+        is_slower = kind in ("step", "after_update") and is_on_gpu and options.backend == "recorded"
         if is_slower or (self._settings.compile and kind not in ("acting", "learning")):
             options = replace(options, backend=None)
         return self._add_stage(kind, name, function, module, options)
@@ -159,8 +158,10 @@ class Execution:
     def minor_stage(
         self, kind: str, name: str, function: Callable[..., Any], module: nn.Module | None = None
     ) -> Stage:
-        """As `stage`, for work that a recording wins back only as native code, in a long run."""
-        backend = self._options.backend if self.is_native else None
+        """As `stage`, for work whose recording pays only in a long run, and as one call."""
+        # A sampler chooses its rows on the host, which no graph can hold.
+        is_graph = self._options.backend == "cuda_graph" and kind != "sampler"
+        backend = self._options.backend if self.is_native or is_graph else None
         options = replace(self._options, backend=backend, first_update=self.first_minor_update)
         return self._add_stage(kind, name, function, module, options)
 

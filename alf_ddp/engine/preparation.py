@@ -28,6 +28,7 @@ class Preparation:
 
     Args:
         total_slots: those of all workers.
+        fail_unless: on a GPU, is given a scalar that is False if no update may follow.
     """
 
     def __init__(
@@ -37,7 +38,10 @@ class Preparation:
         total_slots: int,
         execution: Execution,
         summaries: Summaries,
+        fail_unless: Callable[[Tensor], None],
     ) -> None:
+        self._fail_unless = fail_unless
+        self._is_finite = torch.tensor(True)  # after the normalizers' latest update
         self._algorithm, self._blocks, self._summaries = algorithm, blocks, summaries
         self._total_slots, self._quiet = total_slots, execution.quiet
         self._normalizers = execution.minor_stage(
@@ -59,7 +63,17 @@ class Preparation:
 
     def update_normalizers(self, seen: Sequence[Seen]) -> None:
         """Takes the steps since the last call, in one or more parts."""
-        if seen and not self._call(self._normalizers, joined(seen)):
+        if not seen:
+            return
+        self._is_finite = self._call(self._normalizers, joined(seen))
+        if self._is_finite.is_cpu:
+            self.check()
+        else:
+            self._fail_unless(self._is_finite)
+
+    def check(self) -> None:
+        """Raises if the normalizers were given values that are not finite. It waits for a GPU."""
+        if not self._is_finite:
             raise NotFinite(NOT_FINITE)
 
     def with_targets(self, unroll: Experience) -> Experience:

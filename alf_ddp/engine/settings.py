@@ -46,6 +46,8 @@ class EngineSettings:
     batch_sizes_from: PathText | None = None
     record_steps: bool = True
     native: bool | None = None
+    cuda_graphs: bool = True
+    tf32: bool | None = None
     compile: bool = False
     bfloat16: bool = False
     mini_batch_size: Annotated[int, integers(1, 10**9)] | None = None

@@ -1,7 +1,7 @@
 """One update: the learning stage, the exchange of its gradients, the step, and `after_update`."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -168,6 +168,9 @@ class Update:
         is_early = self._algorithm.num_updates < self._first_minor_update
         self._exchange(subtrees, None if is_early else course.exchange, may_be_recorded=parts == 1)
         self._apply(weight, gradients.summaries)
+        # Priorities make the host wait anyway. One worker must not meet a bad one alone.
+        if minibatch.priorities is not None and not self._parameters[0].is_cpu:
+            self.check()
         if course.records_after_update:
             if summaries := self._after_update(()):
                 self._summaries.add_entries(summaries)
@@ -192,9 +195,14 @@ class Update:
             return [self._held], None
         return subtrees, minibatch.entries / total if isinstance(total, Tensor) else None
 
-    def check(self) -> None:
-        """Raises what the updates on a device could not, since that would have made them wait."""
+    def check(self, earlier_check: Callable[[], None] = lambda: None) -> None:
+        """Raises what the updates on a device could not, since that would have made them wait.
+
+        Args:
+            earlier_check: after a failure, raises if the cause lies before the updates.
+        """
         if self._optimizers.has_failed():
+            earlier_check()
             totals = self._summaries.totals().items()
             self._blame([name for name, (total, _) in totals if not math.isfinite(total)])
 
@@ -280,13 +288,13 @@ class Update:
         if places is None:
             run_queued()
             self._quiet.disturb()
-            norms = optimizers.step(weight)
+            results = optimizers.step(weight)
         else:
             self._places.add(places)
             if len(self._places) > _MOST_PLACES:  # each keeps a gradient's memory taken
                 self._places = {places}
                 self._step.forget()
-            norms = self._step(weight, places)
+            results = self._step(weight, places)
         update = self._algorithm.num_updates
 
         def fail() -> None:
@@ -298,7 +306,7 @@ class Update:
 
         optimizers.on_failure(fail)
         self._set_count(update + 1)
-        self._summaries.add_entries(optimizers.summaries(norms))
+        self._summaries.add_entries(optimizers.summaries(results))
 
     def _set_count(self, updates: int) -> None:
         # torch's own `__setattr__` is slow.

@@ -2,7 +2,7 @@
 
 from alf_ddp.environments.backends.gymnasium_slots import current_slot
 from alf_ddp.environments.backends.simulator import slot_noise
-from alf_ddp.environments.loaders import load_gym, load_gymnasium
+from alf_ddp.environments.loaders import load_gym, load_gymnasium, load_mjlab
 from alf_ddp.environments.recipe import EnvironmentRecipe, create_environment
 from alf_ddp.environments.tensor_tasks import TensorCartPole, TensorPendulum
 from alf_ddp.environments.time_step import TimeStep
@@ -18,5 +18,6 @@ __all__ = [
     "current_slot",
     "load_gym",
     "load_gymnasium",
+    "load_mjlab",
     "slot_noise",
 ]

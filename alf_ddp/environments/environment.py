@@ -13,11 +13,12 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 from torch import Tensor
 
-from alf_ddp.common.device_copies import fetch, send
-from alf_ddp.common.nests import map_leaves, map_tensors
+from alf_ddp.common.device_copies import fetch, send_together
+from alf_ddp.common.nests import map_leaves, map_tensors, tensors_in
 from alf_ddp.common.randomness import derive_seed
 from alf_ddp.common.stopwatch import ENVIRONMENT, stopwatch
 from alf_ddp.common.torch_internals import tree_map
+from alf_ddp.distributed.summaries import Entry
 from alf_ddp.environments.backends.generators import unshared
 from alf_ddp.environments.backends.interface import (
     CallableSlots,
@@ -52,6 +53,8 @@ class Environment:
         runs_users_code: a step may run the user's code in this process, which can change anything.
         has_new_task: set before `restore`, if the environment has changed since it was saved.
         recordable_simulators: the objects of a batched environment that is `@recordable`.
+        is_robot: it is a robot simulator, of which a process may be able to make only one.
+        report: is given the summaries that the environments log in a `step`.
     """
 
     def __init__(
@@ -77,6 +80,8 @@ class Environment:
         self._halves_on_host: list[TimeStep] = []
         self.runs_users_code, self.has_new_task = True, False
         self.recordable_simulators: Sequence[object] = ()
+        self.is_robot = False
+        self.report: Callable[[Sequence[Entry]], None] = lambda summaries: None
         self._blocks = blocks or [slots]
         self._open(seed, evaluation=evaluation)
 
@@ -236,10 +241,12 @@ class Environment:
         return self.as_time_step(result)
 
     def on_device(self, time_step: TimeStep) -> TimeStep:
-        """Pixels travel as `uint8`, and only once."""
+        """It all travels in one copy, with pixels as `uint8`, and only once."""
         if self._is_on_host:
             return time_step
-        return map_fields(partial(map_tensors, partial(send, device=self.device)), time_step)
+        tensors = list(dict.fromkeys(tensors_in(time_step)))
+        sent = dict(zip(tensors, send_together(tensors, self.device), strict=True))
+        return map_fields(partial(map_tensors, sent.__getitem__), time_step)
 
     def _to_valid(self, action: NDArray[Any]) -> NDArray[Any]:
         """Always a new array, since an environment may change the one that it is given."""

@@ -1,4 +1,4 @@
-"""What a new process needs of its parent's global state: gin's, and Gymnasium's registry."""
+"""What a new process needs of its parent's global state: gin's, Gymnasium's and torch's."""
 
 import contextlib
 import importlib
@@ -6,10 +6,12 @@ import pickle
 import sys
 import warnings
 from dataclasses import dataclass
+from typing import Any
 
 import gin
 import gymnasium
 
+from alf_ddp.distributed.processes.hardware import get_tf32, set_tf32
 from alf_ddp.distributed.processes.pickling import script_globals, serialize
 from alf_ddp.distributed.processes.signals import has_script
 from alf_ddp.errors import InputError
@@ -46,6 +48,7 @@ class GlobalState:
     env_specs: dict[str, bytes]
     found_classes: list[tuple[str, str]]
     notebooks_names: bytes  # what gin knows of a `__main__` that no other process can import
+    tf32: list[tuple[str, str, Any]]
 
     @classmethod
     def capture(cls) -> "GlobalState":
@@ -70,9 +73,10 @@ class GlobalState:
         own = [x for x in entries if getattr(x.wrapped, "__module__", "") == "__main__"]
         names = serialize(own if gin_text and not has_script() else [])
         imported = sorted(modules) if gin_text else []
-        return cls(imported, gin_text, serialize(values), specs, list(_found), names)
+        return cls(imported, gin_text, serialize(values), specs, list(_found), names, get_tf32())
 
     def restore(self) -> None:
+        set_tf32(self.tf32)
         for module in self.gin_modules:
             try:
                 importlib.import_module(module)

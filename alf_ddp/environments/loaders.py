@@ -93,3 +93,24 @@ def as_gymnasium(env: object) -> Env:
 
 def _from_gym_extra(module: str) -> Any:
     return import_extra(module, "An old gym environment", "gym")
+
+
+def load_mjlab(env_name: str, num_envs: int, device: object, play: bool = False) -> Any:
+    """The `env_load_fn` for one of mjlab's tasks, with `create_environment.batched = True`.
+
+    Args:
+        play: take the task's configuration for playing, and not the one for training.
+    """
+    try:
+        importlib.import_module("mjlab.tasks")  # which registers them
+    except ImportError as error:
+        raise InputError(f"load_mjlab needs the package mjlab: {error}. Install it.") from error
+    registry = importlib.import_module("mjlab.tasks.registry")
+    if env_name not in (known := registry.list_tasks()):
+        raise InputError(
+            f"create_environment.env_name is {env_name!r}, which mjlab does not know."
+            + (suggest(env_name, known) or f" It has {', '.join(known)}.")
+        )
+    settings = registry.load_env_cfg(env_name, play=play)
+    settings.scene.num_envs = num_envs
+    return importlib.import_module("mjlab.envs").ManagerBasedRlEnv(settings, device=str(device))

@@ -38,6 +38,7 @@ class EnvironmentRecipe:
     overlap: bool = False
     batched: bool = False
     action_mask: bool = False
+    stagger_episodes: bool = False
 
 
 def create_environment(
@@ -53,6 +54,7 @@ def create_environment(
     overlap: bool = False,
     batched: bool = False,
     action_mask: bool = False,
+    stagger_episodes: bool = False,
 ) -> EnvironmentRecipe:
     """Describes the environments of a run.
 
@@ -69,9 +71,11 @@ def create_environment(
         slots_per_process: step the slots in child processes, this many in each; 0 for none.
         overlap: step half of a worker's slots in a thread while the networks act for the others.
         batched: `env_load_fn` also gets `num_envs` and `device`, and makes one vector environment
-            that takes and returns tensors.
+            that takes and returns tensors. It has Gymnasium's interface, or rsl_rl's `VecEnv`.
         action_mask: choose only legal actions, as told by the observation's key `action_mask`, else
             the method `action_masks()`, else `info["action_mask"]`.
+        stagger_episodes: cut each slot's first episode short by a random part of the time limit, so
+            that later episodes do not all end in the same step. First episodes are not reported.
     """
     if env_name is None and env_load_fn is None:
         raise InputError("No environment is chosen. Set create_environment.env_name.")
@@ -93,18 +97,19 @@ def create_environment(
             "and leave out wrappers, slots_per_process and overlap."
         )
     return EnvironmentRecipe(
-        env_name,
-        num_parallel_environments,
-        env_load_fn,
-        dict(env_kwargs or {}),
-        tuple(wrappers),
-        reward_clip,
-        reward_scale,
-        tuple(info_keys),
-        slots_per_process,
-        overlap,
-        batched,
-        action_mask,
+        env_name=env_name,
+        num_parallel_environments=num_parallel_environments,
+        env_load_fn=env_load_fn,
+        env_kwargs=dict(env_kwargs or {}),
+        wrappers=tuple(wrappers),
+        reward_clip=reward_clip,
+        reward_scale=reward_scale,
+        info_keys=tuple(info_keys),
+        slots_per_process=slots_per_process,
+        overlap=overlap,
+        batched=batched,
+        action_mask=action_mask,
+        stagger_episodes=stagger_episodes,
     )
 
 
@@ -124,7 +129,13 @@ def open_slots(
         evaluation: None in training; else `Environment.wrapper_state` of the training.
     """
     if is_native_atari(recipe):
-        for name in ("wrappers", "info_keys", "slots_per_process", "action_mask"):
+        for name in (
+            "wrappers",
+            "info_keys",
+            "slots_per_process",
+            "action_mask",
+            "stagger_episodes",
+        ):
             if getattr(recipe, name):
                 raise InputError(
                     f"create_environment.{name} does not apply to Atari's native environment. "
@@ -156,4 +167,5 @@ def open_gymnasium_slots(
         evaluation=evaluation,
         overlap=recipe.overlap,
         slots=slots,
+        staggers=recipe.stagger_episodes and evaluation is None,
     )

@@ -22,28 +22,31 @@ class _Task(VectorEnv[Tensor, Tensor, Any]):
 
     Attributes:
         state: `[B, state_size]`.
-        age: `[B]`, the steps of each open episode.
+        episode_length_buf: `[B]`, the steps of each open episode.
     """
 
     state_size: int
 
     def __init__(self, num_envs: int, device: torch.device, max_episode_steps: int) -> None:
         check_integer(f"{type(self).__name__}.max_episode_steps", max_episode_steps, 1)
-        self.num_envs, self.max_episode_steps = num_envs, max_episode_steps
+        self.num_envs, self.max_episode_length = num_envs, max_episode_steps
         self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
         self.state = torch.zeros(num_envs, self.state_size, device=device)
-        self.age = torch.zeros(num_envs, dtype=torch.long, device=device)
+        self.episode_length_buf = torch.zeros(num_envs, dtype=torch.long, device=device)
 
     def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Tensor, dict[str, Any]]:
-        self.state, self.age = self._new_start(), torch.zeros_like(self.age)
+        self.state, self.episode_length_buf = (
+            self._new_start(),
+            torch.zeros_like(self.episode_length_buf),
+        )
         return self._observe(self.state), {}
 
     def step(self, actions: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, dict[str, Any]]:
         final, reward, terminated = self._move(actions)
-        age = self.age + 1
-        truncated = age >= self.max_episode_steps
+        age = self.episode_length_buf + 1
+        truncated = age >= self.max_episode_length
         done = terminated | truncated
-        self.age = torch.where(done, 0, age)
+        self.episode_length_buf = torch.where(done, 0, age)
         self.state = torch.where(done[:, None], self._new_start(), final)
         info = {"final_obs": self._observe(final)}
         return self._observe(self.state), reward, terminated, truncated, info

@@ -15,7 +15,7 @@ from alf_ddp.environments.nested_spaces import split_mask
 from alf_ddp.errors import InputError
 from alf_ddp.networks.action_box import ActionBox, is_continuous
 from alf_ddp.networks.distributions import Categorical
-from alf_ddp.networks.encoding import Encoder
+from alf_ddp.networks.encoding import Encoder, chosen_parts
 from alf_ddp.networks.layers import ConvParams, initialized
 from alf_ddp.networks.masking import masked
 from alf_ddp.recording import recordable
@@ -105,6 +105,7 @@ class ActorDistributionNetwork(nn.Module):
         lstm_hidden_size: int | None = None,
         gru_hidden_size: int | None = None,
         output_fc_layer_params: Sequence[int] = (),
+        observation_keys: Sequence[str] | None = None,
     ) -> None:
         super().__init__()
         check_arguments("ActorDistributionNetwork", ActorDistributionNetwork.__init__, locals())
@@ -114,9 +115,15 @@ class ActorDistributionNetwork(nn.Module):
                 f"{action_space}. Leave it at {_STD}."
             )
         self._deviation_is_set = initial_std != _STD or state_dependent_std
-        layers = conv_layer_params, fc_layer_params, activation
-        memory = lstm_hidden_size, gru_hidden_size, output_fc_layer_params
-        self.body = Encoder(observation_space, *layers, *memory)
+        self.body = Encoder(
+            space=chosen_parts("ActorDistributionNetwork", observation_space, observation_keys),
+            conv_layer_params=conv_layer_params,
+            fc_layer_params=fc_layer_params,
+            activation=activation,
+            lstm_hidden_size=lstm_hidden_size,
+            gru_hidden_size=gru_hidden_size,
+            output_fc_layer_params=output_fc_layer_params,
+        )
         self.head: nn.Module
         if isinstance(action_space, spaces.Discrete):
             self.head = _CategoricalHead(self.body.size, action_space)

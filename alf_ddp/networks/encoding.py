@@ -12,7 +12,7 @@ from gymnasium import Space, spaces
 from torch import Tensor, nn
 
 from alf_ddp.environments.nested_spaces import leaf_at, leaves, own_space, split_mask
-from alf_ddp.errors import InputError
+from alf_ddp.errors import InputError, suggest
 from alf_ddp.networks.layers import ConvParams, conv_stack, dense_stack, smallest_side
 from alf_ddp.networks.observation_format import Format, choose_formats
 from alf_ddp.networks.recurrent import initial_state_of, recurrent_core
@@ -111,6 +111,8 @@ class EncodingNetwork(nn.Module):
         activation: 'relu', 'tanh', 'elu' or 'silu', after every layer.
         lstm_hidden_size, gru_hidden_size: either adds a recurrent core after the dense layers.
         output_fc_layer_params: the size of each dense layer after that core.
+        observation_keys: the parts of a `Dict` observation that the network reads; None for all.
+            A part inside another `Dict` is written with a dot, as in `'sensors.camera'`.
 
     Attributes:
         output_space: that of the features, from which further networks can be built.
@@ -125,11 +127,18 @@ class EncodingNetwork(nn.Module):
         lstm_hidden_size: int | None = None,
         gru_hidden_size: int | None = None,
         output_fc_layer_params: Sequence[int] = (),
+        observation_keys: Sequence[str] | None = None,
     ) -> None:
         super().__init__()
-        layers = conv_layer_params, fc_layer_params, activation
-        memory = lstm_hidden_size, gru_hidden_size, output_fc_layer_params
-        self.body = Encoder(observation_space, *layers, *memory)
+        self.body = Encoder(
+            space=chosen_parts("EncodingNetwork", observation_space, observation_keys),
+            conv_layer_params=conv_layer_params,
+            fc_layer_params=fc_layer_params,
+            activation=activation,
+            lstm_hidden_size=lstm_hidden_size,
+            gru_hidden_size=gru_hidden_size,
+            output_fc_layer_params=output_fc_layer_params,
+        )
         self.output_space = spaces.Box(-np.inf, np.inf, (self.body.size,))
 
     def initial_state(self, batch_size: int) -> Any:
@@ -204,6 +213,42 @@ class Encoder(nn.Module):
             for path, layer in zip(self._paths, self.inputs, strict=True)
         ]
         return self.dense(parts[0] if len(parts) == 1 else torch.cat(parts, dim=1))
+
+
+def chosen_parts(network: str, space: Space[Any], keys: Sequence[str] | None) -> Space[Any]:
+    """`space` with only the parts that a network's `observation_keys` name.
+
+    The parts keep the order of `space`, so the order of `keys` changes no weight's meaning.
+    """
+    if keys is None:
+        return space
+    setting, space = f"{network}.observation_keys", own_space(space)
+    if not (isinstance(keys, list | tuple) and keys and all(type(key) is str for key in keys)):
+        raise InputError(f"{setting} is {keys!r}; it must list keys, such as ['actor'].")
+    if not isinstance(space, spaces.Dict):
+        raise InputError(
+            f"{setting} chooses parts of a Dict, but the network's input is {_brief(space)}. Set "
+            "it to None. Behind a shared encoder, give the keys to the encoder."
+        )
+    known: list[str] = []
+
+    def kept(parts: spaces.Dict, prefix: str) -> spaces.Dict:
+        found = []
+        for key, part in parts.items():
+            known.append(name := f"{prefix}{key}")
+            inner = kept(part, f"{name}.") if isinstance(part, spaces.Dict) else None
+            if name in keys or inner:
+                found.append((key, part if name in keys else inner))
+        return spaces.Dict(found)  # type: ignore[arg-type]
+
+    chosen = kept(space, prefix="")
+    for key in keys:
+        if key not in known:
+            raise InputError(
+                f"{setting} names {key!r}, which is no part of the observation."
+                f"{suggest(key, known)} Its parts are {', '.join(map(repr, known))}."
+            )
+    return chosen
 
 
 def _input_layer(

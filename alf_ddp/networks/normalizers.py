@@ -88,14 +88,17 @@ def update_moments(moments: list[Moments], sum_parts: Sum, *blocks: list[Tensor]
     def merged() -> tuple[Tensor, ...]:
         parts = [list(map(Moments.sums, moments, samples)) for samples in blocks]
         sums = sum_parts([torch.cat(each) for each in parts], "the normalizers' statistics")
-        # A recording cannot raise. Its caller does, and the run ends before anything is saved.
-        if not (current_tape() or sums.isfinite().all()):
+        # A recording cannot raise, and a GPU would have to be waited for. The caller raises then,
+        # and the run ends before anything is saved.
+        if sums.is_cpu and not (current_tape() or sums.isfinite().all()):
             raise NotFinite(NOT_FINITE)
         return sums.split([len(part) for part in parts[0]])
 
-    if branch(lambda: not moments[0].count):  # there is no mean yet to centre on
+    # At first there is no mean to centre on. On a GPU, asking would cost more than this pass.
+    if not moments[0].count.is_cpu or branch(lambda: not moments[0].count):
         for each, sums in zip(moments, merged(), strict=True):
-            each.mean += sums[1:].view(2, *each.mean.shape)[0] / sums[0]
+            shift = sums[1:].view(2, *each.mean.shape)[0] / sums[0]
+            each.mean += torch.where(each.count == 0, shift, 0)
     for each, sums in zip(moments, merged(), strict=True):
         each.add(sums)
     return torch.cat([each.variance.flatten() for each in moments]).isfinite().all()

@@ -10,7 +10,7 @@ from alf_ddp.common.validation import check_arguments
 from alf_ddp.environments.nested_spaces import split_mask
 from alf_ddp.errors import InputError
 from alf_ddp.networks.action_box import ActionBox, is_continuous
-from alf_ddp.networks.encoding import Encoder
+from alf_ddp.networks.encoding import Encoder, chosen_parts
 from alf_ddp.networks.layers import ConvParams, initialized
 from alf_ddp.networks.masking import masked
 from alf_ddp.recording import recordable
@@ -31,11 +31,18 @@ class ValueNetwork(nn.Module):
         lstm_hidden_size: int | None = None,
         gru_hidden_size: int | None = None,
         output_fc_layer_params: Sequence[int] = (),
+        observation_keys: Sequence[str] | None = None,
     ) -> None:
         super().__init__()
-        layers = conv_layer_params, fc_layer_params, activation
-        memory = lstm_hidden_size, gru_hidden_size, output_fc_layer_params
-        self.body = Encoder(observation_space, *layers, *memory)
+        self.body = Encoder(
+            space=chosen_parts("ValueNetwork", observation_space, observation_keys),
+            conv_layer_params=conv_layer_params,
+            fc_layer_params=fc_layer_params,
+            activation=activation,
+            lstm_hidden_size=lstm_hidden_size,
+            gru_hidden_size=gru_hidden_size,
+            output_fc_layer_params=output_fc_layer_params,
+        )
         self.head = initialized(nn.Linear(self.body.size, 1), _OUTPUT_GAIN)
 
     def initial_state(self, batch_size: int) -> Any:
@@ -61,6 +68,7 @@ class CriticNetwork(nn.Module):
         lstm_hidden_size: int | None = None,
         gru_hidden_size: int | None = None,
         output_fc_layer_params: Sequence[int] = (),
+        observation_keys: Sequence[str] | None = None,
     ) -> None:
         super().__init__()
         if not (isinstance(action_space, spaces.Box) and is_continuous(action_space)):
@@ -69,10 +77,16 @@ class CriticNetwork(nn.Module):
                 "For Discrete actions, use QNetwork."
             )
         self.box = ActionBox(action_space)
-        inputs = spaces.Tuple((observation_space, spaces.Box(-1, 1, (action_space.low.size,))))
-        layers = conv_layer_params, fc_layer_params, activation
-        memory = lstm_hidden_size, gru_hidden_size, output_fc_layer_params
-        self.body = Encoder(inputs, *layers, *memory)
+        observed = chosen_parts("CriticNetwork", observation_space, observation_keys)
+        self.body = Encoder(
+            space=spaces.Tuple((observed, spaces.Box(-1, 1, (action_space.low.size,)))),
+            conv_layer_params=conv_layer_params,
+            fc_layer_params=fc_layer_params,
+            activation=activation,
+            lstm_hidden_size=lstm_hidden_size,
+            gru_hidden_size=gru_hidden_size,
+            output_fc_layer_params=output_fc_layer_params,
+        )
         self.head = initialized(nn.Linear(self.body.size, 1), _OUTPUT_GAIN)
 
     def initial_state(self, batch_size: int) -> Any:
@@ -104,6 +118,7 @@ class QNetwork(nn.Module):
         lstm_hidden_size: int | None = None,
         gru_hidden_size: int | None = None,
         output_fc_layer_params: Sequence[int] = (),
+        observation_keys: Sequence[str] | None = None,
     ) -> None:
         super().__init__()
         check_arguments("QNetwork", QNetwork.__init__, locals())
@@ -112,9 +127,15 @@ class QNetwork(nn.Module):
                 f"QNetwork takes Discrete actions, not {action_space}. "
                 "For a Box, use CriticNetwork."
             )
-        layers = conv_layer_params, fc_layer_params, activation
-        memory = lstm_hidden_size, gru_hidden_size, output_fc_layer_params
-        self.body = Encoder(observation_space, *layers, *memory)
+        self.body = Encoder(
+            space=chosen_parts("QNetwork", observation_space, observation_keys),
+            conv_layer_params=conv_layer_params,
+            fc_layer_params=fc_layer_params,
+            activation=activation,
+            lstm_hidden_size=lstm_hidden_size,
+            gru_hidden_size=gru_hidden_size,
+            output_fc_layer_params=output_fc_layer_params,
+        )
         self.head = initialized(nn.Linear(self.body.size, int(action_space.n)), _OUTPUT_GAIN)
         self.value = initialized(nn.Linear(self.body.size, 1), _OUTPUT_GAIN) if dueling else None
 

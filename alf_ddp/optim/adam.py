@@ -1,7 +1,7 @@
 """Adam's step and the norm of a gradient, as kernels that a recording can hold.
 
 Each has two back ends, native code and torch's fused kernels. It gives the same bits whether it is
-called from Python or from a recording.
+called from Python or from a recording. On a GPU neither reads a value that a CUDA graph would fix.
 """
 
 from collections.abc import Sequence
@@ -12,6 +12,8 @@ from torch import Tensor
 
 from alf_ddp.common.torch_internals import (
     foreach_add_,
+    foreach_copy_,
+    foreach_mul_,
     foreach_norm,
     fused_adam_,
     has_step_hooks,
@@ -20,7 +22,7 @@ from alf_ddp.common.torch_internals import (
 from alf_ddp.recording.backends.native.library import Unavailable
 from alf_ddp.recording.backends.native.program import Program
 from alf_ddp.recording.backends.native.writer import Writer
-from alf_ddp.recording.tape import from_host, off_the_tape, own_kernel
+from alf_ddp.recording.tape import branch, from_host, off_the_tape, own_kernel
 
 _AVERAGES = "exp_avg", "exp_avg_sq"
 
@@ -51,11 +53,14 @@ def is_plain_adam(optimizer: torch.optim.Optimizer) -> bool:
     return not (has_options or has_step_hooks(optimizer) or lacking("fused Adam"))
 
 
-def adam_step(optimizer: torch.optim.Optimizer, skips: Tensor, is_native: bool) -> None:
+def adam_step(
+    optimizer: torch.optim.Optimizer, skips: Tensor, is_native: bool, rate: Tensor | None = None
+) -> None:
     """Steps a plain Adam, in torch's own state. An entry's bits do not depend on its place.
 
     Args:
         skips: a scalar in float32. If it is 1, nothing changes, and the host need not wait for it.
+        rate: a scalar in float64, which takes the place of the optimizer's own learning rate.
     """
     (group,) = optimizer.param_groups
     parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
@@ -66,11 +71,16 @@ def adam_step(optimizer: torch.optim.Optimizer, skips: Tensor, is_native: bool) 
                 state.update({name: parameter.new_zeros(parameter.shape) for name in _AVERAGES})
             state["step"] = state["step"].to(parameter.device, torch.float32)
             state.update({name: state[name].contiguous() for name in _AVERAGES})
-    settings = from_host(
-        lambda: [group["lr"], *group["betas"], group["eps"], group["weight_decay"]],
-        device=torch.device("cpu"),
-        dtype=torch.float64,
-    )
+
+    def constants() -> list[float]:
+        return [*group["betas"], group["eps"], group["weight_decay"]]
+
+    if skips.is_cpu:
+        settings = from_host(lambda: [group["lr"], *constants()], skips.device, torch.float64)
+        if rate is not None:
+            settings = torch.cat([rate[None], settings[1:]])
+    elif rate is None:
+        rate = from_host(lambda: group["lr"], skips.device, torch.float64)
     for dtype in dict.fromkeys(parameter.dtype for parameter in parameters):
         alike = [parameter for parameter in parameters if parameter.dtype == dtype]
         # The kernels take all tensors' entries to be in the same order.
@@ -80,7 +90,11 @@ def adam_step(optimizer: torch.optim.Optimizer, skips: Tensor, is_native: bool) 
             [optimizer.state[parameter][name] for parameter in alike]
             for name in (*_AVERAGES, "step")
         )
-        _adam(values, gradients, means, squares, steps, skips, settings, is_native)
+        if skips.is_cpu:
+            _adam(values, gradients, means, squares, steps, skips, settings, is_native)
+        else:
+            assert rate is not None
+            _adam_on_gpu(values, gradients, means, squares, steps, skips, rate, branch(constants))
         for parameter, stepped in zip(alike, values, strict=True):
             if not parameter.is_contiguous():
                 parameter.detach().copy_(stepped)
@@ -106,7 +120,46 @@ def _adam(
         writer = Writer()
         _write_adam(writer, None, values, gradients, means, squares, steps, skips, settings, True)
         return Program(writer.instructions).run()
-    rate, beta1, beta2, eps, weight_decay = settings.tolist()
+    _fused_step(values, gradients, means, squares, steps, skips, settings.tolist())
+
+
+@own_kernel(
+    "adam_on_gpu(Tensor(a!)[] values, Tensor[] gradients, Tensor(b!)[] means, "
+    "Tensor(c!)[] squares, Tensor(d!)[] steps, Tensor skips, Tensor rate, float[] constants) -> ()"
+)
+def _adam_on_gpu(
+    values: list[Tensor],
+    gradients: list[Tensor],
+    means: list[Tensor],
+    squares: list[Tensor],
+    steps: list[Tensor],
+    skips: Tensor,
+    rate: Tensor,
+    constants: list[float],
+) -> None:
+    """Takes the step for a rate of 1 on a copy, and scales that by `rate`.
+
+    torch's kernel can read a rate from the device, but only in float32. A run in float64 would
+    then drift away from the same run on the CPU.
+    """
+    changes = [torch.empty_like(value) for value in values]
+    foreach_copy_(changes, values)
+    _fused_step(changes, gradients, means, squares, steps, skips, [1.0, *constants])
+    foreach_add_(changes, values, alpha=-1)
+    foreach_mul_(changes, rate.to(values[0].dtype))
+    foreach_add_(values, changes)
+
+
+def _fused_step(
+    values: list[Tensor],
+    gradients: list[Tensor],
+    means: list[Tensor],
+    squares: list[Tensor],
+    steps: list[Tensor],
+    skips: Tensor,
+    settings: list[float],
+) -> None:
+    rate, beta1, beta2, eps, weight_decay = settings
     foreach_add_(steps, 1 - skips, alpha=1)
     fused_adam_(
         values,

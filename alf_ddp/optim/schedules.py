@@ -12,7 +12,13 @@ from alf_ddp.recording import varying
 
 Schedule = Callable[[float], float]
 
-_MAY_BE_SCHEDULES = ("lr", "epsilon_greedy", "exploration_noise", "importance_ratio_clipping")
+_MAY_BE_SCHEDULES = (
+    "lr",
+    "epsilon_greedy",
+    "exploration_noise",
+    "importance_ratio_clipping",
+    "entropy_regularization",
+)
 
 
 def value_at(setting: float | Schedule, progress: float) -> Any:

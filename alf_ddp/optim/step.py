@@ -2,7 +2,8 @@
 
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple, cast
 
@@ -22,15 +23,17 @@ from alf_ddp.distributed.partitioned import (
 from alf_ddp.distributed.summaries import Entry
 from alf_ddp.errors import InputError
 from alf_ddp.optim.adam import adam_step, is_plain_adam, total_norm
+from alf_ddp.optim.adaptive_rate import AdaptiveRate
 from alf_ddp.optim.optimizers import Optimizer
 from alf_ddp.recording.backends.native.queue import read_later, run_queued
-from alf_ddp.recording.tape import writing_state
+from alf_ddp.recording.tape import from_host, writing_state
 
 _log = logging.getLogger(__name__)
 
 _MARGIN = 1e-6  # what torch adds to a norm before it divides by it
 _NATIVE_TYPES = {torch.float32, torch.float64}
 _OURS = ("params", "lr")  # the entries of an optimizer's groups that we fill
+_SAMPLED_PROGRESS = [step / 100 for step in range(100)]  # where to look for a schedule's peak
 
 
 class ParameterGroup(NamedTuple):
@@ -47,6 +50,18 @@ class ParameterGroup(NamedTuple):
     @property
     def tensor_limit(self) -> float | None:
         return None if self.settings.clip_by_global_norm else self.settings.gradient_clipping
+
+
+class StepResult(NamedTuple):
+    """What one group's step has used.
+
+    Attributes:
+        norm: of the gradient before the clipping; None if no worker has a gradient for the group.
+        rate: the learning rate, if an `AdaptiveRate` has set it.
+    """
+
+    norm: Tensor | None
+    rate: Tensor | None
 
 
 def make_groups(
@@ -101,6 +116,10 @@ class Optimizers:
         self._is_on_cpu = self.parameters[0].is_cpu
         # 1 once a gradient was not finite. Adam then skips its steps, so the host need not wait.
         self._failed = torch.zeros((), dtype=torch.float32, device=self.parameters[0].device)
+        self._adaptive_rate = _find_adaptive_rate(module)
+        if self._adaptive_rate:
+            rates = [x.settings.learning_rate(at) for x in groups for at in _SAMPLED_PROGRESS]
+            self._adaptive_rate.start(own_rate=max(rates))
         self._first_settings = [
             [
                 {k: repr(v) for k, v in group.items() if k not in _OURS}
@@ -154,11 +173,8 @@ class Optimizers:
         """Whether `step` consists of kernels alone."""
         return all(map(is_plain_adam, self.torch_optimizers))
 
-    def step(self, weight: Tensor | None) -> list[Tensor | None]:
-        """Multiplies the gradients by any `weight`, clips them, and steps if all are finite.
-
-        Gives each group's norm before the clipping, or None if no worker has a gradient for it.
-        """
+    def step(self, weight: Tensor | None) -> list[StepResult]:
+        """Multiplies the gradients by any `weight`, clips them, and steps if all are finite."""
         with writing_state(), torch.no_grad():
             if weight is not None:
                 self.scale_gradients(weight)
@@ -167,25 +183,40 @@ class Optimizers:
                 raise InputError(
                     "The loss depends on no parameter. Do not detach it, or use no_grad."
                 )
-            self._failed.masked_fill_(~(torch.stack(found).sum() < math.inf), 1)
+            self.fail_unless(torch.stack(found).sum() < math.inf)
+        results = list(map(StepResult, norms, map(self._adapted_rate, self.torch_optimizers)))
         if not self.can_be_recorded() and self.has_failed():
-            return norms
-        for optimizer, norm in zip(self.torch_optimizers, norms, strict=True):
+            return results
+        for optimizer, (norm, rate) in zip(self.torch_optimizers, results, strict=True):
             if norm is not None and is_plain_adam(optimizer):
                 with writing_state():
-                    adam_step(optimizer, self._failed, self._is_native)
+                    adam_step(optimizer, self._failed, self._is_native, rate)
             elif norm is not None:
-                _step_in_any_layout(optimizer)
-        return norms
+                with _using_rate(optimizer, rate):
+                    _step_in_any_layout(optimizer)
+        return results
 
-    def summaries(self, norms: Sequence[Tensor | None]) -> list[Entry]:
-        """Of a `step`. They hold the tensors of its `norms`, whose values may be yet to come."""
+    def _adapted_rate(self, optimizer: torch.optim.Optimizer) -> Tensor | None:
+        if not self._adaptive_rate:
+            return None
+        factor = self._adaptive_rate.factor
+        own = from_host(lambda: optimizer.param_groups[0]["lr"], factor.device, factor.dtype)
+        return own * factor
+
+    def fail_unless(self, is_finite: Tensor) -> None:
+        """Has all later steps skipped if the scalar `is_finite` is False. It does not wait."""
+        self._failed.masked_fill_(~is_finite, 1)
+
+    def summaries(self, results: Sequence[StepResult]) -> list[Entry]:
+        """Of a `step`. They hold the tensors of its `results`, whose values may be yet to come."""
         entries: list[Entry] = []
-        for group, optimizer, norm in zip(self._groups, self.torch_optimizers, norms, strict=True):
+        columns = self._groups, self.torch_optimizers, results
+        for group, optimizer, (norm, adapted) in zip(*columns, strict=True):
             if norm is not None and self._is_first_worker:
                 suffix = group.name and f"/{group.name}"
                 entries.append((f"gradient_norm{suffix}", norm, 1))
-                entries.append((f"learning_rate{suffix}", optimizer.param_groups[0]["lr"], 1))
+                rate = optimizer.param_groups[0]["lr"] if adapted is None else adapted
+                entries.append((f"learning_rate{suffix}", rate, 1))
         return entries
 
     def has_failed(self) -> bool:
@@ -219,6 +250,7 @@ class Optimizers:
             group.name or "main": {
                 "kind": type(local_optimizer(optimizer)).__name__,
                 "state": state,
+                "rate_factor": self._adaptive_rate and self._adaptive_rate.factor.item(),
                 # Not the settings, which a resume may change; only what the optimizer keeps there.
                 "groups": [
                     {k: v for k, v in now.items() if k not in _OURS and repr(v) != first.get(k)}
@@ -239,6 +271,8 @@ class Optimizers:
                 kept = read_tensors(parts[0][name]["groups"])
                 for now, entries in zip(optimizer.param_groups, kept, strict=False):
                     now.update(entries)
+                if self._adaptive_rate:
+                    self._adaptive_rate.factor.fill_(parts[0][name].get("rate_factor") or 1)
             elif rank() == 0:
                 _log.warning("The %s optimizer is of another kind now, and starts anew.", name)
 
@@ -255,6 +289,28 @@ class Optimizers:
             own_norm = total_norm([gradient], self._is_native)
             gradient.mul_(_clipping_factor(own_norm, cast(float, group.tensor_limit)))
         return norm
+
+
+def _find_adaptive_rate(module: nn.Module) -> AdaptiveRate | None:
+    found = [each for each in module.modules() if isinstance(each, AdaptiveRate)]
+    if len(found) > 1:
+        raise InputError(
+            f"{type(module).__name__} has {len(found)} AdaptiveRate modules. One scales all of an "
+            "algorithm's learning rates, so keep only one."
+        )
+    return found[0] if found else None
+
+
+@contextmanager
+def _using_rate(optimizer: torch.optim.Optimizer, rate: Tensor | None) -> Iterator[None]:
+    """With a `rate`, this waits for a device."""
+    groups = optimizer.param_groups if rate is not None else []
+    own_rates = [group["lr"] for group in groups]
+    for group in groups:
+        group["lr"] = cast(Tensor, rate).item()
+    yield
+    for group, own in zip(groups, own_rates, strict=True):
+        group["lr"] = own
 
 
 def _gradients_of(parameters: Sequence[Tensor]) -> list[Tensor]:

@@ -4,7 +4,7 @@ import copy
 import io
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import Any
@@ -14,10 +14,12 @@ from gymnasium import Space
 from torch import Tensor, nn
 
 from alf_ddp.algorithms.base import initial_state
+from alf_ddp.algorithms.needed_parts import with_zeros
 from alf_ddp.common.torch_internals import tree_flatten_with_path, tree_leaves, tree_map_only
 from alf_ddp.environments.action_masks import KEY as MASK_KEY
 from alf_ddp.environments.action_masks import has_mask_key
-from alf_ddp.environments.nested_spaces import build_nest, example_batch, leaves
+from alf_ddp.environments.nested_spaces import Path as PartPath
+from alf_ddp.environments.nested_spaces import example_batch, leaves
 from alf_ddp.errors import InputError, describe, import_extra, printable
 from alf_ddp.policies.acting import Acting
 from alf_ddp.storage.outputs import output_file
@@ -31,14 +33,17 @@ _OPSET = 18
 class _Flat(nn.Module):
     """`Acting` on a flat list of tensors: the observation's, any action mask, and the state's."""
 
-    def __init__(self, acting: Acting, space: Space[Any], state: Any) -> None:
+    def __init__(
+        self, acting: Acting, space: Space[Any], parts: Sequence[PartPath], state: Any
+    ) -> None:
         super().__init__()
-        self.acting, self._space = acting, space
+        self.acting, self._space, self._parts = acting, space, parts
         self._state = tree_map_only(Tensor, lambda _: 0, state)
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         remaining = iter(inputs)
-        observation = build_nest(self._space, lambda *_: next(remaining))
+        given = {part: next(remaining) for part in self._parts}
+        observation = with_zeros(given, self._space, torch.float32)
         mask = None
         if self.acting.layout:
             mask = observation[MASK_KEY] if has_mask_key(self._space) else next(remaining)
@@ -48,14 +53,19 @@ class _Flat(nn.Module):
         return action, *(leaf.clone() for leaf in tree_leaves(state) if leaf is not None)
 
 
-def export_onnx(acting: Acting, space: Space[Any], path: Path) -> str:
-    """Floats become float32: onnxruntime has no float64 convolution."""
+def export_onnx(acting: Acting, space: Space[Any], parts: Sequence[PartPath], path: Path) -> str:
+    """Floats become float32: onnxruntime has no float64 convolution.
+
+    Args:
+        parts: those of `space` that become inputs, in its order.
+    """
     import_extra("onnxscript", "Export", "onnx")
     acting = copy.deepcopy(acting).requires_grad_(False).float().eval()
     state = initial_state(acting.algorithm, _EXAMPLE_ROWS)
     observation = {
         _name("observation", keys): example_batch(leaf, _EXAMPLE_ROWS)
         for keys, leaf in leaves(space)
+        if keys in parts
     }
     if acting.layout and not has_mask_key(space):
         observation[MASK_KEY] = torch.ones(_EXAMPLE_ROWS, acting.layout.size, dtype=torch.bool)
@@ -69,7 +79,7 @@ def export_onnx(acting: Acting, space: Space[Any], path: Path) -> str:
         try:
             with _quietly():
                 program = torch.onnx.export(
-                    _Flat(acting, space, state).eval(),
+                    _Flat(acting, space, parts, state).eval(),
                     tuple(inputs.values()),
                     input_names=list(inputs),
                     output_names=["action", *(f"next_{name}" for name in states)],

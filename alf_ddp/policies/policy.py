@@ -19,6 +19,7 @@ from torch import Tensor
 from alf_ddp.algorithms import Algorithm
 from alf_ddp.algorithms.base import defines, initial_state
 from alf_ddp.algorithms.context import Draws, context
+from alf_ddp.algorithms.needed_parts import needed_parts, with_zeros
 from alf_ddp.common.randomness import SlotNoise
 from alf_ddp.common.torch_internals import tree_leaves, tree_map_only
 from alf_ddp.data.rollout import restarted
@@ -26,7 +27,8 @@ from alf_ddp.environments import EnvironmentRecipe, action_masks
 from alf_ddp.environments.backends.memory import USE_OURS, State, has_running_statistics
 from alf_ddp.environments.checks import boundary
 from alf_ddp.environments.checks.space_changes import require_spaces_of_training
-from alf_ddp.environments.nested_spaces import build_nest, own_space
+from alf_ddp.environments.nested_spaces import Path as PartPath
+from alf_ddp.environments.nested_spaces import leaf_at, leaves, own_path, own_space
 from alf_ddp.environments.recipe import is_native_atari, open_gymnasium_slots
 from alf_ddp.errors import (
     MOST_EPISODES,
@@ -39,7 +41,7 @@ from alf_ddp.errors import (
 from alf_ddp.policies.acting import Acting
 from alf_ddp.policies.onnx_export import export_onnx
 from alf_ddp.policies.scores import Scores
-from alf_ddp.policies.stored_run import StoredRun
+from alf_ddp.settings.stored_run import StoredRun
 from alf_ddp.training.reporting.evaluation import evaluation_seed, play_episodes
 from alf_ddp.training.reporting.video import record_episode
 
@@ -94,6 +96,7 @@ class Policy:
         self.algorithm = run.algorithm(spaces, algorithm_ctor)
         self._acting = Acting(self.algorithm, *spaces)
         self._calls = 0
+        self._needed: dict[bool, list[PartPath]] = {}  # by `greedy`
         self._has_checked_spaces = False
         if environment is not None:  # `act` must not give actions for other bounds either
             with suppress(_NotMade):
@@ -105,7 +108,8 @@ class Policy:
         """The action for an observation as the environment gives it, and the next state.
 
         Args:
-            observation: one, or a batch of them along a first dimension.
+            observation: one, or a batch of them along a first dimension. A `Dict` may lack
+                the parts that the actions do not depend on, such as those of the critic.
             state: what the last call returned; None at the start of an episode.
             greedy: if False, act as in training.
             action_mask: the legal actions, for a policy that was trained with a mask which the
@@ -132,7 +136,7 @@ class Policy:
         self, observation: Any, mask: Any, state: Any, starts: Any, greedy: bool
     ) -> tuple[Any, Any]:
         self._require(greedy)
-        batch, is_single = self._as_batch(observation)
+        batch, is_single = self._as_batch(observation, greedy)
         size = len(tree_leaves(batch)[0])
         mask = self._as_masks(observation, mask, () if is_single else (size,))
         is_first: bool | Tensor = state is None
@@ -172,7 +176,9 @@ class Policy:
         """Plays the episodes that evaluation during training plays, given the same arguments."""
         check_integer("num_episodes", num_episodes, 1, MOST_EPISODES)
         with self._playing(greedy, seed) as setting:
-            episodes = play_episodes(self.algorithm, *setting, num_episodes, greedy)
+            episodes = play_episodes(
+                self.algorithm, *setting, num_episodes, greedy, spaces=self._spaces
+            )
         return Scores(
             returns=[episode.episode_return for episode in episodes],
             lengths=[episode.length for episode in episodes],
@@ -223,7 +229,25 @@ class Policy:
                 USE_OURS,
             )
         with self._run.bindings():
-            return export_onnx(self._acting, self.observation_space, Path(path).expanduser())
+            return export_onnx(
+                acting=self._acting,
+                space=self.observation_space,
+                parts=self._needed_parts(greedy=True),
+                path=Path(path).expanduser(),
+            )
+
+    def _needed_parts(self, greedy: bool) -> list[PartPath]:
+        """Those of the environment's own observation that the actions depend on."""
+        if greedy not in self._needed:
+            space = self._spaces[0]
+            with self._run.bindings():
+                found = needed_parts(self.algorithm, space, greedy)
+            if self._acting.layout and action_masks.has_mask_key(self.observation_space):
+                found.append(own_path(space, action_masks.KEY))
+            paths = [path for path, _ in leaves(self.observation_space)]
+            # Without any part, nothing would tell the size of the batch.
+            self._needed[greedy] = [x for x in paths if own_path(space, *x) in found] or paths[:1]
+        return self._needed[greedy]
 
     def _require(self, greedy: bool) -> None:
         if greedy and not defines(self.algorithm, "predict_step"):
@@ -240,7 +264,8 @@ class Policy:
         if seed is not None:
             check_integer("seed", seed, 0)
         recipe = self._recipe or self._run.recipe()
-        self._check_spaces(recipe)
+        # A simulator may allow only one of its kind, so the one that plays is the one checked.
+        self._check_spaces(recipe, opens_one=not recipe.batched)
         threads = torch.get_num_threads()
         if sum(parameter.numel() for parameter in self.algorithm.parameters()) < _WORTH_THREADS:
             torch.set_num_threads(1)
@@ -254,7 +279,7 @@ class Policy:
         finally:
             torch.set_num_threads(threads)
 
-    def _check_spaces(self, recipe: EnvironmentRecipe) -> None:
+    def _check_spaces(self, recipe: EnvironmentRecipe, opens_one: bool = True) -> None:
         if self._has_checked_spaces:
             return
         if recipe.action_mask != bool(self._acting.layout):
@@ -262,6 +287,8 @@ class Policy:
                 f"The policy was trained with {action_masks.SETTING} = {not recipe.action_mask}. "
                 "Give the environment the same."
             )
+        if not opens_one:
+            return
         try:
             given = self._run.spaces_of(recipe)
         except InputError as error:
@@ -289,7 +316,7 @@ class Policy:
             raise InputError(f"The policy cannot act: {misfit}.") from None
         return torch.from_numpy(mask.reshape(-1, layout.size))
 
-    def _as_batch(self, observation: Any) -> tuple[Any, bool]:
+    def _as_batch(self, observation: Any, greedy: bool) -> tuple[Any, bool]:
         """The observation as tensors `[B, ...]`, and whether it had no batch dimension."""
         sizes = set()
 
@@ -306,8 +333,17 @@ class Policy:
             )
             return values.to(self._acting.like) if values.is_floating_point() else values
 
+        def is_given(path: PartPath) -> bool:
+            with suppress(LookupError, TypeError):
+                return leaf_at(observation, path) is not None
+            return False
+
         try:
-            batch = build_nest(self.observation_space, tensor)
+            parts = {
+                path: tensor(path, space)
+                for path, space in leaves(self.observation_space)
+                if is_given(path) or path in self._needed_parts(greedy)
+            }
             if len(sizes) > 1:
                 raise ValueError("its parts have different batch sizes")
         except (ValueError, LookupError, TypeError) as error:
@@ -316,4 +352,4 @@ class Policy:
                 f"The observation does not fit: {reason}. Give one from {self.observation_space}, "
                 "or a batch of them."
             ) from error
-        return batch, None in sizes
+        return with_zeros(parts, self.observation_space, self._acting.like.dtype), None in sizes

@@ -104,4 +104,5 @@ def _children(holder: object) -> list[object]:
         return [*holder.children(), *holder.objects]
     loss = vars(holder).get("loss")
     is_object = hasattr(loss, "__dict__") and inspect.isfunction(type(loss).__call__)
-    return [*holder.children(), *([loss] if is_object else [])]
+    borrowed = vars(holder).get("borrowed_modules", ())  # a teacher's, which are not its children
+    return [*holder.children(), *borrowed, *([loss] if is_object else [])]

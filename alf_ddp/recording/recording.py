@@ -1,6 +1,7 @@
-"""One taped call, ready to be played by torch, as native code or compiled."""
+"""One taped call, ready to be played by torch, as native code, as CUDA graphs or compiled."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import groupby
 from typing import Any, Literal
 
@@ -8,10 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from alf_ddp.common.device_copies import send
+from alf_ddp.common.device_copies import packed, packed_size, unpacked
 from alf_ddp.common.nests import map_tensors, tensors_in
-from alf_ddp.common.torch_internals import storage_id, tree_leaves
+from alf_ddp.common.torch_internals import foreach_copy_, storage_id, tree_leaves
 from alf_ddp.recording.backends.compiled import compile_tape
+from alf_ddp.recording.backends.cuda_graphs import CaptureFailed, capture
 from alf_ddp.recording.backends.native.program import Program
 from alf_ddp.recording.backends.native.queue import (
     can_move,
@@ -23,10 +25,10 @@ from alf_ddp.recording.backends.native.queue import (
     write_entries,
 )
 from alf_ddp.recording.backends.native.translation import are_close, translate
-from alf_ddp.recording.backends.torch_kernels import bind
+from alf_ddp.recording.backends.torch_kernels import Call, bind, one_after_another
 from alf_ddp.recording.tape import Operation, Tape, is_own_kernel
 
-Backend = Literal["recorded", "native", "compiled"]
+Backend = Literal["recorded", "native", "cuda_graph", "compiled"]
 
 _Comparison = Callable[[Tensor, Tensor], Tensor | bool]
 
@@ -73,6 +75,40 @@ class Trace:
         )
 
 
+class _HostValues:
+    """Renews the tensors that a call got from the host, such as noise and a schedule's value.
+
+    Those on a GPU travel in one copy, to a buffer that stays in place.
+
+    Attributes:
+        unpacking: the calls that then take them from that buffer. A CUDA graph can hold those.
+    """
+
+    def __init__(self, functions: dict[Tensor, Callable[[], Any]]) -> None:
+        self._on_cpu = [(x.numpy(), compute) for x, compute in functions.items() if x.is_cpu]
+        self._on_gpu = {x: compute for x, compute in functions.items() if not x.is_cpu}
+        self.unpacking: list[Callable[[], object]] = []
+        if tensors := list(self._on_gpu):
+            self._buffer = tensors[0].new_empty(packed_size(tensors), dtype=torch.uint8)
+            views = unpacked(self._buffer, like=tensors)
+            for view, tensor in zip(views, tensors, strict=True):
+                view.copy_(tensor)  # a capture runs the calls before the first `renew`
+            self.unpacking = [
+                partial(foreach_copy_, alike, [views[index] for index in indices])
+                for indices, alike in _by_type(list(enumerate(tensors)))
+            ]
+
+    def renew(self) -> None:
+        for array, compute in self._on_cpu:
+            np.copyto(array, compute(), casting="same_kind")
+        if self._on_gpu:
+            values = [
+                torch.from_numpy(np.asarray(compute())).to(tensor.dtype)
+                for tensor, compute in self._on_gpu.items()
+            ]
+            self._buffer.copy_(packed(values, self._buffer.device), non_blocking=True)
+
+
 class Recording:
     """Takes over a tape's tensors. Making one changes the tape's state; undo that afterwards.
 
@@ -82,6 +118,7 @@ class Recording:
     Attributes:
         result: what the call returned. Each play overwrites its tensors.
         left_to_torch: the kernels that native code lacks.
+        why_no_graph: if a CUDA graph was asked for and torch plays it instead, the reason.
         nbytes: the memory that it holds.
         plays, checked, next_check: counts of plays: so far, at the last check and at the next.
     """
@@ -100,12 +137,14 @@ class Recording:
         self.conditions, self.outcomes = list(tape.branches), list(tape.branches.values())
         self.plays, self.checked, self.next_check = 0, 0, 1
         self.left_to_torch: list[str] = []
+        self.why_no_graph: str | None = None
         self.nbytes = tape.nbytes
         operations, outputs = trace.operations, tensors_in(result)
         read = set(map(storage_id, outputs)).union(*(each.reads for each in operations))
         self._inputs = [(i, x) for i, x in enumerate(inputs) if storage_id(x) in read]
+        self._inputs_by_type = _by_type(self._inputs)
         self._host_functions = list(tape.host_functions.values())
-        self._fillers = [(_filler(x), compute) for x, compute in tape.host_functions.items()]
+        self._host_values = _HostValues(tape.host_functions)
         self._parameters = [tensor for tensor in tape.state if tensor.requires_grad]
         self._program: Program | None = None
         if backend == "native":
@@ -125,11 +164,22 @@ class Recording:
             self.nbytes = sum(tensor.nbytes for tensor in [*inputs, *outputs])
             trace.operations = []  # which frees the temporary tensors
         elif backend == "compiled" and not any(is_own_kernel(x.kernel) for x in operations):
-            self._run = compile_tape(tape.operations, outputs)
+            compiled = compile_tape(tape.operations, outputs)
+            self._run = one_after_another([*self._host_values.unpacking, compiled])
         else:
-            self.backend = "recorded"
-            with torch.no_grad():
-                self._run = bind(operations, outputs)
+            self._play_by_torch(operations, outputs)
+
+    @torch.no_grad()
+    def _play_by_torch(self, operations: list[Operation], outputs: list[Tensor]) -> None:
+        calls = [Call(run, needs_host=False) for run in self._host_values.unpacking]
+        calls += bind(operations, outputs)
+        if self.backend == "cuda_graph":
+            try:
+                self._run = capture(calls)
+                return
+            except CaptureFailed as failure:
+                self.why_no_graph = str(failure)
+        self.backend, self._run = "recorded", one_after_another([call.run for call in calls])
 
     def play(self, inputs: list[Tensor]) -> None:
         """Native code goes through the queue, and so may run later."""
@@ -138,10 +188,9 @@ class Recording:
             submit(b"".join([*entries, moves, self._program.entry or b""]), kept=(self, inputs))
         else:
             run_queued()
-            for fill, compute in self._fillers:
-                fill(compute())
-            for index, tensor in self._inputs:
-                tensor.copy_(inputs[index])
+            self._host_values.renew()
+            for indices, tensors in self._inputs_by_type:
+                foreach_copy_(tensors, [inputs[index] for index in indices])
             self._run()
         if self._parameters:  # autograd must notice the change, as after torch's own kernels
             torch.autograd.graph.increment_version(self._parameters)
@@ -225,11 +274,14 @@ def _sections(operations: list[Operation]) -> Iterator[list[int]]:
         yield edges
 
 
-def _filler(tensor: Tensor) -> Callable[[Any], object]:
-    if tensor.is_cpu:
-        array = tensor.numpy()
-        return lambda values: np.copyto(array, values, casting="same_kind")
-    return lambda values: tensor.copy_(send(np.asarray(values), tensor.device, tensor.dtype))
+def _by_type(numbered: list[tuple[int, Tensor]]) -> list[tuple[list[int], list[Tensor]]]:
+    """The numbers and the tensors of each dtype, which a GPU can copy with one kernel."""
+    groups: dict[object, tuple[list[int], list[Tensor]]] = {}
+    for number, tensor in numbered:
+        numbers, tensors = groups.setdefault((tensor.device, tensor.dtype), ([], []))
+        numbers.append(number)
+        tensors.append(tensor)
+    return list(groups.values())
 
 
 def _all_pairs(holds: _Comparison, ours: list[Tensor], theirs: list[Tensor]) -> bool:

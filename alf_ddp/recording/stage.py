@@ -23,8 +23,10 @@ from alf_ddp.recording.tape import TOO_LARGE, Tape, step_with
 
 # The most that a block's tensors may take in one call. torch plays a recording in those very
 # tensors, and gains nothing on large ones. Native code needs them only while it is checked.
-_MOST_BYTES = {"recorded": 2**26, "native": 2**30, "compiled": math.inf}
-_MOST_BYTES_IN_ALL = 2**30
+# A CUDA graph keeps them too, and a robot simulator's minibatch takes most of a gigabyte.
+_MOST_BYTES = {"recorded": 2**26, "native": 2**30, "cuda_graph": 2**31, "compiled": math.inf}
+_MOST_BYTES_IN_ALL = {"recorded": 2**30, "native": 2**30, "cuda_graph": 2**31, "compiled": math.inf}
+_MOST_OF_A_GPU = 1 / 4  # of its free memory, for one call. A check needs as much again.
 _MOST_BRANCHES = 32  # recordings for one shape
 _SMALL_BYTES = 2**20  # of an argument that may be kept alive until the next call
 _CHECK_INTERVAL = 4096  # plays, once the checks at plays 1, 16 and 256 are over
@@ -256,10 +258,8 @@ class Stage:
         if earlier:  # whose own last result may be among the arguments
             argument = map_tensors(_copied, argument)
         given = tensors_in(argument)
-        assert self._backend is not None
-        is_full = self._backend == "recorded" and self._count_bytes() > _MOST_BYTES_IN_ALL
         tape = Tape(
-            most_bytes=0 if is_full and not earlier else _MOST_BYTES[self._backend] * self.blocks,
+            most_bytes=self._room_for_a_call(is_check=earlier is not None),
             is_native=self._backend == "native",
         )
         restore_attributes = snapshot(self._module)
@@ -302,6 +302,17 @@ class Stage:
         run_queued()
         return recording.result
 
+    def _room_for_a_call(self, is_check: bool) -> float:
+        assert self._backend is not None
+        room = _MOST_BYTES[self._backend] * self.blocks
+        if is_check or self._backend == "native":  # which makes room, in `_keep`
+            return room
+        if self._count_bytes() > _MOST_BYTES_IN_ALL[self._backend]:
+            return 0
+        if self._backend == "cuda_graph":  # which rounds as Python does, so this changes no bit
+            return min(room, _MOST_OF_A_GPU * torch.cuda.mem_get_info()[0])
+        return room
+
     def _run_taped(self, tape: Tape, argument: Any, constants: Any) -> tuple[Any, list[str]]:
         """The result, and the attributes that the call has changed without declaring them."""
 
@@ -340,6 +351,9 @@ class Stage:
             recording = Recording(tape, trace, inputs, result, self._backend, self._options.pool)
             for tensor, values in written.items():  # as Python has left them
                 tensor.detach().copy_(values)
+            if reason := recording.why_no_graph:
+                self._remarks[f"{self._name} cannot be a CUDA graph ({reason})"] = None
+                self._backend = "recorded"
         with self._options.around_kernels() if recording.backend == "recorded" else nullcontext():
             if recording.agrees_with(tape, trace, given, result):
                 return recording
@@ -349,7 +363,8 @@ class Stage:
                 f"{recording.plays - recording.checked - 1} calls may have been wrong. Set "
                 "TrainerConfig.native = False, and please report this."
             )
-        self._remarks[f"{self._name} gave a wrong result as {recording.backend} code"] = None
+        form = "a CUDA graph" if recording.backend == "cuda_graph" else f"{recording.backend} code"
+        self._remarks[f"{self._name} gave a wrong result as {form}"] = None
         self._backend, self.is_broken = "recorded", True
         self.forget()
         if recording.backend == "recorded":
@@ -379,7 +394,7 @@ class Stage:
                 None
             )
         # Python would round otherwise than native code, so old recordings make room for new ones.
-        while self._backend == "native" and self._count_bytes() > _MOST_BYTES_IN_ALL:
+        while self._backend == "native" and self._count_bytes() > _MOST_BYTES_IN_ALL["native"]:
             old_key, oldest = self._made.popleft()
             self._recordings[old_key].remove(oldest)
 

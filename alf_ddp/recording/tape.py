@@ -39,6 +39,7 @@ TOO_LARGE = "has tensors so large that a recording would cost memory and save no
 
 _NAMESPACE = "alf_ddp"
 _KERNELS: Any = torch.library.Library(_NAMESPACE, "FRAGMENT")
+_needing_host: set[Any] = set()
 
 
 class _Step(NamedTuple):
@@ -64,6 +65,12 @@ class Operation(NamedTuple):
     writes: set[int]
     creates: set[int]
     lane: int | None
+
+    @property
+    def needs_host(self) -> bool:
+        """Whether it reads or writes the CPU's memory, or talks to other workers."""
+        tensors = tensors_in((self.args, self.kwargs, self.results))
+        return self.kernel in _needing_host or any(tensor.is_cpu for tensor in tensors)
 
 
 class Tape(TorchDispatchMode):
@@ -250,19 +257,26 @@ def off_the_tape() -> Iterator[None]:
         yield
 
 
-def own_kernel(signature: str, rule: Callable[..., None]) -> Callable[[Function], Function]:
+def own_kernel(
+    signature: str, rule: Callable[..., None] | None = None, needs_host: bool = False
+) -> Callable[[Function], Function]:
     """Has a tape note a function as one kernel, and not look inside. It takes no keywords.
 
     Args:
         signature: its name and types, as `torch.library` writes them.
-        rule: writes its native instructions, as those of `instructions.py` do.
+        rule: writes its native instructions, as those of `instructions.py` do; None if it has none.
+        needs_host: it does more than launch kernels on its tensors' device, so that no CUDA graph
+            can hold it.
     """
 
     def register(function: Function) -> Function:
         name = _KERNELS.define(signature)
-        add_rule(f"{_NAMESPACE}.{name}", rule)
+        if rule:
+            add_rule(f"{_NAMESPACE}.{name}", rule)
         _KERNELS.impl(name, function, "CompositeExplicitAutograd")
         kernel = getattr(getattr(torch.ops, _NAMESPACE), name).default
+        if needs_host:
+            _needing_host.add(kernel)
 
         @wraps(function)
         def call(*args: Any) -> Any:

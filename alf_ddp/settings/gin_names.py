@@ -18,6 +18,7 @@ for _class in (
     training.WandbTracker,
     algorithms.ActorCriticAlgorithm,
     algorithms.ActorCriticLoss,
+    algorithms.DistillationAlgorithm,
     algorithms.DqnAlgorithm,
     algorithms.PPOAlgorithm,
     algorithms.PPOLoss,
@@ -42,6 +43,7 @@ for _class in (
 create_environment = gin.external_configurable(environments.create_environment, module=MODULE)
 gin.external_configurable(environments.load_gym, module=MODULE)
 gin.external_configurable(environments.load_gymnasium, module=MODULE)
+gin.external_configurable(environments.load_mjlab, module=MODULE)
 
 for _name in (
     "AtariPreprocessing",

@@ -9,7 +9,7 @@ from typing import Any
 import gin
 
 from alf_ddp.errors import InputError
-from alf_ddp.settings import gin_names
+from alf_ddp.settings import gin_names, stored_run  # noqa: F401  (both give gin their names)
 from alf_ddp.settings.alf.reading import is_alfs
 from alf_ddp.settings.alf.translator import translate
 from alf_ddp.settings.gin_files import GinReader, GinTables

@@ -112,6 +112,7 @@ def _check_action_space(kind: object, space: Space[Any]) -> None:
     if isinstance(space, kind.action_spaces):
         return
     kinds = {n: getattr(getattr(algorithms, n), "action_spaces", ()) for n in algorithms.__all__}
+    del kinds["DistillationAlgorithm"]  # which needs a run of another
     able = [name for name, each in kinds.items() if Space not in each and isinstance(space, each)]
     usable = " or ".join(usable.__name__ for usable in kind.action_spaces)
     remedy = (

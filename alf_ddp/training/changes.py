@@ -30,7 +30,7 @@ _FREE = {
             *("evaluate", "eval_interval", "num_eval_episodes", "summarize_noise_scale"),
             *("checkpoint_interval", "num_checkpoints", "best_metric"),
             *("partition_optimizer", "reduce_scatter_gradients", "record_steps", "compile"),
-            *("native", "callbacks", "weight_init", "exact_blocks"),
+            *("native", "cuda_graphs", "tf32", "callbacks", "weight_init", "exact_blocks"),
         )
     ),
     "create_environment.info_keys",
@@ -190,7 +190,7 @@ def _of_the_task(settings: Settings) -> set[str]:
     of_environment = {name for name in settings if name.startswith("create_environment.")}
     of_others = _reached_from({name for name in settings if _owner(name) in ours}, settings)
     task = _reached_from(of_environment, settings) | (settings.keys() - of_others)
-    return task - {*_FREE, *_LEARNED_REWARDS, _SLOTS}
+    return task - {*_FREE, *_LEARNED_REWARDS, _SLOTS, "create_environment.stagger_episodes"}
 
 
 def _of_evaluation(settings: Settings) -> set[str]:

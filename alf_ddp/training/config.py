@@ -60,6 +60,9 @@ class TrainerConfig(EngineSettings):
         record_steps: run `@recordable` classes' steps from recordings, which skip Python.
         native: on the CPU, run recordings and large products as C code, which rounds otherwise.
             None is on for a new run, and keeps a resumed one as it was.
+        cuda_graphs: on a GPU, launch each recording as a CUDA graph. That changes no bit.
+        tf32: on a GPU, whether products, convolutions and recurrent layers may round their factors
+            to TF32's three digits. None leaves torch's own switches as they are.
         compile: run the steps, or else the networks, through `torch.compile`.
         bfloat16: the bundled networks' convolutions and dense layers compute in bfloat16.
         mini_batch_size: the sequences in a minibatch.

@@ -65,8 +65,17 @@ def join_torchrun(backend: str, timeout: float) -> None:
     with waiting_for("the other workers to start"):
         store, rank, size = next(dist.rendezvous("env://", timeout=_START_UP))
         attempt = agree_on_attempt(store, rank, size)
-    _join(dist.PrefixStore(f"alf_ddp/{attempt}", store), rank, size, backend, timeout)
+        store = dist.PrefixStore(f"alf_ddp/{attempt}", store)
+        backend = agree_on_backend(store, rank, size, backend)
+    _join(store, rank, size, backend, timeout)
     leave_at_exit()
+
+
+def agree_on_backend(store: dist.Store, rank: int, size: int, wanted: str) -> str:
+    """gloo, unless all workers want the same. Hosts may have different numbers of GPUs."""
+    store.set(f"backend/{rank}", wanted)
+    choices = {store.get(f"backend/{worker}").decode() for worker in range(size)}
+    return wanted if len(choices) == 1 else "gloo"
 
 
 def torchrun_count(name: str) -> int:
@@ -129,17 +138,16 @@ def join_local(path: str, rank: int, size: int, backend: str, timeout: float) ->
 
 
 def use_backend(backend: str) -> None:
-    """Joins again with `backend`, if the group is one of ours that has another.
+    """Joins again with gloo, if the group is one of ours with NCCL, and any worker needs that.
 
     A script may name its devices only after it has been started. All workers call this.
     """
     if joined := _joined.get(dist.group.WORLD):
         store, before, timeout = joined
-        if "nccl" in before and "nccl" not in backend:
+        if "nccl" in before and "gloo" in all_gather(backend, "the other workers' devices"):
             layout = rank(), world_size()
-            all_gather(None, "the other workers' devices")  # so that none leaves too early
             leave()
-            _join(dist.PrefixStore("again", store), *layout, backend, timeout)
+            _join(dist.PrefixStore("again", store), *layout, "gloo", timeout)
 
 
 @contextmanager

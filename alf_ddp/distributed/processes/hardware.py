@@ -2,12 +2,43 @@
 
 import itertools
 import re
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from operator import attrgetter
+from typing import Any
 
 import torch
 
 from alf_ddp.distributed.processes.cores import usable_cores
 from alf_ddp.distributed.processes.group import under_torchrun
-from alf_ddp.errors import InputError, suggest
+from alf_ddp.errors import InputError, describe, suggest
+
+# torch's switches for TF32, as paths in `torch.backends`. Setting one of the older, `allow_tf32`,
+# also sets the newer ones. So does setting a newer one that is listed before others.
+_OLDER_SWITCHES = "cuda.matmul", "cudnn"
+_NEWER_SWITCHES = "", "cudnn", "cuda.matmul", "cudnn.conv", "cudnn.rnn"
+
+
+def why_no_gpu(request: str) -> str | None:
+    """Why `auto` must take the CPU though torch counts GPUs; None if it need not.
+
+    torch counts them through the driver's management library, which also sees cards that its
+    runtime cannot use. A request for those by name is refused.
+    """
+    if request == "cpu" or not torch.cuda.device_count():
+        return None
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        if torch.cuda.is_available():
+            return None
+    texts = [describe(each.message) for each in caught if isinstance(each.message, Warning)]
+    cause = re.split(r"\.\s", texts[0])[0].rstrip(".") if texts else "CUDA is not available"
+    if request != "auto":
+        raise InputError(
+            f"--device is {request}, but torch cannot use the GPUs ({cause}). Install a torch that "
+            "fits the driver, or use --device cpu."
+        )
+    return f"torch cannot use it ({cause})"
 
 
 def choose_devices(request: str, num_workers: int) -> list[str]:
@@ -81,3 +112,41 @@ def choose_backend(devices: list[str]) -> str:
     """NCCL for gradients where each worker has a GPU to itself; gloo for everything else."""
     own_cards = devices[0] != "cpu" and len(set(devices)) == len(devices)
     return "cpu:gloo,cuda:nccl" if own_cards else "gloo"
+
+
+def get_tf32() -> list[tuple[str, str, Any]]:
+    """torch's switches for TF32, each with the path of its owner, its name and its value."""
+    switches = []
+    for path in _OLDER_SWITCHES:
+        with suppress(RuntimeError):  # torch will not say once the newer ones contradict it
+            switches.append((path, "allow_tf32", _backend(path).allow_tf32))
+    return switches + [(x, "fp32_precision", _backend(x).fp32_precision) for x in _NEWER_SWITCHES]
+
+
+def set_tf32(switches: list[tuple[str, str, Any]]) -> None:
+    """Takes a result of `get_tf32`."""
+    if switches != get_tf32():
+        for path, name, value in switches:
+            setattr(_backend(path), name, value)
+
+
+@contextmanager
+def using_tf32(is_allowed: bool | None) -> Iterator[None]:
+    """As `TrainerConfig.tf32`, for this block."""
+    if is_allowed is None:
+        yield
+        return
+    before = get_tf32()
+    precision = "tf32" if is_allowed else "ieee"
+    set_tf32(
+        [(path, "allow_tf32", is_allowed) for path in _OLDER_SWITCHES]
+        + [(path, "fp32_precision", precision) for path in _NEWER_SWITCHES[2:]]
+    )
+    try:
+        yield
+    finally:
+        set_tf32(before)
+
+
+def _backend(path: str) -> Any:
+    return attrgetter(path)(torch.backends) if path else torch.backends

@@ -18,10 +18,11 @@ from alf_ddp.common.randomness import Noise, SlotNoise, derive_seed, seed_global
 from alf_ddp.common.stopwatch import ENVIRONMENT, stopwatch
 from alf_ddp.common.tensor_trees import read_tensors
 from alf_ddp.common.torch_internals import tree_leaves
+from alf_ddp.distributed.summaries import Entry, combined
 from alf_ddp.environments.action_masks import NO_LEGAL_ACTION, mention_unused_mask
 from alf_ddp.environments.backends.interface import Episode, MethodCall
 from alf_ddp.environments.backends.memory import State, track_environment
-from alf_ddp.environments.backends.simulator import Outcome, Simulator
+from alf_ddp.environments.backends.simulator import Simulator
 from alf_ddp.environments.checks import boundary
 from alf_ddp.environments.checks.boundary import Misfit
 from alf_ddp.environments.environment import Environment, not_finite_action
@@ -66,6 +67,7 @@ class BatchedEnvironment(Environment):
             if each.in_place
             for part in (*each.layers, *each.in_place.modules)
         ]
+        self.is_robot = first.is_robot
         self.observation_space, self._layout = first.observation_space, first.layout
         self.action_space = space = first.action_space
         self.frame_stack = 1
@@ -80,7 +82,9 @@ class BatchedEnvironment(Environment):
         }
         self._log: list[tuple[int, Tensor]] = []  # the last step's number, and `[T, facts, B]`
         self._trackers = [list(map(track_environment, each.layers)) for each in self._simulators]
-        self._is_set_up = False
+        self._is_set_up = self._is_closed = False
+        # For each slot, the step at which an episode began that is staggered, and so not reported.
+        self._staggered_at = np.full(len(self.slots), -1)
         self._saved_attributes: list[Changes] = []
 
     def _open_simulator(self, slots: range) -> Simulator:
@@ -103,6 +107,12 @@ class BatchedEnvironment(Environment):
 
     def reset(self) -> TimeStep:
         first = self._reset()
+        if self._recipe.stagger_episodes and self._is_training:
+            noise = SlotNoise(self._seed, "stagger", self.slots, self.steps)
+            fractions = torch.from_numpy(noise.draw("uniform", (len(self.slots),)))
+            for simulator in self._simulators:
+                simulator.stagger(fractions[simulator.rows])
+            self._staggered_at[:] = self.steps
         self._prepare()
         return first
 
@@ -177,6 +187,8 @@ class BatchedEnvironment(Environment):
         for simulator, trackers in zip(self._simulators, self._trackers, strict=True):
             if not self.has_new_task and (state := states[simulator.rows.start]):
                 is_new[simulator.rows] = not self._load(simulator, trackers, read_tensors(state))
+        if self._recipe.stagger_episodes:
+            self._staggered_at[~is_new] = 0
         return first, is_new
 
     def _load(
@@ -199,25 +211,27 @@ class BatchedEnvironment(Environment):
 
     def step(self, action: Tensor) -> TimeStep:
         phase = stopwatch.switch(ENVIRONMENT)
-        time_step, facts = self.advance(action, self._observation)
+        time_step, facts, summaries = self.advance(action, self._observation)
+        if summaries:
+            self.report(summaries)
         self.count_step()
         self.note_steps(facts[None], time_step)
         stopwatch.switch(phase)
         return time_step
 
-    def advance(self, action: Tensor, before: Any) -> tuple[TimeStep, Tensor]:
+    def advance(self, action: Tensor, before: Any) -> tuple[TimeStep, Tensor, tuple[Entry, ...]]:
         """The part of a step that a recording can hold. `count_step` and `note_steps` follow it.
 
-        It takes the observation `before` the step, and gives the step's `_Facts` as one tensor.
+        It takes the observation `before` the step. Beside the result, it gives the step's `_Facts`
+        as one tensor, and the summaries that the simulators have logged.
         """
         action, is_unsent = self._valid(action.detach())
-        outcome: Outcome
         if len(self._simulators) == 1:
-            outcome = self._simulators[0].step(action, before)
+            results = [self._simulators[0].step(action, before)]
         else:
-            outcome = joined(
-                [x.step(*_own_rows((action, before), x.rows)) for x in self._simulators]
-            )
+            results = [x.step(*_own_rows((action, before), x.rows)) for x in self._simulators]
+        outcome = joined([outcome for outcome, _ in results])
+        summaries = combined(each for _, logged in results for each in logged)
         observation, following, reward, terminated, truncated, reported = outcome
         faults = self._faults(observation, following, reward=reward)
         if is_unsent is not None:
@@ -237,7 +251,7 @@ class BatchedEnvironment(Environment):
             is_first=done,
             next_observation=following,
         )
-        return time_step, torch.stack(facts)
+        return time_step, torch.stack(facts), summaries
 
     def note_steps(self, facts: Tensor, latest: TimeStep) -> None:
         """Takes the facts of the steps that were counted last, `[T, facts, B]`."""
@@ -298,12 +312,15 @@ class BatchedEnvironment(Environment):
                 key: bool(x) if key in flag_keys else x for key, x in pairs if not math.isnan(x)
             }
             own = _Facts(*values[:count])
+            if first_step + time - own.length == self._staggered_at[row]:
+                continue
             episode = Episode(self.slots[row], own.episode_return, int(own.length), info)
             self._episodes.append(((first_step + time) * self.total_slots, episode))
 
     def close(self) -> None:
+        is_open, self._is_closed = not self._is_closed, True
         with ExitStack() as stack:
-            for simulator in self._simulators:
+            for simulator in self._simulators if is_open else ():
                 stack.callback(simulator.close)
 
     def _call(self, call: MethodCall) -> list[Any]:

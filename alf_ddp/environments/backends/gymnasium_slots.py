@@ -63,6 +63,7 @@ class GymnasiumSlots:
     Args:
         evaluation: None in training; else what training's wrappers gave `for_evaluation`.
         overlap: the steps are taken in the background, while the networks act.
+        staggers: as `create_environment.stagger_episodes`.
     """
 
     def __init__(
@@ -75,6 +76,7 @@ class GymnasiumSlots:
         evaluation: State | None,
         overlap: bool,
         slots: range,
+        staggers: bool = False,
     ) -> None:
         self._slots: list[Slot] = []
         self._info_keys, self._evaluation = info_keys, evaluation
@@ -95,6 +97,8 @@ class GymnasiumSlots:
                 self._slots.append(slot)
                 stack.callback(_open.pop, _key(env))
                 stack.callback(slot.env.close)
+                if staggers:
+                    slot.stagger()
             env = self._slots[0].env
             boundary.check_spaces(env, "observation_space", "action_space")
             self.observation_space, self.action_space = env.observation_space, env.action_space

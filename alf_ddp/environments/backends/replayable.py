@@ -10,7 +10,7 @@ from typing import Any, SupportsFloat
 
 import gymnasium
 import numpy as np
-from gymnasium.wrappers import ClipReward, FlattenObservation, NormalizeReward
+from gymnasium.wrappers import ClipReward, FlattenObservation, NormalizeReward, TimeLimit
 
 from alf_ddp.common.randomness import derive_seed
 from alf_ddp.common.tensor_trees import read_tensors
@@ -126,6 +126,7 @@ class Slot:
         self.length = self.last_length = 0
         self._resets = 0
         self._first_reset = 0  # of the open game
+        self._first_games_limit = 0  # steps, if it is staggered
         self._memory_before: dict[str, Any] = {}  # a snapshot from before that reset
         self._shaped_return = 0.0  # after the wrappers, which may have a memory of their own
         self._has_changed_a_return = False
@@ -166,6 +167,17 @@ class Slot:
         """Whether `create_environment.wrappers` have changed the return of a game so far."""
         return self._has_changed_a_return or not math.isclose(self._raw.total, self._shaped_return)
 
+    def stagger(self) -> None:
+        """Has the first game end after a random part of its time limit, and go unreported."""
+        found = [layer for layer in layers(self.env) if isinstance(layer, TimeLimit)]
+        if not found:
+            raise InputError(
+                "create_environment.stagger_episodes needs a time limit, and the environment has "
+                "none. Give it max_episode_steps or a TimeLimit wrapper, or set that to False."
+            )
+        limit = min(layer.get_wrapper_attr("_max_episode_steps") for layer in found)
+        self._first_games_limit = 1 + derive_seed(self._seed, "stagger", self.number) % limit
+
     def reset(self) -> None:
         games, memory = self._raw.games, self.memory.snapshot()
         self._has_changed_a_return = self.has_changed_a_reward
@@ -205,7 +217,11 @@ class Slot:
         if self.listener:
             self.listener.note(reward, terminated, info)
         episode = None
-        if terminated or truncated:
+        if self._first_games_limit and self._first_reset == 0:
+            truncated = truncated or self.length == self._first_games_limit
+            if terminated or truncated:
+                self.reset()
+        elif terminated or truncated:
             wrapped = self._wrapped_return()
             episode = Episode(
                 slot=self.number,

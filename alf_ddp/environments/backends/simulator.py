@@ -21,9 +21,11 @@ from alf_ddp.common.randomness import (
     seed_global_generators,
     uniforms_in,
 )
+from alf_ddp.distributed.summaries import Entry
 from alf_ddp.environments.action_masks import MaskArranger, MaskLayout, MaskSource
 from alf_ddp.environments.backends.in_place import InPlace
 from alf_ddp.environments.backends.interface import MethodCall
+from alf_ddp.environments.backends.robots import as_vector_env
 from alf_ddp.environments.checks import boundary
 from alf_ddp.environments.checks.boundary import Misfit
 from alf_ddp.environments.nested_spaces import MaskedObservation, Path, build_nest, part_name
@@ -103,6 +105,7 @@ class Simulator:
     Attributes:
         layers: the environment, and the one inside it if it is a wrapper.
         in_place: None unless all of those are marked `@recordable`.
+        is_robot: it is a robot simulator, of which a process may be able to make only one.
         flag_keys: those of `info_keys` that have come as bools.
     """
 
@@ -122,11 +125,17 @@ class Simulator:
         assert recipe.env_load_fn is not None
         name = () if recipe.env_name is None else (recipe.env_name,)
         options = {"num_envs": size, "device": self.device, **recipe.env_kwargs}
-        self._env = recipe.env_load_fn(*name, **options)
+        made = recipe.env_load_fn(*name, **options)
+        if (count := getattr(made, "num_envs", size)) != size:
+            raise InputError(
+                f"env_load_fn was asked for num_envs={size}, and made {count} environments. Pass "
+                "that argument on to the simulator."
+            )
+        self._env = as_vector_env(made)
         if missing := [each for each in _INTERFACE if not hasattr(self._env, each)]:
             raise InputError(
                 f"create_environment.batched needs a vector environment, but env_load_fn made a "
-                f"{type(self._env).__name__}, which has no {missing[0]}."
+                f"{type(made).__name__}, which has no {missing[0]}."
             )
         mode = getattr(self._env, "metadata", {}).get("autoreset_mode")
         self._states_its_mode = mode is not None
@@ -141,13 +150,14 @@ class Simulator:
         self.layout = MaskLayout(space) if recipe.action_mask else None
         if self.layout:
             self.observation_space = self.layout.beside(self._own_space)
-            self._mask_source = MaskSource(self._env, self._own_space)
+            self._mask_source = MaskSource(made, self._own_space)
             self._arrange = MaskArranger(self.layout).to(self.device)
         self.flag_keys: set[str] = set()
-        inner = getattr(self._env, "unwrapped", self._env)
-        self.layers = [self._env] if inner is self._env else [self._env, inner]
+        inner = getattr(made, "unwrapped", made)
+        self.layers = [made] if inner is made else [made, inner]
         is_recordable = all(is_declared(type(layer)) for layer in self.layers)
         self.in_place = InPlace(self.layers) if is_recordable else None
+        self.is_robot = self._env is not made and not is_recordable
 
     def reset(self, seeds: list[int]) -> tuple[Any, Any]:
         """The observation and the `info`. It takes a seed for each slot."""
@@ -161,10 +171,29 @@ class Simulator:
         with torch.no_grad(), self._drawing_from(0), global_generators_kept():
             self.in_place.prepare(lambda: self._env.step(action))
 
-    def step(self, action: Tensor, before: Any) -> Outcome:
-        """`before` is the observation on which `action` was chosen."""
+    def stagger(self, fractions: Tensor) -> None:
+        """Puts each open episode that far, `[B]`, along the way to its time limit."""
+        names = "episode_length_buf", "max_episode_length"
+        owner = next((x for x in self.layers if all(hasattr(x, name) for name in names)), None)
+        if owner is None:
+            raise InputError(
+                "create_environment.stagger_episodes needs the attributes episode_length_buf and "
+                f"max_episode_length, and {type(self.layers[-1]).__name__} lacks one. Define "
+                "them, or set it to False."
+            )
+        lengths = owner.episode_length_buf
+        limits = torch.as_tensor(owner.max_episode_length).cpu()
+        lengths.copy_((fractions * limits).floor())
+
+    def step(self, action: Tensor, before: Any) -> tuple[Outcome, list[Entry]]:
+        """It also gives the summaries of `info["log"]`.
+
+        Args:
+            before: the observation on which `action` was chosen.
+        """
         with torch.no_grad(), self._drawing_from(0), self._staying():
-            return self._cleaned(self._env.step(action), before)
+            result = self._env.step(action)
+            return self._cleaned(result, before), _logged(result[4] or {})
 
     def call(self, call: MethodCall) -> Any:
         with self._staying():
@@ -208,7 +237,8 @@ class Simulator:
         final = before
         if key := next((key for key in _FINAL_KEYS if info.get(key) is not None), None):
             final = self._observed(info[key], info, is_step=True, is_final=True)
-        elif not self._states_its_mode:
+        # ManiSkill states no mode either, and has the key only in the steps that end an episode.
+        elif not self._states_its_mode and (self.in_place or done.any()):
             raise InputError(
                 "The batched environment states no autoreset_mode, which to Gymnasium means that "
                 "it resets on the next step. Make it reset within the step that ends an episode, "
@@ -292,3 +322,16 @@ class Simulator:
                 "tensors. For a Gymnasium environment, set create_environment.batched = False."
             )
         return value.to(self.device, self.dtype if value.is_floating_point() else None, copy=True)
+
+
+def _logged(info: Mapping[str, Any]) -> list[Entry]:
+    """A summary for each number or tensor in `info["log"]`, where robot simulators put theirs."""
+    entries: list[Entry] = []
+    log = info.get("log")
+    for key, value in log.items() if isinstance(log, Mapping) else ():
+        name = f"environment/{str(key).strip('/')}"
+        if isinstance(value, Tensor):
+            entries.append((name, value.sum(dtype=torch.float64), value.numel()))
+        elif isinstance(value, int | float | np.number | np.ndarray):
+            entries.append((name, float(np.sum(value)), np.size(value)))
+    return entries

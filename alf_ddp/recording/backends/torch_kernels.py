@@ -5,9 +5,9 @@ A view needs no playing, since its memory stays where it is. That halves the ope
 
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -35,24 +35,34 @@ _IN_NUMPY = {
 }
 
 
-def bind(operations: list[Operation], outputs: list[Tensor]) -> Callable[[], None]:
-    """A function that runs `operations` again, each into the tensors that it gave before."""
+class Call(NamedTuple):
+    """`run` launches one operation again. See `Operation.needs_host`."""
+
+    run: Callable[[], object]
+    needs_host: bool
+
+
+def bind(operations: list[Operation], outputs: list[Tensor]) -> list[Call]:
+    """Calls that run `operations` again, each into the tensors that it gave before."""
     # Whoever gets an output may change it.
     writers = Counter([*(x for each in operations for x in each.writes), *map(storage_id, outputs)])
     constants: set[int] = set()
-    calls: list[Callable[[], object]] = []
+    calls = []
     for operation in operations:
         if is_own_kernel(operation.kernel):
-            calls.append(by_torch(operation[:4]))
+            calls.append(Call(by_torch(operation[:4]), operation.needs_host))
         elif operation.reads <= constants and all(writers[x] == 1 for x in operation.writes):
             constants |= operation.writes
         else:
-            calls.append(_quickest(operation))
+            calls.append(Call(_quickest(operation), operation.needs_host))
+    return calls
 
+
+def one_after_another(functions: Sequence[Callable[[], object]]) -> Callable[[], None]:
     def play() -> None:
         with np.errstate(all="ignore"):  # as torch does
-            for call in calls:
-                call()
+            for function in functions:
+                function()
 
     return play
 
@@ -76,12 +86,16 @@ def _candidates(
     name: str, args: list[Any], kwargs: dict[str, Any], results: list[Any], creates: bool
 ) -> Iterator[Callable[[], object]]:
     out = results[0]
-    if name.rstrip("_") in _WITH_NUMBERS and type(args[1]) in (int, float) and _is_float(args[0]):
+    # Only on the CPU do these substitutes round as the originals. CUDA, for one, divides by a
+    # number by multiplying with its reciprocal.
+    is_on_cpu = isinstance(out, Tensor) and out.is_cpu
+    takes_number = name.rstrip("_") in _WITH_NUMBERS and type(args[1]) in (int, float)
+    if is_on_cpu and takes_number and _is_float(args[0]):
         # Otherwise each call makes a tensor of the number, and then converts it.
         args = [args[0], torch.tensor(args[1], dtype=args[0].dtype), *args[2:]]
     if name == "rsub":
         name, args = "sub", [args[1], args[0], *args[2:]]
-    elif name == "mm" and args[0].shape[1] == 1:
+    elif is_on_cpu and name == "mm" and args[0].shape[1] == 1:
         name = "mul"  # as in the gradient of a value's head; there is nothing to add up
     elif name == "sum" and len(args) == 1:
         args = [*args, None]  # with `out`, it needs to be told the dimensions

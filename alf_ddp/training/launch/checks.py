@@ -9,12 +9,16 @@ import torch
 from gymnasium import spaces
 
 from alf_ddp.algorithms.base import Algorithm, OnPolicyAlgorithm, defines, initial_state
+from alf_ddp.algorithms.teacher import load_teachers
 from alf_ddp.common.nests import tensors_in
+from alf_ddp.common.randomness import seed_global_generators
 from alf_ddp.common.tensor_trees import split_state
 from alf_ddp.data.frames import observation_bytes
 from alf_ddp.data.replay import replay_bytes
+from alf_ddp.distributed.collectives import share
 from alf_ddp.distributed.processes.cores import usable_memory
 from alf_ddp.engine.block_choice import BlockChoice, choose_blocks
+from alf_ddp.engine.execution import has_much_arithmetic
 from alf_ddp.engine.settings import Sizes, find_sizes
 from alf_ddp.environments import EnvironmentRecipe
 from alf_ddp.environments.backends.batched import open_environment
@@ -38,6 +42,9 @@ from alf_ddp.training.transfer import Origin, Target, start_from
 _STEP_BYTES = 64  # the least that a step takes beside its observation
 _TREE_BYTES = 32  # the most that a step takes in a sum tree
 _UPDATE_BYTES = 1000  # likewise for an update from replay, whose members are all drawn at once
+# From here on `--device auto` takes a GPU. Both are estimates, which `make gpu` puts to the test.
+_WORK_FOR_A_GPU = 2 * 10**7  # parameters times rows; a CPU's core takes about 2 ms to learn those
+_SLOTS_FOR_A_GPU = 1024  # of a `@recordable` environment
 
 
 class Findings(NamedTuple):
@@ -46,11 +53,46 @@ class Findings(NamedTuple):
     Attributes:
         hidden_settings: those that functions hide.
         least_bytes: what the run's replay or unroll takes.
+        prefers_cpu: it was offered a GPU, and is quicker without.
     """
 
     hidden_settings: dict[str, str]
     least_bytes: float
     blocks: BlockChoice
+    prefers_cpu: bool
+
+
+class KeptSimulator:
+    """Makes a batched environment once, for the checks and then for the training.
+
+    Some simulators can be made only once in a process, and many take minutes for it.
+    """
+
+    def __init__(self) -> None:
+        self._environment: Environment | None = None
+
+    def open(
+        self, recipe: EnvironmentRecipe, seed: int, slots: range, device: str, dtype: torch.dtype
+    ) -> Environment:
+        """As a worker opens it that has those `slots`, and no fixed blocks."""
+        if self._environment is None or self._environment.device != torch.device(device):
+            self.close()
+            if device != "cpu":
+                torch.cuda.set_device(device)
+            seed_global_generators(seed, "environments", slots.start)
+            self._environment = open_environment(recipe, seed, slots, device, dtype)
+        return self._environment
+
+    @property
+    def for_training(self) -> Environment | None:
+        """None if the worker must open its own. A `@recordable` one is made for each block."""
+        environment = self._environment
+        return None if environment is None or environment.recordable_simulators else environment
+
+    def close(self) -> None:
+        if self._environment is not None:
+            _try_to_close(self._environment)
+        self._environment = None
 
 
 def check_run(
@@ -58,16 +100,21 @@ def check_run(
     recipe: EnvironmentRecipe,
     *,
     seed: int,
+    worker: int,
     workers: int,
     local_workers: int,
     device: str,
+    may_use_cpu: bool,
     origin: Origin | None,
     observation_rules: int,
     earlier_blocks: int | None,
+    simulator: KeptSimulator,
 ) -> Findings:
     """Builds a few environments and the algorithm.
 
     Args:
+        worker: the rank of this process; 0 for one that starts the workers.
+        may_use_cpu: the run may leave `device` if it is too small to gain by a GPU.
         earlier_blocks: those of the run that is resumed; None for a new run.
     """
     slots, hidden = recipe.num_parallel_environments, HiddenSettings(config, recipe)
@@ -82,12 +129,21 @@ def check_run(
             callback.check(config, recipe)
     with ExitStack() as stack:
         with as_bad_input("The environment cannot be made"):
-            environment = _open(config, recipe, seed, workers, device, stack)
+            if recipe.batched:
+                own, dtype = share(slots, worker, workers), getattr(torch, config.dtype)
+                environment = simulator.open(recipe, seed, own, device, dtype)
+            else:
+                environment = _open(config, recipe, seed, workers, stack)
         with as_bad_input("The algorithm cannot be made"), hidden.watching_constructors():
             both = environment.observation_space, environment.action_space
             algorithm, _ = build_algorithm(config, both, seed, observation_rules)
+        with as_bad_input("The algorithm cannot be made"):
+            for name, checksum in load_teachers(algorithm, both).items():
+                hidden.note(f"the checksum of the weights of {name}", checksum)
             sizes = find_sizes(config, algorithm, slots)
         _check_algorithm(config, algorithm)
+        is_small = _is_quicker_on_cpu(config, recipe, algorithm, sizes, environment)
+        prefers_cpu = may_use_cpu and device != "cpu" and is_small
         blocks = choose_blocks(
             settings=config,
             sizes=sizes,
@@ -95,7 +151,7 @@ def check_run(
             recipe=recipe,
             is_recordable=bool(environment.recordable_simulators),
             workers=workers,
-            device=device,
+            device="cpu" if prefers_cpu else device,
             earlier=earlier_blocks,
         )
         if earlier_blocks is None:  # a resumed run's workers know where its schedules end
@@ -104,15 +160,34 @@ def check_run(
             start_from(origin, Target(algorithm, both, seed, config, observation_rules))
             with as_bad_input("The environment cannot be reset"):
                 environment.take_over(origin.read().wrapper_state)
-        _check_eval_environment(config, both, seed, device)
+        if not environment.is_robot:  # otherwise each evaluation has a process of its own
+            _check_eval_environment(config, both, seed, device)
         size = _check_memory(algorithm, config, sizes, environment, local_workers / workers)
-        if not is_native_atari(recipe):
+        # A trial would leave its traces in a simulator that goes on to train.
+        if not is_native_atari(recipe) and environment is not simulator.for_training:
             _try_a_step(environment)
         _check_replays_sources(config, sizes, recipe, environment)
     hidden.note("the algorithm", type(algorithm))
     for name, space in zip(("observation", "action"), both, strict=True):
         hidden.note(f"the {name} space of create_environment", describe_space(space))
-    return Findings(hidden.as_text(), size, blocks)
+    return Findings(hidden.as_text(), size, blocks, prefers_cpu)
+
+
+def _is_quicker_on_cpu(
+    config: TrainerConfig,
+    recipe: EnvironmentRecipe,
+    algorithm: Algorithm,
+    sizes: Sizes,
+    environment: Environment,
+) -> bool:
+    """Whether launching kernels and waiting for actions would take longer than the arithmetic."""
+    if config.compile or config.bfloat16 or config.tf32 or recipe.overlap:  # these ask for a GPU
+        return False
+    is_recordable = bool(environment.recordable_simulators)
+    if recipe.batched and not (is_recordable and environment.total_slots < _SLOTS_FOR_A_GPU):
+        return False
+    rows = sizes.minibatch * sizes.length or sizes.base_batch
+    return not has_much_arithmetic(algorithm, rows, least_work=_WORK_FOR_A_GPU)
 
 
 def _open(
@@ -120,16 +195,13 @@ def _open(
     recipe: EnvironmentRecipe,
     seed: int,
     workers: int,
-    device: str,
     stack: ExitStack,
 ) -> Environment:
     """Two side by side, if the run will have that: some cannot share a process."""
-    # A GPU simulator may run nowhere else.
-    place = device if recipe.batched else "cpu", getattr(torch, config.dtype)
     open_first = partial(open_environment, replace(recipe, overlap=False), seed)
-    are_separate = not (recipe.batched or is_native_atari(recipe))
+    are_separate = not is_native_atari(recipe)
     count = 2 if are_separate and recipe.num_parallel_environments > workers else 1
-    environment = open_first(range(count), *place)
+    environment = open_first(range(count), "cpu", getattr(torch, config.dtype))
     stack.callback(_try_to_close, environment)
     if are_separate and config.evaluate and count == 1:
         open_first(range(1), evaluation={}).close()
@@ -208,12 +280,12 @@ def _check_memory(
     config: TrainerConfig,
     sizes: Sizes,
     environment: Environment,
-    share: float,
+    fraction: float,
 ) -> float:
-    """Refuses what cannot fit in this machine, which has that `share` of the workers."""
+    """Refuses what cannot fit in this machine, which has that `fraction` of the workers."""
 
     def require(what: str, size: float, remedy: str) -> None:
-        if (needed := size * share) > (memory := usable_memory()):
+        if (needed := size * fraction) > (memory := usable_memory()):
             raise InputError(
                 f"{what} takes {needed / 1e9:,.1f} GB on this machine, which has "
                 f"{memory / 1e9:,.1f} GB. Lower {remedy}."

@@ -12,7 +12,7 @@ from alf_ddp.common.validation import CountOrZero, Positive, check_fields, integ
 from alf_ddp.distributed import collectives
 from alf_ddp.distributed.processes import group
 from alf_ddp.distributed.processes.cores import default_threads
-from alf_ddp.distributed.processes.hardware import choose_devices
+from alf_ddp.distributed.processes.hardware import choose_devices, why_no_gpu
 from alf_ddp.engine.block_choice import BlockChoice
 from alf_ddp.environments import EnvironmentRecipe
 from alf_ddp.environments.global_state import GlobalState
@@ -22,7 +22,7 @@ from alf_ddp.storage.folder import Description, has_checkpoint, has_trained, rea
 from alf_ddp.training.build import as_bad_input
 from alf_ddp.training.config import TrainerConfig
 from alf_ddp.training.config_file import as_it_began, settings_of
-from alf_ddp.training.launch.checks import check_run
+from alf_ddp.training.launch.checks import KeptSimulator, check_run
 from alf_ddp.training.transfer import Origin
 
 _Processes = Annotated[int, integers(1, MOST_PROCESSES)]
@@ -107,6 +107,7 @@ class Job:
         devices: those of this machine's workers; once all have joined, by global rank.
         least_bytes: what its replay or its unroll takes.
         in_group: it is one of several seeds, whose progress another process shows.
+        why_cpu: why `--device auto` has left a GPU unused; None if it has not.
     """
 
     settings: Callable[[], Settings]
@@ -119,6 +120,7 @@ class Job:
     use_ddp: bool
     least_bytes: float
     blocks: BlockChoice
+    why_cpu: str | None = None
     folder: Path = Path()
     global_state: GlobalState | None = None
     in_group: bool = False
@@ -134,9 +136,20 @@ def is_joining() -> bool:
 
 
 def prepare(
-    source: Source, settings: Settings, placement: Placement, seed: int | None = None
+    source: Source,
+    settings: Settings,
+    placement: Placement,
+    simulator: KeptSimulator,
+    seed: int | None = None,
+    why_cpu: str | None = None,
 ) -> Job:
-    """`settings` are the source's. A given `seed` takes the place of theirs."""
+    """Checks the run, and chooses its devices.
+
+    Args:
+        settings: the source's. A given `seed` takes the place of theirs.
+        simulator: opens a batched environment, and keeps it open.
+        why_cpu: a reason to use the CPU whatever the placement says.
+    """
     workers, local_workers, local_rank = _count_workers(placement.num_workers)
     root_dir = placement.folder
     config, recipe = settings
@@ -145,19 +158,26 @@ def prepare(
         seed = _choose_seed(config, earlier) if seed is None else seed
         origin = _choose_origin(placement.origin, root_dir, earlier)
         rules = _observation_rules(earlier, origin.folder if origin else None)
-    devices = choose_devices(placement.device, local_workers)
+    why_cpu = why_cpu or why_no_gpu(placement.device)
+    devices = choose_devices("cpu" if why_cpu else placement.device, local_workers)
     resumed = earlier if has_checkpoint(root_dir) else None
     findings = check_run(
         config,
         recipe,
         seed=seed,
+        worker=int(os.environ["RANK"]) if group.under_torchrun() else collectives.rank(),
         workers=workers,
         local_workers=local_workers,
         device=devices[local_rank],
+        may_use_cpu=placement.device == "auto" and not _was_on_gpu(resumed),
         origin=origin,
         observation_rules=rules,
         earlier_blocks=resumed.blocks if resumed else None,
+        simulator=simulator,
     )
+    if findings.prefers_cpu:
+        devices = ["cpu"] * local_workers
+        why_cpu = "networks this small are quicker on the CPU; to use it, give --device cuda"
     threads = placement.threads_per_worker or default_threads(local_workers)
     text, use_ddp = source.as_gin(seed), is_joining() or workers > 1
     if resumed:
@@ -180,7 +200,15 @@ def prepare(
         use_ddp=use_ddp,
         least_bytes=findings.least_bytes,
         blocks=findings.blocks,
+        why_cpu=why_cpu,
     )
+
+
+def _was_on_gpu(resumed: Description | None) -> bool:
+    """Such a run stays there, to go on with the same rounding."""
+    if resumed is None or not resumed.starts:
+        return False
+    return bool(resumed.starts[-1].get("devices", ["cpu"])[0] != "cpu")
 
 
 def _earlier_description(root_dir: Path | None) -> Description | None:

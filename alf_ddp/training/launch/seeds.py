@@ -31,6 +31,7 @@ from alf_ddp.storage.folder import has_trained, read_description, taken_group_fo
 from alf_ddp.training.changes import require_same_run
 from alf_ddp.training.config_file import SEED
 from alf_ddp.training.horizon import find_horizon
+from alf_ddp.training.launch.checks import KeptSimulator
 from alf_ddp.training.launch.job import Job, Placement, Settings, Source, is_joining, prepare
 from alf_ddp.training.launch.worker import Outcome
 from alf_ddp.training.reporting.console import GroupProgress, closing_line
@@ -52,9 +53,14 @@ def run_seeds(
 ) -> list[RunResult]:
     """A seed that fails leaves the others to finish, and is reported then."""
     seeds, workers = _checked(given, most), placement.num_workers or 1
-    jobs = [prepare(source, settings, _for_seed(placement, placement.folder, x), x) for x in seeds]
+    with closing(KeptSimulator()) as simulator:
+        jobs = [
+            prepare(source, settings, _for_seed(placement, placement.folder, x), simulator, seed=x)
+            for x in seeds
+        ]
+    device = "cpu" if all(job.why_cpu for job in jobs) else placement.device
     threads, count = placement.threads_per_worker, _fitting_in_memory(jobs, most)
-    lanes = devices_side_by_side(placement.device, workers, threads or 1, count, most)
+    lanes = devices_side_by_side(device, workers, threads or 1, count, most)
     threads = threads or default_threads(len(lanes) * workers)
     check_launch(source.settings)
     state, (config, recipe) = GlobalState.capture(), settings
@@ -145,7 +151,8 @@ def _run_all(
                     os.kill(process.pid, stop.signal_number)
             while waiting and free:
                 job = replace(waiting.pop(0), devices=free.pop(0))
-                running[WatchedProcess(partial(run, serialize(job)))] = job
+                sent = replace(job, devices=["cpu"] * len(job.devices)) if job.why_cpu else job
+                running[WatchedProcess(partial(run, serialize(sent)))] = job
             connection.wait([process.stderr for process in running], _POLL_SECONDS)
             for process, job in list(running.items()):
                 lines, outcome = process.poll()

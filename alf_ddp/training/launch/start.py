@@ -3,7 +3,7 @@
 import multiprocessing
 import os
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -17,6 +17,7 @@ from alf_ddp.distributed.processes.hardware import choose_backend
 from alf_ddp.distributed.processes.spawning import check_launch, launch
 from alf_ddp.distributed.shared_files import require_shared
 from alf_ddp.environments import EnvironmentRecipe
+from alf_ddp.environments.environment import Environment
 from alf_ddp.environments.global_state import GlobalState
 from alf_ddp.errors import InputError, suggest
 from alf_ddp.storage.folder import taken_folder
@@ -24,6 +25,7 @@ from alf_ddp.training.callbacks.runner import UsersState
 from alf_ddp.training.changes import require_same_run
 from alf_ddp.training.config import TrainerConfig
 from alf_ddp.training.config_file import settings_as_gin
+from alf_ddp.training.launch.checks import KeptSimulator
 from alf_ddp.training.launch.job import Job, Placement, Source, is_joining, prepare
 from alf_ddp.training.launch.seeds import run_seeds
 from alf_ddp.training.launch.worker import Outcome, work
@@ -115,8 +117,13 @@ def start(source: Source, placement: Placement, bindings: Bindings = nullcontext
     """`bindings` puts the caller's gin in force again, for the result's policy."""
     _require_main_guard()
     config, recipe = settings = source.read()
-    job = prepare(source, settings, placement)
-    result, callback_states = _execute(job, source.name)
+    with closing(KeptSimulator()) as simulator:
+        job = prepare(source, settings, placement, simulator)
+        if is_joining():
+            job = _meet_others(job, partial(prepare, source, settings, placement, simulator))
+        if _needs_processes(job) or not simulator.for_training:
+            simulator.close()
+        result, callback_states = _execute(job, source.name, simulator.for_training)
     if _needs_processes(job):
         UsersState(config.callbacks).load_state_dict(callback_states, is_of_copies=True)
     return note_source(result, config, recipe, bindings)
@@ -154,15 +161,15 @@ def _needs_processes(job: Job) -> bool:
     return not is_joining() and (len(job.devices) > 1 or job.placement.max_restarts > 0)
 
 
-def _execute(job: Job, name: str = "") -> Outcome:
+def _execute(job: Job, name: str = "", simulator: Environment | None = None) -> Outcome:
     placement = job.placement
     check_resume = partial(require_same_run, job.description, placement.allow_config_change)
     take_folder = partial(taken_folder, placement.folder, name, check_resume)
     if is_joining():
-        return _join(job, take_folder)
+        return _work_in_group(job, take_folder, simulator)
     if not _needs_processes(job):
         with take_folder() as folder:
-            return work(replace(job, folder=folder))
+            return work(replace(job, folder=folder), simulator)
     check_launch(job.settings)  # before there is a folder
     job = replace(job, global_state=GlobalState.capture())
     with take_folder() as folder:
@@ -171,8 +178,8 @@ def _execute(job: Job, name: str = "") -> Outcome:
         return launch(function, len(job.devices), backend, *limits)[0]
 
 
-def _join(job: Job, take_folder: Callable[[float], AbstractContextManager[Path]]) -> Outcome:
-    """Works as one of the workers of a job that another has started."""
+def _meet_others(job: Job, prepare_again: Callable[..., Job]) -> Job:
+    """Joins a job that another has started. The result has the devices of all its workers."""
     placement, timeout = job.placement, job.placement.collective_timeout
     if placement.max_restarts:
         raise InputError("Under torchrun, restarts are its own. Give --max-restarts to torchrun.")
@@ -184,10 +191,28 @@ def _join(job: Job, take_folder: Callable[[float], AbstractContextManager[Path]]
     if not collectives.in_group():
         group.join_torchrun(choose_backend(job.devices), timeout)
     devices = collectives.all_gather(device, "the other workers' devices")
+    if "cpu" in devices and set(devices) != {"cpu"}:
+        can_use_cpu = device == "cpu" or placement.device == "auto"
+        if not all(collectives.all_gather(can_use_cpu, "the other workers' devices")):
+            raise InputError(
+                "Some workers of this job have a GPU, and others have the CPU. Give every host "
+                "the same --device."
+            )
+        if device != "cpu":
+            job = prepare_again(why_cpu="another host of the job has none")
+        devices = ["cpu"] * len(devices)
+    return replace(job, devices=devices)
+
+
+def _work_in_group(
+    job: Job,
+    take_folder: Callable[[float], AbstractContextManager[Path]],
+    simulator: Environment | None,
+) -> Outcome:
     with ExitStack() as stack:
-        patience = group.lock_patience(timeout)
+        patience = group.lock_patience(job.placement.collective_timeout)
         folder, description = collectives.on_first_worker(
             "the run folder", lambda: (stack.enter_context(take_folder(patience)), job.description)
         )
         require_shared(folder)
-        return work(replace(job, folder=folder, description=description, devices=devices))
+        return work(replace(job, folder=folder, description=description), simulator)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from alf_ddp.algorithms import Algorithm
+from alf_ddp.algorithms.teacher import load_teachers
 from alf_ddp.common import run_folder
 from alf_ddp.common.randomness import seed_global_generators
 from alf_ddp.common.stopwatch import stopwatch
@@ -22,11 +23,12 @@ from alf_ddp.distributed.collectives import patiently
 from alf_ddp.distributed.consistency import cpu_kind, different_cpus
 from alf_ddp.distributed.processes.cores import keep_freed_memory, spinning_briefly
 from alf_ddp.distributed.processes.group import elastic_warning, second_group
+from alf_ddp.distributed.processes.hardware import using_tf32
 from alf_ddp.distributed.processes.signals import StopRequest, deferred_signals
 from alf_ddp.distributed.stop_vote import StopVote
 from alf_ddp.engine.block_choice import OFF, BlockChoice, repeatable_kernels
 from alf_ddp.engine.engine import Engine
-from alf_ddp.engine.execution import gains_by_torchs_threads, is_large
+from alf_ddp.engine.execution import has_much_arithmetic, is_large
 from alf_ddp.engine.settings import find_sizes
 from alf_ddp.environments import EnvironmentRecipe
 from alf_ddp.environments.backends.batched import open_environment
@@ -74,6 +76,8 @@ from alf_ddp.training.transfer import Target, kept_sentence, resume_weights, sta
 _log = logging.getLogger(__name__)
 
 _SLOTS_FOR_THREADS = 1024  # from here on, a batched simulator may gain by torch's threads
+# Parameters times rows. On less, torch's threads gain little, and lose much on a busy machine.
+_WORK_FOR_THREADS = 10**8
 _SET_UP_SECONDS = 15  # how uneven set-up may be, even with a shorter collective timeout
 
 
@@ -100,14 +104,15 @@ class _Ready(NamedTuple):
     taken: str
 
 
-def work(job: Job) -> Outcome:
+def work(job: Job, simulator: Environment | None = None) -> Outcome:
+    """`simulator` is this worker's environment, if the job's checks have opened it already."""
     rank = collectives.rank()
     log = job.folder / run_folder.LOGS / f"worker-{rank}.log"
     log.parent.mkdir(exist_ok=True)
     with deferred_signals() as stop, worker_log(log, rank, job.in_group):
         try:
             with ExitStack() as stack:
-                outcome = _train(job, stop, stack)
+                outcome = _train(job, simulator, stop, stack)
         except Interrupted as interruption:
             _log.info(
                 "The run was %s. To go on, give the command again, with --root_dir %s",
@@ -128,7 +133,7 @@ def work(job: Job) -> Outcome:
         return outcome
 
 
-def _train(job: Job, stop: StopRequest, stack: ExitStack) -> Outcome:
+def _train(job: Job, simulator: Environment | None, stop: StopRequest, stack: ExitStack) -> Outcome:
     rank, workers = collectives.rank(), collectives.world_size()
     device = torch.device(job.devices[rank])
     if device.type == "cuda":
@@ -163,13 +168,18 @@ def _train(job: Job, stop: StopRequest, stack: ExitStack) -> Outcome:
     with patiently("the other workers to set up", limit=patience):
         slots = owned(recipe.num_parallel_environments, rank, workers, job.blocks.in_use)
         _log.info("Training into %s with %s", job.folder, _layout(job))
+        if job.why_cpu:
+            _log.info("The run leaves the GPU unused, since %s.", job.why_cpu)
         _log.info("Worker %d has slots %s on %s", rank, slots, device, extra={"console": False})
         seed_global_generators(job.seed, "environments", slots.start)
         dtype = getattr(torch, config.dtype)
         blocks = slots_of_blocks(recipe.num_parallel_environments, job.blocks.in_use)
-        environment = open_environment(recipe, job.seed, slots, device, dtype, blocks=blocks)
+        environment = simulator or open_environment(
+            recipe, job.seed, slots, device, dtype, blocks=blocks
+        )
         stack.enter_context(closing_environment(environment))
     stack.enter_context(repeatable_kernels(device, is_exact=job.blocks.in_use > 0))
+    stack.enter_context(using_tf32(config.tf32))
     lack = _others_compiler_lack(config, device)
     # Playing episodes again, and starting a compiler, take times that differ between workers.
     limit = math.inf if checkpoint or config.compile else patience
@@ -354,6 +364,7 @@ def _get_ready(
         taken = start_from(job.origin, target)
         environment.take_over(job.origin.read().wrapper_state)
     algorithm.to(environment.device)
+    load_teachers(algorithm, spaces)
     seed_global_generators(job.seed, "training", environment.slots.start)
     threads = _torchs_threads(job, config, algorithm, environment)
     torch.set_num_threads(min(threads, torch.get_num_threads()))  # fixed blocks have left it one
@@ -386,7 +397,7 @@ def _torchs_threads(
     sizes = find_sizes(config, algorithm, environment.total_slots)
     rows = (sizes.minibatch * sizes.length or sizes.base_batch) // collectives.world_size()
     has_large_simulator = len(environment.slots) >= _SLOTS_FOR_THREADS
-    gains = has_large_simulator or gains_by_torchs_threads(algorithm, rows)
+    gains = has_large_simulator or has_much_arithmetic(algorithm, rows, _WORK_FOR_THREADS)
     return job.threads if gains or job.placement.threads_per_worker else 1
 
 

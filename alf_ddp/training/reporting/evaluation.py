@@ -1,10 +1,12 @@
 """Plays whole episodes with a policy, apart from training."""
 
 import logging
+import pickle
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from multiprocessing import connection
 
 import torch
 from gymnasium.wrappers import TimeLimit
@@ -16,22 +18,27 @@ from alf_ddp.common.randomness import derive_seed, global_generators_kept, seed_
 from alf_ddp.data.rollout import Rollout
 from alf_ddp.distributed.collectives import all_gather, patiently, rank, share, world_size
 from alf_ddp.distributed.processes.signals import StopRequest
+from alf_ddp.distributed.processes.spawning import WatchedProcess
 from alf_ddp.engine.engine import Engine
 from alf_ddp.environments import EnvironmentRecipe
 from alf_ddp.environments.backends.batched import open_environment
 from alf_ddp.environments.backends.interface import Episode
 from alf_ddp.environments.backends.memory import State
+from alf_ddp.environments.checks.space_changes import require_spaces_of_training
 from alf_ddp.environments.environment import closing_environment
+from alf_ddp.environments.global_state import GlobalState, serialize_with_gin
 from alf_ddp.environments.loaders import Env
 from alf_ddp.environments.recipe import is_native_atari
 from alf_ddp.environments.wrappers import layers
 from alf_ddp.errors import InputError
+from alf_ddp.storage.model_file import Spaces
 from alf_ddp.training.config import TrainerConfig
 
 _log = logging.getLogger(__name__)
 
 # A greedy policy can walk into a wall for ever, where the environment sets no limit.
 _MOST_STEPS = 50_000
+_POLL_SECONDS = 0.1
 
 
 class Evaluator:
@@ -47,13 +54,49 @@ class Evaluator:
         count = self._config.num_eval_episodes
         parts = self._engine.blocks.count or world_size()
         state = all_gather(self._engine.environment.wrapper_state(), "the wrappers' statistics")[0]
-        play = partial(play_episodes, self._engine.algorithm, self.recipe, state, self.seed, count)
+        environment = self._engine.environment
+        play = partial(
+            play_episodes,
+            algorithm=self._engine.algorithm,
+            recipe=self.recipe,
+            wrapper_state=state,
+            seed=self.seed,
+            count=count,
+            spaces=(environment.observation_space, environment.action_space),
+        )
         mine = []
         with patiently("the evaluation"):
             for index in share(parts, rank(), world_size()):
-                mine += play(part=(index, parts), go_on=lambda _: not stop.signal_number)
+                if environment.is_robot:
+                    mine += _in_new_process(partial(play, part=(index, parts)), stop)
+                else:
+                    mine += play(part=(index, parts), go_on=lambda _: not stop.signal_number)
         episodes = [e for part in all_gather(mine, "the evaluation's results") for e in part]
         return episodes if len(episodes) == count else []
+
+
+def _in_new_process(play: Callable[[], list[Episode]], stop: StopRequest) -> list[Episode]:
+    """A process may have room for only one robot simulator, and training's must be left alone."""
+    process = WatchedProcess(partial(_play_anew, GlobalState.capture(), serialize_with_gin(play)))
+    try:
+        outcome = None
+        while outcome is None and not stop.signal_number:
+            connection.wait([process.stderr], _POLL_SECONDS)
+            lines, outcome = process.poll()
+            for line in lines:
+                _log.info("Evaluation: %s", line, extra={"console": False})
+    finally:
+        process.kill()
+    if isinstance(outcome, BaseException):
+        raise outcome
+    return outcome or []
+
+
+def _play_anew(state: GlobalState, play: bytes) -> list[Episode]:
+    state.restore()
+    torch.set_num_threads(1)
+    episodes: list[Episode] = pickle.loads(play)()
+    return episodes
 
 
 def evaluation_seed(seed: int) -> int:
@@ -69,6 +112,7 @@ def play_episodes(
     greedy: bool = True,
     part: tuple[int, int] = (0, 1),
     go_on: Callable[[Tensor], bool] = lambda action: True,
+    spaces: Spaces | None = None,
 ) -> list[Episode]:
     """Plays in new environments, and leaves the algorithm and the global generators as they were.
 
@@ -79,6 +123,7 @@ def play_episodes(
         count: the episodes over all workers.
         part: this worker's number, and how many share the work.
         go_on: is shown each step's actions, and can end the play early.
+        spaces: those of the training, if the environment is still to be checked against them.
     """
     total_slots = min(count, recipe.num_parallel_environments)
     slots = share(total_slots, *part)
@@ -87,7 +132,8 @@ def play_episodes(
     recipe = replace(recipe, overlap=False)
     if not is_native_atari(recipe) and not recipe.batched:
         recipe = replace(recipe, wrappers=(*recipe.wrappers, _with_an_end))
-    like = first_weight(algorithm)
+    if (like := first_weight(algorithm)).is_cuda:
+        torch.cuda.set_device(like.device)
     played: dict[int, list[Episode]] = {slot: [] for slot in slots}
     missing = {slot: len(share(count, slot, total_slots)) for slot in slots}
     seed, most_steps = evaluation_seed(seed), _MOST_STEPS * -(-count // total_slots)
@@ -97,6 +143,9 @@ def play_episodes(
             recipe, seed, slots, like.device, like.dtype, evaluation=wrapper_state
         )
         with closing_environment(environment):
+            if spaces:
+                given = environment.observation_space, environment.action_space
+                require_spaces_of_training(trained=spaces, given=given)
             rollout = Rollout(seed, slots, initial_state(algorithm, len(slots)))
             rollout.move_to(0, environment.reset(), rollout.initial_state)
             while any(missing.values()):

@@ -52,6 +52,19 @@ def _clamp(writer: Writer, out: Tensor, values: Tensor, min: Any = None, max: An
             values = out
 
 
+def _elu(writer: Writer, out: Tensor, values: Tensor, *scales: float) -> Any:
+    if any(scale != 1 for scale in scales):
+        return NotImplemented
+    return writer.map("plain_elu", out.dtype, out, values)
+
+
+def _elu_backward(writer: Writer, out: Tensor, gradient: Tensor, *others: Any) -> Any:
+    *scales, is_result, values = others
+    if is_result or any(scale != 1 for scale in scales):
+        return NotImplemented
+    return writer.map("plain_elu_backward", out.dtype, out, gradient, values)
+
+
 def _masked_fill(writer: Writer, out: Tensor, values: Tensor, mask: Tensor, value: Any) -> None:
     writer.map("where", out.dtype, out, mask, value, values)
 
@@ -195,6 +208,8 @@ _RULES: dict[str, Callable[..., Any]] = {
     "reciprocal": lambda writer, out, x: _map("div", writer, out, 1, x),
     "relu": lambda writer, out, x: _map("threshold_backward", writer, out, x, x, 0),
     "logical_not": lambda writer, out, x: _map("eq", writer, out, x, 0),
+    "elu": _elu,
+    "elu_backward": _elu_backward,
     "pow": _pow,
     "clamp": _clamp,
     "masked_fill": _masked_fill,

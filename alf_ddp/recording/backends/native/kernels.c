@@ -166,6 +166,13 @@ static inline float exp_float(float x) {
   return (1 + rest) * two_to(power / 2) * two_to(power - power / 2);
 }
 
+static inline float expm1_float(float x) {
+  int32_t power;
+  float rest = split_exp(x < -20 ? -20 : x > 90 ? 90 : x, &power);
+  float half = two_to(power / 2), other = two_to(power - power / 2);  // 2^power may be too large
+  return TIMES_PLUS(rest, half, half - two_to(power / 2 - power)) * other;
+}
+
 static inline float tanh_float(float x) {
   int32_t power;
   float rest = split_exp(fabsf(x) > 10 ? 20 : 2 * fabsf(x), &power);
@@ -184,6 +191,7 @@ MODULO(float, fmod(a, b))
 MODULO(double, fmod(a, b))
 
 #define exp_double exp
+#define expm1_double expm1
 #define tanh_double tanh
 
 // Of the inputs a, b and c. All have one type, so a truth is 0 or 1.
@@ -209,7 +217,7 @@ MODULO(double, fmod(a, b))
   F(pow, pow(a, b))                     \
   F(sqrt, sqrt(a))                      \
   F(exp, TYPED(exp)(a))                 \
-  F(expm1, expm1(a))                    \
+  F(expm1, TYPED(expm1)(a))             \
   F(log, log(a))                        \
   F(log1p, log1p(a))                    \
   F(sin, sin(a))                        \
@@ -221,6 +229,8 @@ MODULO(double, fmod(a, b))
   F(tanh, TYPED(tanh)(a))               \
   F(atanh, atanh(a))                    \
   F(sigmoid, 1 / (1 + TYPED(exp)(-a)))  \
+  F(plain_elu, a > 0 ? a : TYPED(expm1)(a))                \
+  F(plain_elu_backward, b > 0 ? a : a * TYPED(exp)(b))     \
   F(tanh_backward, a * (1 - b * b))     \
   F(sigmoid_backward, a * (1 - b) * b)
 

@@ -1,9 +1,10 @@
 """Rebuilds a run's algorithm and environment from its folder."""
 
 import copy
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import gin
@@ -14,6 +15,7 @@ from alf_ddp.common import run_folder
 from alf_ddp.common.randomness import global_generators_kept
 from alf_ddp.environments import EnvironmentRecipe
 from alf_ddp.environments.backends.batched import open_environment
+from alf_ddp.environments.backends.memory import USE_OURS, has_running_statistics
 from alf_ddp.environments.environment import closing_environment
 from alf_ddp.errors import InputError, printable
 from alf_ddp.settings import gin_names
@@ -122,3 +124,35 @@ class StoredRun:
                 yield
         except InputError as error:
             raise InputError(f"{self._config_name} is damaged, or was changed: {error}") from error
+
+
+@gin.configurable(module=gin_names.MODULE)
+@dataclass(frozen=True)
+class StoredPolicy:
+    """Names a run's policy for another run to use, as the teacher of `DistillationAlgorithm`.
+
+    Args:
+        root_dir: the folder of that run.
+        checkpoint: 'latest', 'best' by evaluation, or the iteration of a kept checkpoint.
+        algorithm_ctor: as for `load_policy`, if it was trained from Python with your own classes.
+    """
+
+    root_dir: str | os.PathLike[str]
+    checkpoint: str | int = "latest"
+    algorithm_ctor: Callable[..., Algorithm] | None = None
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.root_dir, str | os.PathLike) and self.root_dir):
+            raise InputError(f"StoredPolicy.root_dir is {self.root_dir!r}; it must name a folder.")
+        object.__setattr__(self, "root_dir", os.fspath(self.root_dir))  # as config.gin can hold it
+
+    def load(self) -> tuple[Algorithm, Spaces]:
+        """The trained algorithm, and the spaces that it was trained on."""
+        run = StoredRun(Path(self.root_dir).expanduser(), self.checkpoint)
+        if has_running_statistics(run.wrapper_state):
+            raise InputError(
+                f"{run.name} was trained behind NormalizeObservation, so in another run it would "
+                f"see observations on another scale. To use it there, {USE_OURS}."
+            )
+        spaces = run.spaces(recipe=None)
+        return run.algorithm(spaces, self.algorithm_ctor), spaces

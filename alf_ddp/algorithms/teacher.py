@@ -1,0 +1,118 @@
+"""A stored run's policy inside another algorithm, which asks it what it would do."""
+
+import zlib
+from typing import Any, Protocol, runtime_checkable
+
+import torch
+from gymnasium import Space, spaces
+from torch import Tensor, nn
+
+from alf_ddp.algorithms.base import Algorithm, act, defines, first_weight, initial_state
+from alf_ddp.algorithms.context import context, current_context, report_nothing
+from alf_ddp.algorithms.needed_parts import needed_parts, with_zeros
+from alf_ddp.environments.checks.space_changes import describe_space, other_bounds, other_layout
+from alf_ddp.environments.nested_spaces import Path, leaf_at, leaves, part_name
+from alf_ddp.errors import InputError
+from alf_ddp.recording import recordable
+
+Spaces = tuple[Space[Any], Space[Any]]  # of observations and of actions
+
+
+@runtime_checkable
+class PolicySource(Protocol):
+    """`alf_ddp.StoredPolicy` is one."""
+
+    def load(self) -> tuple[Algorithm, Spaces]:
+        """The trained algorithm, and the spaces that it was trained on."""
+
+
+@recordable(parts=False)
+class Teacher(nn.Module):
+    """Gives a stored policy's greedy actions. Keep one as an attribute of your algorithm.
+
+    Only training loads the policy. Its weights are not trained, exchanged or saved, so the
+    student's own run can be loaded and exported without the teacher's folder.
+
+    Args:
+        policy: an `alf_ddp.StoredPolicy`.
+    """
+
+    def __init__(self, policy: PolicySource) -> None:
+        super().__init__()
+        if isinstance(policy, type) or not isinstance(policy, PolicySource):
+            raise InputError(
+                f"The teacher is {policy!r}; it must be a StoredPolicy. In gin, write "
+                "@StoredPolicy(), and set StoredPolicy.root_dir to the teacher's run folder."
+            )
+        self._source = policy
+        self.borrowed_modules: tuple[Algorithm, ...] = ()  # in a tuple, torch does not adopt it
+        self._needed: list[Path] = []
+        self._limits: tuple[Tensor, ...] = ()
+
+    @property
+    def is_loaded(self) -> bool:
+        """False outside training, as when a stored student acts."""
+        return bool(self.borrowed_modules)
+
+    def initial_state(self, batch_size: int) -> Any:
+        return initial_state(self.borrowed_modules[0], batch_size) if self.is_loaded else ()
+
+    @torch.no_grad()
+    def forward(self, state: Any = ()) -> tuple[Tensor, Any]:
+        """Call it in `rollout_step`, for the teacher's actions `[B, ...]` and its next state.
+
+        It reads the step's raw observation, and normalizes that as its own training did.
+        """
+        if (time_step := current_context().raw_time_step) is None:
+            raise InputError("A Teacher can be called only in rollout_step, during training.")
+        (algorithm,) = self.borrowed_modules
+        parts = {path: leaf_at(time_step.observation, path) for path in self._needed}
+        observation = with_zeros(parts, self._space, time_step.reward.dtype)
+        time_step = time_step._replace(observation=observation, next_observation=observation)
+        with context(report=report_nothing):
+            step = act(algorithm, algorithm.normalizers.time_step(time_step), state, greedy=True)
+        return step.output.clamp(*self._limits) if self._limits else step.output, step.state
+
+    def load(self, students: Spaces, like: Tensor) -> int:
+        """Loads the policy with the device and dtype of `like`. Gives a checksum of its weights."""
+        algorithm, (self._space, actions) = self._source.load()
+        if not defines(algorithm, "predict_step"):
+            raise InputError(
+                f"The teacher needs {type(algorithm).__name__}.predict_step. Define it."
+            )
+        if other_layout(actions, students[1]) or other_bounds(actions, students[1]):
+            raise InputError(
+                f"The teacher was trained on the actions {describe_space(actions)}, but the "
+                f"environment has {describe_space(students[1])}. Give it the teacher's."
+            )
+        self._needed = needed_parts(algorithm, self._space, greedy=True)
+        trained, given = dict(leaves(self._space)), dict(leaves(students[0]))
+        for path in self._needed:
+            if path not in given or other_layout(trained[path], given[path]):
+                raise InputError(
+                    f"The teacher reads {part_name(path)}, a {describe_space(trained[path])}, but "
+                    f"the environment has {describe_space(students[0])}. Give it that part too, "
+                    "and hide it from the student with observation_keys."
+                )
+        checksum = _checksum(algorithm)
+        self.borrowed_modules = (algorithm.requires_grad_(False).to(like.device, like.dtype),)
+        if isinstance(actions, spaces.Box):
+            self._limits = tuple(torch.tensor(x).to(like) for x in (actions.low, actions.high))
+        return checksum
+
+
+def load_teachers(algorithm: Algorithm, students: Spaces) -> dict[str, int]:
+    """Loads any that the algorithm has, on its device. Gives their weights' checksums by name."""
+    return {
+        name: module.load(students, like=first_weight(algorithm))
+        for name, module in algorithm.named_modules()
+        if isinstance(module, Teacher)
+    }
+
+
+def _checksum(module: nn.Module) -> int:
+    value = 0
+    for tensor in module.state_dict().values():
+        if isinstance(tensor, Tensor):
+            value = zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data, value)
+    return value

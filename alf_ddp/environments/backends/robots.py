@@ -1,0 +1,196 @@
+"""Gives robot simulators Gymnasium's vector interface: rsl_rl's `VecEnv`, mjlab and Isaac Lab.
+
+They are recognized by their attributes, so none of those packages is imported.
+"""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space, spaces
+from gymnasium.vector import AutoresetMode
+from torch import Tensor
+
+from alf_ddp.common.nests import map_leaves, map_tensors
+from alf_ddp.errors import InputError
+
+Step = tuple[Any, Tensor, Tensor, Tensor, dict[str, Any]]
+
+
+def as_vector_env(env: Any) -> Any:
+    """An adapter if `env` is a robot simulator, and otherwise `env` itself."""
+    if hasattr(env, "get_observations") and hasattr(env, "num_actions"):
+        return VecEnvAdapter(env)
+    inner = getattr(env, "unwrapped", env)
+    space = getattr(inner, "single_action_space", None)
+    has_own_spaces = hasattr(space, "shape") and not isinstance(space, Space)
+    if has_own_spaces or (hasattr(inner, "episode_length_buf") and hasattr(inner, "cfg")):
+        return RobotAdapter(env)
+    return env
+
+
+class RobotAdapter:
+    """For a simulator whose step gives five values, and resets the episodes that it ends.
+
+    It switches on whatever the simulator needs to give an episode's true last observation.
+    """
+
+    def __init__(self, env: Any) -> None:
+        self._env, self._inner = env, getattr(env, "unwrapped", env)
+        self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
+        self.metadata |= getattr(env, "metadata", {})
+        self.single_observation_space, self.single_action_space = self._find_spaces()
+        self._cfg: Any = getattr(self._inner, "cfg", {})
+        if hasattr(self._cfg, "compute_final_obs"):  # Isaac Lab
+            self._cfg.compute_final_obs = True
+        # mjlab shows the last observation only if it leaves the resets to its caller.
+        self._resets_by_hand = hasattr(self._cfg, "auto_reset") and self._can_reset_some()
+        if self._resets_by_hand:
+            self._cfg.auto_reset = False
+
+    def reset(self, *, seed: int, options: dict[str, Any]) -> tuple[Any, Any]:
+        return self._env.reset(seed=seed, options=options)
+
+    def step(self, action: Tensor) -> Step:
+        result = self._step(action)
+        if not (self._resets_by_hand and len(result) == 5):
+            return result
+        # Such a simulator waits for the device at this point in any case.
+        if not len(ended := (result[2] | result[3]).nonzero()[:, 0]):
+            return result
+        # The reset writes into the same tensors, and empties the log.
+        final, reward, terminated, truncated = map_tensors(Tensor.clone, tuple(result[:4]))
+        info = {**result[4], "final_obs": final}
+        following, log = self._reset_some(ended)
+        info["log"] = {**info.get("log", {}), **log}
+        observation = map_leaves(lambda x, new: x.index_put((ended,), new[ended]), final, following)
+        return observation, reward, terminated, truncated, info
+
+    def close(self) -> None:
+        if hasattr(self._env, "close"):
+            self._env.close()
+
+    def _find_spaces(self) -> tuple[Any, Any]:
+        names = "single_observation_space", "single_action_space"
+        observations, actions = (
+            _gymnasium_space(getattr(self._env, name, getattr(self._inner, name, None)))
+            for name in names
+        )
+        return observations, actions
+
+    def _step(self, action: Tensor) -> Step:
+        result: Step = self._env.step(action)
+        if not getattr(self._cfg, "is_finite_horizon", False):
+            return result
+        observation, reward, terminated, truncated, info = result  # no value follows the limit
+        return observation, reward, terminated | truncated, truncated, info
+
+    def _can_reset_some(self) -> bool:
+        return "env_ids" in inspect.signature(self._env.reset).parameters
+
+    def _reset_some(self, rows: Tensor) -> tuple[Any, Mapping[str, Any]]:
+        """Gives all environments' observations, and what the reset has logged."""
+        observation, info = self._env.reset(env_ids=rows)
+        return _plain(observation), info.get("log", {})
+
+
+class VecEnvAdapter(RobotAdapter):
+    """For rsl_rl's `VecEnv`. That declares no spaces, and need not have a `reset`."""
+
+    def reset(self, *, seed: int, options: dict[str, Any]) -> tuple[Any, Any]:
+        if hasattr(self._env, "seed") and callable(self._env.seed):
+            self._env.seed(seed)
+        if hasattr(self._env, "reset"):
+            self._env.reset()
+        return self._observe(), {}
+
+    def _observe(self) -> Any:
+        observation = self._env.get_observations()
+        if isinstance(observation, tuple):
+            raise InputError(
+                "The environment's get_observations returns a tuple, as it did before rsl_rl 3. "
+                "Make it return the groups of observations, in a dict or a TensorDict."
+            )
+        return _plain(observation)
+
+    def _find_spaces(self) -> tuple[Any, Any]:
+        actions = spaces.Box(-np.inf, np.inf, (int(self._env.num_actions),))
+        return _space_of_values(self._observe()), actions
+
+    def _step(self, action: Tensor) -> Step:
+        result = self._env.step(action.to(getattr(self._env, "device", action.device)))
+        if len(result) != 4:
+            raise InputError(
+                f"The step of {type(self._env).__name__} gives {len(result)} values. One with "
+                "rsl_rl's interface must return observations, rewards, dones and extras."
+            )
+        observation, reward, done, extras = result
+        done, info = done.bool(), dict(extras or {})
+        truncated = torch.zeros_like(done)
+        if (time_outs := info.get("time_outs")) is not None:
+            truncated = done & time_outs.to(done).view_as(done)
+        # A robot may fall in the very step that reaches the limit, which `time_outs` cannot say.
+        if isinstance(has_fallen := getattr(self._inner, "reset_terminated", None), Tensor):
+            truncated = truncated & ~has_fallen.to(done).view_as(done)
+        return _plain(observation), reward, done & ~truncated, truncated, info
+
+    def _can_reset_some(self) -> bool:
+        reset = getattr(self._inner, "reset", None)
+        return reset is not None and "env_ids" in inspect.signature(reset).parameters
+
+    def _reset_some(self, rows: Tensor) -> tuple[Any, Mapping[str, Any]]:
+        _, info = self._inner.reset(env_ids=rows)
+        return self._observe(), info.get("log", {})  # through the wrapper, which may change them
+
+
+def _plain(observation: Any) -> Any:
+    """With dicts in place of any `TensorDict`."""
+    if not hasattr(observation, "items"):
+        return observation
+    return {key: _plain(part) for key, part in observation.items()}
+
+
+def _space_of_values(observation: Any) -> Any:
+    """That of one environment, from the observations of all."""
+    if isinstance(observation, dict):
+        return spaces.Dict({key: _space_of_values(part) for key, part in observation.items()})
+    if not isinstance(observation, Tensor):
+        raise InputError(
+            f"The environment's get_observations gives a {type(observation).__name__}; it must "
+            "give tensors, with a row for each environment."
+        )
+    dtype = torch.float32 if observation.dtype == torch.bfloat16 else observation.dtype
+    return _box(observation.shape[1:], dtype, -np.inf, np.inf)
+
+
+def _gymnasium_space(space: Any) -> Any:
+    """Gymnasium's class for a simulator's own. What is not recognized is left to be refused."""
+    if isinstance(space, Space):
+        return space
+    if isinstance(members := getattr(space, "spaces", None), Mapping):
+        return spaces.Dict({key: _gymnasium_space(member) for key, member in members.items()})
+    if hasattr(space, "nvec"):
+        return spaces.MultiDiscrete(np.asarray(space.nvec))
+    if hasattr(space, "n"):
+        return spaces.Discrete(int(space.n))
+    if not hasattr(space, "shape"):
+        return space
+    return _box(
+        shape=space.shape,
+        dtype=getattr(space, "dtype", "float32"),
+        low=getattr(space, "low", -np.inf),
+        high=getattr(space, "high", np.inf),
+    )
+
+
+def _box(shape: Any, dtype: Any, low: Any, high: Any) -> spaces.Box:
+    if isinstance(dtype, torch.dtype):
+        dtype = torch.empty(0, dtype=dtype).numpy().dtype
+    dtype = np.dtype(dtype)
+    if dtype.kind != "f":  # which has no infinity. For uint8 this also says that it is pixels.
+        most = min(np.iinfo(dtype).max, 2**53) if dtype.kind != "b" else 1
+        low, high = np.maximum(low, -most if dtype.kind == "i" else 0), np.minimum(high, most)
+    low, high = (np.broadcast_to(bound, tuple(shape)).astype(dtype) for bound in (low, high))
+    return spaces.Box(low, high, dtype=dtype)
