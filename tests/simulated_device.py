@@ -33,6 +33,7 @@ _TAKE_SCALARS = {"fill", "masked_fill", "index_fill", "floor_divide", *_INDEXING
 _WAITING = {Tag.data_dependent_output, Tag.dynamic_output_shape}
 
 _kernels, _waits, _copies, _launches = Counter(), Counter(), Counter(), Counter()
+COUNTS = SimpleNamespace(kernels=_kernels, waits=_waits, copies=_copies, launches=_launches)
 _cuda = SimpleNamespace(capturing=None, sync_debug_mode=0)
 
 
@@ -77,7 +78,7 @@ def simulated_device():
         )
         stack.callback(_replace, choose, choose_devices)
         _replace(choose_devices, choose)
-        yield SimpleNamespace(kernels=_kernels, waits=_waits, copies=_copies, launches=_launches)
+        yield COUNTS
 
 
 class Graph:

@@ -23,6 +23,8 @@ _log = logging.getLogger(__name__)
 
 OFF = "or set TrainerConfig.exact_blocks = 0"
 
+_SIMULATOR = "create_environment.batched seeds each worker's simulator as a whole"
+
 _MOST_BLOCKS = 8  # that a run chooses by itself
 _LEAST_SLOTS, _LEAST_STEPS = 8, 64  # of a block, when acting and learning, beyond two blocks
 _WATCHED = 3  # iterations from the start, and again from the first update
@@ -47,6 +49,12 @@ class BlockChoice(NamedTuple):
 
     def describe(self) -> str:
         """One of the run's first lines."""
+        if self.why_not == _SIMULATOR:
+            return (
+                "Other numbers of workers give other episodes, as another seed would, unless the "
+                "simulator draws each slot's random numbers apart. If it does, they give this run "
+                "up to rounding."
+            )
         if self.why_not:
             return f"Other numbers of workers give this run up to rounding, since {self.why_not}."
         if self.chosen == 1:
@@ -126,8 +134,7 @@ def _find_conflict(
             settings.partition_optimizer and not is_contiguous
         ),
         "create_environment.overlap divides a worker's slots in its own way": recipe.overlap,
-        "create_environment.batched seeds each worker's simulator as a whole": recipe.batched
-        and not is_recordable,
+        _SIMULATOR: recipe.batched and not is_recordable,
     }
     return next((text for text, applies in conflicts.items() if applies), None)
 

@@ -80,7 +80,9 @@ class Reading:
         for path, part in leaves(self.space):
             subject = f"Reading {part_name(path)}, {list(part.shape or ())} {part.dtype},"
             is_standardized = is_normalized and np.dtype(part.dtype).kind == "f"
-            if path not in self.formats:
+            if path not in self.formats and self.formats:
+                yield f"No bundled network reads {part_name(path)}.", False
+            elif path not in self.formats:
                 yield f"{subject} as the algorithm's own networks do.", False
             for each in self.formats.get(path, ()):
                 line = f"{subject} as {_in_words(each, part, is_standardized)}."

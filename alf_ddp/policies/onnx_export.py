@@ -22,6 +22,7 @@ from alf_ddp.environments.nested_spaces import Path as PartPath
 from alf_ddp.environments.nested_spaces import example_batch, leaves
 from alf_ddp.errors import InputError, describe, import_extra, printable
 from alf_ddp.policies.acting import Acting
+from alf_ddp.recording.tape import without_validation
 from alf_ddp.storage.outputs import output_file
 
 FORMAT_VERSION = 1
@@ -77,7 +78,7 @@ def export_onnx(acting: Acting, space: Space[Any], parts: Sequence[PartPath], pa
     inputs = observation | states
     with output_file(path, [".onnx"]) as partial:
         try:
-            with _quietly():
+            with _quietly(), without_validation():
                 program = torch.onnx.export(
                     _Flat(acting, space, parts, state).eval(),
                     tuple(inputs.values()),

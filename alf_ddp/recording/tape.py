@@ -117,15 +117,16 @@ class Tape(TorchDispatchMode):
         kinds = {kind for kind in kinds if kind.__getattribute__ is object.__getattribute__}
         for kind in kinds:
             kind.__getattribute__ = noted
-        # A distribution would read its arguments' values, which changes no result.
-        validates = validates_distributions()
-        Distribution.set_default_validate_args(False)
         try:
-            with self.rehearsing(), step_with(tape=self), _PythonCalls(), self:
+            with (
+                without_validation(),
+                self.rehearsing(),
+                step_with(tape=self),
+                _PythonCalls(),
+                self,
+            ):
                 yield
         finally:
-            if validates:
-                Distribution.set_default_validate_args(True)
             for kind in kinds:
                 del kind.__getattribute__
 
@@ -219,6 +220,17 @@ class _PythonCalls(TorchFunctionMode):
                 tape.refuse(f"reads a tensor's value in Python ({function.__name__})")
             function = one_by_one(function) or function
         return function(*args, **kwargs)
+
+
+@contextmanager
+def without_validation() -> Iterator[None]:
+    """torch's distributions would read their arguments' values, which changes no result."""
+    validates = validates_distributions()
+    Distribution.set_default_validate_args(False)
+    try:
+        yield
+    finally:
+        Distribution.set_default_validate_args(validates)
 
 
 @contextmanager

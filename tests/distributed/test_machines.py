@@ -140,10 +140,10 @@ def test_when_nccl_aborts_the_worker_that_waited_the_other_is_blamed():
     assert str(crash) == "worker 0 was killed by SIGABRT."
 
 
-def test_on_a_gpu_convolutions_repeat_and_are_float32_for_the_length_of_a_run():
+def test_on_a_gpu_convolutions_repeat_for_the_length_of_a_run_and_keep_their_precision():
     cudnn = torch.backends.cudnn
     with repeatable_kernels(torch.device("cuda"), is_exact=False):
-        assert (cudnn.deterministic, cudnn.allow_tf32) == (True, False)
+        assert (cudnn.deterministic, cudnn.allow_tf32) == (True, True)
     assert (cudnn.deterministic, cudnn.allow_tf32) == (False, True)
 
 
@@ -165,7 +165,9 @@ def test_a_launched_script_that_puts_two_workers_on_one_card_gets_gloo():
         group.leave()
         with (
             patch.object(dist, "init_process_group", without_nccl),
-            patch.multiple(torch.cuda, device_count=lambda: 2, set_device=id),
+            patch.multiple(
+                torch.cuda, device_count=lambda: 2, is_available=lambda: True, set_device=id
+            ),
         ):
             group.join_local(store, rank, 2, "cpu:gloo,cuda:nccl", 60)
             join_on("cuda:0,1", 60)

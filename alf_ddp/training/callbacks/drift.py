@@ -26,12 +26,15 @@ class DriftWatch(Callback):
     Args:
         refuses_draws: the user has asked for the same bits. Otherwise such draws get a warning.
         has_blocks: the run has said that it has the same bits on other numbers of workers.
+        expects_draws: a robot simulator draws from them, and the run has said what follows.
     """
 
-    def __init__(self, module: nn.Module, refuses_draws: bool, has_blocks: bool) -> None:
+    def __init__(
+        self, module: nn.Module, refuses_draws: bool, has_blocks: bool, expects_draws: bool = False
+    ) -> None:
         self._module, self._refuses_draws, self._has_blocks = module, refuses_draws, has_blocks
         self._device = next(module.parameters()).device
-        self._untouched = global_generator_states(self._device)
+        self._untouched = {} if expects_draws else global_generator_states(self._device)
 
     def on_iteration(self, run: "Run") -> None:
         if run.iteration == 1 or run.iteration % _INTERVAL == 0:

@@ -223,7 +223,10 @@ def _run_loop(
     ]
     reporter = Reporter(engine, expected_keys, writer, progress)
     drift = DriftWatch(
-        algorithm, refuses_draws=bool(config.exact_blocks), has_blocks=engine.blocks.count > 0
+        algorithm,
+        refuses_draws=bool(config.exact_blocks),
+        has_blocks=engine.blocks.count > 0,
+        expects_draws=engine.environment.is_robot,
     )
     own = [
         drift,
