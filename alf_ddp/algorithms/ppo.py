@@ -101,6 +101,8 @@ class PPOAlgorithm(ActorAndValue):
         target_kl: drop the rest of an unroll once a minibatch's mean KL exceeds 1.5 times this.
         adaptive_kl: raise or lower the learning rate before each update, to keep the minibatch's
             mean KL near this. See `AdaptiveRate`.
+        critic_optimizer: trains the value network alone, and so clips its gradient apart from the
+            policy's. If None, `optimizer` trains both.
 
     The other arguments are those of `ActorCriticAlgorithm`.
     """
@@ -117,6 +119,7 @@ class PPOAlgorithm(ActorAndValue):
         target_kl: Positive | None = None,
         optimizer: Optimizer | None = None,
         adaptive_kl: Positive | None = None,
+        critic_optimizer: Optimizer | None = None,
     ) -> None:
         networks = actor_network_ctor, value_network_ctor, encoder_ctor
         super().__init__(observation_space, action_space, *networks, gamma, optimizer)
@@ -126,6 +129,8 @@ class PPOAlgorithm(ActorAndValue):
         check_arguments("PPOAlgorithm", PPOAlgorithm.__init__, locals())
         self.target_kl = target_kl
         self.adaptive_rate = None if adaptive_kl is None else AdaptiveRate(adaptive_kl)
+        if critic_optimizer is not None:
+            self.add_optimizer("critic", critic_optimizer, self.critic)
 
     def rollout_step(self, time_step: TimeStep, state: Any) -> AlgStep:
         policy, value, state = self._policy_and_value(time_step.observation, state)

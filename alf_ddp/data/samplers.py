@@ -5,7 +5,7 @@ gives the same number of members, and the remainder rotates. A worker takes thos
 """
 
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -120,7 +120,7 @@ class EpochSampler:
         self._indices = np.zeros(0, np.int64)
 
     def epochs(
-        self, unroll: Rows, size: int, epochs: int, steps: int, update: int
+        self, unroll: Rows, size: int, epochs: int, steps: int, update: int, shuffles: bool = True
     ) -> Iterator[Minibatch]:
         """Cuts the unroll into sequences, and deals out each of them once in each epoch.
 
@@ -128,10 +128,16 @@ class EpochSampler:
 
         Args:
             steps, update: how many each slot has taken, and the number of the first minibatch.
+            shuffles: if False, each epoch repeats the minibatches of the first.
         """
         gather = self._stage if self._keep(unroll) else self._stage.as_python
         per_slot = len(unroll.batch.done) // self._length
-        for share, indices in self._epoch_members(per_slot, size, epochs, steps):
+        members: Iterable[tuple[Share, NDArray[np.int64]]]
+        if shuffles:
+            members = self._epoch_members(per_slot, size, epochs, steps)
+        else:
+            members = list(self._epoch_members(per_slot, size, epochs=1, steps=steps)) * epochs
+        for share, indices in members:
             self._indices = indices
             yield as_minibatch(gather((), indices.shape), MemberNoise(self._noise, update, share))
             update += 1

@@ -278,6 +278,7 @@ class Engine:
             epochs=self.sizes.updates,
             steps=self.environment.steps,
             update=self.algorithm.num_updates,
+            shuffles=self.settings.shuffle_each_epoch,
         )
 
     def _replayed(self, algorithm: OffPolicyAlgorithm) -> Iterable[Minibatch]:

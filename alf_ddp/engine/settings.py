@@ -53,6 +53,7 @@ class EngineSettings:
     mini_batch_size: Annotated[int, integers(1, 10**9)] | None = None
     mini_batch_length: Annotated[int, integers(1, 10**6)] | None = None
     num_updates_per_train_iter: Annotated[int, integers(1, 10**6)] | None = None
+    shuffle_each_epoch: bool = True
     replay_buffer_length: Count | None = None  # memory is its limit
     initial_collect_steps: CountOrZero = 0
     burn_in_length: Annotated[int, integers(0, 10**6)] = 0
@@ -115,6 +116,11 @@ def _minibatch_sizes(settings: EngineSettings, algorithm: Algorithm, slots: int)
     if not isinstance(algorithm, OnPolicyAlgorithm | OffPolicyAlgorithm):
         name = type(algorithm).__name__
         raise InputError(f"{name} must extend OnPolicyAlgorithm or OffPolicyAlgorithm.")
+    has_epochs = isinstance(algorithm, OnPolicyAlgorithm) and not learns_through_unroll(algorithm)
+    if not (has_epochs or settings.shuffle_each_epoch):
+        raise InputError(
+            f"{type(algorithm).__name__} has no epochs. Remove TrainerConfig.shuffle_each_epoch."
+        )
     if learns_through_unroll(algorithm):
         _refuse_unread(settings, algorithm, *_OF_MINIBATCHES, *_OF_REPLAY)
         return Sizes()

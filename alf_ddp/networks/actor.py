@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from gymnasium import Space, spaces
@@ -24,6 +24,7 @@ from alf_ddp.recording import recordable
 _OUTPUT_GAIN = 0.01
 _STD = 0.5
 _LOG_STD_RANGE = (-20, 2)
+_LEAST_STD = 1e-6
 
 
 @recordable(parts=False)
@@ -57,26 +58,38 @@ class _MultiCategoricalHead(nn.Module):
 
 @recordable(parts=False)
 class _NormalHead(ActionBox):
-    def __init__(self, size: int, space: spaces.Box, std: float, state_dependent: bool) -> None:
+    def __init__(
+        self, size: int, space: spaces.Box, std: float, state_dependent: bool, std_type: str
+    ) -> None:
         super().__init__(space)
         entries = math.prod(space.shape)
         self.mean = initialized(nn.Linear(size, entries), _OUTPUT_GAIN)
-        self.log_std = nn.Parameter(torch.full(space.shape, math.log(std)))
+        self._shape, self._learns_log = space.shape, std_type == "log"
+        if self._learns_log:
+            self.log_std = nn.Parameter(torch.full(space.shape, math.log(std)))
+        else:
+            self.std = nn.Parameter(torch.full(space.shape, float(std)))
         self.log_std_change = None
         if state_dependent:
             self.log_std_change = initialized(nn.Linear(size, entries), _OUTPUT_GAIN)
 
     def forward(self, features: Tensor) -> Distribution:
-        shape = (-1, *self.log_std.shape)
+        shape = (-1, *self._shape)
         offset = self.mean(features).view(shape)
         # Beyond the box all samples are clipped alike, and nothing would bring the mean back.
         if self._some_are_bounded:
             offset = torch.where(self.bounded, offset.tanh(), offset)
-        log_std: Tensor = self.log_std
-        if self.log_std_change is not None:
-            log_std = (log_std + self.log_std_change(features).view(shape)).clamp(*_LOG_STD_RANGE)
-        normal = Normal(self.from_unit(offset), self.radius * log_std.exp(), validate_args=False)
-        return Independent(normal, self.log_std.dim(), validate_args=False)
+        std = self.radius * self._std(features)
+        normal = Normal(self.from_unit(offset), std, validate_args=False)
+        return Independent(normal, len(self._shape), validate_args=False)
+
+    def _std(self, features: Tensor) -> Tensor:
+        if not self._learns_log:
+            return self.std.clamp(min=_LEAST_STD)
+        if self.log_std_change is None:
+            return self.log_std.exp()
+        change = self.log_std_change(features).view(-1, *self._shape)
+        return (self.log_std + change).clamp(*_LOG_STD_RANGE).exp()
 
 
 @recordable(parts=False)
@@ -89,6 +102,8 @@ class ActorDistributionNetwork(nn.Module):
     Args:
         initial_std: the normal's first deviation, in units of half the box's width.
         state_dependent_std: the deviation is computed from the observation, as the mean is.
+        std_type: 'log' learns the deviation's logarithm. 'scalar' learns the deviation itself, as
+            rsl_rl does, so that a small one changes as quickly as a large one.
 
     The other arguments are those of `EncodingNetwork`.
     """
@@ -106,6 +121,7 @@ class ActorDistributionNetwork(nn.Module):
         gru_hidden_size: int | None = None,
         output_fc_layer_params: Sequence[int] = (),
         observation_keys: Sequence[str] | None = None,
+        std_type: Literal["log", "scalar"] = "log",
     ) -> None:
         super().__init__()
         check_arguments("ActorDistributionNetwork", ActorDistributionNetwork.__init__, locals())
@@ -114,7 +130,12 @@ class ActorDistributionNetwork(nn.Module):
                 "ActorDistributionNetwork.initial_std applies only to continuous actions, not "
                 f"{action_space}. Leave it at {_STD}."
             )
-        self._deviation_is_set = initial_std != _STD or state_dependent_std
+        if state_dependent_std and std_type != "log":
+            raise InputError(
+                "ActorDistributionNetwork.state_dependent_std needs std_type = 'log'. Set that, or "
+                "set state_dependent_std to False."
+            )
+        self._deviation_is_set = initial_std != _STD or state_dependent_std or std_type != "log"
         self.body = Encoder(
             space=chosen_parts("ActorDistributionNetwork", observation_space, observation_keys),
             conv_layer_params=conv_layer_params,
@@ -130,7 +151,13 @@ class ActorDistributionNetwork(nn.Module):
         elif isinstance(action_space, spaces.MultiDiscrete):
             self.head = _MultiCategoricalHead(self.body.size, action_space)
         elif isinstance(action_space, spaces.Box) and is_continuous(action_space):
-            self.head = _NormalHead(self.body.size, action_space, initial_std, state_dependent_std)
+            self.head = _NormalHead(
+                size=self.body.size,
+                space=action_space,
+                std=initial_std,
+                state_dependent=state_dependent_std,
+                std_type=std_type,
+            )
         else:
             raise InputError(
                 f"ActorDistributionNetwork cannot choose actions in {action_space}. "

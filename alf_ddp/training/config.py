@@ -68,6 +68,7 @@ class TrainerConfig(EngineSettings):
         mini_batch_size: the sequences in a minibatch.
         mini_batch_length: the consecutive steps in each.
         num_updates_per_train_iter: minibatches from replay in an iteration; for PPO, epochs.
+        shuffle_each_epoch: if False, all epochs of an unroll have the same minibatches.
         replay_buffer_length: the steps that replay holds.
         initial_collect_steps: steps with random actions, before learning from replay starts.
         burn_in_length: the steps before each sequence from replay that only renew its stored state.

@@ -1,5 +1,6 @@
 """Runs a command, or our training, and watches it from outside."""
 
+import csv
 import json
 import os
 import shlex
@@ -21,13 +22,17 @@ ROOT = Path(__file__).resolve().parents[2]
 
 @dataclass(frozen=True)
 class Run:
-    """`memory` is in bytes, and `metrics` are the rows of our metrics.jsonl."""
+    """`memory` is in bytes, and `metrics` are the rows of our metrics.jsonl.
+
+    `episodes` has the steps at the end of each of ours, and its return.
+    """
 
     launched: float
     seconds: float
     memory: int
     output: str
     metrics: Sequence[dict[str, float]] = ()
+    episodes: Sequence[tuple[float, float]] = ()
 
     @property
     def printed(self) -> list[dict[str, float]]:
@@ -113,4 +118,6 @@ def train(name: str, gin: Sequence[str], flags: Sequence[str], on_one_core: bool
             on_one_core,
         )
         rows = Path(folder, "metrics.jsonl").read_text().splitlines()
-    return replace(run, metrics=list(map(json.loads, rows)))
+        table = csv.DictReader(Path(folder, "episodes.csv").read_text().splitlines())
+    episodes = [(float(row["env_steps"]), float(row["return"])) for row in table]
+    return replace(run, metrics=list(map(json.loads, rows)), episodes=episodes)

@@ -34,7 +34,7 @@ from alf_ddp.networks import (
     ValueNetwork,
 )
 from tests.commands import NATIVE, assert_same_run, execution, metrics, train_here, weights
-from tests.toys import VECTOR, interval, policy_of, toys, train_briefly
+from tests.toys import VECTOR, interval, noting_batches, policy_of, toys, train_briefly
 from tests.training.test_exact import assert_same_bits
 from tests.training.test_resume import flags, kill
 from tests.workers import in_workers
@@ -196,6 +196,8 @@ def test_the_recipe_is_native_and_has_the_same_bits_through_a_kill_on_other_work
     settings = flags("ppo-normalized", "dtype='float32'", "exact_blocks=None")
     for param in (
         "PPOAlgorithm.adaptive_kl=0.01",
+        "PPOAlgorithm.critic_optimizer=@Adam()",
+        "TrainerConfig.shuffle_each_epoch=False",
         "PPOLoss.value_clipping=0.2",
         "PPOLoss.entropy_regularization=@entropy/LinearSchedule()",
         "entropy/LinearSchedule.start=0.01",
@@ -228,6 +230,35 @@ def test_a_run_without_the_rule_can_be_fine_tuned_with_it():
     ctor = partial(PPOAlgorithm, adaptive_kl=0.01)
     train_briefly(toys(), ctor=ctor, flags={"init_from": "plain"})
     assert weights("run").keys() == weights("plain").keys()
+
+
+@pytest.mark.parametrize("shuffles", [True, False])
+def test_epochs_can_repeat_their_minibatches(shuffles):
+    ctor, batches = noting_batches(PPOAlgorithm)
+    settings = {"mini_batch_size": 9, "num_updates_per_train_iter": 2, "num_iterations": 1}
+    train_briefly(toys(), ctor=ctor, shuffle_each_epoch=shuffles, **settings)
+    first, second, third, fourth = (batch.observation for batch in batches)
+    assert not first.equal(second)
+    assert (first.equal(third), second.equal(fourth)) == (not shuffles, not shuffles)
+
+
+def test_a_scalar_deviation_is_learned_as_it_is():
+    network = ActorDistributionNetwork(VECTOR, interval(-2, 2), initial_std=0.3, std_type="scalar")
+    policy, _ = network(torch.zeros(1, 4))
+    assert policy.stddev.item() == pytest.approx(2 * 0.3)
+    assert torch.autograd.grad(policy.entropy(), network.head.std)[0] == pytest.approx(1 / 0.3)
+
+
+def test_a_critic_optimizer_clips_the_critics_gradient_alone():
+    optimizers = {"optimizer": SGD(lr=1), "critic_optimizer": SGD(lr=1, gradient_clipping=1e-3)}
+    settings = {"num_iterations": 1, "num_updates_per_train_iter": 1, "dtype": "float64"}
+    train_briefly(toys(), "still", partial(PPOAlgorithm, optimizer=SGD(lr=0)), **settings)
+    train_briefly(toys(), ctor=partial(PPOAlgorithm, **optimizers), **settings)
+    moved = {"actor": 0.0, "critic": 0.0}
+    for name, weight in weights("run").items():
+        moved[name.partition(".")[0]] += (weight - weights("still")[name]).square().sum().item()
+    assert moved["critic"] ** 0.5 == pytest.approx(1e-3, rel=1e-4)
+    assert moved["actor"] ** 0.5 == pytest.approx(metrics("run")[0]["gradient_norm"])
 
 
 # The loss.

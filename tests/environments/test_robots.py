@@ -120,6 +120,13 @@ def test_a_stored_policy_is_evaluated_on_one_simulator():
     assert robots.made() == [[2], [2]]
 
 
+def test_a_simulator_without_a_reset_reports_no_part_of_an_episode_after_a_resume():
+    recipe = simulator(robots.VecEnvLike, slots=1)
+    train_briefly(recipe, unroll_length=4, num_iterations=1)
+    train_briefly(recipe, unroll_length=4, num_iterations=3)
+    assert episodes("run")[:, [0, -1]].tolist() == [[3, 3], [9, 3], [12, 3]]
+
+
 def test_a_factory_that_ignores_num_envs_is_refused():
     with pytest.raises(InputError, match="num_envs=2, and made 9"):
         train_briefly(simulator(lambda num_envs, device: robots.VecEnvLike(9, device)))

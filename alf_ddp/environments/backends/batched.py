@@ -83,8 +83,8 @@ class BatchedEnvironment(Environment):
         self._log: list[tuple[int, Tensor]] = []  # the last step's number, and `[T, facts, B]`
         self._trackers = [list(map(track_environment, each.layers)) for each in self._simulators]
         self._is_set_up = self._is_closed = False
-        # For each slot, the step at which an episode began that is staggered, and so not reported.
-        self._staggered_at = np.full(len(self.slots), -1)
+        # For each slot, the step at which an episode begins that is not whole, and so not reported.
+        self._unreported_start = np.full(len(self.slots), -1)
         self._saved_attributes: list[Changes] = []
 
     def _open_simulator(self, slots: range) -> Simulator:
@@ -112,7 +112,7 @@ class BatchedEnvironment(Environment):
             fractions = torch.from_numpy(noise.draw("uniform", (len(self.slots),)))
             for simulator in self._simulators:
                 simulator.stagger(fractions[simulator.rows])
-            self._staggered_at[:] = self.steps
+            self._unreported_start[:] = self.steps
         self._prepare()
         return first
 
@@ -187,8 +187,9 @@ class BatchedEnvironment(Environment):
         for simulator, trackers in zip(self._simulators, self._trackers, strict=True):
             if not self.has_new_task and (state := states[simulator.rows.start]):
                 is_new[simulator.rows] = not self._load(simulator, trackers, read_tensors(state))
-        if self._recipe.stagger_episodes:
-            self._staggered_at[~is_new] = 0
+        if not self._simulators[0].can_reset:  # its attributes have put it in mid-episode
+            self._unreported_start[:] = self.steps
+        self._unreported_start[~is_new] = 0 if self._recipe.stagger_episodes else -1
         return first, is_new
 
     def _load(
@@ -312,7 +313,7 @@ class BatchedEnvironment(Environment):
                 key: bool(x) if key in flag_keys else x for key, x in pairs if not math.isnan(x)
             }
             own = _Facts(*values[:count])
-            if first_step + time - own.length == self._staggered_at[row]:
+            if first_step + time - own.length == self._unreported_start[row]:
                 continue
             episode = Episode(self.slots[row], own.episode_return, int(own.length), info)
             self._episodes.append(((first_step + time) * self.total_slots, episode))

@@ -106,6 +106,7 @@ class Simulator:
         layers: the environment, and the one inside it if it is a wrapper.
         in_place: None unless all of those are marked `@recordable`.
         is_robot: it is a robot simulator, of which a process may be able to make only one.
+        can_reset: False for rsl_rl's `VecEnv` without a `reset`, whose episodes just go on.
         flag_keys: those of `info_keys` that have come as bools.
     """
 
@@ -157,6 +158,7 @@ class Simulator:
         self.layers = [made] if inner is made else [made, inner]
         is_recordable = all(is_declared(type(layer)) for layer in self.layers)
         self.in_place = InPlace(self.layers) if is_recordable else None
+        self.can_reset = hasattr(made, "reset")
         self.is_robot = self._env is not made and not is_recordable
 
     def reset(self, seeds: list[int]) -> tuple[Any, Any]:
