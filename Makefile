@@ -1,4 +1,4 @@
-# Every target sets up what it needs in .venv first.
+# Every target but gpu sets up what it needs in .venv first.
 
 PYTHON ?= python3
 VENV ?= .venv
@@ -36,10 +36,10 @@ check: lint
 test: $(VENV)/.installed
 	$(VENV)/bin/python -m pytest --numprocesses=2 --dist=loadfile
 
-gpu: $(VENV)/.installed
-	$(VENV)/bin/python -c "import torch; torch.cuda.device_count() or exit('torch sees no GPU.')"
-	$(VENV)/bin/python -m pytest tests/test_cuda.py
-	$(VENV)/bin/python benchmarks/speed.py --device cuda
+# A machine with a GPU may have no network. So this installs nothing, and takes the Python that is
+# there: that of .venv if another target has made it, unless you give PYTHON.
+gpu:
+	$(if $(and $(filter file,$(origin PYTHON)),$(wildcard $(VENV)/.installed)),$(VENV)/bin/python,$(PYTHON)) benchmarks/gpu.py
 
 lint: $(VENV)/.installed
 	$(VENV)/bin/python -m ruff check .

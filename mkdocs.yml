@@ -50,6 +50,7 @@ nav:
       - tutorial.md
       - stable-baselines3.md
       - alf.md
+      - robots.md
       - changelog.md
   - Training:
       - configuration.md

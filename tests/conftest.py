@@ -1,9 +1,9 @@
 import gc
+import importlib.util
 import os
 
 import gin
 import pytest
-from hypothesis import settings
 
 # Tests run side by side, and threads that spin while they wait would starve each other.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
@@ -12,8 +12,13 @@ os.environ.update(
     WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", MLFLOW_DISABLE_TELEMETRY="true"
 )
 
-settings.register_profile("seeded", derandomize=True, max_examples=50, deadline=None, database=None)
-settings.load_profile("seeded")
+if importlib.util.find_spec("hypothesis"):  # `make gpu` may have to do without
+    from hypothesis import settings
+
+    settings.register_profile(
+        "seeded", derandomize=True, max_examples=50, deadline=None, database=None
+    )
+    settings.load_profile("seeded")
 
 
 def pytest_collection_finish():

@@ -1,8 +1,12 @@
 """The arithmetic of the speed report, and the tables behind the README's picture."""
 
+import sys
+from functools import partial
+
 import numpy as np
 import pytest
 
+from benchmarks import gpu
 from benchmarks.long_runs import CURVES
 from benchmarks.peers import report
 
@@ -94,3 +98,26 @@ def test_the_curves_of_the_readmes_picture_are_one_and_have_learned():
     assert np.diff(steps, prepend=0).max() <= 10_240
     assert steps[-1] >= 3e6
     assert score[-1] > 40  # random play gets 1.4
+
+
+def test_the_gpu_report_goes_on_after_a_failure_and_a_hang(monkeypatch, tmp_path):
+    def instead_of_measuring(seconds, *arguments):
+        programs = "raise ValueError('no such card')", "import time; time.sleep(99)"
+        if "--line=2" in arguments:
+            return run_for(seconds, "-c", "print('noise\\nresult: 1,234')")
+        return run_for(
+            0.5 if "--line=1" in arguments else seconds, "-c", programs["--line=1" in arguments]
+        )
+
+    run_for, line = gpu.run_for, partial(gpu.Line, "Speed", measure=None)
+    lines = [line("fails"), line("hangs"), line("works"), line("peer", needs="no_such_peer")]
+    monkeypatch.setattr(gpu, "run_for", instead_of_measuring)
+    monkeypatch.setattr(gpu, "lines", lambda device, cards: lines)
+    monkeypatch.setattr(gpu, "describe_machine", lambda: ("1 x A card", 1))
+    monkeypatch.setattr(sys, "argv", ["gpu.py", f"--output={tmp_path}/report.md"])
+    assert gpu.main() == 1
+    text = (tmp_path / "report.md").read_text()
+    results = "fails: failed", "hangs: ran out of time", "works: 1,234", "peer: no_such_peer is not"
+    assert all(f"\n- {result}" in text for result in results)
+    assert "The tests failed" in text
+    assert "    ValueError: no such card" in text

@@ -1,3 +1,5 @@
+"""What only a real GPU can show. The slow tests come last, since `make gpu` has a time limit."""
+
 import logging
 import shutil
 import warnings
@@ -14,6 +16,8 @@ from alf_ddp.algorithms import ActorCriticAlgorithm, PPOAlgorithm, SacAlgorithm
 from alf_ddp.distributed.processes.spawning import launch
 from alf_ddp.environments import create_environment
 from alf_ddp.networks import ActorDistributionNetwork
+from alf_ddp.recording.backends.cuda_graphs import CaptureFailed, capture
+from alf_ddp.recording.backends.torch_kernels import Call
 from alf_ddp.train import main
 from alf_ddp.training import TrainerConfig, train
 from tests.adaptive.loops import adaptive_regression
@@ -26,6 +30,54 @@ from tests.training.test_resume import flags
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
 NCCL = "cpu:gloo,cuda:nccl"
+
+
+def train_on_a_card(settings, folder):
+    gin.clear_config()
+    assert main([*settings, f"--root_dir={folder}", "--device=cuda:0"]) == 0
+
+
+@pytest.mark.parametrize(
+    "name", ["cartpole", "ppo-normalized", "ppo-lstm", "dqn", "sac", "breakout"]
+)
+def test_cuda_graphs_give_the_run_of_the_cpu(name):
+    train_here(FLAGS[name], "cpu")
+    train_on_a_card(FLAGS[name], "card")
+    assert_same_run("card", "cpu")
+    assert execution("card")["acting"] == "cuda_graph", execution("card")
+
+
+@pytest.mark.parametrize("more", ["exact_blocks=None", "exact_blocks=2"])
+def test_cuda_graphs_of_the_robot_recipe_have_pythons_bits_also_through_a_resume(more):
+    settings = gin_flags(
+        "ppo_pendulum_tensors.gin",
+        "PPOAlgorithm.adaptive_kl=0.01",
+        "PPOLoss.value_clipping=0.2",
+        *(f"TrainerConfig.{x}" for x in (more, "num_iterations=12", "checkpoint_interval=9")),
+    )
+    train_on_a_card([*settings, "--gin_param=TrainerConfig.record_steps=False"], "python")
+    train_on_a_card(settings, "graphs")
+    assert execution("graphs") == {"acting": "cuda_graph", "learning": "cuda_graph", "reason": ""}
+    assert_same_run("graphs", "python", weights_tolerance=0)
+    shutil.rmtree("graphs/checkpoints/000000012")
+    train_on_a_card(settings, "graphs")
+    assert_same_run("graphs", "python", weights_tolerance=0)
+
+
+def test_the_drones_learn_on_a_card():
+    train_on_a_card(
+        gin_flags(ROOT / "examples/drones.gin", "TrainerConfig.num_iterations=50"), "run"
+    )
+    assert execution("run") == {"acting": "cuda_graph", "learning": "cuda_graph", "reason": ""}
+    assert metrics("run")[-1]["average_return"] > 55
+
+
+def test_a_kernel_that_waits_cannot_be_captured_and_leaves_cuda_usable():
+    values = torch.ones(2, device="cuda")
+    with pytest.raises(CaptureFailed, match="synchroniz"):
+        capture([Call(values.tolist, needs_host=False)])
+    capture([Call(partial(values.add_, 1), needs_host=False)])()
+    assert (values + 0 * torch.rand_like(values)).tolist() == [3, 3]
 
 
 def train_cartpole(folder, **placement):
@@ -112,29 +164,14 @@ def test_a_users_loop_on_one_card_equals_that_on_the_cpu(partition):
     torch.testing.assert_close(on_card, launch(loop, 1)[0], rtol=0, atol=1e-9, check_device=False)
 
 
-def train_on_a_card(settings, folder):
-    gin.clear_config()
-    assert main([*settings, f"--root_dir={folder}", "--device=cuda:0"]) == 0
-
-
 @pytest.mark.parametrize("name", ["cartpole", "ppo-lstm", "dqn", "sac", "breakout"])
 @pytest.mark.parametrize(
-    "option",
-    [
-        "TrainerConfig.record_steps=True",
-        "TrainerConfig.record_steps=False",
-        "TrainerConfig.compile=True",
-        "create_environment.overlap=True",
-    ],
+    "option", ["TrainerConfig.record_steps=False", "create_environment.overlap=True"]
 )
-def test_each_way_to_be_faster_on_a_card_gives_the_run_of_the_cpu(name, option, monkeypatch):
-    replays, replay = [], torch.cuda.CUDAGraph.replay
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda x: replays.append(1) or replay(x))
-    torch.compiler.reset()
+def test_other_ways_to_run_on_a_card_give_the_run_of_the_cpu(name, option):
     train_here(FLAGS[name], "cpu")
     train_on_a_card([*FLAGS[name], f"--gin_param={option}"], "card")
     assert_same_run("card", "cpu")
-    assert bool(replays) == ("compile" in option and name in ("ppo-lstm", "dqn", "sac"))
 
 
 @pytest.mark.parametrize("kind", [ActorCriticAlgorithm, PPOAlgorithm, SacAlgorithm])
@@ -156,7 +193,7 @@ def test_a_step_waits_for_the_card_only_to_fetch_its_actions(kind, monkeypatch):
     assert 20 <= (waits(22) - waits(2)) / 20 < 26
 
 
-@pytest.mark.parametrize("option", ["bfloat16=False", "bfloat16=True", "compile=True"])
+@pytest.mark.parametrize("option", ["bfloat16=False", "bfloat16=True"])
 def test_the_batched_example_learns_on_a_card(option):
     example = ROOT / "examples/batched_environment.gin"
     train_on_a_card([*gin_flags(example, f"TrainerConfig.{option}"), "--profile"], "run")
@@ -165,13 +202,23 @@ def test_the_batched_example_learns_on_a_card(option):
 
 
 def test_float32_convolutions_are_recorded_repeat_their_bits_and_are_near_the_cpus():
-    run = partial(train_briefly, toys(pixels(4, 20, 20)), ctor=convolutional(), record_steps=True)
+    run = partial(
+        train_briefly, toys(pixels(4, 20, 20)), ctor=convolutional(), record_steps=True, tf32=False
+    )
     run("cpu")
     for folder in ("first", "second"):
         run(folder, flags={"device": "cuda"})
     assert_same_run("second", "first", tolerance=0)
-    assert execution("first")["learning"] == "recorded"
+    assert execution("first")["learning"] == "cuda_graph"
     torch.testing.assert_close(weights("first"), weights("cpu"), rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["dqn", "ppo-lstm"])
+def test_compiled_steps_on_a_card_give_the_run_of_the_cpu(name):
+    torch.compiler.reset()
+    train_here(FLAGS[name], "cpu")
+    train_on_a_card([*FLAGS[name], "--gin_param=TrainerConfig.compile=True"], "card")
+    assert_same_run("card", "cpu")
 
 
 def test_a_gru_compiles():

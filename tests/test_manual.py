@@ -58,6 +58,23 @@ def test_the_environment_in_tensors_is_recorded_and_is_learned(capsys):
     assert float(capsys.readouterr().out) > -7  # to stand still earns -16
 
 
+def test_the_page_for_rsl_rls_users(capsys, monkeypatch):
+    Path("examples").symlink_to(ROOT / "examples")
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    few = "--gin_param=create_environment.num_parallel_environments=4"
+    for commands in blocks("robots.md", "sh"):
+        run_commands(commands, *SHORT, few)
+    assert re.findall("^input  (.*?):", capsys.readouterr().out, re.M) == ["observation.actor"]
+    for name in ("drones", "teacher", "student", "tuned"):
+        assert execution(f"runs/{name}")["learning"] == "native"
+    settings = re.findall(
+        r"`([A-Z]\w+|create_environment)\.(\w+)`", (ROOT / "docs/robots.md").read_text()
+    )
+    assert len(settings) > 25
+    for owner, argument in settings:
+        gin.bind_parameter(f"{owner}.{argument}", None)
+
+
 def test_the_two_algorithms_of_a_user(monkeypatch):
     on_policy, off_policy, settings = blocks("writing-an-algorithm.md", "python")[:3]
     Path("my_algorithms.py").write_text(on_policy + off_policy)
