@@ -91,7 +91,8 @@ def waits(file: str, device: str) -> str:
     logging.captureWarnings = lambda capture: None  # or the run's log would take the warnings
     settings = {"TrainerConfig.num_iterations": 30, "TrainerConfig.callbacks": [Counting()]}
     with warnings.catch_warnings(record=True, action="always") as caught:
-        torch.cuda.set_sync_debug_mode("warn")
+        if device == "cuda":
+            torch.cuda.set_sync_debug_mode("warn")
         train_from_gin(file, settings, "run", device=device)
     return str(sorted(counts)[len(counts) // 2])
 

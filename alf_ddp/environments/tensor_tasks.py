@@ -29,10 +29,15 @@ class _Task(VectorEnv[Tensor, Tensor, Any]):
 
     def __init__(self, num_envs: int, device: torch.device, max_episode_steps: int) -> None:
         check_integer(f"{type(self).__name__}.max_episode_steps", max_episode_steps, 1)
-        self.num_envs, self.max_episode_length = num_envs, max_episode_steps
+        self.num_envs, self.max_episode_steps = num_envs, max_episode_steps
         self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
         self.state = torch.zeros(num_envs, self.state_size, device=device)
         self.episode_length_buf = torch.zeros(num_envs, dtype=torch.long, device=device)
+
+    @property
+    def max_episode_length(self) -> int:
+        """The name under which `stagger_episodes` looks for it."""
+        return self.max_episode_steps
 
     def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Tensor, dict[str, Any]]:
         self.state, self.episode_length_buf = (
@@ -44,7 +49,7 @@ class _Task(VectorEnv[Tensor, Tensor, Any]):
     def step(self, actions: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, dict[str, Any]]:
         final, reward, terminated = self._move(actions)
         age = self.episode_length_buf + 1
-        truncated = age >= self.max_episode_length
+        truncated = age >= self.max_episode_steps
         done = terminated | truncated
         self.episode_length_buf = torch.where(done, 0, age)
         self.state = torch.where(done[:, None], self._new_start(), final)

@@ -25,7 +25,7 @@ from alf_ddp.recording.tape import TOO_LARGE, Tape, step_with
 # tensors, and gains nothing on large ones. Native code needs them only while it is checked.
 # A CUDA graph keeps them too, and a robot simulator's minibatch takes most of a gigabyte.
 _MOST_BYTES = {"recorded": 2**26, "native": 2**30, "cuda_graph": 2**31, "compiled": math.inf}
-_MOST_BYTES_IN_ALL = {"recorded": 2**30, "native": 2**30, "cuda_graph": 2**31, "compiled": math.inf}
+_MOST_BYTES_IN_ALL = 2**30
 _MOST_OF_A_GPU = 1 / 4  # of its free memory, for one call. A check needs as much again.
 _MOST_BRANCHES = 32  # recordings for one shape
 _SMALL_BYTES = 2**20  # of an argument that may be kept alive until the next call
@@ -305,11 +305,15 @@ class Stage:
     def _room_for_a_call(self, is_check: bool) -> float:
         assert self._backend is not None
         room = _MOST_BYTES[self._backend] * self.blocks
-        if is_check or self._backend == "native":  # which makes room, in `_keep`
+        if is_check or self._backend in (
+            "native",
+            "compiled",
+        ):  # `_keep` makes room for native code
             return room
-        if self._count_bytes() > _MOST_BYTES_IN_ALL[self._backend]:
+        is_graph = self._backend == "cuda_graph"
+        if self._count_bytes() > (room if is_graph else _MOST_BYTES_IN_ALL):
             return 0
-        if self._backend == "cuda_graph":  # which rounds as Python does, so this changes no bit
+        if is_graph:  # which rounds as Python does, so this changes no bit
             return min(room, _MOST_OF_A_GPU * torch.cuda.mem_get_info()[0])
         return room
 
@@ -394,7 +398,7 @@ class Stage:
                 None
             )
         # Python would round otherwise than native code, so old recordings make room for new ones.
-        while self._backend == "native" and self._count_bytes() > _MOST_BYTES_IN_ALL["native"]:
+        while self._backend == "native" and self._count_bytes() > _MOST_BYTES_IN_ALL:
             old_key, oldest = self._made.popleft()
             self._recordings[old_key].remove(oldest)
 

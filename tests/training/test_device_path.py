@@ -48,7 +48,7 @@ PUCKS = {"env_load_fn": Pucks, "batched": True}
         (SacAlgorithm, PENDULUM, UNROLL),
         (PIXEL_DQN, BREAKOUT, UNROLL),
         (Td3Algorithm, PENDULUM | {"overlap": True}, 2 * UNROLL),
-        (PPOAlgorithm, PUCKS, 1),
+        (PPOAlgorithm, PUCKS, 0),
         (SacAlgorithm, PUCKS, UNROLL),  # replay's bookkeeping needs the rewards and ends
     ],
 )

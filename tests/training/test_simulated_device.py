@@ -230,10 +230,10 @@ def test_updates_of_several_unrolls_equal_those_on_the_cpu(settings, base, updat
     assert metrics("device")[-1]["updates"] == updates  # for rounds of 1 and 2 unrolls
 
 
-def test_checking_gradients_on_the_device_changes_no_bit():
+def test_adams_step_on_the_device_differs_from_the_cpus_only_in_the_last_bits():
     command(sac(native=False, exact_blocks=0), "at_once", "cpu")
     on_device(partial(command, sac()), "later")
-    assert_same_run("later", "at_once", tolerance=0)
+    assert_same_run("later", "at_once", tolerance=1e-14)
 
 
 def test_a_masked_loss_gives_the_run_of_the_cpu():

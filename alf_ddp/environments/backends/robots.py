@@ -5,7 +5,7 @@ They are recognized by their attributes, so none of those packages is imported.
 
 import inspect
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -42,7 +42,7 @@ class RobotAdapter:
         self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
         self.metadata |= getattr(env, "metadata", {})
         self.single_observation_space, self.single_action_space = self._find_spaces()
-        self._cfg: Any = getattr(self._inner, "cfg", {})
+        self._cfg = cast(Any, getattr(self._inner, "cfg", None))
         if hasattr(self._cfg, "compute_final_obs"):  # Isaac Lab
             self._cfg.compute_final_obs = True
         # mjlab shows the last observation only if it leaves the resets to its caller.

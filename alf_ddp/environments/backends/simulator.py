@@ -127,12 +127,12 @@ class Simulator:
         name = () if recipe.env_name is None else (recipe.env_name,)
         options = {"num_envs": size, "device": self.device, **recipe.env_kwargs}
         made = recipe.env_load_fn(*name, **options)
-        if (count := getattr(made, "num_envs", size)) != size:
+        self._env = as_vector_env(made)
+        if self._env is not made and (count := getattr(made, "num_envs", size)) != size:
             raise InputError(
                 f"env_load_fn was asked for num_envs={size}, and made {count} environments. Pass "
                 "that argument on to the simulator."
             )
-        self._env = as_vector_env(made)
         if missing := [each for each in _INTERFACE if not hasattr(self._env, each)]:
             raise InputError(
                 f"create_environment.batched needs a vector environment, but env_load_fn made a "
