@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+import statistics
 import warnings
 from functools import partial
 from pathlib import Path
@@ -19,7 +20,7 @@ from alf_ddp.networks import ActorDistributionNetwork
 from alf_ddp.recording.backends.cuda_graphs import CaptureFailed, capture
 from alf_ddp.recording.backends.torch_kernels import Call
 from alf_ddp.train import main
-from alf_ddp.training import TrainerConfig, train
+from alf_ddp.training import Callback, TrainerConfig, train
 from tests.adaptive.loops import adaptive_regression
 from tests.commands import ROOT, assert_same_run, execution, gin_flags, metrics, train_here, weights
 from tests.distributed.uses import USES, gradients, make_input, make_net, mean_of_separate_runs
@@ -78,6 +79,16 @@ def test_a_kernel_that_waits_cannot_be_captured_and_leaves_cuda_usable():
         capture([Call(values.tolist, needs_host=False)])
     capture([Call(partial(values.add_, 1), needs_host=False)])()
     assert (values + 0 * torch.rand_like(values)).tolist() == [3, 3]
+
+
+def test_a_graph_with_products_outlives_the_others():
+    ones, outs = torch.ones(64, 4096, device="cuda"), torch.zeros(2, 64, 64, device="cuda")
+    kept, dropped = (capture([Call(partial(torch.mm, ones, ones.T, out=x), False)]) for x in outs)
+    del dropped
+    torch.cuda.empty_cache()
+    outs.zero_()
+    kept()
+    assert outs[0].unique().tolist() == [4096]
 
 
 def train_cartpole(folder, **placement):
@@ -178,19 +189,21 @@ def test_other_ways_to_run_on_a_card_give_the_run_of_the_cpu(name, option):
 def test_a_step_waits_for_the_card_only_to_fetch_its_actions(kind, monkeypatch):
     monkeypatch.setattr(logging, "captureWarnings", lambda capture: None)
 
-    def waits(iterations):
-        config = TrainerConfig(algorithm_ctor=kind, unroll_length=20, num_iterations=iterations)
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
-            with warnings.catch_warnings(record=True, action="always") as caught:
-                train(config, create_environment("Pendulum-v1", 4), str(iterations), device="cuda")
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-        return sum("synchroniz" in str(warning.message) for warning in caught)
+    class Counting(Callback):
+        def on_iteration(self, run):
+            waits.append(sum("synchroniz" in str(warning.message) for warning in caught))
+            caught.clear()
 
-    waits(1)  # the first run also initializes the card
-    # Each iteration checks its updates and bootstraps, and each second's report takes the sums.
-    assert 20 <= (waits(22) - waits(2)) / 20 < 26
+    waits, settings = [], {"unroll_length": 20, "num_iterations": 30, "callbacks": [Counting()]}
+    torch.cuda.set_sync_debug_mode("warn")
+    try:
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            config = TrainerConfig(algorithm_ctor=kind, **settings)
+            train(config, create_environment("Pendulum-v1", 4), "run", device="cuda")
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    # It also checks its updates, and bootstraps. The median leaves out reports and rarer checks.
+    assert 20 <= statistics.median(waits) <= 22
 
 
 @pytest.mark.parametrize("option", ["bfloat16=False", "bfloat16=True"])

@@ -11,7 +11,7 @@ from alf_ddp.algorithms.base import Algorithm, act, defines, first_weight, initi
 from alf_ddp.algorithms.context import context, current_context, report_nothing
 from alf_ddp.algorithms.needed_parts import needed_parts, with_zeros
 from alf_ddp.environments.checks.space_changes import describe_space, other_bounds, other_layout
-from alf_ddp.environments.nested_spaces import Path, leaf_at, leaves, part_name
+from alf_ddp.environments.nested_spaces import MaskedSpace, Path, leaf_at, leaves, part_name
 from alf_ddp.errors import InputError
 from alf_ddp.recording import recordable
 
@@ -84,6 +84,13 @@ class Teacher(nn.Module):
             raise InputError(
                 f"The teacher was trained on the actions {describe_space(actions)}, but the "
                 f"environment has {describe_space(students[1])}. Give it the teacher's."
+            )
+        if (is_masked := isinstance(self._space, MaskedSpace)) != isinstance(
+            students[0], MaskedSpace
+        ):
+            raise InputError(
+                f"The teacher was trained with create_environment.action_mask = {is_masked}. Give "
+                "the student's environment the same."
             )
         self._needed = needed_parts(algorithm, self._space, greedy=True)
         trained, given = dict(leaves(self._space)), dict(leaves(students[0]))

@@ -18,6 +18,7 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from alf_ddp.algorithms import Algorithm
+from alf_ddp.algorithms.reward_bonus import bonus_of
 from alf_ddp.common.randomness import global_generators_kept
 from alf_ddp.environments.checks.space_changes import other_bounds, other_layout
 from alf_ddp.environments.nested_spaces import leaves
@@ -27,6 +28,7 @@ from alf_ddp.storage.kept_models import read_kept_model
 from alf_ddp.storage.model_file import (
     Spaces,
     StoredModel,
+    activations,
     initial_checksums,
     load_weights,
     tensor_checksum,
@@ -34,7 +36,7 @@ from alf_ddp.storage.model_file import (
 from alf_ddp.training.build import build_algorithm
 from alf_ddp.training.config import TrainerConfig
 
-_RETURNS = "normalizers.returns."
+_RETURNS, _BONUS = "normalizers.returns.", "reward_bonus."
 # The tensors that our settings fill, for model files that hold no `initial` checksums.
 _FIRST_VALUES = {
     "log_std": "ActorDistributionNetwork.initial_std",
@@ -101,6 +103,12 @@ def start_from(origin: Origin, target: Target) -> str:
     own = algorithm.state_dict()
     copies = _target_copies(algorithm, origin.networks)
     weights = {k: x for k, x in model.weights.items() if not k.startswith(_RETURNS)}
+    # A run that learns its deviation in the other form, by `std_type`, starts that anew.
+    for log_form in [k for k in (*own, *weights) if k.endswith(".log_std")]:
+        forms = log_form, log_form.removesuffix("log_std") + "std"
+        for stored, wanted in (forms, forms[::-1]):
+            if stored in weights and wanted in own and stored not in own:
+                weights = {k: x for k, x in weights.items() if k != stored} | {wanted: own[wanted]}
     kinds = model.activations
     if origin.networks:
         _require_networks(origin.networks, own, weights, name)
@@ -112,6 +120,14 @@ def start_from(origin: Origin, target: Target) -> str:
         _require_same_activations(algorithm, model, origin.networks, name)
     # The rewards' scale belongs to the task, and nothing tells whether that is still the same.
     weights |= {k: x for k, x in own.items() if k.startswith(_RETURNS)}
+    # Only one of the two runs may have a bonus, and what is novel depends on the task.
+    if bonus_of(algorithm) is not None or not hasattr(algorithm, "reward_bonus"):
+        weights = {k: x for k, x in weights.items() if not k.startswith(_BONUS)}
+        weights |= {k: x for k, x in own.items() if k.startswith(_BONUS)}
+        kinds = kinds and {k: x for k, x in kinds.items() if not k.startswith(_BONUS)}
+        kinds = kinds and kinds | {
+            k: x for k, x in activations(algorithm).items() if k.startswith(_BONUS)
+        }
     _require_same_layout(model, target, name, remedy="leave out --init_from")
     kept = _stated_anew(model, read_description(origin.folder), target)
     if misfits := load_weights(algorithm, weights | {k: own[k] for k in kept}, kinds):
@@ -125,6 +141,7 @@ def start_from(origin: Origin, target: Target) -> str:
     which = origin.checkpoint
     which = f"the {which} model" if which in ("latest", "best") else f"checkpoint {which}"
     learned = dict.fromkeys(name.partition(".")[0] for name, _ in algorithm.named_parameters())
+    learned.pop("reward_bonus", None)
     taken = list(origin.networks or learned)
     taken += ["the observations' statistics"] * bool(algorithm.normalizers.observations)
     kept = [k for k in kept if not origin.networks or _is_in(k, [*origin.networks, "normalizers"])]

@@ -133,13 +133,17 @@ def test_a_student_learns_discrete_actions_and_needs_no_teacher_afterwards():
     assert {name.partition(".")[0] for name in weights("run")} == {"actor"}
 
 
-def test_ppo_goes_on_from_the_student(recurrent_teacher):
+@pytest.mark.parametrize("std_type", ["log", "scalar"])
+def test_ppo_goes_on_from_the_student(recurrent_teacher, std_type):
     recipe = toys(GROUPS, ACTIONS)
     train_briefly(recipe, "student", student(recurrent_teacher), normalize_observations=True)
-    ctor = partial(PPOAlgorithm, actor_network_ctor=reading("actor"), optimizer=Adam(lr=0))
+    ctor = partial(
+        PPOAlgorithm, actor_network_ctor=reading("actor", std_type=std_type), optimizer=Adam(lr=0)
+    )
     start = {"init_from": "student", "init_networks": ["actor"]}
     train_briefly(recipe, ctor=ctor, flags=start, normalize_observations=True)
     actor = {name: x for name, x in weights("student").items() if name.startswith("actor")}
+    del actor["actor.head.log_std"]
     torch.testing.assert_close({name: weights("run")[name] for name in actor}, actor)
 
 
@@ -158,6 +162,16 @@ def test_the_environment_may_lack_what_only_the_teachers_critic_read(recurrent_t
     ctor = partial(student(recurrent_teacher), actor_network_ctor=reading("camera"))
     train_briefly(toys(groups, ACTIONS), ctor=ctor)
     assert metrics("run")[-1]["loss"] > 0
+
+
+def test_a_teacher_with_action_masks_needs_a_student_with_them():
+    masked, plain = (create_environment("Taxi", 2, action_mask=each) for each in (True, False))
+    train_briefly(masked, "teacher")
+    ctor = partial(DistillationAlgorithm, teacher=StoredPolicy("teacher"))
+    with pytest.raises(InputError, match="action_mask = True"):
+        train_briefly(plain, ctor=ctor)
+    train_briefly(masked, ctor=ctor)
+    assert metrics("run")[-1]["loss"] < math.log(6)
 
 
 @pytest.mark.parametrize(

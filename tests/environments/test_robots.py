@@ -125,6 +125,7 @@ def test_a_simulator_without_a_reset_reports_no_part_of_an_episode_after_a_resum
     train_briefly(recipe, unroll_length=4, num_iterations=1)
     train_briefly(recipe, unroll_length=4, num_iterations=3)
     assert episodes("run")[:, [0, -1]].tolist() == [[3, 3], [9, 3], [12, 3]]
+    assert metrics("run")[-1]["environment/score"] == 4
 
 
 def test_a_factory_that_ignores_num_envs_is_refused():

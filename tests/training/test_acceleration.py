@@ -131,7 +131,8 @@ def test_our_clipping_and_adam_step_give_the_bits_of_torchs(scale):
             one.grad = scale * torch.randn_like(one) if index < used else None
             other.grad = one.grad.clone() if index < used else None
         optimizers.set_rates(progress=0, factors=[1])
-        assert optimizers.step(weight=None) == [torch.nn.utils.clip_grad_norm_(theirs, 1.0)]
+        (result,) = optimizers.step(weight=None)
+        assert result.norm == torch.nn.utils.clip_grad_norm_(theirs, 1.0)
         their_adam.step()
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 

@@ -128,6 +128,8 @@ class VecEnvAdapter(RobotAdapter):
             )
         observation, reward, done, extras = result
         done, info = done.bool(), dict(extras or {})
+        if isinstance(info.get("episode"), Mapping):  # rsl_rl logs this key too
+            info["log"] = {**info["episode"], **info.get("log", {})}
         truncated = torch.zeros_like(done)
         if (time_outs := info.get("time_outs")) is not None:
             truncated = done & time_outs.to(done).view_as(done)

@@ -12,6 +12,7 @@ from itertools import groupby
 
 import torch
 
+from alf_ddp.common.torch_internals import clear_cublas_workspaces
 from alf_ddp.errors import describe
 from alf_ddp.recording.backends.torch_kernels import Call, one_after_another
 
@@ -47,12 +48,17 @@ def _as_graph(run: Callable[[], None]) -> Callable[[], None]:
             # finds a kernel that waits, whose capture would fail in a way that is hard to undo.
             with _refusing_waits():
                 run()
+            # torch frees a stream's cuBLAS workspace when any graph from that stream dies. So each
+            # graph must get one of its own, in its own memory, and leave none behind.
+            torch.cuda.synchronize()
+            clear_cublas_workspaces()
             # NCCL's watchdog and the simulators' threads must be free to call CUDA meanwhile.
             graph.capture_begin(capture_error_mode="thread_local")
             try:
                 run()
             finally:
                 graph.capture_end()
+                clear_cublas_workspaces()
     finally:
         torch.cuda.synchronize()
     return graph.replay
@@ -60,7 +66,7 @@ def _as_graph(run: Callable[[], None]) -> Callable[[], None]:
 
 @cache
 def _side_stream(device: int) -> torch.cuda.Stream:
-    """One for all graphs, since cuBLAS keeps a workspace for each stream."""
+    """One for all graphs, since torch keeps the memory that it has cached apart by stream."""
     return torch.cuda.Stream(device)
 
 
