@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     )
     from alf_ddp.policies import Policy, load_policy
     from alf_ddp.recording import recordable
-    from alf_ddp.settings.gin_run import train_from_gin
+    from alf_ddp.settings.gin_run import train_from_gin, train_from_recipe
     from alf_ddp.settings.stored_run import StoredPolicy
 
 __version__ = "0.1.0"
@@ -38,6 +38,7 @@ __all__ = [
     "no_sync",
     "recordable",
     "train_from_gin",
+    "train_from_recipe",
 ]
 
 _HOMES = {
@@ -48,6 +49,7 @@ _HOMES = {
     "load_run": "comparison",
     "recordable": "recording",
     "train_from_gin": "settings.gin_run",
+    "train_from_recipe": "settings.gin_run",
 }
 
 

@@ -1,6 +1,6 @@
 """usage: alf-ddp COMMAND [FLAGS]
 
-  train     train what a gin file describes, on one worker or several
+  train     train from a recipe or a gin file, on one worker or several
   compare   draw the curves of runs, and say how they differ
   evaluate  play episodes with a run's policy, and film one
   export    write a run's policy as an ONNX model

@@ -1,6 +1,6 @@
 """Draw the curves of runs, and say how they differ. The first is the baseline.
 
-usage: python -m alf_ddp.compare RUN_OR_GROUP... [--metric KEY] [--output FILE] [--json FILE]
+usage: python -m alf_ddp.compare RUN_OR_GROUP... [--metric KEY] [--sheet] [--output FILE]
 
 A run is the --root_dir of a training. A group is a folder of runs, one for each seed.
 """
@@ -19,6 +19,7 @@ flags.DEFINE_string("output", "comparison.png", "The picture to write: .png, .sv
 flags.DEFINE_string(
     "metric", None, "A key of metrics.jsonl. Default: the return of the last 100 episodes.", _FLAGS
 )
+flags.DEFINE_bool("sheet", False, "Draw all main metrics, each in a small panel.", _FLAGS)
 flags.DEFINE_string("json", None, "Write the comparison to this file too, for scripts.", _FLAGS)
 flags.DEFINE_list("labels", None, "Names in place of the folders': 'PPO,Our method'.", _FLAGS)
 
@@ -28,7 +29,7 @@ def _compare(paths: list[str]) -> None:
     if _FLAGS.json == "":
         raise InputError("--json is empty. Name a file, or leave it out.")
     comparison = compare(paths, _FLAGS.metric, _FLAGS.labels)
-    comparison.plot(_FLAGS.output)
+    (comparison.sheet if _FLAGS.sheet else comparison.plot)(_FLAGS.output)
     if _FLAGS.json:
         comparison.write_json(_FLAGS.json)
     show(f"{comparison}\n\nThe curves are in {printable(_FLAGS.output)}")

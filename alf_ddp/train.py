@@ -1,6 +1,7 @@
-"""Train what a gin file describes, on one worker or several.
+"""Train from a recipe or from a gin file, on one worker or several.
 
-usage: python -m alf_ddp.train --gin_file ac_cartpole.gin [--num_workers 2] [--root_dir DIR]
+usage: python -m alf_ddp.train --algo ppo --env LunarLander-v3 [--num_workers 2] [--root_dir DIR]
+       python -m alf_ddp.train --gin_file ac_cartpole.gin [--num_workers 2] [--root_dir DIR]
 """
 
 import os
@@ -11,12 +12,22 @@ from pathlib import Path
 
 from absl import flags
 
-from alf_ddp.command import find_users_modules, import_torch, run_command
+from alf_ddp.command import find_users_modules, import_torch, run_command, show
 from alf_ddp.errors import MOST_SEEDS, InputError, check_integer
 
 _BUNDLED = sorted(path.name for path in Path(__file__).parent.glob("configs/*_*.gin"))
 
 _FLAGS = flags.FlagValues()
+flags.DEFINE_string(
+    "algo", None, "Train from a recipe: ac, ppo, dqn, qrdqn, pqn, sac, td3, td7 or crossq.", _FLAGS
+)
+flags.DEFINE_string("env", None, "With --algo: a Gymnasium id, or module:Id.", _FLAGS)
+flags.DEFINE_bool(
+    "show_recipe",
+    False,
+    "Print the recipe for --algo and --env as a gin file; without those, list all recipes.",
+    _FLAGS,
+)
 flags.DEFINE_multi_string(
     "gin_file",
     [],
@@ -90,8 +101,17 @@ def _train(arguments: list[str]) -> None:
             f"{arguments[0]!r} follows no flag. Write --gin_file before a file, and put each "
             "--gin_param in quotes. A list, as of --seeds, has commas and no spaces."
         )
-    if not _FLAGS.gin_file:
-        raise InputError("No --gin_file was given. Try --gin_file ac_cartpole.gin.")
+    if (_FLAGS.algo is None) != (_FLAGS.env is None):
+        raise InputError("--algo and --env go together, as in --algo ppo --env CartPole-v1.")
+    if not (_FLAGS.gin_file or _FLAGS.algo is not None or _FLAGS.show_recipe):
+        raise InputError(
+            "No --gin_file was given, and no --algo. Try --gin_file ac_cartpole.gin, or "
+            "--algo ppo --env CartPole-v1."
+        )
+    if _FLAGS.show_recipe and (_FLAGS.gin_file or _FLAGS.gin_param):
+        raise InputError(
+            "--show_recipe prints a recipe as it is. Leave out --gin_file and --gin_param."
+        )
     seeds = None if _FLAGS.seeds is None else _parse_seeds(_FLAGS.seeds)
     if _FLAGS.parallel_seeds is not None and seeds is None:
         raise InputError("--parallel_seeds has no effect without --seeds. Give both, or neither.")
@@ -104,10 +124,14 @@ def _train(arguments: list[str]) -> None:
     import_torch()
     from alf_ddp.distributed.processes.hardware import workers_for_mode
     from alf_ddp.distributed.processes.leaving import noting_failure
+    from alf_ddp.settings.cookbook import choose_recipe, list_recipes
     from alf_ddp.settings.gin_run import read_source
     from alf_ddp.training.launch.job import Placement
     from alf_ddp.training.launch.start import start, start_seeds
 
+    recipe = None if _FLAGS.algo is None else choose_recipe(_FLAGS.algo, _FLAGS.env)
+    if _FLAGS.show_recipe:
+        return show(recipe.text.rstrip() if recipe else list_recipes())
     workers = workers_for_mode(_FLAGS.distributed, _FLAGS.num_workers, _FLAGS.device)
     placement = Placement(
         root_dir=_FLAGS.root_dir,
@@ -123,7 +147,7 @@ def _train(arguments: list[str]) -> None:
         profile=_FLAGS.profile,
     )
     with noting_failure():
-        source = read_source(_FLAGS.gin_file, _FLAGS.gin_param)
+        source = read_source(_FLAGS.gin_file, _FLAGS.gin_param, recipe=recipe)
         if seeds is None:
             start(source, placement)
         else:

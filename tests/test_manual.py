@@ -122,8 +122,8 @@ def test_the_table_of_what_works_with_what(monkeypatch):
         x: str(record(monkeypatch, Path(x).resolve(), actions=x)[0]) for x in ("discrete", "box")
     }
     for column, name in enumerate(algorithms):
-        usual = "box" if name == "Td3Algorithm" else "discrete"
-        network = "QNetwork" if name == "DqnAlgorithm" else "ActorDistributionNetwork"
+        usual = "discrete" if rows[0][1 + column] == "yes" else "box"
+        network = "QNetwork" if "qn" in name else "ActorDistributionNetwork"
         cases = [
             ("Discrete", "discrete", {}),
             ("MultiDiscrete", "multi", {}),
@@ -146,6 +146,22 @@ def test_the_table_of_what_works_with_what(monkeypatch):
             with pytest.raises(InputError) if cells[column] == "no" else nullcontext():
                 result = train_from_gin("ring.gin", settings, f"{name} {feature}", device="cpu")
             assert cells[column] == "no" or metrics(result.root_dir)[-1]["updates"]
+
+
+def test_recipes_and_the_sheet(capsys):
+    first, printing = blocks("recipes.md", "sh")
+    run_commands(first, *SHORT)
+    assert blocks("recipes.md", "text")[0].strip() in capsys.readouterr().err
+    run_commands(blocks("diagnosing.md", "sh")[0])
+    assert Path("sheet.png").stat().st_size
+    run_commands(printing.splitlines()[1].removesuffix(" > mine.gin"))
+    assert "= @DqnAlgorithm" in capsys.readouterr().out
+    exec(blocks("recipes.md", "python")[0].replace("20_000", "500"), {})
+
+
+def test_the_reward_bonus():
+    run_commands(blocks("algorithms.md", "sh")[0], *SHORT)
+    assert metrics("runs/rnd")[-1]["reward_bonus"] > 0
 
 
 def test_fine_tuning(capsys):

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from alf_ddp.algorithms.base import OnPolicyAlgorithm
+from alf_ddp.algorithms.diagnostics import summarize_critic, summarize_policy
 from alf_ddp.common.validation import Fraction, NonNegative, Positive, check_arguments, check_fields
 from alf_ddp.data.records import AlgStep, Experience, LossInfo
 from alf_ddp.data.returns import generalized_advantages, value_loss
@@ -133,6 +134,7 @@ class ActorCriticLoss:
         ]
         estimates = {each: generalized_advantages(*inputs, each) for each in set(lambdas)}
         advantage, value_target = estimates[lambdas[0]], estimates[lambdas[1]] + value
+        summarize_critic("value", value, value_target, experience.reward)
         if self.normalize_advantages:
             advantage = standardize(advantage)
         return experience.info._replace(advantage=advantage, value_target=value_target)
@@ -184,6 +186,7 @@ class ActorCriticAlgorithm(ActorAndValue):
 
     def rollout_step(self, time_step: TimeStep, state: Any) -> AlgStep:
         policy, value, state = self._policy_and_value(time_step.observation, state)
+        summarize_policy(policy)
         action = self.sample(policy).detach()
         info = ActorCriticInfo(log_prob(policy, action), entropy(policy, self.sample), value)
         return AlgStep(action, state, info)

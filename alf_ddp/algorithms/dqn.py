@@ -7,6 +7,7 @@ from gymnasium import Space, spaces
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from alf_ddp.algorithms.diagnostics import summarize_critic
 from alf_ddp.algorithms.temporal_difference import TdAlgorithm
 from alf_ddp.common.validation import Count, Fraction, PositiveFraction, check_arguments
 from alf_ddp.data.records import AlgStep, LossInfo, Transitions
@@ -89,8 +90,8 @@ class DqnAlgorithm(TdAlgorithm):
 
     def calc_loss(self, experience: Transitions) -> LossInfo:
         value, next_value = experience.info
-        self.summarize("q_value", value)
         target = self._td_target(experience, next_value)
+        summarize_critic("q_value", value, target, experience.reward)
         if self.huber_delta is None:
             return LossInfo(0.5 * (value - target).square())
         return LossInfo(F.huber_loss(value, target, reduction="none", delta=self.huber_delta))

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from alf_ddp.algorithms.actor_critic import ActorAndValue
 from alf_ddp.algorithms.base import overrides
+from alf_ddp.algorithms.diagnostics import summarize_critic, summarize_policy
 from alf_ddp.common.validation import Fraction, NonNegative, Positive, check_arguments, check_fields
 from alf_ddp.data.records import AlgStep, Experience, LossInfo
 from alf_ddp.data.returns import clipped_value_loss, generalized_advantages, value_loss
@@ -143,6 +144,7 @@ class PPOAlgorithm(ActorAndValue):
         inputs = experience.reward, value, experience.done, experience.bootstrap_value
         advantage = generalized_advantages(*inputs, self.gamma, self.loss.td_lambda)
         value_target = advantage + value
+        summarize_critic("value", value, value_target, experience.reward)
         if self.loss.normalize_advantages:
             advantage = standardize(advantage)
         old_value = None if self.loss.value_clipping is None else value
@@ -151,6 +153,7 @@ class PPOAlgorithm(ActorAndValue):
 
     def train_step(self, batch: Experience, state: Any) -> AlgStep:
         policy, value, state = self._policy_and_value(batch.observation, state)
+        summarize_policy(policy)
         info = PPOInfo(
             log_prob=log_prob(policy, batch.action),
             entropy=entropy(policy, self.sample),

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from gymnasium import Space, spaces
 from torch import Tensor, nn
-from torch.nn import functional as F
 
+from alf_ddp.algorithms.diagnostics import summarize_critic, summarize_policy
 from alf_ddp.algorithms.temporal_difference import TdAlgorithm
 from alf_ddp.common.validation import Count, Fraction, Positive, PositiveFraction, check_arguments
 from alf_ddp.data.records import AlgStep, LossInfo, Transitions
@@ -18,9 +18,9 @@ from alf_ddp.data.returns import value_loss
 from alf_ddp.environments import TimeStep
 from alf_ddp.environments.nested_spaces import split_mask
 from alf_ddp.errors import InputError, check_number
-from alf_ddp.networks import ActorDistributionNetwork, CriticNetwork, QNetwork
+from alf_ddp.networks import ActorDistributionNetwork, CriticNetwork, QNetwork, SharedEncoder
 from alf_ddp.networks.action_box import bounded_box
-from alf_ddp.networks.distributions import Categorical, mode
+from alf_ddp.networks.distributions import Categorical, mode, tanh_log_slope
 from alf_ddp.networks.roles import Role, make_network
 from alf_ddp.optim.optimizers import Optimizer
 from alf_ddp.optim.targets import bootstrapping, frozen, move_target, target_copy
@@ -52,6 +52,7 @@ class SacAlgorithm(TdAlgorithm):
         optimizer: for each of actor, critics and alpha that has none of its own.
         use_entropy_reward: if False, the critics estimate the return without the entropy.
         td_lambda, huber_delta: as for `DqnAlgorithm`.
+        encoder_ctor: makes an encoder that the actor and the critics share. See `SharedEncoder`.
     """
 
     action_spaces = (spaces.Discrete, spaces.Box)
@@ -75,6 +76,7 @@ class SacAlgorithm(TdAlgorithm):
         use_entropy_reward: bool = True,
         td_lambda: Fraction = 0.0,
         huber_delta: float | None = None,
+        encoder_ctor: Callable[..., nn.Module] | None = None,
     ) -> None:
         super().__init__(optimizer, gamma, n_step, td_lambda, huber_delta)
         check_arguments("SacAlgorithm", SacAlgorithm.__init__, locals())
@@ -99,6 +101,8 @@ class SacAlgorithm(TdAlgorithm):
             "SacAlgorithm.target_entropy", self.target_entropy, least_entropy, most_entropy
         )
 
+        self.encoder = SharedEncoder("SacAlgorithm.encoder_ctor", encoder_ctor, observation_space)
+        observation_space = self.encoder.output_space
         name = "SacAlgorithm.{}_network_ctor".format
         role: Role = "q" if self.box is None else "critic"
         self.actor: Any = None
@@ -117,40 +121,38 @@ class SacAlgorithm(TdAlgorithm):
         )
         self.target_critics = target_copy(self.critics)
         self.log_alpha = nn.Parameter(torch.tensor(math.log(initial_alpha)))
-        self.add_optimizer("critic", critic_optimizer, self.critics)
+        self.add_optimizer("critic", critic_optimizer, self.critics, self.encoder)
         self.add_optimizer("alpha", alpha_optimizer, self.log_alpha)
         self._find_recurrent_networks()
 
     def rollout_step(self, time_step: TimeStep, state: Any) -> AlgStep:
-        memory = self._memory_from(state)
-        action = self._to_action(
-            self.sample(self._policy_through(memory.step, time_step.observation))
-        )
-        memory.follow(self.critics, self._critics_input(time_step.observation, action))
+        memory, features = self._memory_from(state), self.encoder(time_step.observation)
+        action = self._to_action(self.sample(self._policy_through(memory.step, features)))
+        memory.follow(self.critics, self._critics_input(features, action))
         return AlgStep(action, memory.state())
 
     def predict_step(self, time_step: TimeStep, state: Any) -> AlgStep:
-        memory = self._memory_from(state)
-        action = self._to_action(mode(self._policy_through(memory.step, time_step.observation)))
+        memory, features = self._memory_from(state), self.encoder(time_step.observation)
+        action = self._to_action(mode(self._policy_through(memory.step, features)))
         return AlgStep(action, memory.state())
 
     def train_step(self, batch: Transitions, state: Any) -> AlgStep:
-        memory, taken = (
-            self._memory_from(state),
-            self._critics_input(batch.observation, batch.action),
+        trained, features, next_features = self.encoder.for_learning(
+            batch.observation, batch.next_observation
         )
+        memory, taken = self._memory_from(state), self._critics_input(trained, batch.action)
         outputs = [memory.step(critic, taken) for critic in self.critics]
         if self.box is None:
             outputs = [each.gather(1, batch.action[:, None])[:, 0] for each in outputs]
         with frozen(self.critics):
             call = memory.peek if self.actor is None else memory.step  # the critics have stepped
-            policy = self._policy_through(call, batch.observation)
-            now = self._value_and_entropy(policy, batch.observation, self.critics, memory.peek)
+            policy = self._policy_through(call, features)
+            summarize_policy(policy)
+            now = self._value_and_entropy(policy, features, self.critics, memory.peek)
         with bootstrapping(self.critics if self.actor is None else self.actor):
-            ahead = partial(memory.next, inputs=batch.observation)
-            policy = self._policy_through(ahead, batch.next_observation)
+            policy = self._policy_through(partial(memory.next, inputs=features), next_features)
             targets = self.target_critics, partial(memory.next, inputs=taken)
-            following = self._value_and_entropy(policy, batch.next_observation, *targets)
+            following = self._value_and_entropy(policy, next_features, *targets)
         return AlgStep(
             state=memory.state(), info=SacInfo(torch.stack(outputs, 1), *now, *following)
         )
@@ -160,6 +162,7 @@ class SacAlgorithm(TdAlgorithm):
         self.summarize("alpha", alpha)
         self.summarize("entropy", info.entropy)
         target = self._soft_target(experience, alpha * info.next_entropy)
+        summarize_critic("q_value", info.values[..., 0], target, experience.reward)
         target_entropy = self.target_entropy
         if (mask := split_mask(experience.observation)[1]) is not None:
             legal = mask.to(alpha.dtype).sum(-1)
@@ -214,8 +217,6 @@ class SacAlgorithm(TdAlgorithm):
             values = torch.minimum(*(call(critic, observation) for critic in critics))
             return (policy.probs * values).sum(1), policy.entropy()
         sample = self.sample(policy)
-        # log(1 - tanh²), written so that it stays finite where tanh saturates.
-        log_slope = 2 * (math.log(2) - sample - F.softplus(-2 * sample))
-        entropy = log_slope.reshape(len(sample), -1).sum(1) - policy.log_prob(sample)
+        entropy = tanh_log_slope(sample) - policy.log_prob(sample)
         inputs = observation, self._to_action(sample)
         return torch.stack([call(critic, inputs) for critic in critics], 1).amin(1), entropy

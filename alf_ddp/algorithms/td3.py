@@ -8,6 +8,7 @@ from gymnasium import Space, spaces
 from torch import Tensor, nn
 from torch.distributions import Normal, Uniform
 
+from alf_ddp.algorithms.diagnostics import summarize_critic
 from alf_ddp.algorithms.temporal_difference import TdAlgorithm
 from alf_ddp.common.validation import (
     Count,
@@ -21,7 +22,7 @@ from alf_ddp.data.records import AlgStep, LossInfo, Transitions
 from alf_ddp.data.returns import value_loss
 from alf_ddp.environments import TimeStep
 from alf_ddp.errors import InputError
-from alf_ddp.networks import ActorDistributionNetwork, CriticNetwork
+from alf_ddp.networks import ActorDistributionNetwork, CriticNetwork, SharedEncoder
 from alf_ddp.networks.action_box import bounded_box
 from alf_ddp.networks.distributions import mode
 from alf_ddp.networks.roles import make_network
@@ -57,6 +58,7 @@ class Td3Algorithm(TdAlgorithm):
         random_action_probability: the chance that training acts uniformly at random instead.
         action_l2: the weight in the actor's loss of its actions' squares, scaled to [-1, 1].
         td_lambda, huber_delta: as for `DqnAlgorithm`.
+        encoder_ctor: makes an encoder that the actor and the critics share. See `SharedEncoder`.
     """
 
     action_spaces = (spaces.Box,)
@@ -84,6 +86,7 @@ class Td3Algorithm(TdAlgorithm):
         action_l2: NonNegative = 0.0,
         td_lambda: Fraction = 0.0,
         huber_delta: float | None = None,
+        encoder_ctor: Callable[..., nn.Module] | None = None,
     ) -> None:
         super().__init__(optimizer, gamma, n_step, td_lambda, huber_delta)
         check_arguments("Td3Algorithm", Td3Algorithm.__init__, locals())
@@ -94,7 +97,9 @@ class Td3Algorithm(TdAlgorithm):
         self.random_action_probability = random_action_probability
         self.box = bounded_box("Td3Algorithm", action_space)
 
-        name, both = "Td3Algorithm.{}_network_ctor".format, (observation_space, action_space)
+        self.encoder = SharedEncoder("Td3Algorithm.encoder_ctor", encoder_ctor, observation_space)
+        name = "Td3Algorithm.{}_network_ctor".format
+        both = self.encoder.output_space, action_space
         self.actor = make_network(name("actor"), "actor", actor_network_ctor, *both)
         if getattr(self.actor, "_deviation_is_set", False):
             raise InputError(
@@ -107,7 +112,7 @@ class Td3Algorithm(TdAlgorithm):
         )
         self.target_actor, self.target_critics = target_copy(self.actor), target_copy(self.critics)
         self.add_optimizer("actor", actor_optimizer, self.actor)
-        self.add_optimizer("critic", critic_optimizer, self.critics)
+        self.add_optimizer("critic", critic_optimizer, self.critics, self.encoder)
         self._find_recurrent_networks()
 
     def initial_state(self, batch_size: int) -> Any:
@@ -127,28 +132,32 @@ class Td3Algorithm(TdAlgorithm):
         action, memory = self._with_noise(action, noise), self._memory_from(state)
         if self.random_action_probability:
             action = self._sometimes_random(action)
-        memory.follow(self.critics, (time_step.observation, action))
+        if self.is_recurrent:
+            memory.follow(self.critics, (self.encoder(time_step.observation), action))
         return AlgStep(action, memory.state())
 
     def predict_step(self, time_step: TimeStep, state: Any) -> AlgStep:
-        memory = self._memory_from(state)
-        return AlgStep(mode(memory.step(self.actor, time_step.observation)), memory.state())
+        memory, features = self._memory_from(state), self.encoder(time_step.observation)
+        return AlgStep(mode(memory.step(self.actor, features)), memory.state())
 
     def train_step(self, batch: Transitions, state: Any) -> AlgStep:
-        memory, taken = self._memory_from(state), (batch.observation, batch.action)
+        trained, features, next_features = self.encoder.for_learning(
+            batch.observation, batch.next_observation
+        )
+        memory, taken = self._memory_from(state), (trained, batch.action)
         with torch.no_grad():
-            action = mode(memory.next(self.target_actor, batch.next_observation, batch.observation))
+            action = mode(memory.next(self.target_actor, next_features, features))
             noise = self._normal_noise(action, self.target_noise)
             noise = noise.clamp(-self.target_noise_clip, self.target_noise_clip)
-            following = batch.next_observation, self._with_noise(action, noise)
+            following = next_features, self._with_noise(action, noise)
             next_values = [memory.next(critic, following, taken) for critic in self.target_critics]
             next_value = torch.stack(next_values, 1).amin(1)
         values = torch.stack([memory.step(critic, taken) for critic in self.critics], 1)
         policy_value = None
         if branch(lambda: (self.num_updates + 1) % self.policy_delay == 0):
-            action = mode(memory.step(self.actor, batch.observation))
+            action = mode(memory.step(self.actor, features))
             with frozen(self.critics[0]):
-                policy_value = memory.peek(self.critics[0], (batch.observation, action))
+                policy_value = memory.peek(self.critics[0], (features, action))
             if self.action_l2:
                 squares = self.box.to_unit(action).square().reshape(action.shape[0], -1).sum(1)
                 policy_value = policy_value - self.action_l2 * squares
@@ -157,6 +166,7 @@ class Td3Algorithm(TdAlgorithm):
     def calc_loss(self, experience: Transitions) -> LossInfo:
         info = experience.info
         target = self._td_target(experience, info.next_value)
+        summarize_critic("q_value", info.values[..., 0], target, experience.reward)
         critic = value_loss(info.values, target[..., None], self.huber_delta).sum(-1)
         if info.policy_value is None:
             return LossInfo(critic, {"critic": critic})

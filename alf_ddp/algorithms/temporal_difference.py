@@ -59,7 +59,8 @@ class TdAlgorithm(OffPolicyAlgorithm):
         if not (critics and action.is_floating_point()):  # only those read the action
             return after
         memory = self._memory_from(before)
-        memory.follow(map(self.get_submodule, critics), (observation, action))
+        features = self.get_submodule("encoder")(observation)
+        memory.follow(map(self.get_submodule, critics), (features, action))
         return after | {name: x for name, x in memory.state().items() if "critics." in name}
 
     def _find_recurrent_networks(self) -> None:

@@ -89,6 +89,10 @@ foreach_add_, foreach_copy_ = _foreach("add_", Tensor.add_), _foreach("copy_", T
 foreach_lerp_, foreach_mul_ = _foreach("lerp_", Tensor.lerp_), _foreach("mul_", Tensor.mul_)
 foreach_norm = _foreach("norm", torch.linalg.vector_norm)
 fused_adam_ = _find("_fused_adam_", "fused Adam")
+fused_adamw_ = _find("_fused_adamw_", "fused Adam")
+
+# A torch without CUDA has none.
+clear_cublas_workspaces = getattr(torch._C, "_cuda_clearCublasWorkspaces", lambda: None)
 
 # Does nothing outside Linux.
 signal_when_parent_dies = _find(

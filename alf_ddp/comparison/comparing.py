@@ -87,14 +87,25 @@ class Comparison:
 
     def plot(self, path: File | None = None) -> Any:
         """Gives a matplotlib `Figure`, and writes it to any `path`: .png, .svg or .pdf."""
-        from alf_ddp.comparison.plot import draw, save  # matplotlib is slow to import
+        from alf_ddp.comparison.plot import draw  # matplotlib is slow to import
 
-        figure = draw(self._groups)
-        if path is not None:
-            check_picture(path)
-            with _writing(path) as file:
-                save(figure, file)
-        return figure
+        return _saved(draw(self._groups), path)
+
+    def sheet(self, path: File | None = None) -> Any:
+        """As `plot`, but with a small panel for each of the runs' main metrics."""
+        from alf_ddp.comparison.plot import draw_sheet
+
+        return _saved(draw_sheet(self._groups), path)
+
+
+def _saved(figure: Any, path: File | None) -> Any:
+    from alf_ddp.comparison.plot import save
+
+    if path is not None:
+        check_picture(path)
+        with _writing(path) as file:
+            save(figure, file)
+    return figure
 
 
 def check_picture(path: File) -> None:

@@ -6,6 +6,7 @@ import textwrap
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -37,6 +38,15 @@ _LONGEST_NAME = 300
 _USUAL = 1e4  # sizes up to so many times their lower quartile are usual
 _OUTLIER = 100  # times the largest usual size
 _LARGEST_DRAWN = 1e250  # an axis needs room beyond its values, and floats end at 1e308
+
+
+_SHEET_COLUMNS = 4
+_MAIN_METRICS = (
+    *("eval/average_return", "average_episode_length", "info"),
+    *("loss/entropy", "entropy", "policy_std", "epsilon", "alpha", "loss/kl", "loss/clip_fraction"),
+    *("value", "q_value", "td_error", "explained_variance", "reward_bonus"),
+    *("gradient_norm", "learning_rate", "steps_per_second"),
+)
 
 
 class _Curve(NamedTuple):
@@ -93,6 +103,55 @@ def draw(groups: Sequence[Group]) -> Figure:
     with _without_font_warnings():
         _add_legend(figure, lines=list(by_steps.lines), groups=groups, are_numbered=are_numbered)
     return figure
+
+
+def draw_sheet(groups: Sequence[Group]) -> Figure:
+    """A small panel for each of the main metrics that any of the runs has."""
+    known = {key for group in groups for run in group.runs for key in run.metrics}
+    # With several optimizers, a metric such as `gradient_norm` comes once for each.
+    metrics: list[str | None] = [None]
+    for name in _MAIN_METRICS:
+        metrics += sorted(key for key in known if key == name or key.startswith(f"{name}/"))
+    metrics = [key for key in metrics if key is None or not _repeats_a_rate(key, known)]
+    rows = -(-len(metrics) // _SHEET_COLUMNS)
+    figure = Figure(figsize=(3.3 * _SHEET_COLUMNS, 2.2 * rows + 0.5), layout="constrained")
+    FigureCanvasAgg(figure)
+    colours = _colours(len(groups))
+    for place, metric in enumerate(metrics, start=1):
+        axes = figure.add_subplot(rows, _SHEET_COLUMNS, place)
+        curves = [_curve(replace(group, metric=metric)) for group in groups]
+        for curve, colour, dashes in zip(curves, colours, itertools.cycle(_DASHES)):
+            axes.fill_between(curve.steps, curve.low, curve.high, color=colour, alpha=0.18, lw=0)
+            marker = "o" if curve.is_sparse else None
+            axes.plot(curve.steps, curve.middle, color=colour, ls=dashes, marker=marker, ms=2.5)
+        _scale_panel(axes, metric, values=np.concatenate([curve.middle for curve in curves]))
+        name = metric or f"return, last {RECENT_EPISODES} episodes"
+        axes.set_title(_wrapped(name, width=40), loc="left", size=10, parse_math=False)
+        axes.set_xlim(0, max(group.steps for group in groups) or None)
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        axes.tick_params(which="both", labelsize=8)
+        axes.grid(alpha=0.3)
+        axes.spines[["top", "right"]].set_visible(False)
+        if place > len(metrics) - _SHEET_COLUMNS:
+            axes.set_xlabel("environment steps", size=9)
+    with _without_font_warnings():
+        _add_legend(figure, lines=list(figure.axes[0].lines), groups=groups, are_numbered=False)
+    return figure
+
+
+def _repeats_a_rate(metric: str, known: set[str]) -> bool:
+    """A run's optimizers mostly have the same learning rate, so one panel is enough."""
+    rates = sorted(key for key in known if key.startswith("learning_rate"))
+    return metric in rates[1:]
+
+
+def _scale_panel(axes: Axes, metric: str | None, values: Array) -> None:
+    values = values[np.isfinite(values)]
+    if metric == "explained_variance":  # it has no lower bound, and only the top matters
+        axes.set_ylim(max(-1, values.min(initial=0)) - 0.05, 1.05)
+    elif values.size and values.min() > 0 and values.max() > _OUTLIER * values.min():
+        is_a_size = (metric or "").startswith(("gradient_norm", "td_error", "loss/kl", "alpha"))
+        axes.set_yscale("log" if is_a_size else "linear")
 
 
 def save(figure: Figure, path: Path) -> None:

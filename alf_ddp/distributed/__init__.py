@@ -9,6 +9,7 @@ from alf_ddp.distributed.decorator import (
 )
 from alf_ddp.distributed.partitioned import PartitionedOptimizer
 from alf_ddp.distributed.statistics import (
+    global_extremes,
     global_mean,
     global_mean_loss,
     global_moments,
@@ -22,6 +23,7 @@ __all__ = [
     "check_parameters_agree",
     "data_distributed",
     "data_distributed_when",
+    "global_extremes",
     "global_mean",
     "global_mean_loss",
     "global_moments",

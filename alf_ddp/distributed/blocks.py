@@ -218,6 +218,11 @@ def participants() -> int:
     return call.blocks.count if (call := _current.get()) else world_size()
 
 
+def participant() -> int:
+    """The caller's number among the `participants`."""
+    return call.blocks.numbers[call.index] if (call := _current.get()) else rank()
+
+
 def open_sums() -> list[tuple[Tensor, Tensor]] | None:
     """The caller's block's list of the sums whose gradients are still to be added up."""
     return call.blocks.open_sums[call.index] if (call := _current.get()) else None

@@ -8,7 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from alf_ddp.distributed.blocks import add_up, block_index, open_sums, together
+from alf_ddp.distributed.blocks import (
+    add_up,
+    block_index,
+    open_sums,
+    participant,
+    participants,
+    together,
+)
 from alf_ddp.distributed.collectives import world_size
 from alf_ddp.recording.tape import current_tape, writing_state
 
@@ -102,6 +109,21 @@ def global_moments(values: Tensor, dim: int | Sequence[int] = 0) -> GlobalMoment
     variance = (squares / count.clamp(min=1) - mean.square()).clamp(min=0)
     dtype = values.dtype if values.is_floating_point() else torch.get_default_dtype()
     return GlobalMoments(mean.to(dtype), variance.to(dtype), count.to(dtype))
+
+
+def global_extremes(values: Tensor) -> tuple[Tensor, Tensor]:
+    """The smallest and the largest of all workers' `values`, as scalars without gradients.
+
+    Every worker calls this.
+    """
+    own = torch.stack([-values.detach().min(), values.detach().max()])
+    if _is_padding.get():
+        own = torch.full_like(own, -torch.inf)
+    # Each block fills its own row of a table of zeros, so a sum is enough to gather them.
+    is_own_row = torch.arange(participants(), device=own.device)[:, None] == participant()
+    table = add_up(torch.where(is_own_row, own, 0), "the extremes of the batch")
+    negated_least, most = table.amax(0)
+    return -negated_least, most
 
 
 def update_once(update: Callable[[], object]) -> None:

@@ -177,7 +177,7 @@ class Engine:
         algorithm, growth = self.algorithm, self.growth
         if isinstance(algorithm, OffPolicyAlgorithm):
             self._add_demonstrations()
-            unroll = self._collector.fill_replay(unroll_length, defines(algorithm, "observe"))
+            unroll = self._collector.fill_replay(unroll_length, self._preparation.needs_unrolls)
             self._observe(self._preparation.by_block(unroll.batch) if unroll else ())
             self._update.learn_from(self._replayed(algorithm))
         elif learns_through_unroll(algorithm):

@@ -16,6 +16,7 @@ from alf_ddp.algorithms.base import (
     learns_through_unroll,
 )
 from alf_ddp.algorithms.context import Draws, Kept, context, current_context, report_nothing
+from alf_ddp.algorithms.reward_bonus import bonus_loss, bonus_of, weighted_bonus
 from alf_ddp.common.nests import map_tensors
 from alf_ddp.data.records import (
     AlgStep,
@@ -59,10 +60,22 @@ def find_loss(
             f"shape [T, B], here {list(batch.done.shape)}. Do not take its mean: that is done "
             "over all workers."
         )
+    if (bonus := bonus_of(algorithm)) is not None:
+        with as_padding(is_padding):
+            error = bonus_loss(bonus, batch.observation)
+        if error is not None:
+            extra = {**(losses.extra or {}), "reward_bonus": error}
+            losses = losses._replace(loss=losses.loss + error, extra=extra)
     return batch, losses
 
 
 def with_preprocessing(algorithm: Any, batch: Batch) -> Batch:
+    """The batch with any bonus in its rewards, and then after `preprocess_experience`."""
+    if bonus_of(algorithm) is not None:
+        with torch.no_grad():
+            bonus = weighted_bonus(algorithm, batch.observation)
+        algorithm.summarize("reward_bonus", bonus)
+        batch = batch._replace(reward=batch.reward + bonus)
     result = algorithm.preprocess_experience(batch)
     # On-policy, any record with the same fields will do.
     if result is None or (isinstance(batch, Transitions) and not isinstance(result, Transitions)):

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from alf_ddp.algorithms.base import Algorithm, OnPolicyAlgorithm, defines
 from alf_ddp.algorithms.context import LATER_DRAWS, Draws, context, summaries_into
+from alf_ddp.algorithms.reward_bonus import as_rows, bonus_of
 from alf_ddp.common.nests import joined, map_tensors
 from alf_ddp.common.stopwatch import LEARNING, stopwatch
 from alf_ddp.data.records import Experience
@@ -40,7 +41,7 @@ class Preparation:
         summaries: Summaries,
         fail_unless: Callable[[Tensor], None],
     ) -> None:
-        self._fail_unless = fail_unless
+        self._fail_unless, self._bonus = fail_unless, bonus_of(algorithm)
         self._is_finite = torch.tensor(True)  # after the normalizers' latest update
         self._algorithm, self._blocks, self._summaries = algorithm, blocks, summaries
         self._total_slots, self._quiet = total_slots, execution.quiet
@@ -57,9 +58,19 @@ class Preparation:
         """Updates the normalizers, and shows each block's unroll to the algorithm's `observe`."""
         stopwatch.switch(LEARNING)
         self.update_normalizers(seen)
-        if defines(self._algorithm, "observe"):
+        if self.needs_unrolls:
             with torch.no_grad():
-                self.in_blocks(self._algorithm.observe, map(self.with_learned_rewards, unrolls))
+                self.in_blocks(self._observe_block, map(self.with_learned_rewards, unrolls))
+
+    @property
+    def needs_unrolls(self) -> bool:
+        """Whether `observe` reads its `unrolls`."""
+        return defines(self._algorithm, "observe") or self._bonus is not None
+
+    def _observe_block(self, unroll: Experience) -> None:
+        if self._bonus is not None:
+            self._bonus.observe(as_rows(unroll.observation))
+        self._algorithm.observe(unroll)
 
     def update_normalizers(self, seen: Sequence[Seen]) -> None:
         """Takes the steps since the last call, in one or more parts."""

@@ -23,7 +23,10 @@ def bounded_entries(space: spaces.Box) -> NDArray[np.bool_]:
 
 @recordable(parts=False)
 class ActionBox(nn.Module):
-    """An entry without bounds, or without width, keeps its units."""
+    """Converts actions `[B, ...]` of a `Box` with `to_unit` and `from_unit`, to and from [-1, 1].
+
+    An entry without bounds, or without width, keeps its units.
+    """
 
     def __init__(self, space: spaces.Box) -> None:
         super().__init__()
@@ -51,6 +54,7 @@ class ActionBox(nn.Module):
 
 
 def bounded_box(algorithm: str, space: Space[Any]) -> ActionBox:
+    """The `ActionBox` of a space with bounds. Any other is refused in the name of `algorithm`."""
     if not (
         isinstance(space, spaces.Box) and is_continuous(space) and bounded_entries(space).all()
     ):

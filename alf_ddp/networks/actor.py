@@ -16,7 +16,7 @@ from alf_ddp.errors import InputError
 from alf_ddp.networks.action_box import ActionBox, is_continuous
 from alf_ddp.networks.distributions import Categorical
 from alf_ddp.networks.encoding import Encoder, chosen_parts
-from alf_ddp.networks.layers import ConvParams, initialized
+from alf_ddp.networks.layers import ConvParams, Normalization, initialized
 from alf_ddp.networks.masking import masked
 from alf_ddp.recording import recordable
 
@@ -122,6 +122,8 @@ class ActorDistributionNetwork(nn.Module):
         output_fc_layer_params: Sequence[int] = (),
         observation_keys: Sequence[str] | None = None,
         std_type: Literal["log", "scalar"] = "log",
+        normalization: Normalization = None,
+        residual_layer_params: Sequence[int] | None = None,
     ) -> None:
         super().__init__()
         check_arguments("ActorDistributionNetwork", ActorDistributionNetwork.__init__, locals())
@@ -144,6 +146,8 @@ class ActorDistributionNetwork(nn.Module):
             lstm_hidden_size=lstm_hidden_size,
             gru_hidden_size=gru_hidden_size,
             output_fc_layer_params=output_fc_layer_params,
+            normalization=normalization,
+            residual_layer_params=residual_layer_params,
         )
         self.head: nn.Module
         if isinstance(action_space, spaces.Discrete):

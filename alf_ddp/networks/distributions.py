@@ -1,5 +1,6 @@
 """What algorithms ask of a policy: a sample from given noise, its mode, and its probabilities."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 from torch import distributions as D
 from torch.distributions.utils import lazy_property
+from torch.nn import functional as F
 
 from alf_ddp.common.torch_internals import set_normalized_logits
 from alf_ddp.errors import InputError
@@ -69,6 +71,19 @@ def entropy(policy: D.Distribution, draw: Callable[[D.Distribution], Tensor]) ->
     rows = squashed.batch_shape[: len(squashed.batch_shape) - dims]
     base = squashed.base_dist
     return _per_row(base.entropy(), rows) + _log_slope(draw(base), squashed, rows)
+
+
+def deviation(policy: D.Distribution) -> Tensor | None:
+    """`[B, ...]`, of a normal policy, before any squashing; None for a policy of another kind."""
+    while isinstance(policy, D.Independent | D.TransformedDistribution):
+        policy = policy.base_dist
+    return policy.scale if isinstance(policy, D.Normal) else None
+
+
+def tanh_log_slope(sample: Tensor) -> Tensor:
+    """`[B]`: the sum of `log(1 - tanh²)` over a row. It stays finite where tanh saturates."""
+    log_slope = 2 * (math.log(2) - sample - F.softplus(-2 * sample))
+    return log_slope.reshape(sample.shape[0], -1).sum(1)
 
 
 def _inner(policy: D.Distribution) -> tuple[D.Distribution, int]:

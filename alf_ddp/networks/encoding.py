@@ -1,9 +1,10 @@
 """Turns observations of any ordinary space into feature vectors."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,21 @@ from torch import Tensor, nn
 
 from alf_ddp.environments.nested_spaces import leaf_at, leaves, own_space, split_mask
 from alf_ddp.errors import InputError, suggest
-from alf_ddp.networks.layers import ConvParams, conv_stack, dense_stack, smallest_side
+from alf_ddp.networks.batch_renorm import BatchRenorm
+from alf_ddp.networks.layers import (
+    ConvParams,
+    Normalization,
+    check_residual_params,
+    conv_stack,
+    dense_stack,
+    residual_stack,
+    smallest_side,
+)
 from alf_ddp.networks.observation_format import Format, choose_formats
 from alf_ddp.networks.recurrent import initial_state_of, recurrent_core
 from alf_ddp.recording import recordable
+
+_MakeStack = Callable[[Sequence[int]], tuple[nn.Sequential, int]]  # from an image's shape
 
 _converted: ContextVar[dict[Any, tuple[Tensor, Tensor]] | None] = ContextVar("images", default=None)
 
@@ -60,14 +72,14 @@ class _OneHot(nn.Module):
 
 @recordable(parts=False)
 class _Convolutions(nn.Module):
-    def __init__(self, space: Space[Any], chosen: Format, params: ConvParams, activation: str):
+    def __init__(self, space: Space[Any], chosen: Format, make_stack: _MakeStack) -> None:
         super().__init__()
         self._shape, self._format = space.shape or (), chosen[:2]
         axes = sorted(range(len(self._shape)), key=lambda axis: "HWC".index(chosen.layout[axis]))
         self._order = (0, *(axis + 1 for axis in axes))
         channels, height, width = chosen.image_shape(space)
         self._image = height, width, channels
-        self.layers, self.size = conv_stack((channels, height, width), params, activation)
+        self.layers, self.size = make_stack((channels, height, width))
         if isinstance(space, spaces.MultiDiscrete):
             codes = space.start[..., None].astype(int) + np.arange(space.nvec.max(), dtype=int)
             self.codes: Tensor
@@ -113,6 +125,10 @@ class EncodingNetwork(nn.Module):
         output_fc_layer_params: the size of each dense layer after that core.
         observation_keys: the parts of a `Dict` observation that the network reads; None for all.
             A part inside another `Dict` is written with a dot, as in `'sensors.camera'`.
+        normalization: 'layer' puts `nn.LayerNorm` before each activation. 'batch_renorm' puts a
+            `BatchRenorm` after each, and one before the dense layers.
+        residual_layer_params: in place of `conv_layer_params`, the channels of each stage of
+            IMPALA's residual network, such as (16, 32, 32).
 
     Attributes:
         output_space: that of the features, from which further networks can be built.
@@ -128,6 +144,8 @@ class EncodingNetwork(nn.Module):
         gru_hidden_size: int | None = None,
         output_fc_layer_params: Sequence[int] = (),
         observation_keys: Sequence[str] | None = None,
+        normalization: Normalization = None,
+        residual_layer_params: Sequence[int] | None = None,
     ) -> None:
         super().__init__()
         self.body = Encoder(
@@ -138,6 +156,8 @@ class EncodingNetwork(nn.Module):
             lstm_hidden_size=lstm_hidden_size,
             gru_hidden_size=gru_hidden_size,
             output_fc_layer_params=output_fc_layer_params,
+            normalization=normalization,
+            residual_layer_params=residual_layer_params,
         )
         self.output_space = spaces.Box(-np.inf, np.inf, (self.body.size,))
 
@@ -167,28 +187,45 @@ class Encoder(nn.Module):
         lstm_hidden_size: int | None = None,
         gru_hidden_size: int | None = None,
         output_fc_layer_params: Sequence[int] = (),
+        normalization: Normalization = None,
+        residual_layer_params: Sequence[int] | None = None,
     ) -> None:
         super().__init__()
+        if normalization not in (None, "layer", "batch_renorm"):
+            raise InputError(
+                f"normalization is {normalization!r}; it must be None, 'layer' or 'batch_renorm'."
+            )
         self._paths, parts = zip(*leaves(own_space(space)), strict=True)
-        side = smallest_side(conv_layer_params) if conv_layer_params else None
+        side, setting, make_stack = None, "conv_layer_params", None
+        options: Any = {"activation": activation, "normalization": normalization}
+        if residual_layer_params:
+            check_residual_params(residual_layer_params, conv_layer_params)
+            side, setting = 1, "residual_layer_params"
+            make_stack = partial(residual_stack, widths=residual_layer_params, **options)
+        elif conv_layer_params:
+            side = smallest_side(conv_layer_params)
+            make_stack = partial(conv_stack, params=conv_layer_params, **options)
         inputs = [
-            _input_layer(part, chosen, conv_layer_params, activation)
+            _input_layer(part, chosen, make_stack)
             for part, chosen in zip(parts, choose_formats(parts, side), strict=True)
         ]
-        if conv_layer_params and not any(isinstance(layer, _Convolutions) for layer in inputs):
+        if make_stack and not any(isinstance(layer, _Convolutions) for layer in inputs):
             raise InputError(
-                f"conv_layer_params needs images, but the network's input is {_brief(space)}. "
+                f"{setting} needs images, but the network's input is {_brief(space)}. "
                 "Set it to None."
             )
         self.inputs = nn.ModuleList(inputs)
         widths = () if fc_layer_params is None else fc_layer_params
-        self.dense, self.size = dense_stack(sum(x.size for x in inputs), widths, activation)
+        size = sum(layer.size for layer in inputs)
+        self.dense, self.size = dense_stack(size, widths, **options)
+        if normalization == "batch_renorm":
+            self.dense.insert(0, BatchRenorm(size))
         self.core = recurrent_core(self.size, lstm_hidden_size, gru_hidden_size)
         if self.core is not None:
             self.size = self.core.hidden_size
         self.output = None
         if output_fc_layer_params:
-            self.output, self.size = dense_stack(self.size, output_fc_layer_params, activation)
+            self.output, self.size = dense_stack(self.size, output_fc_layer_params, **options)
         # Follows .to(dtype), also where there are no layers to ask.
         self.like: Tensor
         self.register_buffer("like", torch.empty(0), persistent=False)
@@ -252,10 +289,10 @@ def chosen_parts(network: str, space: Space[Any], keys: Sequence[str] | None) ->
 
 
 def _input_layer(
-    space: Space[Any], chosen: Format, conv_layer_params: ConvParams | None, activation: str
+    space: Space[Any], chosen: Format, make_stack: _MakeStack | None
 ) -> _Flatten | _OneHot | _Convolutions:
-    if conv_layer_params and chosen.layout:
-        return _Convolutions(space, chosen, conv_layer_params, activation)
+    if make_stack and chosen.layout:
+        return _Convolutions(space, chosen, make_stack)
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         return _OneHot(space)
     if not isinstance(space, spaces.Box | spaces.MultiBinary):

@@ -24,14 +24,30 @@ _ROWS = 3
 
 
 def make_network(
-    setting: str, role: Role, ctor: Callable[..., nn.Module], *spaces: Space[Any]
+    setting: str,
+    role: Role,
+    ctor: Callable[..., nn.Module],
+    *spaces: Space[Any],
+    may_be_recurrent: bool = True,
 ) -> Any:
-    """`ctor(*spaces)`, which need not know of action masks. The user chose it as `setting`."""
+    """Makes `ctor(*spaces)` for an algorithm, checks its output, and applies any action mask to it.
+
+    Args:
+        setting: the name under which the user chose `ctor`, for messages.
+        role: 'encoder', 'actor', 'value', 'q' or 'critic'.
+        spaces: that of the observations, and for an actor, a Q or a critic that of the actions.
+        may_be_recurrent: if False, a network with a state is refused.
+    """
     check_constructor(setting, ctor)
     own_spaces = own_space(spaces[0]), *spaces[1:]
     network = ctor(*own_spaces)
     if not isinstance(network, nn.Module):
         raise InputError(f"{setting} made a {type(network).__name__}; it must make an nn.Module.")
+    if not may_be_recurrent and tensors_in(initial_state_of(network, 1)):
+        raise InputError(
+            f"{setting} made a recurrent network, which cannot serve there. Leave out its "
+            "lstm_hidden_size or gru_hidden_size."
+        )
     _check_output(setting, role, network, own_spaces)
     is_masked = isinstance(spaces[0], MaskedSpace)
     return MaskedNetwork(network, role, spaces[0]) if is_masked else network

@@ -11,7 +11,7 @@ from alf_ddp.environments.nested_spaces import split_mask
 from alf_ddp.errors import InputError
 from alf_ddp.networks.action_box import ActionBox, is_continuous
 from alf_ddp.networks.encoding import Encoder, chosen_parts
-from alf_ddp.networks.layers import ConvParams, initialized
+from alf_ddp.networks.layers import ConvParams, Normalization, initialized
 from alf_ddp.networks.masking import masked
 from alf_ddp.recording import recordable
 
@@ -32,6 +32,8 @@ class ValueNetwork(nn.Module):
         gru_hidden_size: int | None = None,
         output_fc_layer_params: Sequence[int] = (),
         observation_keys: Sequence[str] | None = None,
+        normalization: Normalization = None,
+        residual_layer_params: Sequence[int] | None = None,
     ) -> None:
         super().__init__()
         self.body = Encoder(
@@ -42,6 +44,8 @@ class ValueNetwork(nn.Module):
             lstm_hidden_size=lstm_hidden_size,
             gru_hidden_size=gru_hidden_size,
             output_fc_layer_params=output_fc_layer_params,
+            normalization=normalization,
+            residual_layer_params=residual_layer_params,
         )
         self.head = initialized(nn.Linear(self.body.size, 1), _OUTPUT_GAIN)
 
@@ -69,6 +73,8 @@ class CriticNetwork(nn.Module):
         gru_hidden_size: int | None = None,
         output_fc_layer_params: Sequence[int] = (),
         observation_keys: Sequence[str] | None = None,
+        normalization: Normalization = None,
+        residual_layer_params: Sequence[int] | None = None,
     ) -> None:
         super().__init__()
         if not (isinstance(action_space, spaces.Box) and is_continuous(action_space)):
@@ -86,6 +92,8 @@ class CriticNetwork(nn.Module):
             lstm_hidden_size=lstm_hidden_size,
             gru_hidden_size=gru_hidden_size,
             output_fc_layer_params=output_fc_layer_params,
+            normalization=normalization,
+            residual_layer_params=residual_layer_params,
         )
         self.head = initialized(nn.Linear(self.body.size, 1), _OUTPUT_GAIN)
 
@@ -119,6 +127,8 @@ class QNetwork(nn.Module):
         gru_hidden_size: int | None = None,
         output_fc_layer_params: Sequence[int] = (),
         observation_keys: Sequence[str] | None = None,
+        normalization: Normalization = None,
+        residual_layer_params: Sequence[int] | None = None,
     ) -> None:
         super().__init__()
         check_arguments("QNetwork", QNetwork.__init__, locals())
@@ -135,6 +145,8 @@ class QNetwork(nn.Module):
             lstm_hidden_size=lstm_hidden_size,
             gru_hidden_size=gru_hidden_size,
             output_fc_layer_params=output_fc_layer_params,
+            normalization=normalization,
+            residual_layer_params=residual_layer_params,
         )
         self.head = initialized(nn.Linear(self.body.size, int(action_space.n)), _OUTPUT_GAIN)
         self.value = initialized(nn.Linear(self.body.size, 1), _OUTPUT_GAIN) if dueling else None

@@ -16,6 +16,7 @@ from alf_ddp.common.torch_internals import (
     foreach_mul_,
     foreach_norm,
     fused_adam_,
+    fused_adamw_,
     has_step_hooks,
     lacking,
 )
@@ -49,7 +50,7 @@ def is_plain_adam(optimizer: torch.optim.Optimizer) -> bool:
     if type(optimizer) is not torch.optim.Adam or len(optimizer.param_groups) > 1:
         return False
     (group,) = optimizer.param_groups
-    has_options = group["amsgrad"] or group["maximize"] or group["decoupled_weight_decay"]
+    has_options = group["amsgrad"] or group["maximize"]
     return not (has_options or has_step_hooks(optimizer) or lacking("fused Adam"))
 
 
@@ -73,7 +74,9 @@ def adam_step(
             state.update({name: state[name].contiguous() for name in _AVERAGES})
 
     def constants() -> list[float]:
-        return [*group["betas"], group["eps"], group["weight_decay"]]
+        """As in the struct `AdamSettings`, after the rate."""
+        decay, is_decoupled = group["weight_decay"], group["decoupled_weight_decay"]
+        return [*group["betas"], group["eps"], *((0.0, decay) if is_decoupled else (decay, 0.0))]
 
     if skips.is_cpu:
         settings = from_host(lambda: [group["lr"], *constants()], skips.device, torch.float64)
@@ -159,9 +162,9 @@ def _fused_step(
     skips: Tensor,
     settings: list[float],
 ) -> None:
-    rate, beta1, beta2, eps, weight_decay = settings
+    rate, beta1, beta2, eps, weight_decay, decoupled_decay = settings
     foreach_add_(steps, 1 - skips, alpha=1)
-    fused_adam_(
+    (fused_adamw_ if decoupled_decay else fused_adam_)(
         values,
         gradients,
         means,
@@ -171,7 +174,7 @@ def _fused_step(
         lr=rate,
         beta1=beta1,
         beta2=beta2,
-        weight_decay=weight_decay,
+        weight_decay=weight_decay or decoupled_decay,
         eps=eps,
         amsgrad=False,
         maximize=False,

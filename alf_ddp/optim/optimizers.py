@@ -47,6 +47,8 @@ class Optimizer(ABC):
 class Adam(Optimizer):
     """`torch.optim.Adam`, fused."""
 
+    decouples_decay: ClassVar[bool] = False
+
     betas: tuple[float, float] = (0.9, 0.999)
     eps: Positive = 1e-8
     weight_decay: NonNegative = 0.0
@@ -58,7 +60,9 @@ class Adam(Optimizer):
             and len(self.betas) == 2
             and all(isinstance(beta, int | float) and 0 <= beta < 1 for beta in self.betas)
         ):
-            raise InputError(f"Adam.betas is {self.betas!r}; it must be two numbers in [0, 1).")
+            raise InputError(
+                f"{type(self).__name__}.betas is {self.betas!r}; it must be two numbers in [0, 1)."
+            )
 
     def build(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
         return torch.optim.Adam(
@@ -66,9 +70,19 @@ class Adam(Optimizer):
             betas=(float(self.betas[0]), float(self.betas[1])),
             eps=self.eps,
             weight_decay=self.weight_decay,
+            decoupled_weight_decay=self.decouples_decay,
             # The fused kernel takes every tensor's memory to be in the same order.
             fused=not lacking("fused Adam") and all(x.is_contiguous() for x in parameters),
         )
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdamW(Adam):
+    """Adam whose weight decay shrinks the weights directly (Loshchilov and Hutter, 2019)."""
+
+    decouples_decay: ClassVar[bool] = True
+
+    weight_decay: NonNegative = 0.01
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,6 +12,7 @@ from torch import nn
 from alf_ddp.common.torch_internals import foreach_lerp_, module_tensors
 from alf_ddp.distributed.blocks import undone_while_waiting
 from alf_ddp.errors import InputError
+from alf_ddp.networks.batch_renorm import BatchRenorm
 
 Network = TypeVar("Network", bound=nn.Module)
 
@@ -51,6 +52,13 @@ def frozen(network: nn.Module) -> Iterator[None]:
 @contextmanager
 def bootstrapping(network: nn.Module) -> Iterator[None]:
     """`network` is as a target in this block: without gradients, and in evaluation mode."""
+    with torch.no_grad(), evaluating(network):
+        yield
+
+
+@contextmanager
+def evaluating(network: nn.Module) -> Iterator[None]:
+    """`network` is in evaluation mode in this block, so its layers use their running statistics."""
     modes = {module: module.training for module in network.modules()}
     kinds = set(map(type, modes)) - _WITHOUT_MODES
 
@@ -67,8 +75,10 @@ def bootstrapping(network: nn.Module) -> Iterator[None]:
         for module, training in modes.items():
             module.training = training
 
-    with torch.no_grad(), ExitStack() as stack:
-        if not all(kind.__module__.startswith("alf_ddp.") for kind in kinds):
+    with ExitStack() as stack:
+        if BatchRenorm in kinds or not all(
+            kind.__module__.startswith("alf_ddp.") for kind in kinds
+        ):
             stack.callback(restore)
             stack.enter_context(undone_while_waiting(as_before))
             network.eval()

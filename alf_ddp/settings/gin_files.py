@@ -137,6 +137,10 @@ class GinReader:
         with self.imports.searched():
             self._read_source(_Source(text, origins=origins), ())
 
+    def read_recipe(self, text: str) -> None:
+        """It counts as a bundled file, whose settings the user's own may leave unused."""
+        self._read_source(_Source(text, BUNDLED / "the recipe"), ())
+
     def read_stored(self, path: Path) -> set[str]:
         """Reads a run's config.gin, and gives the configurables that use macros left open.
 

@@ -24,7 +24,13 @@ for _class in (
     algorithms.PPOLoss,
     algorithms.SacAlgorithm,
     algorithms.Td3Algorithm,
+    algorithms.CrossQAlgorithm,
+    algorithms.PqnAlgorithm,
+    algorithms.QrDqnAlgorithm,
+    algorithms.Td7Algorithm,
+    algorithms.RandomNetworkDistillation,
     algorithms.Adam,
+    algorithms.AdamW,
     algorithms.RMSprop,
     algorithms.SGD,
     algorithms.CosineSchedule,
@@ -47,6 +53,7 @@ gin.external_configurable(environments.load_mjlab, module=MODULE)
 
 for _name in (
     "AtariPreprocessing",
+    "FilterObservation",
     "FlattenObservation",
     "FrameStackObservation",
     "GrayscaleObservation",

@@ -12,6 +12,7 @@ from alf_ddp.errors import InputError
 from alf_ddp.settings import gin_names, stored_run  # noqa: F401  (both give gin their names)
 from alf_ddp.settings.alf.reading import is_alfs
 from alf_ddp.settings.alf.translator import translate
+from alf_ddp.settings.cookbook import Recipe, choose_recipe
 from alf_ddp.settings.gin_files import GinReader, GinTables
 from alf_ddp.training.config import TrainerConfig
 from alf_ddp.training.config_file import is_literal, with_objects
@@ -44,28 +45,76 @@ def train_from_gin(
     files = [gin_file] if isinstance(gin_file, str | os.PathLike) else gin_file
     if not files or not isinstance(files, Sequence):
         raise InputError("train_from_gin takes a gin file first, such as 'ppo_cartpole.gin'.")
+    paths = [os.fspath(file) for file in files]
+    return _train(paths, None, overrides, root_dir, seeds, parallel_seeds, flags)
+
+
+def train_from_recipe(
+    algo: str,
+    env: str,
+    overrides: Mapping[str, Any] | Sequence[str] = (),
+    root_dir: File | None = None,
+    *,
+    seeds: Iterable[int] | None = None,
+    parallel_seeds: int | None = None,
+    **flags: Any,
+) -> Any:
+    """Does what `python -m alf_ddp.train --algo ALGO --env ENV` does.
+
+    Args:
+        algo: 'ac', 'ppo', 'dqn', 'qrdqn', 'pqn', 'sac', 'td3', 'td7' or 'crossq'.
+        env: a Gymnasium id, or `module:Id`.
+
+    The other arguments and the result are those of `train_from_gin`.
+    """
+    return _train([], choose_recipe(algo, env), overrides, root_dir, seeds, parallel_seeds, flags)
+
+
+def _train(
+    files: Sequence[str],
+    recipe: Recipe | None,
+    overrides: Mapping[str, Any] | Sequence[str],
+    root_dir: File | None,
+    seeds: Iterable[int] | None,
+    parallel_seeds: int | None,
+    flags: dict[str, Any],
+) -> Any:
     if parallel_seeds is not None and seeds is None:
         raise InputError("parallel_seeds has no effect without seeds. Give both, or neither.")
     placement, tables = placement_of(root_dir, flags), GinTables()
     with tables.in_force():
-        source = read_source([os.fspath(file) for file in files], *_separated(overrides))
+        source = read_source(files, *_separated(overrides), recipe=recipe)
         if seeds is None:
             return start(source, placement, tables.in_force)
         return start_seeds(source, placement, seeds, parallel_seeds, tables.in_force)
 
 
 def read_source(
-    files: Sequence[str], params: Sequence[str], objects: Mapping[str, Any] | None = None
+    files: Sequence[str],
+    params: Sequence[str],
+    objects: Mapping[str, Any] | None = None,
+    recipe: Recipe | None = None,
 ) -> Source:
-    """Binds the files, then the parameters, and then the values that gin has no text for."""
+    """Binds any recipe, the files, the parameters, and then the values that gin has no text for."""
     reader, objects = GinReader(), objects or {}
     placeholders, remarks = [f"{setting}=None" for setting in objects], ""
-    if is_alfs(files):
+    is_first_worker = not int(os.environ.get("RANK", 0))  # under torchrun, each reads the files
+    if recipe is not None:
+        if files and is_alfs(files):
+            raise InputError(
+                "A gin file of ALF's cannot follow a recipe. Leave out --algo and --env."
+            )
+        reader.read_recipe(recipe.text)
+        reader.read(files, [*params, *placeholders])
+        remarks = f"# {recipe.sentence}\n"
+        if is_first_worker:
+            print(recipe.sentence, file=sys.stderr)
+    elif is_alfs(files):
         translation = translate(files, params, reader.imports)
         reader.read_translation(translation.text, translation.origins)
         reader.read([], placeholders)
         remarks = translation.remarks
-        if not int(os.environ.get("RANK", 0)):  # under torchrun, every worker reads the files
+        if is_first_worker:
             print(translation.summary, file=sys.stderr)
     else:
         reader.read(files, [*params, *placeholders])
@@ -83,7 +132,7 @@ def read_source(
         text = reader.import_folder_lines() + str(gin.operative_config_str(max_line_length=100))
         return remarks + (with_objects(text, objects) if objects else text)
 
-    return Source(_settings, operative_config, Path(files[-1]).stem)
+    return Source(_settings, operative_config, recipe.name if recipe else Path(files[-1]).stem)
 
 
 class _AsItIs:

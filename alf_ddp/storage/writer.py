@@ -21,7 +21,8 @@ _log = logging.getLogger(__name__)
 _TABLES = (run_folder.EPISODES, run_folder.METRICS)
 _MARK = ".alf_ddp"  # ends the names of our event files
 
-# ALF's names, each drawn against iterations and against environment steps.
+# ALF's names, each drawn against iterations and against environment steps. All other tags are
+# drawn against environment steps.
 _ALF_TAGS = {
     "average_return": "AverageReturn",
     "average_episode_length": "AverageEpisodeLength",
@@ -92,16 +93,16 @@ class RunWriter:
                 self._board.add_scalar(f"Metrics/{tag}", value, iteration)
                 self._board.add_scalar(f"Metrics_vs_EnvironmentSteps/{tag}", value, steps)
             else:
-                self._board.add_scalar(_OTHER_TAGS.get(name, name), value, iteration)
+                self._board.add_scalar(_OTHER_TAGS.get(name, name), value, steps)
         if self._engine.settings.summarize_grads_and_vars:
             for name, parameter in self._engine.algorithm.named_parameters():
                 for kind, tensor in (("vars", parameter), ("grads", parameter.grad)):
                     if tensor is not None and tensor.numel() and tensor.isfinite().all():
-                        self._board.add_histogram(f"summarize_{kind}/{name}", tensor, iteration)
+                        self._board.add_histogram(f"summarize_{kind}/{name}", tensor, steps)
 
-    def add_split(self, split: Mapping[str, float], iteration: int) -> None:
+    def add_split(self, split: Mapping[str, float], env_steps: int) -> None:
         for phase, fraction in split.items():
-            self._board.add_scalar(f"time/{phase}", fraction, iteration)
+            self._board.add_scalar(f"time/{phase}", fraction, env_steps)
 
     def add_execution(self, execution: Mapping[str, str]) -> None:
         amend_start(self._folder, execution=execution)

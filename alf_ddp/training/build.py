@@ -13,6 +13,7 @@ from torch import nn
 
 from alf_ddp import algorithms
 from alf_ddp.algorithms.base import Algorithm, OffPolicyAlgorithm
+from alf_ddp.algorithms.reward_bonus import RewardBonus, bonus_of
 from alf_ddp.common.randomness import seed_global_generators
 from alf_ddp.engine.settings import EngineSettings
 from alf_ddp.environments.goals import ACHIEVED, DESIRED
@@ -54,13 +55,16 @@ def build_algorithm(
         right := config.weight_init or _usual_weight_init(type(algorithm), action_space)
     ) != expected:
         algorithm = build(right)
-    reading.require_used()
     if not isinstance(algorithm, Algorithm):
         raise InputError(
             f"TrainerConfig.algorithm_ctor made a {type(algorithm).__name__}; "
             "it must make an alf_ddp.Algorithm."
         )
     _check_action_space(type(algorithm), action_space)
+    if config.reward_bonus is not None:
+        with reading.in_force():
+            _add_bonus(algorithm, config.reward_bonus(reading.space))
+    reading.require_used()
     for module in algorithm.modules():
         if isinstance(module, nn.Embedding | nn.EmbeddingBag):
             module.sparse = False  # the same gradient, in the form that DDP and Adam take
@@ -74,6 +78,21 @@ def build_algorithm(
         pooled_keys=(ACHIEVED, DESIRED) if config.her_proportion else (),
     )
     return algorithm, reading
+
+
+def _add_bonus(algorithm: Algorithm, bonus: object) -> None:
+    if not isinstance(bonus, RewardBonus):
+        raise InputError(
+            f"TrainerConfig.reward_bonus made a {type(bonus).__name__}; it must make a "
+            "RewardBonus, as @RandomNetworkDistillation does."
+        )
+    if hasattr(algorithm, "reward_bonus"):
+        raise InputError(
+            f"{type(algorithm).__name__} has an attribute reward_bonus, which is where "
+            "TrainerConfig.reward_bonus goes. Rename that attribute."
+        )
+    algorithm.reward_bonus = bonus
+    algorithm.add_optimizer("reward_bonus", bonus.optimizer, bonus)
 
 
 def _usual_weight_init(kind: object, action_space: Space[Any]) -> str:
@@ -100,7 +119,11 @@ def rate_left_at_zero(algorithm: Algorithm, progress: float) -> str | None:
 
 
 def has_schedule(algorithm: Algorithm, config: EngineSettings) -> bool:
-    holders = [algorithm, *(group.settings for group in algorithm.parameter_groups())]
+    holders = [
+        algorithm,
+        bonus_of(algorithm),
+        *(group.settings for group in algorithm.parameter_groups()),
+    ]
     return any(map(follows_schedule, holders)) or (
         config.priority_replay and callable(config.priority_replay_beta)
     )

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from alf_ddp.algorithms import Algorithm
+from alf_ddp.algorithms import Algorithm, RewardBonus
 from alf_ddp.common.validation import (
     Count,
     CountOrZero,
@@ -30,6 +30,8 @@ class TrainerConfig(EngineSettings):
         num_iterations: end after this many iterations; 0 for no limit.
         num_env_steps: end with the iteration that reaches this many steps; 0 for no limit.
         schedule_env_steps: the steps at which schedules end; 0 for the run's limit.
+        reward_bonus: makes a `RewardBonus` from the observation space, as the class
+            `RandomNetworkDistillation` does. The algorithm learns from the rewards plus that bonus.
         callbacks: code that runs between iterations, in this order.
         random_seed: None draws one, which the run folder records.
         dtype: 'float32' or 'float64'.
@@ -81,6 +83,7 @@ class TrainerConfig(EngineSettings):
     """
 
     algorithm_ctor: Annotated[Callable[..., Algorithm], check_constructor] | None = None
+    reward_bonus: Annotated[Callable[..., RewardBonus], check_constructor] | None = None
     num_iterations: CountOrZero = 0
     num_env_steps: CountOrZero = 0
     schedule_env_steps: CountOrZero = 0

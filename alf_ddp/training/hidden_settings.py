@@ -33,6 +33,10 @@ _DEEPEST_FIELD = 3  # as in arguments.task.limits.steps
 PERHAPS = "perhaps "
 
 
+# Their arguments follow from those of the networks and the spaces.
+_LAYERS = networks.ActionBox, networks.BatchRenorm
+
+
 class HiddenSettings:
     """What our constructors receive, and the values that the run's factories hold.
 
@@ -78,7 +82,7 @@ class HiddenSettings:
             for module in (algorithms, networks):
                 for kind in (getattr(module, name) for name in module.__all__):
                     is_module = isinstance(kind, type) and issubclass(kind, nn.Module)
-                    if is_module and (init := vars(kind).get("__init__")):
+                    if is_module and kind not in _LAYERS and (init := vars(kind).get("__init__")):
                         stack.callback(setattr, kind, "__init__", init)
                         kind.__init__ = self._noting(kind.__name__, init)
             yield

@@ -403,3 +403,22 @@ def test_the_legend_names_every_curve_and_covers_none(count, seeds, name):
     assert len({line.get_color() for line in figure.axes[0].lines}) == count
     ticks = [label.get_window_extent() for label in figure.axes[-1].get_xticklabels()]
     assert not any(left.overlaps(right) for left, right in itertools.pairwise(ticks))
+
+
+def test_the_sheet_has_a_panel_for_each_main_metric_that_a_run_has(compare):
+    rows = {
+        "a": {"q_value": 3, "gradient_norm/actor": 4, "loss/other": 5},
+        "b": {"q_value": 6, "explained_variance": None},
+    }
+    for name, row in rows.items():
+        write_run(name, [1, 2, 3])
+        lines = [json.dumps({"env_steps": steps, "seconds": 1} | row) for steps in (10, 30)]
+        Path(name, "metrics.jsonl").write_text("\n".join(lines) + "\n")
+    panels = {x.get_title("left"): x for x in comparison.compare(["a", "b"]).sheet().axes}
+    assert list(panels)[:2] == ["return, last 100 episodes", "q_value"]
+    assert "gradient_norm/actor" in panels
+    assert "loss/other" not in panels
+    lines = [line.get_xydata().tolist() for line in panels["q_value"].lines]
+    assert lines == [[[10, 3], [30, 3]], [[10, 6], [30, 6]]]
+    compare("a", "--sheet", "--output=sheet.svg")
+    assert "q_value" in Path("sheet.svg").read_text()

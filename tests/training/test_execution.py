@@ -98,8 +98,8 @@ def observe(file, *params, blocks=2):
 
 
 def test_the_table_has_every_bundled_file():
-    bundled = {path.name for path in Path(alf_ddp.__file__).parent.rglob("*.gin")}
-    assert set(TABLE) == bundled - {"atari.gin"}  # which is only included
+    bundled = {path.name for path in Path(alf_ddp.__file__).parent.glob("configs/*.gin")}
+    assert set(TABLE) == bundled - {"atari.gin", "robots.gin"}  # which are only included
 
 
 @pytest.mark.parametrize("file", TABLE)

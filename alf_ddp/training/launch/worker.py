@@ -52,6 +52,7 @@ from alf_ddp.training.build import build_algorithm, has_schedule
 from alf_ddp.training.callbacks.best_model import BestModel
 from alf_ddp.training.callbacks.callback import overrides
 from alf_ddp.training.callbacks.drift import DriftWatch
+from alf_ddp.training.callbacks.health import HealthWatch
 from alf_ddp.training.callbacks.observations import PixelWatch, announce
 from alf_ddp.training.callbacks.runner import CallbackRunner, Run, UsersState
 from alf_ddp.training.callbacks.trackers import Tracker
@@ -232,6 +233,7 @@ def _run_loop(
         drift,
         PixelWatch(reading, engine),
         reporter,
+        HealthWatch(engine, reporter),
         BestModel(folder, writer, config.best_metric),
     ]
     if job.placement.profile:
@@ -443,7 +445,11 @@ def _announce_resume(saved: SavedRun, horizon: Horizon, ready: _Ready) -> None:
         _log.info("%s", ready.taken)
     if outdated.replay and engine.sizes.replay and saved.has_slots:
         _log.warning("Replay starts empty, since this changed %s.", printable(outdated.replay[0]))
-    if restarted and saved.has_slots and not outdated.episodes:
+    if engine.environment.is_robot:
+        _log.info(
+            "The simulator starts new episodes, since a checkpoint does not hold its physics."
+        )
+    elif restarted and saved.has_slots and not outdated.episodes:
         _log.warning(
             "%d of %d open episodes could not be brought back, as happens with environments "
             "that do not repeat from a seed, or remember earlier episodes without a state_dict. "

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+from alf_ddp.algorithms.diagnostics import with_critics_metrics
 from alf_ddp.common.run_folder import RECENT_EPISODES
 from alf_ddp.common.stopwatch import mean_split, stopwatch
 from alf_ddp.distributed.collectives import all_gather, patiently, rank
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 _log = logging.getLogger(__name__)
 
 _SAVE_SECONDS = 60
+_FIRST_EPISODES = 20
 
 
 class Reporter(Callback):
@@ -50,6 +52,7 @@ class Reporter(Callback):
         self._recent: deque[Episode] = deque(maxlen=RECENT_EPISODES)
         self._flags: set[str] = set()  # keys of `info` that are False where they are missing
         self._num_episodes = 0
+        self.first_returns: list[float] = []  # of the run's first episodes
         self._start = time.monotonic()
         self._last_summary = (0, 0.0)  # env_steps and seconds
         self._last_save = -float("inf")
@@ -122,6 +125,8 @@ class Reporter(Callback):
         self.iteration, self.seconds = iteration, seconds[0]
         ended = sorted((row for part in episodes for row in part), key=lambda r: (r[0], r[1].slot))
         self._recent.extend(episode for _, episode in ended)
+        room = max(_FIRST_EPISODES - self._num_episodes, 0)
+        self.first_returns += [episode.episode_return for _, episode in ended[:room]]
         self._num_episodes += len(ended)
         self._flags |= flag_keys([episode.info for _, episode in ended])
         self._unseen_keys.difference_update(*(episode.info for _, episode in ended))
@@ -145,9 +150,9 @@ class Reporter(Callback):
             "episodes": self._num_episodes,
             "updates": self._engine.algorithm.num_updates,
         } | _averages(self._recent, self._flags)
-        for name, (total, count) in self._totals.items():
-            if count:
-                metrics.setdefault(name, total / count)
+        means = {name: total / count for name, (total, count) in self._totals.items() if count}
+        for name, mean in with_critics_metrics(means).items():
+            metrics.setdefault(name, mean)
         if not is_interim:
             self._engine.summaries.start_from({})
         return _finite(metrics)
@@ -155,7 +160,7 @@ class Reporter(Callback):
     def write(self, metrics: Mapping[str, float | None]) -> None:
         if self._writer:
             self._writer.add_summary(metrics)
-            self._writer.add_split(fractions(self._recent_split), self.iteration)
+            self._writer.add_split(fractions(self._recent_split), self._environment.env_steps)
         self._recent_split.clear()
 
     def save_model(self, force: bool) -> None:
@@ -176,6 +181,7 @@ class Reporter(Callback):
             "seconds": self.seconds,
             "episodes": self._num_episodes,
             "recent": [tuple(episode) for episode in self._recent],
+            "first_returns": self.first_returns,
             "flags": sorted(self._flags),
             "last_summary": self._last_summary,
             "totals": merged(totals),
@@ -195,6 +201,7 @@ class Reporter(Callback):
         self._start = time.monotonic() - self.seconds
         self._num_episodes, self._last_summary = state["episodes"], state["last_summary"]
         self._recent.extend(Episode(*episode) for episode in state["recent"] if keeps_episodes)
+        self.first_returns = list(state.get("first_returns", ())) if keeps_episodes else []
         self._flags.update(state.get("flags", ()))
         self._unseen_keys.difference_update(*(episode.info for episode in self._recent))
         if rank() == 0:

@@ -116,7 +116,7 @@ typedef struct {
 } Squares;
 
 typedef struct {
-  double rate, beta1, beta2, eps, decay;
+  double rate, beta1, beta2, eps, decay, decoupled_decay;
 } AdamSettings;
 
 // Adam's step for one tensor, unless `skips` is set. `steps` is torch's count, in float32.

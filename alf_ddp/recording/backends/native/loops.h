@@ -124,6 +124,7 @@ static void TYPED(adam)(const void *arguments, I part, I parts) {
   const AdamSettings *s = p->settings;
   T *values = p->values, *gradient = p->gradient, *mean = p->mean, *square = p->square;
   T eps = s->eps, decay = s->decay, beta2 = s->beta2;
+  T kept = 1 - s->rate * s->decoupled_decay;
   T rest1 = 1 - s->beta1, rest2 = 1 - s->beta2;
   T rate = s->rate / (1 - pow(s->beta1, (double)*p->steps));
   T correction = 1 / sqrt(1 - pow(s->beta2, (double)*p->steps));
@@ -136,7 +137,7 @@ static void TYPED(adam)(const void *arguments, I part, I parts) {
     T m = mean[i] + rest1 * (g - mean[i]), v = beta2 * square[i] + rest2 * g * g;
     mean[i] = m = fabs(m) < tiny ? 0 : m;
     square[i] = v = v < tiny ? 0 : v;
-    values[i] -= rate * m / (sqrt(v) * correction + eps);
+    values[i] = kept * values[i] - rate * m / (sqrt(v) * correction + eps);
   }
 }
 

@@ -1,0 +1,58 @@
+"""Metrics that show how well a critic fits its targets, and how much a policy explores."""
+
+import math
+from collections.abc import Mapping
+
+from torch import Tensor
+from torch.distributions import Distribution
+
+from alf_ddp.algorithms.context import current_context
+from alf_ddp.networks.distributions import deviation
+
+# Only means add up over workers and updates. So these are reported, and a summary turns them into
+# the metrics that users see.
+_MOMENTS = _TARGET, _TARGET_SQUARE, _ERROR_SQUARE, _REWARD_SQUARE = tuple(
+    f"moments/{name}" for name in ("target", "target_square", "error_square", "reward_square")
+)
+
+
+def summarize_critic(name: str, value: Tensor, target: Tensor, reward: Tensor) -> None:
+    """Reports a critic's mean as `name`, with `td_error`, `explained_variance` and `reward_size`.
+
+    The run uses these to tell you if the critic diverges.
+
+    Args:
+        name: 'q_value' or 'value'.
+        value, target, reward: `[T, B]`.
+    """
+    report, value, target = current_context().report, value.detach(), target.detach()
+    report(name, value)
+    report(_TARGET, target)
+    report(_TARGET_SQUARE, target.double().square())
+    report(_ERROR_SQUARE, (target - value).square())
+    report(_REWARD_SQUARE, reward.square())
+
+
+def summarize_policy(policy: Distribution) -> None:
+    """Reports the deviation of a normal policy as `policy_std`. Other policies have none."""
+    if (values := deviation(policy)) is not None:
+        current_context().report("policy_std", values)
+
+
+def with_critics_metrics(means: Mapping[str, float]) -> dict[str, float]:
+    """`means`, with the moments that `summarize_critic` has reported turned into its metrics."""
+    metrics = {name: mean for name, mean in means.items() if name not in _MOMENTS}
+    if not means.keys() >= set(_MOMENTS):
+        return metrics
+    target, target_square, error_square, reward_square = (means[name] for name in _MOMENTS)
+    error = target - means.get("q_value", means.get("value", target))
+    variance = target_square - target * target
+    is_constant = not variance > 1e-9 * target_square
+    found = {
+        "td_error": math.sqrt(error_square),
+        "explained_variance": math.nan
+        if is_constant
+        else 1 - (error_square - error * error) / variance,
+        "reward_size": math.sqrt(reward_square),
+    }
+    return found | metrics  # an algorithm's own metric of the same name wins

@@ -1,0 +1,177 @@
+"""Rewards for exploring that any algorithm can take, and one of them: RND (Burda et al., 2019)."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space
+from torch import Tensor, nn
+
+from alf_ddp.common.nests import map_tensors, tensors_in
+from alf_ddp.common.validation import Count, check_arguments
+from alf_ddp.distributed import global_moments, update_once
+from alf_ddp.environments.nested_spaces import build_nest, leaf_at, leaves, split_mask
+from alf_ddp.errors import InputError
+from alf_ddp.networks.encoding import Encoder, chosen_parts
+from alf_ddp.networks.layers import ConvParams, using_weight_init
+from alf_ddp.optim.optimizers import Optimizer
+from alf_ddp.optim.schedules import Scheduled, value_at
+from alf_ddp.optim.targets import target_copy
+from alf_ddp.recording import recordable, varying
+
+_INPUT_CLIP = 5
+_SCALE_MOMENTUM = 0.1
+
+
+class RewardBonus(nn.Module):
+    """The base of what `TrainerConfig.reward_bonus` makes from the observation space.
+
+    Each method gets observations `[B, ...]` as the algorithm sees them, without any action mask.
+
+    Args:
+        weight: by which the bonus is multiplied: a number or a schedule.
+        optimizer: trains its parameters. None takes the settings of the algorithm's.
+    """
+
+    def __init__(self, weight: Scheduled = 1.0, optimizer: Optimizer | None = None) -> None:
+        super().__init__()
+        check_arguments(type(self).__name__, RewardBonus.__init__, locals())
+        self.weight, self.optimizer = weight, optimizer
+
+    def forward(self, observation: Any) -> Tensor:
+        """The bonus `[B]`, for the steps that begin at these observations."""
+        raise NotImplementedError(f"{type(self).__name__} must define forward.")
+
+    def calc_loss(self, observation: Any) -> Tensor | None:
+        """What its parameters descend, `[B]`, on each of the algorithm's minibatches."""
+        return None
+
+    def observe(self, observation: Any) -> None:
+        """Is shown each unroll, to update statistics as `Algorithm.observe` does."""
+
+
+def bonus_of(algorithm: nn.Module) -> RewardBonus | None:
+    bonus = getattr(algorithm, "reward_bonus", None)
+    return bonus if isinstance(bonus, RewardBonus) else None
+
+
+def weighted_bonus(algorithm: Any, observation: Any) -> Tensor:
+    """The algorithm's bonus `[T, B]`, with the weight that the run's progress gives."""
+    bonus = algorithm.reward_bonus
+    values = _by_step(bonus, "forward", bonus(as_rows(observation)), observation)
+    if not callable(bonus.weight):
+        return bonus.weight * values
+    return varying(lambda: value_at(bonus.weight, algorithm.progress)) * values
+
+
+def bonus_loss(bonus: RewardBonus, observation: Any) -> Tensor | None:
+    """`[T, B]`, or None for a bonus that learns nothing."""
+    loss = bonus.calc_loss(as_rows(observation))
+    return None if loss is None else _by_step(bonus, "calc_loss", loss, observation)
+
+
+def _by_step(bonus: RewardBonus, method: str, values: object, observation: Any) -> Tensor:
+    steps, slots = tensors_in(observation)[0].shape[:2]
+    if not isinstance(values, Tensor) or values.shape != (steps * slots,):
+        found = list(values.shape) if isinstance(values, Tensor) else type(values).__name__
+        raise InputError(
+            f"{type(bonus).__name__}.{method} must give one number for each observation: a tensor "
+            f"of the shape [{steps * slots}], and not {found}."
+        )
+    return values.view(steps, slots)
+
+
+@recordable(parts=False)
+class _Whitening(nn.Module):
+    """Standardizes values `[B, ...]` by the mean and the variance of all that it was shown."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self.count: Tensor
+        self.mean: Tensor
+        self.variance: Tensor
+        self.register_buffer("count", torch.zeros((), dtype=torch.long))
+        self.register_buffer("mean", torch.zeros(shape))
+        self.register_buffer("variance", torch.ones(shape))
+
+    def forward(self, values: Tensor) -> Tensor:
+        scaled = (values - self.mean) * (self.variance + 1e-8).rsqrt()
+        return scaled.clamp(-_INPUT_CLIP, _INPUT_CLIP)
+
+    def observe(self, values: Tensor) -> None:
+        mean, variance, count = global_moments(values)
+
+        def merge() -> None:
+            self.count += count.long()
+            share, shift = count / self.count, mean - self.mean
+            self.mean += share * shift
+            self.variance.lerp_(variance + (1 - share) * shift.square(), share)
+
+        update_once(merge)
+
+
+@recordable(parts=False)
+class RandomNetworkDistillation(RewardBonus):
+    """Pays for observations on which a trained network still fails to copy a fixed, random one.
+
+    The bonus is that error, divided by its recent root mean square. So it is about `weight` on
+    average, at any point in the run, and larger in novel states.
+
+    Args:
+        conv_layer_params, fc_layer_params, observation_keys: of both networks, as for
+            `EncodingNetwork`.
+        output_size: how many numbers the networks give.
+    """
+
+    def __init__(
+        self,
+        observation_space: Space[Any],
+        weight: Scheduled = 0.1,
+        conv_layer_params: ConvParams | None = None,
+        fc_layer_params: Sequence[int] = (64, 64),
+        output_size: Count = 32,
+        observation_keys: Sequence[str] | None = None,
+        optimizer: Optimizer | None = None,
+    ) -> None:
+        super().__init__(weight, optimizer)
+        name = "RandomNetworkDistillation"
+        check_arguments(name, RandomNetworkDistillation.__init__, locals())
+        self._space = space = chosen_parts(name, observation_space, observation_keys)
+        # The random network cannot adapt to its inputs' scale. Pixels are scaled by the networks.
+        floats = {path: x for path, x in leaves(space) if np.dtype(x.dtype).kind == "f"}
+        self._float_paths = list(floats)
+        self.whitening = nn.ModuleList(_Whitening(part.shape or ()) for part in floats.values())
+        with using_weight_init("he"):  # torch's own would make the random network almost constant
+            self.body = Encoder(space, conv_layer_params, fc_layer_params, "relu")
+            self.random_body = target_copy(
+                Encoder(space, conv_layer_params, fc_layer_params, "relu")
+            )
+        self.head = nn.Linear(self.body.size, output_size)
+        self.random_head = target_copy(nn.Linear(self.body.size, output_size))
+        self.scale: Tensor
+        self.register_buffer("scale", torch.zeros(()))  # 0 until the first unroll
+
+    def forward(self, observation: Any) -> Tensor:
+        return self.calc_loss(observation) / (self.scale + 1e-12)
+
+    def calc_loss(self, observation: Any) -> Tensor:
+        whitened = {
+            path: whiten(leaf_at(observation, path))
+            for path, whiten in zip(self._float_paths, self.whitening, strict=True)
+        }
+        inputs = build_nest(self._space, lambda at, _: whitened.get(at, leaf_at(observation, at)))
+        predicted = self.head(self.body(inputs, ())[0])
+        return (predicted - self.random_head(self.random_body(inputs, ())[0])).square().mean(1)
+
+    def observe(self, observation: Any) -> None:
+        for path, whitening in zip(self._float_paths, self.whitening, strict=True):
+            whitening.observe(leaf_at(observation, path))  # type: ignore[operator]
+        size = global_moments(self.calc_loss(observation).square()).mean.sqrt()
+        moved = torch.where(self.scale == 0, size, self.scale.lerp(size, _SCALE_MOMENTUM))
+        update_once(lambda: self.scale.copy_(moved))
+
+
+def as_rows(observation: Any) -> Any:
+    """From `[T, B, ...]` to the `[T * B, ...]` that a bonus takes, without any action mask."""
+    return map_tensors(lambda x: x.flatten(0, 1), split_mask(observation)[0])

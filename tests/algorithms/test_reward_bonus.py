@@ -1,0 +1,105 @@
+"""A bonus joins the rewards that any algorithm learns from. RND is the bundled one."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+
+from alf_ddp import InputError, load_policy
+from alf_ddp.algorithms import (
+    ActorCriticAlgorithm,
+    Adam,
+    DqnAlgorithm,
+    LinearSchedule,
+    PPOAlgorithm,
+    RandomNetworkDistillation,
+    RewardBonus,
+)
+from alf_ddp.environments import create_environment
+from tests.commands import episodes, metrics
+from tests.toys import (
+    VECTOR,
+    bandits,
+    interval,
+    joined,
+    noting_batches,
+    pixels,
+    toys,
+    train_briefly,
+)
+
+
+class Three(RewardBonus):
+    def __init__(self, observation_space, weight=0.5):
+        super().__init__(weight)
+
+    def forward(self, observation):
+        return 3 * observation[:, 0]
+
+
+@pytest.mark.parametrize("kind", [ActorCriticAlgorithm, PPOAlgorithm, DqnAlgorithm])
+def test_the_algorithm_learns_from_the_bonus_and_the_reported_returns_stay_raw(kind):
+    noting, batches = noting_batches(kind)
+    train_briefly(bandits(lambda *_: 1), ctor=noting, reward_bonus=Three)
+    assert set(joined(batches, lambda batch: batch.reward)) == {1 + 0.5 * 3}
+    assert set(episodes("run")[:, 2]) == {1}
+    assert metrics("run")[-1]["reward_bonus"] == 1.5
+
+
+@pytest.mark.parametrize("record_steps", [False, True])
+def test_the_weight_follows_its_schedule(record_steps):
+    weight = LinearSchedule(start=1)
+    bonus = partial(RandomNetworkDistillation, weight=weight, optimizer=Adam(lr=0))
+    settings = {"num_iterations": 4, "summary_interval": 1, "record_steps": record_steps}
+    train_briefly(bandits(), reward_bonus=bonus, **settings)
+    # There is one observation, so the error is its own root mean square.
+    assert [row["reward_bonus"] for row in metrics("run")] == pytest.approx([1, 0.75, 0.5, 0.25])
+
+
+def test_rnd_by_hand():
+    rnd = RandomNetworkDistillation(interval(-99, 99), fc_layer_params=(), output_size=2)
+    rnd.head.weight.data, rnd.random_head.weight.data = torch.tensor([[[1.0], [0]], [[0], [3]]])
+    rnd.head.bias.data = rnd.random_head.bias.data
+    with torch.no_grad():
+        rnd.observe(torch.tensor([[8.0], [12.0]]))  # a mean of 10, and a deviation of 2
+        observations = torch.tensor([[10.0], [14.0], [90.0]])
+        # The error is (x² + 9x²) / 2, for inputs x of 0, 2, and 5 after clipping.
+        assert rnd.calc_loss(observations).tolist() == pytest.approx([0, 20, 125])
+        assert rnd(observations).tolist() == pytest.approx([0, 4, 25])
+        rnd.observe(torch.tensor([[10.0], [10.0]]))
+    assert rnd.whitening[0].variance.item() == pytest.approx(2)
+    assert rnd.scale.item() == pytest.approx(0.9 * 5)
+
+
+def test_rnd_pays_less_for_what_it_has_seen():
+    recipe = toys(observation=lambda observation, _: np.abs(observation))
+    bonus = partial(RandomNetworkDistillation, optimizer=Adam(lr=3e-3))
+    train_briefly(recipe, reward_bonus=bonus, num_iterations=30)
+    seen, rnd = torch.rand(100, 4), load_policy("run").algorithm.reward_bonus
+    assert rnd(-seen).mean() > 5 * rnd(seen).mean()
+
+
+def test_rnd_reads_any_observation_and_ignores_a_mask():
+    space = spaces.Dict(camera=pixels(5, 5, 3), cell=spaces.Discrete(4), speed=VECTOR)
+    bonus = partial(RandomNetworkDistillation, conv_layer_params=((2, 3, 1),))
+    train_briefly(toys(space), "parts", reward_bonus=bonus)
+    taxi = create_environment("Taxi", 2, action_mask=True)
+    train_briefly(taxi, "masked", DqnAlgorithm, reward_bonus=RandomNetworkDistillation)
+    assert all(metrics(folder)[-1]["loss/reward_bonus"] > 0 for folder in ("parts", "masked"))
+    assert load_policy("masked").evaluate(1).mean < 0
+
+
+def test_what_is_no_bonus_is_refused():
+    with pytest.raises(InputError, match="it must make a RewardBonus"):
+        train_briefly(toys(), reward_bonus=lambda space: torch.nn.Linear(4, 1))
+
+
+def test_a_bonus_of_another_shape_is_refused():
+    class Column(Three):
+        def forward(self, observation):
+            return observation
+
+    with pytest.raises(InputError, match=r"Column.forward must give one number for each"):
+        train_briefly(toys(), reward_bonus=Column)
