@@ -47,6 +47,7 @@ nav:
   - Start:
       - Overview: index.md
       - concepts.md
+      - recipes.md
       - tutorial.md
       - stable-baselines3.md
       - alf.md
@@ -63,6 +64,7 @@ nav:
       - fine-tuning.md
   - Results:
       - runs.md
+      - diagnosing.md
       - experiments.md
       - policies.md
   - Several workers:

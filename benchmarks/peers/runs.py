@@ -102,21 +102,15 @@ def length(warm_up: int, timed: int) -> list[str]:
 
 def train(name: str, gin: Sequence[str], flags: Sequence[str], on_one_core: bool = False) -> Run:
     """`python -m alf_ddp.train` on a bundled file."""
-    settings = ["import benchmarks.peers.first_update", *gin]
+    file = f"--gin_file={name.removesuffix('.gin')}.gin"
+    return train_with([file, *flags], ["import benchmarks.peers.first_update", *gin], on_one_core)
+
+
+def train_with(flags: Sequence[str], gin: Sequence[str], on_one_core: bool = False) -> Run:
+    """`python -m alf_ddp.train`, in a run folder that is then removed."""
     with tempfile.TemporaryDirectory() as folder:
-        run = watch(
-            [
-                *(
-                    sys.executable,
-                    "-m",
-                    "alf_ddp.train",
-                    f"--gin_file={name.removesuffix('.gin')}.gin",
-                ),
-                *(f"--gin_param={setting}" for setting in settings),
-                *(f"--root_dir={folder}", *flags),
-            ],
-            on_one_core,
-        )
+        command = [sys.executable, "-m", "alf_ddp.train", f"--root_dir={folder}", *flags]
+        run = watch([*command, *(f"--gin_param={setting}" for setting in gin)], on_one_core)
         rows = Path(folder, "metrics.jsonl").read_text().splitlines()
         table = csv.DictReader(Path(folder, "episodes.csv").read_text().splitlines())
     episodes = [(float(row["env_steps"]), float(row["return"])) for row in table]
