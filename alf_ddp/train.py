@@ -129,7 +129,9 @@ def _train(arguments: list[str]) -> None:
     from alf_ddp.training.launch.job import Placement
     from alf_ddp.training.launch.start import start, start_seeds
 
-    recipe = None if _FLAGS.algo is None else choose_recipe(_FLAGS.algo, _FLAGS.env)
+    recipe = (
+        None if _FLAGS.algo is None else choose_recipe(_FLAGS.algo, _FLAGS.env, _FLAGS.gin_param)
+    )
     if _FLAGS.show_recipe:
         return show(recipe.text.rstrip() if recipe else list_recipes())
     workers = workers_for_mode(_FLAGS.distributed, _FLAGS.num_workers, _FLAGS.device)

@@ -79,7 +79,7 @@ class CrossQAlgorithm(OffPolicyAlgorithm):
         most_entropy = entries * math.log(2)
         check_number("CrossQAlgorithm.target_entropy", self.target_entropy, -math.inf, most_entropy)
 
-        self.encoder = SharedEncoder(
+        self.shared_encoder = SharedEncoder(
             "CrossQAlgorithm.encoder_ctor", encoder_ctor, observation_space
         )
         self.actor = make_network(
@@ -89,7 +89,7 @@ class CrossQAlgorithm(OffPolicyAlgorithm):
             or partial(
                 ActorDistributionNetwork, normalization="batch_renorm", state_dependent_std=True
             ),
-            self.encoder.output_space,
+            self.shared_encoder.output_space,
             spaces.Box(-np.inf, np.inf, action_space.shape),
             may_be_recurrent=False,
         )
@@ -98,7 +98,7 @@ class CrossQAlgorithm(OffPolicyAlgorithm):
                 "CrossQAlgorithm.critic_network_ctor",
                 "critic",
                 critic_network_ctor or partial(CriticNetwork, normalization="batch_renorm"),
-                self.encoder.output_space,
+                self.shared_encoder.output_space,
                 action_space,
                 may_be_recurrent=False,
             )
@@ -106,19 +106,19 @@ class CrossQAlgorithm(OffPolicyAlgorithm):
         )
         self.log_alpha = nn.Parameter(torch.tensor(math.log(initial_alpha)))
         self.add_optimizer("actor", None, self.actor)
-        self.add_optimizer("critic", None, self.critics, self.encoder)
+        self.add_optimizer("critic", None, self.critics, self.shared_encoder)
         self.add_optimizer("alpha", alpha_optimizer, self.log_alpha)
 
     def rollout_step(self, time_step: TimeStep, state: Any) -> AlgStep:
-        policy, _ = self.actor(self.encoder(time_step.observation), ())
+        policy, _ = self.actor(self.shared_encoder(time_step.observation), ())
         return AlgStep(self.box.from_unit(self.sample(policy).tanh()))
 
     def predict_step(self, time_step: TimeStep, state: Any) -> AlgStep:
-        policy, _ = self.actor(self.encoder(time_step.observation), ())
+        policy, _ = self.actor(self.shared_encoder(time_step.observation), ())
         return AlgStep(self.box.from_unit(mode(policy).tanh()))
 
     def train_step(self, batch: Transitions, state: Any) -> AlgStep:
-        trained, features, next_features = self.encoder.for_learning(
+        trained, features, next_features = self.shared_encoder.for_learning(
             batch.observation, batch.next_observation
         )
         with bootstrapping(self.actor):

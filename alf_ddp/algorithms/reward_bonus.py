@@ -16,12 +16,13 @@ from alf_ddp.errors import InputError
 from alf_ddp.networks.encoding import Encoder, chosen_parts
 from alf_ddp.networks.layers import ConvParams, using_weight_init
 from alf_ddp.optim.optimizers import Optimizer
-from alf_ddp.optim.schedules import Scheduled, value_at
+from alf_ddp.optim.schedules import LinearSchedule, Scheduled, value_at
 from alf_ddp.optim.targets import target_copy
 from alf_ddp.recording import recordable, varying
 
 _INPUT_CLIP = 5
-_SCALE_MOMENTUM = 0.1
+_RECENT_STEPS = 1000  # about as many as the statistics of the error are over
+_FADING_WEIGHT = LinearSchedule(start=0.1, end=0.0, fraction=0.5)
 
 
 class RewardBonus(nn.Module):
@@ -115,10 +116,13 @@ class _Whitening(nn.Module):
 class RandomNetworkDistillation(RewardBonus):
     """Pays for observations on which a trained network still fails to copy a fixed, random one.
 
-    The bonus is that error, divided by its recent root mean square. So it is about `weight` on
-    average, at any point in the run, and larger in novel states.
+    The bonus is that error, less its recent mean, and divided by its recent root mean square. So
+    it is positive in novel states, and between -1 and 0 in familiar ones. A bonus that was always
+    positive would teach the policy to avoid whatever ends an episode, a goal included.
 
     Args:
+        weight: by default it falls from 0.1 to 0 over the first half of the run, so that the final
+            policy is trained for the task's own rewards alone.
         conv_layer_params, fc_layer_params, observation_keys: of both networks, as for
             `EncodingNetwork`.
         output_size: how many numbers the networks give.
@@ -127,7 +131,7 @@ class RandomNetworkDistillation(RewardBonus):
     def __init__(
         self,
         observation_space: Space[Any],
-        weight: Scheduled = 0.1,
+        weight: Scheduled = _FADING_WEIGHT,
         conv_layer_params: ConvParams | None = None,
         fc_layer_params: Sequence[int] = (64, 64),
         output_size: Count = 32,
@@ -149,11 +153,12 @@ class RandomNetworkDistillation(RewardBonus):
             )
         self.head = nn.Linear(self.body.size, output_size)
         self.random_head = target_copy(nn.Linear(self.body.size, output_size))
-        self.scale: Tensor
-        self.register_buffer("scale", torch.zeros(()))  # 0 until the first unroll
+        self.moments: Tensor  # the error's mean and its mean square; 0 until the first unroll
+        self.register_buffer("moments", torch.zeros(2))
 
     def forward(self, observation: Any) -> Tensor:
-        return self.calc_loss(observation) / (self.scale + 1e-12)
+        mean, square = self.moments
+        return (self.calc_loss(observation) - mean) * (square + 1e-24).rsqrt()
 
     def calc_loss(self, observation: Any) -> Tensor:
         whitened = {
@@ -167,9 +172,10 @@ class RandomNetworkDistillation(RewardBonus):
     def observe(self, observation: Any) -> None:
         for path, whitening in zip(self._float_paths, self.whitening, strict=True):
             whitening.observe(leaf_at(observation, path))  # type: ignore[operator]
-        size = global_moments(self.calc_loss(observation).square()).mean.sqrt()
-        moved = torch.where(self.scale == 0, size, self.scale.lerp(size, _SCALE_MOMENTUM))
-        update_once(lambda: self.scale.copy_(moved))
+        error = self.calc_loss(observation)
+        latest, _, steps = global_moments(torch.stack([error, error.square()], 1))
+        share = torch.where(self.moments[1] == 0, 1, (steps / _RECENT_STEPS).clamp(max=1))
+        update_once(lambda: self.moments.lerp_(latest, share))
 
 
 def as_rows(observation: Any) -> Any:

@@ -101,8 +101,10 @@ class SacAlgorithm(TdAlgorithm):
             "SacAlgorithm.target_entropy", self.target_entropy, least_entropy, most_entropy
         )
 
-        self.encoder = SharedEncoder("SacAlgorithm.encoder_ctor", encoder_ctor, observation_space)
-        observation_space = self.encoder.output_space
+        self.shared_encoder = SharedEncoder(
+            "SacAlgorithm.encoder_ctor", encoder_ctor, observation_space
+        )
+        observation_space = self.shared_encoder.output_space
         name = "SacAlgorithm.{}_network_ctor".format
         role: Role = "q" if self.box is None else "critic"
         self.actor: Any = None
@@ -121,23 +123,23 @@ class SacAlgorithm(TdAlgorithm):
         )
         self.target_critics = target_copy(self.critics)
         self.log_alpha = nn.Parameter(torch.tensor(math.log(initial_alpha)))
-        self.add_optimizer("critic", critic_optimizer, self.critics, self.encoder)
+        self.add_optimizer("critic", critic_optimizer, self.critics, self.shared_encoder)
         self.add_optimizer("alpha", alpha_optimizer, self.log_alpha)
         self._find_recurrent_networks()
 
     def rollout_step(self, time_step: TimeStep, state: Any) -> AlgStep:
-        memory, features = self._memory_from(state), self.encoder(time_step.observation)
+        memory, features = self._memory_from(state), self.shared_encoder(time_step.observation)
         action = self._to_action(self.sample(self._policy_through(memory.step, features)))
         memory.follow(self.critics, self._critics_input(features, action))
         return AlgStep(action, memory.state())
 
     def predict_step(self, time_step: TimeStep, state: Any) -> AlgStep:
-        memory, features = self._memory_from(state), self.encoder(time_step.observation)
+        memory, features = self._memory_from(state), self.shared_encoder(time_step.observation)
         action = self._to_action(mode(self._policy_through(memory.step, features)))
         return AlgStep(action, memory.state())
 
     def train_step(self, batch: Transitions, state: Any) -> AlgStep:
-        trained, features, next_features = self.encoder.for_learning(
+        trained, features, next_features = self.shared_encoder.for_learning(
             batch.observation, batch.next_observation
         )
         memory, taken = self._memory_from(state), self._critics_input(trained, batch.action)

@@ -97,9 +97,11 @@ class Td3Algorithm(TdAlgorithm):
         self.random_action_probability = random_action_probability
         self.box = bounded_box("Td3Algorithm", action_space)
 
-        self.encoder = SharedEncoder("Td3Algorithm.encoder_ctor", encoder_ctor, observation_space)
+        self.shared_encoder = SharedEncoder(
+            "Td3Algorithm.encoder_ctor", encoder_ctor, observation_space
+        )
         name = "Td3Algorithm.{}_network_ctor".format
-        both = self.encoder.output_space, action_space
+        both = self.shared_encoder.output_space, action_space
         self.actor = make_network(name("actor"), "actor", actor_network_ctor, *both)
         if getattr(self.actor, "_deviation_is_set", False):
             raise InputError(
@@ -112,7 +114,7 @@ class Td3Algorithm(TdAlgorithm):
         )
         self.target_actor, self.target_critics = target_copy(self.actor), target_copy(self.critics)
         self.add_optimizer("actor", actor_optimizer, self.actor)
-        self.add_optimizer("critic", critic_optimizer, self.critics, self.encoder)
+        self.add_optimizer("critic", critic_optimizer, self.critics, self.shared_encoder)
         self._find_recurrent_networks()
 
     def initial_state(self, batch_size: int) -> Any:
@@ -133,15 +135,15 @@ class Td3Algorithm(TdAlgorithm):
         if self.random_action_probability:
             action = self._sometimes_random(action)
         if self.is_recurrent:
-            memory.follow(self.critics, (self.encoder(time_step.observation), action))
+            memory.follow(self.critics, (self.shared_encoder(time_step.observation), action))
         return AlgStep(action, memory.state())
 
     def predict_step(self, time_step: TimeStep, state: Any) -> AlgStep:
-        memory, features = self._memory_from(state), self.encoder(time_step.observation)
+        memory, features = self._memory_from(state), self.shared_encoder(time_step.observation)
         return AlgStep(mode(memory.step(self.actor, features)), memory.state())
 
     def train_step(self, batch: Transitions, state: Any) -> AlgStep:
-        trained, features, next_features = self.encoder.for_learning(
+        trained, features, next_features = self.shared_encoder.for_learning(
             batch.observation, batch.next_observation
         )
         memory, taken = self._memory_from(state), (trained, batch.action)

@@ -59,7 +59,7 @@ class TdAlgorithm(OffPolicyAlgorithm):
         if not (critics and action.is_floating_point()):  # only those read the action
             return after
         memory = self._memory_from(before)
-        features = self.get_submodule("encoder")(observation)
+        features = self.get_submodule("shared_encoder")(observation)
         memory.follow(map(self.get_submodule, critics), (features, action))
         return after | {name: x for name, x in memory.state().items() if "critics." in name}
 

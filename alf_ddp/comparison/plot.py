@@ -44,7 +44,7 @@ _SHEET_COLUMNS = 4
 _MAIN_METRICS = (
     *("eval/average_return", "average_episode_length", "info"),
     *("loss/entropy", "entropy", "policy_std", "epsilon", "alpha", "loss/kl", "loss/clip_fraction"),
-    *("value", "q_value", "td_error", "explained_variance", "reward_bonus"),
+    *("value", "q_value", "td_error", "explained_variance", "loss/reward_bonus"),
     *("gradient_norm", "learning_rate", "steps_per_second"),
 )
 

@@ -4,10 +4,12 @@ The files in `configs/recipes` are named by algorithm and family, as `ppo_box2d.
 such a file with its includes, and with the few settings that follow from the environment's spaces.
 """
 
+import ast
 import importlib.util
 import re
 import textwrap
-from contextlib import closing
+from collections.abc import Sequence
+from contextlib import closing, suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +23,7 @@ from alf_ddp.environments.loaders import find_spec, load_gymnasium
 from alf_ddp.environments.nested_spaces import leaves
 from alf_ddp.errors import InputError, suggest
 from alf_ddp.networks.action_box import bounded_entries, is_continuous
+from alf_ddp.networks.observation_format import choose_formats
 from alf_ddp.settings.gin_files import BUNDLED
 from alf_ddp.training.build import as_bad_input
 
@@ -77,7 +80,8 @@ class Recipe(NamedTuple):
     text: str
 
 
-def choose_recipe(algorithm: object, env_name: object) -> Recipe:
+def choose_recipe(algorithm: object, env_name: object, params: Sequence[str] = ()) -> Recipe:
+    """`params` are the lines of gin that will follow it. Their `env_kwargs` may change a space."""
     if not isinstance(algorithm, str) or algorithm not in ALGORITHMS:
         remedy = suggest(str(algorithm).lower(), ALGORITHMS)
         raise InputError(
@@ -88,7 +92,7 @@ def choose_recipe(algorithm: object, env_name: object) -> Recipe:
         raise InputError(f"The environment is {env_name!r}; it must be an id, such as CartPole-v1.")
     env_name = _with_its_package(env_name)
     spec = find_spec(env_name)
-    observations, actions = _find_spaces(env_name, spec)
+    observations, actions = _find_spaces(env_name, spec, _env_kwargs(params))
     _require_fit(algorithm, spec, actions)
     family, reason = _find_family(spec, observations, actions)
     files = _files_for(algorithm, family)
@@ -96,8 +100,7 @@ def choose_recipe(algorithm: object, env_name: object) -> Recipe:
     _fit_observations(settings, algorithm, spec, observations)
     if algorithm == "sac" and isinstance(actions, spaces.Discrete):
         settings["QNetwork.fc_layer_params"] = settings.pop("CriticNetwork.fc_layer_params")
-    if algorithm == "crossq" or isinstance(actions, spaces.Discrete):  # they would not read it
-        settings.pop("ActorDistributionNetwork.state_dependent_std", None)
+        del settings["ActorDistributionNetwork.state_dependent_std"]
     sentence = f"The recipe is {' with '.join(files)}, since {spec.id} {reason}."
     lines = [f"# {line}" for line in textwrap.wrap(sentence, 98)]
     for owner in dict.fromkeys(name.partition(".")[0] for name in settings):
@@ -126,10 +129,25 @@ def _with_its_package(env_name: str) -> str:
     return env_name
 
 
-def _find_spaces(env_name: str, spec: EnvSpec) -> tuple[Space[Any], Space[Any]]:
+def _env_kwargs(params: Sequence[str]) -> dict[str, Any]:
+    """Empty if they are no plain dict. gin then takes them, or says what is wrong with them."""
+    found = None
+    for name, _, value in (param.partition("=") for param in params):
+        if name.strip() == "create_environment.env_kwargs":
+            with suppress(ValueError, TypeError, SyntaxError):
+                found = ast.literal_eval(value.strip())
+    return found if isinstance(found, dict) else {}
+
+
+def _find_spaces(
+    env_name: str, spec: EnvSpec, kwargs: dict[str, Any]
+) -> tuple[Space[Any], Space[Any]]:
     if is_atari(spec):  # only the kinds of its spaces matter, and loading a game takes a while
         return _ATARI_FRAMES, spaces.Discrete(18)
-    with as_bad_input("The environment cannot be made"), closing(load_gymnasium(env_name)) as env:
+    with (
+        as_bad_input("The environment cannot be made"),
+        closing(load_gymnasium(env_name, **kwargs)) as env,
+    ):
         return env.observation_space, env.action_space
 
 
@@ -160,7 +178,7 @@ def _find_family(spec: EnvSpec, observations: Space[Any], actions: Space[Any]) -
     for module, family in _FAMILY_BY_MODULE.items():
         if str(spec.entry_point).startswith(module):
             return family, f"is of the family {family}"
-    if side or not _has_floats(observations):
+    if (side and not isinstance(actions, spaces.Box)) or not _has_floats(observations):
         return "grids", "shows a grid or categories"
     if isinstance(actions, spaces.Box):
         return "mujoco", "is of no known family, and has continuous actions"
@@ -228,8 +246,12 @@ def _fit_observations(settings: Settings, algorithm: str, spec: EnvSpec, space: 
 
 def _image_side(space: Space[Any]) -> int:
     """The shorter side of the smallest image among the parts; 0 if there is none."""
-    shapes = [x.shape for _, x in leaves(space) if isinstance(x, spaces.Box) and len(x.shape) > 2]
-    return min((sorted(shape)[-2] for shape in shapes), default=0)
+    sides = []
+    for _, part in leaves(space):
+        if isinstance(part, spaces.Box) and (len(part.shape) > 2 or part.dtype == np.uint8):
+            (chosen,) = choose_formats([part], smallest_side=_SMALL_IMAGE)
+            sides += [min(chosen.image_shape(part)[1:])] if chosen.layout else []
+    return min(sides, default=0)
 
 
 def _has_floats(space: Space[Any]) -> bool:

@@ -144,15 +144,17 @@ class GinReader:
     def read_stored(self, path: Path) -> set[str]:
         """Reads a run's config.gin, and gives the configurables that use macros left open.
 
-        Its callbacks are left out, since only training has a use for them.
+        Its callbacks and its reward bonus are left out, since only training has a use for them.
         """
         self._is_stored = True
         self._read_file(path, ())
-        gin.bind_parameter(key := ("", f"{gin_names.MODULE}.TrainerConfig", "callbacks"), ())
-        self._macro_uses.pop(key, None)
-        self._settings.pop("TrainerConfig.callbacks", None)
+        for name, nothing in (("callbacks", ()), ("reward_bonus", None)):
+            gin.bind_parameter(key := ("", f"{gin_names.MODULE}.TrainerConfig", name), nothing)
+            self._macro_uses.pop(key, None)
+            self._settings.pop(f"TrainerConfig.{name}", None)
         self._check_macros()
-        return {name for (_, name, _), *_ in self._open_macros()}
+        left_open = {name for (_, name, _), *_ in self._open_macros()}
+        return left_open - {f"{gin_names.MODULE}.RandomNetworkDistillation"}
 
     def _check_macros(self) -> None:
         """gin fills in macros as it goes, and would find a cycle only as it runs out of stack."""

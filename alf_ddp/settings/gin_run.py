@@ -67,7 +67,8 @@ def train_from_recipe(
 
     The other arguments and the result are those of `train_from_gin`.
     """
-    return _train([], choose_recipe(algo, env), overrides, root_dir, seeds, parallel_seeds, flags)
+    recipe = choose_recipe(algo, env, params=_separated(overrides)[0])
+    return _train([], recipe, overrides, root_dir, seeds, parallel_seeds, flags)
 
 
 def _train(

@@ -2,10 +2,11 @@
 
 import copy
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import gin
 
@@ -107,7 +108,9 @@ class StoredRun:
             as_bad_input("The algorithm cannot be made"),
         ):
             algorithm, _ = build_algorithm(config, spaces, self.seed, self._observation_rules)
-        if misfits := load_weights(algorithm, self._model.weights, self._model.activations):
+        weights = _without_bonus(algorithm, self._model.weights)
+        activations = self._model.activations and _without_bonus(algorithm, self._model.activations)
+        if misfits := load_weights(algorithm, weights, activations):
             source = "algorithm_ctor" if ctor else self._config_name
             raise InputError(
                 f"The weights in {self.name} do not fit the algorithm that {source} makes: they "
@@ -124,6 +127,13 @@ class StoredRun:
                 yield
         except InputError as error:
             raise InputError(f"{self._config_name} is damaged, or was changed: {error}") from error
+
+
+def _without_bonus(algorithm: Algorithm, by_name: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A policy is built without `TrainerConfig.reward_bonus`, whose code need not be at hand."""
+    if hasattr(algorithm, "reward_bonus"):  # then the name is the algorithm's own
+        return by_name
+    return {name: x for name, x in by_name.items() if not name.startswith("reward_bonus.")}
 
 
 @gin.configurable(module=gin_names.MODULE)

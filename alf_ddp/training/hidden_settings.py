@@ -47,6 +47,7 @@ class HiddenSettings:
     def __init__(self, config: TrainerConfig, recipe: EnvironmentRecipe) -> None:
         self._values: dict[str, set[str]] = defaultdict(set)
         self._note_function("TrainerConfig.algorithm_ctor", config.algorithm_ctor)
+        self._note_function("TrainerConfig.reward_bonus", config.reward_bonus)
         self._note_recipe("create_environment", recipe)
         if config.eval_environment:
             self._note_recipe(EVALUATION, config.eval_environment)

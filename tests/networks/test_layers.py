@@ -113,7 +113,7 @@ def test_only_the_critics_term_trains_a_shared_encoder(kind):
     batch = Transitions(observation, 0.5 * ones[..., None], ones, ones, following, ones < 0)
     with context(noise=Ones(), draws=Draws()):
         terms = find_loss(algorithm, Rows(batch, kept={}), burn_in=0, is_padding=False)[1].extra
-    weight = next(algorithm.encoder.parameters())
+    weight = next(algorithm.shared_encoder.parameters())
     of_critic, of_actor = (
         torch.autograd.grad(terms[name].sum(), weight, retain_graph=True, materialize_grads=True)[0]
         for name in ("critic", "actor")

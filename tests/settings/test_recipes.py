@@ -22,6 +22,7 @@ for _name, _spaces in {
     "Unbounded": (VECTOR, interval(-np.inf, np.inf)),
     "Switches": (VECTOR, spaces.MultiDiscrete([2, 3])),
     "Camera": (pixels(36, 36, 3), DISCRETE),
+    "Grey": (pixels(40, 40), DISCRETE),
     "CameraControl": (pixels(36, 36, 3), BOX),
     "Mission": (spaces.Dict(image=pixels(7, 7, 3), mission=spaces.Text(4)), DISCRETE),
 }.items():
@@ -64,6 +65,7 @@ def flags_for(settings):
         ("ppo", "RecipeVector-v0", "is ppo_box2d, since RecipeVector-v0 is of no known family"),
         ("td7", "RecipeControl-v0", "is td7_mujoco,"),
         ("ppo", "RecipeCamera-v0", "is ppo_atari, since RecipeCamera-v0 shows images"),
+        ("dqn", "RecipeGrey-v0", "is dqn_atari,"),
         ("ppo", "RecipeMission-v0", "is ppo_grids,"),
     ],
 )
@@ -84,6 +86,13 @@ def test_each_printed_recipe_trains_as_a_file_of_the_users(algo):
         Path("mine.gin").write_text(choose_recipe(algo, env).text)
         train_from_gin("mine.gin", shortened(algo), f"run-{number}", device="cpu")
         assert metrics(f"run-{number}")[-1]["updates"] >= 2, env
+        assert "has no effect" not in Path(f"run-{number}/logs/worker-0.log").read_text()
+
+
+def test_the_spaces_are_those_with_the_environments_arguments():
+    settings = shortened("td3") | {"create_environment.env_kwargs": {"actions": "box"}}
+    train_from_recipe("td3", RING, settings, "run", device="cpu")
+    assert "The recipe is sac_goals with td3" in Path("run/config.gin").read_text()
 
 
 def test_every_file_serves_some_algorithm_and_family(capsys):

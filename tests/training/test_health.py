@@ -82,6 +82,13 @@ def test_a_policy_that_has_solved_its_task_may_have_no_entropy():
     train_briefly(bandits(lambda action, _: action), ctor=ctor, **STEPS)
     assert metrics("run")[-1]["loss/entropy"] < 0.01
     assert not warnings_of("run")
+    train_briefly(bandits(lambda action, _: action), "tuned", ctor, {"init_from": "run"}, **STEPS)
+    assert not warnings_of("tuned")
+
+
+def test_sacs_deviation_is_not_measured_against_a_wide_box():
+    train_briefly(bandits(actions=interval(-100, 100)), ctor=SacAlgorithm, num_iterations=4)
+    assert not warnings_of("run")
 
 
 def test_a_diverging_critic_is_reported_once():

@@ -26,16 +26,24 @@ _LONGEST_HORIZON = 10_000
 
 
 class HealthWatch(Callback):
-    """Looks at each summary, and gives each of its warnings at most once in a start."""
+    """Looks at each summary, and gives each of its warnings at most once in a start.
 
-    def __init__(self, engine: Engine, reporter: Reporter) -> None:
+    Args:
+        starts_trained: the first weights are another run's. The first returns then say nothing
+            about whether the task has been solved.
+    """
+
+    def __init__(self, engine: Engine, reporter: Reporter, starts_trained: bool) -> None:
         self._algorithm, self._reporter = engine.algorithm, reporter
-        self._checks = [self._collapsed_entropy, self._diverging_critic, self._high_kl]
+        self._checks = [self._diverging_critic, self._high_kl]
+        if not starts_trained:
+            self._checks.append(self._collapsed_entropy)
         self._is_off_policy = isinstance(engine.algorithm, OffPolicyAlgorithm)
         space = engine.environment.action_space
         self._half_width = None  # for discrete actions
         if isinstance(space, spaces.Box):
-            self._half_width = ActionBox(space).radius.mean().item()
+            # The policies of SAC and its like are normal before a tanh, and so in half-widths.
+            self._half_width = 1 if self._is_off_policy else ActionBox(space).radius.mean().item()
         self._largest_reward = 1.0
         self._last_iteration_of_usual_kl = 0
 
@@ -74,7 +82,7 @@ class HealthWatch(Callback):
 
     def _has_improved(self, metrics: Metrics) -> bool:
         first, now = self._reporter.first_returns, metrics["average_return"]
-        if now is None or len(first) < 2:
+        if now is None or len(first) < 2 or metrics["episodes"] < 2 * len(first):
             return True  # nothing speaks against it yet
         return bool(now > statistics.fmean(first) + 0.5 * _deviation(first) + 1e-9)
 

@@ -233,7 +233,7 @@ def _run_loop(
         drift,
         PixelWatch(reading, engine),
         reporter,
-        HealthWatch(engine, reporter),
+        HealthWatch(engine, reporter, starts_trained=job.origin is not None),
         BestModel(folder, writer, config.best_metric),
     ]
     if job.placement.profile:
@@ -496,7 +496,8 @@ def _open_folder(job: Job, ready: _Ready, saved: SavedRun | None, horizon: Horiz
 def _warn_of_settings(config: TrainerConfig, engine: Engine) -> None:
     if config.burn_in_length and not engine.sizes.burn_in:
         _log.warning("TrainerConfig.burn_in_length has no effect without a recurrent network.")
-    if engine.sizes.length == 1 and getattr(engine.algorithm, "td_lambda", None):
+    has_single_steps = engine.sizes.replay and engine.sizes.length == 1
+    if has_single_steps and getattr(engine.algorithm, "td_lambda", None):
         _log.warning("td_lambda has no effect while TrainerConfig.mini_batch_length is 1.")
     for warning in filter(None, [elastic_warning(), missing_names_warning()]):
         _log.warning("%s", warning)
