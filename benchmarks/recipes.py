@@ -51,8 +51,8 @@ TASKS = {
     "ppo_hopper": Task("ppo", "Hopper-v5", 2000),
     "qrdqn_cartpole": Task("qrdqn", "CartPole-v1", 475),
     "pqn_cartpole": Task("pqn", "CartPole-v1", 475),
-    "ppo_mountain_car": Task("ppo", "MountainCar-v0"),
-    "ppo_rnd_mountain_car": Task("ppo", "MountainCar-v0", -130, [_RND]),
+    "ppo_sparse": Task("ppo", "MountainCarContinuous-v0"),
+    "ppo_rnd_sparse": Task("ppo", "MountainCarContinuous-v0", 90, [_RND]),
     "td7_halfcheetah": Task(
         "td7",
         "HalfCheetah-v5",

@@ -22,7 +22,7 @@ from alf_ddp.recording import recordable, varying
 
 _INPUT_CLIP = 5
 _RECENT_STEPS = 1000  # about as many as the statistics of the error are over
-_FADING_WEIGHT = LinearSchedule(start=0.1, end=0.0, fraction=0.5)
+_FADING_WEIGHT = LinearSchedule(start=0.5, end=0.0, fraction=0.5)
 
 
 class RewardBonus(nn.Module):
@@ -121,7 +121,7 @@ class RandomNetworkDistillation(RewardBonus):
     positive would teach the policy to avoid whatever ends an episode, a goal included.
 
     Args:
-        weight: by default it falls from 0.1 to 0 over the first half of the run, so that the final
+        weight: by default it falls from 0.5 to 0 over the first half of the run, so that the final
             policy is trained for the task's own rewards alone.
         conv_layer_params, fc_layer_params, observation_keys: of both networks, as for
             `EncodingNetwork`.

@@ -44,7 +44,7 @@ _BUILT_ON = {"qrdqn": "dqn", "td3": "sac", "crossq": "sac"}  # whose file comes 
 
 # For each family, the names of the files that serve it, best first. Last comes `<algorithm>.gin`.
 _FAMILIES = {
-    "classic": (),
+    "classic": ("classic",),
     "box2d": ("box2d", "mujoco"),
     "mujoco": ("mujoco", "box2d"),
     "atari": ("atari",),

@@ -105,7 +105,7 @@ def test_the_command_python_and_the_printed_file_give_one_run(capsys):
     choice, settings = ["--algo=qrdqn", "--env=CartPole-v1"], shortened("qrdqn")
     settings |= {"TrainerConfig.num_iterations": 8, "QrDqnAlgorithm.num_quantiles": 3}
     train_here([*choice, *flags_for(settings)], "command")
-    assert "The recipe is dqn with qrdqn, since" in capsys.readouterr().err
+    assert "The recipe is dqn_classic with qrdqn, since" in capsys.readouterr().err
     assert "QrDqnAlgorithm.num_quantiles = 3" in Path("command/config.gin").read_text()
 
     train_from_recipe("qrdqn", "CartPole-v1", settings, "python", device="cpu")
