@@ -10,14 +10,14 @@ CARTPOLE = "create_environment.env_name='CartPole-v1'"
 SMALL = [f"{name}Network.fc_layer_params=(64, 64)" for name in ("ActorDistribution", "Critic")]
 
 
-# At random, CartPole gets 22, Pendulum -1,200, and Dials 0.83 a step. Without a memory,
-# CartPole's velocities hidden, about 45 is the most.
 @pytest.fixture(autouse=True)
 def _no_healthy_run_is_warned_of(tmp_path):
     yield
     assert not [line for logs in tmp_path.rglob("logs") for line in warnings_of(logs.parent)]
 
 
+# At random, CartPole gets 22, Pendulum -1,200, and Dials 0.83 a step. Without a memory,
+# CartPole's velocities hidden, about 45 is the most.
 @pytest.mark.parametrize(
     ("file", "steps", "params", "least"),
     [
