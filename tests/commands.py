@@ -180,6 +180,12 @@ def weights(folder):
     return load_file(Path(folder, "model.safetensors"))
 
 
+def assert_same_as_stored(actual, stored, tolerance=1e-9):
+    """A release wrote `stored`, which lacks the metrics that have been added since."""
+    written = [{key for row in metrics(folder) for key in row} for folder in (actual, stored)]
+    assert_same_run(actual, stored, tolerance, ignored=written[0] - written[1])
+
+
 def assert_same_run(actual, expected, tolerance=1e-9, weights_tolerance=None, ignored=()):
     assert len(episodes(expected)) > 0
     np.testing.assert_allclose(episodes(actual), episodes(expected), rtol=0, atol=tolerance)

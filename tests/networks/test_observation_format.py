@@ -14,7 +14,7 @@ from alf_ddp.algorithms import SacAlgorithm
 from alf_ddp.environments.nested_spaces import build_nest, leaf_at
 from alf_ddp.networks import CriticNetwork, EncodingNetwork
 from alf_ddp.networks.observation_format import RULES_VERSION, plan_reading
-from tests.commands import ROOT, assert_same_run, gin_flags, train_here, weights
+from tests.commands import ROOT, assert_same_as_stored, gin_flags, train_here, weights
 from tests.toys import pixels, policy_of, toys, train_briefly
 
 
@@ -166,7 +166,7 @@ def test_a_board_that_the_first_release_read_with_8_channels_is_still_read_so():
     train_here([*flags, "--init_from=run"], "from_it")
     train_here(flags, "run")
     train_here(flags, "anew")
-    assert_same_run("run", stored / "unbroken")
+    assert_same_as_stored("run", stored / "unbroken")
     assert [channels(x) for x in ("run", "from_it", "anew")] == [{8}, {8}, {12}]
     assert load_policy("run").evaluate(1).lengths == load_policy("from_it").evaluate(1).lengths
     assert "8x12 with 8 channels" in Path("run/logs/worker-0.log").read_text()

@@ -14,7 +14,7 @@ import pytest
 from alf_ddp import compare, export, load_policy
 from tests.commands import (
     ROOT,
-    assert_same_run,
+    assert_same_as_stored,
     episodes,
     execution,
     gin_flags,
@@ -29,7 +29,6 @@ STORED = ROOT / "tests/stored"
 RUNS = sorted(path.parent for path in STORED.glob("*/*/facts.json"))
 EXPORTS = [stored for stored in RUNS if (stored / "policy.onnx").exists()]
 SIZES = "batch_sizes.json"
-NEW_METRICS = ("reward_clip_fraction", "wrapped_return", "eval/wrapped_return")
 
 
 def each(folders):
@@ -54,7 +53,7 @@ def assert_trains_as_the_release(stored, flags, workers=1, tolerance=1e-9):
         train_here(flags, "run")
     else:
         in_workers(partial(train_here, flags, "run"), workers)
-    assert_same_run("run", stored / "unbroken", tolerance, ignored=NEW_METRICS)
+    assert_same_as_stored("run", stored / "unbroken", tolerance)
     if sizes.exists():
         assert read(Path("run", SIZES)) == read(sizes)
 

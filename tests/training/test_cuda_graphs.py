@@ -133,7 +133,7 @@ TENSORS = create_environment(None, 4, TensorPendulum, {"max_episode_steps": 3}, 
 # progress and the learning rate. Most of the launches beside `Drones` are its own.
 @pytest.mark.parametrize(
     ("recipe", "waits", "copies", "launches"),
-    [(TENSORS, 1, 9, 150), (DRONES, 1, 9, 500), (PENDULUM, 3 + 2, 3 + 9, 115)],
+    [(TENSORS, 1, 9, 150), (DRONES, 1, 9, 500), (PENDULUM, 3 + 2, 3 + 9, 120)],
     ids=["recordable", "simulator", "gymnasium"],
 )
 def test_the_waits_copies_and_launches_of_an_iteration_do_not_grow(

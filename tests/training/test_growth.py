@@ -54,7 +54,7 @@ def test_the_reported_noise_scale_is_within_15_percent_of_its_closed_form(worker
     growth = {"max_unrolls_per_update": 2, "batch_sizes_from": "sizes.json"} if unrolls > 1 else {}
     in_workers(partial(train_slope, summarize_noise_scale=True, **growth), workers)
     assert metrics("run")[-1]["gradient_noise_scale"] == pytest.approx(16, rel=0.15)
-    assert ("gradient_noise_scale", 120) in board("run")
+    assert ("gradient_noise_scale", metrics("run")[-1]["env_steps"]) in board("run")
 
 
 @pytest.mark.parametrize(("name", "workers"), [("pendulum", 1), ("ppo-kl", 1), ("sac", 2)])

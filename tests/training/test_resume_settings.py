@@ -23,6 +23,7 @@ from alf_ddp.train import main
 from alf_ddp.training import TrainerConfig, train
 from tests.commands import (
     ROOT,
+    assert_same_as_stored,
     assert_same_run,
     episodes,
     gin_flags,
@@ -328,4 +329,4 @@ def test_a_run_stored_in_format_1_resumes_and_loads():
     assert load_policy("run").act(np.zeros(3))[0].shape == (1,)
     flags = gin_flags("run/config.gin", "TrainerConfig.num_iterations=8")
     assert main([*flags, "--root_dir=run", "--device=cpu"]) == 0
-    assert_same_run("run", stored / "unbroken", ignored=["reward_clip_fraction"])
+    assert_same_as_stored("run", stored / "unbroken")
