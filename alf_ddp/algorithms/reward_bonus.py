@@ -21,7 +21,7 @@ from alf_ddp.optim.targets import target_copy
 from alf_ddp.recording import recordable, varying
 
 _INPUT_CLIP = 5
-_RECENT_STEPS = 1000  # about as many as the statistics of the error are over
+_RECENT_STEPS = 1000  # the error's statistics cover about this many of the latest steps
 _FADING_WEIGHT = LinearSchedule(start=0.5, end=0.0, fraction=0.5)
 
 
@@ -31,8 +31,8 @@ class RewardBonus(nn.Module):
     Each method gets observations `[B, ...]` as the algorithm sees them, without any action mask.
 
     Args:
-        weight: by which the bonus is multiplied: a number or a schedule.
-        optimizer: trains its parameters. None takes the settings of the algorithm's.
+        weight: a number or a schedule, by which the bonus is multiplied.
+        optimizer: trains the bonus's parameters. None copies the algorithm's own optimizer.
     """
 
     def __init__(self, weight: Scheduled = 1.0, optimizer: Optimizer | None = None) -> None:
@@ -45,7 +45,7 @@ class RewardBonus(nn.Module):
         raise NotImplementedError(f"{type(self).__name__} must define forward.")
 
     def calc_loss(self, observation: Any) -> Tensor | None:
-        """What its parameters descend, `[B]`, on each of the algorithm's minibatches."""
+        """The loss `[B]` that trains the bonus, on each of the algorithm's minibatches."""
         return None
 
     def observe(self, observation: Any) -> None:

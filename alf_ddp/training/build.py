@@ -86,6 +86,11 @@ def _add_bonus(algorithm: Algorithm, bonus: object) -> None:
             f"TrainerConfig.reward_bonus made a {type(bonus).__name__}; it must make a "
             "RewardBonus, as @RandomNetworkDistillation does."
         )
+    if isinstance(algorithm, algorithms.DistillationAlgorithm):
+        raise InputError(
+            f"{type(algorithm).__name__} learns from its teacher and reads no rewards, so "
+            "TrainerConfig.reward_bonus would have no effect. Set the bonus to None."
+        )
     if hasattr(algorithm, "reward_bonus"):
         raise InputError(
             f"{type(algorithm).__name__} has an attribute reward_bonus, which is where "

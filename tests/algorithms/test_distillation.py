@@ -12,7 +12,13 @@ import torch
 from gymnasium import spaces
 
 from alf_ddp import InputError, StoredPolicy, load_policy
-from alf_ddp.algorithms import Adam, DistillationAlgorithm, Experience, PPOAlgorithm
+from alf_ddp.algorithms import (
+    Adam,
+    DistillationAlgorithm,
+    Experience,
+    PPOAlgorithm,
+    RandomNetworkDistillation,
+)
 from alf_ddp.environments import create_environment
 from alf_ddp.networks import ActorDistributionNetwork
 from tests.commands import NATIVE, execution, metrics, weights
@@ -197,3 +203,12 @@ def test_a_teacher_that_cannot_be_used_is_refused():
     train_briefly(create_environment("CartPole-v1", 2, wrappers=wrappers), "teacher")
     with pytest.raises(InputError, match="behind NormalizeObservation"):
         train_briefly(recipe, ctor=partial(DistillationAlgorithm, teacher=StoredPolicy("teacher")))
+
+
+def test_a_reward_bonus_is_refused(recurrent_teacher):
+    with pytest.raises(InputError, match="reads no rewards"):
+        train_briefly(
+            toys(GROUPS, ACTIONS),
+            ctor=student(recurrent_teacher),
+            reward_bonus=RandomNetworkDistillation,
+        )
