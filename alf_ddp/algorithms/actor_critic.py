@@ -10,6 +10,7 @@ from torch.distributions import Distribution
 
 from alf_ddp.algorithms.base import OnPolicyAlgorithm
 from alf_ddp.algorithms.diagnostics import summarize_critic, summarize_policy
+from alf_ddp.common.nests import map_tensors
 from alf_ddp.common.validation import Fraction, NonNegative, Positive, check_arguments, check_fields
 from alf_ddp.data.records import AlgStep, Experience, LossInfo
 from alf_ddp.data.returns import generalized_advantages, value_loss
@@ -33,7 +34,14 @@ _GAMMA = 0.99
 class ActorAndValue(OnPolicyAlgorithm):
     """Its state has an entry for each of the three networks, or is empty if none is recurrent."""
 
-    action_spaces = (spaces.Discrete, spaces.MultiDiscrete, spaces.Box)
+    action_spaces = (
+        spaces.Discrete,
+        spaces.MultiDiscrete,
+        spaces.MultiBinary,
+        spaces.Box,
+        spaces.Dict,
+        spaces.Tuple,
+    )
 
     def __init__(
         self,
@@ -187,7 +195,7 @@ class ActorCriticAlgorithm(ActorAndValue):
     def rollout_step(self, time_step: TimeStep, state: Any) -> AlgStep:
         policy, value, state = self._policy_and_value(time_step.observation, state)
         summarize_policy(policy)
-        action = self.sample(policy).detach()
+        action = map_tensors(Tensor.detach, self.sample(policy))
         info = ActorCriticInfo(log_prob(policy, action), entropy(policy, self.sample), value)
         return AlgStep(action, state, info)
 

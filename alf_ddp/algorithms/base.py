@@ -110,10 +110,11 @@ class Algorithm(nn.Module):
         self._check_optimizer(f"{name}_optimizer", optimizer)
         self._added_optimizers.append((name, optimizer or self._optimizer_settings, parts))
 
-    def sample(self, distribution: Distribution) -> Tensor:
+    def sample(self, distribution: Distribution) -> Any:
         """A sample `[B, ...]` whose rows depend on the seed, the step and the slot alone.
 
-        For use in `rollout_step` and `train_step`, in place of `sample()` and `rsample()`.
+        For use in `rollout_step` and `train_step`, in place of `sample()` and `rsample()`. The
+        sample of a `StructuredDistribution` is a nest of such tensors.
         """
         return (current_context().draws or self._not_training()).sample(distribution)
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import NamedTuple, Protocol, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from alf_ddp.common.randomness import ALL_ROWS, Noise, uniforms_in
 from alf_ddp.data.records import Experience
 from alf_ddp.distributed.summaries import Entry, entry
 from alf_ddp.environments import TimeStep
-from alf_ddp.networks.distributions import sample
+from alf_ddp.networks.distributions import StructuredDistribution, sample
 from alf_ddp.recording.own_kernels import drawn
 
 Report = Callable[[str, Tensor | float], None]
@@ -74,7 +74,10 @@ class Draws:
             dtype=dtype or like.dtype,
         )
 
-    def sample(self, distribution: Distribution) -> Tensor:
+    def sample(self, distribution: Distribution) -> Any:
+        if isinstance(distribution, StructuredDistribution):
+            return distribution.map(lambda _, part: self.sample(part))
+
         def noise(kind: str, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
             return self._repeated(
                 "noise", self._keeps_samples, lambda: self.noise(kind, like, dtype)

@@ -36,7 +36,7 @@ class DistillationAlgorithm(OnPolicyAlgorithm):
         huber_delta: take the Huber loss, which is linear beyond this, in place of the square.
     """
 
-    action_spaces = (spaces.Discrete, spaces.MultiDiscrete, spaces.Box)
+    action_spaces = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary, spaces.Box)
 
     def __init__(
         self,

@@ -4,12 +4,13 @@ import zlib
 from typing import Any, Protocol, runtime_checkable
 
 import torch
-from gymnasium import Space, spaces
+from gymnasium import Space
 from torch import Tensor, nn
 
 from alf_ddp.algorithms.base import Algorithm, act, defines, first_weight, initial_state
 from alf_ddp.algorithms.context import context, current_context, report_nothing
 from alf_ddp.algorithms.needed_parts import needed_parts, with_zeros
+from alf_ddp.environments.actions import ActionLimits
 from alf_ddp.environments.checks.space_changes import describe_space, other_bounds, other_layout
 from alf_ddp.environments.nested_spaces import MaskedSpace, Path, leaf_at, leaves, part_name
 from alf_ddp.errors import InputError
@@ -47,7 +48,7 @@ class Teacher(nn.Module):
         self._source = policy
         self.borrowed_modules: tuple[Algorithm, ...] = ()  # in a tuple, torch does not adopt it
         self._needed: list[Path] = []
-        self._limits: tuple[Tensor, ...] = ()
+        self._limits: tuple[ActionLimits, ...] = ()
 
     @property
     def is_loaded(self) -> bool:
@@ -58,7 +59,7 @@ class Teacher(nn.Module):
         return initial_state(self.borrowed_modules[0], batch_size) if self.is_loaded else ()
 
     @torch.no_grad()
-    def forward(self, state: Any = ()) -> tuple[Tensor, Any]:
+    def forward(self, state: Any = ()) -> tuple[Any, Any]:
         """Call it in `rollout_step`, for the teacher's actions `[B, ...]` and its next state.
 
         It reads the step's raw observation, and normalizes that as its own training did.
@@ -71,7 +72,7 @@ class Teacher(nn.Module):
         time_step = time_step._replace(observation=observation, next_observation=observation)
         with context(report=report_nothing):
             step = act(algorithm, algorithm.normalizers.time_step(time_step), state, greedy=True)
-        return step.output.clamp(*self._limits) if self._limits else step.output, step.state
+        return self._limits[0](step.output, counts_from_zero=True), step.state
 
     def load(self, students: Spaces, like: Tensor) -> int:
         """Loads the policy with the device and dtype of `like`. Gives a checksum of its weights."""
@@ -103,8 +104,7 @@ class Teacher(nn.Module):
                 )
         checksum = _checksum(algorithm)
         self.borrowed_modules = (algorithm.requires_grad_(False).to(like.device, like.dtype),)
-        if isinstance(actions, spaces.Box):
-            self._limits = tuple(torch.tensor(x).to(like) for x in (actions.low, actions.high))
+        self._limits = (ActionLimits(actions).to(like.device, like.dtype),)
         return checksum
 
 

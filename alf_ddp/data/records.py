@@ -21,7 +21,7 @@ class AlgStep(NamedTuple):
     """The result of one step on a batch. A field that is left out is empty.
 
     Attributes:
-        output: the actions, `[B, ...]`.
+        output: the actions, `[B, ...]`. For a `Dict` or `Tuple` space, a dict or a tuple of such.
         state: what the next step needs, a nest of `[B, ...]`.
         info: what the loss needs, a nest of `[B, ...]`.
     """
@@ -36,7 +36,7 @@ class Experience(NamedTuple):
 
     Attributes:
         observation: `[T, B, ...]`, on which the action was chosen.
-        action: `[T, B, ...]`, as sampled.
+        action: `[T, B, ...]`, as sampled; or a nest of such.
         reward: `[T, B]`.
         done: `[T, B]`, the action was the last of its episode.
         bootstrap_value: `[T, B]`, `estimate_value` of the next observation where an episode is
@@ -46,7 +46,7 @@ class Experience(NamedTuple):
     """
 
     observation: Any
-    action: Tensor
+    action: Any
     reward: Tensor
     done: Tensor
     bootstrap_value: Tensor
@@ -68,7 +68,7 @@ class Transitions(NamedTuple):
     """
 
     observation: Any
-    action: Tensor
+    action: Any
     reward: Tensor
     discount: Tensor
     next_observation: Any

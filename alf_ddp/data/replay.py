@@ -27,7 +27,7 @@ from alf_ddp.data.returns import n_step_returns
 from alf_ddp.data.samplers import on_tape
 from alf_ddp.environments import TimeStep
 from alf_ddp.environments.environment import Environment
-from alf_ddp.environments.nested_spaces import Path
+from alf_ddp.environments.nested_spaces import Path, leaves
 from alf_ddp.errors import InputError
 from alf_ddp.recording.tape import current_tape
 
@@ -78,7 +78,7 @@ class Replay:
 
     def add(
         self,
-        action: Tensor,
+        action: Any,
         info: Any,
         state: Any,
         result: TimeStep,
@@ -263,7 +263,8 @@ def replay_bytes(environment: Environment, total: int, length: int) -> int:
     """The size of a full replay over all workers, without an algorithm's own `info` and state."""
     steps, frames = _capacities(environment, total, length)
     observation = observation_bytes(environment.observation_space, environment.dtype)
-    step = _BOOKKEEPING_BYTES + 8 * math.prod(environment.action_space.shape or ())
+    entries = sum(math.prod(leaf.shape or ()) for _, leaf in leaves(environment.action_space))
+    step = _BOOKKEEPING_BYTES + 8 * entries
     frame = observation // environment.frame_stack
     return environment.total_slots * (steps * step + frames * frame)
 

@@ -1,5 +1,6 @@
 """The stages that call the algorithm while it collects: for its actions, and for its values."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from enum import Enum, auto
@@ -27,7 +28,8 @@ from alf_ddp.distributed.summaries import Entry, Summaries, combined
 from alf_ddp.engine.batch_layers import has_dropout
 from alf_ddp.engine.execution import Execution
 from alf_ddp.environments import TimeStep
-from alf_ddp.environments.nested_spaces import split_mask
+from alf_ddp.environments.actions import action_counts, action_part, mask_of_part
+from alf_ddp.environments.nested_spaces import Path, build_nest, split_mask
 from alf_ddp.networks.action_box import bounded_entries, is_continuous
 from alf_ddp.networks.recurrent import check_state
 from alf_ddp.recording.declarations import is_marked
@@ -50,7 +52,7 @@ class Choice(NamedTuple):
         drawn: the position of the next draw of this step.
     """
 
-    action: Tensor
+    action: Any
     state: Any
     info: Any
     before: Any
@@ -143,14 +145,24 @@ class Acting:
             self._summaries.add_entries(summaries)
         if rollout.steps >= self.random_steps:
             return choice
-        mask = split_mask(rollout.time_step.observation)[1]
-        shape = tuple((choice.action if mask is None else mask).shape)
-        uniform = rollout.noise.draw("uniform", shape, position=choice.drawn)
-        if mask is None:
-            action = _random_like(choice.action, self._action_space, uniform)
-        else:
-            action = (send(uniform, mask.device) * mask).argmax(-1).to(choice.action.dtype)
-        return self.instead(action, choice, rollout)
+        return self.instead(self._random_action(choice, rollout), choice, rollout)
+
+    def _random_action(self, choice: Choice, rollout: Rollout) -> Any:
+        """Uniform over the legal actions, in the form of the action that was chosen."""
+        masks = split_mask(rollout.time_step.observation)[1]
+        positions = itertools.count(choice.drawn)
+
+        def part(path: Path, space: Space[Any]) -> Tensor:
+            action = action_part(choice.action, path, space) if path else choice.action
+            mask = mask_of_part(masks, path)
+            shape = tuple((action if mask is None else mask).shape)
+            uniform = rollout.noise.draw("uniform", shape, position=next(positions))
+            if mask is None:
+                return _random_like(action, space, uniform)
+            legal: Tensor = (send(uniform, mask.device) * mask).argmax(-1)
+            return legal.to(action.dtype)
+
+        return build_nest(self._action_space, part)
 
     def act_in_all_blocks(
         self, now: tuple[TimeStep, Any, Any], purpose: Purpose, _: int
@@ -189,7 +201,7 @@ class Acting:
             seen = normalized if purpose is Purpose.ACTING_AGAIN else normalized.observation
         return Choice(action, state, info, before, seen, draws.kept, draws.position)
 
-    def instead(self, action: Tensor, choice: Choice, rollout: Rollout) -> Choice:
+    def instead(self, action: Any, choice: Choice, rollout: Rollout) -> Choice:
         """The choice with another action, which any recurrent critic then remembers."""
         algorithm = self._algorithm
         if not (isinstance(algorithm, TdAlgorithm) and algorithm.is_recurrent):
@@ -203,7 +215,7 @@ class Acting:
             )
 
         with torch.no_grad(), self._around_kernels():
-            states = self._blocks.map(remembered, row_slices(self._sizes(len(action))))
+            states = self._blocks.map(remembered, row_slices(self._sizes(len(rollout.slots))))
         return choice._replace(action=action, state=joined(states))
 
     def values(self, rollout: Rollout, result: TimeStep, state: Any, cut: Tensor) -> Tensor:
@@ -267,8 +279,8 @@ def _switched_by_eval(algorithm: Algorithm) -> list[torch.nn.Module]:
 
 def _random_like(action: Tensor, space: Space[Any], uniform: np.ndarray) -> Tensor:
     """Uniform over `space`; where there is no such thing, `action` itself."""
-    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-        values = uniform * (space.n if isinstance(space, spaces.Discrete) else space.nvec) // 1
+    if (counts := action_counts(space)) is not None:
+        values = uniform * counts // 1
     elif isinstance(space, spaces.Box) and is_continuous(space) and bounded_entries(space).all():
         values = space.low + uniform * (space.high - space.low)
     else:

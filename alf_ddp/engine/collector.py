@@ -136,7 +136,9 @@ class Collector:
         for action, on_host in played:
             with self.acting.mode_for(Purpose.REPLAY):
                 choice = self.acting.choose(whole, Purpose.REPLAY)
-                action = send(action, environment.device, choice.action.dtype)
+                action = map_leaves(
+                    lambda own, x: send(x, own.device, own.dtype), choice.action, action
+                )
                 choice = self.acting.instead(action, choice, whole)
             result = environment.on_device(on_host)
             if (normalizers := self._algorithm.normalizers).is_active:

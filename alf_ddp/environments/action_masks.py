@@ -1,8 +1,8 @@
 """Finds an environment's legal actions, and puts them beside its observation."""
 
 import logging
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
@@ -12,8 +12,16 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from alf_ddp.common.nests import tensors_in
+from alf_ddp.environments.actions import action_counts, dotted_name, mask_of_part
 from alf_ddp.environments.checks.boundary import Misfit, check_spaces, checked_reset, shown
-from alf_ddp.environments.nested_spaces import MaskedObservation, MaskedSpace
+from alf_ddp.environments.nested_spaces import (
+    MaskedObservation,
+    MaskedSpace,
+    Path,
+    is_nested,
+    leaf_at,
+    leaves,
+)
 from alf_ddp.environments.wrappers import find_method
 from alf_ddp.errors import InputError
 
@@ -23,73 +31,161 @@ KEY, METHOD, SETTING = "action_mask", "action_masks", "create_environment.action
 NO_LEGAL_ACTION = "no action is legal, though the episode has not ended"
 
 
-class MaskLayout:
-    """Takes masks as environments give them, with the entries' end to end, to the logits' shape.
+class PartLayout(NamedTuple):
+    """Where the actions of one discrete space lie in a mask that has all entries end to end.
 
     Attributes:
-        size: of a given mask.
         exists: `[..., A]`, False where an entry has fewer actions than the longest.
-        columns: `[..., A]`, where each action is in a given mask.
+        columns: `[..., A]`, where each action is in such a mask.
+    """
+
+    exists: NDArray[np.bool_]
+    columns: NDArray[np.int64]
+
+    @classmethod
+    def of(cls, counts: NDArray[np.int64], first_column: int = 0) -> "PartLayout":
+        exists = np.arange(counts.max()) < counts[..., None]
+        return cls(exists, first_column + exists.cumsum().reshape(exists.shape) - 1)
+
+
+class MaskLayout:
+    """Takes masks as environments give them to the form in `MaskedObservation`.
+
+    Attributes:
+        parts: for each discrete part of the action, by its path.
+        size: of a flat mask, which has the actions of all entries of all parts end to end.
+        everything: the arranged mask that allows every action.
     """
 
     def __init__(self, action_space: Space[Any]) -> None:
-        if not isinstance(action_space, spaces.Discrete | spaces.MultiDiscrete):
+        self._space, self.size = action_space, 0
+        self.parts: dict[Path, PartLayout] = {}
+        for path, leaf in leaves(action_space):
+            if (counts := action_counts(leaf)) is not None:
+                self.parts[path] = PartLayout.of(counts, first_column=self.size)
+                self.size += int(counts.sum())
+        if not self.parts:
             raise InputError(
-                f"{SETTING} is for Discrete and MultiDiscrete actions, not {action_space}. Set it "
-                "to False."
+                f"{SETTING} is for discrete actions, and {action_space} has none. Set it to False."
             )
-        is_single = isinstance(action_space, spaces.Discrete)
-        counts = np.asarray(getattr(action_space, "n" if is_single else "nvec"), np.int64)
-        self.size = int(counts.sum())
-        self.exists = np.arange(counts.max()) < counts[..., None]
-        self.columns = self.exists.cumsum().reshape(self.exists.shape) - 1
+        self.everything = self.nested([part.exists for part in self.parts.values()])
+
+    def nested(self, masks: Sequence[Any]) -> Any:
+        """A mask for each of `parts`, as one arranged mask."""
+        if not is_nested(self._space):
+            return masks[0]
+        return dict(zip(map(dotted_name, self.parts), masks, strict=True))
 
     def beside(self, observation_space: Space[Any]) -> MaskedSpace:
-        return MaskedSpace((observation_space, spaces.Box(0, 1, self.exists.shape, np.bool_)))
+        boxes = self.nested(
+            [spaces.Box(0, 1, x.exists.shape, np.bool_) for x in self.parts.values()]
+        )
+        own = spaces.Dict(list(boxes.items())) if is_nested(self._space) else boxes
+        return MaskedSpace((observation_space, own))
+
+    def pieces(self, given: Any, is_batch: bool) -> list[Any]:
+        """The arrays of a given mask, in the order of a flat one.
+
+        A mask may be nested as the action is, and may have a tuple with an array for each entry.
+        """
+
+        def is_split(mask: Any) -> bool:
+            sequences = tuple if is_batch else tuple | list
+            return isinstance(mask, sequences) and not all(map(np.isscalar, mask))
+
+        is_by_part = is_nested(self._space) and (isinstance(given, Mapping) or is_split(given))
+        masks = [leaf_at(given, path) for path in self.parts] if is_by_part else [given]
+        return [piece for mask in masks for piece in (mask if is_split(mask) else [mask])]
 
     def clean(self, given: Any, batch: tuple[int, ...] = ()) -> NDArray[np.bool_]:
-        """`[*batch, size]`, from truths or from 0 and 1; also from a tuple with each entry's."""
+        """The flat mask `[*batch, size]`, from truths or from 0 and 1."""
         try:
-            is_split = isinstance(given, tuple if batch else tuple | list) and np.ndim(given[0])
-            parts = [np.reshape(part, (*batch, -1)) for part in (given if is_split else [given])]
-            values = np.concatenate(parts, -1)
+            pieces = [np.reshape(x, (*batch, -1)) for x in self.pieces(given, bool(batch))]
+            values = np.concatenate(pieces, -1)
             if values.shape[-1] == self.size and ((mask := values.astype(bool)) == values).all():
                 return mask
-        except (ValueError, TypeError, IndexError):
+        except (ValueError, TypeError, LookupError):
             pass
         raise Misfit(
             f"the action mask must have a 0 or a 1 for each of {self.size} actions, and came as "
             f"{shown(given)}"
         )
 
-    def arranged(self, mask: NDArray[np.bool_]) -> NDArray[np.bool_]:
-        """A clean mask as `[*batch, ..., A]`."""
-        return mask[..., self.columns] & self.exists
+    def arranged(self, mask: NDArray[np.bool_]) -> Any:
+        """A flat mask as `[*batch, ..., A]`, or as a dict of such."""
+        return self.nested([mask[..., x.columns] & x.exists for x in self.parts.values()])
+
+    def allows(self, mask: Any, action: Any) -> bool:
+        """Whether an arranged mask allows `action`, whose discrete parts count from 0."""
+        for path in self.parts:
+            chosen = np.asarray(leaf_at(action, path), np.int64)[..., None]
+            if not np.take_along_axis(mask_of_part(mask, path), chosen, -1).all():
+                return False
+        return True
 
 
-class MaskArranger(torch.nn.Module):
-    """`MaskLayout.arranged` in torch, for a nest of `[B, ...]` in which 0 means illegal."""
-
-    def __init__(self, layout: MaskLayout) -> None:
+class _PartArranger(torch.nn.Module):
+    def __init__(self, layout: PartLayout) -> None:
         super().__init__()
         self.exists: Tensor
         self.columns: Tensor
         self.register_buffer("exists", torch.tensor(layout.exists), persistent=False)
         self.register_buffer("columns", torch.tensor(layout.columns.ravel()), persistent=False)
 
-    def forward(self, given: Any) -> Tensor:
-        mask = torch.cat([part.flatten(1).bool() for part in tensors_in(given)], 1)
-        return mask.index_select(1, self.columns).unflatten(1, self.exists.shape) & self.exists
+    def forward(self, flat: Tensor) -> Tensor:
+        return flat.index_select(1, self.columns).unflatten(1, self.exists.shape) & self.exists
+
+
+class MaskArranger(torch.nn.Module):
+    """`MaskLayout.arranged` in torch, for a given mask of tensors `[B, ...]`. 0 means illegal."""
+
+    def __init__(self, layout: MaskLayout) -> None:
+        super().__init__()
+        self._layout = layout
+        self.parts = torch.nn.ModuleList(map(_PartArranger, layout.parts.values()))
+
+    def everything(self, rows: int) -> Any:
+        masks: list[Any] = [part.exists for part in self.parts]
+        return self._layout.nested([mask.expand(rows, *mask.shape) for mask in masks])
+
+    def forward(self, given: Any) -> Any:
+        pieces = tensors_in(self._layout.pieces(given, is_batch=True))
+        flat = torch.cat([piece.flatten(1).bool() for piece in pieces], 1)
+        return self._layout.nested([arrange(flat) for arrange in self.parts])
 
 
 def has_mask_key(observation_space: Space[Any]) -> bool:
     return isinstance(observation_space, spaces.Dict) and KEY in observation_space.spaces
 
 
-def require_legal(mask: NDArray[np.bool_]) -> None:
-    """`mask` is arranged."""
-    if not mask.any(-1).all():
+def has_legal_action(mask: Any) -> bool:
+    """Whether an arranged mask leaves a choice for every entry."""
+    parts = mask.values() if isinstance(mask, dict) else [mask]
+    return all(part.any(-1).all() for part in parts)
+
+
+def require_legal(mask: Any) -> None:
+    if not has_legal_action(mask):
         raise Misfit(NO_LEGAL_ACTION)
+
+
+class LegalityCheck:
+    """Refuses an action, as an environment takes it, that the latest mask rules out."""
+
+    def __init__(self, layout: MaskLayout, action_space: Space[Any]) -> None:
+        self._parts = [
+            (path, np.indices(leaf.shape or ()), getattr(leaf, "start", 0))
+            for path, leaf in leaves(action_space)
+            if path in layout.parts
+        ]
+
+    def __call__(self, mask: Any, action: Any) -> None:
+        for path, entries, start in self._parts:
+            if not mask_of_part(mask, path)[(*entries, leaf_at(action, path) - start)].all():
+                raise InputError(
+                    f"The algorithm chose the action {action}, which the mask rules out. Pass its "
+                    "Q-values or its policy through alf_ddp.networks.masked."
+                )
 
 
 class MaskSource:
@@ -132,8 +228,8 @@ class WithMask(gymnasium.Wrapper[Any, Any, Any, Any]):
         self._layout = MaskLayout(env.action_space)
         self._source = MaskSource(env, env.observation_space)
         self.observation_space = self._layout.beside(env.observation_space)
-        self._mask, self._start = self._layout.exists, getattr(env.action_space, "start", 0)
-        self._entries = np.indices(self._mask.shape[:-1])
+        self._mask = self._layout.everything
+        self._check_legality = LegalityCheck(self._layout, env.action_space)
 
     def reset(self, **arguments: Any) -> tuple[Any, dict[str, Any]]:
         observation, info = checked_reset(self.env.reset(**arguments))
@@ -142,23 +238,19 @@ class WithMask(gymnasium.Wrapper[Any, Any, Any, Any]):
         return MaskedObservation(observation, self._mask), info
 
     def step(self, action: Any) -> Any:
-        if not self._mask[(*self._entries, action - self._start)].all():
-            raise InputError(
-                f"The algorithm chose the action {action}, which the mask rules out. Pass its "
-                "Q-values or its policy through alf_ddp.networks.masked."
-            )
+        self._check_legality(self._mask, action)
         observation, reward, terminated, truncated, info = self.env.step(action)
         try:
             self._mask = self._read(observation, info)
         except Exception:
             if not terminated:  # a finished game need not say what is legal
                 raise
-            self._mask = self._layout.exists
+            self._mask = self._layout.everything
         # No action follows an episode's last observation, but its value must be finite.
-        if (terminated or truncated) and not self._mask.any(-1).all():
-            self._mask = self._layout.exists
+        if (terminated or truncated) and not has_legal_action(self._mask):
+            self._mask = self._layout.everything
         require_legal(self._mask)
         return MaskedObservation(observation, self._mask), reward, terminated, truncated, info
 
-    def _read(self, observation: Any, info: Any) -> NDArray[np.bool_]:
+    def _read(self, observation: Any, info: Any) -> Any:
         return self._layout.arranged(self._layout.clean(self._source.read(observation, info)))

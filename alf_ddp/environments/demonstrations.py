@@ -12,7 +12,7 @@ import numpy as np
 from gymnasium import Space, spaces
 from gymnasium.wrappers import ClipAction, NormalizeReward
 
-from alf_ddp.common.torch_internals import tree_map
+from alf_ddp.common.torch_internals import tree_leaves, tree_map
 from alf_ddp.environments import action_masks
 from alf_ddp.environments.backends.interface import Transition
 from alf_ddp.environments.backends.replayable import Slot
@@ -24,6 +24,8 @@ from alf_ddp.environments.nested_spaces import (
     MaskedObservation,
     MaskedSpace,
     build_nest,
+    is_nested,
+    leaf_at,
     leaves,
     own_space,
     part_name,
@@ -242,6 +244,8 @@ def _observations(given: Any, space: Space[Any], length: int) -> Any:
 
 def _actions(given: Any, space: Any, length: int) -> Any:
     """As an algorithm gives them: discrete ones count from 0."""
+    if is_nested(space):
+        return build_nest(space, lambda path, leaf: _actions(leaf_at(given, path), leaf, length))
     array = np.asarray(given)
     fits = array.dtype.kind in "biuf" and array.shape == (length, *space.shape)
     if fits and isinstance(space, spaces.Box) and np.isfinite(array).all():
@@ -259,9 +263,10 @@ def _with_masks(observation: Any, infos: Any, action: Any, environment: Environm
     if not (is_observed or action_masks.KEY in (infos or {})):
         raise Misfit(f"neither the observations nor the infos have the key {action_masks.KEY!r}")
     given = (observation if is_observed else infos)[action_masks.KEY]
-    mask = layout.arranged(layout.clean(given, (len(action) + 1,)))
-    if not np.take_along_axis(mask[:-1], action[..., None], -1).all():
+    mask = layout.arranged(layout.clean(given, (len(tree_leaves(action)[0]) + 1,)))
+    if not layout.allows(tree_map(lambda part: part[:-1], mask), action):
         raise Misfit("an action is one that its mask rules out")
-    if not mask[-1].any(-1).all():
-        mask[-1] = layout.exists  # as after any episode's last step
+    for part, everything in zip(tree_leaves(mask), tree_leaves(layout.everything), strict=True):
+        if not part[-1].any(-1).all():
+            part[-1] = everything  # as after any episode's last step
     return MaskedObservation(observation, mask)

@@ -9,7 +9,6 @@ from typing import Any, cast
 
 import numpy as np
 import torch
-from gymnasium import spaces
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -19,6 +18,7 @@ from alf_ddp.common.randomness import derive_seed
 from alf_ddp.common.stopwatch import ENVIRONMENT, stopwatch
 from alf_ddp.common.torch_internals import tree_map
 from alf_ddp.distributed.summaries import Entry
+from alf_ddp.environments.actions import NotFiniteAction, ValidActions
 from alf_ddp.environments.backends.generators import unshared
 from alf_ddp.environments.backends.interface import (
     CallableSlots,
@@ -99,8 +99,7 @@ class Environment:
         for name in ("observation_space", "action_space"):
             getattr(self, name).seed(derive_seed(seed, name, self.slots.start, bits=31))
         self.frame_stack = self._backend.frame_stack
-        start = getattr(self.action_space, "start", 0)
-        self._first_action = start if np.any(start) else None  # of a discrete space, unless it is 0
+        self._valid_actions = ValidActions(self.action_space)
         self.runs_users_code = getattr(self._backend, "has_users_code", bool(self.halves))
 
     def reset(self) -> TimeStep:
@@ -174,9 +173,9 @@ class Environment:
             next_observation=observation if following is None else self._to_tensors(following),
         )
 
-    def step(self, action: Tensor) -> TimeStep:
-        """Takes `action`, `[B, ...]`. Discrete actions count from 0; boxes are clipped."""
-        actions = self._to_valid(fetch(action))
+    def step(self, action: Any) -> TimeStep:
+        """Takes a nest of `[B, ...]`. Discrete actions count from 0; boxes are clipped."""
+        actions = self._to_valid(action)
         phase = stopwatch.switch(ENVIRONMENT)
         self._latest = self._on_host(self._backend.step(actions))
         self.count_step()
@@ -184,9 +183,9 @@ class Environment:
         stopwatch.switch(phase)
         return time_step
 
-    def start_half(self, index: int, action: Tensor) -> None:
+    def start_half(self, index: int, action: Any) -> None:
         """Begins a step of `halves[index]`, in the background."""
-        self._overlapped.start(index, self._to_valid(fetch(action)))
+        self._overlapped.start(index, self._to_valid(action))
 
     def finish_half(self) -> TimeStep:
         """Waits for the half that was started first."""
@@ -248,16 +247,12 @@ class Environment:
         sent = dict(zip(tensors, send_together(tensors, self.device), strict=True))
         return map_fields(partial(map_tensors, sent.__getitem__), time_step)
 
-    def _to_valid(self, action: NDArray[Any]) -> NDArray[Any]:
-        """Always a new array, since an environment may change the one that it is given."""
-        space = self.action_space
-        if isinstance(space, spaces.Box):
-            action = np.minimum(np.maximum(action, space.low), space.high)  # quicker than clip
-            if b"\0" in np.isfinite(action).tobytes():  # quicker than all()
-                raise not_finite_action(self.steps + 1)
-        elif self._first_action is not None:
-            action = action + self._first_action
-        return action.astype(space.dtype)
+    def _to_valid(self, action: Any) -> NDArray[Any]:
+        arrays = fetch(action) if type(action) is Tensor else map_tensors(fetch, action)
+        try:
+            return self._valid_actions(arrays)
+        except NotFiniteAction:
+            raise not_finite_action(self.steps + 1) from None
 
     def _to_tensors(self, nest: Any) -> Any:
         if isinstance(nest, np.ndarray):

@@ -17,7 +17,9 @@ class MaskedObservation(NamedTuple):
     Attributes:
         observation: the environment's own.
         action_mask: which actions are legal, `[B, A]`. For `MultiDiscrete` it is `[B, ..., A]`,
-            with a row for each entry, filled up with False to the longest.
+            with a row for each entry, filled up with False to the longest. `MultiBinary` is the
+            case of two actions in each entry. For a `Dict` or `Tuple` it is a dict with such a
+            mask for each discrete part, under a name such as `'arm.grip'`, or `'0'` in a `Tuple`.
     """
 
     observation: Any
@@ -49,9 +51,17 @@ def own_path(space: Space[Any], *keys: Any) -> Path:
     return (_Side.OBSERVATION, *keys) if isinstance(space, MaskedSpace) else keys
 
 
+def is_mask_path(path: Path) -> bool:
+    return bool(path) and path[0] is _Side.MASK
+
+
 def split_mask(observation: Any) -> tuple[Any, Any]:
     """The environment's own observation, and the action mask or None."""
     return observation if isinstance(observation, MaskedObservation) else (observation, None)
+
+
+def is_nested(space: Space[Any]) -> bool:
+    return isinstance(space, spaces.Dict | spaces.Tuple)
 
 
 def leaves(space: Space[Any], path: Path = ()) -> Iterator[tuple[Path, Space[Any]]]:
@@ -66,9 +76,9 @@ def leaves(space: Space[Any], path: Path = ()) -> Iterator[tuple[Path, Space[Any
         yield path, space
 
 
-def part_name(path: Path) -> str:
+def part_name(path: Path, whole: str = "observation") -> str:
     """For messages: `observation['camera']`."""
-    return "observation" + "".join(f"[{key!r}]" for key in path if type(key) is not _Side)
+    return whole + "".join(f"[{key!r}]" for key in path if type(key) is not _Side)
 
 
 def leaf_at(nest: Any, path: Path) -> Any:

@@ -3,7 +3,12 @@
 from alf_ddp.networks.action_box import ActionBox, bounded_box
 from alf_ddp.networks.actor import ActorDistributionNetwork
 from alf_ddp.networks.batch_renorm import BatchRenorm
-from alf_ddp.networks.distributions import epsilon_greedy, mode, tanh_log_slope
+from alf_ddp.networks.distributions import (
+    StructuredDistribution,
+    epsilon_greedy,
+    mode,
+    tanh_log_slope,
+)
 from alf_ddp.networks.encoding import EncodingNetwork
 from alf_ddp.networks.masking import masked
 from alf_ddp.networks.roles import make_network
@@ -18,6 +23,7 @@ __all__ = [
     "EncodingNetwork",
     "QNetwork",
     "SharedEncoder",
+    "StructuredDistribution",
     "ValueNetwork",
     "bounded_box",
     "epsilon_greedy",

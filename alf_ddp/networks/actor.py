@@ -1,20 +1,23 @@
 """The policy: a distribution over actions for each observation."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from gymnasium import Space, spaces
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.distributions import Distribution, Independent, Normal
 
 from alf_ddp.common.validation import Positive, check_arguments
-from alf_ddp.environments.action_masks import MaskLayout
-from alf_ddp.environments.nested_spaces import split_mask
+from alf_ddp.environments.action_masks import PartLayout
+from alf_ddp.environments.actions import action_counts
+from alf_ddp.environments.nested_spaces import build_nest, is_nested, leaves, split_mask
 from alf_ddp.errors import InputError
 from alf_ddp.networks.action_box import ActionBox, is_continuous
-from alf_ddp.networks.distributions import Categorical
+from alf_ddp.networks.distributions import Categorical, StructuredDistribution
 from alf_ddp.networks.encoding import Encoder, chosen_parts
 from alf_ddp.networks.layers import ConvParams, Normalization, initialized
 from alf_ddp.networks.masking import masked
@@ -41,10 +44,10 @@ class _CategoricalHead(nn.Module):
 class _MultiCategoricalHead(nn.Module):
     """One categorical for each entry, padded to the largest so that they are one tensor."""
 
-    def __init__(self, size: int, space: spaces.MultiDiscrete) -> None:
+    def __init__(self, size: int, counts: NDArray[np.int64]) -> None:
         super().__init__()
-        layout = MaskLayout(space)
-        self.logits = initialized(nn.Linear(size, layout.size), _OUTPUT_GAIN)
+        layout = PartLayout.of(counts)
+        self.logits = initialized(nn.Linear(size, int(counts.sum())), _OUTPUT_GAIN)
         self.exists: Tensor
         self.columns: Tensor
         self.register_buffer("exists", torch.tensor(layout.exists), persistent=False)
@@ -93,8 +96,24 @@ class _NormalHead(ActionBox):
 
 
 @recordable(parts=False)
+class _StructuredHead(nn.Module):
+    """A head for each part of a nested action, in the order of the space."""
+
+    def __init__(self, space: Space[Any], make_head: Callable[[Space[Any]], nn.Module]) -> None:
+        super().__init__()
+        self._space = space
+        self.parts = nn.ModuleList(make_head(leaf) for _, leaf in leaves(space))
+
+    def forward(self, features: Tensor) -> Distribution:
+        heads = iter(self.parts)
+        return StructuredDistribution(build_nest(self._space, lambda *_: next(heads)(features)))
+
+
+@recordable(parts=False)
 class ActorDistributionNetwork(nn.Module):
-    """A categorical policy for (multi-)discrete actions, and a diagonal normal one for a `Box`.
+    """A categorical policy for discrete actions, and a diagonal normal one for a `Box`.
+
+    A `Dict` or `Tuple` gets such a policy for each part, as one `StructuredDistribution`.
 
     The mean stays inside the box, but a sample may not. The environment gets it clipped, while
     learning uses the sample itself, whose probability is known.
@@ -127,7 +146,8 @@ class ActorDistributionNetwork(nn.Module):
     ) -> None:
         super().__init__()
         check_arguments("ActorDistributionNetwork", ActorDistributionNetwork.__init__, locals())
-        if initial_std != _STD and not isinstance(action_space, spaces.Box):
+        has_box = any(isinstance(leaf, spaces.Box) for _, leaf in leaves(action_space))
+        if initial_std != _STD and not has_box:
             raise InputError(
                 "ActorDistributionNetwork.initial_std applies only to continuous actions, not "
                 f"{action_space}. Leave it at {_STD}."
@@ -149,24 +169,28 @@ class ActorDistributionNetwork(nn.Module):
             normalization=normalization,
             residual_layer_params=residual_layer_params,
         )
-        self.head: nn.Module
-        if isinstance(action_space, spaces.Discrete):
-            self.head = _CategoricalHead(self.body.size, action_space)
-        elif isinstance(action_space, spaces.MultiDiscrete):
-            self.head = _MultiCategoricalHead(self.body.size, action_space)
-        elif isinstance(action_space, spaces.Box) and is_continuous(action_space):
-            self.head = _NormalHead(
-                size=self.body.size,
-                space=action_space,
-                std=initial_std,
-                state_dependent=state_dependent_std,
-                std_type=std_type,
-            )
-        else:
+
+        def make_head(space: Space[Any]) -> nn.Module:
+            if is_nested(space):
+                return _StructuredHead(space, make_head)
+            if isinstance(space, spaces.Discrete):
+                return _CategoricalHead(self.body.size, space)
+            if (counts := action_counts(space)) is not None:
+                return _MultiCategoricalHead(self.body.size, counts)
+            if isinstance(space, spaces.Box) and is_continuous(space):
+                return _NormalHead(
+                    size=self.body.size,
+                    space=space,
+                    std=initial_std,
+                    state_dependent=state_dependent_std,
+                    std_type=std_type,
+                )
             raise InputError(
-                f"ActorDistributionNetwork cannot choose actions in {action_space}. "
-                "It takes Discrete or MultiDiscrete actions, or a Box of floats."
+                f"ActorDistributionNetwork cannot choose actions in {space}. It takes Discrete, "
+                "MultiDiscrete, MultiBinary and a Box of floats, also inside a Dict or Tuple."
             )
+
+        self.head = make_head(action_space)
 
     def initial_state(self, batch_size: int) -> Any:
         return self.body.initial_state(batch_size)

@@ -1,8 +1,9 @@
 """What algorithms ask of a policy: a sample from given noise, its mode, and its probabilities."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import reduce
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -10,7 +11,8 @@ from torch import distributions as D
 from torch.distributions.utils import lazy_property
 from torch.nn import functional as F
 
-from alf_ddp.common.torch_internals import set_normalized_logits
+from alf_ddp.common.torch_internals import set_normalized_logits, tree_map
+from alf_ddp.environments.nested_spaces import Path, leaf_at
 from alf_ddp.errors import InputError
 
 
@@ -29,6 +31,60 @@ class Categorical(D.Categorical):
         return Categorical(self.logits.expand(*batch_shape, self.logits.shape[-1]))
 
 
+class StructuredDistribution(D.Distribution):
+    """A policy for `Dict` or `Tuple` actions, whose parts are drawn independently.
+
+    Its samples and its mode are nested as `parts` is. Its log-probability and its entropy are the
+    sums of those of the parts.
+
+    Args:
+        parts: dicts and tuples in the shape of the action space, with a distribution of the batch
+            shape `[B]` for each part: `{"move": Categorical(...), "aim": Independent(...)}`.
+    """
+
+    arg_constraints: ClassVar[dict[str, Any]] = {}
+
+    def __init__(self, parts: Any) -> None:
+        self.parts, self.by_path = parts, dict(_with_paths(parts))
+        shapes = {getattr(part, "batch_shape", None) for part in self.by_path.values()}
+        if len(shapes) != 1 or (shape := shapes.pop()) is None:
+            raise InputError(
+                "Each part of a StructuredDistribution must be a distribution with the batch shape "
+                "[B]. Independent joins the entries of a part."
+            )
+        super().__init__(shape, validate_args=False)
+
+    def map(self, function: Callable[[Path, D.Distribution], Any]) -> Any:
+        """`function` of each part and its path, nested as the parts are."""
+        results = (function(path, part) for path, part in self.by_path.items())
+        return tree_map(lambda _: next(results), self.parts)
+
+    def sample(self, sample_shape: Any = ()) -> Any:
+        return self.map(lambda _, part: part.sample(sample_shape))
+
+    @property
+    def mode(self) -> Any:
+        return self.map(lambda _, part: mode(part))
+
+    def log_prob(self, value: Any) -> Tensor:
+        return _total(log_prob(x, leaf_at(value, path)) for path, x in self.by_path.items())
+
+    def entropy(self) -> Tensor:
+        return _total(part.entropy() for part in self.by_path.values())
+
+
+def _with_paths(nest: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    if isinstance(nest, dict | tuple | list):
+        for key, member in nest.items() if isinstance(nest, dict) else enumerate(nest):
+            yield from _with_paths(member, (*path, key))
+    else:
+        yield path, nest
+
+
+def _total(terms: Iterable[Tensor]) -> Tensor:
+    return reduce(torch.add, terms)
+
+
 def epsilon_greedy(values: Tensor, epsilon: Any, action_mask: Tensor | None) -> Categorical:
     """The best action by `values`, `[B, A]`, or with the chance `epsilon` any legal one."""
     is_best = torch.zeros_like(values).scatter_(1, values.argmax(1, keepdim=True), 1)
@@ -40,7 +96,7 @@ def epsilon_greedy(values: Tensor, epsilon: Any, action_mask: Tensor | None) -> 
     return Categorical((at_random + (1 - epsilon) * is_best).log())
 
 
-def mode(policy: D.Distribution) -> Tensor:
+def mode(policy: D.Distribution) -> Any:
     """The greedy action `[B, ...]`. That of a squashed policy is its base's mode, squashed."""
     if isinstance(policy, D.Independent):
         return mode(policy.base_dist)
@@ -49,7 +105,7 @@ def mode(policy: D.Distribution) -> Tensor:
     return policy.mode
 
 
-def log_prob(policy: D.Distribution, action: Tensor) -> Tensor:
+def log_prob(policy: D.Distribution, action: Any) -> Tensor:
     """`[B]`. Unlike torch's, it stays finite where tanh has rounded an action to its bound."""
     squashed, dims = _inner(policy)
     if not isinstance(squashed, D.TransformedDistribution):
@@ -65,6 +121,8 @@ def log_prob(policy: D.Distribution, action: Tensor) -> Tensor:
 
 def entropy(policy: D.Distribution, draw: Callable[[D.Distribution], Tensor]) -> Tensor:
     """`[B]`. A squashed policy has no formula for it, so one sample from `draw` estimates it."""
+    if isinstance(policy, StructuredDistribution):
+        return _total(entropy(part, draw) for part in policy.by_path.values())
     squashed, dims = _inner(policy)
     if not isinstance(squashed, D.TransformedDistribution):
         return policy.entropy()
@@ -142,5 +200,6 @@ def sample(distribution: D.Distribution, drawn: Callable[..., Tensor]) -> Tensor
         return low + (distribution.high - low) * drawn("uniform", low)
     raise InputError(
         f"Algorithm.sample cannot sample a {type(distribution).__name__}. It takes Categorical, "
-        "Normal, Bernoulli and Uniform, also inside Independent or TransformedDistribution."
+        "Normal, Bernoulli and Uniform, also inside Independent, TransformedDistribution "
+        "or StructuredDistribution."
     )

@@ -7,9 +7,10 @@ from gymnasium import Space
 from torch import Tensor, nn
 from torch import distributions as D
 
+from alf_ddp.environments.actions import mask_of_part
 from alf_ddp.environments.nested_spaces import MaskedObservation, in_place_of_own
 from alf_ddp.errors import InputError
-from alf_ddp.networks.distributions import Categorical
+from alf_ddp.networks.distributions import Categorical, StructuredDistribution
 from alf_ddp.networks.recurrent import initial_state_of
 from alf_ddp.recording import recordable
 
@@ -18,15 +19,24 @@ Output = TypeVar("Output", bound=Tensor | D.Distribution)
 _IMPOSSIBLE = -1e9  # minus infinity would give NaN when it is multiplied by a probability of 0
 
 
-def masked(output: Output, action_mask: Tensor | None) -> Output:
+def masked(output: Output, action_mask: Any) -> Output:
     """A policy without its illegal actions, or Q-values or logits in which those have -1e9.
 
     Args:
         output: a tensor `[B, ..., A]`, or a `Categorical` of that shape, also in `Independent`.
+            A `StructuredDistribution` takes a dict of masks, and has each part masked by its own.
         action_mask: `[B, ..., A]`, True for legal actions. None leaves `output` as it is.
     """
     if action_mask is None:
         return output
+    if isinstance(output, StructuredDistribution) and isinstance(action_mask, dict):
+        parts = output.map(lambda path, part: masked(part, mask_of_part(action_mask, path)))
+        return cast(Output, StructuredDistribution(parts))
+    if isinstance(action_mask, dict):
+        raise InputError(
+            f"The action mask has the parts {', '.join(action_mask)}, and does not fit a "
+            f"{type(output).__name__}. Give a StructuredDistribution, or the mask of one part."
+        )
     if isinstance(output, Tensor) and output.shape[-1:] == action_mask.shape[-1:]:
         return cast(Output, torch.where(action_mask, output, _IMPOSSIBLE))
     if isinstance(output, D.Categorical):

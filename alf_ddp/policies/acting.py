@@ -2,15 +2,15 @@
 
 from typing import Any
 
-import numpy as np
 import torch
-from gymnasium import Space, spaces
+from gymnasium import Space
 from torch import Tensor, nn
 
 from alf_ddp.algorithms.base import Algorithm, act, first_weight
 from alf_ddp.common.torch_internals import tree_leaves
 from alf_ddp.environments import TimeStep
 from alf_ddp.environments.action_masks import MaskArranger, MaskLayout
+from alf_ddp.environments.actions import ActionLimits
 from alf_ddp.environments.nested_spaces import MaskedObservation, MaskedSpace
 
 
@@ -26,13 +26,7 @@ class Acting(nn.Module):
             MaskLayout(action_space) if isinstance(observation_space, MaskedSpace) else None
         )
         self.arrange = MaskArranger(self.layout) if self.layout else None
-        self._clipped = isinstance(action_space, spaces.Box)
-        self.low: Tensor
-        self.high: Tensor
-        self.start: Tensor
-        for name in ("low", "high", "start"):
-            value = np.asarray(getattr(action_space, name, 0))
-            self.register_buffer(name, torch.tensor(value), persistent=False)
+        self.action_space, self.limits = action_space, ActionLimits(action_space)
         self.like: Tensor
         self.register_buffer("like", first_weight(algorithm).new_empty(0), persistent=False)
 
@@ -43,7 +37,7 @@ class Acting(nn.Module):
         state: Any,
         is_first: bool | Tensor = False,
         greedy: bool = True,
-    ) -> tuple[Tensor, Any]:
+    ) -> tuple[Any, Any]:
         """Observations and state `[B, ...]` to actions and the next state. The reward is 0.
 
         Args:
@@ -58,6 +52,4 @@ class Acting(nn.Module):
             is_first = ~no if is_first else no
         time_step = TimeStep(observation, reward, no, no, is_first, observation)
         action, state, _ = act(self.algorithm, time_step, state, greedy)
-        if self._clipped:
-            return action.clamp(self.low.to(action.dtype), self.high.to(action.dtype)), state
-        return action + self.start.to(action.dtype), state
+        return self.limits(action), state

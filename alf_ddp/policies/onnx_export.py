@@ -51,7 +51,7 @@ class _Flat(nn.Module):
         state = tree_map_only(int, lambda _: next(remaining), self._state)
         action, state = self.acting(observation, mask, state)
         # Cloned, because an output that is an input unchanged would take the input's name.
-        return action, *(leaf.clone() for leaf in tree_leaves(state) if leaf is not None)
+        return *tree_leaves(action), *(x.clone() for x in tree_leaves(state) if x is not None)
 
 
 def export_onnx(acting: Acting, space: Space[Any], parts: Sequence[PartPath], path: Path) -> str:
@@ -76,6 +76,7 @@ def export_onnx(acting: Acting, space: Space[Any], parts: Sequence[PartPath], pa
         if leaf is not None
     }
     inputs = observation | states
+    actions = [_name("action", keys) for keys, _ in leaves(acting.action_space)]
     with output_file(path, [".onnx"]) as partial:
         try:
             with _quietly(), without_validation():
@@ -83,7 +84,7 @@ def export_onnx(acting: Acting, space: Space[Any], parts: Sequence[PartPath], pa
                     _Flat(acting, space, parts, state).eval(),
                     tuple(inputs.values()),
                     input_names=list(inputs),
-                    output_names=["action", *(f"next_{name}" for name in states)],
+                    output_names=[*actions, *(f"next_{name}" for name in states)],
                     dynamic_shapes=(tuple({0: "batch"} for _ in inputs),),
                     opset_version=_OPSET,
                     dynamo=True,

@@ -28,7 +28,7 @@ from alf_ddp.environments.backends.memory import USE_OURS, State, has_running_st
 from alf_ddp.environments.checks import boundary
 from alf_ddp.environments.checks.space_changes import require_spaces_of_training
 from alf_ddp.environments.nested_spaces import Path as PartPath
-from alf_ddp.environments.nested_spaces import leaf_at, leaves, own_path, own_space
+from alf_ddp.environments.nested_spaces import build_nest, leaf_at, leaves, own_path, own_space
 from alf_ddp.environments.recipe import is_native_atari, open_gymnasium_slots
 from alf_ddp.errors import (
     MOST_EPISODES,
@@ -156,14 +156,18 @@ class Policy:
                 is_first = torch.tensor(np.array(starts, bool)).reshape(-1).expand(size)
                 state = restarted(state, initial_state(self.algorithm, size), is_first)
             action, state = self._acting(batch, mask, state, is_first, greedy)
-        if not action.isfinite().all():
+        if not all(part.isfinite().all() for part in tree_leaves(action)):
             raise TrainingError(
                 "The policy chose an action that is not finite. Check its networks."
             )
-        actions = action.numpy().astype(self.action_space.dtype)
-        if isinstance(self.action_space, Box):  # float32 may round past a float64 bound
-            actions = actions.clip(self.action_space.low, self.action_space.high)
-        return actions[0] if is_single else actions, tree_map_only(Tensor, Tensor.numpy, state)
+
+        def as_array(path: PartPath, space: Space[Any]) -> Any:
+            actions = leaf_at(action, path).numpy().astype(space.dtype)
+            if isinstance(space, Box):  # float32 may round past a float64 bound
+                actions = actions.clip(space.low, space.high)
+            return actions[0] if is_single else actions
+
+        return build_nest(self.action_space, as_array), tree_map_only(Tensor, Tensor.numpy, state)
 
     def initial_state(self, batch_size: int = 1) -> Any:
         """The state at the start of an episode, a nest of arrays `[batch_size, ...]`."""

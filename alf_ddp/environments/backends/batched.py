@@ -1,8 +1,10 @@
 """A worker's slots in simulators that take and return tensors, on its device."""
 
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from functools import cache, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,13 +22,22 @@ from alf_ddp.common.tensor_trees import read_tensors
 from alf_ddp.common.torch_internals import tree_leaves
 from alf_ddp.distributed.summaries import Entry, combined
 from alf_ddp.environments.action_masks import NO_LEGAL_ACTION, mention_unused_mask
+from alf_ddp.environments.actions import ActionLimits, any_legal_action
 from alf_ddp.environments.backends.interface import Episode, MethodCall
 from alf_ddp.environments.backends.memory import State, track_environment
 from alf_ddp.environments.backends.simulator import Simulator
 from alf_ddp.environments.checks import boundary
 from alf_ddp.environments.checks.boundary import Misfit
 from alf_ddp.environments.environment import Environment, not_finite_action
-from alf_ddp.environments.nested_spaces import leaf_at, leaves, part_name, split_mask
+from alf_ddp.environments.nested_spaces import (
+    Path,
+    build_nest,
+    is_mask_path,
+    leaf_at,
+    leaves,
+    part_name,
+    split_mask,
+)
 from alf_ddp.environments.recipe import EnvironmentRecipe
 from alf_ddp.environments.time_step import TimeStep
 from alf_ddp.recording.tape import current_tape, writing_state
@@ -68,12 +79,11 @@ class BatchedEnvironment(Environment):
             for part in (*each.layers, *each.in_place.modules)
         ]
         self.is_robot = first.is_robot
-        self.observation_space, self._layout = first.observation_space, first.layout
+        self.observation_space = first.observation_space
         self.action_space = space = first.action_space
         self.frame_stack = 1
-        self._action_dtype = torch.from_numpy(np.zeros(0, space.dtype)).dtype
-        names = ("low", "high") if isinstance(space, spaces.Box) else ("start",)
-        self._limits = [send(np.array(getattr(space, name, 0)), self.device) for name in names]
+        self._limits = ActionLimits(space).to(self.device)
+        self._action_parts = dict(leaves(space))
         self._parts = dict(leaves(self.observation_space))
         self._ranges = {
             path: [send(np.array(limit, np.int64), self.device) for limit in limits]
@@ -137,11 +147,15 @@ class BatchedEnvironment(Environment):
     def _prepare(self) -> None:
         if not self.recordable_simulators:
             return
-        shape, mask = self.action_space.shape or (), split_mask(self._observation)[1]
-        action = torch.zeros(len(self.slots), *shape, device=self.device)
-        action = self._valid(action if mask is None else mask.long().argmax(-1))[0]
+        action = any_legal_action(
+            space=self.action_space,
+            rows=len(self.slots),
+            mask=split_mask(self._observation)[1],
+            device=self.device,
+            dtype=self.dtype,
+        )
         for simulator in self._simulators:
-            simulator.prepare(action[simulator.rows].clone())
+            simulator.prepare(_own_rows(self._valid(action)[0], simulator.rows))
 
     def _all_trackers(self) -> Iterator[AttributeTracker]:
         return (tracker for trackers in self._trackers for tracker in trackers)
@@ -210,7 +224,7 @@ class BatchedEnvironment(Environment):
 
     # Stepping.
 
-    def step(self, action: Tensor) -> TimeStep:
+    def step(self, action: Any) -> TimeStep:
         phase = stopwatch.switch(ENVIRONMENT)
         time_step, facts, summaries = self.advance(action, self._observation)
         if summaries:
@@ -220,13 +234,13 @@ class BatchedEnvironment(Environment):
         stopwatch.switch(phase)
         return time_step
 
-    def advance(self, action: Tensor, before: Any) -> tuple[TimeStep, Tensor, tuple[Entry, ...]]:
+    def advance(self, action: Any, before: Any) -> tuple[TimeStep, Tensor, tuple[Entry, ...]]:
         """The part of a step that a recording can hold. `count_step` and `note_steps` follow it.
 
         It takes the observation `before` the step. Beside the result, it gives the step's `_Facts`
         as one tensor, and the summaries that the simulators have logged.
         """
-        action, is_unsent = self._valid(action.detach())
+        action, is_unsent = self._valid(map_tensors(Tensor.detach, action))
         if len(self._simulators) == 1:
             results = [self._simulators[0].step(action, before)]
         else:
@@ -265,18 +279,26 @@ class BatchedEnvironment(Environment):
         """Asking a device would make each step wait, so there an error comes a little later."""
         return self._is_on_host and not current_tape()
 
-    def _valid(self, action: Tensor) -> tuple[Tensor, Tensor | None]:
+    def _valid(self, action: Any) -> tuple[Any, Tensor | None]:
         """As the simulator takes it; and any rows `[B]` that were replaced for not being finite."""
-        if len(self._limits) == 1:
-            return (action + self._limits[0]).to(self._action_dtype), None
-        action = action.clamp(*self._limits)
-        is_finite = action.isfinite()
-        if self._checks_at_once():
-            if not is_finite.all():
+        action, is_unsent = self._limits(action), None
+        boxes = [
+            leaf_at(action, path)
+            for path, leaf in self._action_parts.items()
+            if isinstance(leaf, spaces.Box)
+        ]
+        if boxes and self._checks_at_once():
+            if not all(part.isfinite().all() for part in boxes):
                 raise not_finite_action(self.steps + 1)
-            return action.to(self._action_dtype), None
-        harmless = torch.where(is_finite, action, 0).clamp(*self._limits)
-        return harmless.to(self._action_dtype), ~is_finite.reshape(len(action), -1).all(1)
+        elif boxes:
+            are_finite = [part.isfinite().reshape(len(part), -1).all(1) for part in boxes]
+            is_unsent = ~reduce(operator.and_, are_finite)
+            action = self._limits(map_tensors(_finite, action), counts_from_zero=True)
+
+        def in_declared_type(path: Path, leaf: spaces.Space[Any]) -> Any:
+            return leaf_at(action, path).to(_torch_type(leaf.dtype))
+
+        return build_nest(self.action_space, in_declared_type), is_unsent
 
     def latest_on_host(self) -> TimeStep:
         return self.on_host(self._latest)
@@ -330,7 +352,7 @@ class BatchedEnvironment(Environment):
     def _faults(self, *observations: Any, reward: Tensor | None = None) -> Tensor:
         """`[B]`: 0, or which part has values that cannot be right, from 1. The reward is last.
 
-        An action mask is the last part, and is wrong if it allows nothing.
+        An action mask is wrong if it allows nothing.
         """
         faults = torch.zeros(len(self.slots), dtype=torch.long, device=self.device)
         if reward is not None:
@@ -339,7 +361,7 @@ class BatchedEnvironment(Environment):
             for values in (leaf_at(each, path) for each in observations):
                 if limits := self._ranges.get(path):
                     wrong = values.long().clamp(*limits) != values
-                elif self._layout and number == len(self._parts):
+                elif is_mask_path(path):
                     wrong = ~values.any(-1)
                 elif values.is_floating_point():
                     wrong = ~values.isfinite()
@@ -357,9 +379,10 @@ class BatchedEnvironment(Environment):
             lengths: `[B]`, of the episodes with this step; None for a reset.
         """
         for row in faults.nonzero()[0][:1].tolist():
-            name = [*map(part_name, self._parts), "the reward"][int(faults[row]) - 1]
+            path = [*self._parts, None][int(faults[row]) - 1]
+            name = "the reward" if path is None else part_name(path)
             try:
-                if self._layout and faults[row] == len(self._parts):
+                if path and is_mask_path(path):
                     raise Misfit(NO_LEGAL_ACTION)
                 for each in observations:
                     one = map_tensors(lambda x, row=row: fetch(x[row]), each)  # type: ignore[misc]
@@ -370,6 +393,15 @@ class BatchedEnvironment(Environment):
             except Misfit as misfit:
                 step = 0 if lengths is None else int(lengths[row])
                 raise boundary.refusal(misfit, self.slots[row], step) from None
+
+
+def _finite(part: Tensor) -> Tensor:
+    return torch.where(part.isfinite(), part, 0) if part.is_floating_point() else part
+
+
+@cache
+def _torch_type(dtype: Any) -> torch.dtype:
+    return torch.from_numpy(np.zeros(0, dtype)).dtype
 
 
 def _own_rows(nest: Any, rows: slice) -> Any:

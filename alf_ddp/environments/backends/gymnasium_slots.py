@@ -23,7 +23,8 @@ from alf_ddp.environments.backends.interface import MethodCall, Question, Transi
 from alf_ddp.environments.backends.memory import State
 from alf_ddp.environments.backends.replayable import Env, Slot
 from alf_ddp.environments.checks import boundary
-from alf_ddp.environments.checks.boundary import ObservationCheck
+from alf_ddp.environments.checks.boundary import Misfit, ObservationCheck
+from alf_ddp.environments.nested_spaces import leaves
 from alf_ddp.errors import InputError, describe
 
 
@@ -133,14 +134,13 @@ class GymnasiumSlots:
         results = self._in_turn(Slot.step, actions, as_bytes, repeat(self._info_keys))
         rewards, terminated, truncated, outcomes, episodes = zip(*results, strict=True)
 
-        def place(row: int) -> tuple[int, int]:
-            slot = self._slots[row]
-            return slot.number, slot.last_length if terminated[row] or truncated[
-                row
-            ] else slot.length
+        def refuse(misfit: Misfit, row: int) -> InputError:
+            slot, has_ended = self._slots[row], terminated[row] or truncated[row]
+            step = slot.last_length if has_ended else slot.length
+            return boundary.refusal(misfit, slot.number, step)
 
         has_ends = any(terminated) or any(truncated)
-        following = self._check.batch(outcomes, place) if has_ends else None
+        following = self._check.batch(outcomes, refuse) if has_ends else None
         return Transition(
             observation=self._observations(),
             reward=np.array(rewards, np.float64),
@@ -197,10 +197,10 @@ class GymnasiumSlots:
         self._closing.close()
 
     def _observations(self) -> Any:
-        return self._check.batch([slot.observation for slot in self._slots], self._place)
+        return self._check.batch([slot.observation for slot in self._slots], self._refuse)
 
-    def _place(self, row: int) -> tuple[int, int]:
-        return self._slots[row].number, self._slots[row].length
+    def _refuse(self, misfit: Misfit, row: int) -> InputError:
+        return boundary.refusal(misfit, self._slots[row].number, self._slots[row].length)
 
     def _unshared(self, make_env: Callable[[], Env], number: int) -> Env:
         try:
@@ -229,4 +229,4 @@ def _key(env: Env) -> tuple[int, int]:
 
 
 def _kind(space: gymnasium.Space[Any]) -> Any:
-    return space.shape if isinstance(space, Box) else space
+    return [(path, x.shape if isinstance(x, Box) else x) for path, x in leaves(space)]

@@ -14,12 +14,13 @@ from gymnasium.wrappers import ClipReward, FlattenObservation, NormalizeReward, 
 
 from alf_ddp.common.randomness import derive_seed
 from alf_ddp.common.tensor_trees import read_tensors
+from alf_ddp.environments.actions import from_record, record_type
 from alf_ddp.environments.backends.generators import EnvironmentGenerators, GlobalGenerators
 from alf_ddp.environments.backends.interface import Episode, MethodCall
 from alf_ddp.environments.backends.memory import EnvironmentMemory, State
 from alf_ddp.environments.checks import boundary
 from alf_ddp.environments.checks.boundary import Misfit, as_number, checked_reset
-from alf_ddp.environments.nested_spaces import leaf_at, leaves
+from alf_ddp.environments.nested_spaces import is_nested, leaf_at, leaves
 from alf_ddp.environments.wrappers import TransparentWrapper, is_library_code, layers
 from alf_ddp.errors import InputError
 
@@ -131,6 +132,8 @@ class Slot:
         self._shaped_return = 0.0  # after the wrappers, which may have a memory of their own
         self._has_changed_a_return = False
         self._actions = bytearray()
+        space = getattr(self.env, "action_space", None)
+        self._nested_space = space if space is not None and is_nested(space) else None
         self._calls = self._calls_before = 0  # so far, and before the open game
         self._failed_calls: set[str] | None = None if number else set()  # one slot speaks for all
 
@@ -193,8 +196,14 @@ class Slot:
     def step(
         self, action: Any, as_bytes: bytes, info_keys: Sequence[str]
     ) -> tuple[float, bool, bool, Any, Episode | None]:
-        """The reward, the two ways to end, the observation before any reset, a finished game."""
+        """The reward, the two ways to end, the observation before any reset, a finished game.
+
+        Args:
+            action: of the action space's `record_type`.
+        """
         self.length += 1
+        if self._nested_space is not None:
+            action = from_record(action, self._nested_space)
         if self.length <= _LONGEST_REPLAY:
             self._actions += as_bytes
         try:
@@ -243,10 +252,13 @@ class Slot:
         if self.length > _LONGEST_REPLAY:
             return {"memory": now}
         space = self.env.action_space
-        actions = np.frombuffer(bytes(self._actions), space.dtype)
+        kind: np.dtype[Any] = record_type(space)
+        shape = space.shape or ()
+        if is_nested(space):  # a checkpoint cannot hold records, so it gets their bytes
+            kind, shape = np.dtype(np.uint8), (kind.itemsize,)
         return {
             "first_reset": self._first_reset,
-            "actions": actions.reshape(self.length, *(space.shape or ())),
+            "actions": np.frombuffer(bytes(self._actions), kind).reshape(self.length, *shape),
             "check": self._check(),
             "wrappers": self.memory.state_dict(self._memory_before),
             "calls": self._calls_before,
@@ -299,7 +311,10 @@ class Slot:
         self._resets = state["first_reset"]
         try:
             self.reset()
-            for step, action in enumerate(state["actions"], steps - len(state["actions"])):
+            actions = state["actions"]
+            if self._nested_space is not None:
+                actions = np.frombuffer(actions.tobytes(), record_type(self._nested_space))
+            for step, action in enumerate(actions, steps - len(actions)):
                 self._catch_up(calls, step)
                 self.global_generators.as_if_entered_again()
                 self.step(action, action.tobytes(), ())
@@ -378,4 +393,8 @@ def _chosen(info: Any, keys: Sequence[str]) -> dict[str, float]:
 
 def _snapshot(observation: Any) -> Any:
     """Environments may write each observation into the same array, even one that they share."""
-    return observation.copy() if type(observation) is np.ndarray else copy.deepcopy(observation)
+    if type(observation) is np.ndarray:
+        return observation.copy()
+    if type(observation) is dict:  # in a fifth of the time of `deepcopy`
+        return {key: _snapshot(part) for key, part in observation.items()}
+    return copy.deepcopy(observation)

@@ -167,7 +167,7 @@ class Simulator:
             observation, info = self._env.reset(seed=seeds[0], options={"slot_seeds": seeds})
         return self._observed(observation, info), info
 
-    def prepare(self, action: Tensor) -> None:
+    def prepare(self, action: Any) -> None:
         """Makes a recordable environment ready for steps. `action` is any that it would take."""
         assert self.in_place is not None
         with torch.no_grad(), self._drawing_from(0), global_generators_kept():
@@ -187,7 +187,7 @@ class Simulator:
         limits = torch.as_tensor(owner.max_episode_length).cpu()
         lengths.copy_((fractions * limits).floor())
 
-    def step(self, action: Tensor, before: Any) -> tuple[Outcome, list[Entry]]:
+    def step(self, action: Any, before: Any) -> tuple[Outcome, list[Entry]]:
         """It also gives the summaries of `info["log"]`.
 
         Args:
@@ -276,21 +276,25 @@ class Simulator:
         except Misfit as misfit:
             raise boundary.refusal(misfit, self.slots[0], self._find_step() + is_step) from None
 
-    def _mask(self, observation: Any, info: Any, is_final: bool) -> Tensor:
+    def _mask(self, observation: Any, info: Any, is_final: bool) -> Any:
         """An episode's last mask allows everything if it is unknown, or allows nothing."""
-        everything = self._arrange.exists.expand(len(self.slots), *self._arrange.exists.shape)
+        layout, everything = (
+            cast(MaskLayout, self.layout),
+            self._arrange.everything(len(self.slots)),
+        )
         if is_final and not self._mask_source.is_observed:
             return everything
-        given = self._mask_source.read(observation, info)
-        parts = [self._taken(x) for x in (given if isinstance(given, tuple) else [given])]
-        size = cast(MaskLayout, self.layout).size
-        if (
-            any(x.dim() < 2 for x in parts)
-            or sum(map(Tensor.numel, parts)) != len(everything) * size
-        ):
-            raise Misfit(f"the action mask must have the shape {(len(everything), size)}")
-        mask = self._arrange(tuple(parts))
-        return mask.where(mask.any(-1, keepdim=True), everything) if is_final else mask
+        given, shape = self._mask_source.read(observation, info), (len(self.slots), layout.size)
+        try:
+            pieces = list(map(self._taken, layout.pieces(given, is_batch=True)))
+        except LookupError:
+            pieces = []
+        if any(x.dim() < 2 for x in pieces) or sum(map(Tensor.numel, pieces)) != math.prod(shape):
+            raise Misfit(f"the action mask must have the shape {shape}")
+        mask = self._arrange(torch.cat([piece.flatten(1).bool() for piece in pieces], 1))
+        if not is_final:
+            return mask
+        return map_leaves(lambda x, all_: x.where(x.any(-1, keepdim=True), all_), mask, everything)
 
     def _per_slot(self, value: Any) -> Tensor:
         values, size = self._taken(value), len(self.slots)

@@ -51,8 +51,23 @@ def check_spaces(env: object, *names: str) -> None:
                 f"The environment's {name} is {shown(space)}; it must be one of gymnasium.spaces."
             )
     observation_space, action_space = (getattr(env, name) for name in names)
-    if 0 in (action_space.shape or ()):
-        raise InputError(f"The action space {action_space} is empty. Give it an entry.")
+    check_action_space(action_space)
+    check_observation_space(observation_space)
+
+
+def check_action_space(space: Space[Any]) -> None:
+    parts = dict(leaves(space))
+    if not parts or any(0 in (leaf.shape or ()) for leaf in parts.values()):
+        raise InputError(f"The action space {space} is empty, or a part is. Give it an entry.")
+    for path, leaf in parts.items():
+        if path and not isinstance(leaf, _KINDS):
+            raise InputError(
+                f"{part_name(path, 'action')} is declared as {_declared(leaf)}, which makes no "
+                "tensor. Turn it into a Box, Discrete, MultiDiscrete or MultiBinary."
+            )
+
+
+def check_observation_space(observation_space: Space[Any]) -> None:
     parts = dict(leaves(observation_space))
     for path, leaf in parts.items():
         if not isinstance(leaf, _KINDS) or np.dtype(leaf.dtype).itemsize > 8:
@@ -83,8 +98,8 @@ class ObservationCheck:
         self._is_nested = isinstance(space, spaces.Dict | spaces.Tuple)
         self._tests = {path: _value_test(leaf) for path, leaf in leaves(space)}
 
-    def batch(self, observations: Sequence[Any], place: Callable[[int], tuple[int, int]]) -> Any:
-        """A nest of `[B, ...]`. `place` gives the slot and the step of a row."""
+    def batch(self, observations: Sequence[Any], refuse: Callable[[Misfit, int], Exception]) -> Any:
+        """A nest of `[B, ...]`. `refuse` makes the error for what is wrong with a row."""
         try:
             if not self._is_nested:
                 return self._stacked((), self._space, observations)
@@ -99,7 +114,7 @@ class ObservationCheck:
             try:
                 rows.append(clean_observation(observation, self._space))
             except Misfit as misfit:
-                raise refusal(misfit, *place(row)) from None
+                raise refuse(misfit, row) from None
         return build_nest(self._space, lambda path, _: np.array([leaf_at(x, path) for x in rows]))
 
     def _stacked(self, path: Path, space: Space[Any], values: Sequence[Any]) -> NDArray[Any]:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
-from alf_ddp.environments.nested_spaces import Path, leaves
+from alf_ddp.environments.nested_spaces import Path, is_nested, leaves
 from alf_ddp.errors import InputError
 
 
@@ -62,6 +62,9 @@ def other_layout(old: Space[Any], new: Space[Any], by_key: bool = False) -> str 
 
 def other_bounds(old: Space[Any], new: Space[Any]) -> bool:
     """Whether two spaces of one layout take other values."""
+    if is_nested(old):
+        pairs = zip(leaves(old), leaves(new), strict=False)
+        return any(other_bounds(before, after) for (_, before), (_, after) in pairs)
     if isinstance(old, spaces.Box) and isinstance(new, spaces.Box):
         return not np.allclose([old.low, old.high], [new.low, new.high], rtol=1e-4)
     return not np.array_equal(getattr(old, "start", 0), getattr(new, "start", 0))

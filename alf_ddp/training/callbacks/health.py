@@ -9,6 +9,7 @@ from gymnasium import spaces
 
 from alf_ddp.algorithms import OffPolicyAlgorithm
 from alf_ddp.engine.engine import Engine
+from alf_ddp.environments.nested_spaces import leaves
 from alf_ddp.networks.action_box import ActionBox
 from alf_ddp.training.callbacks.callback import Callback, Metrics
 from alf_ddp.training.reporting.reporter import Reporter
@@ -36,10 +37,12 @@ class HealthWatch(Callback):
     def __init__(self, engine: Engine, reporter: Reporter, starts_trained: bool) -> None:
         self._algorithm, self._reporter = engine.algorithm, reporter
         self._checks = [self._diverging_critic, self._high_kl]
-        if not starts_trained:
+        space = engine.environment.action_space
+        # The entropy of a mixed action has no level that marks a collapse.
+        is_mixed = any(path and isinstance(leaf, spaces.Box) for path, leaf in leaves(space))
+        if not (starts_trained or is_mixed):
             self._checks.append(self._collapsed_entropy)
         self._is_off_policy = isinstance(engine.algorithm, OffPolicyAlgorithm)
-        space = engine.environment.action_space
         self._half_width = None  # for discrete actions
         if isinstance(space, spaces.Box):
             # The policies of SAC and its like are normal before a tanh, and so in half-widths.

@@ -6,7 +6,6 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
-from gymnasium import spaces
 
 from alf_ddp.algorithms.base import Algorithm, OnPolicyAlgorithm, defines, initial_state
 from alf_ddp.algorithms.teacher import load_teachers
@@ -21,6 +20,7 @@ from alf_ddp.engine.block_choice import BlockChoice, choose_blocks
 from alf_ddp.engine.execution import has_much_arithmetic
 from alf_ddp.engine.settings import Sizes, find_sizes
 from alf_ddp.environments import EnvironmentRecipe
+from alf_ddp.environments.actions import any_legal_action
 from alf_ddp.environments.backends.batched import open_environment
 from alf_ddp.environments.checks.space_changes import describe_space, require_spaces_of_training
 from alf_ddp.environments.demonstrations import Demonstrations
@@ -224,13 +224,15 @@ def _try_to_close(environment: Environment) -> None:
 
 
 def _try_a_step(environment: Environment) -> None:
-    space = environment.action_space
-    dtype = environment.dtype if isinstance(space, spaces.Box) else torch.long
-    shape = len(environment.slots), *(space.shape or ())
     try:
-        mask = split_mask(environment.reset().observation)[1]
-        action = torch.zeros(shape, dtype=dtype, device=environment.device)
-        environment.step(action if mask is None else mask.long().argmax(-1))
+        action = any_legal_action(
+            space=environment.action_space,
+            rows=len(environment.slots),
+            mask=split_mask(environment.reset().observation)[1],
+            device=environment.device,
+            dtype=environment.dtype,
+        )
+        environment.step(action)
     except InputError:
         raise
     except Exception:

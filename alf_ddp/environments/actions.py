@@ -1,0 +1,149 @@
+"""Takes actions from the form in which algorithms give them to the one that environments take.
+
+An algorithm counts discrete actions from 0, and may sample beyond a box. For a `Dict` or `Tuple`
+space it gives a dict or a tuple of tensors, with the same keys.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space, spaces
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from alf_ddp.environments.nested_spaces import (
+    Path,
+    build_nest,
+    is_nested,
+    leaf_at,
+    leaves,
+    part_name,
+)
+from alf_ddp.errors import InputError
+
+
+class NotFiniteAction(Exception):
+    pass
+
+
+def action_counts(space: Space[Any]) -> NDArray[np.int64] | None:
+    """How many choices each entry of a discrete space has, in its shape; None for other spaces."""
+    if isinstance(space, spaces.MultiBinary):
+        return np.full(space.shape, 2, np.int64)
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        return np.asarray(space.n if isinstance(space, spaces.Discrete) else space.nvec, np.int64)
+    return None
+
+
+def action_part(action: Any, path: Path, space: Space[Any], batch_dims: int = 1) -> Any:
+    """The part of a nested `action` at `path`. It must be `[B, ...]`, in the shape of `space`."""
+    try:
+        part = leaf_at(action, path) if isinstance(action, dict | tuple | list) else None
+    except (LookupError, TypeError):
+        part = None
+    if not isinstance(part, Tensor | np.ndarray) or part.shape[batch_dims:] != space.shape:
+        found = "is missing" if part is None else f"has the shape {list(np.shape(part))}"
+        shape = ", ".join(map(str, ("B", *(space.shape or ()))))
+        raise InputError(
+            f"The algorithm's {part_name(path, 'action')} {found}. It must be a tensor [{shape}], "
+            "in dicts and tuples that are nested as the action space is."
+        )
+    return part
+
+
+def record_type(space: Space[Any]) -> np.dtype[Any]:
+    """NumPy's type for one action. That of a nested space has a field for each of its parts.
+
+    A batch of nested actions is thus one array, which can be sliced, sent to a child process and
+    logged as bytes like any other.
+    """
+    if not is_nested(space):
+        return np.dtype(space.dtype)
+    return np.dtype([("", leaf.dtype, leaf.shape) for _, leaf in leaves(space)])
+
+
+def from_record(record: Any, space: Space[Any]) -> Any:
+    """One action of the `record_type` of a nested space, as dicts and tuples of new arrays."""
+    fields = iter(record)
+    return build_nest(space, lambda *_: next(fields).copy())
+
+
+class ValidActions:
+    """Makes a batch of actions into a new array, which an environment is free to change."""
+
+    def __init__(self, space: Space[Any]) -> None:
+        self._type = record_type(space)
+        self._parts = [(path, leaf, ValidActions(leaf)) for path, leaf in leaves(space) if path]
+        self._box = space if isinstance(space, spaces.Box) else None
+        start = getattr(space, "start", 0)
+        self._start = start if np.any(start) else None
+
+    def __call__(self, action: Any) -> NDArray[Any]:
+        """Takes a nest of arrays `[B, ...]`. Raises NotFiniteAction."""
+        if self._parts:
+            parts = [valid(action_part(action, path, leaf)) for path, leaf, valid in self._parts]
+            records = np.empty(len(parts[0]), self._type)
+            for name, part in zip(self._type.names or (), parts, strict=True):
+                records[name] = part
+            return records
+        if (box := self._box) is not None:
+            action = np.minimum(np.maximum(action, box.low), box.high)  # quicker than clip
+            if b"\0" in np.isfinite(action).tobytes():  # quicker than all()
+                raise NotFiniteAction
+        elif self._start is not None:
+            action = action + self._start
+        valid: NDArray[Any] = action.astype(self._type)
+        return valid
+
+
+class ActionLimits(nn.Module):
+    """What `ValidActions` does, in torch and for a nest of tensors `[B, ...]`. The types stay."""
+
+    def __init__(self, space: Space[Any]) -> None:
+        super().__init__()
+        self._space = space
+        self.parts = nn.ModuleList(ActionLimits(leaf) for path, leaf in leaves(space) if path)
+        self.low: Tensor
+        self.high: Tensor
+        self.start: Tensor
+        for name in ("low", "high", "start"):
+            value = np.asarray(getattr(space, name, 0))
+            self.register_buffer(name, torch.tensor(value), persistent=False)
+
+    def forward(self, action: Any, counts_from_zero: bool = False) -> Any:
+        """With `counts_from_zero`, discrete actions stay as an algorithm counts them."""
+        if is_nested(self._space):
+            limits = iter(self.parts)
+            return build_nest(
+                self._space,
+                lambda path, leaf: next(limits)(action_part(action, path, leaf), counts_from_zero),
+            )
+        if isinstance(self._space, spaces.Box):
+            return action.clamp(self.low.to(action.dtype), self.high.to(action.dtype))
+        return action if counts_from_zero else action + self.start.to(action.dtype)
+
+
+def any_legal_action(
+    space: Space[Any], rows: int, mask: Any, device: torch.device, dtype: torch.dtype
+) -> Any:
+    """A nest of `[rows, ...]` for a trial step: zeros, or the first action that `mask` allows."""
+
+    def part(path: Path, leaf: Space[Any]) -> Tensor:
+        if (own := mask_of_part(mask, path)) is not None:
+            first: Tensor = own.long().argmax(-1)
+            return first
+        kind = dtype if isinstance(leaf, spaces.Box) else torch.long
+        return torch.zeros(rows, *(leaf.shape or ()), dtype=kind, device=device)
+
+    return build_nest(space, part)
+
+
+def dotted_name(path: Path) -> str:
+    """The name of a nested action's part, such as `arm.grip`."""
+    return ".".join(map(str, path))
+
+
+def mask_of_part(mask: Any, path: Path) -> Any:
+    """The part of an algorithm's action mask for the action's part at `path`; None without one."""
+    return mask.get(dotted_name(path)) if isinstance(mask, dict) else mask
