@@ -1,6 +1,6 @@
 """Play episodes with a run's policy, and report the mean return.
 
-usage: python -m alf_ddp.evaluate --root_dir DIR [--num_episodes N] [--video FILE]
+usage: python -m alf_ddp.evaluate --root_dir DIR [--num_episodes N] [--video FILE] [--opponent WHO]
 """
 
 import sys
@@ -24,6 +24,8 @@ flags.DEFINE_integer("num_episodes", 100, "How many episodes to play.", flag_val
 flags.DEFINE_bool("sampled", False, "Act as in training, in place of greedily.", _FLAGS)
 flags.DEFINE_integer("seed", None, "For other episodes. Default: the run's.", flag_values=_FLAGS)
 flags.DEFINE_string("video", None, "Film the first episode: .mp4, .webm or .gif.", _FLAGS)
+flags.DEFINE_string("opponent", None, "In a game: random, or the folder of a run.", _FLAGS)
+flags.DEFINE_string("side", None, "An agent of the policy's team. Default: any team.", _FLAGS)
 
 
 def _evaluate(arguments: list[str]) -> None:
@@ -36,10 +38,14 @@ def _evaluate(arguments: list[str]) -> None:
     from alf_ddp.policies import load_policy
 
     policy, greedy = load_policy(_FLAGS.root_dir, checkpoint=_FLAGS.checkpoint), not _FLAGS.sampled
+    opponent = _FLAGS.opponent
+    if opponent not in (None, "random"):
+        opponent = load_policy(opponent)
+    options = {"greedy": greedy, "seed": _FLAGS.seed, "opponent": opponent, "side": _FLAGS.side}
     if _FLAGS.video is not None:  # first, since it has more ways to be refused
-        policy.record(_FLAGS.video, greedy, _FLAGS.seed)
+        policy.record(_FLAGS.video, **options)
         print(f"The video is in {printable(_FLAGS.video)}", flush=True)
-    print(policy.evaluate(_FLAGS.num_episodes, greedy, _FLAGS.seed))
+    print(policy.evaluate(_FLAGS.num_episodes, **options))
 
 
 def main(argv: Sequence[str]) -> int:

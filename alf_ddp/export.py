@@ -21,6 +21,7 @@ _FLAGS = flags.FlagValues()
 flags.DEFINE_string("root_dir", None, "The run's folder.", _FLAGS)
 define_checkpoint_flag(_FLAGS)
 flags.DEFINE_string("output", None, "The file to write, ending in .onnx.", _FLAGS)
+flags.DEFINE_string("agent", None, "With groups of agents: one whose policy to write.", _FLAGS)
 
 
 def _export(arguments: list[str]) -> None:
@@ -33,7 +34,8 @@ def _export(arguments: list[str]) -> None:
     import_torch()
     from alf_ddp.policies import load_policy
 
-    signature = load_policy(_FLAGS.root_dir, checkpoint=_FLAGS.checkpoint).export(_FLAGS.output)
+    policy = load_policy(_FLAGS.root_dir, checkpoint=_FLAGS.checkpoint)
+    signature = policy.export(_FLAGS.output, agent=_FLAGS.agent)
     print(f"{signature}\n\nThe policy is in {printable(_FLAGS.output)}")
 
 

@@ -20,3 +20,9 @@ def start_engine(ctor, recipe, device="cpu", **settings):
     )
     engine.start()
     return engine
+
+
+def learner_of(engine):
+    """The only one."""
+    (learner,) = engine.learners.values()
+    return learner

@@ -39,13 +39,18 @@ def summarize_policy(policy: Distribution) -> None:
         current_context().report("policy_std", values)
 
 
-def with_critics_metrics(means: Mapping[str, float]) -> dict[str, float]:
-    """`means`, with the moments that `summarize_critic` has reported turned into its metrics."""
-    metrics = {name: mean for name, mean in means.items() if name not in _MOMENTS}
-    if not means.keys() >= set(_MOMENTS):
+def with_critics_metrics(means: Mapping[str, float], prefix: str = "") -> dict[str, float]:
+    """`means`, with the moments that `summarize_critic` has reported turned into its metrics.
+
+    Args:
+        prefix: begins the names of the algorithm's metrics.
+    """
+    moments = [prefix + name for name in _MOMENTS]
+    metrics = {name: mean for name, mean in means.items() if name not in moments}
+    if not means.keys() >= set(moments):
         return metrics
-    target, target_square, error_square, reward_square = (means[name] for name in _MOMENTS)
-    error = target - means.get("q_value", means.get("value", target))
+    target, target_square, error_square, reward_square = (means[name] for name in moments)
+    error = target - means.get(f"{prefix}q_value", means.get(f"{prefix}value", target))
     variance = target_square - target * target
     is_constant = not variance > 1e-9 * target_square
     found = {
@@ -55,4 +60,5 @@ def with_critics_metrics(means: Mapping[str, float]) -> dict[str, float]:
         else 1 - (error_square - error * error) / variance,
         "reward_size": math.sqrt(reward_square),
     }
-    return found | metrics  # an algorithm's own metric of the same name wins
+    # An algorithm's own metric of the same name wins.
+    return {prefix + name: value for name, value in found.items()} | metrics

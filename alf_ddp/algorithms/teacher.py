@@ -9,10 +9,18 @@ from torch import Tensor, nn
 
 from alf_ddp.algorithms.base import Algorithm, act, defines, first_weight, initial_state
 from alf_ddp.algorithms.context import context, current_context, report_nothing
+from alf_ddp.algorithms.groups import algorithms_by_group, weights_prefix
 from alf_ddp.algorithms.needed_parts import needed_parts, with_zeros
 from alf_ddp.environments.actions import ActionLimits
 from alf_ddp.environments.checks.space_changes import describe_space, other_bounds, other_layout
-from alf_ddp.environments.nested_spaces import MaskedSpace, Path, leaf_at, leaves, part_name
+from alf_ddp.environments.nested_spaces import (
+    MaskedSpace,
+    Path,
+    leaf_at,
+    leaves,
+    part_name,
+    spaces_by_group,
+)
 from alf_ddp.errors import InputError
 from alf_ddp.recording import recordable
 
@@ -110,9 +118,11 @@ class Teacher(nn.Module):
 
 def load_teachers(algorithm: Algorithm, students: Spaces) -> dict[str, int]:
     """Loads any that the algorithm has, on its device. Gives their weights' checksums by name."""
+    spaces = spaces_by_group(students)
     return {
-        name: module.load(students, like=first_weight(algorithm))
-        for name, module in algorithm.named_modules()
+        weights_prefix(group) + name: module.load(spaces[group], like=first_weight(own))
+        for group, own in algorithms_by_group(algorithm).items()
+        for name, module in own.named_modules()
         if isinstance(module, Teacher)
     }
 

@@ -125,7 +125,7 @@ class Hindsight:
     ) -> tuple[Any, Any]:
         """The reward and the discount, `[T, N]`, had the steps at `times` been after `goals`."""
         replay = self._replay
-        ahead = replay.following_times(times, n_step)
+        ahead = replay.following_times(rows, times, n_step)
         stored, ended, cut = replay.outcomes(rows, ahead)
         all_rows, all_times = np.broadcast_to(rows, ahead.shape).ravel(), ahead.ravel()
         new_goals = np.broadcast_to(goals, (n_step, *goals.shape))

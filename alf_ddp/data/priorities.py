@@ -97,7 +97,7 @@ class Priorities:
         self._rows = np.arange(len(slots))
         self._trees = SumTrees(len(slots), replay.capacity)
         self._largest = np.ones(len(slots))
-        self._first, self._stop = np.zeros(len(slots), np.int64), 0  # the times in the trees
+        self._first, self._stop = np.zeros((2, len(slots)), np.int64)  # the times in the trees
 
     def draw(self, uniform: Floats, beta: float) -> Drawn:
         """Every worker calls this with the same `uniform`, `[minibatches, size]`.
@@ -113,7 +113,8 @@ class Priorities:
         slots, rows = slots[numbers], slots[numbers] - self._slots.start
         fractions = 1 - (ends[slots] - points[numbers]) / masses[slots]
         places = self._trees.find(rows, fractions.clip(0, None))
-        starts = self._stop - 1 - (self._stop - 1 - places) % self._replay.capacity
+        last = self._stop[rows] - 1
+        starts = last - (last - places) % self._replay.capacity
 
         values, table = self._trees.get(rows, places), np.full((2, count * size), -np.inf)
         table[:, numbers] = values, -values
@@ -134,28 +135,30 @@ class Priorities:
         """For each slot, the values of its sequences up to the time `stop`."""
         return [
             {
-                "stop": self._stop,
+                "stop": stop,
                 "largest": float(self._largest[row]),
                 "values": torch.from_numpy(
-                    self._trees.get(row, np.arange(first, self._stop) % self._replay.capacity)
+                    self._trees.get(row, np.arange(first, stop) % self._replay.capacity)
                 ),
             }
-            for row, first in enumerate(self._first)
+            for row, (first, stop) in enumerate(zip(self._first, self._stop.tolist(), strict=True))
         ]
 
     def load_state_dict(self, slots: Sequence[dict[str, Any]]) -> None:
         """After replay's own, which may have become smaller."""
-        self._stop, capacity = slots[0]["stop"], self._replay.capacity
+        self._stop[:], capacity = [slot["stop"] for slot in slots], self._replay.capacity
         for row, slot in enumerate(slots):
             stored: StoredTensor = slot["values"][-capacity:]
-            self._first[row], self._largest[row] = self._stop - len(stored), slot["largest"]
-            places = np.arange(self._first[row], self._stop) % capacity
+            self._first[row], self._largest[row] = slot["stop"] - len(stored), slot["largest"]
+            places = np.arange(self._first[row], slot["stop"]) % capacity
             self._trees.set(row, places, stored.read().numpy())
 
     def _take_in_new_sequences(self) -> Floats:
         """Brings the trees up to date with replay, and gives the total of every worker's slots."""
         first, stop = self._replay.sequence_starts(self._rows, self._length)
-        if stop > self._stop:
+        stop = np.maximum(stop, first)  # an agent's row may have less than one sequence
+        has_new = (stop > self._stop).any()
+        if has_new:
             self._trees.set(*self._between(self._first, np.minimum(first, self._stop)), 0)
         new_from = np.maximum(first, self._stop)
         table = np.zeros((3, self._total_slots))
@@ -163,7 +166,7 @@ class Priorities:
         table[:, mine] = self._trees.totals(), stop - new_from, self._largest
         # The sum adds nothing but zeros, so it keeps every bit.
         totals, new, largest = all_sum(torch.from_numpy(table), "the slots' priorities").numpy()
-        if stop > self._stop:
+        if has_new:
             self._trees.set(*self._between(new_from, stop), largest.max())
         self._first, self._stop = first, stop
         return totals + new * largest.max()

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,7 @@ from alf_ddp.data.records import Transitions, take_rows
 from alf_ddp.data.returns import n_step_returns
 from alf_ddp.data.samplers import on_tape
 from alf_ddp.environments import TimeStep
-from alf_ddp.environments.environment import Environment
+from alf_ddp.environments.agent_rows import AgentRows, AnyRows
 from alf_ddp.environments.nested_spaces import Path, leaves
 from alf_ddp.errors import InputError
 from alf_ddp.recording.tape import current_tape
@@ -118,14 +119,14 @@ class Replay:
 
     def sequence_starts(self, rows: Any, length: int) -> tuple[Any, Any]:
         """Where a sequence of `length` can begin: from a time for each of `rows`, up to another."""
-        return _at(self._oldest_column, rows), self._last_time() - (length - 2)
+        return _at(self._oldest_column, rows), self._last_time(rows) - (length - 2)
 
     def sequences(
         self, rows: Any, starts: Any, length: int, n_step: int, gamma: Any
     ) -> Transitions:
         """`[length, N]`: the sequences that begin at `starts`, in the slots of `rows`."""
         times = starts + _counting(length, like=rows)[:, None]
-        outcomes = self.outcomes(rows, self.following_times(times, n_step))
+        outcomes = self.outcomes(rows, self.following_times(rows, times, n_step))
         reward, discount, steps = n_step_returns(*outcomes, gamma)
         indices = self._index(rows, times)
         last = indices if n_step == 1 else self._index(rows, times + steps - 1)
@@ -149,16 +150,16 @@ class Replay:
             state=state,
         )
 
-    def following_times(self, times: Any, count: int) -> Any:
+    def following_times(self, rows: Any, times: Any, count: int) -> Any:
         """`[count, T, N]`: `times` and those after them, up to the latest."""
         minimum: Any = torch.minimum if isinstance(times, Tensor) else np.minimum
-        return minimum(times + _counting(count, like=times)[:, None, None], self._last_time())
+        return minimum(times + _counting(count, like=times)[:, None, None], self._last_time(rows))
 
     def outcomes(self, rows: Any, times: Any) -> tuple[Any, Any, Any]:
         """The steps' rewards, which terminated, and which have no later step of their episode."""
         indices = self._index(rows, times)
         reward, terminated, done = (_at(x, indices) for x in self._columns[_REWARD:_CHOICES])
-        return reward, terminated, done | (times == self._last_time())
+        return reward, terminated, done | (times == self._last_time(rows))
 
     def done(self, rows: Indices, times: Indices) -> NDArray[np.bool_]:
         return self._arrays[_DONE][self._index(rows, times)]
@@ -170,32 +171,41 @@ class Replay:
 
     def state_dict(self) -> list[dict[str, Any]]:
         """For each slot, its steps from the oldest on, as views of the storage."""
+        stops = np.broadcast_to(self._stops, self._rows.shape).tolist()
         return [
             {
-                "steps": self.steps,
+                "steps": stop,
                 "columns": [
-                    Pieces(circular_views(column, row, self.capacity, int(oldest), self.steps))
+                    Pieces(circular_views(column, row, self.capacity, oldest, stop))
                     for column in self._columns
                 ],
                 "frames": self._frames.state_dict(row),
             }
-            for row, oldest in enumerate(self._oldest)
+            for row, (oldest, stop) in enumerate(zip(self._oldest.tolist(), stops, strict=True))
         ]
 
     def load_state_dict(self, slots: Sequence[dict[str, Any]], restarted: Indices) -> None:
         """Reads stored tensors into place. The rows `restarted` had their episodes cut."""
         self.steps = slots[0]["steps"]
-        self._allocate(slots[0]["columns"])
-        for row, slot in enumerate(slots):
-            self._frames.load_state_dict(row, slot["frames"])
-            self._oldest[row] = self.steps - len(slot["columns"][0])
-            for column, saved in zip(self._columns, slot["columns"], strict=True):
-                fill_circular(column, row, self.capacity, self.steps, saved)
+        self._load_rows(slots)
         self._arrays[_DONE][self._index(restarted, self.steps - 1)] = True
         self._frames.add(self._first, restarted)
         self._forget_overwritten()
 
-    def _last_time(self) -> Any:
+    def _load_rows(self, slots: Sequence[dict[str, Any]]) -> None:
+        self._allocate(slots[0]["columns"])
+        for row, slot in enumerate(slots):
+            self._frames.load_state_dict(row, slot["frames"])
+            self._oldest[row] = slot["steps"] - len(slot["columns"][0])
+            for column, saved in zip(self._columns, slot["columns"], strict=True):
+                fill_circular(column, row, self.capacity, slot["steps"], saved)
+
+    @property
+    def _stops(self) -> Any:
+        """The time after the latest step: one for all slots, or `[B]`."""
+        return self.steps
+
+    def _last_time(self, rows: Any) -> Any:
         if (tape := current_tape()) is None:
             return self.steps - 1
         if self not in tape.shared:
@@ -225,11 +235,10 @@ class Replay:
 
     def _forget_overwritten(self) -> None:
         if self.steps > self.capacity:
-            np.maximum(self._oldest, self.steps - self.capacity, out=self._oldest)
+            np.maximum(self._oldest, self._stops - self.capacity, out=self._oldest)
         if self._frames.has_room_for(self.capacity):
             return
-        first = self._arrays[_POSITIONS][:, 0]
-        while (gone := first[self._index(self._rows, self._oldest)] < self._frames.oldest).any():
+        while (gone := self._lacks_oldest_frames()).any():
             self._oldest += gone
             if not self._has_warned:
                 self._has_warned = True
@@ -237,6 +246,75 @@ class Replay:
                     "Episodes are so short that replay holds fewer steps than asked. To keep "
                     "more, raise TrainerConfig.replay_buffer_length."
                 )
+
+    def _lacks_oldest_frames(self) -> NDArray[np.bool_]:
+        first = self._arrays[_POSITIONS][self._index(self._rows, self._oldest), 0]
+        lacks: NDArray[np.bool_] = (first < self._frames.oldest) & (self._oldest < self._stops)
+        return lacks
+
+
+class AgentReplay(Replay):
+    """The replay of a group. Each row has a clock of its own, which counts the agent's moves.
+
+    A row thus holds its agent's moves without gaps, however long the agent has waited for its turn
+    or has been absent. `steps` counts the steps of the games.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._moves = np.zeros(len(self._rows), np.int64)
+
+    def add_moves(
+        self, starts: TimeStep, choices: Any, results: TimeStep, present: NDArray[np.bool_]
+    ) -> None:
+        """Adds the moves that an unroll has closed, all `[T, B, ...]`.
+
+        Args:
+            choices: the action, the `info` and the state of each move.
+            present: which of them are real.
+        """
+        starts, choices, following = self._placed((starts, choices, results.next_observation))
+        ends = results.reward, results.terminated, results.is_first
+        tensors = [*map_tensors(Tensor.cpu, ends), *tensors_in(choices)]
+        if self._choice is None:
+            self._choice = map_tensors(itemgetter(0), choices)
+            self._allocate([torch.empty(0, 2, dtype=torch.long), *(x[0] for x in tensors)])
+        is_first = fetch(starts.is_first)
+        for time in np.flatnonzero(present.any(1)).tolist():
+            rows = np.flatnonzero(present[time])
+            # Any other move begins at the observation to which the one before it has led.
+            if len(new := rows[is_first[time, rows] | (self._moves[rows] == 0)]):
+                self._frames.add(map_tensors(itemgetter(time), starts.observation), new)
+            positions = self._frames.written[rows] + np.arange(-1, 1)[:, None]
+            self._frames.add(map_tensors(itemgetter(time), following), rows)
+            places = self._index(rows, self._moves[rows])
+            self._arrays[_POSITIONS][places] = positions.T
+            for column, tensor in zip(self._columns[_REWARD:], tensors, strict=True):
+                column[places] = take_rows(tensor[time], rows)
+            self._moves[rows] += 1
+        self.steps += len(present)
+        self._forget_overwritten()
+
+    def end_episodes(self, rows: Indices) -> None:
+        """Has the latest moves of `rows` count as cut short."""
+        rows = rows[self._moves[rows] > 0]
+        self._arrays[_DONE][self._index(rows, self._moves[rows] - 1)] = True
+
+    def state_dict(self) -> list[dict[str, Any]]:
+        return [row | {"game_steps": self.steps} for row in super().state_dict()]
+
+    def load_state_dict(self, slots: Sequence[dict[str, Any]], restarted: Indices) -> None:
+        self.steps, self._moves[:] = slots[0]["game_steps"], [row["steps"] for row in slots]
+        self._load_rows(slots)
+        self.end_episodes(restarted)
+        self._forget_overwritten()
+
+    @property
+    def _stops(self) -> Any:
+        return self._moves
+
+    def _last_time(self, rows: Any) -> Any:
+        return self._moves[rows] - 1
 
 
 def _at(column: Tensor, indices: Any) -> Any:
@@ -247,30 +325,31 @@ def _counting(count: int, like: Any) -> Any:
     return torch.arange(count) if isinstance(like, Tensor) else np.arange(count)
 
 
-def open_replay(environment: Environment, observation: Any, total: int, length: int) -> Replay:
+def open_replay(environment: AnyRows, observation: Any, total: int, length: int) -> Replay:
     """This worker's part of a replay of `total` steps, for sequences of `length`."""
-    device, slots = environment.device, len(environment.slots)
+    device, slots = environment.device, len(environment.rows)
     if device.type == "cuda":
-        mine = replay_bytes(environment, total, length) * slots / environment.total_slots
+        mine = replay_bytes(environment, total, length) * slots / environment.total_rows
         if mine > _MOST_OF_A_GPU * torch.cuda.mem_get_info(device)[0]:
             _log.info("Replay stays in the CPU's memory: it would crowd %s.", device)
             device = torch.device("cpu")
     capacities = _capacities(environment, total, length)
-    return Replay(observation, slots, *capacities, environment.frame_stack, device)
+    kind = AgentReplay if isinstance(environment, AgentRows) else Replay
+    return kind(observation, slots, *capacities, environment.frame_stack, device)
 
 
-def replay_bytes(environment: Environment, total: int, length: int) -> int:
+def replay_bytes(environment: AnyRows, total: int, length: int) -> int:
     """The size of a full replay over all workers, without an algorithm's own `info` and state."""
     steps, frames = _capacities(environment, total, length)
     observation = observation_bytes(environment.observation_space, environment.dtype)
     entries = sum(math.prod(leaf.shape or ()) for _, leaf in leaves(environment.action_space))
     step = _BOOKKEEPING_BYTES + 8 * entries
     frame = observation // environment.frame_stack
-    return environment.total_slots * (steps * step + frames * frame)
+    return environment.total_rows * (steps * step + frames * frame)
 
 
-def _capacities(environment: Environment, total: int, length: int) -> tuple[int, int]:
+def _capacities(environment: AnyRows, total: int, length: int) -> tuple[int, int]:
     """The steps and the frames that each slot keeps."""
-    steps = -(-total // environment.total_slots)
+    steps = -(-total // environment.total_rows)
     size = observation_bytes(environment.observation_space, environment.dtype)
     return steps, frames_needed(steps, length, environment.frame_stack, size)

@@ -25,7 +25,8 @@ from alf_ddp.data.samplers import (
     on_tape,
 )
 from alf_ddp.distributed.blocks import Blocks
-from alf_ddp.environments.environment import Environment
+from alf_ddp.distributed.collectives import all_sum
+from alf_ddp.environments.agent_rows import AgentRows, AnyRows
 from alf_ddp.recording.own_kernels import drawn
 from alf_ddp.recording.tape import current_tape
 
@@ -56,7 +57,7 @@ class ReplaySampler:
     def __init__(
         self,
         seed: int,
-        environment: Environment,
+        environment: AnyRows,
         blocks: Blocks,
         replay: Replay,
         size: int,
@@ -71,13 +72,24 @@ class ReplaySampler:
         self._environment, self._blocks, self._report = environment, blocks, report
         self._size, self._length, self._burn_in = size, length, burn_in
         # A member's noise goes by its slot's turn, or where slots take no turns, by its number.
-        keys = range(size) if priorities else environment.slots
+        keys = range(size) if priorities else environment.rows
         self._noise = SlotNoise(seed, "minibatch", keys)
         self._goal_noise = SlotNoise(seed, "hindsight", keys)
         self._stage = stage(self._draw_and_gather)
+        self._per_slot = environment.per_slot if isinstance(environment, AgentRows) else 0
+        self._is_filled = not self._per_slot
         # What the stage reads through `on_tape`.
         self._members = MemberNoise(self._noise, 0, self._share(0))
         self._gamma = 0.0
+
+    def count_empty_slots(self) -> int:
+        """How many of all workers' games have yet to give a sequence. Every worker calls this."""
+        if self._is_filled:
+            return 0
+        mine = int((self._sequences_by_slot()[1].sum(1) == 0).sum())
+        count = int(all_sum(torch.tensor(mine), "the other workers' replay"))
+        self._is_filled = not count
+        return count
 
     def minibatches(
         self, updates: range, n_step: int, gamma: float, beta: float
@@ -86,7 +98,7 @@ class ReplaySampler:
 
         Each minibatch may overwrite the rows of the one before.
         """
-        is_plain = not (self.priorities or self.hindsight)
+        is_plain = not (self.priorities or self.hindsight or self._per_slot)
         if is_plain and self._replay.device == self._environment.device:
             self._gamma = gamma
             for update in updates:
@@ -114,14 +126,38 @@ class ReplaySampler:
     def _share(self, update: int) -> Share:
         return deal(
             members=range(update * self._size, (update + 1) * self._size),
-            slots=self._environment.slots,
-            total_slots=self._environment.total_slots,
+            slots=self._environment.rows,
+            total_slots=self._environment.total_rows,
             blocks=self._blocks.sizes,
         )
 
     def _uniform(self, update: int) -> _Members:
         self._members = MemberNoise(self._noise, update, share := self._share(update))
-        return _Members(update, share, *self._draw())
+        return _Members(update, share, *(self._draw_moves() if self._per_slot else self._draw()))
+
+    def _draw_moves(self) -> tuple[Indices, Indices]:
+        """As `_draw`, for games. A member is any of its game's sequences, of whichever agent."""
+        oldest, counts = self._sequences_by_slot()
+        slots = self._members.share.rows // self._per_slot
+        ends = counts.cumsum(1)[slots]
+        numbers = (self._members.draw("uniform", slots.shape) * ends[:, -1]).astype(np.int64)
+        agents = (numbers[:, None] >= ends).sum(1)
+        earlier = ends[np.arange(len(slots)), agents] - counts[slots, agents]
+        return slots * self._per_slot + agents, oldest[slots, agents] + numbers - earlier
+
+    def _sequences_by_slot(self) -> tuple[Indices, Indices]:
+        """`[slots, agents]`: the time of each row's oldest sequence, and how many it has."""
+        rows = np.arange(len(self._environment.rows)).reshape(-1, self._per_slot)
+        oldest, stop = self._replay.sequence_starts(rows, self._length)
+        return oldest, np.maximum(stop - oldest, 0)
+
+    def _row_with_a_sequence(self, first_rows: Indices) -> Indices:
+        """For the first row of a slot, one of that slot's rows that holds a sequence."""
+        if not self._per_slot:
+            return first_rows
+        counts = self._sequences_by_slot()[1]
+        rows: Indices = first_rows + counts[first_rows // self._per_slot].argmax(1)
+        return rows
 
     def _draw(self) -> tuple[Any, Any]:
         """The slots' rows and the starts, `[N]`, of the uniformly drawn `_members`."""
@@ -168,7 +204,8 @@ class ReplaySampler:
             numbers, places = numbers % size, rows.searchsorted(edges)
             counts = np.diff(places)
             if not counts.all():  # a block without members gets an old step of its first slot
-                empty, at = edges[:-1][counts == 0], places[:-1][counts == 0]
+                empty = self._row_with_a_sequence(edges[:-1][counts == 0])
+                at = places[:-1][counts == 0]
                 numbers = np.insert(numbers, at, 0)
                 starts = np.insert(starts, at, self._replay.sequence_starts(empty, self._length)[0])
                 rows, weights = np.insert(rows, at, empty), np.insert(weights, at, 0)

@@ -1,15 +1,13 @@
 """Where slots stand between two steps."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from alf_ddp.common.nests import map_leaves, tensors_in, with_tensors
 from alf_ddp.common.randomness import SlotNoise
-from alf_ddp.environments.environment import Environment
 from alf_ddp.environments.time_step import TimeStep
 
 
@@ -21,25 +19,34 @@ def restarted(state: Any, initial_state: Any, is_first: Tensor) -> Any:
     """`state`, with `initial_state` in the rows where `is_first`, `[B]`, holds."""
     if is_empty(initial_state):
         return initial_state
+    return where_rows(is_first, initial_state, state)
 
-    def choose(initial: Tensor | None, current: Tensor) -> Tensor | None:
-        if initial is None:
+
+def where_rows(condition: Tensor, chosen: Any, others: Any) -> Any:
+    """A nest of `[B, ...]`, from `chosen` in the rows where `condition`, `[B]`, holds."""
+
+    def choose(one: Tensor | None, other: Tensor) -> Tensor | None:
+        if one is None:
             return None
-        return torch.where(is_first.view(-1, *[1] * (current.dim() - 1)), initial, current)
+        return torch.where(condition.view(-1, *[1] * (other.dim() - 1)), one, other)
 
-    return map_leaves(choose, initial_state, state)
+    return map_leaves(choose, chosen, others)
 
 
 class Rollout:
     """The latest `TimeStep` of a range of slots, their recurrent state, and their noise.
 
+    With several agents, each agent's row takes the place of a slot.
+
     Attributes:
         steps: how many each slot has taken.
         state: as the last step left it, also where that ended an episode.
+        is_acting: `[B]`, with several agents, the rows whose actions will be learned from.
     """
 
     time_step: TimeStep
     steps: int
+    is_acting: Tensor | None = None
 
     def __init__(self, seed: int, slots: range, initial_state: Any) -> None:
         self.slots, self.initial_state = slots, initial_state
@@ -53,22 +60,17 @@ class Rollout:
         self.steps, self.time_step, self.state = steps, time_step, state
         self.noise.step = steps
 
-    def state_dict(self, environment: Environment) -> list[dict[str, Any]]:
-        """An entry for each slot. Its observation is not there: replaying the episode gives it."""
+    def state_dict(self) -> list[dict[str, Any]]:
+        """An entry for each row. Its observation is not there: replaying the episode gives it."""
         tensors = [x.detach().cpu() for x in tensors_in((self.time_step[1:], self.current_state()))]
-        return [
-            {"environment": episode, "tensors": [tensor[row] for tensor in tensors]}
-            for row, episode in enumerate(environment.state_dict())
-        ]
+        return [{"tensors": [tensor[row] for tensor in tensors]} for row in range(len(self.slots))]
 
-    def restore(self, environment: Environment, saved: Sequence[Any]) -> np.ndarray:
-        """Takes each slot's entry, or None. Gives the rows whose episodes had to start anew."""
-        first, is_new = environment.restore([slot and slot["environment"] for slot in saved])
+    def restore(self, steps: int, first: TimeStep, saved: Mapping[int, Any]) -> None:
+        """Takes what the environment has restored, and the entries of the rows that came back."""
         nest = first[1:], self.initial_state
         tensors = [tensor.detach().clone() for tensor in tensors_in(nest)]
-        for row in np.flatnonzero(~is_new).tolist():
-            for tensor, value in zip(tensors, saved[row]["tensors"], strict=True):
+        for row, entry in saved.items():
+            for tensor, value in zip(tensors, entry["tensors"], strict=True):
                 tensor[row] = value
         rest, state = with_tensors(nest, tensors)
-        self.move_to(environment.steps, TimeStep(first.observation, *rest), state)
-        return np.flatnonzero(is_new)
+        self.move_to(steps, TimeStep(first.observation, *rest), state)

@@ -2,6 +2,7 @@
 
 Slots take turns in a fixed order, without end. A minibatch is a run of those turns, so each slot
 gives the same number of members, and the remainder rotates. A worker takes those of its own slots.
+With several agents, each agent's row takes its turns as a slot would.
 """
 
 import math
@@ -27,7 +28,7 @@ from alf_ddp.common.torch_internals import foreach_copy_
 from alf_ddp.data.records import take_rows
 from alf_ddp.data.rollout import is_empty
 from alf_ddp.distributed.blocks import Blocks, row_slices
-from alf_ddp.environments.environment import Environment
+from alf_ddp.environments.agent_rows import AnyRows
 from alf_ddp.recording.stage import Stage
 from alf_ddp.recording.tape import current_tape, from_host
 
@@ -42,12 +43,14 @@ class Rows(NamedTuple):
         kept: the draws of acting that learning repeats, such as dropout's, each `[T, B, ...]`.
         weights: `[1, B]`, by which each sequence's loss is multiplied; None for all alike.
         time_steps: `[T, B]`, if the loss needs `rollout_step` to run on them again.
+        present: `[T, B]`, False for the steps that only fill up an absent agent's row.
     """
 
     batch: Any
     kept: dict[str, Tensor]
     weights: Tensor | None = None
     time_steps: Any = None
+    present: Tensor | None = None
 
 
 class Minibatch(NamedTuple):
@@ -108,10 +111,10 @@ class EpochSampler:
     """Deals out an unroll in minibatches of sequences of `length`."""
 
     def __init__(
-        self, seed: int, environment: Environment, blocks: Blocks, length: int, stage: MakeStage
+        self, seed: int, environment: AnyRows, blocks: Blocks, length: int, stage: MakeStage
     ) -> None:
         self._seed, self._blocks, self._length = seed, blocks, length
-        self._slots, self._total_slots = environment.slots, environment.total_slots
+        self._slots, self._total_slots = environment.rows, environment.total_rows
         self._noise = SlotNoise(seed, "minibatch", self._slots)
         self._order = SlotNoise(seed, "epochs", self._slots)
         self._stage = stage(self._gather)

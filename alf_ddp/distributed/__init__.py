@@ -8,6 +8,7 @@ from alf_ddp.distributed.decorator import (
     no_sync,
 )
 from alf_ddp.distributed.partitioned import PartitionedOptimizer
+from alf_ddp.distributed.presence import present_steps
 from alf_ddp.distributed.statistics import (
     global_extremes,
     global_mean,
@@ -28,6 +29,7 @@ __all__ = [
     "global_mean_loss",
     "global_moments",
     "no_sync",
+    "present_steps",
     "standardize",
     "update_once",
 ]

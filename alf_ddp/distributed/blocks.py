@@ -68,14 +68,14 @@ class Blocks:
         count: the blocks of all workers; 0 for one for each worker, added in no fixed order.
         first_count: `count` as it was before any `merge`. The slots were dealt out by it.
         numbers: those of this worker's blocks.
-        sizes: how many slots each of those has.
+        sizes: how many rows each of those has. A slot has `rows_per_slot`, one for each agent.
         watch: surrounds the blocks' own code, and not what they do `together`.
     """
 
-    def __init__(self, count: int, total_slots: int) -> None:
+    def __init__(self, count: int, total_slots: int, rows_per_slot: int = 1) -> None:
         self.count = self.first_count = count
         self.numbers = share(count or world_size(), rank(), world_size())
-        self.sizes = tuple(map(len, slots_of_blocks(total_slots, count)))
+        self.sizes = tuple(len(x) * rows_per_slot for x in slots_of_blocks(total_slots, count))
         self.watch: Context = nullcontext
         self.open_sums: list[list[tuple[Tensor, Tensor]]] = [[] for _ in self.numbers]
 

@@ -17,6 +17,8 @@ from alf_ddp.distributed.blocks import (
     together,
 )
 from alf_ddp.distributed.collectives import world_size
+from alf_ddp.distributed.presence import presence_in, present_steps
+from alf_ddp.errors import InputError
 from alf_ddp.recording.tape import current_tape, writing_state
 
 _is_padding = ContextVar("is_padding", default=False)
@@ -116,7 +118,11 @@ def global_extremes(values: Tensor) -> tuple[Tensor, Tensor]:
 
     Every worker calls this.
     """
-    own = torch.stack([-values.detach().min(), values.detach().max()])
+    lows = highs = values.detach()
+    if present_steps() is not None:
+        mask = _among_present(values, mask=None)
+        lows, highs = lows.masked_fill(~mask, torch.inf), highs.masked_fill(~mask, -torch.inf)
+    own = torch.stack([-lows.min(), highs.max()])
     if _is_padding.get():
         own = torch.full_like(own, -torch.inf)
     # Each block fills its own row of a table of zeros, so a sum is enough to gather them.
@@ -187,7 +193,25 @@ def _select(values: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
     """`values` with zeros where they do not count, and the number that do."""
     if _is_padding.get():
         mask = values.new_zeros(())
+    elif present_steps() is not None:
+        mask = _among_present(values, mask)
     if mask is None:
         return values, torch.full((), values.numel(), device=values.device)
     mask = mask.bool().expand_as(values)
     return torch.where(mask, values, 0), mask.sum()
+
+
+def _among_present(values: Tensor, mask: Tensor | None) -> Tensor:
+    """`mask`, without the steps of absent agents."""
+    if (present := presence_in(values)) is not None:
+        return present if mask is None else present & mask.bool()
+    if mask is not None:  # the caller has made it from `present_steps`
+        return mask
+    if not values.dim():
+        return torch.ones_like(values, dtype=torch.bool)
+    steps = list(getattr(present_steps(), "shape", ()))
+    raise InputError(
+        f"A statistic over the batch has got values of the shape {list(values.shape)}, and cannot "
+        f"tell which belong to absent agents. Put the batch's dimensions first, here {steps}, or "
+        "pass a mask that you make from alf_ddp.distributed.present_steps()."
+    )

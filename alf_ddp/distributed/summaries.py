@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from alf_ddp.distributed.blocks import participants
+from alf_ddp.distributed.presence import presence_in
 from alf_ddp.recording.backends.native.queue import is_queued, read_later
 
 Totals = dict[str, tuple[float, float]]  # a sum and a count for each name
@@ -14,6 +15,8 @@ Entry = tuple[str, Tensor | float, Tensor | float]  # a name, with a sum and a c
 
 
 def entry(name: str, values: Tensor | float, mask: Tensor | None = None) -> Entry:
+    if mask is None and isinstance(values, Tensor):
+        mask = presence_in(values)
     if not isinstance(values, Tensor) or (not values.dim() and mask is None):
         # Every worker gives it, and together they count once, however many they are.
         count = 1 / participants()
@@ -40,6 +43,11 @@ class Summaries:
 
     def __init__(self) -> None:
         self._totals: dict[str, tuple[Tensor | float, Tensor | float]] = {}
+        self._parts: dict[str, Summaries] = {}
+
+    def with_prefix(self, prefix: str) -> "Summaries":
+        """Summaries that count among these, with `prefix` before each name."""
+        return self._parts.setdefault(prefix, Summaries()) if prefix else self
 
     def add(self, name: str, values: Tensor | float, mask: Tensor | None = None) -> None:
         self.add_entries([entry(name, values, mask)])
@@ -72,13 +80,20 @@ class Summaries:
         on_device = [x for x in values if isinstance(x, Tensor) and not x.is_cpu]
         fetched = torch.stack([x.double() for x in on_device]).tolist() if on_device else []
         numbers = dict(zip(map(id, on_device), fetched, strict=True))
-        return {
+        own = {
             name: (float(numbers.get(id(total), total)), float(numbers.get(id(count), count)))
             for name, (total, count) in self._totals.items()
         }
+        parts = [
+            {prefix + name: pair for name, pair in part.totals().items()}
+            for prefix, part in self._parts.items()
+        ]
+        return merged([own, *parts]) if parts else own
 
     def start_from(self, totals: Totals) -> None:
         self._totals = dict(totals)
+        for part in self._parts.values():
+            part.start_from({})
 
 
 def merged(parts: Iterable[Totals]) -> Totals:

@@ -24,6 +24,7 @@ from alf_ddp.common.nests import joined, map_tensors, tensors_in
 from alf_ddp.common.randomness import ALL_ROWS
 from alf_ddp.data.rollout import Rollout, restarted
 from alf_ddp.distributed.blocks import Blocks, NeedsAllBlocks, alone, row_slices
+from alf_ddp.distributed.presence import counting_only
 from alf_ddp.distributed.summaries import Entry, Summaries, combined
 from alf_ddp.engine.batch_layers import has_dropout
 from alf_ddp.engine.execution import Execution
@@ -64,9 +65,13 @@ class Choice(NamedTuple):
 class Acting:
     """Asks the algorithm, block by block, for the actions of a worker's slots.
 
+    Args:
+        role: begins the kinds of its stages, if `algorithm` is not the one that learns.
+
     Attributes:
         stage: the acting stage.
         has_state: the algorithm is recurrent.
+        has_absent_rows: the rows are those of a game's agents.
         random_steps: until a slot has taken this many, its actions are uniformly random.
     """
 
@@ -78,17 +83,20 @@ class Acting:
         execution: Execution,
         summaries: Summaries,
         has_state: bool,
+        role: str = "",
     ) -> None:
         self._algorithm, self._action_space, self._blocks = algorithm, action_space, blocks
         self._summaries, self._around_kernels = summaries, execution.around_kernels
         self._quiet, name = execution.quiet, type(algorithm).__name__
-        self.stage = execution.stage("acting", f"{name}.rollout_step", self.act_in_all_blocks)
+        self.stage = execution.stage(
+            f"{role}acting", f"{name}.rollout_step", self.act_in_all_blocks, algorithm
+        )
         self._estimate = execution.minor_stage(
-            "estimate", f"{name}.estimate_value", self._estimate_in_all_blocks
+            f"{role}estimate", f"{name}.estimate_value", self._estimate_in_all_blocks, algorithm
         )
         self.stage.blocks = self._estimate.blocks = len(blocks.sizes)
         self.has_state, self.random_steps = has_state, 0.0
-        self._needs_all_blocks = False
+        self._needs_all_blocks = self.has_absent_rows = False
         self._switched = _switched_by_eval(algorithm)
         # On-policy, learning repeats the very dropout of acting, so that the policy is the same.
         is_on_policy = isinstance(algorithm, OnPolicyAlgorithm)
@@ -140,7 +148,7 @@ class Acting:
             if purpose is Purpose.GRAPH:
                 with self._around_kernels():
                     return self.act_in_block(*now, ALL_ROWS, purpose)
-            choice, summaries = self.stage(now, purpose, self._blocks.count)
+            choice, summaries = self.stage((*now, rollout.is_acting), purpose, self._blocks.count)
         if summaries:
             self._summaries.add_entries(summaries)
         if rollout.steps >= self.random_steps:
@@ -165,13 +173,15 @@ class Acting:
         return build_nest(self._action_space, part)
 
     def act_in_all_blocks(
-        self, now: tuple[TimeStep, Any, Any], purpose: Purpose, _: int
+        self, now: tuple[TimeStep, Any, Any, Tensor | None], purpose: Purpose, _: int
     ) -> tuple[Choice, tuple[Entry, ...]]:
-        """The stage. It takes the time step, the state, and that of an episode's start."""
+        """The stage. It takes the time step, the state, an episode's first one, and who acts."""
         summaries: list[Entry] = []
 
         def in_block(rows: slice) -> Choice:
-            return self.act_in_block(*self._blocks.own(now, rows), rows, purpose)
+            time_step, state, first_state, is_acting = self._blocks.own(now, rows)
+            with counting_only(is_acting):
+                return self.act_in_block(time_step, state, first_state, rows, purpose)
 
         with context(report=summaries_into(summaries)):
             choices = self._blocks.map(in_block, row_slices(self._sizes(len(now[0].is_first))))
@@ -241,7 +251,10 @@ class Acting:
         def in_block(rows: slice) -> Tensor:
             time_step, own_state = self._blocks.own((result, state), rows)
             size = len(time_step.is_first)
-            with context(draws=Draws(rows, size, position=LATER_DRAWS)):
+            draws, present = Draws(rows, size, position=LATER_DRAWS), None
+            if self.has_absent_rows:
+                present = self._blocks.own(cut, rows)
+            with context(draws=draws), counting_only(present):
                 value = algorithm.estimate_value(
                     algorithm.normalizers.time_step(time_step), own_state
                 )

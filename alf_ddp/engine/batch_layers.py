@@ -18,7 +18,7 @@ from alf_ddp.common.torch_internals import (
     TorchDispatchMode,
     current_backward_pass,
 )
-from alf_ddp.distributed import global_moments, update_once
+from alf_ddp.distributed import global_moments, present_steps, update_once
 from alf_ddp.distributed.blocks import participants
 from alf_ddp.errors import InputError
 from alf_ddp.recording.declarations import mark
@@ -200,7 +200,8 @@ def _batch_norm(
     """`input` is `[B, C, ...]`. In training, its statistics are those of all workers' rows."""
     is_training = layer.training and current_context().runner is not None
     has_one_value = input.numel() == input.shape[1]  # which torch refuses
-    if not is_training or (participants() == 1 and (has_one_value or not is_recorded)):
+    has_whole_batch = participants() == 1 and present_steps() is None
+    if not is_training or (has_whole_batch and (has_one_value or not is_recorded)):
         return forward(input)
     mean, variance, count = global_moments(input, dim=[0, *range(2, input.dim())])
 

@@ -211,11 +211,11 @@ class ChangeWatch:
             if change := next(filter(None, found), None):
                 self.merge_blocks(change)
 
-    def merge_blocks(self, reason: str) -> None:
+    def merge_blocks(self, reason: str, warns: bool = True) -> None:
         self.why_merged = reason
         self._blocks.merge()
         torch.set_num_threads(self._threads)
-        if rank() == 0:
+        if warns and rank() == 0:
             _log.warning("%s", BlockChoice(0, reason).describe())
 
     def _find_change(self) -> str | None:

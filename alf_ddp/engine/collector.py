@@ -1,7 +1,8 @@
 """Takes an unroll's steps in a worker's slots, and makes an `Experience` of them."""
 
+from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import Any, NamedTuple, cast
 
@@ -29,6 +30,7 @@ from alf_ddp.distributed.summaries import Summaries
 from alf_ddp.engine.acting import Acting, Choice, Purpose
 from alf_ddp.engine.execution import Execution
 from alf_ddp.environments import TimeStep
+from alf_ddp.environments.agent_rows import AnyRows
 from alf_ddp.environments.backends.batched import BatchedEnvironment
 from alf_ddp.environments.demonstrations import Demonstrations
 from alf_ddp.environments.environment import Environment
@@ -40,7 +42,7 @@ from alf_ddp.recording.stage import Stage
 _NORMALIZED_AT_ONCE = 256  # steps of demonstrations
 
 
-class _Unroll(NamedTuple):
+class Unroll(NamedTuple):
     """Steps of all of the worker's slots.
 
     Attributes:
@@ -54,13 +56,107 @@ class _Unroll(NamedTuple):
     graphs: list[Sequence[Choice]]
 
 
-class Collector:
-    """Steps the environments, and hands what happened to the normalizers and to any `replay`.
+class RowCollector(ABC):
+    """Takes steps in one algorithm's rows, and hands them to the normalizers and to any `replay`.
 
     Attributes:
-        rollout: of all this worker's slots.
+        rollout: of all this worker's rows.
         acting: chooses the actions.
     """
+
+    def __init__(
+        self,
+        algorithm: Algorithm,
+        environment: AnyRows,
+        seed: int,
+        blocks: Blocks,
+        execution: Execution,
+        summaries: Summaries,
+    ) -> None:
+        self._algorithm, self._blocks, self._summaries = algorithm, blocks, summaries
+        self._is_native, self._quiet = execution.is_native, execution.quiet
+        self._around_kernels = execution.around_kernels
+        self._is_batched = isinstance(environment, BatchedEnvironment)
+        rows = environment.rows
+        self.rollout = Rollout(seed, rows, initial_state(algorithm, len(rows)))
+        self.acting = Acting(
+            algorithm=algorithm,
+            action_space=environment.action_space,
+            blocks=blocks,
+            execution=execution,
+            summaries=summaries,
+            has_state=not is_empty(self.rollout.initial_state),
+        )
+        self.replay: Replay | None = None
+        self._seen: list[Seen] = []
+
+    @abstractmethod
+    def fill_replay(self, length: int, keeps_unroll: bool) -> Rows | None:
+        """Takes `length` steps."""
+
+    @abstractmethod
+    def unroll(self, length: int, purpose: Purpose) -> tuple[Rows, list[Experience]]:
+        """Takes `length` steps. For `Purpose.GRAPH`, it also gives each block's with its graph."""
+
+    def state_dict(self) -> list[dict[str, Any]]:
+        """For each row, where it stands."""
+        return self.rollout.state_dict()
+
+    def restore(self, steps: int, first: TimeStep, saved: Mapping[int, Any]) -> None:
+        """As `Rollout.restore`."""
+        self.rollout.restore(steps, first, saved)
+
+    def take_seen(self) -> list[Seen]:
+        """The steps since the last call, as the normalizers need them."""
+        seen, self._seen = self._seen, []
+        return seen
+
+    def _note_seen(self, starts: Steps, results: Steps, present: Tensor | None = None) -> None:
+        if (normalizers := self._algorithm.normalizers).is_active:
+            observation = starts.stacked(lambda x: normalizers.needed(x.observation))
+            reward, done = results.stacked(lambda x: (x.reward, x.is_first))
+            # The algorithm's own `unroll` may change the rewards before the normalizers get them.
+            self._seen.append(Seen(observation, reward.clone(), done, present))
+
+    def _as_rows(self, unroll: Unroll, purpose: Purpose, present: Tensor | None = None) -> Rows:
+        reward, done, truncated, terminated = unroll.results.stacked(
+            lambda x: (x.reward, x.is_first, x.truncated, x.terminated)
+        )
+        action, info, before, seen, kept = unroll.choices.stacked(
+            lambda x: (x.action, x.info, x.before, x.seen, x.kept)
+        )
+        time_steps = None
+        if purpose is Purpose.ACTING_AGAIN:
+            time_steps = seen or unroll.starts.stacked()
+            observation = time_steps.observation
+        elif tensors_in(seen):
+            observation = seen
+        else:
+            observation = unroll.starts.stacked(lambda x: x.observation)
+            observation = self._algorithm.normalizers.observation(observation)
+        values = torch.zeros_like(reward)
+        if _estimates_values(self._algorithm):
+            # An episode that goes on unseen needs the value of what its action led to.
+            cut = torch.cat([truncated[:-1], ~terminated[-1:]])
+            for time in self._times_to_estimate(cut):
+                has_state = self.acting.has_state
+                state = unroll.choices.at(time).state if has_state else self.rollout.state
+                values[time] = self.acting.values(
+                    self.rollout, unroll.results.at(time), state, cut[time]
+                )
+        experience = Experience(observation, action, reward, done, values, info, before)
+        return Rows(experience, kept, time_steps=time_steps, present=present)
+
+    def _times_to_estimate(self, cut: Tensor) -> Sequence[int]:
+        """The steps of an unroll at which some row of `cut`, `[T, B]`, may need a value."""
+        if self._is_batched and not cut.is_cpu:
+            return range(len(cut))  # asking would make the host wait for the simulator
+        # All workers estimate at the last step, so that their stages see the same changes.
+        return [*np.flatnonzero(fetch(cut)[:-1].any(1)).tolist(), len(cut) - 1]
+
+
+class Collector(RowCollector):
+    """For an environment with one agent, in which each slot is a row."""
 
     def __init__(
         self,
@@ -71,11 +167,8 @@ class Collector:
         execution: Execution,
         summaries: Summaries,
     ) -> None:
-        def rollout(slots: range) -> Rollout:
-            return Rollout(seed, slots, initial_state(algorithm, len(slots)))
-
-        self._algorithm, self._environment, self._blocks = algorithm, environment, blocks
-        self._summaries, self._around_kernels = summaries, execution.around_kernels
+        super().__init__(algorithm, environment, seed, blocks, execution, summaries)
+        self._environment = environment
         environment.report = summaries.add_entries
         self._simulation: Stage | None = None
         if simulators := environment.recordable_simulators:
@@ -90,25 +183,18 @@ class Collector:
                 "So the environment runs as Python. It may change only the tensors that its reset "
                 "has left, and must keep their shapes and types"
             )
-        self._is_native, self._quiet = execution.is_native, execution.quiet
-        self.rollout = rollout(environment.slots)
-        self._halves = [rollout(slots) for slots in environment.halves]
-        has_state = not is_empty(self.rollout.initial_state)
-        self.acting = Acting(
-            algorithm, environment.action_space, blocks, execution, summaries, has_state
-        )
-        self.replay: Replay | None = None
-        self._seen: list[Seen] = []
+        self._halves = [
+            Rollout(seed, slots, initial_state(algorithm, len(slots)))
+            for slots in environment.halves
+        ]
 
     @torch.no_grad()
     def fill_replay(self, length: int, keeps_unroll: bool) -> Rows | None:
-        """Takes `length` steps."""
         with self.acting.mode_for(Purpose.REPLAY):
             steps = self._take_steps(length, Purpose.REPLAY, keeps_choices=keeps_unroll)
         return self._as_rows(steps, Purpose.REPLAY) if keeps_unroll else None
 
     def unroll(self, length: int, purpose: Purpose) -> tuple[Rows, list[Experience]]:
-        """Takes `length` steps. For `Purpose.GRAPH`, it also gives each block's with its graph."""
         with self.acting.mode_for(purpose):
             steps = self._take_steps(length, purpose, keeps_choices=True)
         rows, graphs = self._as_rows(steps, purpose), []
@@ -152,26 +238,14 @@ class Collector:
                 update_normalizers(self.take_seen())
         whole.move_to(*live)
 
-    def take_seen(self) -> list[Seen]:
-        """The steps since the last call, as the normalizers need them."""
-        seen, self._seen = self._seen, []
-        return seen
-
-    def _note_seen(self, starts: Steps, results: Steps) -> None:
-        if (normalizers := self._algorithm.normalizers).is_active:
-            observation = starts.stacked(lambda x: normalizers.needed(x.observation))
-            reward, done = results.stacked(lambda x: (x.reward, x.is_first))
-            # The algorithm's own `unroll` may change the rewards before the normalizers get them.
-            self._seen.append(Seen(observation, reward.clone(), done))
-
     # Taking steps.
 
-    def _take_steps(self, count: int, purpose: Purpose, keeps_choices: bool) -> _Unroll:
+    def _take_steps(self, count: int, purpose: Purpose, keeps_choices: bool) -> Unroll:
         whole = self.rollout
         if self._steps_with_simulator(purpose):
             unroll = self._simulated_steps(count, purpose)
         else:
-            unroll = _Unroll(Steps(count), Steps(count, self._is_native), Steps(count), graphs=[])
+            unroll = Unroll(Steps(count), Steps(count, self._is_native), Steps(count), graphs=[])
             if self._environment.runs_users_code or purpose is Purpose.GRAPH:
                 self._quiet.period = None
             keeps_steps = keeps_choices or self._algorithm.normalizers.is_active
@@ -192,7 +266,7 @@ class Collector:
         return unroll
 
     def _single_steps(
-        self, count: int, purpose: Purpose, unroll: _Unroll
+        self, count: int, purpose: Purpose, unroll: Unroll
     ) -> Generator[tuple[Choice, TimeStep, bool], None, None]:
         """Gives each choice, its result, and whether the next choice will overwrite this one."""
         if self._halves:
@@ -258,7 +332,7 @@ class Collector:
             return False
         return self.rollout.steps >= self.acting.random_steps and self._simulation.can_play()
 
-    def _simulated_steps(self, count: int, purpose: Purpose) -> _Unroll:
+    def _simulated_steps(self, count: int, purpose: Purpose) -> Unroll:
         """As native code, all of them are one call."""
         whole, stage = self.rollout, cast(Stage, self._simulation)
         environment = cast(BatchedEnvironment, self._environment)
@@ -279,7 +353,7 @@ class Collector:
         )
         environment.note_steps(facts, latest=whole.time_step)
         starts = map_leaves(lambda x, later: torch.cat([x[None], later[:-1]]), first, results)
-        unroll = _Unroll(
+        unroll = Unroll(
             starts=Steps.of(starts, count),
             choices=Steps.of(choices, count),
             results=Steps.of(results, count),
@@ -294,49 +368,11 @@ class Collector:
 
     def _act_and_step(self, now: tuple[TimeStep, Any, Any], purpose: Purpose, blocks: int) -> Any:
         """The stage. It gives the next `now`, what the unroll keeps, and the summaries."""
-        choice, summaries = self.acting.act_in_all_blocks(now, purpose, blocks)
+        choice, summaries = self.acting.act_in_all_blocks((*now, None), purpose, blocks)
         environment = cast(BatchedEnvironment, self._environment)
         result, facts, logged = environment.advance(choice.action, before=now[0].observation)
         step = choice._replace(drawn=None), result, facts
         return (result, choice.state, now[2]), step, (*summaries, *logged)
-
-    # An unroll as an `Experience`.
-
-    def _as_rows(self, unroll: _Unroll, purpose: Purpose) -> Rows:
-        reward, done, truncated, terminated = unroll.results.stacked(
-            lambda x: (x.reward, x.is_first, x.truncated, x.terminated)
-        )
-        action, info, before, seen, kept = unroll.choices.stacked(
-            lambda x: (x.action, x.info, x.before, x.seen, x.kept)
-        )
-        time_steps = None
-        if purpose is Purpose.ACTING_AGAIN:
-            time_steps = seen or unroll.starts.stacked()
-            observation = time_steps.observation
-        elif tensors_in(seen):
-            observation = seen
-        else:
-            observation = unroll.starts.stacked(lambda x: x.observation)
-            observation = self._algorithm.normalizers.observation(observation)
-        values = torch.zeros_like(reward)
-        if _estimates_values(self._algorithm):
-            # An episode that goes on unseen needs the value of what its action led to.
-            cut = torch.cat([truncated[:-1], ~terminated[-1:]])
-            for time in self._times_to_estimate(cut):
-                has_state = self.acting.has_state
-                state = unroll.choices.at(time).state if has_state else self.rollout.state
-                values[time] = self.acting.values(
-                    self.rollout, unroll.results.at(time), state, cut[time]
-                )
-        experience = Experience(observation, action, reward, done, values, info, before)
-        return Rows(experience, kept, time_steps=time_steps)
-
-    def _times_to_estimate(self, cut: Tensor) -> Sequence[int]:
-        """The steps of an unroll at which some row of `cut`, `[T, B]`, may need a value."""
-        if isinstance(self._environment, BatchedEnvironment) and not cut.is_cpu:
-            return range(len(cut))  # asking would make the host wait for the simulator
-        # All workers estimate at the last step, so that their stages see the same changes.
-        return [*np.flatnonzero(fetch(cut)[:-1].any(1)).tolist(), len(cut) - 1]
 
 
 def _estimates_values(algorithm: Algorithm) -> bool:

@@ -1,72 +1,49 @@
-"""A worker's part of one iteration: collect, observe, and then sample and update in turns."""
+"""A worker's part of a run: its environments, and a `Learner` for each policy that is trained."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
-from functools import partial
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
-import torch
 
-from alf_ddp.algorithms.base import (
-    Algorithm,
-    OffPolicyAlgorithm,
-    OnPolicyAlgorithm,
-    defines,
-    learns_through_unroll,
-    overrides,
-    track_attributes,
+from alf_ddp.algorithms.base import Algorithm
+from alf_ddp.algorithms.groups import (
+    algorithms_by_group,
+    metrics_prefix,
+    stored_by_group,
+    stored_of_group,
 )
-from alf_ddp.algorithms.context import LATER_DRAWS, Draws, context
-from alf_ddp.algorithms.teacher import Teacher
-from alf_ddp.algorithms.temporal_difference import learns_from_sequences
-from alf_ddp.common.nests import joined
-from alf_ddp.common.stopwatch import INFERENCE, LEARNING, OTHER, stopwatch
+from alf_ddp.common.randomness import derive_seed
+from alf_ddp.common.stopwatch import LEARNING, OTHER, stopwatch
 from alf_ddp.common.tensor_trees import read_tensors
-from alf_ddp.data.hindsight import Hindsight
-from alf_ddp.data.priorities import Priorities
-from alf_ddp.data.records import Experience
-from alf_ddp.data.replay import Replay, open_replay
-from alf_ddp.data.replay_sampler import ReplaySampler
-from alf_ddp.data.rollout import is_empty
-from alf_ddp.data.samplers import EpochSampler, Minibatch, Rows
-from alf_ddp.distributed.blocks import Blocks, block_index, together
-from alf_ddp.distributed.collectives import patiently, rank
-from alf_ddp.distributed.decorator import set_comm_hook
-from alf_ddp.distributed.exchange import fixed_order_hook
 from alf_ddp.distributed.summaries import Summaries
-from alf_ddp.engine.acting import Purpose
-from alf_ddp.engine.batch_growth import BatchGrowth
-from alf_ddp.engine.batch_layers import adapt_layers
-from alf_ddp.engine.block_choice import ChangeWatch
-from alf_ddp.engine.collector import Collector
-from alf_ddp.engine.execution import Execution, is_large
-from alf_ddp.engine.preparation import Preparation
-from alf_ddp.engine.settings import EngineSettings, find_sizes
-from alf_ddp.engine.update import Update
+from alf_ddp.engine.agent_collector import Games
+from alf_ddp.engine.learner import Learner
+from alf_ddp.engine.self_play import OpponentPool, Trained
+from alf_ddp.engine.settings import EngineSettings
 from alf_ddp.environments import TimeStep
-from alf_ddp.environments.demonstrations import Demonstrations
+from alf_ddp.environments.agent_rows import Agents
 from alf_ddp.environments.environment import Environment
-from alf_ddp.optim.schedules import value_at
-from alf_ddp.optim.step import Optimizers
-
-_LONGEST_RECORDED = 64  # steps of a recurrent unroll; recording more would take minutes
+from alf_ddp.environments.nested_spaces import ONLY_GROUP
 
 
 class Engine:
     """Owns all of a run's state but the algorithm's weights. Call `start` or `resume` first.
 
     Args:
-        algorithm: on the environment's device.
+        algorithm: on the environment's device. With groups of agents it is an `AgentGroups`.
         blocks: how many the run has; 0 for one for each worker.
         threads: those that torch gets if the run gives up its blocks.
         folder: where the batch sizes are written.
-        saved_execution, others_lack: as `saved` and `others_lack` of `Execution`.
+        saved: for a run that is resumed, its `state_dict`.
+        others_lack: as for `Execution`.
 
     Attributes:
-        attributes: knows which of the algorithm's plain attributes have changed.
-        restarted: the rows of the slots whose open episodes `resume` could not bring back.
+        learners: by group. Most runs have one, named `ONLY_GROUP`.
+        blocks: the first learner's. All have the same count.
+        restarted: the places among this worker's slots of those whose open episodes `resume` could
+            not bring back.
     """
 
     def __init__(
@@ -78,62 +55,38 @@ class Engine:
         blocks: int = 0,
         threads: int = 1,
         folder: Path | None = None,
-        saved_execution: Mapping[str, Any] | None = None,
+        saved: Mapping[str, Any] | None = None,
         others_lack: str | None = None,
     ) -> None:
         self.algorithm, self.environment, self.settings = algorithm, environment, settings
-        self.sizes = find_sizes(settings, algorithm, environment.total_slots)
-        self.blocks = Blocks(blocks, environment.total_slots)
-        self.summaries = Summaries()
-        self.execution = Execution(algorithm, settings, blocks, saved_execution, others_lack)
-        adapt_layers(algorithm, is_recorded=self.execution.is_marked)
-        groups = algorithm.parameter_groups()
-        self.optimizers = Optimizers(algorithm, groups, self.execution.is_native)
-        if settings.partition_optimizer:
-            self.optimizers.partition(settings.reduce_scatter_gradients, exact=blocks > 0)
-        self.growth = BatchGrowth(
-            settings, self.sizes, self.optimizers.torch_optimizers, self.summaries, folder
-        )
-        self.watch = ChangeWatch(algorithm, self.blocks, bool(settings.exact_blocks), threads)
-        self.restarted = np.zeros(0, np.int64)
-        self._seed = seed
-        self._collector = Collector(
-            algorithm, environment, seed, self.blocks, self.execution, self.summaries
-        )
-        self._preparation = Preparation(
-            algorithm=algorithm,
-            blocks=self.blocks,
-            total_slots=environment.total_slots,
-            execution=self.execution,
-            summaries=self.summaries,
-            fail_unless=self.optimizers.fail_unless,
-        )
-        self._sampler_stage = partial(
-            self.execution.minor_stage, "sampler", "The sampler", module=torch.nn.Module()
-        )
-        self._epoch_sampler = EpochSampler(
-            seed, environment, self.blocks, self.sizes.length, self._sampler_stage
-        )
-        self._replay_sampler: ReplaySampler | None = None
-        self._update = Update(
-            algorithm=algorithm,
-            blocks=self.blocks,
-            execution=self.execution,
-            optimizers=self.optimizers,
-            growth=self.growth,
-            summaries=self.summaries,
-            burn_in=self.sizes.burn_in,
-        )
-        # Acting again costs a forward pass, which on large networks only native code wins back.
-        self._gains_by_acting_again = self.execution.is_native or not is_large(algorithm)
-        if any(isinstance(module, Teacher) for module in algorithm.modules()):
-            self._gains_by_acting_again = False  # it reads raw observations, which are gone by then
-        self._kept: dict[str, torch.Tensor] = {}  # the draws of the latest unroll
-        self._waiting: list[Rows] = []  # a round's unrolls so far
-        algorithm.normalizers.open_returns = torch.zeros(
-            len(environment.slots), dtype=torch.float64, device=environment.device
-        )
-        self.attributes = track_attributes(algorithm)  # last, since the parts above set some
+        self.summaries, self.restarted = Summaries(), np.zeros(0, np.int64)
+        roster = environment.roster
+        self._games = games = Games(Agents(environment, roster)) if roster else None
+        self.learners = {
+            name: Learner(
+                algorithm=own,
+                rows=games.agents.groups[name] if games else environment,
+                games=games,
+                settings=settings,
+                summaries=self.summaries.with_prefix(metrics_prefix(name)),
+                seed=derive_seed(seed, f"the group {name}") if name else seed,
+                blocks=blocks,
+                threads=threads,
+                folder=folder,
+                saved=stored_of_group(saved, name),
+                others_lack=others_lack,
+            )
+            for name, own in algorithms_by_group(algorithm).items()
+        }
+        self._first = next(iter(self.learners.values()))
+        self.blocks = self._first.blocks
+        self._pool = None
+        if games and settings.opponent_pool_size:
+            trained = {
+                name: Trained(x.algorithm, x.attributes, x.blocks, x.execution)
+                for name, x in self.learners.items()
+            }
+            self._pool = games.pool = OpponentPool(settings, games.agents, trained, seed)
 
     def iterate(
         self, progress: float, remaining: int | None = None, is_undisturbed: bool = False
@@ -143,241 +96,120 @@ class Engine:
         Args:
             is_undisturbed: no code of the user's has run since the last one.
         """
-        algorithm, quiet = self.algorithm, self.execution.quiet
-        object.__setattr__(algorithm, "progress", progress)  # torch's own is slow
-        if not (is_undisturbed and quiet.period):
-            # All other code of the user's is called by parts that say so, through `disturb`.
-            has_own_loop = defines(algorithm, "train_iter") or (
-                isinstance(algorithm, OnPolicyAlgorithm)
-                and overrides(algorithm, OnPolicyAlgorithm, "unroll")
-            )
-            quiet.period = None if has_own_loop or self.settings.her_proportion else object()
-        if remaining == 1:  # so that no run ends on a recording that has gone stale
-            self.execution.check_soon()
+        learners = self.learners.values()
         stopwatch.switch(LEARNING)
-        # An algorithm's own `train_iter` comes back to ours through `super()`.
-        runner = algorithm if defines(algorithm, "train_iter") else self
-        with self.running(), self.growth.iteration(remaining), self.watch.iteration():
-            runner.train_iter(self.settings.unroll_length)
-            self._update.check(earlier_check=self._preparation.check)
+        if self._pool:
+            self._pool.begin_iteration(progress)
+        with ExitStack() as stack:
+            for learner in learners:  # all of them act during the first one's iteration
+                learner.begin_iteration(progress, remaining, is_undisturbed)
+                stack.enter_context(learner.watch.iteration())
+            for learner in learners:
+                learner.iterate(remaining)
+        if ONLY_GROUP not in self.learners:
+            self.algorithm.progress = progress
+            self._follow_learners()
         stopwatch.switch(OTHER)
 
+    def _follow_learners(self) -> None:
+        self.algorithm.num_updates = max(x.algorithm.num_updates for x in self.learners.values())
+        if reason := self.why_merged:
+            self.merge_blocks(reason)
+
     @property
-    def time_step(self) -> TimeStep:
-        """Where this worker's slots stand."""
-        return self._collector.rollout.time_step
+    def has_open_round(self) -> bool:
+        """Whether unrolls wait for their update. No checkpoint can hold those."""
+        return bool(self._first.growth.collected)
 
-    def running(self) -> AbstractContextManager[None]:
-        """A block in which the algorithm can sample, summarize and unroll."""
-        noise, draws = self._collector.rollout.noise, Draws(position=2 * LATER_DRAWS)
-        return context(noise=noise, draws=draws, report=self.summaries.add, runner=self)
-
-    def train_iter(self, unroll_length: int) -> None:
-        stopwatch.switch(INFERENCE)
-        algorithm, growth = self.algorithm, self.growth
-        if isinstance(algorithm, OffPolicyAlgorithm):
-            self._add_demonstrations()
-            unroll = self._collector.fill_replay(unroll_length, self._preparation.needs_unrolls)
-            self._observe(self._preparation.by_block(unroll.batch) if unroll else ())
-            self._update.learn_from(self._replayed(algorithm))
-        elif learns_through_unroll(algorithm):
-            minibatch = self._whole_unroll(unroll_length)
-            self._update.learn_from([minibatch], part=growth.collected, parts=growth.unrolls)
-        else:
-            with torch.no_grad():
-                self._waiting.append(self._collect_for_epochs(unroll_length))
-            if growth.collected + 1 == growth.unrolls:
-                self._update.learn_from(self._epochs())
-
-    def unroll(self, unroll_length: int) -> Experience:
-        """The caller's rows: its block's, or else the worker's. All blocks step together."""
-
-        def for_each_block(lengths: Sequence[int]) -> list[Experience]:
-            purpose = Purpose.GRAPH if learns_through_unroll(self.algorithm) else Purpose.EPOCHS
-            rows, graphs = self._collector.unroll(lengths[0], purpose)
-            self._kept = rows.kept
-            return graphs or list(self._preparation.by_block(rows.batch))
-
-        if block_index() is None:
-            return joined(for_each_block([unroll_length]), dim=1)
-        return together("an unroll", for_each_block, unroll_length)
-
-    # Collecting and observing.
-
-    def _collect(self, length: int) -> list[Experience]:
-        """Each block's unroll, with its targets, through the algorithm's own `unroll`."""
-        unroll = cast(OnPolicyAlgorithm, self.algorithm).unroll
-        unrolls = self._preparation.in_blocks(unroll, [length] * len(self.blocks.sizes))
-        self._observe(unrolls)
-        return self._preparation.each_with_targets(unrolls)
-
-    def _collect_for_epochs(self, length: int) -> Rows:
-        if overrides(self.algorithm, OnPolicyAlgorithm, "unroll"):
-            unroll = joined(self._collect(length), dim=1)
-        else:
-            (unroll, self._kept, *_), _ = self._collector.unroll(length, Purpose.EPOCHS)
-            self._observe(self._preparation.by_block(unroll))
-            unroll = self._preparation.with_targets(unroll)
-        # An algorithm's own methods may have returned other steps than those it has taken.
-        kept = {k: x for k, x in self._kept.items() if x.shape[:2] == unroll.done.shape}
-        return Rows(unroll, kept)
-
-    def _observe(self, unrolls: Iterable[Experience]) -> None:
-        self._preparation.observe(self._collector.take_seen(), unrolls)
-
-    def _add_demonstrations(self) -> None:
-        """To an empty replay. Not at the start, since the normalizers need all workers."""
-        collector, name = self._collector, self.settings.demonstrations
-        if name is not None and not cast(Replay, collector.replay).steps:
-            with patiently("the demonstrations to be opened"):
-                demonstrations = Demonstrations(name, self.environment)
-            collector.add_demonstrations(demonstrations, self._preparation.update_normalizers)
-            self._set_warm_up()
-
-    # Which rows an update takes.
-
-    def _whole_unroll(self, length: int) -> Minibatch:
-        """For an algorithm without `train_step`, whose loss is taken from its `rollout_step`."""
-        rows: Rows | list[Rows]
-        if self._acts_again(length):
-            with torch.no_grad():
-                rows, _ = self._collector.unroll(length, Purpose.ACTING_AGAIN)
-            self._observe(self._preparation.by_block(rows.batch))
-            rows = rows._replace(batch=self._preparation.with_learned_rewards(rows.batch))
-        else:
-            with torch.enable_grad(), self.blocks.local_gradients(self.algorithm):
-                rows = [Rows(unroll, kept={}) for unroll in self._collect(length)]
-            length = len(rows[0].batch.done)
-        return Minibatch(
-            rows=rows,
-            noise=self._collector.rollout.noise,
-            entries=length * self.environment.total_slots,
-            sizes=self.blocks.sizes,
-            padding=(False,) * len(self.blocks.sizes),
-            first_draw=3 * LATER_DRAWS,
-        )
-
-    def _acts_again(self, length: int) -> bool:
-        """Whether to act without a graph, and then record the loss with `rollout_step` in it."""
-        algorithm = self.algorithm
-        is_short = length <= _LONGEST_RECORDED or is_empty(self._collector.rollout.initial_state)
-        # These would be given the unroll's `info`, which is not made until the learning stage.
-        needs_info = overrides(algorithm, OnPolicyAlgorithm, "unroll") or defines(
-            algorithm, "observe"
-        )
-        if needs_info or not (is_short and self._gains_by_acting_again):
-            return False
-        return self._collector.acting.can_act_again(self._collector.rollout)
-
-    def _epochs(self) -> Iterable[Minibatch]:
-        """Over the round's unrolls as one, in minibatches that are as many times as large."""
-        unrolls, self._waiting = self._waiting, []
-        return self._epoch_sampler.epochs(
-            unroll=joined(unrolls),
-            size=len(unrolls) * self.sizes.minibatch,
-            epochs=self.sizes.updates,
-            steps=self.environment.steps,
-            update=self.algorithm.num_updates,
-            shuffles=self.settings.shuffle_each_epoch,
-        )
-
-    def _replayed(self, algorithm: OffPolicyAlgorithm) -> Iterable[Minibatch]:
-        settings, replay, first = self.settings, self._collector.replay, algorithm.num_updates
-        assert replay is not None
-        assert self._replay_sampler is not None
-        warm_up = settings.initial_collect_steps / self.environment.total_slots
-        if replay.steps < max(warm_up, self.sizes.sequence_length):
-            return []
-        return self._replay_sampler.minibatches(
-            updates=range(first, first + self.sizes.updates),
-            n_step=1 if learns_from_sequences(algorithm) else algorithm.n_step,
-            gamma=algorithm.gamma,
-            beta=value_at(settings.priority_replay_beta, algorithm.progress),
-        )
-
-    # Starting, saving and ending.
-
-    def start(self) -> None:
-        rollout = self._collector.rollout
-        rollout.move_to(0, self.environment.reset(), rollout.initial_state)
-        self._open_replay([])
-
-    def resume(self, slots: Sequence[dict[str, Any]]) -> None:
-        """Takes `slot_states` as a checkpoint gives them. Without any, slots start anew."""
-        environment = self.environment
-        saved = [read_tensors(slot["rollout"]) for slot in slots] or [None] * len(environment.slots)
-        self.restarted = self._collector.rollout.restore(environment, saved)
-        self._open_replay(slots)
-        if slots:
-            returns = torch.tensor([slot["open_return"] for slot in slots], dtype=torch.float64)
-            returns[self.restarted] = 0
-            self.algorithm.normalizers.open_returns = returns.to(environment.device)
-
-    def slot_states(self) -> list[dict[str, Any]]:
-        """All that belongs to slots, for each of this worker's."""
-        columns = {"rollout": self._collector.rollout.state_dict(self.environment)}
-        columns["open_return"] = self.algorithm.normalizers.open_returns.tolist()
-        if self._collector.replay:
-            columns["replay"] = self._collector.replay.state_dict()
-        if self._replay_sampler and self._replay_sampler.priorities:
-            columns["priorities"] = self._replay_sampler.priorities.state_dict()
-        if self._replay_sampler and self._replay_sampler.hindsight:
-            columns["hindsight"] = self._replay_sampler.hindsight.state_dict()
-        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+    # How it runs.
 
     def distribute(self) -> None:
         """Joins the other workers, with rank 0's weights."""
-        self.algorithm.activate_ddp(rank())
-        # An algorithm's own `activate_ddp` may have given DDP another hook.
-        if self.blocks.count or (
-            self.environment.device.type == "cpu" and not defines(self.algorithm, "activate_ddp")
+        for learner in self.learners.values():
+            learner.distribute()
+
+    @property
+    def why_merged(self) -> str | None:
+        """Why the run has given up its blocks; None unless it has."""
+        return next(filter(None, (x.watch.why_merged for x in self.learners.values())), None)
+
+    def merge_blocks(self, reason: str) -> None:
+        """From now on, each worker's slots are one block. Every worker calls this."""
+        is_known = self.why_merged is not None
+        for learner in self.learners.values():
+            if not learner.watch.why_merged:
+                learner.watch.merge_blocks(reason, warns=not is_known)
+                is_known = True
+
+    def describe_execution(self) -> dict[str, str]:
+        """The entry `execution` of `run.json`."""
+        described = [learner.execution.describe() for learner in self.learners.values()]
+        if len(described) == 1:
+            return described[0]
+        return {
+            key: joiner.join(dict.fromkeys(filter(None, (each[key] for each in described))))
+            for key, joiner in (("acting", " and "), ("learning", " and "), ("reason", "; "))
+        }
+
+    # Starting, saving and resuming.
+
+    def start(self) -> None:
+        for name, first in self._first_steps(self.environment.reset()).items():
+            self.learners[name].start(first)
+
+    def resume(self, slots: Sequence[dict[str, Any]]) -> None:
+        """Takes `slot_states` as a checkpoint gives them. Without any, slots start anew."""
+        environment, nothing = self.environment, [None] * len(self.environment.slots)
+        episodes = [read_tensors(slot["rollout"]["environment"]) for slot in slots]
+        restored, is_new = environment.restore(episodes or nothing)
+        self.restarted = np.flatnonzero(is_new)
+        for name, first in self._first_steps(restored).items():
+            learner = self.learners[name]
+            rows = [row for slot in slots for row in rows_in(slot)[name]]
+            learner.resume(first, rows, is_new.repeat(len(learner.rows.rows) // len(is_new)))
+        if self._pool:
+            self._pool.load_slots([slot.get("opponent") for slot in slots], is_new)
+
+    def _first_steps(self, time_step: TimeStep) -> dict[str, TimeStep]:
+        if not self._games:
+            return {ONLY_GROUP: time_step}
+        self._games.agents.show(time_step)
+        return {name: rows.time_step for name, rows in self._games.agents.groups.items()}
+
+    def slot_states(self) -> list[dict[str, Any]]:
+        """All that belongs to slots, for each of this worker's."""
+        episodes = self.environment.state_dict()
+        if not self._games:
+            slots = self._first.row_states()
+        else:
+            slots = [{"rollout": {}, "agents": {}} for _ in episodes]
+            for name, learner in self.learners.items():
+                rows, count = learner.row_states(), self._games.agents.groups[name].per_slot
+                for place, slot in enumerate(slots):
+                    slot["agents"][name] = rows[place * count : (place + 1) * count]
+        for slot, episode in zip(slots, episodes, strict=True):
+            slot["rollout"]["environment"] = episode
+        for slot, opponent in zip(
+            slots, self._pool.slot_states() if self._pool else (), strict=False
         ):
-            set_comm_hook(self.algorithm, self._update.order, fixed_order_hook)
+            slot["opponent"] = opponent
+        return slots
 
-    def _open_replay(self, slots: Sequence[dict[str, Any]]) -> None:
-        settings, sizes, environment = self.settings, self.sizes, self.environment
-        if not sizes.replay:
-            return
-        observation = self.time_step.observation
-        replay = open_replay(environment, observation, sizes.replay, sizes.sequence_length)
-        self._collector.replay = replay
-        slots = [slot for slot in slots if "replay" in slot]
-        if slots:
-            replay.load_state_dict([slot["replay"] for slot in slots], self.restarted)
-        self._set_warm_up()
-        priorities = hindsight = None
-        if settings.priority_replay:
-            priorities = Priorities(
-                replay=replay,
-                slots=environment.slots,
-                total_slots=environment.total_slots,
-                length=sizes.sequence_length,
-                alpha=settings.priority_replay_alpha,
-                eps=settings.priority_replay_eps,
-            )
-            if slots and "priorities" in slots[0]:
-                priorities.load_state_dict([slot["priorities"] for slot in slots])
-        if settings.her_proportion:
-            hindsight = Hindsight(environment, replay, settings.her_proportion)
-            if slots and "hindsight" in slots[0]:
-                hindsight.load_state_dict([slot["hindsight"] for slot in slots])
-        self._replay_sampler = ReplaySampler(
-            seed=self._seed,
-            environment=environment,
-            blocks=self.blocks,
-            replay=replay,
-            size=sizes.minibatch,
-            length=sizes.sequence_length,
-            burn_in=sizes.burn_in,
-            priorities=priorities,
-            hindsight=hindsight,
-            report=self.summaries.add,
-            stage=self._sampler_stage,
-        )
+    def state_dict(self) -> dict[str, Any]:
+        """What all workers share, beside the weights and the optimizers' state."""
+        state = stored_by_group({name: x.state_dict() for name, x in self.learners.items()})
+        return {**state, **({"opponent_pool": self._pool.state_dict()} if self._pool else {})}
 
-    def _set_warm_up(self) -> None:
-        """Actions are random until replay has had `initial_collect_steps`."""
-        collector, environment = self._collector, self.environment
-        missing = self.settings.initial_collect_steps / environment.total_slots
-        before_replay = environment.steps - cast(Replay, collector.replay).steps
-        collector.acting.random_steps = before_replay + missing
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Call it before `resume`."""
+        for name, learner in self.learners.items():
+            learner.load_state_dict(stored_of_group(state, name))
+        self._follow_learners()
+        if self._pool and "opponent_pool" in state:
+            self._pool.load_state_dict(state["opponent_pool"])
+
+
+def rows_in(slot: dict[str, Any]) -> dict[str, list[dict[str, Any]]]:
+    """By group, the states of the rows in one of `Engine.slot_states`."""
+    rows: dict[str, list[dict[str, Any]]] = slot.get("agents", {ONLY_GROUP: [slot]})
+    return rows

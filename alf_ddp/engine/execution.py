@@ -144,7 +144,7 @@ class Execution:
         """Wraps `function`, which uses the algorithm, or else only `module`.
 
         Args:
-            kind: "acting", "learning", or another word that no other stage has.
+            kind: "acting", "learning", or other words that no other stage has.
             name: for messages.
         """
         options = self._options

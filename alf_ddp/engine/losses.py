@@ -15,7 +15,7 @@ from alf_ddp.algorithms.base import (
     initial_state,
     learns_through_unroll,
 )
-from alf_ddp.algorithms.context import Draws, Kept, context, current_context, report_nothing
+from alf_ddp.algorithms.context import Draws, context, current_context, report_nothing
 from alf_ddp.algorithms.reward_bonus import bonus_loss, bonus_of, weighted_bonus
 from alf_ddp.common.nests import map_tensors
 from alf_ddp.data.records import (
@@ -26,8 +26,9 @@ from alf_ddp.data.records import (
     split_steps,
     stack_steps,
 )
-from alf_ddp.data.rollout import is_empty, restarted
+from alf_ddp.data.rollout import is_empty, restarted, where_rows
 from alf_ddp.data.samplers import Rows
+from alf_ddp.distributed.presence import counting_only
 from alf_ddp.distributed.statistics import as_padding
 from alf_ddp.errors import InputError
 
@@ -43,13 +44,16 @@ def find_loss(
     """The batch as `calc_loss` has got it, and what that has returned."""
     batch, draws = rows.batch, cast(Draws, current_context().draws)
     draws.size = batch.done.shape[1]
-    with as_padding(is_padding):
+    present = rows.present
+    with as_padding(is_padding), counting_only(present):
         if isinstance(algorithm, OffPolicyAlgorithm):
             batch = _from_replay(algorithm, batch)
         if rows.time_steps is not None:
-            batch = _after_acting_again(algorithm, rows)
+            batch = with_preprocessing(algorithm, acted_again(algorithm, rows))
         elif not learns_through_unroll(algorithm):
-            info = _run_steps(algorithm, algorithm.train_step, batch, batch, rows.kept, burn_in)
+            info = _run_steps(
+                algorithm, algorithm.train_step, batch, rows._replace(batch=batch), burn_in
+            )
             if burn_in:
                 batch = map_tensors(itemgetter(slice(burn_in, None)), batch)
             batch = batch._replace(info=info)
@@ -61,11 +65,15 @@ def find_loss(
             "over all workers."
         )
     if (bonus := bonus_of(algorithm)) is not None:
-        with as_padding(is_padding):
+        with as_padding(is_padding), counting_only(present):
             error = bonus_loss(bonus, batch.observation)
         if error is not None:
             extra = {**(losses.extra or {}), "reward_bonus": error}
             losses = losses._replace(loss=losses.loss + error, extra=extra)
+    if present is not None:
+        losses = losses._replace(
+            mask=present if losses.mask is None else present & losses.mask.bool()
+        )
     return batch, losses
 
 
@@ -98,7 +106,7 @@ def _from_replay(algorithm: OffPolicyAlgorithm, batch: Transitions) -> Transitio
     return with_preprocessing(algorithm, batch)
 
 
-def _after_acting_again(algorithm: Algorithm, rows: Rows) -> Experience:
+def acted_again(algorithm: Algorithm, rows: Rows) -> Experience:
     """The unroll with the graph that it would have had, from `rollout_step` on its time steps."""
 
     def step(time_step: Any, state: Any) -> AlgStep:
@@ -108,17 +116,16 @@ def _after_acting_again(algorithm: Algorithm, rows: Rows) -> Experience:
         action, following, info = act(algorithm, time_step, state)
         return AlgStep(state=following, info=(action, state, info))
 
-    action, state, info = _run_steps(algorithm, step, rows.time_steps, rows.batch, rows.kept)
+    action, state, info = _run_steps(algorithm, step, rows.time_steps, rows)
     cast(Draws, current_context().draws).size = rows.batch.done.shape[1]  # new noise is by slot
-    return with_preprocessing(algorithm, rows.batch._replace(action=action, state=state, info=info))
+    return cast(Experience, rows.batch)._replace(action=action, state=state, info=info)
 
 
 def _run_steps(
     algorithm: Algorithm,
     step: Callable[[Any, Any], AlgStep],
     inputs: Any,
-    batch: Batch,
-    kept: Kept,
+    rows: Rows,
     burn_in: int = 0,
 ) -> Any:
     """Gives the `info` of `step` on `inputs`, both `[T, B, ...]`. Without a state it is one call.
@@ -126,23 +133,28 @@ def _run_steps(
     The first `burn_in` steps only bring the stored state up to date, and are left out.
     """
     draws = cast(Draws, current_context().draws)
+    batch, kept, present = rows.batch, rows.kept, rows.present
     length, size = batch.done.shape
     if is_empty(batch.state):
         flatten = partial(Tensor.flatten, start_dim=0, end_dim=1)
         draws.size = length * size
         draws.begin_step(given=map_tensors(flatten, kept))
-        info = step(map_tensors(flatten, inputs), batch.state).info
+        with counting_only(map_tensors(flatten, present)):
+            info = step(map_tensors(flatten, inputs), batch.state).info
         return split_steps(info, length, size)
     first_state, infos = initial_state(algorithm, size), []
     state = map_tensors(itemgetter(0), batch.state)
     for time in range(length):
-        now, given = map_tensors(itemgetter(time), (inputs, kept))
+        now, given, is_present = map_tensors(itemgetter(time), (inputs, kept, present))
         draws.begin_step(given)
+        if present is not None and time:  # a row's first real step goes on from its stored state
+            state = where_rows(present[time - 1], state, map_tensors(itemgetter(time), batch.state))
         if time < burn_in:
             with torch.no_grad(), context(report=report_nothing):
                 state = step(now, state).state
         else:
-            _, state, info = step(now, state)
+            with counting_only(is_present):
+                _, state, info = step(now, state)
             infos.append(info)
         state = restarted(state, first_state, batch.done[time])
     return stack_steps(infos)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from alf_ddp.common.stopwatch import LEARNING, stopwatch
 from alf_ddp.data.records import Experience
 from alf_ddp.data.samplers import is_small
 from alf_ddp.distributed.blocks import Blocks, row_slices
+from alf_ddp.distributed.presence import counting_only
 from alf_ddp.distributed.summaries import Entry, Summaries, combined
 from alf_ddp.engine.execution import Execution
 from alf_ddp.engine.losses import with_preprocessing
@@ -22,6 +23,8 @@ from alf_ddp.errors import NotFinite
 from alf_ddp.networks.normalizers import NOT_FINITE, Seen
 from alf_ddp.recording.declarations import is_marked
 from alf_ddp.recording.stage import Stage
+
+Steps = TypeVar("Steps")  # a nest of `[T, B, ...]`
 
 
 class Preparation:
@@ -54,13 +57,20 @@ class Preparation:
         name = f"{type(algorithm).__name__}.preprocess_experience"
         self._targets = execution.minor_stage("targets", name, self._taped_targets)
 
-    def observe(self, seen: Sequence[Seen], unrolls: Iterable[Experience]) -> None:
-        """Updates the normalizers, and shows each block's unroll to the algorithm's `observe`."""
+    def observe(
+        self, seen: Sequence[Seen], unrolls: Iterable[Experience], present: Tensor | None
+    ) -> None:
+        """Updates the normalizers, and shows each block's unroll to the algorithm's `observe`.
+
+        Args:
+            present: here and below, that of the worker's `Rows`.
+        """
         stopwatch.switch(LEARNING)
         self.update_normalizers(seen)
         if self.needs_unrolls:
             with torch.no_grad():
-                self.in_blocks(self._observe_block, map(self.with_learned_rewards, unrolls))
+                unrolls = map(self.with_learned_rewards, unrolls)
+                self.in_blocks(self._observe_block, unrolls, present)
 
     @property
     def needs_unrolls(self) -> bool:
@@ -87,27 +97,32 @@ class Preparation:
         if not self._is_finite:
             raise NotFinite(NOT_FINITE)
 
-    def with_targets(self, unroll: Experience) -> Experience:
+    def with_targets(self, unroll: Experience, present: Tensor | None) -> Experience:
         """This worker's unroll, after an on-policy algorithm's `preprocess_experience`."""
         if not is_marked(cast(OnPolicyAlgorithm, self._algorithm).preprocess_experience):
-            return joined(self.each_with_targets(self.by_block(unroll)), dim=1)
-        result = self._call(self._targets, unroll)
+            return joined(self.each_with_targets(self.by_block(unroll), present), dim=1)
+        result = self._call(self._targets, (unroll, present))
         return map_tensors(Tensor.clone, result) if self._targets.has_played else result
 
-    def each_with_targets(self, unrolls: Iterable[Experience]) -> list[Experience]:
+    def each_with_targets(
+        self, unrolls: Iterable[Experience], present: Tensor | None
+    ) -> list[Experience]:
         """The same for an unroll of each block."""
         preprocess = partial(with_preprocessing, self._algorithm)
-        return self.in_blocks(preprocess, map(self.with_learned_rewards, unrolls))
+        return self.in_blocks(preprocess, map(self.with_learned_rewards, unrolls), present)
 
     def with_learned_rewards(self, unroll: Experience) -> Experience:
         return unroll._replace(reward=self._algorithm.normalizers.reward(unroll.reward))
 
-    def by_block(self, unroll: Experience) -> Iterator[Experience]:
+    def by_block(self, unroll: Steps) -> Iterator[Steps]:
         return (self._blocks.own(unroll, rows, dim=1) for rows in row_slices(self._blocks.sizes))
 
-    def in_blocks(self, function: Callable[[Any], Any], arguments: Iterable[Any]) -> list[Any]:
+    def in_blocks(
+        self, function: Callable[[Any], Any], arguments: Iterable[Any], present: Tensor | None
+    ) -> list[Any]:
         def call(rows: slice, argument: Any) -> Any:
-            with context(draws=Draws(rows, size=rows.stop - rows.start, position=LATER_DRAWS)):
+            draws = Draws(rows, size=rows.stop - rows.start, position=LATER_DRAWS)
+            with context(draws=draws), counting_only(self._blocks.own(present, rows, dim=1)):
                 return function(argument)
 
         self._quiet.disturb()
@@ -130,8 +145,11 @@ class Preparation:
         )
         return is_finite, tuple(summaries)
 
-    def _taped_targets(self, unroll: Experience, _: int) -> tuple[Experience, tuple[Entry, ...]]:
+    def _taped_targets(
+        self, steps: tuple[Experience, Tensor | None], _: int
+    ) -> tuple[Experience, tuple[Entry, ...]]:
+        unroll, present = steps
         summaries: list[Entry] = []
         with context(report=summaries_into(summaries)):
-            unrolls = self.each_with_targets(self.by_block(unroll))
+            unrolls = self.each_with_targets(self.by_block(unroll), present)
         return joined(unrolls, dim=1), combined(summaries)

@@ -21,6 +21,7 @@ from alf_ddp.common.validation import (
     integers,
 )
 from alf_ddp.data.rollout import is_empty
+from alf_ddp.environments.agents.roster import Roster
 from alf_ddp.errors import InputError
 from alf_ddp.networks.encoding import Encoder
 from alf_ddp.optim.schedules import ScheduledFraction
@@ -63,6 +64,9 @@ class EngineSettings:
     priority_replay_eps: Positive = 1e-6
     her_proportion: Fraction = 0.0
     demonstrations: PathText | None = None
+    opponent_pool_size: Annotated[int, integers(0, 1000)] = 0
+    opponent_pool_interval: Count = 10
+    opponent_pool_share: Fraction = 0.5
 
 
 class Sizes(NamedTuple):
@@ -90,8 +94,40 @@ class Sizes(NamedTuple):
         return self.burn_in + self.length
 
 
+def check_agents(settings: EngineSettings, roster: Roster | None, has_opponent: bool) -> None:
+    """Refuses the settings that do not fit the number of agents."""
+    for name in ("opponent_pool_interval", "opponent_pool_share"):
+        is_set = getattr(settings, name) != getattr(EngineSettings, name)
+        if is_set and not settings.opponent_pool_size:
+            raise InputError(
+                f"TrainerConfig.{name} needs a pool. Set TrainerConfig.opponent_pool_size."
+            )
+    if settings.opponent_pool_size and (roster is None or has_opponent):
+        reason = "create_environment.opponent plays" if roster else "the environment has none of"
+        raise InputError(
+            "TrainerConfig.opponent_pool_size has past versions of the policy play the other "
+            f"teams of a PettingZoo game, and {reason} those. Set it to 0."
+        )
+    if roster is None:
+        return
+    if settings.opponent_pool_size:
+        roster.require_two_teams("TrainerConfig.opponent_pool_size")
+    for name in ("her_proportion", "demonstrations"):
+        if getattr(settings, name):
+            raise InputError(f"TrainerConfig.{name} is for a single agent. Remove it.")
+    if len(roster.groups) > 1 and settings.max_unrolls_per_update > 1:
+        raise InputError(
+            "TrainerConfig.max_unrolls_per_update would choose another batch size for each group "
+            "of agents, and the groups step together. Remove it."
+        )
+
+
 def find_sizes(settings: EngineSettings, algorithm: Algorithm, slots: int) -> Sizes:
-    """It also refuses the settings that the algorithm cannot use, or does not read."""
+    """It also refuses the settings that the algorithm cannot use, or does not read.
+
+    Args:
+        slots: those of all workers; with several agents, their rows.
+    """
     name = type(algorithm).__name__
     sizes = _minibatch_sizes(settings, algorithm, slots)
     if settings.max_unrolls_per_update > 1 and not isinstance(algorithm, OnPolicyAlgorithm):

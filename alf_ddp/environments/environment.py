@@ -19,6 +19,8 @@ from alf_ddp.common.stopwatch import ENVIRONMENT, stopwatch
 from alf_ddp.common.torch_internals import tree_map
 from alf_ddp.distributed.summaries import Entry
 from alf_ddp.environments.actions import NotFiniteAction, ValidActions
+from alf_ddp.environments.agents.adapter import GameSpace
+from alf_ddp.environments.agents.roster import Roster
 from alf_ddp.environments.backends.generators import unshared
 from alf_ddp.environments.backends.interface import (
     CallableSlots,
@@ -49,6 +51,9 @@ class Environment:
         steps: how many steps each slot has taken.
         env_steps: the steps taken over all workers' slots.
         calls: all that were made through `call`, which `restore` makes again.
+        roster: the agents, if each slot has a game of PettingZoo; else None. The two spaces are
+            then those of `Roster.spaces`, and `Agents` turns the steps into those of each group.
+        rows, total_rows: those of the batches, in this worker and in all. Each slot is one.
         halves: the two ranges of slots that can step apart, or none.
         runs_users_code: a step may run the user's code in this process, which can change anything.
         has_new_task: set before `restore`, if the environment has changed since it was saved.
@@ -67,8 +72,9 @@ class Environment:
         evaluation: State | None = None,
         blocks: Sequence[range] = (),
     ) -> None:
-        self.slots = slots
-        self.total_slots = recipe.num_parallel_environments
+        self.slots = self.rows = slots
+        self.total_slots = self.total_rows = recipe.num_parallel_environments
+        self.roster: Roster | None = None
         self.steps = self.env_steps = 0
         self.calls: list[MethodCall] = []
         self._recipe = recipe
@@ -94,12 +100,15 @@ class Environment:
         else:
             self._backend = open_part(self.slots)
         # An algorithm that samples from its spaces must not draw from those of an environment.
-        self.observation_space = unshared(self._backend.observation_space)
-        self.action_space = unshared(self._backend.action_space)
+        both = self._backend.observation_space, self._backend.action_space
+        if isinstance(both[0], GameSpace):
+            self.roster = both[0].roster
+            both = self.roster.spaces()
+        self.observation_space, self.action_space = map(unshared, both)
         for name in ("observation_space", "action_space"):
             getattr(self, name).seed(derive_seed(seed, name, self.slots.start, bits=31))
         self.frame_stack = self._backend.frame_stack
-        self._valid_actions = ValidActions(self.action_space)
+        self._valid_actions = ValidActions(self._backend.action_space)
         self.runs_users_code = getattr(self._backend, "has_users_code", bool(self.halves))
 
     def reset(self) -> TimeStep:
@@ -175,13 +184,16 @@ class Environment:
 
     def step(self, action: Any) -> TimeStep:
         """Takes a nest of `[B, ...]`. Discrete actions count from 0; boxes are clipped."""
+        return self.on_device(self.step_on_host(action))
+
+    def step_on_host(self, action: Any) -> TimeStep:
+        """`step`, with the result in the CPU's memory."""
         actions = self._to_valid(action)
         phase = stopwatch.switch(ENVIRONMENT)
         self._latest = self._on_host(self._backend.step(actions))
         self.count_step()
-        time_step = self.on_device(self._latest)
         stopwatch.switch(phase)
-        return time_step
+        return self._latest
 
     def start_half(self, index: int, action: Any) -> None:
         """Begins a step of `halves[index]`, in the background."""

@@ -20,6 +20,8 @@ _log = logging.getLogger(__name__)
 
 Env = gymnasium.Env[Any, Any]
 
+_PETTINGZOO_FAMILIES = "atari/", "butterfly/", "classic/", "mpe/", "sisl/"
+
 
 def find_spec(env_name: str) -> EnvSpec:
     """Gymnasium's entry for `Id` or `module:Id`; without a version, the latest."""
@@ -35,6 +37,11 @@ def find_spec(env_name: str) -> EnvSpec:
     if env_id in gymnasium.registry:
         return gymnasium.registry[env_id]
     versions = [s for s in gymnasium.registry.values() if s.id == f"{env_id}-v{s.version}"]
+    if not versions and env_id.startswith(_PETTINGZOO_FAMILIES):
+        raise InputError(
+            f"create_environment.env_name is {env_name!r}, which Gymnasium does not know. For one "
+            "of PettingZoo's environments, set create_environment.env_load_fn = @load_pettingzoo."
+        )
     if not versions:
         raise InputError(
             f"create_environment.env_name is {env_name!r}, which Gymnasium does not know."
@@ -87,12 +94,31 @@ def as_gymnasium(env: object) -> Env:
         return cast(Env, adapter(env=env))
     raise InputError(
         f"create_environment.env_load_fn returned a {type(env).__name__}; "
-        "it must return one gymnasium.Env."
+        "it must return one gymnasium.Env, or PettingZoo's ParallelEnv or AECEnv."
     )
 
 
 def _from_gym_extra(module: str) -> Any:
     return import_extra(module, "An old gym environment", "gym")
+
+
+def load_pettingzoo(env_name: str, **env_kwargs: Any) -> Any:
+    """The `env_load_fn` for an id in PettingZoo's registry, such as `classic/connect_four-v3`.
+
+    It gives the parallel form of the environment if there is one, and else the turn-based form.
+    """
+    pettingzoo = import_extra("pettingzoo", "An environment of PettingZoo", "pettingzoo")
+    if env_name.startswith("mpe/"):
+        import_extra("mpe2", env_name, "pettingzoo")  # which registers them
+    registries = {"parallel": pettingzoo.parallel_registry, "aec": pettingzoo.aec_registry}
+    kind = next((kind for kind, known in registries.items() if env_name in known), None)
+    if kind is None:
+        known = [name for registry in registries.values() for name in registry]
+        raise InputError(
+            f"create_environment.env_name is {env_name!r}, which PettingZoo does not know."
+            + (suggest(env_name, known) or " pettingzoo.pprint_registry() lists its ids.")
+        )
+    return pettingzoo.make(kind, env_name, **env_kwargs)
 
 
 def load_mjlab(env_name: str, num_envs: int, device: object, play: bool = False) -> Any:

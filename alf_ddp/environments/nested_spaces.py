@@ -1,6 +1,6 @@
 """Spaces whose members are nested in `Dict` and `Tuple`, and the values that belong to them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -8,7 +8,12 @@ import numpy as np
 import torch
 from gymnasium import Space, spaces
 
+from alf_ddp.errors import InputError, suggest
+
 Path = tuple[Any, ...]  # the keys that lead to a leaf
+
+ONLY_GROUP = ""  # the name of the group in a run with one policy, also in one with one agent
+OWN_KEY, STATE_KEY = "observation", "state"  # of a `SpaceWithState`
 
 
 class MaskedObservation(NamedTuple):
@@ -28,6 +33,46 @@ class MaskedObservation(NamedTuple):
 
 class MaskedSpace(spaces.Tuple):
     """That of a `MaskedObservation`."""
+
+
+class SpaceWithState(spaces.Dict):
+    """An agent's observations, and the environment's global state under `STATE_KEY`.
+
+    Observations that are no `Dict` themselves go under `OWN_KEY`.
+    """
+
+
+class GroupSpaces(spaces.Dict):
+    """The observation spaces or the action spaces of a run with groups of agents, by group.
+
+    Attributes:
+        agents: the names of each group's agents.
+    """
+
+    def __init__(self, parts: Any, agents: dict[str, list[str]]) -> None:
+        super().__init__(parts)
+        self.agents = agents
+
+
+def spaces_by_group(both: Sequence[Space[Any]]) -> dict[str, tuple[Space[Any], Space[Any]]]:
+    """A run's observation space and action space, for each of its groups."""
+    observations, actions = both
+    if isinstance(observations, GroupSpaces) and isinstance(actions, GroupSpaces):
+        return {name: (observations[name], actions[name]) for name in observations}
+    return {ONLY_GROUP: (observations, actions)}
+
+
+def group_of_agent(space: Space[Any], agent: object) -> str:
+    """By one of a run's two spaces, the name of the group whose policy the agent has."""
+    if not isinstance(space, GroupSpaces):
+        return ONLY_GROUP
+    groups = {name: group for group, names in space.agents.items() for name in names}
+    if str(agent) not in groups:
+        raise InputError(
+            f"The run has no policy for an agent {agent!r}.{suggest(str(agent), groups)} Its "
+            f"agents are {', '.join(groups)}."
+        )
+    return groups[str(agent)]
 
 
 class _Side(IntEnum):

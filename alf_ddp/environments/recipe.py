@@ -1,8 +1,8 @@
 """Describes a run's environments, so that each worker can open its own slots."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any
 
 from alf_ddp.common.validation import (
@@ -13,6 +13,10 @@ from alf_ddp.common.validation import (
     check_constructor,
 )
 from alf_ddp.environments.action_masks import WithMask
+from alf_ddp.environments.agents.adapter import GameAdapter
+from alf_ddp.environments.agents.games import is_pettingzoo
+from alf_ddp.environments.agents.opponents import MakePlayer, check_opponent, player_maker
+from alf_ddp.environments.agents.roster import Names, Roster, check_settings
 from alf_ddp.environments.backends.atari import AtariSlots, is_atari
 from alf_ddp.environments.backends.gymnasium_slots import GymnasiumSlots
 from alf_ddp.environments.backends.interface import Slots
@@ -39,6 +43,11 @@ class EnvironmentRecipe:
     batched: bool = False
     action_mask: bool = False
     stagger_episodes: bool = False
+    agent_groups: Mapping[str, Names] | None = None
+    global_state: bool = False
+    teams: Sequence[Names] | None = None
+    opponent: Any = None
+    side: str | None = None
 
 
 def create_environment(
@@ -55,6 +64,11 @@ def create_environment(
     batched: bool = False,
     action_mask: bool = False,
     stagger_episodes: bool = False,
+    agent_groups: Mapping[str, Names] | None = None,
+    global_state: bool = False,
+    teams: Sequence[Names] | None = None,
+    opponent: Any = None,
+    side: str | None = None,
 ) -> EnvironmentRecipe:
     """Describes the environments of a run.
 
@@ -62,7 +76,8 @@ def create_environment(
         env_name: a Gymnasium id, or `module:Id` to import the module that registers it.
         num_parallel_environments: the number of slots, over all workers.
         env_load_fn: makes one environment: `env_load_fn(env_name, **env_kwargs)`, or
-            `env_load_fn(**env_kwargs)` when `env_name` is None.
+            `env_load_fn(**env_kwargs)` when `env_name` is None. It returns a `gymnasium.Env`, or
+            PettingZoo's `ParallelEnv` or `AECEnv`.
         env_kwargs: arguments of the environment.
         wrappers: applied to each environment, the first one innermost.
         reward_clip: learn from rewards clipped to `[-reward_clip, reward_clip]`.
@@ -76,6 +91,17 @@ def create_environment(
             the method `action_masks()`, else `info["action_mask"]`.
         stagger_episodes: cut each slot's first episode short by a random part of the time limit, so
             that later episodes do not all end in the same step. First episodes are not reported.
+        agent_groups: gives each group of agents a policy of its own, as in
+            `{'hunters': ['wolf_0', 'wolf_1'], 'prey': 'sheep_*'}`. With None, all share one.
+        global_state: add the environment's `state()` to each observation, under the key `'state'`.
+            The bundled value networks read it, and the policies do not.
+        teams: the agents that win or lose together, as in `[['north', 'south'], ['east', 'west']]`.
+            With None, each group is a team, or each agent if they all share one policy.
+        opponent: the policy plays one team, and this plays the others. It is `'random'`, a function
+            `opponent(agent, observation, info)` that returns an action, or a `StoredPolicy`.
+        side: with an `opponent`, an agent of the policy's team. With None, each game draws a team.
+
+    The settings from `agent_groups` on are for PettingZoo's environments.
     """
     if env_name is None and env_load_fn is None:
         raise InputError("No environment is chosen. Set create_environment.env_name.")
@@ -96,6 +122,8 @@ def create_environment(
             "create_environment.batched needs an env_load_fn, which does any wrapping. Give one, "
             "and leave out wrappers, slots_per_process and overlap."
         )
+    check_settings(agent_groups, teams)
+    check_opponent(opponent, side)
     return EnvironmentRecipe(
         env_name=env_name,
         num_parallel_environments=num_parallel_environments,
@@ -110,7 +138,20 @@ def create_environment(
         batched=batched,
         action_mask=action_mask,
         stagger_episodes=stagger_episodes,
+        agent_groups=agent_groups,
+        global_state=global_state,
+        teams=teams,
+        opponent=opponent,
+        side=side,
     )
+
+
+def with_opponent(recipe: EnvironmentRecipe, opponent: Any, side: str | None) -> EnvironmentRecipe:
+    """`recipe`, with each of the two that is not None."""
+    opponent = recipe.opponent if opponent is None else opponent
+    side = recipe.side if side is None else side
+    check_opponent(opponent, side)
+    return replace(recipe, opponent=opponent, side=side)
 
 
 def is_native_atari(recipe: EnvironmentRecipe) -> bool:
@@ -129,6 +170,7 @@ def open_slots(
         evaluation: None in training; else `Environment.wrapper_state` of the training.
     """
     if is_native_atari(recipe):
+        refuse_settings_of_games(recipe)
         for name in (
             "wrappers",
             "info_keys",
@@ -154,13 +196,20 @@ def open_slots(
 def open_gymnasium_slots(
     recipe: EnvironmentRecipe, seed: int, evaluation: State | None, slots: range
 ) -> GymnasiumSlots:
+    # A stored opponent is loaded once for all slots.
+    make_player = cache(lambda: player_maker(recipe.opponent))
+
     def make_env() -> Env:
         name = () if recipe.env_name is None else (recipe.env_name,)
-        return as_gymnasium((recipe.env_load_fn or load_gymnasium)(*name, **recipe.env_kwargs))
+        env = (recipe.env_load_fn or load_gymnasium)(*name, **recipe.env_kwargs)
+        if is_pettingzoo(env):
+            return _as_game(env, recipe, make_player, is_training=evaluation is None)
+        refuse_settings_of_games(recipe)
+        return as_gymnasium(env)
 
     return GymnasiumSlots(
         make_env=make_env,
-        wrappers=(*recipe.wrappers, WithMask) if recipe.action_mask else recipe.wrappers,
+        wrappers=(*recipe.wrappers, _with_mask) if recipe.action_mask else recipe.wrappers,
         info_keys=recipe.info_keys,
         seed=seed,
         total_slots=recipe.num_parallel_environments,
@@ -169,3 +218,48 @@ def open_gymnasium_slots(
         slots=slots,
         staggers=recipe.stagger_episodes and evaluation is None,
     )
+
+
+def _with_mask(env: Env) -> Env:
+    """A game's adapter reads the masks of its agents by itself."""
+    return env if isinstance(env.unwrapped, GameAdapter) else WithMask(env)
+
+
+def _as_game(
+    env: Any, recipe: EnvironmentRecipe, make_player: Callable[[], MakePlayer], is_training: bool
+) -> GameAdapter:
+    # Evaluation puts wrappers of its own around the adapter.
+    if is_training and recipe.wrappers:
+        raise InputError(
+            "create_environment.wrappers is for Gymnasium's environments. Leave it out, and wrap a "
+            "PettingZoo environment in the function that you give as env_load_fn."
+        )
+    for name in ("overlap", "stagger_episodes"):
+        if getattr(recipe, name):
+            raise InputError(
+                f"create_environment.{name} does not apply to several agents. Set it to False."
+            )
+    roster = Roster(
+        env=env,
+        agent_groups=recipe.agent_groups,
+        teams=recipe.teams,
+        global_state=recipe.global_state,
+        action_mask=recipe.action_mask,
+    )
+    return GameAdapter(
+        env=env,
+        roster=roster,
+        reads_state=recipe.global_state,
+        player=None if recipe.opponent is None else make_player()(roster),
+        side=recipe.side,
+    )
+
+
+def refuse_settings_of_games(recipe: EnvironmentRecipe) -> None:
+    """For an environment with one agent."""
+    for name in ("agent_groups", "global_state", "teams", "opponent"):
+        if getattr(recipe, name) not in (None, False):
+            raise InputError(
+                f"create_environment.{name} is for PettingZoo's environments, and this one has a "
+                "single agent. Leave it out."
+            )

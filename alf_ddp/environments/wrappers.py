@@ -9,11 +9,25 @@ from gymnasium import spaces
 from alf_ddp.errors import InputError
 
 
+class Adapter(gymnasium.Env[Any, Any]):
+    """Stands in for an environment that has another interface.
+
+    Attributes:
+        inner_layers: that environment's wrappers from the outermost in, and then itself.
+        reported_keys: keys of an episode's last `info` that are reported without being asked for.
+    """
+
+    inner_layers: Sequence[Any] = ()
+    reported_keys: Sequence[str] = ()
+
+
 def layers(env: Any) -> Iterator[Any]:
     """The wrappers from the outermost in, and then the environment itself."""
     yield env
     if isinstance(env, gymnasium.Wrapper):
         yield from layers(env.env)
+    elif isinstance(env, Adapter):
+        yield from env.inner_layers
 
 
 def find_layer(env: Any, method: str) -> Any:

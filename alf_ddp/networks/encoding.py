@@ -12,7 +12,14 @@ import torch
 from gymnasium import Space, spaces
 from torch import Tensor, nn
 
-from alf_ddp.environments.nested_spaces import leaf_at, leaves, own_space, split_mask
+from alf_ddp.environments.nested_spaces import (
+    STATE_KEY,
+    SpaceWithState,
+    leaf_at,
+    leaves,
+    own_space,
+    split_mask,
+)
 from alf_ddp.errors import InputError, suggest
 from alf_ddp.networks.batch_renorm import BatchRenorm
 from alf_ddp.networks.layers import (
@@ -252,11 +259,19 @@ class Encoder(nn.Module):
         return self.dense(parts[0] if len(parts) == 1 else torch.cat(parts, dim=1))
 
 
-def chosen_parts(network: str, space: Space[Any], keys: Sequence[str] | None) -> Space[Any]:
+def chosen_parts(
+    network: str, space: Space[Any], keys: Sequence[str] | None, reads_state: bool = False
+) -> Space[Any]:
     """`space` with only the parts that a network's `observation_keys` name.
 
     The parts keep the order of `space`, so the order of `keys` changes no weight's meaning.
+
+    Args:
+        reads_state: without `keys`, the network reads a game's global state too. A policy must not,
+            since an agent has only its own observation once it is trained.
     """
+    if keys is None and isinstance(own := own_space(space), SpaceWithState) and not reads_state:
+        return spaces.Dict([(key, part) for key, part in own.items() if key != STATE_KEY])
     if keys is None:
         return space
     setting, space = f"{network}.observation_keys", own_space(space)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import repeat, zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
+from alf_ddp.distributed.presence import counting_only
 from alf_ddp.environments import TimeStep
 from alf_ddp.environments.action_masks import KEY as MASK_KEY
 from alf_ddp.environments.nested_spaces import MaskedSpace, build_nest, leaf_at, leaves, own_path
@@ -27,11 +29,16 @@ _EPSILON = 1e-8
 
 
 class Seen(NamedTuple):
-    """Steps for the normalizers' update, each `[T, B, ...]`. See `Normalizers.needed`."""
+    """Steps for the normalizers' update, each `[T, B, ...]`. See `Normalizers.needed`.
+
+    Attributes:
+        present: which of them belong to an agent that was there; None for all.
+    """
 
     observation: tuple[Tensor, ...]
     reward: Tensor
     done: Tensor
+    present: Tensor | None = None
 
 
 @recordable(parts=False)
@@ -60,33 +67,48 @@ class Moments(nn.Module):
     def standardize(self, values: Tensor) -> Tensor:
         return self.scale(values - self.mean.to(values.dtype))
 
-    def sums(self, values: Tensor) -> Tensor:
-        """Of `values`, `[N, ...]`: what adds up over workers. Centred, so that digits survive."""
+    def sums(self, values: Tensor, present: Tensor | None = None) -> Tensor:
+        """Of `values`, `[N, ...]`: what adds up over workers. Centred, so that digits survive.
+
+        Args:
+            present: `[N]`, which of the values count; None for all.
+        """
         offsets = (values.double() - self.mean).reshape(len(values), -1)
-        return torch.cat(
-            [offsets.new_full((1,), len(values)), offsets.sum(0), offsets.square().sum(0)]
-        )
+        if present is None:
+            count = offsets.new_full((1,), len(values))
+        else:
+            count = present.double().sum(0, keepdim=True)
+            offsets = torch.where(present[:, None], offsets, 0)
+        return torch.cat([count, offsets.sum(0), offsets.square().sum(0)])
 
     def add(self, sums: Tensor) -> None:
         total, squares = sums[1:].view(2, *self.mean.shape)
         squares = squares + self.count * self.variance
         self.count += sums[0].long()
-        shift = total / self.count
+        count = self.count.clamp(min=1)  # it stays 0 until one of a group's agents has appeared
+        shift = total / count
         self.mean += shift
-        self.variance.copy_((squares / self.count - shift.square()).clamp(min=0))
+        variance = (squares / count - shift.square()).clamp(min=0)
+        self.variance.copy_(torch.where(self.count > 0, variance, self.variance))
 
 
-def update_moments(moments: list[Moments], sum_parts: Sum, *blocks: list[Tensor]) -> Tensor:
+def update_moments(
+    moments: list[Moments], sum_parts: Sum, *blocks: list[Tensor], present: Sequence[Tensor] = ()
+) -> Tensor:
     """Adds all workers' samples in one exchange, and gives whether they were finite.
 
     Every worker calls this.
 
     Args:
         blocks: for each of this worker's, or for the whole worker, `[N, ...]` for each moment.
+        present: for each of `blocks`, which of its samples count, `[N]`. Without it, all do.
     """
 
     def merged() -> tuple[Tensor, ...]:
-        parts = [list(map(Moments.sums, moments, samples)) for samples in blocks]
+        parts = [
+            list(map(Moments.sums, moments, samples, repeat(mask)))
+            for samples, mask in zip_longest(blocks, present)
+        ]
         sums = sum_parts([torch.cat(each) for each in parts], "the normalizers' statistics")
         # A recording cannot raise, and a GPU would have to be waited for. The caller raises then,
         # and the run ends before anything is saved.
@@ -97,7 +119,7 @@ def update_moments(moments: list[Moments], sum_parts: Sum, *blocks: list[Tensor]
     # At first there is no mean to centre on. On a GPU, asking would cost more than this pass.
     if not moments[0].count.is_cpu or branch(lambda: not moments[0].count):
         for each, sums in zip(moments, merged(), strict=True):
-            shift = sums[1:].view(2, *each.mean.shape)[0] / sums[0]
+            shift = sums[1:].view(2, *each.mean.shape)[0] / sums[0].clamp(min=1)
             each.mean += torch.where(each.count == 0, shift, 0)
     for each, sums in zip(moments, merged(), strict=True):
         each.add(sums)
@@ -205,18 +227,23 @@ class Normalizers(nn.Module):
         with writing_state():
             if self.returns is not None:
                 moments.append(self.returns)
-                columns.append(self._discounted(seen.reward, seen.done))
+                columns.append(self._discounted(seen))
             samples = [[x[:, rows].flatten(0, 1) for x in columns] for rows in blocks]
-            is_finite = update_moments(moments, sum_parts, *samples)
+            present = [] if seen.present is None else [seen.present[:, x].flatten() for x in blocks]
+            is_finite = update_moments(moments, sum_parts, *samples, present=present)
         if self.returns is not None:
-            report("reward_clip_fraction", self.returns.is_clipped(seen.reward))
+            with counting_only(seen.present):
+                report("reward_clip_fraction", self.returns.is_clipped(seen.reward))
         return is_finite
 
-    def _discounted(self, reward: Tensor, done: Tensor) -> Tensor:
-        """The open episodes' returns after each `reward`, `[T, B]`, in float64."""
-        gamma, goes_on = self._gamma or 0, (~done).double()
-        first = reward[:1].double() + gamma * self.open_returns
-        rewards = torch.cat([first, reward[1:].double()])
+    def _discounted(self, seen: Seen) -> Tensor:
+        """The open episodes' returns after each reward, `[T, B]`, in float64."""
+        reward, done = seen.reward.double(), seen.done
+        gamma = torch.full_like(reward, self._gamma or 0)
+        if seen.present is not None:  # an absent step leaves the return as it is
+            gamma, done = torch.where(seen.present, gamma, 1), done & seen.present
+        goes_on = (~done).double()
+        rewards = torch.cat([reward[:1] + gamma[:1] * self.open_returns, reward[1:]])
         returns = linear_recurrence(rewards, gamma * torch.cat([goes_on[:1], goes_on[:-1]]))
         self.open_returns.copy_(returns[-1].masked_fill(done[-1], 0))
         return returns

@@ -37,7 +37,9 @@ class ValueNetwork(nn.Module):
     ) -> None:
         super().__init__()
         self.body = Encoder(
-            space=chosen_parts("ValueNetwork", observation_space, observation_keys),
+            space=chosen_parts(
+                "ValueNetwork", observation_space, observation_keys, reads_state=True
+            ),
             conv_layer_params=conv_layer_params,
             fc_layer_params=fc_layer_params,
             activation=activation,
@@ -83,7 +85,9 @@ class CriticNetwork(nn.Module):
                 "For Discrete actions, use QNetwork."
             )
         self.box = ActionBox(action_space)
-        observed = chosen_parts("CriticNetwork", observation_space, observation_keys)
+        observed = chosen_parts(
+            "CriticNetwork", observation_space, observation_keys, reads_state=True
+        )
         self.body = Encoder(
             space=spaces.Tuple((observed, spaces.Box(-1, 1, (action_space.low.size,)))),
             conv_layer_params=conv_layer_params,

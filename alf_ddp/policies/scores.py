@@ -3,8 +3,18 @@
 import math
 import statistics
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from alf_ddp.environments.agents.adapter import OUTCOMES
 from alf_ddp.environments.backends.interface import mean_infos
+
+
+class Outcomes(NamedTuple):
+    """Numbers of games. A game is won if the policy's team has a higher return than any other."""
+
+    wins: int
+    draws: int
+    losses: int
 
 
 @dataclass(frozen=True)
@@ -34,6 +44,13 @@ class Scores:
         margin = float(stats.t.ppf(0.975, len(self.returns) - 1) * stats.sem(self.returns))
         return self.mean - margin, self.mean + margin
 
+    @property
+    def outcomes(self) -> "Outcomes | None":
+        """How the games against an opponent have ended; None without one."""
+        if not all(info.keys() >= set(OUTCOMES) for info in self.infos):
+            return None
+        return Outcomes(*(int(sum(info[key] for info in self.infos)) for key in OUTCOMES))
+
     def __str__(self) -> str:
         count, (low, high) = len(self.returns), self.interval
         spread = f"95% confidence interval {low:,.2f} to {high:,.2f}"
@@ -44,6 +61,10 @@ class Scores:
             f"Episodes: {count:,}, with returns from {min(self.returns):,.2f} to "
             f"{max(self.returns):,.2f} and a mean length of {statistics.fmean(self.lengths):,.1f}",
         ]
+        if outcomes := self.outcomes:
+            shares = [f"{k} {x:,} ({x / count:.1%})" for k, x in outcomes._asdict().items()]
+            lines.append(f"Against the opponent: {', '.join(shares)}")
         for key, mean in mean_infos(self.infos).items():
-            lines.append(f"Mean {key}: {mean:,.4g}")
+            if not (outcomes and key in OUTCOMES):
+                lines.append(f"Mean {key}: {mean:,.4g}")
         return "\n".join(lines)

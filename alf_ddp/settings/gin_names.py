@@ -50,6 +50,7 @@ create_environment = gin.external_configurable(environments.create_environment, 
 gin.external_configurable(environments.load_gym, module=MODULE)
 gin.external_configurable(environments.load_gymnasium, module=MODULE)
 gin.external_configurable(environments.load_mjlab, module=MODULE)
+gin.external_configurable(environments.load_pettingzoo, module=MODULE)
 
 for _name in (
     "AtariPreprocessing",

@@ -2,9 +2,10 @@
 
 import copy
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,12 @@ import gin
 
 from alf_ddp.algorithms import Algorithm
 from alf_ddp.algorithms.base import track_attributes
+from alf_ddp.algorithms.groups import algorithms_by_group
+from alf_ddp.algorithms.stored_opponent import StoredPlayer
 from alf_ddp.common import run_folder
 from alf_ddp.common.randomness import global_generators_kept
 from alf_ddp.environments import EnvironmentRecipe
+from alf_ddp.environments.agents.opponents import MakePlayer
 from alf_ddp.environments.backends.batched import open_environment
 from alf_ddp.environments.backends.memory import USE_OURS, has_running_statistics
 from alf_ddp.environments.environment import closing_environment
@@ -26,6 +30,7 @@ from alf_ddp.storage.kept_models import read_kept_model
 from alf_ddp.storage.model_file import Spaces, load_weights
 from alf_ddp.training import TrainerConfig
 from alf_ddp.training.build import as_bad_input, build_algorithm
+from alf_ddp.training.config import AlgorithmCtor
 
 _ENVIRONMENT = f"{gin_names.MODULE}.create_environment"
 
@@ -88,7 +93,7 @@ class StoredRun:
         with closing_environment(environment):
             return environment.observation_space, environment.action_space
 
-    def algorithm(self, spaces: Spaces, ctor: Callable[..., Algorithm] | None) -> Algorithm:
+    def algorithm(self, spaces: Spaces, ctor: AlgorithmCtor | None) -> Algorithm:
         """With the stored weights. A given `ctor` gets none of the stored bindings."""
         if ctor is None and self._left_open - {_ENVIRONMENT}:
             raise InputError(
@@ -108,16 +113,20 @@ class StoredRun:
             as_bad_input("The algorithm cannot be made"),
         ):
             algorithm, _ = build_algorithm(config, spaces, self.seed, self._observation_rules)
-        weights = _without_bonus(algorithm, self._model.weights)
-        activations = self._model.activations and _without_bonus(algorithm, self._model.activations)
-        if misfits := load_weights(algorithm, weights, activations):
-            source = "algorithm_ctor" if ctor else self._config_name
-            raise InputError(
-                f"The weights in {self.name} do not fit the algorithm that {source} makes: they "
-                f"differ in {misfits}. Use the settings and code of the training."
-            )
-        track_attributes(algorithm).load_state_dict(self._model.attributes)
-        algorithm.progress = 1.0
+        groups, source = (
+            algorithms_by_group(algorithm),
+            "algorithm_ctor" if ctor else self._config_name,
+        )
+        for group, own in groups.items():
+            model = self._model._replace(spaces=spaces).of_group(group)
+            activations = model.activations and _without_bonus(own, model.activations)
+            if misfits := load_weights(own, _without_bonus(own, model.weights), activations):
+                raise InputError(
+                    f"The weights in {self.name} do not fit the algorithm that {source} makes: "
+                    f"they differ in {misfits}. Use the settings and code of the training."
+                )
+            track_attributes(own).load_state_dict(model.attributes)
+            own.progress = 1.0
         return algorithm.eval()
 
     @contextmanager
@@ -139,7 +148,7 @@ def _without_bonus(algorithm: Algorithm, by_name: Mapping[str, Any]) -> Mapping[
 @gin.configurable(module=gin_names.MODULE)
 @dataclass(frozen=True)
 class StoredPolicy:
-    """Names a run's policy for another run to use, as the teacher of `DistillationAlgorithm`.
+    """Names a run's policy for another run to use: as a teacher, or as the opponent in a game.
 
     Args:
         root_dir: the folder of that run.
@@ -149,7 +158,7 @@ class StoredPolicy:
 
     root_dir: str | os.PathLike[str]
     checkpoint: str | int = "latest"
-    algorithm_ctor: Callable[..., Algorithm] | None = None
+    algorithm_ctor: AlgorithmCtor | None = None
 
     def __post_init__(self) -> None:
         if not (isinstance(self.root_dir, str | os.PathLike) and self.root_dir):
@@ -166,3 +175,7 @@ class StoredPolicy:
             )
         spaces = run.spaces(recipe=None)
         return run.algorithm(spaces, self.algorithm_ctor), spaces
+
+    def as_opponent(self) -> MakePlayer:
+        """What `create_environment` calls, if this is its `opponent`."""
+        return partial(StoredPlayer, *self.load())

@@ -7,11 +7,13 @@ is partitioned, from all.
 import logging
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from alf_ddp.algorithms.groups import stored_by_group, stored_of_group
 from alf_ddp.common import run_folder
 from alf_ddp.common.attribute_changes import warn_of_lost
 from alf_ddp.common.nests import tensors_in
@@ -24,7 +26,8 @@ from alf_ddp.common.tensor_trees import read_tensors
 from alf_ddp.distributed.blocks import owned
 from alf_ddp.distributed.checkpoint_folder import Checkpoint, CheckpointFolder
 from alf_ddp.distributed.collectives import rank, world_size
-from alf_ddp.engine.engine import Engine
+from alf_ddp.engine.engine import Engine, rows_in
+from alf_ddp.engine.learner import Learner
 from alf_ddp.environments.backends.interface import MethodCall
 from alf_ddp.environments.backends.replayable import without_reward_statistics
 from alf_ddp.environments.nested_spaces import leaves
@@ -58,17 +61,17 @@ def save_checkpoint(
 
     def own_parts() -> dict[str, Any]:
         parts = {}
-        attributes, of_environment = engine.attributes.state_dict(), environment.workers_state()
+        learners, of_environment = engine.learners, environment.workers_state()
+        attributes = stored_by_group({k: x.attributes.state_dict() for k, x in learners.items()})
         if rank() == 0:
             parts["shared"] = {
                 "model": algorithm.state_dict(),
-                "num_updates": algorithm.num_updates,
                 "steps": environment.steps,
                 "env_steps": environment.env_steps,
                 "workers": world_size(),
                 "blocks": engine.blocks.first_count,
-                "why_merged": engine.watch.why_merged,
-                **engine.execution.state_dict(),
+                "why_merged": engine.why_merged,
+                **engine.state_dict(),
                 "slot_layout": _slot_layout(engine),
                 "schedule_steps": schedule_steps,
                 "reporter": reporter,
@@ -76,7 +79,6 @@ def save_checkpoint(
                 "callbacks": callbacks(),
                 "stop": stop,
                 "environment_calls": list(map(tuple, environment.calls)),
-                "pace": engine.growth.state_dict(),
                 "settings": description.settings,
                 "hidden_settings": description.hidden_settings,
                 "spaces": spaces_as_json((environment.observation_space, environment.action_space)),
@@ -84,8 +86,9 @@ def save_checkpoint(
                 "attributes": attributes,
                 "environment": of_environment,
             }
-        if (optimizers := engine.optimizers.state_dict()) is not None:
-            parts[f"optimizer-{rank()}"] = optimizers
+        optimizers = {name: x.optimizers.state_dict() for name, x in learners.items()}
+        if None not in optimizers.values():
+            parts[f"optimizer-{rank()}"] = stored_by_group(optimizers)
         parts[f"slots-{rank()}"] = {
             "slots": dict(zip(environment.slots, engine.slot_states(), strict=True)),
             "generators": get_global_generators(environment.device),
@@ -123,7 +126,7 @@ class SavedRun:
         self.has_slots = False
         self.was_exact = bool(self._shared.get("blocks"))
         self.why_merged: str | None = self._shared.get("why_merged")
-        self.execution = {key: self._shared.get(key) or {} for key in ("native", "stages")}
+        self.engine_state: Mapping[str, Any] = self._shared
         self.reporter_state: dict[str, Any] = self._shared["reporter"]
         self.iteration: int = self.reporter_state["iteration"]
         self.env_steps: int = self._shared["env_steps"]
@@ -141,13 +144,15 @@ class SavedRun:
     def load_engine(self, engine: Engine, keeps_replay: bool, keeps_reward_scale: bool) -> None:
         """With each open episode brought back, where that can be done."""
         shared, read, environment = self._shared, self._checkpoint.read, engine.environment
-        engine.algorithm.num_updates = shared["num_updates"]
+        engine.load_state_dict(shared)
         # Each worker gets its own attributes back; on another number of workers, rank 0's.
         is_own = shared["workers"] == world_size()
         own = read(f"slots-{rank()}") if is_own and rank() != 0 else shared
-        engine.attributes.load_state_dict(own.get("attributes", {}), device=environment.device)
-        if rank() == 0:
-            warn_of_lost(engine.attributes.lost, remedy="get_extra_state and set_extra_state")
+        for name, learner in engine.learners.items():
+            attributes = stored_of_group(own.get("attributes", {}), name)
+            learner.attributes.load_state_dict(attributes, device=environment.device)
+            if rank() == 0:
+                warn_of_lost(learner.attributes.lost, remedy="get_extra_state and set_extra_state")
         has_same_slots = is_own and shared["slot_layout"]["slots"] == environment.total_slots
         environment.set_workers_state(own.get("environment", {}), is_own=has_same_slots)
         environment.steps, environment.env_steps = shared["steps"], shared["env_steps"]
@@ -166,15 +171,17 @@ class SavedRun:
             )
         slots = [found[slot] for slot in mine] if self.has_slots else []
         for slot in slots:
-            if not keeps_replay:
-                slot.pop("replay", None)
+            for row in chain.from_iterable(rows_in(slot).values()):
+                if not keeps_replay:
+                    row.pop("replay", None)
+                if not keeps_reward_scale:
+                    row["open_return"] = 0.0
             if not keeps_reward_scale:
-                slot["open_return"] = 0.0
                 without_reward_statistics(slot["rollout"]["environment"])
         engine.resume(slots)
-        parts = [part for part in self._checkpoint.parts if part.startswith("optimizer-")]
-        engine.optimizers.load_state_dict(list(map(read, parts)))
-        engine.growth.load_state_dict(shared.get("pace"))
+        parts = [read(part) for part in self._checkpoint.parts if part.startswith("optimizer-")]
+        for name, learner in engine.learners.items():
+            learner.optimizers.load_state_dict([stored_of_group(part, name) for part in parts])
 
     def load_generators(self, engine: Engine, seed: int) -> None:
         environment = engine.environment
@@ -200,13 +207,19 @@ class SavedRun:
 
 def _slot_layout(engine: Engine) -> dict[str, Any]:
     """What must stay the same for the slots' states to be of use."""
-    environment, sizes = engine.environment, engine.sizes
-    both = environment.observation_space, environment.action_space
-    replay = [environment.frame_stack, sizes.sequence_length]
+    environment = engine.environment
+    layout = {"slots": environment.total_slots, "dtype": str(environment.dtype)}
+    if environment.roster:
+        layout["agents"] = [list(map(str, x.agents)) for x in environment.roster.groups.values()]
+    rows = {name: _row_layout(learner) for name, learner in engine.learners.items()}
+    return {**layout, **stored_by_group(rows)}
+
+
+def _row_layout(learner: Learner) -> dict[str, Any]:
+    rows, sizes = learner.rows, learner.sizes
+    both = rows.observation_space, rows.action_space
     return {
-        "slots": environment.total_slots,
-        "dtype": str(environment.dtype),
         "spaces": [[f"{x.dtype}{list(x.shape or ())}" for _, x in leaves(each)] for each in both],
-        "state": [list(leaf.shape[1:]) for leaf in tensors_in(engine.algorithm.initial_state(1))],
-        "replay": replay if sizes.replay else None,
+        "state": [list(leaf.shape[1:]) for leaf in tensors_in(learner.algorithm.initial_state(1))],
+        "replay": [rows.frame_stack, sizes.sequence_length] if sizes.replay else None,
     }

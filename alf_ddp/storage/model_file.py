@@ -1,12 +1,13 @@
 """Writes and reads `model.safetensors`: the weights, and the spaces that they were made for."""
 
 import json
+import re
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import safetensors.torch
@@ -14,10 +15,17 @@ import torch
 from gymnasium import Space, spaces
 from torch import Tensor, nn
 
+from alf_ddp.algorithms.groups import stored_of_group, weights_prefix
 from alf_ddp.common import run_folder
 from alf_ddp.distributed.shared_files import write_atomically
 from alf_ddp.environments.backends.memory import State
-from alf_ddp.environments.nested_spaces import MaskedSpace
+from alf_ddp.environments.nested_spaces import (
+    ONLY_GROUP,
+    GroupSpaces,
+    MaskedSpace,
+    SpaceWithState,
+    spaces_by_group,
+)
 from alf_ddp.errors import InputError, printable, suggest, what_is_wrong
 
 Spaces = tuple[Space[Any], Space[Any]]  # of observations and of actions
@@ -42,6 +50,29 @@ class StoredModel(NamedTuple):
     wrapper_state: State
     initial: dict[str, int] | None
     attributes: dict[str, Any]
+
+    @property
+    def groups(self) -> list[str]:
+        return list(spaces_by_group(self.spaces)) if self.spaces else [ONLY_GROUP]
+
+    def of_group(self, group: str) -> "StoredModel":
+        """The part of one of its `groups`, as the model of a run with one policy."""
+        prefix = weights_prefix(group)
+
+        def own(by_name: Any) -> Any:
+            return by_name and {
+                name.removeprefix(prefix): x
+                for name, x in by_name.items()
+                if name.startswith(prefix)
+            }
+
+        return self._replace(
+            weights=own(self.weights),
+            spaces=self.spaces and spaces_by_group(self.spaces)[group],
+            activations=own(self.activations),
+            initial=own(self.initial),
+            attributes=stored_of_group(self.attributes, group),
+        )
 
 
 def save_model(path: Path, model: StoredModel, **facts: float) -> None:
@@ -92,7 +123,8 @@ def initial_checksums(module: nn.Module) -> dict[str, int]:
             *part.named_parameters(prefix, recurse=False),
             *part.named_buffers(prefix, recurse=False),
         )
-        for name, tensor in () if is_layer or prefix.startswith("normalizers") else tensors:
+        is_normalizer = re.match(r"(groups\.\w+\.)?normalizers", prefix)
+        for name, tensor in () if is_layer or is_normalizer else tensors:
             if name in saved:
                 found[name] = tensor_checksum(tensor)
     return found
@@ -153,8 +185,12 @@ def _array_from_json(content: dict[str, Any]) -> Any:
 
 
 def _to_json(space: Space[Any]) -> dict[str, Any]:
-    if type(space) is spaces.Dict and all(isinstance(key, str) for key in space):
-        return {"Dict": [[key, _to_json(member)] for key, member in space.items()]}
+    if isinstance(space, GroupSpaces):
+        return {"Groups": [[key, _to_json(x), space.agents[key]] for key, x in space.items()]}
+    if type(space) in (spaces.Dict, SpaceWithState):
+        members = cast(spaces.Dict, space).spaces
+        if all(isinstance(key, str) for key in members):
+            return {type(space).__name__: [[key, _to_json(x)] for key, x in members.items()]}
     if type(space) is spaces.Tuple or type(space) is MaskedSpace:
         return {type(space).__name__: [_to_json(member) for member in space.spaces]}
     if type(space) is spaces.MultiBinary:
@@ -177,8 +213,12 @@ def _brief(bound: np.ndarray) -> Any:
 
 def _from_json(description: dict[str, Any]) -> Space[Any]:
     ((kind, content),) = description.items()
-    if kind == "Dict":
-        return spaces.Dict([(key, _from_json(member)) for key, member in content])
+    if kind == "Groups":
+        agents = {key: names for key, _, names in content}
+        return GroupSpaces([(key, _from_json(member)) for key, member, _ in content], agents)
+    if kind in ("Dict", "SpaceWithState"):
+        members = [(key, _from_json(member)) for key, member in content]
+        return (spaces.Dict if kind == "Dict" else SpaceWithState)(members)
     if kind in ("Tuple", "MaskedSpace"):
         return (spaces.Tuple if kind == "Tuple" else MaskedSpace)(map(_from_json, content))
     if kind == "Box":

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from alf_ddp.algorithms.groups import stored_by_group
 from alf_ddp.common import run_folder
 from alf_ddp.distributed.shared_files import sync
 from alf_ddp.engine.engine import Engine
@@ -109,8 +110,11 @@ class RunWriter:
 
     def save_model(self, name: str = run_folder.MODEL, **facts: float) -> None:
         algorithm, environment = self._engine.algorithm, self._engine.environment
-        attributes, too_large = self._engine.attributes.for_model_file()
-        for attribute in sorted(set(too_large) - self._left_out):
+        attributes, too_large = {}, set[str]()
+        for group, learner in self._engine.learners.items():
+            attributes[group], names = learner.attributes.for_model_file()
+            too_large.update(names)
+        for attribute in sorted(too_large - self._left_out):
             self._left_out.add(attribute)
             _log.warning(
                 "The model file leaves out the algorithm's %s, which is over 4 MB. Checkpoints "
@@ -123,7 +127,7 @@ class RunWriter:
             activations=activations(algorithm),
             wrapper_state=environment.wrapper_state(),
             initial=self._initial,
-            attributes=attributes,
+            attributes=stored_by_group(attributes),
         )
         save_model(self._folder / name, model, **facts)
 

@@ -1,7 +1,7 @@
 """Builds a run's algorithm from its settings, and checks that the parts fit."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -13,11 +13,17 @@ from torch import nn
 
 from alf_ddp import algorithms
 from alf_ddp.algorithms.base import Algorithm, OffPolicyAlgorithm
+from alf_ddp.algorithms.groups import AgentGroups, algorithms_by_group
 from alf_ddp.algorithms.reward_bonus import RewardBonus, bonus_of
-from alf_ddp.common.randomness import seed_global_generators
+from alf_ddp.common.randomness import derive_seed, seed_global_generators
 from alf_ddp.engine.settings import EngineSettings
 from alf_ddp.environments.goals import ACHIEVED, DESIRED
-from alf_ddp.environments.nested_spaces import in_place_of_own, own_space
+from alf_ddp.environments.nested_spaces import (
+    ONLY_GROUP,
+    in_place_of_own,
+    own_space,
+    spaces_by_group,
+)
 from alf_ddp.errors import InputError, describe
 from alf_ddp.networks.layers import using_weight_init
 from alf_ddp.networks.normalizers import Normalizers
@@ -31,12 +37,33 @@ _UNSET_IN_GIN = r"supplied by Gin or caller for arguments: \['(\w+)'.*?call to c
 
 def build_algorithm(
     config: TrainerConfig, spaces: Spaces, seed: int, observation_rules: int = RULES_VERSION
+) -> tuple[Algorithm, dict[str, Reading]]:
+    """The algorithm on the CPU, with the initial weights of `seed`, and how each group reads."""
+    ctors, by_group = config.algorithm_ctor, spaces_by_group(spaces)
+    if isinstance(ctors, Mapping) and ctors.keys() != by_group.keys():
+        groups = f"the groups are {', '.join(by_group)}" if all(by_group) else "there are none"
+        raise InputError(
+            f"TrainerConfig.algorithm_ctor names the groups {', '.join(map(str, ctors))}, but in "
+            f"create_environment.agent_groups {groups}. Give each group one, or give one for all."
+        )
+    built, readings = {}, {}
+    for group, own in by_group.items():
+        built[group], readings[group] = build_for_group(
+            config=config, spaces=own, seed=seed, observation_rules=observation_rules, group=group
+        )
+    return built[ONLY_GROUP] if ONLY_GROUP in built else AgentGroups(built), readings
+
+
+def build_for_group(
+    config: TrainerConfig, spaces: Spaces, seed: int, observation_rules: int, group: str
 ) -> tuple[Algorithm, Reading]:
-    """The algorithm on the CPU, with the initial weights of `seed`, and how it reads."""
+    """The algorithm of one group, whose own `spaces` those are."""
     observation_space, action_space = spaces
-    assert config.algorithm_ctor is not None
+    ctors = config.algorithm_ctor
+    assert ctors is not None
+    ctor = ctors[group] if isinstance(ctors, Mapping) else ctors
+    seed = derive_seed(seed, f"the weights of {group}") if group else seed
     # Where the class is known, ask it before one of its networks fails in its own words.
-    ctor = config.algorithm_ctor
     kind = ctor.func if isinstance(ctor, partial) else ctor
     _check_action_space(kind, action_space)
     reading = plan_reading(
@@ -111,6 +138,9 @@ def _usual_weight_init(kind: object, action_space: Space[Any]) -> str:
 
 def rate_left_at_zero(algorithm: Algorithm, progress: float) -> str | None:
     """Names a rate that its schedule has brought to 0 by `progress`, which ends the learning."""
+    if isinstance(algorithm, AgentGroups):
+        names = (rate_left_at_zero(x, progress) for x in algorithms_by_group(algorithm).values())
+        return next(filter(None, names), None)
     schedules = {
         f"the learning rate{group.name and f' of the {group.name}'}": group.settings.lr
         for group in algorithm.parameter_groups()
@@ -124,6 +154,8 @@ def rate_left_at_zero(algorithm: Algorithm, progress: float) -> str | None:
 
 
 def has_schedule(algorithm: Algorithm, config: EngineSettings) -> bool:
+    if isinstance(algorithm, AgentGroups):
+        return any(has_schedule(each, config) for each in algorithms_by_group(algorithm).values())
     holders = [
         algorithm,
         bonus_of(algorithm),

@@ -19,13 +19,21 @@ from alf_ddp.errors import MOST_EPISODES, InputError
 from alf_ddp.networks.observation_format import check_setting
 from alf_ddp.training.callbacks.callback import Callback, check_callbacks
 
+AlgorithmCtor = Callable[..., Algorithm] | Mapping[str, Callable[..., Algorithm]]
+
+
+def _check_algorithm_ctor(name: str, value: object) -> None:
+    for ctor in value.values() if isinstance(value, Mapping) and value else [value]:
+        check_constructor(name, ctor)
+
 
 @dataclass(frozen=True, kw_only=True)
 class TrainerConfig(EngineSettings):
     """With the environment, this defines a run. Nothing here depends on the number of workers.
 
     Args:
-        algorithm_ctor: makes the algorithm from an observation space and an action space.
+        algorithm_ctor: makes the algorithm from an observation space and an action space. With
+            groups of agents it is called for each group, or it is a dict with one for each.
         unroll_length: the steps that each slot takes in an iteration.
         num_iterations: end after this many iterations; 0 for no limit.
         num_env_steps: end with the iteration that reaches this many steps; 0 for no limit.
@@ -78,11 +86,15 @@ class TrainerConfig(EngineSettings):
         priority_replay_beta: how far importance weights undo that, 0 to 1: a number or a schedule.
         her_proportion: the share of sequences from replay that get a goal which was reached later.
         demonstrations: the id or the folder of a Minari data set, with which replay starts.
+        opponent_pool_size: in a game of PettingZoo, keep this many past versions of the policy as
+            opponents. With 0, the current policy plays all agents.
+        opponent_pool_interval: the iterations between two versions that join the pool.
+        opponent_pool_share: the share of the games that are played against a past version.
 
-    From `mini_batch_size` on, None is the algorithm's default, and what it never reads is refused.
+    For minibatches and replay, None is the algorithm's default, and what it never reads is refused.
     """
 
-    algorithm_ctor: Annotated[Callable[..., Algorithm], check_constructor] | None = None
+    algorithm_ctor: Annotated[AlgorithmCtor, _check_algorithm_ctor] | None = None
     reward_bonus: Annotated[Callable[..., RewardBonus], check_constructor] | None = None
     num_iterations: CountOrZero = 0
     num_env_steps: CountOrZero = 0

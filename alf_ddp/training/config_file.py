@@ -82,6 +82,11 @@ def _text(lines: list[str], outer: str, argument: str, value: Any) -> str:
     if isinstance(value, list | tuple):
         members = [_text(lines, outer, f"{argument}{i}", each) for i, each in enumerate(value)]
         return f"[{', '.join(members)}]"
+    if argument == "algorithm_ctor" and isinstance(value, Mapping):  # each group gets a scope
+        members = [
+            f"{k!r}: {_text(lines, f'{k}/', f'{argument}_{k}', x)}" for k, x in value.items()
+        ]
+        return f"{{{', '.join(members)}}}"
     if isinstance(value, EnvironmentRecipe):
         _bind(lines, f"{argument}/", "create_environment", _fields(value))
         return f"@{argument}/create_environment()"

@@ -46,7 +46,9 @@ class HiddenSettings:
 
     def __init__(self, config: TrainerConfig, recipe: EnvironmentRecipe) -> None:
         self._values: dict[str, set[str]] = defaultdict(set)
-        self._note_function("TrainerConfig.algorithm_ctor", config.algorithm_ctor)
+        ctors = config.algorithm_ctor
+        for ctor in ctors.values() if isinstance(ctors, Mapping) else [ctors]:
+            self._note_function("TrainerConfig.algorithm_ctor", ctor)
         self._note_function("TrainerConfig.reward_bonus", config.reward_bonus)
         self._note_recipe("create_environment", recipe)
         if config.eval_environment:
@@ -102,6 +104,7 @@ class HiddenSettings:
 
     def _note_recipe(self, name: str, recipe: EnvironmentRecipe) -> None:
         self._note_function(f"{name}.env_load_fn", recipe.env_load_fn)
+        self._note_function(f"{name}.opponent", recipe.opponent)
         self._note_arguments(f"{name}.env_kwargs", recipe.env_load_fn, recipe.env_kwargs, depth=2)
         for index, wrapper in enumerate(recipe.wrappers):
             self._note_function(f"{name}.wrappers[{index}]", wrapper)

@@ -86,7 +86,7 @@ class Trainer:
         self._signal_number, saves = self._vote.vote(iteration, f"the end of iteration {iteration}")
         self._run.is_finished |= self._callbacks.stopped_by is not None
         saves, self._save_is_owed = saves or self._save_is_owed, False
-        if self._engine.growth.collected:  # no checkpoint holds the unrolls of an open round
+        if self._engine.has_open_round:  # no checkpoint holds the unrolls of an open round
             self._save_is_owed, saves, self._signal_number = saves, False, 0
         return saves
 
@@ -97,7 +97,7 @@ class Trainer:
         summarizes = is_due or evaluates or run.iteration % config.summary_interval == 0
         evaluation: Metrics = {}
         if evaluates and not self._signal_number:
-            evaluation = self._evaluate(can_be_cut=not self._engine.growth.collected)
+            evaluation = self._evaluate(can_be_cut=not self._engine.has_open_round)
             if not evaluation:
                 self._signal_number = self._vote.vote(run.iteration, "the evaluation")[0]
         reporter.owes_evaluation = evaluates and not evaluation

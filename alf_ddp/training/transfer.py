@@ -8,7 +8,7 @@ import math
 import re
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +18,11 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from alf_ddp.algorithms import Algorithm
+from alf_ddp.algorithms.groups import algorithms_by_group, weights_prefix
 from alf_ddp.algorithms.reward_bonus import bonus_of
 from alf_ddp.common.randomness import global_generators_kept
 from alf_ddp.environments.checks.space_changes import other_bounds, other_layout
-from alf_ddp.environments.nested_spaces import leaves
+from alf_ddp.environments.nested_spaces import ONLY_GROUP, leaves, spaces_by_group
 from alf_ddp.errors import InputError, printable, suggest
 from alf_ddp.storage.folder import Description, read_description
 from alf_ddp.storage.kept_models import read_kept_model
@@ -33,7 +34,7 @@ from alf_ddp.storage.model_file import (
     load_weights,
     tensor_checksum,
 )
-from alf_ddp.training.build import build_algorithm
+from alf_ddp.training.build import build_for_group
 from alf_ddp.training.config import TrainerConfig
 
 _RETURNS, _BONUS = "normalizers.returns.", "reward_bonus."
@@ -91,15 +92,41 @@ class Target:
     seed: int
     config: TrainerConfig
     observation_rules: int
+    group: str = ONLY_GROUP
+
+    def by_group(self) -> dict[str, "Target"]:
+        spaces = spaces_by_group(self.spaces)
+        return {
+            name: replace(self, algorithm=algorithm, spaces=spaces[name], group=name)
+            for name, algorithm in algorithms_by_group(self.algorithm).items()
+        }
 
     def build(self, spaces: Spaces, seed: int) -> Algorithm:
         with global_generators_kept():
-            return build_algorithm(self.config, spaces, seed, self.observation_rules)[0]
+            return build_for_group(self.config, spaces, seed, self.observation_rules, self.group)[0]
 
 
 def start_from(origin: Origin, target: Target) -> str:
-    """Loads the origin's weights, and gives a sentence that says what was taken."""
-    model, algorithm, name = origin.read(), target.algorithm, printable(str(origin.folder))
+    """Loads the origin's weights, and gives a text that says what was taken.
+
+    A group of agents takes those of the origin's group of its name, or else of its only policy.
+    """
+    model, sentences = origin.read(), []
+    for group, own in target.by_group().items():
+        source = group if group in model.groups else ONLY_GROUP
+        if source not in model.groups:
+            raise InputError(
+                f"{printable(str(origin.folder))} has the groups {', '.join(model.groups)}. Give "
+                "this run's create_environment.agent_groups those names, or leave out --init_from."
+            )
+        sentences.append(
+            (group and f"{group}: ") + _start_group(origin, model.of_group(source), own)
+        )
+    return " ".join(sentences)
+
+
+def _start_group(origin: Origin, model: StoredModel, target: Target) -> str:
+    algorithm, name = target.algorithm, printable(str(origin.folder))
     own = algorithm.state_dict()
     copies = _target_copies(algorithm, origin.networks)
     weights = {k: x for k, x in model.weights.items() if not k.startswith(_RETURNS)}
@@ -161,6 +188,22 @@ def resume_weights(
     model: StoredModel, earlier: Description, target: Target, place: Path, restarts_returns: bool
 ) -> list[str]:
     """Loads a checkpoint's weights, and gives the names of those that start anew."""
+    targets = target.by_group()
+    if set(model.groups) != targets.keys():
+        raise InputError(
+            f"The weights in {place} were made for other groups of agents. Go back to the earlier "
+            "create_environment.agent_groups, or choose another --root_dir."
+        )
+    return [
+        weights_prefix(group) + name
+        for group, own in targets.items()
+        for name in _resume_group(model.of_group(group), earlier, own, place, restarts_returns)
+    ]
+
+
+def _resume_group(
+    model: StoredModel, earlier: Description, target: Target, place: Path, restarts_returns: bool
+) -> list[str]:
     _require_same_layout(model, target, str(place), remedy="choose another --root_dir")
     own, kept = target.algorithm.state_dict(), _stated_anew(model, earlier, target)
     kept += [name for name in own if restarts_returns and name.startswith(_RETURNS)]

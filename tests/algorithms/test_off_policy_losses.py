@@ -27,7 +27,7 @@ from alf_ddp.common.randomness import Noise, SlotNoise
 from alf_ddp.data.samplers import Rows
 from alf_ddp.engine.losses import find_loss
 from alf_ddp.environments import TimeStep, create_environment
-from tests.engines import start_engine
+from tests.engines import learner_of, start_engine
 
 OBSERVATION = spaces.Box(-9, 9, (1,))
 TWO, BOX = spaces.Discrete(2), spaces.Box(0, 4, (1,))
@@ -231,7 +231,7 @@ def test_each_tensors_gradient_can_be_clipped_alone(native):
     for each in (Adam(), optimizer):
         engine = start_engine(partial(DqnAlgorithm, optimizer=each), recipe, **settings)
         engine.iterate(0)
-        states = engine.optimizers.torch_optimizers[0].state.values()
+        states = learner_of(engine).optimizers.torch_optimizers[0].state.values()
         moments.append([10 * state["exp_avg"].norm().item() for state in states])
     assert sum(norm > 0.01 for norm in moments[0]) > 1
     assert moments[1] == pytest.approx([min(norm, 0.01) for norm in moments[0]], rel=1e-3)

@@ -6,7 +6,7 @@ from torch import nn
 from alf_ddp import InputError
 from alf_ddp.algorithms import AlgStep, DqnAlgorithm, LossInfo, OffPolicyAlgorithm
 from alf_ddp.environments import create_environment
-from tests.engines import start_engine
+from tests.engines import learner_of, start_engine
 from tests.hard_tasks import Ring
 from tests.toys import train_briefly
 
@@ -128,7 +128,7 @@ def test_the_two_goals_are_normalized_alike():
     recipe = create_environment("tests.hard_tasks:Ring-v0", 1)
     settings = {"normalize_observations": True, "unroll_length": 1, "record_steps": False}
     engine = start_engine(DqnAlgorithm, recipe, her_proportion=0.5, **settings)
-    first = engine.time_step.observation
+    first = learner_of(engine).time_step.observation
     engine.iterate(0)
     normalized = engine.algorithm.normalizers.observation(first)
     goals = [normalized[key].item() for key in ("achieved_goal", "desired_goal")]

@@ -12,7 +12,7 @@ from alf_ddp.common.randomness import SlotNoise
 from alf_ddp.data.samplers import MemberNoise, deal
 from alf_ddp.distributed.collectives import share
 from alf_ddp.environments import create_environment
-from tests.engines import start_engine
+from tests.engines import learner_of, start_engine
 from tests.envs import Counter
 
 
@@ -127,10 +127,10 @@ def test_rollouts_start_from_the_initial_state_as_it_is_now(kind):
         create_environment(None, 2, Counter),
         unroll_length=1,
     )
-    with engine.running():
-        engine.train_iter(3)
+    with learner_of(engine).running():
+        learner_of(engine).train_iter(3)
         start = engine.algorithm.weight.exp().item()
         assert start < 1
-        engine.train_iter(1)
+        learner_of(engine).train_iter(1)
     states = [slot["rollout"]["tensors"][-1].item() for slot in engine.slot_states()]
     assert states == pytest.approx([start + 1] * 2)

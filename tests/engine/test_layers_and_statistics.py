@@ -28,7 +28,7 @@ from alf_ddp.distributed.statistics import through_global_sums
 from alf_ddp.environments import create_environment
 from alf_ddp.training import TrainerConfig, train
 from tests.commands import NATIVE, ROOT, assert_same_run, execution, metrics, weights
-from tests.engines import start_engine
+from tests.engines import learner_of, start_engine
 from tests.envs import Counter
 from tests.training.test_resume import kill
 from tests.workers import in_workers, outcomes
@@ -110,8 +110,8 @@ class Dropping(OnPolicyAlgorithm):
 
 def test_dropout_has_its_rate_and_new_noise_for_each_slot_and_step():
     engine = start_engine(Dropping, create_environment(None, 4, Counter), exact_blocks=2)
-    with engine.running(), torch.no_grad():
-        values = engine.unroll(8).info.flatten(0, 1)
+    with learner_of(engine).running(), torch.no_grad():
+        values = learner_of(engine).unroll(8).info.flatten(0, 1)
     assert values.unique().tolist() == pytest.approx([0, 4 / 3])
     assert (values == 0).double().mean().item() == pytest.approx(0.25, abs=0.02)
     assert len(values.unique(dim=0)) == 4 * 8

@@ -9,7 +9,7 @@ from alf_ddp import InputError
 from alf_ddp.algorithms import SGD, AlgStep, LinearSchedule, LossInfo, OnPolicyAlgorithm
 from alf_ddp.environments import create_environment
 from alf_ddp.errors import NotFinite
-from tests.engines import start_engine
+from tests.engines import learner_of, start_engine
 from tests.envs import Counter
 
 
@@ -40,7 +40,7 @@ def probe(loss=None, optimizer=None, ending="truncated"):
 
 
 def unroll(engine, length):
-    with engine.running():
+    with learner_of(engine).running():
         return engine.algorithm.unroll(length)
 
 

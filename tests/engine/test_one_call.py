@@ -17,7 +17,7 @@ from alf_ddp.recording.backends.native import queue
 from alf_ddp.recording.fingerprints import Guard
 from alf_ddp.recording.stage import Stage
 from tests.commands import assert_same_run, counting_calls, execution, train_here
-from tests.engines import start_engine
+from tests.engines import learner_of, start_engine
 from tests.training.test_exact import EXACT, assert_same_bits
 from tests.training.test_resume import flags, kill
 from tests.workers import in_workers
@@ -88,8 +88,8 @@ def test_stacked_frames_are_gathered_as_python_does():
             DqnAlgorithm, recipe, **REPLAY | settings | {"initial_collect_steps": 99}
         )
         engine.algorithm.num_updates = 3
-        with engine.running():
-            engine._collector.fill_replay(12, keeps_unroll=False)
+        with learner_of(engine).running():
+            learner_of(engine)._collector.fill_replay(12, keeps_unroll=False)
         *_, last = engine._replay_sampler.minibatches(range(2), n_step=3, gamma=0.5, beta=0)
         return last.rows.batch, engine._replay_sampler._stage.has_played
 
@@ -115,7 +115,7 @@ class ReadsItsOwnBuffer(DqnAlgorithm):
 
 def test_a_users_function_sees_what_the_updates_before_it_have_written():
     engine = warmed_up(ReadsItsOwnBuffer, **REPLAY)
-    assert engine.execution.describe()["reason"] == ""
+    assert learner_of(engine).execution.describe()["reason"] == ""
     assert engine.summaries.totals()["count"] == (sum(range(20)), 20)
 
 

@@ -25,7 +25,7 @@ from tests.commands import (
     gin_flags,
     train_here,
 )
-from tests.engines import start_engine
+from tests.engines import learner_of, start_engine
 from tests.training.test_equivalence import EPOCHS, EXACT, REPLAY
 from tests.training.test_exact import assert_same_bits
 from tests.training.test_resume import kill
@@ -115,11 +115,11 @@ def test_a_whole_unroll_is_one_native_call():
     engine = start_engine(PPOAlgorithm, recipe_of(TensorCartPole), unroll_length=40, exact_blocks=2)
     engine.iterate(0)
     with (
-        engine.running(),
+        learner_of(engine).running(),
         torch.no_grad(),
         counting_calls(queue._run, TensorCartPole.step) as calls,
     ):
-        unroll = engine.unroll(40)
+        unroll = learner_of(engine).unroll(40)
     assert (calls["_run"], calls["step"]) == (1, 0)
     assert unroll.done.any()
 
@@ -256,16 +256,16 @@ def test_a_call_that_replaces_a_tensor_and_changes_a_module_has_its_effect_and_n
     def observations(record_steps):
         torch.manual_seed(0)
         engine = start_engine(PPOAlgorithm, recipe_of(Delayed), record_steps=record_steps)
-        with engine.running(), torch.no_grad():
-            engine.unroll(3)
+        with learner_of(engine).running(), torch.no_grad():
+            learner_of(engine).unroll(3)
             simulator = engine.environment.recordable_simulators[0]
             position = simulator.position.clone()
             engine.environment.call("go_home", (0.9,), {})
-            engine.execution.quiet.disturb()
-            observation = engine.unroll(3).observation
+            learner_of(engine).execution.quiet.disturb()
+            observation = learner_of(engine).unroll(3).observation
         assert simulator.home.unique().tolist() == [1]
         assert simulator.left_at.equal(position)
-        assert engine.execution.describe()["reason"] == "" or not record_steps
+        assert learner_of(engine).execution.describe()["reason"] == "" or not record_steps
         return observation
 
     torch.testing.assert_close(observations(True), observations(False), rtol=0, atol=1e-5)

@@ -25,7 +25,7 @@ from alf_ddp.common import device_copies
 from alf_ddp.environments import create_environment
 from alf_ddp.networks import QNetwork
 from examples.batched_environment import Pucks
-from tests.engines import start_engine
+from tests.engines import learner_of, start_engine
 
 UNROLL = 6
 CLIPPED = Adam(gradient_clipping=1.0)
@@ -72,13 +72,13 @@ def test_the_host_waits_for_the_device_only_to_fetch_actions(kind, options, wait
     engine = start_engine(ctor, recipe, "meta", unroll_length=UNROLL, record_steps=False)
     seen.clear()
     is_started = True
-    with engine.running():
+    with learner_of(engine).running():
         for _ in range(4):
-            engine.train_iter(UNROLL)
+            learner_of(engine).train_iter(UNROLL)
     engine.environment.close()
     assert engine.algorithm.num_updates >= 4
     assert seen["waits"] == 4 * waits
-    if replay := engine._collector.replay:
+    if replay := learner_of(engine)._collector.replay:
         batch = replay.sequences(np.zeros(3, int), np.zeros(3, int), 1, 1, 0.9)
         assert all(tensor.is_meta for tensor in batch[:6])
 

@@ -38,7 +38,7 @@ from alf_ddp.environments.nested_spaces import (
     part_name,
     split_mask,
 )
-from alf_ddp.environments.recipe import EnvironmentRecipe
+from alf_ddp.environments.recipe import EnvironmentRecipe, refuse_settings_of_games
 from alf_ddp.environments.time_step import TimeStep
 from alf_ddp.recording.tape import current_tape, writing_state
 
@@ -66,6 +66,7 @@ class BatchedEnvironment(Environment):
     """
 
     def _open(self, seed: int, **options: Any) -> None:
+        refuse_settings_of_games(self._recipe)
         self._seed, self._is_training = seed, options["evaluation"] is None
         self._noise = SlotNoise(seed, "simulator", self.slots)
         # The open episodes' returns and lengths, `[2, B]`.

@@ -25,6 +25,7 @@ from alf_ddp.environments.backends.replayable import Env, Slot
 from alf_ddp.environments.checks import boundary
 from alf_ddp.environments.checks.boundary import Misfit, ObservationCheck
 from alf_ddp.environments.nested_spaces import leaves
+from alf_ddp.environments.wrappers import Adapter, layers
 from alf_ddp.errors import InputError, describe
 
 
@@ -111,6 +112,8 @@ class GymnasiumSlots:
                     )
             self._closing = stack.pop_all()
         self.has_users_code = any(slot.has_users_code for slot in self._slots)
+        if isinstance(adapter := self._slots[0].bare_env, Adapter):
+            self._info_keys = (*info_keys, *adapter.reported_keys)
         self._check = ObservationCheck(self.observation_space)
         self.frame_stack = 1
         if isinstance(env, FrameStackObservation) and isinstance(env.observation_space, Box):
@@ -191,7 +194,8 @@ class GymnasiumSlots:
     def first_environment(self) -> Env:
         """Hands out the first slot's environment, for a caller who steps and closes it."""
         self.reset()
-        return self._slots[0].env
+        slot = self._slots[0]
+        return slot.bare_env.inner_layers[0] if isinstance(slot.bare_env, Adapter) else slot.env
 
     def close(self) -> None:
         self._closing.close()
@@ -225,7 +229,7 @@ class GymnasiumSlots:
 
 
 def _key(env: Env) -> tuple[int, int]:
-    return os.getpid(), id(env.unwrapped)
+    return os.getpid(), id(list(layers(env))[-1])
 
 
 def _kind(space: gymnasium.Space[Any]) -> Any:

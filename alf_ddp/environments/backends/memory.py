@@ -14,7 +14,7 @@ from gymnasium.wrappers import NormalizeObservation, NormalizeReward
 from alf_ddp.common.attribute_changes import FOR_MODEL_FILE, AttributeTracker
 from alf_ddp.common.plain_values import NotPlain, TooLarge, checksum, plain_copy, rebuilt
 from alf_ddp.common.tensor_trees import split_state
-from alf_ddp.environments.wrappers import TransparentWrapper, is_library_code, layers
+from alf_ddp.environments.wrappers import Adapter, TransparentWrapper, is_library_code, layers
 from alf_ddp.errors import InputError
 
 _log = logging.getLogger(__name__)
@@ -247,6 +247,8 @@ def _saves_itself(layer: Any) -> bool:
 def _may_remember(layer: object, has_users_code: bool) -> bool:
     if isinstance(layer, NormalizeObservation | NormalizeReward):
         return True
+    if isinstance(layer, Adapter) or type(layer).__module__.startswith("pettingzoo.utils."):
+        return False
     if not isinstance(layer, gymnasium.Wrapper):
         return has_users_code  # a wrapper of the user's may change even Gymnasium's environment
     is_ours = isinstance(layer, TransparentWrapper)

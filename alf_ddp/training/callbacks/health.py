@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING
 from gymnasium import spaces
 
 from alf_ddp.algorithms import OffPolicyAlgorithm
-from alf_ddp.engine.engine import Engine
+from alf_ddp.algorithms.groups import metrics_prefix
+from alf_ddp.engine.learner import Learner
+from alf_ddp.environments.agent_rows import AgentRows
 from alf_ddp.environments.nested_spaces import leaves
 from alf_ddp.networks.action_box import ActionBox
 from alf_ddp.training.callbacks.callback import Callback, Metrics
@@ -34,15 +36,19 @@ class HealthWatch(Callback):
             about whether the task has been solved.
     """
 
-    def __init__(self, engine: Engine, reporter: Reporter, starts_trained: bool) -> None:
-        self._algorithm, self._reporter = engine.algorithm, reporter
+    def __init__(
+        self, learner: Learner, group: str, reporter: Reporter, starts_trained: bool
+    ) -> None:
+        self._algorithm, self._group, self._reporter = learner.algorithm, group, reporter
         self._checks = [self._diverging_critic, self._high_kl]
-        space = engine.environment.action_space
+        space = learner.rows.action_space
         # The entropy of a mixed action has no level that marks a collapse.
         is_mixed = any(path and isinstance(leaf, spaces.Box) for path, leaf in leaves(space))
-        if not (starts_trained or is_mixed):
+        # Agents that play each other have the same mean return however good they become.
+        has_agents = isinstance(learner.rows, AgentRows)
+        if not (starts_trained or is_mixed or has_agents):
             self._checks.append(self._collapsed_entropy)
-        self._is_off_policy = isinstance(engine.algorithm, OffPolicyAlgorithm)
+        self._is_off_policy = isinstance(learner.algorithm, OffPolicyAlgorithm)
         self._half_width = None  # for discrete actions
         if isinstance(space, spaces.Box):
             # The policies of SAC and its like are normal before a tanh, and so in half-widths.
@@ -54,9 +60,11 @@ class HealthWatch(Callback):
         self._last_iteration_of_usual_kl = run.iteration
 
     def on_summary(self, run: "Run", metrics: Metrics) -> None:
+        prefix, whose = metrics_prefix(self._group), self._group and f" in the group {self._group},"
+        metrics = {name.removeprefix(prefix): value for name, value in metrics.items()}
         for check in list(self._checks):
             if run.is_chief and (warning := check(metrics)):
-                _log.warning("At %s steps, %s", f"{run.env_steps:,}", warning)
+                _log.warning("At %s steps,%s %s", f"{run.env_steps:,}", whose, warning)
                 self._checks.remove(check)
 
     def _collapsed_entropy(self, metrics: Metrics) -> str | None:

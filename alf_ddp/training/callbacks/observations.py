@@ -4,7 +4,7 @@ import logging
 from typing import TYPE_CHECKING
 
 from alf_ddp.distributed.collectives import rank
-from alf_ddp.engine.engine import Engine
+from alf_ddp.engine.learner import Learner
 from alf_ddp.environments.nested_spaces import leaf_at, part_name, split_mask
 from alf_ddp.networks.observation_format import Reading, how_to_set
 from alf_ddp.training.callbacks.callback import Callback
@@ -18,16 +18,18 @@ _TINY = 32  # an eighth of the range; a picture has something brighter
 _STEPS = 32  # of each slot, before values count as staying tiny
 
 
-def announce(reading: Reading, is_normalized: bool) -> None:
+def announce(reading: Reading, group: str, is_normalized: bool) -> None:
     for line, is_guess in reading.lines(is_normalized):
-        _log.log(logging.WARNING if is_guess else logging.INFO, "%s", line)
+        _log.log(
+            logging.WARNING if is_guess else logging.INFO, "%s%s", group and f"{group}: ", line
+        )
 
 
 class PixelWatch(Callback):
     """Warns of a grid of small codes that declares 0 to 255, and so is scaled almost to 0."""
 
-    def __init__(self, reading: Reading, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, reading: Reading, learner: Learner) -> None:
+        self._learner = learner
         self._largest = dict.fromkeys(reading.taken_for_pixels() if rank() == 0 else (), 0)
         self._first_step: int | None = None
 
@@ -38,7 +40,7 @@ class PixelWatch(Callback):
         self._check(last=True)
 
     def _check(self, last: bool) -> None:
-        time_step, steps = self._engine.time_step, self._engine.environment.steps
+        time_step, steps = self._learner.time_step, self._learner.rows.steps
         self._first_step = self._first_step or steps
         for path, before in list(self._largest.items()):
             largest = max(before, int(leaf_at(split_mask(time_step.observation)[0], path).max()))

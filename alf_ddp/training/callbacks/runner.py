@@ -33,7 +33,7 @@ _log = logging.getLogger(__name__)
 _TRAINERS_METRICS = re.compile(
     "iteration|env_steps|seconds|steps_per_second|episodes|updates|average_return|"
     "wrapped_return|reward_clip_fraction|average_episode_length|"
-    "(loss|gradient_norm|learning_rate)(/.*)?|(eval|info)/.*"
+    "(loss|gradient_norm|learning_rate)(/.*)?|(eval|info|groups)/.*"
 )
 
 

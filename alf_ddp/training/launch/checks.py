@@ -3,11 +3,12 @@
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from alf_ddp.algorithms.base import Algorithm, OnPolicyAlgorithm, defines, initial_state
+from alf_ddp.algorithms.groups import algorithms_by_group
 from alf_ddp.algorithms.teacher import load_teachers
 from alf_ddp.common.nests import tensors_in
 from alf_ddp.common.randomness import seed_global_generators
@@ -18,15 +19,16 @@ from alf_ddp.distributed.collectives import share
 from alf_ddp.distributed.processes.cores import usable_memory
 from alf_ddp.engine.block_choice import BlockChoice, choose_blocks
 from alf_ddp.engine.execution import has_much_arithmetic
-from alf_ddp.engine.settings import Sizes, find_sizes
-from alf_ddp.environments import EnvironmentRecipe
+from alf_ddp.engine.settings import Sizes, check_agents, find_sizes
+from alf_ddp.environments import EnvironmentRecipe, TimeStep
 from alf_ddp.environments.actions import any_legal_action
+from alf_ddp.environments.agent_rows import Agents, AnyRows, rows_by_group
 from alf_ddp.environments.backends.batched import open_environment
 from alf_ddp.environments.checks.space_changes import describe_space, require_spaces_of_training
 from alf_ddp.environments.demonstrations import Demonstrations
 from alf_ddp.environments.environment import Environment
 from alf_ddp.environments.goals import Goals
-from alf_ddp.environments.nested_spaces import split_mask
+from alf_ddp.environments.nested_spaces import ONLY_GROUP, split_mask
 from alf_ddp.environments.recipe import is_native_atari
 from alf_ddp.errors import InputError
 from alf_ddp.optim.step import Optimizers
@@ -134,26 +136,35 @@ def check_run(
                 environment = simulator.open(recipe, seed, own, device, dtype)
             else:
                 environment = _open(config, recipe, seed, workers, stack)
+        check_agents(config, environment.roster, has_opponent=recipe.opponent is not None)
         with as_bad_input("The algorithm cannot be made"), hidden.watching_constructors():
             both = environment.observation_space, environment.action_space
             algorithm, _ = build_algorithm(config, both, seed, observation_rules)
         with as_bad_input("The algorithm cannot be made"):
             for name, checksum in load_teachers(algorithm, both).items():
                 hidden.note(f"the checksum of the weights of {name}", checksum)
-            sizes = find_sizes(config, algorithm, slots)
-        _check_algorithm(config, algorithm)
-        is_small = _is_quicker_on_cpu(config, recipe, algorithm, sizes, environment)
-        prefers_cpu = may_use_cpu and device != "cpu" and is_small
-        blocks = choose_blocks(
-            settings=config,
-            sizes=sizes,
-            algorithm=algorithm,
-            recipe=recipe,
-            is_recordable=bool(environment.recordable_simulators),
-            workers=workers,
-            device="cpu" if prefers_cpu else device,
-            earlier=earlier_blocks,
+            algorithms, rows = algorithms_by_group(algorithm), rows_by_group(environment)
+            sizes = {x: find_sizes(config, algorithms[x], rows[x].total_rows) for x in algorithms}
+        for own_algorithm in algorithms.values():
+            _check_algorithm(config, own_algorithm)
+        is_small = all(
+            _is_quicker_on_cpu(config, recipe, algorithms[x], sizes[x], environment) for x in sizes
         )
+        prefers_cpu = may_use_cpu and device != "cpu" and is_small
+        choices = [
+            choose_blocks(
+                settings=config,
+                sizes=sizes[group],
+                algorithm=algorithms[group],
+                recipe=recipe,
+                is_recordable=bool(environment.recordable_simulators),
+                workers=workers,
+                device="cpu" if prefers_cpu else device,
+                earlier=earlier_blocks,
+            )
+            for group in algorithms
+        ]
+        blocks = min(choices, key=lambda choice: (choice.in_use, choice.chosen))
         if earlier_blocks is None:  # a resumed run's workers know where its schedules end
             with_rates_above_zero(find_horizon(config, slots), config, algorithm)
         if origin:
@@ -162,12 +173,17 @@ def check_run(
                 environment.take_over(origin.read().wrapper_state)
         if not environment.is_robot:  # otherwise each evaluation has a process of its own
             _check_eval_environment(config, both, seed, device)
-        size = _check_memory(algorithm, config, sizes, environment, local_workers / workers)
+        size = sum(
+            _check_memory(algorithms[x], config, sizes[x], rows[x], local_workers / workers)
+            for x in algorithms
+        )
         # A trial would leave its traces in a simulator that goes on to train.
         if not is_native_atari(recipe) and environment is not simulator.for_training:
             _try_a_step(environment)
-        _check_replays_sources(config, sizes, recipe, environment)
-    hidden.note("the algorithm", type(algorithm))
+        if ONLY_GROUP in sizes:
+            _check_replays_sources(config, sizes[ONLY_GROUP], recipe, environment)
+    for group, own_algorithm in algorithms.items():
+        hidden.note("the algorithm" + (group and f" of {group}"), type(own_algorithm))
     for name, space in zip(("observation", "action"), both, strict=True):
         hidden.note(f"the {name} space of create_environment", describe_space(space))
     return Findings(hidden.as_text(), size, blocks, prefers_cpu)
@@ -224,15 +240,18 @@ def _try_to_close(environment: Environment) -> None:
 
 
 def _try_a_step(environment: Environment) -> None:
+    def action_for(rows: AnyRows, time_step: TimeStep) -> Any:
+        mask = split_mask(time_step.observation)[1]
+        return any_legal_action(rows.action_space, len(rows.rows), mask, rows.device, rows.dtype)
+
     try:
-        action = any_legal_action(
-            space=environment.action_space,
-            rows=len(environment.slots),
-            mask=split_mask(environment.reset().observation)[1],
-            device=environment.device,
-            dtype=environment.dtype,
-        )
-        environment.step(action)
+        first = environment.reset()
+        if environment.roster is None:
+            environment.step(action_for(environment, first))
+        else:
+            agents = Agents(environment, environment.roster)
+            agents.show(first)
+            agents.step({name: action_for(x, x.time_step) for name, x in agents.groups.items()})
     except InputError:
         raise
     except Exception:
@@ -281,7 +300,7 @@ def _check_memory(
     algorithm: Algorithm,
     config: TrainerConfig,
     sizes: Sizes,
-    environment: Environment,
+    environment: AnyRows,
     fraction: float,
 ) -> float:
     """Refuses what cannot fit in this machine, which has that `fraction` of the workers."""
@@ -295,7 +314,7 @@ def _check_memory(
 
     step = observation_bytes(environment.observation_space, environment.dtype) + _STEP_BYTES
     if isinstance(algorithm, OnPolicyAlgorithm):
-        steps = config.unroll_length * environment.total_slots
+        steps = config.unroll_length * environment.total_rows
         remedy = "TrainerConfig.unroll_length or create_environment.num_parallel_environments"
         require(f"An unroll of {steps:,} steps", steps * step, remedy)
         return steps * step

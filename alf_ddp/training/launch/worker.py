@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from alf_ddp.algorithms import Algorithm
+from alf_ddp.algorithms.groups import algorithms_by_group
 from alf_ddp.algorithms.teacher import load_teachers
 from alf_ddp.common import run_folder
 from alf_ddp.common.randomness import seed_global_generators
@@ -31,6 +32,7 @@ from alf_ddp.engine.engine import Engine
 from alf_ddp.engine.execution import has_much_arithmetic, is_large
 from alf_ddp.engine.settings import find_sizes
 from alf_ddp.environments import EnvironmentRecipe
+from alf_ddp.environments.agent_rows import rows_by_group
 from alf_ddp.environments.backends.batched import open_environment
 from alf_ddp.environments.backends.interface import SUCCESS_KEYS
 from alf_ddp.environments.environment import Environment, closing_environment
@@ -99,7 +101,7 @@ class _Ready(NamedTuple):
     """
 
     engine: Engine
-    reading: Reading
+    readings: dict[str, Reading]
     initial: dict[str, int]
     outdated: Outdated
     taken: str
@@ -208,11 +210,12 @@ def _run_loop(
 ) -> Outcome:
     """Gives the trainer its collaborators, and lets it train."""
     (config, recipe), folder = settings, job.folder
-    engine, reading, algorithm = ready.engine, ready.reading, ready.engine.algorithm
+    engine, readings, algorithm = ready.engine, ready.readings, ready.engine.algorithm
     writer = progress = None
     with patiently("the run folder to be opened"):
         if collectives.rank() == 0:
-            announce(reading, config.normalize_observations)
+            for group, reading in readings.items():
+                announce(reading, group, config.normalize_observations)
             _warn_of_settings(config, engine)
             if job.origin and not saved:
                 _log.info("%s", ready.taken)
@@ -229,11 +232,12 @@ def _run_loop(
         has_blocks=engine.blocks.count > 0,
         expects_draws=engine.environment.is_robot,
     )
+    learners, starts_trained = engine.learners.items(), job.origin is not None
     own = [
         drift,
-        PixelWatch(reading, engine),
+        *(PixelWatch(readings[group], learner) for group, learner in learners),
         reporter,
-        HealthWatch(engine, reporter, starts_trained=job.origin is not None),
+        *(HealthWatch(learner, group, reporter, starts_trained) for group, learner in learners),
         BestModel(folder, writer, config.best_metric),
     ]
     if job.placement.profile:
@@ -331,7 +335,7 @@ def _settle_blocks(choice: BlockChoice, engine: Engine, saved: SavedRun | None) 
     """Gives up the blocks if the workers or an earlier start rule them out, and says so."""
     is_asked_for = bool(engine.settings.exact_blocks)
     reason = saved.why_merged if saved else None
-    if is_large(engine.algorithm) and not engine.execution.is_native:
+    if any(is_large(x.algorithm) and not x.execution.is_native for x in engine.learners.values()):
         reason = reason or "its large networks have no native code, and need torch's threads"
     kinds = collectives.all_gather(cpu_kind(), "the other workers' CPUs")
     if len(set(kinds)) > 1 and engine.environment.device.type == "cpu":
@@ -340,7 +344,7 @@ def _settle_blocks(choice: BlockChoice, engine: Engine, saved: SavedRun | None) 
         _log.warning("%s", different_cpus(kinds))
         reason = "its workers have different kinds of CPU"
     if choice.in_use and reason and not is_asked_for:
-        engine.watch.merge_blocks(reason)
+        engine.merge_blocks(reason)
     else:
         _log.info("%s", choice.describe())
 
@@ -354,7 +358,7 @@ def _get_ready(
 ) -> _Ready:
     spaces = environment.observation_space, environment.action_space
     rules = job.description.observation_rules
-    algorithm, reading = build_algorithm(config, spaces, job.seed, rules)
+    algorithm, readings = build_algorithm(config, spaces, job.seed, rules)
     initial, target = (
         initial_checksums(algorithm),
         Target(algorithm, spaces, job.seed, config, rules),
@@ -381,7 +385,7 @@ def _get_ready(
         blocks=job.blocks.in_use,
         threads=threads,
         folder=job.folder,
-        saved_execution=saved.execution if saved else None,
+        saved=saved.engine_state if saved else None,
         others_lack=lack,
     )
     if saved:
@@ -392,17 +396,19 @@ def _get_ready(
         saved.load_generators(engine, job.seed)
     else:
         engine.start()
-    return _Ready(engine, reading, initial, outdated, taken)
+    return _Ready(engine, readings, initial, outdated, taken)
 
 
 def _torchs_threads(
     job: Job, config: TrainerConfig, algorithm: Algorithm, environment: Environment
 ) -> int:
     """Those that torch's own kernels get. Native code has all of the worker's."""
-    sizes = find_sizes(config, algorithm, environment.total_slots)
-    rows = (sizes.minibatch * sizes.length or sizes.base_batch) // collectives.world_size()
-    has_large_simulator = len(environment.slots) >= _SLOTS_FOR_THREADS
-    gains = has_large_simulator or has_much_arithmetic(algorithm, rows, _WORK_FOR_THREADS)
+    gains = len(environment.slots) >= _SLOTS_FOR_THREADS
+    rows_of = rows_by_group(environment)
+    for group, own in algorithms_by_group(algorithm).items():
+        sizes = find_sizes(config, own, rows_of[group].total_rows)
+        rows = (sizes.minibatch * sizes.length or sizes.base_batch) // collectives.world_size()
+        gains = gains or has_much_arithmetic(own, rows, _WORK_FOR_THREADS)
     return job.threads if gains or job.placement.threads_per_worker else 1
 
 
@@ -443,7 +449,8 @@ def _announce_resume(saved: SavedRun, horizon: Horizon, ready: _Ready) -> None:
     _log.info("Resuming after iteration %d, at %s steps", saved.iteration, f"{steps:,}")
     if ready.taken:
         _log.info("%s", ready.taken)
-    if outdated.replay and engine.sizes.replay and saved.has_slots:
+    has_replay = any(learner.sizes.replay for learner in engine.learners.values())
+    if outdated.replay and has_replay and saved.has_slots:
         _log.warning("Replay starts empty, since this changed %s.", printable(outdated.replay[0]))
     if engine.environment.is_robot:
         _log.info(
@@ -478,7 +485,7 @@ def _open_folder(job: Job, ready: _Ready, saved: SavedRun | None, horizon: Horiz
         _log.info("The run had no checkpoint yet, and starts again from the beginning.")
     if not horizon.is_reached(iteration):  # else config.gin must go on describing what was done
         start = {"workers": len(job.devices), "devices": job.devices, "iteration": iteration}
-        start["execution"] = engine.execution.describe()
+        start["execution"] = engine.describe_execution()
         if job.origin:
             start |= job.origin.for_start()
         if (folder / run_folder.DESCRIPTION).exists() and (
@@ -494,10 +501,11 @@ def _open_folder(job: Job, ready: _Ready, saved: SavedRun | None, horizon: Horiz
 
 
 def _warn_of_settings(config: TrainerConfig, engine: Engine) -> None:
-    if config.burn_in_length and not engine.sizes.burn_in:
+    learners = engine.learners.values()
+    if config.burn_in_length and not any(learner.sizes.burn_in for learner in learners):
         _log.warning("TrainerConfig.burn_in_length has no effect without a recurrent network.")
-    has_single_steps = engine.sizes.replay and engine.sizes.length == 1
-    if has_single_steps and getattr(engine.algorithm, "td_lambda", None):
+    with_single_steps = [x.algorithm for x in learners if x.sizes.replay and x.sizes.length == 1]
+    if any(getattr(algorithm, "td_lambda", None) for algorithm in with_single_steps):
         _log.warning("td_lambda has no effect while TrainerConfig.mini_batch_length is 1.")
     for warning in filter(None, [elastic_warning(), missing_names_warning()]):
         _log.warning("%s", warning)

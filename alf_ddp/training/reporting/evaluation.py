@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from multiprocessing import connection
+from typing import Any
 
 import torch
 from gymnasium.wrappers import TimeLimit
@@ -14,20 +15,23 @@ from torch import Tensor
 
 from alf_ddp.algorithms.base import Algorithm, act, first_weight, initial_state
 from alf_ddp.algorithms.context import Draws, context, report_nothing
+from alf_ddp.algorithms.groups import algorithms_by_group
 from alf_ddp.common.randomness import derive_seed, global_generators_kept, seed_global_generators
-from alf_ddp.data.rollout import Rollout
+from alf_ddp.data.rollout import Rollout, is_empty, where_rows
 from alf_ddp.distributed.collectives import all_gather, patiently, rank, share, world_size
 from alf_ddp.distributed.processes.signals import StopRequest
 from alf_ddp.distributed.processes.spawning import WatchedProcess
 from alf_ddp.engine.engine import Engine
 from alf_ddp.environments import EnvironmentRecipe
+from alf_ddp.environments.agent_rows import Agents
 from alf_ddp.environments.backends.batched import open_environment
 from alf_ddp.environments.backends.interface import Episode
 from alf_ddp.environments.backends.memory import State
 from alf_ddp.environments.checks.space_changes import require_spaces_of_training
-from alf_ddp.environments.environment import closing_environment
+from alf_ddp.environments.environment import Environment, closing_environment
 from alf_ddp.environments.global_state import GlobalState, serialize_with_gin
 from alf_ddp.environments.loaders import Env
+from alf_ddp.environments.nested_spaces import ONLY_GROUP
 from alf_ddp.environments.recipe import is_native_atari
 from alf_ddp.environments.wrappers import layers
 from alf_ddp.errors import InputError
@@ -146,12 +150,9 @@ def play_episodes(
             if spaces:
                 given = environment.observation_space, environment.action_space
                 require_spaces_of_training(trained=spaces, given=given)
-            rollout = Rollout(seed, slots, initial_state(algorithm, len(slots)))
-            rollout.move_to(0, environment.reset(), rollout.initial_state)
+            players = _Players(algorithm, environment, seed)
             while any(missing.values()):
-                time_step = algorithm.normalizers.time_step(rollout.time_step)
-                with context(noise=rollout.noise, draws=Draws()):
-                    action, state, _ = act(algorithm, time_step, rollout.current_state(), greedy)
+                action = players.choose(greedy)
                 if not go_on(action):
                     break
                 if recipe.batched and environment.steps > most_steps:
@@ -159,7 +160,7 @@ def play_episodes(
                         f"An episode of the evaluation has gone on for {_MOST_STEPS:,} steps. "
                         "Give the batched environment a time limit."
                     )
-                rollout.move_to(rollout.steps + 1, environment.step(action), state)
+                players.step(action)
                 for _, episode in environment.take_episodes():
                     if missing[episode.slot]:
                         missing[episode.slot] -= 1
@@ -172,6 +173,49 @@ def play_episodes(
             _MOST_STEPS,
         )
     return episodes
+
+
+class _Players:
+    """Plays in an environment from its reset on, with each group's algorithm in its own rows."""
+
+    def __init__(self, algorithm: Algorithm, environment: Environment, seed: int) -> None:
+        self._algorithms, self._environment = algorithms_by_group(algorithm), environment
+        self._agents = Agents(environment, environment.roster) if environment.roster else None
+        self._rollouts: dict[str, Rollout] = {}
+        self._states: dict[str, Any] = {}  # after the latest choice
+        first = environment.reset()
+        if self._agents:
+            self._agents.show(first)
+        for name, own in self._algorithms.items():
+            rows = self._agents.groups[name].rows if self._agents else environment.rows
+            own_seed = derive_seed(seed, name) if name else seed
+            self._states[name] = initial_state(own, len(rows))
+            self._rollouts[name] = Rollout(own_seed, rows, self._states[name])
+        self._move_to(first)
+
+    def choose(self, greedy: bool) -> Any:
+        """The action for `step`. With several agents it has each group's."""
+        actions = {}
+        for name, algorithm in self._algorithms.items():
+            rollout = self._rollouts[name]
+            time_step = algorithm.normalizers.time_step(rollout.time_step)
+            before = rollout.current_state()
+            with context(noise=rollout.noise, draws=Draws()):
+                actions[name], state, _ = act(algorithm, time_step, before, greedy)
+            if self._agents and not is_empty(before):  # an agent that waits keeps its state
+                state = where_rows(self._agents.groups[name].acting_on_device(), state, before)
+            self._states[name] = state
+        return actions if self._agents else actions[ONLY_GROUP]
+
+    def step(self, action: Any) -> None:
+        if self._agents:
+            self._agents.step(action)
+        self._move_to(None if self._agents else self._environment.step(action))
+
+    def _move_to(self, result: Any) -> None:
+        for name, rollout in self._rollouts.items():
+            time_step = self._agents.groups[name].time_step if self._agents else result
+            rollout.move_to(self._environment.steps, time_step, self._states[name])
 
 
 def _with_an_end(env: Env) -> Env:

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from alf_ddp.algorithms.diagnostics import with_critics_metrics
+from alf_ddp.algorithms.groups import metrics_prefix
 from alf_ddp.common.run_folder import RECENT_EPISODES
 from alf_ddp.common.stopwatch import mean_split, stopwatch
 from alf_ddp.distributed.collectives import all_gather, patiently, rank
@@ -99,12 +100,13 @@ class Reporter(Callback):
     def _report_execution(self) -> None:
         """Says how the steps run, once both have, and again if that changes."""
         engine = self._engine
-        if self._writer and (execution := engine.execution.describe()) != self._execution:
+        if self._writer and (execution := engine.describe_execution()) != self._execution:
             self._execution = execution
             self._writer.add_execution(execution)
             line = "Acting: {acting}. Learning: {learning}.".format_map(execution)
             line += execution["reason"] and f" Why: {execution['reason']}."
-            _log.log(logging.WARNING if engine.execution.is_broken else logging.INFO, "%s", line)
+            is_broken = any(each.execution.is_broken for each in engine.learners.values())
+            _log.log(logging.WARNING if is_broken else logging.INFO, "%s", line)
 
     def report(self, iteration: int) -> None:
         """Gathers what all workers have seen, and records the episodes that have ended."""
@@ -151,7 +153,9 @@ class Reporter(Callback):
             "updates": self._engine.algorithm.num_updates,
         } | _averages(self._recent, self._flags)
         means = {name: total / count for name, (total, count) in self._totals.items() if count}
-        for name, mean in with_critics_metrics(means).items():
+        for group in self._engine.learners:
+            means = with_critics_metrics(means, metrics_prefix(group))
+        for name, mean in means.items():
             metrics.setdefault(name, mean)
         if not is_interim:
             self._engine.summaries.start_from({})

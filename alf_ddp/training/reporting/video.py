@@ -15,6 +15,7 @@ from torch import Tensor
 
 from alf_ddp.algorithms import Algorithm
 from alf_ddp.environments import EnvironmentRecipe
+from alf_ddp.environments.agents.adapter import GameAdapter
 from alf_ddp.environments.backends.atari import atari_settings
 from alf_ddp.environments.backends.emulators import Emulator
 from alf_ddp.environments.backends.memory import State
@@ -64,19 +65,40 @@ class _Camera(TransparentWrapper):
         super().__init__(env, _alf_ddp_film=film)
 
     def step(self, action: Any) -> Any:
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # each graphics library that is tried has its say
-                image: Any = self.env.render()
-            if np.ndim(image) != 3:
-                raise ValueError("render() gave no picture")
-        except gymnasium.error.DependencyNotInstalled as error:
-            raise missing_extra("A video", "video") from error
-        except Exception as error:
-            raise _cannot_draw(error) from error
-        rate = self.metadata.get("render_fps") or 30
-        self._alf_ddp_film.add(np.asarray(image, np.uint8), rate)
+        _take_picture(self.env, self._alf_ddp_film)
         return self.env.step(action)
+
+
+class _GameCamera(TransparentWrapper):
+    """Films every position of the first game: also the opponent's moves, and the final one."""
+
+    def __init__(self, env: Env, film: _Film) -> None:
+        super().__init__(env)
+        self.watcher = lambda: _take_picture(env, film)  # which goes to the adapter
+
+    def step(self, action: Any) -> Any:
+        result = self.env.step(action)
+        if result[2]:
+            self.watcher = None  # type: ignore[assignment]
+        return result
+
+
+def _with_camera(film: _Film, env: Env) -> Env:
+    return (_GameCamera if isinstance(env.unwrapped, GameAdapter) else _Camera)(env, film)
+
+
+def _take_picture(env: Env, film: _Film) -> None:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # each graphics library that is tried has its say
+            image: Any = env.render()
+        if np.ndim(image) != 3:
+            raise ValueError("render() gave no picture")
+    except gymnasium.error.DependencyNotInstalled as error:
+        raise missing_extra("A video", "video") from error
+    except Exception as error:
+        raise _cannot_draw(error) from error
+    film.add(np.asarray(image, np.uint8), env.metadata.get("render_fps") or 30)
 
 
 def record_episode(
@@ -100,7 +122,7 @@ def record_episode(
         recipe = replace(
             recipe,
             env_kwargs={**recipe.env_kwargs, "render_mode": "rgb_array"},
-            wrappers=(lambda env: _Camera(env, film), *recipe.wrappers),
+            wrappers=(lambda env: _with_camera(film, env), *recipe.wrappers),
             slots_per_process=0,
         )
         try:

@@ -1,0 +1,53 @@
+"""Which steps of the batch at hand are real, where agents can be absent.
+
+The engine says so around each call of an algorithm. Summaries and global statistics then leave the
+other steps out, so an algorithm needs no code for them.
+"""
+
+from contextvars import ContextVar
+
+from torch import Tensor
+
+_present: ContextVar[Tensor | None] = ContextVar("present", default=None)
+
+
+def present_steps() -> Tensor | None:
+    """Which steps of the current batch belong to an agent that was there; None if all do.
+
+    It has the batch's shape: `[T, B]` in `calc_loss`, `preprocess_experience` and `observe`, and
+    `[B]` in `rollout_step` and `train_step`. Losses, summaries and global statistics apply it by
+    themselves. You need it only for a statistic of values that you have sliced or rearranged.
+    """
+    return _present.get()
+
+
+class counting_only:
+    """In this block, `present_steps()` gives `mask`."""
+
+    def __init__(self, mask: Tensor | None) -> None:
+        self._mask = mask
+
+    def __enter__(self) -> None:
+        self._token = _present.set(self._mask)
+
+    def __exit__(self, *_: object) -> None:
+        _present.reset(self._token)
+
+
+def count_only_from_now(mask: Tensor | None) -> None:
+    """Replaces the mask for the rest of the enclosing `counting_only`."""
+    _present.set(mask)
+
+
+def presence_in(values: Tensor) -> Tensor | None:
+    """`present_steps()` in the shape of `values`.
+
+    It is None if all steps are present, or if the first dimensions of `values` are not the steps.
+    """
+    if (mask := _present.get()) is None:
+        return None
+    if values.shape[: mask.dim()] != mask.shape:
+        mask = mask.flatten()
+        if values.shape[:1] != mask.shape:
+            return None
+    return mask.reshape(*mask.shape, *[1] * (values.dim() - mask.dim())).expand_as(values)

@@ -1,0 +1,174 @@
+"""A bounded pool of the policy's past versions, which play against the current one."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from alf_ddp.algorithms.base import Algorithm, track_attributes
+from alf_ddp.common.attribute_changes import ModuleTracker
+from alf_ddp.common.device_copies import send
+from alf_ddp.common.randomness import SlotNoise
+from alf_ddp.common.tensor_trees import read_tensors
+from alf_ddp.data.rollout import Rollout, is_empty, where_rows
+from alf_ddp.distributed.blocks import Blocks
+from alf_ddp.distributed.summaries import Summaries
+from alf_ddp.engine.acting import Acting, Purpose
+from alf_ddp.engine.execution import Execution
+from alf_ddp.engine.settings import EngineSettings
+from alf_ddp.environments.agent_rows import Agents
+
+_CURRENT = -1  # as a game's opponent
+
+Version = dict[str, dict[str, Any]]  # for each group, its algorithm's weights and attributes
+
+
+class Trained(NamedTuple):
+    """What the pool needs of a group that learns. `attributes` are those of its `algorithm`."""
+
+    algorithm: Algorithm
+    attributes: ModuleTracker
+    blocks: Blocks
+    execution: Execution
+
+
+class _Copy(NamedTuple):
+    algorithm: Algorithm
+    attributes: ModuleTracker
+    acting: Acting
+
+
+class OpponentPool:
+    """Each game draws whether a past version takes part, which one, and which team learns.
+
+    The past version plays all other teams, and its moves are not learned from. The versions are the
+    same on all workers. The draws belong to the slots.
+
+    Args:
+        trained: by group, before they are distributed.
+    """
+
+    def __init__(
+        self, settings: EngineSettings, agents: Agents, trained: Mapping[str, Trained], seed: int
+    ) -> None:
+        self._size, self._share = settings.opponent_pool_size, settings.opponent_pool_share
+        self._interval, self._agents, self._trained = (
+            settings.opponent_pool_interval,
+            agents,
+            trained,
+        )
+        self._blanks = {
+            name: copy.deepcopy(group.algorithm).requires_grad_(False).eval()
+            for name, group in trained.items()
+        }
+        self._members: list[dict[str, _Copy]] = []
+        self._iterations = self._added = 0
+        slots = agents.environment.slots
+        self._noise = SlotNoise(seed, "opponents", slots)
+        self._opponents = np.full(len(slots), _CURRENT)  # places in `_members`
+        self._learning_teams = np.zeros(len(slots), np.int64)
+        self._teams = {
+            name: agents.roster.team_numbers(x.group) for name, x in agents.groups.items()
+        }
+
+    def begin_iteration(self, progress: float) -> None:
+        """Adds the current policy, if it is time. In a full pool it replaces the oldest."""
+        if self._iterations % self._interval == 0:
+            is_full = len(self._members) == self._size
+            place = self._added % self._size if is_full else len(self._members)
+            self._put(place, _version_of(self._trained))
+            self._added += 1
+        self._iterations += 1
+        for member in self._members:
+            for name, (algorithm, _, _) in member.items():
+                # Schedules, such as that of DQN's epsilon, are where the run is now.
+                updates = self._trained[name].algorithm.num_updates
+                vars(algorithm).update(progress=progress, num_updates=updates)
+
+    def draw(self, is_new_game: NDArray[np.bool_]) -> None:
+        """Chooses for the games that begin now, `[slots]`."""
+        if not is_new_game.any():
+            return
+        self._noise.step = self._agents.environment.steps
+        kind, member, team = self._noise.draw("uniform", (len(is_new_game), 3))[is_new_game].T
+        has_past = (kind < self._share) & bool(self._members)
+        self._opponents[is_new_game] = np.where(has_past, member * len(self._members), _CURRENT)
+        self._learning_teams[is_new_game] = team * len(self._agents.roster.teams)
+
+    def plays_current(self, group: str) -> NDArray[np.bool_]:
+        """`[B]`, for the group's rows."""
+        plays: NDArray[np.bool_] = self._players(group) == _CURRENT
+        return plays
+
+    def with_past_versions(
+        self, group: str, rollout: Rollout, action: Any, state: Any
+    ) -> tuple[Any, Any]:
+        """The current policy's `action` and `state`, with the past versions' in their rows."""
+        rows = self._agents.groups[group]
+        players = np.where(rows.is_acting, self._players(group), _CURRENT)
+        for place in np.unique(players[players != _CURRENT]).tolist():
+            # It acts for all rows, so that its rounding does not depend on which are its own. For
+            # this purpose a recording computes only what the action needs.
+            choice = self._members[place][group].acting.choose(rollout, Purpose.ACTING_AGAIN)
+            is_its_own = send(players == place, rows.device)
+            action = where_rows(is_its_own, choice.action, action)
+            if not is_empty(state):
+                state = where_rows(is_its_own, choice.state, state)
+        return action, state
+
+    def _players(self, group: str) -> NDArray[np.int64]:
+        is_learning = self._teams[group] == self._learning_teams[:, None]
+        return np.where(is_learning, _CURRENT, self._opponents[:, None]).ravel()
+
+    def _put(self, place: int, version: Version) -> None:
+        if place == len(self._members):
+            self._members.append({name: self._new_copy(name, place) for name in self._trained})
+        for name, (algorithm, attributes, _) in self._members[place].items():
+            algorithm.load_state_dict(version[name]["model"])
+            attributes.load_state_dict(version[name]["attributes"], self._agents.environment.device)
+
+    def _new_copy(self, group: str, place: int) -> _Copy:
+        algorithm, trained = copy.deepcopy(self._blanks[group]), self._trained[group]
+        acting = Acting(
+            algorithm=algorithm,
+            action_space=self._agents.groups[group].action_space,
+            blocks=trained.blocks,
+            execution=trained.execution,
+            summaries=Summaries(),  # which nobody reads
+            has_state=not is_empty(algorithm.initial_state(1)),
+            role=f"past version {place}: ",
+        )
+        return _Copy(algorithm, track_attributes(algorithm), acting)
+
+    # Saving and restoring.
+
+    def state_dict(self) -> dict[str, Any]:
+        """The part that all workers share."""
+        versions = list(map(_version_of, self._members))
+        return {"iterations": self._iterations, "added": self._added, "versions": versions}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """A pool that has become smaller keeps as many of the versions as fit."""
+        self._iterations, self._added = state["iterations"], state["added"]
+        for place, version in enumerate(state["versions"][: self._size]):
+            self._put(place, read_tensors(version))
+
+    def slot_states(self) -> list[list[int]]:
+        states: list[list[int]] = np.stack([self._opponents, self._learning_teams], 1).tolist()
+        return states
+
+    def load_slots(self, states: Sequence[Any], is_new_game: NDArray[np.bool_]) -> None:
+        """Takes `slot_states`, or None for a slot, after `load_state_dict`."""
+        for slot, state in enumerate(states):
+            if state and state[0] < len(self._members):
+                self._opponents[slot], self._learning_teams[slot] = state
+        self.draw(is_new_game)
+
+
+def _version_of(groups: Mapping[str, Trained] | Mapping[str, _Copy]) -> Version:
+    return {
+        name: {"model": group.algorithm.state_dict(), "attributes": group.attributes.state_dict()}
+        for name, group in groups.items()
+    }

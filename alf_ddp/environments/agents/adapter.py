@@ -1,0 +1,358 @@
+"""Presents a whole PettingZoo game as one Gymnasium environment.
+
+Everything that works on slots then works on games: the seeding, child processes, the replay of an
+open episode after a restart, and the reported episodes. A step of this environment moves the agents
+whose turn it is. Its observation has a table for each group, with a row for each agent.
+"""
+
+from collections.abc import Callable, Mapping
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from alf_ddp.common.randomness import derive_seed
+from alf_ddp.common.torch_internals import tree_leaves
+from alf_ddp.environments import action_masks
+from alf_ddp.environments.actions import action_counts
+from alf_ddp.environments.agents.games import Agent, Events, inner_layers, open_game
+from alf_ddp.environments.agents.opponents import Player, Turn
+from alf_ddp.environments.agents.roster import Group, Roster
+from alf_ddp.environments.checks import boundary
+from alf_ddp.environments.checks.boundary import Misfit, ObservationCheck
+from alf_ddp.environments.nested_spaces import (
+    OWN_KEY,
+    STATE_KEY,
+    MaskedObservation,
+    SpaceWithState,
+    build_nest,
+    leaf_at,
+    leaves,
+    own_space,
+)
+from alf_ddp.environments.wrappers import Adapter
+from alf_ddp.errors import InputError
+
+# The rows of a group's flags, `[5, agents]`. A move is *closed* once its outcome is known: when
+# the agent must move again, or has left the game. The next two flags say how it has left.
+IS_ACTING, IS_FIRST, HAS_CLOSED, TERMINATED, TRUNCATED = range(5)
+
+OUTCOMES = "win", "draw", "loss"
+_MOST_OPPONENTS_MOVES = 100_000  # in a row
+
+
+class GameSpace(spaces.Dict):
+    """The adapter's observations. It carries the roster, also out of a child process."""
+
+    roster: Roster
+
+
+def key(group: Group, part: int | str) -> str:
+    """In a `GameSpace`, that of a group's "flags", its "reward", or a leaf of its observation."""
+    return f"{group.name}/{part}"
+
+
+class _Table:
+    """A group's part of the adapter's observation.
+
+    The row of an agent that is absent holds some real observation of this game, so that the
+    networks stay finite on it. Zeros stand in only until one of the group has been observed.
+    """
+
+    def __init__(self, group: Group) -> None:
+        self.group, size = group, len(group.agents)
+        self.rows = {agent: row for row, agent in enumerate(group.agents)}
+        self._check = ObservationCheck(group.observation_space)
+        self._has_state = isinstance(own_space(group.observation_space), SpaceWithState)
+        self._leaves = dict(leaves(group.observation_space))
+        self._blanks = [_blank(leaf, size) for leaf in self._leaves.values()]
+        if group.masks:  # which are the last leaves
+            allowed = tree_leaves(group.masks.everything)
+            for blank, everything in zip(self._blanks[-len(allowed) :], allowed, strict=True):
+                blank[:] = everything
+        self._parts = [blank.copy() for blank in self._blanks]
+        self.reward, self.flags = np.zeros(size), np.zeros((5, size), bool)
+        self.arrays = {key(group, number): part for number, part in enumerate(self._parts)}
+        self.arrays |= {key(group, "reward"): self.reward, key(group, "flags"): self.flags}
+        self._is_blank = True
+        self._check_legality = group.masks and action_masks.LegalityCheck(
+            group.masks, group.action_space
+        )
+
+    def start_game(self) -> None:
+        for part, blank in zip(self._parts, self._blanks, strict=True):
+            part[:] = blank
+        self._is_blank = True
+        self.flags[:], self.reward[:] = False, 0
+        self.flags[IS_FIRST] = True
+
+    def observe(self, events: Events) -> None:
+        """Takes in the observations of the group's agents that act or have ended."""
+        for agent in events.acting:
+            if agent in self.rows and events.observations.get(agent) is None:
+                raise Misfit(f"the agent {agent!r} must move, and has no observation")
+        # Where the last observation is missing, the one before it stays.
+        agents = [
+            agent
+            for agent in (*events.acting, *events.ended)
+            if agent in self.rows and events.observations.get(agent) is not None
+        ]
+        if not agents:
+            return
+        batch = self._check.batch(
+            [self._assembled(agent, events) for agent in agents],
+            refuse=lambda misfit, row: Misfit(f"for the agent {agents[row]!r}, {misfit}"),
+        )
+        rows = [self.rows[agent] for agent in agents]
+        for part, path in zip(self._parts, self._leaves, strict=True):
+            if self._is_blank:
+                part[:] = leaf_at(batch, path)[0]
+            part[rows] = leaf_at(batch, path)
+        self._is_blank = False
+
+    def _assembled(self, agent: Agent, events: Events) -> Any:
+        """The agent's observation, with any state and any mask."""
+        own = observation = events.observations[agent]
+        if self._has_state:
+            is_dict = isinstance(self.group.own_space, spaces.Dict) and isinstance(own, Mapping)
+            observation = {**(own if is_dict else {OWN_KEY: own}), STATE_KEY: events.state}
+        if (masks := self.group.masks) is None:
+            return observation
+        is_observed = action_masks.has_mask_key(self.group.own_space)
+        holder = own if is_observed else events.infos.get(agent)
+        mask = None
+        if isinstance(holder, Mapping) and action_masks.KEY in holder:
+            mask = masks.arranged(masks.clean(holder[action_masks.KEY]))
+        if mask is None or not action_masks.has_legal_action(mask):
+            if agent not in events.ended:
+                lack = "legal action" if mask is not None else f"{action_masks.KEY!r}"
+                raise Misfit(f"the agent {agent!r} must move, and has no {lack}")
+            mask = masks.everything  # no action follows, but the value must be finite
+        return MaskedObservation(observation, mask)
+
+    def row(self, agent: Agent) -> Any:
+        """The agent's observation, as a nest of `[1, ...]`."""
+        parts, row = iter(self._parts), self.rows[agent]
+        return build_nest(self.group.observation_space, lambda *_: next(parts)[row : row + 1])
+
+    def action(self, agent: Agent, parts: tuple[Any, ...]) -> Any:
+        """The agent's row of the group's action, which has an array for each leaf."""
+        remaining, row = iter(parts), self.rows[agent]
+        action = build_nest(self.group.action_space, lambda *_: next(remaining)[row])
+        if self._check_legality:
+            mask = self.row(agent).action_mask
+            is_dict = isinstance(mask, dict)
+            self._check_legality({k: x[0] for k, x in mask.items()} if is_dict else mask[0], action)
+        return action
+
+
+class GameAdapter(Adapter):
+    """Its rewards add up to the mean return of the policy's agents that have taken part.
+
+    Args:
+        player: if given, the policy plays one team, and this plays the others.
+        side: an agent of the policy's team. If None, each game draws the team.
+
+    Attributes:
+        reported_keys: those of a game's last `info` that every run reports.
+        watcher: if set, it is called at the start of a game and after each move, for a film.
+    """
+
+    def __init__(
+        self, env: Any, roster: Roster, reads_state: bool, player: Player | None, side: str | None
+    ) -> None:
+        self.inner_layers = inner_layers(env)
+        self._env, self._roster, self._player = env, roster, player
+        self._game = open_game(env, reads_state)
+        self.metadata = dict(getattr(env, "metadata", {}))
+        self.watcher: Callable[[], None] | None = None
+        self._tables = [_Table(group) for group in roster.groups.values()]
+        self._table_of = {agent: table for table in self._tables for agent in table.rows}
+        self._arrays = {name: x for table in self._tables for name, x in table.arrays.items()}
+        observations = GameSpace([(name, _box_like(x)) for name, x in self._arrays.items()])
+        observations.roster = roster
+        # In a tuple, since a slot would take the time to seed any space that is an attribute.
+        self._spaces = observations, spaces.Tuple(map(_stacked_actions, roster.groups.values()))
+        self._team = None if side is None else roster.team_of(side)
+        self.reported_keys = [f"return/{name}" for name in roster.groups if name]
+        if player is not None:
+            roster.require_two_teams("An opponent")
+            self.reported_keys += OUTCOMES
+        module = type(self.inner_layers[-1]).__module__
+        self._may_sample_spaces = not module.startswith(("pettingzoo.", "mpe2."))
+
+    @property
+    def observation_space(self) -> Space[Any]:  # type: ignore[override]
+        return self._spaces[0]
+
+    @property
+    def action_space(self) -> Space[Any]:  # type: ignore[override]
+        return self._spaces[1]
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        seed = seed or 0
+        if self._may_sample_spaces:
+            self._seed_spaces(seed)
+        self._ours = set(self._roster.agents)
+        if self._player is not None:
+            teams = self._roster.teams
+            drawn = derive_seed(seed, "side") % len(teams)
+            self._ours = set(teams[drawn if self._team is None else self._team])
+            self._player.start_game(derive_seed(seed, "opponent"))
+        self._returns: dict[Agent, float] = {}  # of the agents that have taken part
+        self._open_moves: dict[Agent, float] = {}  # the reward of each so far
+        self._last_infos: dict[Agent, Any] = {}
+        self._mean_return = 0.0
+        for table in self._tables:
+            table.start_game()
+        events = self._game.reset(seed)
+        if not events.acting:
+            raise Misfit("no agent is there to move")
+        self._go_on(events)
+        return self._arrays, self._unused_mask(events)
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        moves = {}
+        for agent in self._acting:
+            if agent in self._ours:
+                table = self._table_of[agent]
+                moves[agent] = table.action(agent, action[self._tables.index(table)])
+            else:
+                moves[agent] = self._opponents_moves[agent]
+        for table in self._tables:
+            table.flags[HAS_CLOSED:], table.reward[:] = False, 0
+        if moves:  # or else the opponent has ended the game before the policy's first move
+            self._go_on(self._play(moves))
+        before, self._mean_return = self._mean_return, self._mean_of(self._ours)
+        is_over = not self._acting
+        info = self._last_info() if is_over else {}
+        return self._arrays, self._mean_return - before, is_over, False, info
+
+    def render(self) -> Any:
+        return self._env.render()
+
+    def close(self) -> None:
+        self._env.close()
+
+    def _play(self, moves: dict[Agent, Any]) -> Events:
+        for agent in moves:
+            table = self._table_of[agent]
+            table.flags[IS_FIRST, table.rows[agent]] = False
+            if agent in self._ours:
+                self._open_moves[agent] = 0.0
+        return self._game.step(moves)
+
+    def _go_on(self, events: Events) -> None:
+        """Takes in `events`, and has any opponent move until it is the policy's turn."""
+        for _ in range(_MOST_OPPONENTS_MOVES):
+            self._take_in(events)
+            theirs = [agent for agent in events.acting if agent not in self._ours]
+            self._opponents_moves = {agent: self._ask_opponent(agent, events) for agent in theirs}
+            if len(theirs) < len(events.acting) or not theirs:
+                return
+            events = self._play(self._opponents_moves)
+        raise InputError(
+            f"The opponent has made {_MOST_OPPONENTS_MOVES:,} moves without a turn for the policy. "
+            "Give the game a time limit."
+        )
+
+    def _take_in(self, events: Events) -> None:
+        if self.watcher:
+            self.watcher()
+        self._acting = events.acting
+        for table in self._tables:
+            table.observe(events)
+            table.flags[IS_ACTING] = False
+        for agent in (*events.acting, *events.rewards):
+            reward = events.rewards.pop(agent, 0.0)
+            self._returns[agent] = self._returns.get(agent, 0.0) + reward
+            self._last_infos[agent] = events.infos.get(agent)
+            if agent in self._open_moves:  # a reward before an agent's first move belongs to none
+                self._open_moves[agent] += reward
+        # An agent that has vanished without its last turn is terminated when the game ends.
+        ended = events.ended if events.acting else dict.fromkeys(self._returns, True) | events.ended
+        for agent in (*events.acting, *ended):
+            table = self._table_of[agent]
+            flags = table.flags[:, table.rows[agent]]
+            if agent in self._open_moves:
+                table.reward[table.rows[agent]] = self._open_moves.pop(agent)
+                flags[HAS_CLOSED] = True
+                if agent in ended:
+                    flags[TERMINATED if ended[agent] else TRUNCATED] = True
+            flags[IS_FIRST] |= agent in ended
+            flags[IS_ACTING] = agent not in ended and agent in self._ours
+
+    def _ask_opponent(self, agent: Agent, events: Events) -> Any:
+        assert self._player is not None
+        table = self._table_of[agent]
+        turn = Turn(
+            agent=agent,
+            observation=events.observations[agent],
+            info=events.infos.get(agent) or {},
+            row=table.row(agent),
+            is_first=bool(table.flags[IS_FIRST, table.rows[agent]]),
+        )
+        return self._player.act(turn)
+
+    def _mean_of(self, agents: Any) -> float:
+        """The mean return of those that have taken part. `fmean` does not depend on the order."""
+        return fmean([self._returns[agent] for agent in agents if agent in self._returns] or [0])
+
+    def _last_info(self) -> dict[str, Any]:
+        """Each number of the agents' last infos, as its mean over them; and `reported_keys`."""
+        numbers: dict[str, list[float]] = {}
+        for agent in self._ours & self._last_infos.keys():
+            own = self._last_infos[agent]
+            for name, value in own.items() if isinstance(own, Mapping) else ():
+                if (number := boundary.as_number(value)) is not None:
+                    numbers.setdefault(name, []).append(number)
+        info: dict[str, Any] = {name: fmean(values) for name, values in numbers.items()}
+        for name, group in self._roster.groups.items():
+            if name and (agents := self._ours & self._returns.keys() & set(group.agents)):
+                info[f"return/{name}"] = self._mean_of(agents)
+        if self._player is not None:
+            others = [team for team in self._roster.teams if team[0] not in self._ours]
+            own, best = self._mean_return, max(map(self._mean_of, others))
+            info |= dict(zip(OUTCOMES, (own > best, own == best, own < best), strict=True))
+        return info
+
+    def _unused_mask(self, events: Events) -> dict[str, Any]:
+        """An `info` by which the run can tell the user that the game offers masks."""
+        agent = events.acting[0]
+        info, is_used = events.infos.get(agent), self._table_of[agent].group.masks is not None
+        is_offered = isinstance(info, Mapping) and action_masks.KEY in info
+        return {action_masks.KEY: True} if is_offered and not is_used else {}
+
+    def _seed_spaces(self, seed: int) -> None:
+        for number, agent in enumerate(self._roster.agents):
+            for name in ("observation_space", "action_space"):
+                getattr(self._env, name)(agent).seed(derive_seed(seed, name, number, bits=31))
+
+
+def _blank(leaf: Space[Any], rows: int) -> np.ndarray:
+    """Values that any network can read: zeros, or a category's first one."""
+    value = getattr(leaf, "start", 0)
+    return np.broadcast_to(value, (rows, *(leaf.shape or ()))).astype(leaf.dtype, order="C")
+
+
+def _box_like(array: np.ndarray) -> spaces.Box:
+    """Only its shape and its type are ever read."""
+    return spaces.Box(0, 1, array.shape, array.dtype.type)
+
+
+def _stacked_actions(group: Group) -> spaces.Tuple:
+    """For each leaf of the group's action space, a space with a row for each agent."""
+
+    def stacked(leaf: Any) -> Space[Any]:
+        shape = len(group.agents), *leaf.shape
+
+        def rows(values: Any) -> np.ndarray:
+            return np.broadcast_to(values, shape).copy()
+
+        if (counts := action_counts(leaf)) is None:
+            return spaces.Box(rows(leaf.low), rows(leaf.high), dtype=leaf.dtype)
+        start = rows(getattr(leaf, "start", 0))
+        return spaces.MultiDiscrete(rows(counts), dtype=leaf.dtype, start=start)
+
+    return spaces.Tuple([stacked(leaf) for _, leaf in leaves(group.action_space)])
