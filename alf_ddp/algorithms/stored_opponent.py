@@ -13,7 +13,7 @@ from alf_ddp.common.randomness import SlotNoise
 from alf_ddp.common.torch_internals import tree_map
 from alf_ddp.distributed.presence import counting_only
 from alf_ddp.environments import TimeStep
-from alf_ddp.environments.actions import ValidActions, from_record
+from alf_ddp.environments.actions import ValidActions, record_reader
 from alf_ddp.environments.agents.games import Agent
 from alf_ddp.environments.agents.opponents import Turn
 from alf_ddp.environments.agents.roster import Roster
@@ -65,4 +65,4 @@ class StoredPlayer:
         with context(noise=self._noise, draws=Draws(), report=report_nothing), counting_only(None):
             action, self._states[turn.agent], _ = act(algorithm, time_step, state)
         (valid,) = ValidActions(space)(map_tensors(torch.Tensor.numpy, action))
-        return from_record(valid, space) if is_nested(space) else valid
+        return record_reader(space)(valid) if is_nested(space) else valid

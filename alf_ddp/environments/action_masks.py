@@ -58,7 +58,7 @@ class MaskLayout:
     """
 
     def __init__(self, action_space: Space[Any]) -> None:
-        self._space, self.size = action_space, 0
+        self._is_nested, self.size = is_nested(action_space), 0
         self.parts: dict[Path, PartLayout] = {}
         for path, leaf in leaves(action_space):
             if (counts := action_counts(leaf)) is not None:
@@ -72,7 +72,7 @@ class MaskLayout:
 
     def nested(self, masks: Sequence[Any]) -> Any:
         """A mask for each of `parts`, as one arranged mask."""
-        if not is_nested(self._space):
+        if not self._is_nested:
             return masks[0]
         return dict(zip(map(dotted_name, self.parts), masks, strict=True))
 
@@ -80,7 +80,7 @@ class MaskLayout:
         boxes = self.nested(
             [spaces.Box(0, 1, x.exists.shape, np.bool_) for x in self.parts.values()]
         )
-        own = spaces.Dict(list(boxes.items())) if is_nested(self._space) else boxes
+        own = spaces.Dict(list(boxes.items())) if self._is_nested else boxes
         return MaskedSpace((observation_space, own))
 
     def pieces(self, given: Any, is_batch: bool) -> list[Any]:
@@ -88,12 +88,14 @@ class MaskLayout:
 
         A mask may be nested as the action is, and may have a tuple with an array for each entry.
         """
+        if type(given) is np.ndarray:  # the usual case, in a tenth of the time
+            return [given]
 
         def is_split(mask: Any) -> bool:
             sequences = tuple if is_batch else tuple | list
             return isinstance(mask, sequences) and not all(map(np.isscalar, mask))
 
-        is_by_part = is_nested(self._space) and (isinstance(given, Mapping) or is_split(given))
+        is_by_part = self._is_nested and (isinstance(given, Mapping) or is_split(given))
         masks = [leaf_at(given, path) for path in self.parts] if is_by_part else [given]
         return [piece for mask in masks for piece in (mask if is_split(mask) else [mask])]
 

@@ -4,6 +4,8 @@ An algorithm counts discrete actions from 0, and may sample beyond a box. For a 
 space it gives a dict or a tuple of tensors, with the same keys.
 """
 
+import itertools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -63,10 +65,19 @@ def record_type(space: Space[Any]) -> np.dtype[Any]:
     return np.dtype([("", leaf.dtype, leaf.shape) for _, leaf in leaves(space)])
 
 
-def from_record(record: Any, space: Space[Any]) -> Any:
-    """One action of the `record_type` of a nested space, as dicts and tuples of new arrays."""
-    fields = iter(record)
-    return build_nest(space, lambda *_: next(fields).copy())
+def record_reader(space: Space[Any]) -> Callable[[Any], Any]:
+    """Takes one action of the `record_type` of a nested space to dicts and tuples of new arrays."""
+    numbers = itertools.count()
+    places = build_nest(space, lambda *_: next(numbers))
+
+    def read(record: Any, place: Any = places) -> Any:
+        if type(place) is int:
+            return record[place].copy()
+        if type(place) is dict:
+            return {key: read(record, member) for key, member in place.items()}
+        return tuple([read(record, member) for member in place])
+
+    return read
 
 
 class ValidActions:

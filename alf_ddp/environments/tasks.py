@@ -1,4 +1,4 @@
-"""Two small tasks whose rewards are too rare for plain replay. Importing this registers them."""
+"""Small tasks for the features that Gymnasium has none for. Importing this registers them."""
 
 from typing import Any
 
@@ -73,5 +73,38 @@ class Chain(gymnasium.Env[Any, Any]):
         return self._place, float(is_right and is_last), is_last or not is_right, False, {}
 
 
-for _name in ("BitFlipping", "Chain"):
+class Tools(gymnasium.Env[Any, Any]):
+    """An action with two parts: pick the tool that a job needs, and set its strength.
+
+    The observation shows the job's kind and size. The right tool is the kind, and the right
+    strength is the size, with its sign turned for the second tool. A job pays up to 1, less the
+    error in the strength, or nothing with the wrong tool. An episode has ten jobs.
+    """
+
+    def __init__(self) -> None:
+        self.observation_space = spaces.Dict(
+            {"kind": spaces.Discrete(3), "size": spaces.Box(-1, 1, (1,), np.float32)}
+        )
+        self.action_space = spaces.Dict(
+            {"tool": spaces.Discrete(3), "strength": spaces.Box(-1, 1, (1,), np.float32)}
+        )
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        self._jobs_done = 0
+        return self._next_job(), {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        right_strength = -self._size if self._kind == 1 else self._size
+        error = abs(float(action["strength"][0]) - right_strength)
+        reward = max(1 - error, 0.0) if action["tool"] == self._kind else 0.0
+        self._jobs_done += 1
+        return self._next_job(), reward, self._jobs_done == 10, False, {}
+
+    def _next_job(self) -> dict[str, Any]:
+        self._kind, self._size = self.np_random.integers(3), self.np_random.uniform(-0.8, 0.8)
+        return {"kind": self._kind, "size": np.array([self._size], np.float32)}
+
+
+for _name in ("BitFlipping", "Chain", "Tools"):
     gymnasium.register(f"alf_ddp/{_name}-v0", f"{__name__}:{_name}", disable_env_checker=True)

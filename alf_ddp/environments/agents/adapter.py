@@ -27,7 +27,7 @@ from alf_ddp.environments.nested_spaces import (
     MaskedObservation,
     SpaceWithState,
     build_nest,
-    leaf_at,
+    is_nested,
     leaves,
     own_space,
 )
@@ -65,13 +65,17 @@ class _Table:
         self.rows = {agent: row for row, agent in enumerate(group.agents)}
         self._check = ObservationCheck(group.observation_space)
         self._has_state = isinstance(own_space(group.observation_space), SpaceWithState)
-        self._leaves = dict(leaves(group.observation_space))
-        self._blanks = [_blank(leaf, size) for leaf in self._leaves.values()]
+        self._blanks = [_blank(leaf, size) for _, leaf in leaves(group.observation_space)]
+        self._parts = [blank.copy() for blank in self._blanks]
+        self._masks: list[np.ndarray] = []
         if group.masks:  # which are the last leaves
             allowed = tree_leaves(group.masks.everything)
+            self._masks = self._parts[-len(allowed) :]
             for blank, everything in zip(self._blanks[-len(allowed) :], allowed, strict=True):
                 blank[:] = everything
-        self._parts = [blank.copy() for blank in self._blanks]
+        self._has_nested_actions = is_nested(group.action_space)
+        self._has_own_keys = isinstance(group.own_space, spaces.Dict)
+        self._observes_mask = action_masks.has_mask_key(group.own_space)
         self.reward, self.flags = np.zeros(size), np.zeros((5, size), bool)
         self.arrays = {key(group, number): part for number, part in enumerate(self._parts)}
         self.arrays |= {key(group, "reward"): self.reward, key(group, "flags"): self.flags}
@@ -89,45 +93,38 @@ class _Table:
 
     def observe(self, events: Events) -> None:
         """Takes in the observations of the group's agents that act or have ended."""
-        for agent in events.acting:
-            if agent in self.rows and events.observations.get(agent) is None:
+        for agent in (*events.acting, *events.ended):
+            if agent not in self.rows:
+                continue
+            if events.observations.get(agent) is None:
+                if agent in events.ended:
+                    continue  # the observation before it stands in for the last one
                 raise Misfit(f"the agent {agent!r} must move, and has no observation")
-        # Where the last observation is missing, the one before it stays.
-        agents = [
-            agent
-            for agent in (*events.acting, *events.ended)
-            if agent in self.rows and events.observations.get(agent) is not None
-        ]
-        if not agents:
-            return
-        batch = self._check.batch(
-            [self._assembled(agent, events) for agent in agents],
-            refuse=lambda misfit, row: Misfit(f"for the agent {agents[row]!r}, {misfit}"),
-        )
-        rows = [self.rows[agent] for agent in agents]
-        for part, path in zip(self._parts, self._leaves, strict=True):
-            if self._is_blank:
-                part[:] = leaf_at(batch, path)[0]
-            part[rows] = leaf_at(batch, path)
-        self._is_blank = False
+            try:
+                arrays = self._check.parts(self._assembled(agent, events))
+            except Misfit as misfit:
+                raise Misfit(f"for the agent {agent!r}, {misfit}") from None
+            rows = slice(None) if self._is_blank else self.rows[agent]
+            for part, array in zip(self._parts, arrays, strict=True):
+                part[rows] = array
+            self._is_blank = False
 
     def _assembled(self, agent: Agent, events: Events) -> Any:
         """The agent's observation, with any state and any mask."""
         own = observation = events.observations[agent]
         if self._has_state:
-            is_dict = isinstance(self.group.own_space, spaces.Dict) and isinstance(own, Mapping)
+            is_dict = self._has_own_keys and isinstance(own, Mapping)
             observation = {**(own if is_dict else {OWN_KEY: own}), STATE_KEY: events.state}
         if (masks := self.group.masks) is None:
             return observation
-        is_observed = action_masks.has_mask_key(self.group.own_space)
-        holder = own if is_observed else events.infos.get(agent)
+        holder = own if self._observes_mask else events.infos.get(agent)
         mask = None
         if isinstance(holder, Mapping) and action_masks.KEY in holder:
             mask = masks.arranged(masks.clean(holder[action_masks.KEY]))
         if mask is None or not action_masks.has_legal_action(mask):
             if agent not in events.ended:
-                lack = "legal action" if mask is not None else f"{action_masks.KEY!r}"
-                raise Misfit(f"the agent {agent!r} must move, and has no {lack}")
+                lack = "legal action" if mask is not None else repr(action_masks.KEY)
+                raise Misfit(f"there is no {lack}, though it must move")
             mask = masks.everything  # no action follows, but the value must be finite
         return MaskedObservation(observation, mask)
 
@@ -138,12 +135,15 @@ class _Table:
 
     def action(self, agent: Agent, parts: tuple[Any, ...]) -> Any:
         """The agent's row of the group's action, which has an array for each leaf."""
-        remaining, row = iter(parts), self.rows[agent]
-        action = build_nest(self.group.action_space, lambda *_: next(remaining)[row])
-        if self._check_legality:
-            mask = self.row(agent).action_mask
-            is_dict = isinstance(mask, dict)
-            self._check_legality({k: x[0] for k, x in mask.items()} if is_dict else mask[0], action)
+        row = self.rows[agent]
+        if self._has_nested_actions:
+            remaining = iter(parts)
+            action = build_nest(self.group.action_space, lambda *_: next(remaining)[row])
+        else:
+            action = parts[0][row]
+        if self.group.masks and self._check_legality:
+            mask = self.group.masks.nested([part[row] for part in self._masks])
+            self._check_legality(mask, action)
         return action
 
 

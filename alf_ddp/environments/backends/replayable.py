@@ -14,7 +14,7 @@ from gymnasium.wrappers import ClipReward, FlattenObservation, NormalizeReward, 
 
 from alf_ddp.common.randomness import derive_seed
 from alf_ddp.common.tensor_trees import read_tensors
-from alf_ddp.environments.actions import from_record, record_type
+from alf_ddp.environments.actions import record_reader, record_type
 from alf_ddp.environments.backends.generators import EnvironmentGenerators, GlobalGenerators
 from alf_ddp.environments.backends.interface import Episode, MethodCall
 from alf_ddp.environments.backends.memory import EnvironmentMemory, State
@@ -133,7 +133,7 @@ class Slot:
         self._has_changed_a_return = False
         self._actions = bytearray()
         space = getattr(self.env, "action_space", None)
-        self._nested_space = space if space is not None and is_nested(space) else None
+        self._read_record = record_reader(space) if space is not None and is_nested(space) else None
         self._calls = self._calls_before = 0  # so far, and before the open game
         self._failed_calls: set[str] | None = None if number else set()  # one slot speaks for all
 
@@ -202,8 +202,8 @@ class Slot:
             action: of the action space's `record_type`.
         """
         self.length += 1
-        if self._nested_space is not None:
-            action = from_record(action, self._nested_space)
+        if self._read_record:
+            action = self._read_record(action)
         if self.length <= _LONGEST_REPLAY:
             self._actions += as_bytes
         try:
@@ -312,8 +312,8 @@ class Slot:
         try:
             self.reset()
             actions = state["actions"]
-            if self._nested_space is not None:
-                actions = np.frombuffer(actions.tobytes(), record_type(self._nested_space))
+            if self._read_record:
+                actions = np.frombuffer(actions.tobytes(), record_type(self.env.action_space))
             for step, action in enumerate(actions, steps - len(actions)):
                 self._catch_up(calls, step)
                 self.global_generators.as_if_entered_again()

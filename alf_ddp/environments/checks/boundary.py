@@ -96,7 +96,8 @@ class ObservationCheck:
     def __init__(self, space: Space[Any]) -> None:
         self._space = space
         self._is_nested = isinstance(space, spaces.Dict | spaces.Tuple)
-        self._tests = {path: _value_test(leaf) for path, leaf in leaves(space)}
+        self._leaves = list(leaves(space))
+        self._tests = {path: _value_test(leaf) for path, leaf in self._leaves}
 
     def batch(self, observations: Sequence[Any], refuse: Callable[[Misfit, int], Exception]) -> Any:
         """A nest of `[B, ...]`. `refuse` makes the error for what is wrong with a row."""
@@ -116,6 +117,22 @@ class ObservationCheck:
             except Misfit as misfit:
                 raise refuse(misfit, row) from None
         return build_nest(self._space, lambda path, _: np.array([leaf_at(x, path) for x in rows]))
+
+    def parts(self, observation: Any) -> list[NDArray[Any]]:
+        """One observation as an array for each leaf, which may be its own. Raises Misfit."""
+        try:
+            found = []
+            for path, leaf in self._leaves:
+                array = np.asarray(leaf_at(observation, path))
+                if array.dtype != leaf.dtype:
+                    array = _converted(array, leaf)
+                if array.shape != leaf.shape or not self._tests[path](array):
+                    raise ValueError
+                found.append(array)
+            return found
+        except (ValueError, LookupError, TypeError, RuntimeError):
+            cleaned = clean_observation(observation, self._space)
+            return [leaf_at(cleaned, path) for path, _ in self._leaves]
 
     def _stacked(self, path: Path, space: Space[Any], values: Sequence[Any]) -> NDArray[Any]:
         array = np.array(values)
