@@ -46,13 +46,13 @@ class StructuredDistribution(D.Distribution):
 
     def __init__(self, parts: Any) -> None:
         self.parts, self.by_path = parts, dict(_with_paths(parts))
-        shapes = {getattr(part, "batch_shape", None) for part in self.by_path.values()}
-        if len(shapes) != 1 or (shape := shapes.pop()) is None:
+        shapes: list[Any] = [getattr(x, "batch_shape", None) for x in self.by_path.values()]
+        if not shapes or any(shape is None or shape != shapes[0] for shape in shapes):
             raise InputError(
                 "Each part of a StructuredDistribution must be a distribution with the batch shape "
                 "[B]. Independent joins the entries of a part."
             )
-        super().__init__(shape, validate_args=False)
+        super().__init__(shapes[0], validate_args=False)
 
     def map(self, function: Callable[[Path, D.Distribution], Any]) -> Any:
         """`function` of each part and its path, nested as the parts are."""
