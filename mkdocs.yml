@@ -58,6 +58,8 @@ nav:
       - environments.md
       - algorithms.md
       - hard-tasks.md
+      - structured-actions.md
+      - multi-agent.md
       - callbacks.md
       - python.md
       - resuming.md

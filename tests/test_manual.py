@@ -115,6 +115,15 @@ class Unbounded(gymnasium.ActionWrapper):
         return action
 
 
+class Nested(gymnasium.ActionWrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.action_space = gymnasium.spaces.Dict(push=env.action_space)
+
+    def action(self, action):
+        return action["push"]
+
+
 def test_the_table_of_what_works_with_what(monkeypatch):
     lines = (ROOT / "docs/algorithms.md").read_text().split("\n\n")[1].splitlines()
     (_, *algorithms), _, *rows = (re.split(r"`? \| `?", line.strip("| `")) for line in lines)
@@ -127,6 +136,7 @@ def test_the_table_of_what_works_with_what(monkeypatch):
         cases = [
             ("Discrete", "discrete", {}),
             ("MultiDiscrete", "multi", {}),
+            ("Dict", "box", {"create_environment.wrappers": [Nested]}),
             ("Box", "box", {}),
             ("without bounds", "box", {"create_environment.wrappers": [Unbounded]}),
             ("masks", usual, {"create_environment.action_mask": True}),
@@ -225,6 +235,26 @@ def test_masks_in_a_trained_policy_and_in_a_users_algorithm(capsys):
         exec(block, {})
     assert capsys.readouterr().out.startswith("1\n")
     assert metrics("runs/table")[-1]["priority/spread"] > 1
+
+
+def test_actions_with_several_parts(capsys):
+    run_commands(blocks("structured-actions.md", "sh")[0], *SHORT)
+    for block in blocks("structured-actions.md", "python"):
+        exec(block, {})
+    assert capsys.readouterr().out.endswith("torch.Size([8]) torch.Size([8, 1]) torch.Size([8])\n")
+
+
+def test_several_agents_and_self_play(capsys):
+    few = "create_environment.num_parallel_environments=2", "TrainerConfig.num_eval_episodes=2"
+    for block in blocks("multi-agent.md", "sh"):
+        run_commands(block, *SHORT, *(f"--gin_param={setting}" for setting in few))
+    assert "Against the opponent: wins" in capsys.readouterr().out
+    assert Path("game.mp4").stat().st_size
+    gin.clear_config()
+    for block in blocks("multi-agent.md", "python"):
+        exec(block, {})
+    assert capsys.readouterr().out.startswith("Outcomes(wins=")
+    assert {"groups/prey/loss", "info/return/prey"} < metrics("runs/tag")[-1].keys()
 
 
 def test_the_iterators_options(capsys):

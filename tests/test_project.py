@@ -50,7 +50,7 @@ def test_no_files_import_each_other_in_a_circle():
             for alias in node.names if isinstance(node, ast.ImportFrom) else ():
                 member = f"{node.module}.{alias.name}"
                 imports[name].add(member if member in files else node.module)
-    assert "alf_ddp.engine.update" in imports["alf_ddp.engine.engine"]
+    assert "alf_ddp.engine.update" in imports["alf_ddp.engine.learner"]
     TopologicalSorter(imports).prepare()  # raises CycleError
 
 
