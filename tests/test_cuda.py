@@ -91,6 +91,19 @@ def test_a_graph_with_products_outlives_the_others():
     assert outs[0].unique().tolist() == [4096]
 
 
+@pytest.mark.parametrize("name", ["mappo", "groups", "turns ac", "turns dqn against a pool"])
+def test_games_on_a_card_give_the_run_of_the_cpu(name):
+    pytest.importorskip("pettingzoo")
+    from tests.agents.test_same_run import CASES, run
+
+    ctor, recipe, settings = CASES[name]
+    settings = settings | {"dtype": "float64", "exact_blocks": 0}
+    run(ctor, recipe, settings, "cpu")
+    run(ctor, recipe, settings, "card", device="cuda:0")
+    assert_same_run("card", "cpu")
+    assert execution("card")["learning"] == "cuda_graph", execution("card")
+
+
 def train_cartpole(folder, **placement):
     config = TrainerConfig(algorithm_ctor=ActorCriticAlgorithm, num_iterations=20, dtype="float64")
     train(config, create_environment("CartPole-v1", 5), folder, **placement)

@@ -17,6 +17,7 @@ from alf_ddp.networks import ActorDistributionNetwork, QNetwork
 from alf_ddp.training import TrainerConfig, train
 from tests.agents.games import Herd, Sticks, games
 from tests.commands import NATIVE, assert_same_run, execution, metrics
+from tests.simulated_device import DEVICE, simulated_device
 from tests.toys import train_briefly
 from tests.training.test_resume import kill
 from tests.workers import in_workers
@@ -58,10 +59,10 @@ CASES = {
 }
 
 
-def run(ctor, recipe, settings, folder="run"):
+def run(ctor, recipe, settings, folder="run", device="cpu"):
     usual = {"num_iterations": 8, "unroll_length": 6, "summary_interval": 2, "exact_blocks": 2}
     config = TrainerConfig(algorithm_ctor=ctor, checkpoint_interval=2, **usual | settings)
-    train(config, recipe, folder, device="cpu", threads_per_worker=1)
+    train(config, recipe, folder, device=device, threads_per_worker=1)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -93,6 +94,18 @@ def test_without_blocks_three_workers_go_on_with_the_run_of_one(ctor, recipe, se
     kill(job, workers=1, iteration=5)
     in_workers(job, 3)
     assert_same_run("run", "alone")
+
+
+@pytest.mark.parametrize("name", ["groups", "turns ac", "turns dqn against a pool"])
+def test_a_simulated_gpu_gives_the_run_of_the_cpu_also_through_a_resume(name):
+    ctor, recipe, settings = CASES[name]
+    settings = settings | {"dtype": "float64", "exact_blocks": 0, "record_steps": False}
+    run(ctor, recipe, settings | {"num_iterations": 4, "evaluate": True}, "cpu")
+    with simulated_device():
+        for iterations in (2, 4):
+            more = {"num_iterations": iterations, "evaluate": iterations == 4}
+            run(ctor, recipe, settings | more, device=str(DEVICE))
+    assert_same_run("run", "cpu")
 
 
 def test_acting_again_as_a_recording_learns_what_the_python_graph_does():
