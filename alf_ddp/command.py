@@ -20,7 +20,7 @@ def run_command(
     """Parses `argv` into `values`, calls `action` with the other arguments, gives the status."""
     try:
         if {"-h", "-help", "--help"}.intersection(argv):
-            print(_help(values, usage))
+            show(_help(values, usage))
         else:
             action(_parse(values, argv))
         return 0

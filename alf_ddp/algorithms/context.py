@@ -21,6 +21,7 @@ Kept = dict[str, Tensor]  # draws of one step by name, each `[B, ...]`
 
 # The draws of methods such as `preprocess_experience` begin here, far after those of a step.
 LATER_DRAWS = 2**20
+_VALUE = "value"
 
 
 class Runner(Protocol):
@@ -42,6 +43,8 @@ class Draws:
         size: how many rows the networks get in one call.
         position: that of the first draw, as for `Noise.draw`.
         keeps_dropout, keeps_samples: which draws go into `kept`.
+        keeps_values: it also keeps each continuous sample beside its noise. The weights may have
+            changed by the time that the step is repeated, and the sample must stay the same.
     """
 
     def __init__(
@@ -51,9 +54,11 @@ class Draws:
         position: int = 0,
         keeps_dropout: bool = False,
         keeps_samples: bool = False,
+        keeps_values: bool = False,
     ) -> None:
         self.rows, self.size, self.position = rows, size, position
         self._keeps_dropout, self._keeps_samples = keeps_dropout, keeps_samples
+        self._keeps_values = keeps_values
         self.kept: Kept = {}
         self.begin_step(given={})
 
@@ -84,7 +89,12 @@ class Draws:
             )
 
         if distribution.has_rsample:
-            return sample(distribution, noise)
+            value = sample(distribution, noise)
+            if self._keeps_values:
+                self._repeated(_VALUE, keeps=True, draw=value.detach)
+            elif f"{_VALUE} 1" in self._given:  # the played value, with this sample's gradient
+                value = self._repeated(_VALUE, False, value.detach) + (value - value.detach())
+            return value
         # The choice itself is kept, since other rounding could turn the same noise into another.
         return self._repeated(
             "choice", self._keeps_samples, lambda: sample(distribution, self.noise)

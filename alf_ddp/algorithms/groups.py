@@ -7,6 +7,7 @@ from torch import nn
 
 from alf_ddp.algorithms.base import Algorithm
 from alf_ddp.environments.nested_spaces import ONLY_GROUP
+from alf_ddp.errors import InputError
 
 _GROUPS = "groups"
 
@@ -23,7 +24,14 @@ class AgentGroups(Algorithm):
 
     def __init__(self, groups: Mapping[str, Algorithm]) -> None:
         super().__init__()
-        self.groups = nn.ModuleDict(groups)
+        self.groups = nn.ModuleDict()
+        for name, algorithm in groups.items():
+            if hasattr(self.groups, name):
+                raise InputError(
+                    f"create_environment.agent_groups has a group {name!r}, and torch's modules "
+                    "use that name for themselves. Choose another."
+                )
+            self.groups[name] = algorithm
 
 
 def algorithms_by_group(algorithm: Algorithm) -> dict[str, Algorithm]:

@@ -105,7 +105,7 @@ class _Whitening(nn.Module):
 
         def merge() -> None:
             self.count += count.long()
-            share, shift = count / self.count, mean - self.mean
+            share, shift = count / self.count.clamp(min=1), mean - self.mean
             self.mean += share * shift
             self.variance.lerp_(variance + (1 - share) * shift.square(), share)
 

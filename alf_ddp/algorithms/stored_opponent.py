@@ -1,6 +1,6 @@
 """A trained policy as the opponent in a game."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from gymnasium import Space
@@ -22,7 +22,17 @@ from alf_ddp.environments.nested_spaces import group_of_agent, is_nested, spaces
 from alf_ddp.errors import InputError
 
 
-class StoredPlayer:
+class StoredOpponent(NamedTuple):
+    """Makes each slot's player. `spaces` are those that the algorithm was trained on."""
+
+    algorithm: Algorithm
+    spaces: tuple[Space[Any], Space[Any]]
+
+    def __call__(self, roster: Roster) -> "_StoredPlayer":
+        return _StoredPlayer(self.algorithm, self.spaces, roster)
+
+
+class _StoredPlayer:
     """The `Player` of one slot. It samples its actions as in training, so that the games differ.
 
     Args:

@@ -14,6 +14,7 @@ from alf_ddp.algorithms.needed_parts import needed_parts, with_zeros
 from alf_ddp.environments.actions import ActionLimits
 from alf_ddp.environments.checks.space_changes import describe_space, other_bounds, other_layout
 from alf_ddp.environments.nested_spaces import (
+    ONLY_GROUP,
     MaskedSpace,
     Path,
     leaf_at,
@@ -82,9 +83,20 @@ class Teacher(nn.Module):
             step = act(algorithm, algorithm.normalizers.time_step(time_step), state, greedy=True)
         return self._limits[0](step.output, counts_from_zero=True), step.state
 
-    def load(self, students: Spaces, like: Tensor) -> int:
-        """Loads the policy with the device and dtype of `like`. Gives a checksum of its weights."""
-        algorithm, (self._space, actions) = self._source.load()
+    def load(self, students: Spaces, like: Tensor, group: str) -> int:
+        """Loads the policy with the device and dtype of `like`. Gives a checksum of its weights.
+
+        Args:
+            group: the student's. From a run with groups of agents, that of the same name teaches.
+        """
+        stored, spaces = self._source.load()
+        teachers = algorithms_by_group(stored)
+        if (source := group if group in teachers else ONLY_GROUP) not in teachers:
+            raise InputError(
+                f"The teacher has the groups {', '.join(teachers)}. Give the student's "
+                "create_environment.agent_groups those names."
+            )
+        algorithm, (self._space, actions) = teachers[source], spaces_by_group(spaces)[source]
         if not defines(algorithm, "predict_step"):
             raise InputError(
                 f"The teacher needs {type(algorithm).__name__}.predict_step. Define it."
@@ -110,7 +122,7 @@ class Teacher(nn.Module):
                     f"the environment has {describe_space(students[0])}. Give it that part too, "
                     "and hide it from the student with observation_keys."
                 )
-        checksum = _checksum(algorithm)
+        checksum = weights_checksum(algorithm)
         self.borrowed_modules = (algorithm.requires_grad_(False).to(like.device, like.dtype),)
         self._limits = (ActionLimits(actions).to(like.device, like.dtype),)
         return checksum
@@ -120,14 +132,16 @@ def load_teachers(algorithm: Algorithm, students: Spaces) -> dict[str, int]:
     """Loads any that the algorithm has, on its device. Gives their weights' checksums by name."""
     spaces = spaces_by_group(students)
     return {
-        weights_prefix(group) + name: module.load(spaces[group], like=first_weight(own))
+        weights_prefix(group) + name: module.load(
+            spaces[group], like=first_weight(own), group=group
+        )
         for group, own in algorithms_by_group(algorithm).items()
         for name, module in own.named_modules()
         if isinstance(module, Teacher)
     }
 
 
-def _checksum(module: nn.Module) -> int:
+def weights_checksum(module: nn.Module) -> int:
     value = 0
     for tensor in module.state_dict().values():
         if isinstance(tensor, Tensor):

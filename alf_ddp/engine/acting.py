@@ -201,6 +201,7 @@ class Acting:
             size,
             keeps_dropout=purpose in (Purpose.EPOCHS, Purpose.ACTING_AGAIN),
             keeps_samples=purpose is Purpose.ACTING_AGAIN,
+            keeps_values=purpose is Purpose.ACTING_AGAIN and self.has_absent_rows,
         )
         with context(draws=draws, raw_time_step=time_step):
             action, state, info = act(algorithm, normalized, before)

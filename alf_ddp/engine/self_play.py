@@ -13,12 +13,13 @@ from alf_ddp.common.device_copies import send
 from alf_ddp.common.randomness import SlotNoise
 from alf_ddp.common.tensor_trees import read_tensors
 from alf_ddp.data.rollout import Rollout, is_empty, where_rows
-from alf_ddp.distributed.blocks import Blocks
+from alf_ddp.distributed.blocks import Blocks, NeedsAllBlocks, alone
 from alf_ddp.distributed.summaries import Summaries
 from alf_ddp.engine.acting import Acting, Purpose
 from alf_ddp.engine.execution import Execution
 from alf_ddp.engine.settings import EngineSettings
 from alf_ddp.environments.agent_rows import Agents
+from alf_ddp.errors import InputError, describe
 
 _CURRENT = -1  # as a game's opponent
 
@@ -59,12 +60,10 @@ class OpponentPool:
             agents,
             trained,
         )
-        self._blanks = {
-            name: copy.deepcopy(group.algorithm).requires_grad_(False).eval()
-            for name, group in trained.items()
-        }
+        self._blanks = {name: frozen_copy(group.algorithm) for name, group in trained.items()}
         self._members: list[dict[str, _Copy]] = []
-        self._iterations = self._added = 0
+        self._dates: list[int] = []  # the iteration at which each member has joined
+        self._iterations = 0
         slots = agents.environment.slots
         self._noise = SlotNoise(seed, "opponents", slots)
         self._opponents = np.full(len(slots), _CURRENT)  # places in `_members`
@@ -77,9 +76,8 @@ class OpponentPool:
         """Adds the current policy, if it is time. In a full pool it replaces the oldest."""
         if self._iterations % self._interval == 0:
             is_full = len(self._members) == self._size
-            place = self._added % self._size if is_full else len(self._members)
-            self._put(place, _version_of(self._trained))
-            self._added += 1
+            place = self._dates.index(min(self._dates)) if is_full else len(self._members)
+            self._put(place, _version_of(self._trained), date=self._iterations)
         self._iterations += 1
         for member in self._members:
             for name, (algorithm, _, _) in member.items():
@@ -111,7 +109,16 @@ class OpponentPool:
         for place in np.unique(players[players != _CURRENT]).tolist():
             # It acts for all rows, so that its rounding does not depend on which are its own. For
             # this purpose a recording computes only what the action needs.
-            choice = self._members[place][group].acting.choose(rollout, Purpose.ACTING_AGAIN)
+            member = self._members[place][group]
+            try:
+                with alone():  # other workers may have no game with this version
+                    choice = member.acting.choose(rollout, Purpose.ACTING_AGAIN)
+            except NeedsAllBlocks:
+                raise InputError(
+                    f"{type(member.algorithm).__name__}.rollout_step takes a statistic over all "
+                    "workers, which a past version in the pool cannot do. Take that statistic in "
+                    "observe, or only if self.training is True."
+                ) from None
             is_its_own = send(players == place, rows.device)
             action = where_rows(is_its_own, choice.action, action)
             if not is_empty(state):
@@ -122,7 +129,8 @@ class OpponentPool:
         is_learning = self._teams[group] == self._learning_teams[:, None]
         return np.where(is_learning, _CURRENT, self._opponents[:, None]).ravel()
 
-    def _put(self, place: int, version: Version) -> None:
+    def _put(self, place: int, version: Version, date: int) -> None:
+        self._dates[place : place + 1] = [date]
         if place == len(self._members):
             self._members.append({name: self._new_copy(name, place) for name in self._trained})
         for name, (algorithm, attributes, _) in self._members[place].items():
@@ -147,13 +155,14 @@ class OpponentPool:
     def state_dict(self) -> dict[str, Any]:
         """The part that all workers share."""
         versions = list(map(_version_of, self._members))
-        return {"iterations": self._iterations, "added": self._added, "versions": versions}
+        return {"iterations": self._iterations, "dates": self._dates, "versions": versions}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """A pool that has become smaller keeps as many of the versions as fit."""
-        self._iterations, self._added = state["iterations"], state["added"]
-        for place, version in enumerate(state["versions"][: self._size]):
-            self._put(place, read_tensors(version))
+        """A pool that has become smaller keeps the newest versions."""
+        self._iterations, kept = state["iterations"], sorted(state["dates"])[-self._size :]
+        for date, version in zip(state["dates"], state["versions"], strict=True):
+            if date in kept:
+                self._put(len(self._members), read_tensors(version), date)
 
     def slot_states(self) -> list[list[int]]:
         states: list[list[int]] = np.stack([self._opponents, self._learning_teams], 1).tolist()
@@ -165,6 +174,17 @@ class OpponentPool:
             if state and state[0] < len(self._members):
                 self._opponents[slot], self._learning_teams[slot] = state
         self.draw(is_new_game)
+
+
+def frozen_copy(algorithm: Algorithm) -> Algorithm:
+    try:
+        return copy.deepcopy(algorithm).requires_grad_(False).eval()
+    except Exception as error:
+        raise InputError(
+            f"TrainerConfig.opponent_pool_size keeps copies of {type(algorithm).__name__}, and "
+            f"copy.deepcopy fails on it ({describe(error).splitlines()[0]}). Remove the attribute "
+            "that cannot be copied, or define __deepcopy__."
+        ) from error
 
 
 def _version_of(groups: Mapping[str, Trained] | Mapping[str, _Copy]) -> Version:

@@ -1,5 +1,6 @@
 """The settings that the engine reads, and the sizes that follow from them for an algorithm."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Annotated, NamedTuple
 
@@ -123,7 +124,7 @@ def check_agents(settings: EngineSettings, roster: Roster | None, has_opponent: 
 
 
 def find_sizes(settings: EngineSettings, algorithm: Algorithm, slots: int) -> Sizes:
-    """It also refuses the settings that the algorithm cannot use, or does not read.
+    """It also refuses the settings that the algorithm cannot use.
 
     Args:
         slots: those of all workers; with several agents, their rows.
@@ -152,13 +153,7 @@ def _minibatch_sizes(settings: EngineSettings, algorithm: Algorithm, slots: int)
     if not isinstance(algorithm, OnPolicyAlgorithm | OffPolicyAlgorithm):
         name = type(algorithm).__name__
         raise InputError(f"{name} must extend OnPolicyAlgorithm or OffPolicyAlgorithm.")
-    has_epochs = isinstance(algorithm, OnPolicyAlgorithm) and not learns_through_unroll(algorithm)
-    if not (has_epochs or settings.shuffle_each_epoch):
-        raise InputError(
-            f"{type(algorithm).__name__} has no epochs. Remove TrainerConfig.shuffle_each_epoch."
-        )
     if learns_through_unroll(algorithm):
-        _refuse_unread(settings, algorithm, *_OF_MINIBATCHES, *_OF_REPLAY)
         return Sizes()
     sizes = Sizes(
         minibatch=settings.mini_batch_size or 256, updates=settings.num_updates_per_train_iter or 4
@@ -171,7 +166,6 @@ def _minibatch_sizes(settings: EngineSettings, algorithm: Algorithm, slots: int)
                 f"TrainerConfig.mini_batch_length is {length}, which does not divide the "
                 f"unroll_length of {settings.unroll_length}. Choose one that does."
             )
-        _refuse_unread(settings, algorithm, *_OF_REPLAY)
         return sizes._replace(length=length)
     sizes = sizes._replace(
         length=settings.mini_batch_length or (16 if learns_from_sequences(algorithm) else 1),
@@ -187,14 +181,21 @@ def _minibatch_sizes(settings: EngineSettings, algorithm: Algorithm, slots: int)
     return sizes
 
 
-def _refuse_unread(settings: EngineSettings, algorithm: Algorithm, *names: str) -> None:
+def refuse_unread(settings: EngineSettings, algorithms: Collection[Algorithm]) -> None:
+    """Refuses a setting that is given, and that no group's algorithm reads."""
+    name = type(next(iter(algorithms))).__name__
+    on_policy = [each for each in algorithms if isinstance(each, OnPolicyAlgorithm)]
+    if not settings.shuffle_each_epoch and all(map(learns_through_unroll, on_policy)):
+        raise InputError(f"{name} has no epochs. Remove TrainerConfig.shuffle_each_epoch.")
+    unread: tuple[str, ...] = _OF_MINIBATCHES if all(map(learns_through_unroll, algorithms)) else ()
+    unread += _OF_REPLAY if len(on_policy) == len(algorithms) else ()
     defaults = [
-        f"TrainerConfig.{name} = {getattr(EngineSettings, name)}"
-        for name in names
-        if getattr(settings, name)
+        f"TrainerConfig.{setting} = {getattr(EngineSettings, setting)}"
+        for setting in unread
+        if getattr(settings, setting)
     ]
     if defaults:
         raise InputError(
-            f"{type(algorithm).__name__} never reads a setting that is given. Remove it, or go "
-            f"back to the default: {', '.join(defaults)}."
+            f"{name} never reads a setting that is given. Remove it, or go back to the default: "
+            f"{', '.join(defaults)}."
         )

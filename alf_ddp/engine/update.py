@@ -158,6 +158,8 @@ class Update:
             run_queued()
             if course.wanted.losses:  # `should_stop` may be the user's, and `parts` may change
                 self._quiet.disturb()
+            if parts == 1 and self._has_no_agent(minibatch, gradients.blocks):
+                return True  # momentum and weight decay would still move the weights
             if course.may_stop and self._should_stop(minibatch, gradients.blocks):
                 return False
             subtrees, weight = self._weighed(minibatch, gradients, course, parts)
@@ -218,6 +220,14 @@ class Update:
         if len(answers) > 1:
             raise InputError("should_stop differs between blocks. Decide with global_mean.")
         return answers.pop()
+
+    def _has_no_agent(self, minibatch: Minibatch, results: list[BlockResult]) -> bool:
+        """Whether all workers' rows are the padding of absent agents. It waits for a device."""
+        rows = minibatch.rows[0] if isinstance(minibatch.rows, list) else minibatch.rows
+        if rows.present is None:
+            return False
+        own = torch.stack([cast(Tensor, result.size) for result in results]).sum()
+        return not all_sum(own, "the number of agents' moves")
 
     def _count(self, results: list[BlockResult]) -> Tensor:
         """How many entries count, over all workers."""

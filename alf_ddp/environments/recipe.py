@@ -14,7 +14,7 @@ from alf_ddp.common.validation import (
 )
 from alf_ddp.environments.action_masks import WithMask
 from alf_ddp.environments.agents.adapter import GameAdapter
-from alf_ddp.environments.agents.games import is_pettingzoo
+from alf_ddp.environments.agents.games import is_pettingzoo, unshare_spaces
 from alf_ddp.environments.agents.opponents import MakePlayer, check_opponent, player_maker
 from alf_ddp.environments.agents.roster import Names, Roster, check_settings
 from alf_ddp.environments.backends.atari import AtariSlots, is_atari
@@ -239,6 +239,7 @@ def _as_game(
             raise InputError(
                 f"create_environment.{name} does not apply to several agents. Set it to False."
             )
+    unshare_spaces(env)
     roster = Roster(
         env=env,
         agent_groups=recipe.agent_groups,

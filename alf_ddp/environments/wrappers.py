@@ -14,10 +14,12 @@ class Adapter(gymnasium.Env[Any, Any]):
 
     Attributes:
         inner_layers: that environment's wrappers from the outermost in, and then itself.
+        companions: other objects whose attributes belong to the slot, such as an opponent.
         reported_keys: keys of an episode's last `info` that are reported without being asked for.
     """
 
     inner_layers: Sequence[Any] = ()
+    companions: Sequence[Any] = ()
     reported_keys: Sequence[str] = ()
 
 
@@ -27,6 +29,7 @@ def layers(env: Any) -> Iterator[Any]:
     if isinstance(env, gymnasium.Wrapper):
         yield from layers(env.env)
     elif isinstance(env, Adapter):
+        yield from env.companions
         yield from env.inner_layers
 
 

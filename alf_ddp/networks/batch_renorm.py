@@ -47,10 +47,10 @@ class BatchRenorm(nn.Module):
         mean, scale = self.running_mean, (self.running_var + self.eps).rsqrt()
         shift: Tensor = self.bias
         if self.training:
-            mean, variance, _ = global_moments(values, dim=[0, *range(2, values.dim())])
+            mean, variance, count = global_moments(values, dim=[0, *range(2, values.dim())])
             r, d = self._corrections(mean.detach(), variance.detach(), running_scale=scale)
             scale, shift = r * (variance + self.eps).rsqrt(), self.bias + d * self.weight
-            update_once(lambda: self._update(mean, variance))
+            update_once(lambda: self._update(mean, variance, has_rows=count > 0))
         scale = scale * self.weight
         shape = -1, *[1] * (values.dim() - 2)
         return values * scale.view(shape) + (shift - mean * scale).view(shape)
@@ -63,7 +63,10 @@ class BatchRenorm(nn.Module):
         is_warm = self.batches >= self.warm_up
         return torch.where(is_warm, r, 1), torch.where(is_warm, d, 0)
 
-    def _update(self, mean: Tensor, variance: Tensor) -> None:
+    def _update(self, mean: Tensor, variance: Tensor, has_rows: Tensor) -> None:
+        """A batch has no rows if all of its agents are absent."""
+        mean = torch.where(has_rows, mean, self.running_mean)
+        variance = torch.where(has_rows, variance, self.running_var)
         self.running_mean.lerp_(mean.to(self.running_mean.dtype), self.momentum)
         self.running_var.lerp_(variance.to(self.running_var.dtype), self.momentum)
-        self.batches.add_(1)
+        self.batches.add_(has_rows.long())

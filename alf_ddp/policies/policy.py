@@ -5,7 +5,6 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ import torch
 
 from alf_ddp.algorithms.base import defines
 from alf_ddp.algorithms.groups import algorithms_by_group
-from alf_ddp.algorithms.stored_opponent import StoredPlayer
+from alf_ddp.algorithms.stored_opponent import StoredOpponent
 from alf_ddp.environments import EnvironmentRecipe, action_masks
 from alf_ddp.environments.agents.opponents import MakePlayer
 from alf_ddp.environments.backends.memory import USE_OURS, State, has_running_statistics
@@ -233,7 +232,7 @@ class Policy:
 
     def as_opponent(self) -> MakePlayer:
         """What `create_environment` calls, if this is its `opponent`."""
-        return partial(StoredPlayer, self.algorithm, self._spaces)
+        return StoredOpponent(self.algorithm, self._spaces)
 
     def _actor_of(self, agent: Any) -> Actor:
         if agent is None and ONLY_GROUP not in self._actors:

@@ -178,9 +178,10 @@ def _find_family(spec: EnvSpec, observations: Space[Any], actions: Space[Any]) -
     for module, family in _FAMILY_BY_MODULE.items():
         if str(spec.entry_point).startswith(module):
             return family, f"is of the family {family}"
-    if (side and not isinstance(actions, spaces.Box)) or not _has_floats(observations):
+    has_box = any(isinstance(part, spaces.Box) for _, part in leaves(actions))
+    if (side and not has_box) or not _has_floats(observations):
         return "grids", "shows a grid or categories"
-    if isinstance(actions, spaces.Box):
+    if has_box:
         return "mujoco", "is of no known family, and has continuous actions"
     return "box2d", "is of no known family, and has discrete actions"
 

@@ -5,7 +5,6 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ import gin
 from alf_ddp.algorithms import Algorithm
 from alf_ddp.algorithms.base import track_attributes
 from alf_ddp.algorithms.groups import algorithms_by_group
-from alf_ddp.algorithms.stored_opponent import StoredPlayer
+from alf_ddp.algorithms.stored_opponent import StoredOpponent
 from alf_ddp.common import run_folder
 from alf_ddp.common.randomness import global_generators_kept
 from alf_ddp.environments import EnvironmentRecipe
@@ -178,4 +177,4 @@ class StoredPolicy:
 
     def as_opponent(self) -> MakePlayer:
         """What `create_environment` calls, if this is its `opponent`."""
-        return partial(StoredPlayer, *self.load())
+        return StoredOpponent(*self.load())

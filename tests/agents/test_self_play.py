@@ -1,6 +1,8 @@
 """The pool of past versions, fixed opponents, and stored policies of games."""
 
+import threading
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import av
@@ -10,8 +12,8 @@ import pytest
 import torch
 
 from alf_ddp import InputError, StoredPolicy, evaluate, load_policy, train_from_gin
-from alf_ddp.algorithms import AlgStep, PPOAlgorithm
-from alf_ddp.distributed import present_steps
+from alf_ddp.algorithms import AlgStep, DistillationAlgorithm, DqnAlgorithm, PPOAlgorithm
+from alf_ddp.distributed import global_moments, present_steps
 from alf_ddp.environments import create_environment, load_pettingzoo
 from tests.agents.games import Duel, EpochsEcho, Herd, Relay, Sticks, games, moves_of
 from tests.agents.test_same_run import GROUPS, RECURRENT_PPO
@@ -68,6 +70,61 @@ def test_the_pool_holds_the_latest_versions_and_only_the_current_one_is_learned_
             assert learned == [7] * moves * (game[agent] == 7)
 
 
+def test_a_pool_that_is_resized_drops_its_oldest_versions():
+    def dates_after(size, state, iterations):
+        settings = {"opponent_pool_size": size, "opponent_pool_interval": 1, "unroll_length": 5}
+        engine = start_engine(Dated, games(Duel), num_updates_per_train_iter=1, **settings)
+        if state:
+            engine.load_state_dict(state)
+        for _ in range(iterations):
+            engine.iterate(0)
+        return sorted((state := engine.state_dict())["opponent_pool"]["dates"]), state
+
+    dates, state = dates_after(size=2, state=None, iterations=5)
+    assert dates == [3, 4]
+    assert dates_after(size=4, state=state, iterations=3)[0] == [4, 5, 6, 7]
+    assert dates_after(size=1, state=state, iterations=0)[0] == [4]
+
+
+class Cycling:
+    """An opponent with a memory that outlasts a game."""
+
+    turns = 0
+
+    def __call__(self, agent, observation, info):
+        self.turns += 1
+        return 1 + self.turns % observation["action_mask"].sum()
+
+
+def test_an_opponents_memory_belongs_to_its_slot_and_comes_back_in_a_resume():
+    bot = Cycling()
+    train_briefly(games(Sticks, 2, opponent=bot), "whole", num_iterations=4)
+    for iterations in (2, 4):
+        train_briefly(games(Sticks, 2, opponent=bot), "parts", num_iterations=iterations)
+    torch.testing.assert_close(weights("parts"), weights("whole"), rtol=0, atol=0)
+    assert bot.turns == 0
+
+
+def test_groups_may_have_different_kinds_of_algorithm_and_teach_groups():
+    recipe = games(Herd, 2, agent_groups={"sheep": "sheep_*", "dog": "dog"})
+    train_briefly(
+        recipe, ctor={"sheep": DqnAlgorithm, "dog": PPOAlgorithm}, initial_collect_steps=4
+    )
+    assert {"groups/sheep/q_value", "groups/dog/loss/kl"} < metrics("run")[-1].keys()
+    train_briefly(recipe, "student", partial(DistillationAlgorithm, teacher=StoredPolicy("run")))
+    assert metrics("student")[-1]["groups/dog/loss"] > 0
+
+
+def test_a_past_version_must_not_wait_for_other_workers():
+    class Measuring(EpochsEcho):
+        def rollout_step(self, time_step, state):
+            global_moments(time_step.reward)
+            return super().rollout_step(time_step, state)
+
+    with pytest.raises(InputError, match="which a past version in the pool cannot do"):
+        train_briefly(games(Duel, 4), ctor=Measuring, opponent_pool_size=1)
+
+
 def take_one(agent, observation, info):
     return 1
 
@@ -116,6 +173,11 @@ def test_a_stored_run_plays_as_its_own_act_does():
     for folder in ("second", "again"):
         train_briefly(games(Sticks, 2, opponent=StoredPolicy("recurrent")), folder)
     assert_same_run("again", "second", tolerance=0)
+    train_briefly(games(Sticks, 2), "recurrent", RECURRENT_PPO, num_iterations=3)
+    with pytest.raises(InputError, match=r"weights of create_environment\.opponent from"):
+        train_briefly(
+            games(Sticks, 2, opponent=StoredPolicy("recurrent")), "second", num_iterations=3
+        )
     with pytest.raises(InputError, match="The opponent cannot play 'a'"):
         train_briefly(games(Duel, opponent=StoredPolicy("first")), "other")
 
@@ -231,6 +293,24 @@ class Mute(Relay):
         return {1: observations[1]}, *rest
 
 
+class Lingering(Relay):
+    def step(self, actions):
+        result = super().step({agent: actions[agent] for agent in self.agents})
+        self.agents = [1, 2]
+        return *result[:2], {2: True}, *result[3:]
+
+
+class Writing(PPOAlgorithm):
+    def __init__(self, *spaces):
+        super().__init__(*spaces)
+        self.lock = threading.Lock()
+
+
+def test_a_dead_agent_that_stays_in_the_list_is_named():
+    with pytest.raises(InputError, match=r"agent 2 has left the game.*still in env\.agents"):
+        train_briefly(games(Lingering))
+
+
 class Oblong(Relay):
     def reset(self, seed=None, options=None):
         return super().reset(seed)[0] | {2: np.zeros(3)}, {}
@@ -256,6 +336,8 @@ class Oblong(Relay):
         (games(Oblong), {}, r"for the agent 2, observation has the shape \(3,\)"),
         (toys(options={"opponent": "random"}), {}, "has a single agent"),
         (toys(), {"opponent_pool_size": 2}, "the environment has none of those"),
+        (games(Duel), {"opponent_pool_size": 1, "ctor": Writing}, "deepcopy fails on it"),
+        (games(Duel, agent_groups={"train": "*"}), {}, "a group 'train', and torch"),
         (games(Duel), {"opponent_pool_share": 1}, "needs a pool"),
         (games(Duel), {"ctor": {"a": PPOAlgorithm}}, "names the groups a, but"),
     ],

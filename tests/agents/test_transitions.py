@@ -1,15 +1,26 @@
 """What each agent learns from, against values that are worked out by hand."""
 
+import copy
 from functools import partial
+from typing import ClassVar
 
 import numpy as np
 import pytest
 import torch
+from gymnasium import spaces
 from torch import nn
 
 from alf_ddp import InputError
-from alf_ddp.algorithms import AlgStep, LossInfo, PPOAlgorithm
+from alf_ddp.algorithms import (
+    ActorCriticAlgorithm,
+    AdamW,
+    AlgStep,
+    LossInfo,
+    PPOAlgorithm,
+    RandomNetworkDistillation,
+)
 from alf_ddp.distributed import global_extremes, global_moments, present_steps, standardize
+from alf_ddp.networks import ValueNetwork
 from tests.agents.games import (
     Duel,
     EpochsEcho,
@@ -234,3 +245,76 @@ def test_a_reported_return_is_the_raw_mean_over_the_agents(slots):
 def test_a_reward_before_an_agents_first_move_counts_in_its_return():
     train_briefly(games(Duel))
     assert episodes("run")[:, 2:].tolist() == [[(11 + 60) / 2, 5]] * 2
+
+
+def test_a_reused_array_gives_each_agent_its_own_last_observation():
+    class Thrifty(Duel):
+        def observe(self, agent):
+            array[:] = super().observe(agent)
+            return array
+
+    array, recipe = np.zeros(1, np.float32), games(Thrifty, env_kwargs={"has_time_limit": True})
+    unrolls = played(EpochsEcho, recipe, unroll_length=5).algorithm.unrolls
+    assert [moves_of(unrolls, row, "bootstrap_value")[-1] for row in (0, 1)] == [1500, 2500]
+
+
+def test_actor_critic_learns_from_the_continuous_action_that_was_played():
+    class Aiming(Duel):
+        def action_space(self, agent):
+            return spaces.Box(-np.inf, np.inf, (1,), np.float64)
+
+        def _move(self, agent, action):
+            sent[agent].append(action.item())
+            return super()._move(agent, action)
+
+    class Noting(ActorCriticAlgorithm):
+        def preprocess_experience(self, experience):
+            unrolls.append((experience, present_steps()))
+            return super().preprocess_experience(experience)
+
+    sent, unrolls = {"a": [], "b": []}, []
+    engine = start_engine(Noting, games(Aiming), unroll_length=2, dtype="float64")
+    for _ in range(5):  # each update changes the policy while a move is open
+        engine.iterate(0)
+    assert [moves_of(unrolls, row, "action") for row in (0, 1)] == [sent["a"], sent["b"]]
+
+
+def test_a_group_that_never_moves_is_left_as_it_is():
+    network = partial(ValueNetwork, normalization="batch_renorm")
+    ctor = partial(PPOAlgorithm, value_network_ctor=network, optimizer=AdamW())
+    recipe = games(Duel, agent_groups={"a": "a", "b": "b"}, opponent="random", side="a")
+    settings = {"reward_bonus": RandomNetworkDistillation, "normalize_observations": True}
+    engine = start_engine(ctor, recipe, record_steps=False, **settings)
+    before = copy.deepcopy(engine.algorithm.groups["b"].state_dict())
+    engine.iterate(0)
+    assert [x.num_updates for x in engine.algorithm.groups.values()] == [4, 0]
+    torch.testing.assert_close(engine.algorithm.groups["b"].state_dict(), before, rtol=0, atol=0)
+
+
+def test_a_slot_draws_the_same_from_a_shared_space_whatever_the_other_slots_do():
+    class Slipping(Relay):
+        action_spaces: ClassVar = {agent: spaces.Discrete(40) for agent in (1, 2, 3)}
+
+        def action_space(self, agent):
+            return self.action_spaces[agent]
+
+        def step(self, actions):
+            return super().step({agent: self.action_space(agent).sample() for agent in actions})
+
+    def sent(slots):
+        engine = played(EpochsEcho, games(Slipping, slots))
+        return engine.environment.ask_first(lambda slot: slot.bare_env.inner_layers[-1].sent)
+
+    assert sent(slots=1) == sent(slots=2)
+
+
+def test_the_state_before_stands_in_if_the_last_one_needs_living_agents():
+    class Stateful(Relay):
+        state_space = spaces.Box(0, 9, (1,))
+
+        def state(self):
+            return [np.stack(self.agents).size]
+
+    engine = start_engine(PPOAlgorithm, games(Stateful, global_state=True), unroll_length=4)
+    engine.iterate(0)
+    assert learner_of(engine).time_step.next_observation["state"][0].item() == 2

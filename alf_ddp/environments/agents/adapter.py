@@ -12,12 +12,13 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
+from alf_ddp.common.plain_values import is_ordinary_object
 from alf_ddp.common.randomness import derive_seed
 from alf_ddp.common.torch_internals import tree_leaves
 from alf_ddp.environments import action_masks
 from alf_ddp.environments.actions import action_counts
 from alf_ddp.environments.agents.games import Agent, Events, inner_layers, open_game
-from alf_ddp.environments.agents.opponents import Player, Turn
+from alf_ddp.environments.agents.opponents import Player, ScriptedPlayer, Turn
 from alf_ddp.environments.agents.roster import Group, Roster
 from alf_ddp.environments.checks import boundary
 from alf_ddp.environments.checks.boundary import Misfit, ObservationCheck
@@ -163,6 +164,8 @@ class GameAdapter(Adapter):
         self, env: Any, roster: Roster, reads_state: bool, player: Player | None, side: str | None
     ) -> None:
         self.inner_layers = inner_layers(env)
+        if isinstance(player, ScriptedPlayer) and is_ordinary_object(player.script):
+            self.companions = [player.script]
         self._env, self._roster, self._player = env, roster, player
         self._game = open_game(env, reads_state)
         self.metadata = dict(getattr(env, "metadata", {}))

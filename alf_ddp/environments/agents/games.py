@@ -1,9 +1,13 @@
 """PettingZoo's two interfaces, the parallel one and the turn-based one, behind a common one."""
 
+import copy
 import sys
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
+from gymnasium import Space
+
+from alf_ddp.environments.backends.generators import unshared
 from alf_ddp.environments.checks.boundary import Misfit, clean_flag, clean_reward, shown
 from alf_ddp.errors import InputError
 
@@ -35,6 +39,7 @@ class ParallelGame:
     def __init__(self, env: Any, reads_state: bool) -> None:
         self._env, self._reads_state = env, reads_state
         self._agents = list(env.possible_agents)
+        self._state: Any = None
 
     def reset(self, seed: int | None) -> Events:
         result = self._env.reset(seed=seed)
@@ -45,7 +50,16 @@ class ParallelGame:
         return self._events(result[0], ended={}, rewards={}, infos=result[1])
 
     def step(self, actions: dict[Agent, Any]) -> Events:
-        moved, result = list(actions), self._env.step(actions)
+        moved, idle = list(actions), [x for x in self._env.agents if x not in actions]
+        try:
+            result = self._env.step(actions)
+        except KeyError as error:
+            if not (error.args and error.args[0] in idle):
+                raise
+            raise InputError(
+                f"The agent {error.args[0]!r} has left the game, and so has no action, but it is "
+                "still in env.agents. Remove it from that list in the step that ends it."
+            ) from error
         if not _are_dicts(result, count=5):
             raise InputError(
                 "A ParallelEnv's step must return `observations, rewards, terminations, "
@@ -72,8 +86,13 @@ class ParallelGame:
             _require_known(agent, self._agents)
         # The order is that of `possible_agents`, whatever order the environment's dicts have.
         acting = [agent for agent in self._agents if agent in living and agent not in ended]
-        state = self._env.state() if self._reads_state else None
-        return Events(acting, ended, rewards, observations, infos, state)
+        if self._reads_state:
+            try:
+                self._state = copy.deepcopy(self._env.state())
+            except Exception:  # it may need living agents, and then the state before stands in
+                if acting or not ended:
+                    raise
+        return Events(acting, ended, rewards, observations, infos, self._state)
 
 
 class TurnBasedGame:
@@ -109,6 +128,8 @@ class TurnBasedGame:
             is_terminated = clean_flag("a termination", terminated)
             if is_terminated or clean_flag("a truncation", truncated):
                 ended[agent] = is_terminated
+                # The environment may write the next agent's observation into the same array.
+                observations[agent] = copy.deepcopy(observations[agent])
                 env.step(None)
             else:
                 acting.append(agent)
@@ -129,6 +150,21 @@ def inner_layers(env: Any) -> list[Any]:
     """PettingZoo's wrappers from the outermost in, and then the environment itself."""
     inner = next(filter(is_pettingzoo, map(vars(env).get, ("env", "aec_env"))), None)
     return [env] if inner is None else [env, *inner_layers(inner)]
+
+
+def unshare_spaces(env: Any) -> None:
+    """Gives each layer its own copy of any dict of spaces, such as `action_spaces`.
+
+    Such a dict is often a class attribute. All slots would then draw from the same generators.
+    """
+    for layer in inner_layers(env):
+        attributes: dict[str, Any] = {}
+        for holder in (*reversed(type(layer).__mro__), layer):
+            attributes |= vars(holder)
+        for name, value in attributes.items():
+            parts = list(value.values()) if type(value) is dict else []
+            if parts and all(isinstance(part, Space) for part in parts):
+                vars(layer)[name] = {key: unshared(space) for key, space in value.items()}
 
 
 def _are_dicts(result: Any, count: int) -> bool:

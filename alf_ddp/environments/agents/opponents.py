@@ -1,5 +1,6 @@
 """Fixed opponents, which play the other teams from inside the environment."""
 
+import copy
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
@@ -65,7 +66,7 @@ def check_opponent(opponent: object, side: object) -> None:
 def player_maker(opponent: Any) -> MakePlayer:
     if isinstance(opponent, TrainedOpponent):
         return opponent.as_opponent()
-    return _RandomPlayer if opponent == RANDOM else lambda _: _ScriptedPlayer(opponent)
+    return _RandomPlayer if opponent == RANDOM else lambda _: ScriptedPlayer(opponent)
 
 
 class _RandomPlayer:
@@ -93,14 +94,18 @@ class _RandomPlayer:
         return build_nest(space, part)
 
 
-class _ScriptedPlayer:
-    """The user's function. The global generators that it may draw from are the slot's own."""
+class ScriptedPlayer:
+    """The user's function. The global generators that it may draw from are the slot's own.
+
+    Attributes:
+        script: the function; or for an object that can be called, this slot's own copy of it.
+    """
 
     def __init__(self, function: Callable[[Agent, Any, Any], Any]) -> None:
-        self._function = function
+        self.script = copy.deepcopy(function)
 
     def start_game(self, seed: int) -> None:
         pass
 
     def act(self, turn: Turn) -> Any:
-        return self._function(turn.agent, turn.observation, turn.info)
+        return self.script(turn.agent, turn.observation, turn.info)

@@ -12,6 +12,7 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from alf_ddp.environments.action_masks import MaskLayout, has_mask_key
+from alf_ddp.environments.actions import action_counts
 from alf_ddp.environments.agents.games import Agent
 from alf_ddp.environments.checks import boundary
 from alf_ddp.environments.checks.space_changes import describe_space, other_bounds, other_layout
@@ -21,6 +22,7 @@ from alf_ddp.environments.nested_spaces import (
     STATE_KEY,
     GroupSpaces,
     SpaceWithState,
+    leaves,
 )
 from alf_ddp.errors import InputError, suggest
 
@@ -55,7 +57,8 @@ class Group:
         boundary.check_action_space(self.action_space)
         boundary.check_observation_space(self.observation_space)
         self.masks = None
-        if has_masks or has_mask_key(self.own_space):  # PettingZoo's convention for a mask
+        is_discrete = any(action_counts(x) is not None for _, x in leaves(self.action_space))
+        if has_masks or (is_discrete and has_mask_key(self.own_space)):  # PettingZoo's convention
             self.masks = MaskLayout(self.action_space)
             self.observation_space = self.masks.beside(self.observation_space)
 

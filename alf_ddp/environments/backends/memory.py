@@ -214,7 +214,7 @@ class EnvironmentMemory:
                 self.first_observations[id(layer)] = copy.deepcopy(result[0])
             return result
 
-        probed = [layer for layer in layers(self._env) if "reset" not in vars(layer)]
+        probed = [x for x in layers(self._env) if hasattr(x, "reset") and "reset" not in vars(x)]
         for layer in probed:
             vars(layer)["reset"] = partial(noted, layer, layer.reset)
         try:

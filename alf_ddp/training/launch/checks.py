@@ -7,9 +7,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from alf_ddp.algorithms.base import Algorithm, OnPolicyAlgorithm, defines, initial_state
+from alf_ddp.algorithms.base import (
+    Algorithm,
+    OnPolicyAlgorithm,
+    defines,
+    initial_state,
+    learns_through_unroll,
+)
 from alf_ddp.algorithms.groups import algorithms_by_group
-from alf_ddp.algorithms.teacher import load_teachers
+from alf_ddp.algorithms.stored_opponent import StoredOpponent
+from alf_ddp.algorithms.teacher import Teacher, load_teachers, weights_checksum
 from alf_ddp.common.nests import tensors_in
 from alf_ddp.common.randomness import seed_global_generators
 from alf_ddp.common.tensor_trees import split_state
@@ -19,10 +26,12 @@ from alf_ddp.distributed.collectives import share
 from alf_ddp.distributed.processes.cores import usable_memory
 from alf_ddp.engine.block_choice import BlockChoice, choose_blocks
 from alf_ddp.engine.execution import has_much_arithmetic
-from alf_ddp.engine.settings import Sizes, check_agents, find_sizes
+from alf_ddp.engine.self_play import frozen_copy
+from alf_ddp.engine.settings import Sizes, check_agents, find_sizes, refuse_unread
 from alf_ddp.environments import EnvironmentRecipe, TimeStep
 from alf_ddp.environments.actions import any_legal_action
 from alf_ddp.environments.agent_rows import Agents, AnyRows, rows_by_group
+from alf_ddp.environments.agents.opponents import player_maker
 from alf_ddp.environments.backends.batched import open_environment
 from alf_ddp.environments.checks.space_changes import describe_space, require_spaces_of_training
 from alf_ddp.environments.demonstrations import Demonstrations
@@ -145,8 +154,14 @@ def check_run(
                 hidden.note(f"the checksum of the weights of {name}", checksum)
             algorithms, rows = algorithms_by_group(algorithm), rows_by_group(environment)
             sizes = {x: find_sizes(config, algorithms[x], rows[x].total_rows) for x in algorithms}
+        refuse_unread(config, algorithms.values())
         for own_algorithm in algorithms.values():
             _check_algorithm(config, own_algorithm)
+            if environment.roster:
+                _check_for_games(config, own_algorithm)
+        if recipe.opponent and isinstance(stored := player_maker(recipe.opponent), StoredOpponent):
+            name = "the checksum of the weights of create_environment.opponent"
+            hidden.note(name, weights_checksum(stored.algorithm))
         is_small = all(
             _is_quicker_on_cpu(config, recipe, algorithms[x], sizes[x], environment) for x in sizes
         )
@@ -293,6 +308,17 @@ def _check_algorithm(config: TrainerConfig, algorithm: Algorithm) -> None:
         raise InputError(
             "A setting follows a schedule, but the run has no end. "
             "Set TrainerConfig.num_env_steps, num_iterations or schedule_env_steps."
+        )
+
+
+def _check_for_games(config: TrainerConfig, algorithm: Algorithm) -> None:
+    if config.opponent_pool_size:
+        frozen_copy(algorithm)
+    has_teacher = any(isinstance(module, Teacher) for module in algorithm.modules())
+    if has_teacher and learns_through_unroll(algorithm):
+        raise InputError(
+            f"With several agents, {type(algorithm).__name__} cannot ask its Teacher again when it "
+            "learns. Define train_step, and keep the teacher's action in the step's info."
         )
 
 
