@@ -63,6 +63,7 @@ nav:
       - callbacks.md
       - python.md
       - resuming.md
+      - checkpoints.md
       - fine-tuning.md
   - Results:
       - runs.md
