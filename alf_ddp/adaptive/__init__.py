@@ -1,4 +1,7 @@
-"""Your own training loop on any number of workers, through restarts. Nothing here knows of RL."""
+"""Tools that let your own training loop run on any number of workers and survive restarts.
+
+They work for any PyTorch training, and do not depend on reinforcement learning.
+"""
 
 from alf_ddp.adaptive.parallel import AdaptiveDataParallel
 from alf_ddp.adaptive.sample_iterator import AdaptiveDataIterator

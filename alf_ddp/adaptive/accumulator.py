@@ -22,7 +22,7 @@ _log = logging.getLogger(__name__)
 
 
 class Accumulator:
-    """Does nothing to backward passes while `part` is None."""
+    """Adds up the gradients of a step's parts. While `part` is None, its hooks do nothing."""
 
     def __init__(self, module: nn.Module) -> None:
         self.part: LocalBatch | None = None
@@ -37,7 +37,10 @@ class Accumulator:
         self._witness: tuple[Tensor, object] | None = None  # a parameter, and its last gradient
 
     def begin(self, part: LocalBatch, noise: NoiseScale | None = None) -> None:
-        """The next backward pass is that of `part`. `noise` gets to measure the step."""
+        """Announces that the next backward pass belongs to `part`.
+
+        If `noise` is given, the step's gradients also update that estimate of the noise scale.
+        """
         if part.is_first:
             self._held, self._sizes, self._passes, self._noise = {}, [], 0, noise
             if noise:
@@ -107,8 +110,8 @@ class Accumulator:
         if self._witness and _version_of_gradient(self._witness[0]) != self._witness[1]:
             raise InputError(
                 "The gradients were cleared between two backward passes through one part of a "
-                "step. Take the first with torch.autograd.grad, or leave out max_batch_size and "
-                "local_bsz_bounds."
+                "step, so the parts cannot be added up. Compute the first gradient with "
+                "torch.autograd.grad, or leave out max_batch_size and local_bsz_bounds."
             )
 
     def _end_pass(self, first: Tensor) -> None:
@@ -127,8 +130,9 @@ class Accumulator:
         elif self._noise and not self._has_warned:
             self._has_warned = True
             _log.warning(
-                "The noise scale needs one backward pass for each batch. Add up the losses, and "
-                "give torch.utils.checkpoint use_reentrant=False."
+                "The noise scale needs one backward pass for each batch, so it was not measured "
+                "in this step. Add up the losses and call backward() once. If you use "
+                "torch.utils.checkpoint, pass use_reentrant=False."
             )
 
 

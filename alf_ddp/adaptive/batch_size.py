@@ -1,6 +1,7 @@
-"""Chooses the batch size as training goes on, or takes another run's choices.
+"""Chooses the batch size as training goes on, or replays another run's choices.
 
-What a size is worth is its goodput, as in Pollux (Qiao et al., 2021): throughput times efficiency.
+Sizes are compared by their goodput, as in Pollux (Qiao et al., 2021): throughput times statistical
+efficiency.
 """
 
 import bisect
@@ -30,13 +31,19 @@ FORMAT_VERSION = 1
 _INTERVAL = 16  # steps between two decisions
 _TIMINGS = 64  # the latest that are kept for each size
 _MARGIN = 1.05  # how much better another size must promise to be
-_PATIENCE = (2, 32)  # decisions in a row that it takes to turn back; it doubles with each turn
+# How many decisions in a row must favour the opposite direction before the size turns back: at
+# first, and at most. The number doubles with each reversal.
+_PATIENCE = (2, 32)
 _GAIN_MARGIN = 0.03  # a smaller change of the gain is not worth a line in the log
-Candidates = Mapping[int, int]  # batch sizes, rising, each with the parts that a worker takes it in
+# Maps each batch size, in rising order, to the number of parts in which a worker takes its share.
+Candidates = Mapping[int, int]
 
 
 class BatchSize(NamedTuple):
-    """After `step` steps, `batch_size` took the place of `base`. `noise_scale` fixes the gain."""
+    """A decision: after `step` steps, the run uses `batch_size` in place of the user's `base`.
+
+    `noise_scale` is the estimate at that time, from which the `gain` is computed.
+    """
 
     step: int
     batch_size: int
@@ -77,7 +84,8 @@ def check_choices(choices: Sequence[BatchSize], base: int, most: int) -> None:
         if choice.base != base or not base <= choice.batch_size <= most:
             raise InputError(
                 f"The batch size to replay goes from {choice.base} to {choice.batch_size}, and "
-                f"this run's from {base} up to {most}. Use the other run's settings."
+                f"this run's from {base} up to {most}. Use the batch_size and max_batch_size of "
+                "the run that batch_sizes_from names."
             )
 
 
@@ -90,11 +98,11 @@ def _checked(entry: dict[str, object]) -> BatchSize:
 
 
 class BatchSizeTuner:
-    """Every worker has one. Rank 0 decides, by its own clock, so all have the same `choice`.
+    """Chooses the batch size. Rank 0 decides from its own timings, and tells the other workers.
 
     Args:
         folder: where the choices are written.
-        replayed: choices to take in place of deciding.
+        replayed: another run's choices, which are followed in place of deciding.
     """
 
     def __init__(
@@ -112,7 +120,7 @@ class BatchSizeTuner:
         return self._choices[-1]
 
     def limit(self, step: int, base: int, candidates: Candidates) -> None:
-        """From now on, `base` may give way to the sizes of `candidates`. Call this first."""
+        """Sets the user's size, `base`, and the sizes that may replace it. Call this first."""
         if candidates != self._candidates:
             self._candidates = candidates
             self._seconds.clear()
@@ -125,7 +133,10 @@ class BatchSizeTuner:
             self._take(self.choice._replace(step=step, batch_size=nearest))
 
     def after_step(self, step: int, seconds: float | None) -> None:
-        """`step` steps are done, the last in `seconds`; None if it was short of the batch size."""
+        """Notes that `step` steps are done, and decides on the batch size if that is due.
+
+        `seconds` is the duration of the last step, or None if that step was not a typical one.
+        """
         if seconds is not None:
             self._seconds[self.choice.batch_size].append(seconds)
         if step % _INTERVAL == 0:
@@ -158,7 +169,7 @@ class BatchSizeTuner:
         return BatchSize(step, size, base, noise_scale)
 
     def _next_size(self, size: int, worth: Mapping[int, float]) -> int:
-        """One size toward the best, since far from what was measured the model is a guess."""
+        """Moves one size toward the best, since the time model is unreliable far from its data."""
         best = max(worth, key=worth.__getitem__)
         heading = 0 if worth[best] < _MARGIN * worth[size] else 1 if best > size else -1
         self._votes = self._votes + 1 if heading * self._heading < 0 else 0
@@ -207,7 +218,10 @@ def gain(size: float, base: float, noise_scale: float | None) -> float:
 def rate_factor(
     optimizer: torch.optim.Optimizer, size: float, base: float, noise_scale: float | None
 ) -> float:
-    """For the learning rate: the gain for SGD, and a square root for those that normalize steps."""
+    """Returns the factor for the learning rate at a batch of `size`.
+
+    It is the `gain` for SGD, and the square root of `size / base` for all other optimizers.
+    """
     if isinstance(local_optimizer(optimizer), torch.optim.SGD):
         return gain(size, base, noise_scale)
     return math.sqrt(max(size / base, 1))

@@ -36,8 +36,8 @@ class Limits:
             return
         if not isinstance(bounds, tuple | list) or len(bounds) != 2:
             raise InputError(
-                f"local_bsz_bounds is {bounds!r}; it must be the least and the most that a worker "
-                "takes at once, such as (8, 128). Either may be None."
+                f"local_bsz_bounds is {bounds!r}; it must be the least and the most samples that "
+                "a worker takes at once, such as (8, 128). Either bound may be None."
             )
         if bounds[0] is not None:
             check_integer("The lower of local_bsz_bounds", bounds[0], 1)
@@ -45,13 +45,16 @@ class Limits:
             check_integer("The upper of local_bsz_bounds", bounds[1], bounds[0] or 1)
 
     def parts(self, size: int, workers: int, measured: bool) -> int:
-        """In how many parts each worker takes its share. The noise scale needs two in all."""
+        """Returns in how many parts each worker takes its share of a batch of `size`.
+
+        Measuring the noise scale needs at least two parts over all workers.
+        """
         least, most = self.local_bsz_bounds or (None, None)
         fewest = 2 if measured and workers == 1 and size >= 2 * (least or 1) else 1
         return max(-(-size // (workers * (most or size))), fewest)
 
     def candidates(self, workers: int, available: int) -> Candidates:
-        """The sizes that fit: the first, doubled again and again, but not beyond the data."""
+        """Returns the allowed batch sizes: `batch_size` and its doublings, up to the limits."""
         top = max(min(self.max_batch_size or 0, available), self.batch_size)
         doublings = range((top // self.batch_size).bit_length())
         sizes = sorted({top, *(self.batch_size << doubling for doubling in doublings)})
@@ -71,9 +74,11 @@ class Limits:
 
 
 class AdaptiveIterator(ABC):
-    """A loop trains if it is over the dataset named "train", or the only one, with gradients on.
+    """The base class of the two iterators.
 
-    Only such a loop repeats, adapts its batch size and resumes. Any other is one whole pass.
+    A loop is a training loop if gradients are enabled and it runs over the dataset named "train",
+    or over the only dataset. Only a training loop repeats, adapts its batch size and resumes. Any
+    other loop makes one whole pass.
     """
 
     def __init__(self, data: Any, limits: Limits, repeat: bool) -> None:
@@ -90,7 +95,11 @@ class AdaptiveIterator(ABC):
         self._local_batch: LocalBatch | None = None
 
     def switch(self, name: str) -> "Split":
-        """Makes `name` the dataset of later loops. The result keeps to it, whatever comes next."""
+        """Selects the dataset called `name` for later loops over this iterator.
+
+        Returns:
+            An iterable that stays with that dataset, even after another call of `switch`.
+        """
         if name not in self._datasets:
             raise InputError(
                 f"There is no dataset {name!r}."
@@ -101,25 +110,32 @@ class AdaptiveIterator(ABC):
 
     @property
     def is_padding(self) -> bool:
-        """Whether this worker's current batch is only there to keep it in step with the others."""
+        """Whether this worker's current batch is padding, which counts in no gradient or metric.
+
+        A worker with no samples left gets padding, so that all workers make the same calls.
+        """
         return not self._current().size
 
     @property
     def ends_step(self) -> bool:
-        """Whether the current batch is the last of its step, as it is unless that has parts."""
+        """Whether the current batch is the last one of its optimizer step.
+
+        This is always true unless a step is split into several batches.
+        """
         return self._current().is_last
 
     def __len__(self) -> int:
-        """The steps of one pass over the current dataset, at `batch_size`."""
+        """Returns the number of steps in one pass over the current dataset, at `batch_size`."""
         return self._length_of(self._name)
 
     def __iter__(self) -> Iterator[Any]:
         return self._loop_over(self._name)
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the current step, for use without `AdaptiveDataParallel`.
+        """Returns the iterator's position after the current step.
 
-        Every worker calls this, and gets the same.
+        You need this only without `AdaptiveDataParallel`, which saves the position by itself. Every
+        worker must call this method, and all get the same result.
         """
         if self._cursor:
             self._cursor.commit()
@@ -128,7 +144,10 @@ class AdaptiveIterator(ABC):
         return {"passes": self._passes, "cursor": cursor}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Has the next training loop go on from there, on any workers and at any batch size."""
+        """Makes the next training loop continue from the position that `state_dict` returned.
+
+        The number of workers and the batch size may differ from those of the saved run.
+        """
         join()
         self._passes, self._cursor, self._goes_on = state["passes"], None, False
         if state["cursor"] is not None:
@@ -215,7 +234,7 @@ class AdaptiveIterator(ABC):
 
 
 class Split:
-    """An iterator, held to one of its datasets. Its other attributes are the iterator's."""
+    """A view of an iterator that always loops over one dataset. `switch` returns one."""
 
     def __init__(self, iterator: AdaptiveIterator, name: str) -> None:
         self._iterator, self._name = iterator, name

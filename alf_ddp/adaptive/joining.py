@@ -64,7 +64,9 @@ def _raise_unless_finished(code: object, script: str) -> None:
     if isinstance(code, int) and code - 128 in STOP_SIGNALS:
         raise Interrupted(code - 128)
     if code == 2:  # which a restart would only repeat
-        raise InputError(f"{script} refused its input.")
+        raise InputError(
+            f"{script} refused its input: it exited with status 2. Check the script's arguments."
+        )
     if code:
         how = f"status {code}" if isinstance(code, int) else f"the message: {code}"
         raise TrainingError(f"{script} ended on worker {rank()} with {how}")

@@ -28,7 +28,10 @@ class BatchRequest(NamedTuple):
 def requests_of_step(
     members: NDArray[np.int64], size: int, parts: int, seed: int
 ) -> Iterator[BatchRequest]:
-    """This worker's, labelled with the rest of a `LocalBatch`. A whole step has `size` members."""
+    """Yields this worker's requests for the step whose samples are `members`.
+
+    Each label holds the other fields of a `LocalBatch`. A full step has `size` members.
+    """
     total, workers = len(members), world_size()
     pieces = min(workers * parts, size)
     largest = -(-size // pieces)
@@ -97,7 +100,11 @@ def _unchanged(batch: Any) -> Any:
 
 
 def _start_loader(_: int) -> None:
-    """A scheduler signals all processes, and a loader that died would fail the last save."""
+    """Makes a loader process ignore stop signals, unless they come from its parent.
+
+    A job scheduler signals all processes, and a loader that died would make the last checkpoint
+    fail.
+    """
     if knows_sender := hasattr(signal, "sigwaitinfo"):
         signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # for the threads to come too
     start_helper()

@@ -29,10 +29,12 @@ _log = logging.getLogger(__name__)
 
 @dataclass
 class Loop:
-    """A `for` over training data. `name` is None if an earlier start has done it.
+    """One `for` loop over training data.
 
     Attributes:
-        sizes: how many batch sizes it may choose from; 0 if it does not measure the noise scale.
+        name: identifies the loop. It is None if the run finished this loop before a restart.
+        sizes: how many batch sizes the loop may choose from; 0 if it does not measure the noise
+            scale.
     """
 
     name: str | None
@@ -42,7 +44,7 @@ class Loop:
     has_stepped: bool = False
 
     def measures(self, step: int) -> bool:
-        """Measuring takes time, which is what choosing a size is meant to save."""
+        """Whether to measure the noise scale in `step`. Some steps skip that, to save time."""
         return bool(self.sizes) and (self.sizes == 1 or step % (2 if step < 128 else 8) == 0)
 
 
@@ -126,7 +128,10 @@ class Run:
     ) -> Iterator[Loop]:
         """Opens a `Loop`, in place of any that is open. With `candidates`, the size adapts."""
         if self._must_replay and not candidates:
-            raise InputError("batch_sizes_from needs an iterator with max_batch_size. Give it one.")
+            raise InputError(
+                "batch_sizes_from needs an iterator with max_batch_size. Pass max_batch_size to "
+                "the iterator, or leave out batch_sizes_from."
+            )
         loop = Loop(self._position.open(cursor, repeats), cursor, base, len(candidates))
         self.checkpoints.generators.leave_loop()
         if self._is_resuming and loop.name and loop.name == self._position.latest:
@@ -160,11 +165,15 @@ class Run:
         self.batch_size, self._steps_at_batch = loop.batch_size, self.steps
 
     def after_batch(self, loop: Loop, local_batch: LocalBatch) -> None:
-        """The loop has come back for more. Between two steps, the run may save, stop or adapt."""
+        """Ends a batch, when the user's loop asks for the next one.
+
+        Between two optimizer steps, the run may save, stop or change its batch size.
+        """
         if self._loop is not loop:
             raise InputError(
-                "Another loop over training data began inside this one. Join the two datasets; "
-                "or if it only evaluates, put it under torch.no_grad()."
+                "Another loop over training data began inside this one, and training loops "
+                "cannot be nested. Join the two datasets into one. If the inner loop only "
+                "evaluates, put it under torch.no_grad()."
             )
         self._end_batch()
         if not local_batch.is_last:
@@ -232,8 +241,9 @@ class Run:
     def _before_step(self) -> None:
         if self.local_batch is not self._trained_on:
             raise InputError(
-                "The optimizer stepped in a loop that is taken for evaluation, and cannot resume. "
-                'Train on the dataset named "train", and not under torch.no_grad().'
+                "The optimizer stepped in a loop that is taken for evaluation, and such a loop "
+                'cannot resume after a restart. Train on the dataset named "train", and not '
+                "under torch.no_grad()."
             )
         if self._loop is None and not self._has_warned and world_size() > 1 and rank() == 0:
             self._has_warned = True

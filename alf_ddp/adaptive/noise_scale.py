@@ -16,7 +16,9 @@ from alf_ddp.errors import InputError
 
 _WARM_UP = 2  # steps in which Adam's second moment is missing, or mere noise
 _WINDOW = (8, 1000)  # the least and the most steps averaged over; between them, a quarter of all
-_REACH = 30  # times the samples averaged over: the value where no signal shows through the noise
+# Where no signal shows through the noise, the estimate is capped at this many times the number of
+# samples that it averages over.
+_REACH = 30
 # Adam bounds the step of a weight that it has hardly seen, such as a rare word's. So do we.
 _OUTLIER = 1e-3
 
@@ -47,7 +49,10 @@ class NoiseScale:
     def add(self, parameter: Tensor, gradient: Tensor, size: float) -> None:
         """Notes the mean `gradient` of a part that has `size` samples."""
         if gradient.is_sparse or gradient.is_complex():
-            raise InputError("The noise scale needs dense, real gradients. Use sparse=False.")
+            raise InputError(
+                "The noise scale needs dense, real gradients. Use sparse=False in embedding "
+                "layers, or leave out max_batch_size."
+            )
         if parameter not in self._squares:
             dtype = torch.promote_types(parameter.dtype, torch.float32)
             self._squares[parameter] = parameter.new_zeros(parameter.shape, dtype=dtype)

@@ -26,20 +26,26 @@ _NOT_SAVED = ("params", "param_names", "foreach", "fused", "capturable", "differ
 
 
 class StepWeight(NamedTuple):
-    """What `step` does during a batch: it is worth `gain` steps, and 0 means that it waits."""
+    """What the optimizer's `step` does during one batch.
+
+    The step counts as `gain` steps of the schedule. With a `gain` of 0 it is skipped, because more
+    parts of the batch are to come.
+    """
 
     gain: float
     rate_factor: float = 1.0
 
 
 class OptimizerWrapper:
-    """Outside a batch, when `step_weight` is None, both objects step as they always did.
+    """Replaces the `step` methods of an optimizer and of its scheduler.
+
+    Outside a batch, `step_weight` is None, and both methods behave as they originally did.
 
     Args:
         before_step, after_step: called around each real step of the optimizer.
 
     Attributes:
-        optimizer: the one that does the work: the user's, or its partitioned twin.
+        optimizer: the user's optimizer, or the `PartitionedOptimizer` that works in its place.
     """
 
     def __init__(
@@ -137,7 +143,10 @@ class OptimizerWrapper:
         }
 
     def load_layout(self, shared: Mapping[str, Any]) -> None:
-        """Thaws, freezes and adds groups, as epochs that are now skipped did."""
+        """Restores which parameters are frozen, and adds the optimizer groups that were saved.
+
+        A resumed script skips the epochs in which it made those changes itself.
+        """
         parameters, trained = dict(self._module.named_parameters()), set(shared["trained"])
         for name, parameter in parameters.items():
             parameter.requires_grad_(name in trained)
@@ -145,8 +154,8 @@ class OptimizerWrapper:
         now = [[names[p] for p in group["params"]] for group in self._given.param_groups]
         if now != shared["members"][: len(now)]:
             raise InputError(
-                "The optimizer's groups have other parameters than the checkpoint's. Go back to "
-                "those, or choose another root_dir."
+                "The optimizer's groups have other parameters than the checkpoint's. Build the "
+                "optimizer as the saved run did, or choose another root_dir."
             )
         for members in shared["members"][len(now) :]:
             self._given.add_param_group({"params": [parameters[name] for name in members]})
@@ -159,7 +168,8 @@ class OptimizerWrapper:
         ):
             raise InputError(
                 f"The checkpoint is of {' with '.join(then)}, and the script now has "
-                f"{' with '.join(now)}. Go back to those, or choose another root_dir."
+                f"{' with '.join(now)}. Use the checkpoint's optimizer and scheduler, or choose "
+                "another root_dir."
             )
         load_optimizer_state(self.optimizer, self._module, parts)
         for group, saved in zip(self._given.param_groups, shared["groups"], strict=False):
@@ -180,18 +190,31 @@ def check_parts(module: nn.Module, optimizer: torch.optim.Optimizer, scheduler: 
             f"{type(module).__name__} and a {type(optimizer).__name__}."
         )
     if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
-        raise InputError(f"The model is a {type(module).__name__} already. Give its .module.")
+        raise InputError(
+            f"The model is a {type(module).__name__} already. Give its .module to "
+            "AdaptiveDataParallel instead."
+        )
     known = set(module.parameters())
     if strangers := [p for p, *_ in whole_pieces(optimizer) if p not in known]:
         raise InputError(
-            f"The optimizer has a parameter of shape {list(strangers[0].shape)} that the model has "
-            "not, so it would not be averaged. Put all that is trained into one nn.Module."
+            f"The optimizer has a parameter of shape {list(strangers[0].shape)} that the model "
+            "has not registered, so its gradient would not be averaged over the workers. Put "
+            "everything that is trained into one nn.Module."
         )
     if isinstance(optimizer, torch.optim.LBFGS):
-        raise InputError("LBFGS would decide by each worker's own loss. Use another optimizer.")
+        raise InputError(
+            "LBFGS chooses its steps from each worker's own loss, so the workers' weights would "
+            "drift apart. Use another optimizer."
+        )
     if getattr(optimizer, "reduce_scatter", False):
-        raise InputError("The gradients are averaged here already. Turn off reduce_scatter.")
+        raise InputError(
+            "AdaptiveDataParallel averages the gradients already. Turn off reduce_scatter in the "
+            "PartitionedOptimizer."
+        )
     if scheduler is not None and getattr(scheduler, "optimizer", None) is not optimizer:
         raise InputError("lr_scheduler must be a torch scheduler of the optimizer given, or None.")
     if scheduler is None and "initial_lr" in optimizer.param_groups[0] and rank() == 0:
-        _log.warning("The optimizer has a scheduler. Give it as lr_scheduler, to have it saved.")
+        _log.warning(
+            "The optimizer has a scheduler that checkpoints will not hold. Give it as "
+            "lr_scheduler to AdaptiveDataParallel, to have it saved."
+        )

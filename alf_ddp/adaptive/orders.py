@@ -45,9 +45,10 @@ class WeightedOrder(Order):
             weights = weights.weights
         elif isinstance(weights, Sampler):
             raise InputError(
-                f"A {type(weights).__name__} draws for itself, so the workers could not share one "
-                "order, nor resume it. Give a weight for each sample, or a WeightedRandomSampler; "
-                "for a part of the data, give a torch.utils.data.Subset as the dataset."
+                f"A {type(weights).__name__} draws for itself, so the workers could neither share "
+                "its order nor resume it. Give a weight for each sample, or a "
+                "WeightedRandomSampler. To train on a part of the data, give a "
+                "torch.utils.data.Subset as the dataset."
             )
         self._weights = _checked(weights, samples)
         if not self._replaces and self.length > (possible := np.count_nonzero(self._weights)):

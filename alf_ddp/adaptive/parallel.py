@@ -26,26 +26,37 @@ T = TypeVar("T")
 
 
 class AdaptiveDataParallel(nn.Module):
-    """Makes a model, its optimizer and its scheduler distributed, restart-safe and adaptive.
+    """Wraps a model, its optimizer and its scheduler for training on any number of workers.
 
-    Call this in place of the model, and go on using the other two as before. In a loop over one of
-    the adaptive iterators, a mean loss gives the gradient of the mean over the global batch.
+    The training resumes from checkpoints, and its batch size can adapt. Call the wrapper in place
+    of the model, and use the optimizer and the scheduler as before. Inside a loop over an adaptive
+    iterator, a loss that is a mean over this worker's batch gives the gradient of the mean over all
+    workers' batches.
 
-    A process trains one of these at a time: making another closes this one.
+    A process can train only one `AdaptiveDataParallel` at a time. Making a second one closes the
+    first.
 
     Args:
-        root_dir: where checkpoints go, and are resumed from; None for none.
-        device: moves the model: 'auto', 'cpu', 'cuda', or one GPU a worker, as in 'cuda:0,2'.
-            None leaves it where it is.
-        partition_optimizer: divide the optimizer's state among the workers.
-        checkpoint_interval: the steps between two checkpoints; 0 for every five minutes. The end
-            of an epoch and a stop signal bring one too.
-        num_checkpoints: how many of the latest are kept.
-        batch_sizes_from: a run's folder or its `batch_sizes.json`, whose choices to replay.
-        collective_timeout: the seconds to wait for another worker, if this joins torchrun's job.
+        model: the module to train. It must hold all of the optimizer's parameters.
+        optimizer: a torch optimizer of the model's parameters.
+        lr_scheduler: a torch scheduler of that optimizer, or None.
+        root_dir: the folder in which checkpoints are saved, and from which the run resumes. With
+            None, nothing is saved.
+        device: the device to move the model to: 'auto', 'cpu', 'cuda', or a list with one GPU for
+            each worker, such as 'cuda:0,2'. With None, the model stays where it is.
+        partition_optimizer: whether to divide the optimizer's state among the workers, which saves
+            memory.
+        checkpoint_interval: the number of optimizer steps between two checkpoints. With 0, a
+            checkpoint is saved every five minutes. The end of an epoch and a stop signal always
+            save one.
+        num_checkpoints: how many of the latest checkpoints are kept.
+        batch_sizes_from: another run's folder, or its `batch_sizes.json`. This run then repeats
+            that run's batch sizes, in place of choosing its own.
+        collective_timeout: how many seconds to wait for another worker. It applies if this call is
+            the one that joins the process group of torchrun.
 
     Attributes:
-        module: the model itself.
+        module: the wrapped model.
     """
 
     def __init__(
@@ -94,6 +105,7 @@ class AdaptiveDataParallel(nn.Module):
             _log.warning("Without a root_dir, each restart of this job begins anew.")
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Calls the model. The backward pass averages its gradients over the workers."""
         if self.num_workers == 1 or not torch.is_grad_enabled():
             return self.module(*args, **kwargs)
         part = self._run.accumulator.part
@@ -101,76 +113,102 @@ class AdaptiveDataParallel(nn.Module):
             return _call(self.module, *args, **kwargs)
 
     def epochs(self, count: int) -> Iterator[int]:
-        """`range(count)`, less the epochs that any call has done. Each ends with a checkpoint."""
+        """Yields the epoch numbers of `range(count)`, skipping the epochs that are already done.
+
+        Epochs that were done before a restart, or in an earlier call of this method, are skipped.
+        Each epoch ends with a checkpoint.
+        """
         check_integer("The number of epochs", count, 0)
         return self._run.epochs(count)
 
     def register(self, name: str, state: T) -> T:
-        """Saves rank 0's `state` with the run, and fills it now if the run is resumed.
+        """Adds an object of yours to the checkpoints, and restores it now if the run is resumed.
+
+        Checkpoints hold rank 0's copy of the object.
 
         Args:
-            state: a dict, or an object with `state_dict` and `load_state_dict`. It is returned.
+            name: a unique name, under which the object is saved.
+            state: a dict, or an object with `state_dict` and `load_state_dict`.
+
+        Returns:
+            The same object, `state`.
         """
         self._run.checkpoints.register(name, state)
         return state
 
     def save(self) -> None:
-        """Adds a checkpoint; in the middle of a step, once that is done. All workers call it."""
+        """Saves a checkpoint. Every worker must call this method.
+
+        In the middle of a step that has several batches, the checkpoint is saved once the step is
+        done.
+        """
         self._run.save()
 
     def gather(self, value: T) -> list[T]:
-        """Every worker's `value`, by rank. All workers call it."""
+        """Returns every worker's `value`, ordered by rank. Every worker must call this method."""
         return collectives.all_gather(value, "the other workers' values")
 
     def close(self) -> None:
-        """Lets go of the folder, the optimizer and the scheduler. It does not save."""
+        """Unlocks the folder, and unwraps the optimizer and the scheduler, without saving."""
         if self._own_run is not None and Run.current is self._own_run:
             self._own_run.close()
             Run.current = None
 
     @property
     def metrics(self) -> Metrics:
-        """Sums and means over all workers, saved with the run."""
+        """The run's metrics: sums and means over all workers, which checkpoints hold too."""
         return self._run.metrics
 
     @property
     def steps(self) -> int:
-        """The optimizer's steps so far, over all starts."""
+        """The number of optimizer steps so far, including those before any restart."""
         return self._run.steps
 
     @property
     def progress(self) -> float:
-        """What `steps` are worth in steps of the first batch size. Schedules follow this."""
+        """The progress of training, measured in steps of the initial batch size.
+
+        A step with a larger batch counts as more than one. The scheduler follows this number.
+        """
         return self._run.progress
 
     @property
     def batch_size(self) -> int:
-        """The global size that the latest training batch was cut for; 0 before the first."""
+        """The size of the latest training step's batch over all workers; 0 before the first.
+
+        The last step of an epoch may hold fewer samples than this.
+        """
         return self._run.batch_size
 
     @property
     def noise_scale(self) -> float | None:
-        """The gradient noise scale, in samples; None unless an iterator has `max_batch_size`."""
+        """The estimated gradient noise scale, in samples.
+
+        It is None until it has been measured, which needs an iterator with `max_batch_size`.
+        """
         return self._run.tuner.noise.value
 
     @property
     def rank(self) -> int:
+        """This worker's number, counting from 0."""
         return collectives.rank()
 
     @property
     def num_workers(self) -> int:
+        """The number of workers that train the model."""
         return collectives.world_size()
 
     @property
     def device(self) -> torch.device:
+        """The device that holds the model's parameters."""
         return next(self.module.parameters()).device
 
     @property
     def _run(self) -> Run:
         if self._own_run is None or self._own_run is not Run.current:
             raise InputError(
-                "This AdaptiveDataParallel is closed, or a copy, or another was made after it. A "
-                "process trains one at a time: put all networks into one nn.Module."
+                "This AdaptiveDataParallel is closed, or is a copy, or another one was made "
+                "after it. A process trains one at a time: put all networks into one nn.Module."
             )
         return self._own_run
 

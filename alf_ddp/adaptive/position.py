@@ -27,11 +27,11 @@ class LocalBatch(NamedTuple):
 
 
 class Cursor(ABC):
-    """Stands before the next step, until that is `taken` and then `commit`ted.
+    """A position in a pass over data. It advances when a step is `taken` and then committed.
 
     Attributes:
-        epoch: tells this pass from the others, and so picks its order.
-        taken: the size of a step whose last part has been handed out; else 0.
+        epoch: identifies this pass, and so decides the order of its samples.
+        taken: the size of the step whose last part has been handed out; otherwise 0.
     """
 
     def __init__(self, epoch: tuple[int, int]) -> None:
@@ -66,9 +66,10 @@ class Cursor(ABC):
 
     @abstractmethod
     def local_batches(self, size: int, parts: Iterator[int]) -> Generator[LocalBatch, None, None]:
-        """This worker's, from here to the end. Each step is committed before the next is taken.
+        """Yields this worker's batches, from the current position to the end of the pass.
 
-        `parts` says for each step how many a worker may have.
+        The caller commits each step before it takes the next. `parts` gives, for each step, the
+        number of parts into which a worker may split its share.
         """
 
     @abstractmethod
@@ -89,11 +90,11 @@ class Cursor(ABC):
 
 
 class ScriptPosition:
-    """The same on all workers.
+    """How far the user's script has come through its epochs and loops. All workers agree on it.
 
     Attributes:
-        epochs: how many are done.
-        latest: the loop that took the last step, until its epoch ends.
+        epochs: how many epochs are done.
+        latest: the name of the loop that took the last step, until that loop's epoch ends.
     """
 
     def __init__(self) -> None:

@@ -27,26 +27,32 @@ _CHUNK = 2**14  # positions that are shuffled at once
 
 
 class AdaptiveDataIterator(AdaptiveIterator):
-    """This worker's share of each batch. Each sample comes once an epoch, to one worker.
+    """Iterates over a dataset, giving each worker its share of every batch.
 
-    Every worker gets the same number of batches. One that has no sample left gets a short batch
-    as padding, which has no weight in gradients and metrics.
+    In each epoch, every sample goes to exactly one worker. All workers get the same number of
+    batches. A worker with no samples left gets a short padding batch, which counts in no gradient
+    or metric.
 
     Args:
-        dataset: anything with `len` and `[index]`, or an `IterableDataset` that gives every worker
-            the same stream; or a dict of those by name, for `switch`.
-        batch_size: the samples of a step, over all workers.
-        shuffle: whether training loops have a new order in each epoch. Others never have.
-        seed: of the orders, and of what the dataset draws from the global generators.
-        repeat: go on into the next epoch, without end.
-        collate_fn: makes a batch from a list of samples; by default as `DataLoader` does.
-        loader_processes: how many each worker starts to load batches.
-        max_batch_size: lets the batch size grow up to this, as far as that pays.
-        local_bsz_bounds: the least and the most samples that a worker takes at once. A larger
-            share comes in several batches, whose gradients add up to one step.
-        drop_last: a training epoch ends when fewer than `batch_size` samples are left.
-        weights: for each sample, or as a `WeightedRandomSampler`. A training epoch then draws its
-            samples by them, and it is each draw that comes once.
+        dataset: an object that supports `len(dataset)` and `dataset[index]`, or an
+            `IterableDataset` that gives every worker the same stream. It may also be a dict of
+            datasets by name, among which `switch` selects.
+        batch_size: the number of samples in one optimizer step, over all workers.
+        shuffle: whether training loops take the samples in a new order in each epoch. Evaluation
+            loops are never shuffled.
+        seed: the seed of the shuffling, and of the random numbers that the dataset draws from the
+            global generators.
+        repeat: whether a training loop continues into the next epoch, without end.
+        collate_fn: a function that makes a batch from a list of samples. The default is that of
+            `DataLoader`.
+        loader_processes: how many processes each worker starts to load batches.
+        max_batch_size: the limit up to which the batch size may grow, as long as growing speeds up
+            training. With None, the batch size is fixed.
+        local_bsz_bounds: the least and the most samples that a worker takes at once. A larger share
+            is split into several batches, whose gradients add up to one step.
+        drop_last: whether a training epoch ends when fewer than `batch_size` samples are left.
+        weights: a weight for each sample, or a `WeightedRandomSampler`. A training epoch then draws
+            samples in proportion to their weights, and each draw goes to exactly one worker.
     """
 
     def __init__(
@@ -74,7 +80,7 @@ class AdaptiveDataIterator(AdaptiveIterator):
 
     @property
     def indices(self) -> list[int]:
-        """Where the samples of this worker's current batch are in the dataset; none if padding."""
+        """The dataset indices of the samples in this worker's current batch; empty for padding."""
         return [] if self.is_padding else list(self._current().origin.tolist())
 
     def _count(self, name: str) -> int:
@@ -109,9 +115,9 @@ def _check_dataset(name: str, dataset: Any, loader_processes: int) -> None:
             )
     elif isinstance(dataset, str) or not all(map(partial(hasattr, dataset), _INDEXED)):
         raise InputError(
-            f"The dataset {name!r} is a {type(dataset).__name__}. To be dealt out, it must give "
-            "len(dataset) and dataset[index], or be an IterableDataset. Of a DataLoader, give its "
-            ".dataset."
+            f"The dataset {name!r} is a {type(dataset).__name__}. To be divided among the "
+            "workers, a dataset must give len(dataset) and dataset[index], or be an "
+            "IterableDataset. If you have a DataLoader, give its .dataset."
         )
 
 
@@ -119,7 +125,10 @@ def _training_order(dataset: Any, shuffle: bool, weights: Any, least: int) -> Or
     """None for a stream, and where nothing is trained on."""
     if dataset is None or isinstance(dataset, IterableDataset):
         if weights is not None:
-            raise InputError(f"weights need a dataset {TRAIN!r} that gives dataset[index].")
+            raise InputError(
+                f"weights need a dataset {TRAIN!r} that gives dataset[index]. Give such a "
+                "dataset, or leave out weights."
+            )
         if dataset is not None and shuffle and rank() == 0:
             _log.warning(
                 "An IterableDataset cannot be shuffled here, and comes in its own order. To "

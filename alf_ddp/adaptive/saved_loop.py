@@ -56,7 +56,9 @@ class Checkpoints:
             raise InputError(f"{name} holds a run of another kind. Choose another root_dir.")
         loop = checkpoint.read("loop")
         if loop["format_version"] > FORMAT_VERSION:
-            raise InputError(f"{name} has a format that is newer than this alf_ddp. Upgrade it.")
+            raise InputError(
+                f"{name} has a format that is newer than this alf_ddp. Upgrade alf_ddp."
+            )
         self._checkpoint, self._unclaimed = checkpoint, read_tensors(loop["registered"])
         self._load(checkpoint, in_place=False)
         return dict(read_tensors(loop["run"]))
@@ -69,8 +71,8 @@ class Checkpoints:
         is_stateful = hasattr(state, "state_dict") and hasattr(state, "load_state_dict")
         if not (is_stateful or isinstance(state, MutableMapping)):
             raise InputError(
-                f"{name!r} is a {type(state).__name__}, which cannot be filled again. Register a "
-                "dict, or an object with state_dict and load_state_dict."
+                f"{name!r} is a {type(state).__name__}, which cannot be restored in place from a "
+                "checkpoint. Register a dict, or an object with state_dict and load_state_dict."
             )
         if name in self._registered:
             raise InputError(f"{name!r} is registered already. Choose another name.")
@@ -81,7 +83,11 @@ class Checkpoints:
             _fill(state, self._unclaimed.pop(name))
 
     def note_loop_end(self) -> None:
-        """A script that is saved after this repeats what it did since, and so from this state."""
+        """Remembers the metrics, the schedule and the registered objects as a loop ends.
+
+        A script that resumes from a later checkpoint repeats the code after the loop, so that code
+        must start from these values again.
+        """
         if self._folder is not None:
             self._at_loop_end = copy.deepcopy(self._around_the_model())
 
@@ -114,7 +120,10 @@ class Checkpoints:
         self._folder.save(step, lambda: parts, self._keep)
 
     def restore(self) -> None:
-        """The script is back where it was saved. On its way it may have reset or stepped things."""
+        """Loads the checkpoint again, once the script has reached the point where it was saved.
+
+        On its way there, the script may have reset metrics or stepped the scheduler.
+        """
         if (checkpoint := self._checkpoint) is not None:
             self._load(checkpoint, in_place=True)
             is_own = f"worker-{rank()}" in checkpoint.parts
@@ -174,9 +183,10 @@ def _fill(state: Any, saved: Any) -> None:
 
 
 class Generators:
-    """Scripts seed all workers alike, and count on that when they draw a subset for an epoch.
+    """Gives each worker its own stream of torch's random numbers inside a training loop.
 
-    But it would give all the same dropout masks. So a training loop has a torch stream of its own.
+    Scripts seed all workers alike, and rely on that when they draw a subset for an epoch. Inside
+    the loop, equal seeds would give all workers the same dropout masks.
     """
 
     def __init__(self, device: torch.device) -> None:

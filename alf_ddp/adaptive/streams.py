@@ -111,8 +111,8 @@ class Stream(Cursor):
             )
         if before not in (None, self._checksum):
             raise InputError(
-                "The IterableDataset begins otherwise than when the run stopped, so going on would "
-                f"skip some samples and repeat others. {_REMEDY} Or choose another root_dir."
+                "The IterableDataset begins otherwise than when the run stopped, so resuming "
+                f"would skip some samples and repeat others. {_REMEDY} Or choose another root_dir."
             )
         if len(self._ahead) < self._least:
             raise InputError(

@@ -26,16 +26,19 @@ Integers = NDArray[np.int64]
 
 @dataclass(frozen=True)
 class BPTTBatch:
-    """One window of each of `B` rows. With `batch_first`, `[T, B]` is `[B, T]`.
+    """A batch for backpropagation through time: a window of `T` tokens from each of `B` rows.
+
+    With `batch_first`, the shapes given as `[T, B]` are `[B, T]`.
 
     Attributes:
-        text: `[T, B]`, the tokens; 0 in padding.
-        target: `[T, B]`, the token after each; -100 in padding, which `cross_entropy` ignores, or 0
-            in a batch that is all padding.
-        mask: `[T, B]`, False in padding.
-        continues: `[B]`, whether the row goes on from its window of the step before.
-        hidden: what `keep` was given for these rows then, with zeros for those that do not go on;
-            None if there is nothing.
+        text: `[T, B]`, the input tokens. Padding is 0.
+        target: `[T, B]`, the token that follows each input token. Padding is -100, which
+            `cross_entropy` ignores. In a batch that is all padding, it is 0.
+        mask: `[T, B]`, True for real tokens and False for padding.
+        continues: `[B]`, whether each row's window directly follows the window that the row had in
+            the previous step.
+        hidden: the recurrent state that `keep` was given for these rows in the previous step, with
+            zeros for the rows that do not continue. It is None if no state has been kept.
     """
 
     text: Tensor
@@ -45,23 +48,29 @@ class BPTTBatch:
     hidden: Any
 
     def to(self, device: torch.device | str) -> "BPTTBatch":
+        """Returns the batch with all of its tensors on `device`."""
         values = [getattr(self, field.name) for field in fields(self)]
         return BPTTBatch(*tree_map_only(Tensor, lambda tensor: tensor.to(device), values))
 
 
 class AdaptiveBPTTIterator(AdaptiveIterator):
-    """This worker's rows of each `BPTTBatch`. Each token but the first is a target once an epoch.
+    """Iterates over a stream of tokens, giving each worker its rows of every `BPTTBatch`.
 
-    Every worker gets the same number of batches. When the batch size changes, what is unread is
-    dealt out to the new rows, none of which `continues`.
+    In each epoch, every token but the first is a target exactly once. All workers get the same
+    number of batches. When the batch size changes, the unread tokens are divided among the new
+    rows, and `continues` is False for each row's first window.
 
     Args:
-        tokens: whole numbers in a tensor, an array, a memory map or a list; or a dict of those by
-            name, for `switch`.
-        batch_size: the rows of a step, over all workers.
-        bptt_len: the tokens of a window.
-        batch_first: whether batches are `[B, T]`, not `[T, B]`.
-        repeat, max_batch_size, local_bsz_bounds: as in `AdaptiveDataIterator`, counting rows.
+        tokens: a flat sequence of integers, as a tensor, an array, a memory map or a list. It may
+            also be a dict of such sequences by name, among which `switch` selects.
+        batch_size: the number of rows in one optimizer step, over all workers.
+        bptt_len: the number of tokens in a window, `T`.
+        batch_first: whether batches have the shape `[B, T]` in place of `[T, B]`.
+        repeat: whether a training loop continues into the next epoch, without end.
+        max_batch_size: the limit up to which the number of rows may grow, as long as growing speeds
+            up training. With None, the batch size is fixed.
+        local_bsz_bounds: the least and the most rows that a worker takes at once. A larger share is
+            split into several batches, whose gradients add up to one step.
     """
 
     def __init__(
@@ -81,13 +90,14 @@ class AdaptiveBPTTIterator(AdaptiveIterator):
         self._length, self._batch_first = bptt_len, batch_first
 
     def keep(self, hidden: Any, dim: int = 1) -> None:
-        """Keeps the state after the current batch, for the `hidden` of these rows' next one.
+        """Stores the recurrent state after the current batch, for the same rows' next batch.
 
-        Unlike a variable of yours, it is saved with the run, and follows its rows to other workers.
+        That batch returns the state as its `hidden`. Unlike a variable of yours, the state is saved
+        in checkpoints, and follows its rows if a restart moves them to other workers.
 
         Args:
-            hidden: a tensor, or tuples, lists and dicts of them. It is detached.
-            dim: which of their dimensions has the rows. It is 1 for `nn.LSTM` and `nn.GRU`.
+            hidden: a tensor, or tuples, lists and dicts of tensors. They are stored detached.
+            dim: the batch dimension of those tensors. It is 1 for `nn.LSTM` and `nn.GRU`.
         """
         states, rows = self._current().origin
         states.keep(rows, hidden, dim)
@@ -250,7 +260,10 @@ def _stream(name: str, tokens: Any) -> Any:
             "into numbers, and join its documents."
         )
     if name == TRAIN and len(tokens) < 2:
-        raise InputError(f"There are {len(tokens)} training tokens. A target takes at least 2.")
+        raise InputError(
+            f"There are {len(tokens)} training tokens. Training needs at least 2: an input and "
+            "its target."
+        )
     return tokens
 
 
@@ -264,7 +277,7 @@ def _warn_of_lost_state() -> None:
 
 
 class RowStates:
-    """It belongs to rows, so a restart can deal it out to other workers."""
+    """Keeps the recurrent state by row, so that a restart can move rows to other workers."""
 
     def __init__(self, rows: range) -> None:
         self._rows = rows
