@@ -1,4 +1,4 @@
-"""Reads run folders and compares them. It loads neither torch nor Gymnasium."""
+"""Reads run folders and compares them, without importing torch or Gymnasium."""
 
 from alf_ddp.comparison.comparing import Comparison, compare
 from alf_ddp.comparison.run_data import RunData, load_run

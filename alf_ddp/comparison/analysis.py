@@ -39,10 +39,12 @@ class Summary(NamedTuple):
 
 
 class Agreement(NamedTuple):
-    """This many `episodes` are the same, up to `steps`. `parts_at` is None if all of them are.
+    """How far the episodes of two runs are the same.
 
     Attributes:
-        is_identical: both have come equally far, with the same bits in episodes and weights.
+        episodes, steps: the number of equal episodes, and the step up to which they are equal.
+        parts_at: the step of the first episode that differs; None if none does.
+        is_identical: whether the runs are equally long, with the same bits in episodes and weights.
     """
 
     seeds: list[int]
@@ -149,9 +151,9 @@ def wins(first: Array, second: Array) -> Array:
 
 
 def probability_of_improvement(first: Array, second: Array) -> Estimate:
-    """That a seed of `second` is above one of `first`, a tie counting half.
+    """Estimates the probability that a seed of `second` scores above a seed of `first`.
 
-    The interval is a percentile bootstrap that resamples each side by itself.
+    A tie counts half. The interval is a percentile bootstrap that resamples each side separately.
     """
     table = wins(first, second)
     random, count = np.random.default_rng(0), min(_RESAMPLES, _MOST_VALUES // max(table.shape))

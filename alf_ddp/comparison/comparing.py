@@ -23,12 +23,14 @@ File = str | os.PathLike[str]
 def compare(
     runs: Sequence[File], metric: str | None = None, labels: Sequence[str] | None = None
 ) -> "Comparison":
-    """Does what `python -m alf_ddp.compare` does. The first of `runs` is the baseline.
+    """Compares runs or groups of runs, as `python -m alf_ddp.compare` does.
 
     Args:
-        runs: each a run's folder, or a group: a folder with a run for each seed.
-        metric: a key of `metrics.jsonl`. By default, the mean return of the last 100 episodes.
-        labels: a name for each, in place of its folder's.
+        runs: the folders to compare, of which the first is the baseline. Each is a run's folder, or
+            a group: a folder that holds one run for each seed.
+        metric: the key of `metrics.jsonl` to compare. The default is the mean return of the last
+            100 episodes.
+        labels: a name for each of `runs`, to show in place of the folder's name.
     """
     runs = [runs] if isinstance(runs, str | os.PathLike) else runs
     paths = [os.path.expanduser(path) for path in runs]
@@ -43,7 +45,7 @@ def compare(
 
 
 class Comparison:
-    """What `compare` returns. `str` gives its text."""
+    """The result of `compare`. Print it for a report, or use its methods for plots and data."""
 
     def __init__(self, groups: Sequence[Group]) -> None:
         self._groups = groups
@@ -62,7 +64,10 @@ class Comparison:
         return [contrast(baseline, group) for group in others]
 
     def as_dict(self) -> dict[str, Any]:
-        """What `--json` writes. A number that there is none for is None."""
+        """Returns the comparison as the dict that `--json` writes.
+
+        A number that is missing or not finite is None.
+        """
         baseline, *others = groups = self._groups
         content = {
             "format_version": FORMAT_VERSION,
@@ -81,18 +86,27 @@ class Comparison:
         return dict(_plain(content))
 
     def write_json(self, path: File) -> None:
+        """Writes the result of `as_dict` to `path` as JSON."""
         with _writing(path) as file:
             text = json.dumps(self.as_dict(), indent=2, allow_nan=False)
             file.write_text(f"{text}\n", encoding="utf-8")
 
     def plot(self, path: File | None = None) -> Any:
-        """Gives a matplotlib `Figure`, and writes it to any `path`: .png, .svg or .pdf."""
+        """Draws the learning curves, and returns the matplotlib `Figure`.
+
+        Args:
+            path: if given, the figure is also saved to this file: .png, .svg or .pdf.
+        """
         from alf_ddp.comparison.plot import draw  # matplotlib is slow to import
 
         return _saved(draw(self._groups), path)
 
     def sheet(self, path: File | None = None) -> Any:
-        """As `plot`, but with a small panel for each of the runs' main metrics."""
+        """Draws a small panel for each of the main metrics, and returns the matplotlib `Figure`.
+
+        Args:
+            path: if given, the figure is also saved to this file: .png, .svg or .pdf.
+        """
         from alf_ddp.comparison.plot import draw_sheet
 
         return _saved(draw_sheet(self._groups), path)

@@ -248,7 +248,10 @@ def _make_room_beside_outliers(axes: Axes, values: Array) -> None:
 def _draw_finals(
     axes: Axes, groups: Sequence[Group], colours: Sequence[Any], are_numbered: bool
 ) -> None:
-    """At the last step that all have reached, so that the marks show what P is computed from."""
+    """Draws each seed's final value, at the last step that all runs have reached.
+
+    The probability of improvement, P, is computed from the same values.
+    """
     labels, steps = [], common_steps(groups)
     baseline = groups[0].values_at(steps)
     for place, (group, colour) in enumerate(zip(groups, colours, strict=True)):

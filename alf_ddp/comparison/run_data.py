@@ -29,12 +29,14 @@ _COUNTS = "iteration", "env_steps", "episodes", "updates", "env_index", "length"
 
 @dataclass(frozen=True, eq=False)
 class RunData:
-    """What `load_run` returns.
+    """A run's settings and results, as `load_run` returns them.
 
     Attributes:
-        settings: each as text, by its name in gin.
-        metrics: for each key of `metrics.jsonl`, `[summaries]`. NaN where a summary has no value.
-        episodes: for each column of `episodes.csv`, `[episodes]`.
+        seed: the run's random seed.
+        settings: the value of each setting as text, by the setting's name in gin.
+        metrics: an array `[summaries]` for each key of `metrics.jsonl`. An entry is NaN if that
+            summary has no value for the key.
+        episodes: an array `[episodes]` for each column of `episodes.csv`.
     """
 
     seed: int
@@ -44,7 +46,10 @@ class RunData:
 
 
 def load_run(root_dir: str | os.PathLike[str]) -> RunData:
-    """A run's metrics and episodes as arrays, as far as it has come."""
+    """Reads the settings, metrics and episodes of the run in the folder `root_dir`.
+
+    The run may still be training. The result then holds what it has written so far.
+    """
     path = Path(root_dir).expanduser()
     (run, *_), is_group = _read_runs(path), not (path / run_folder.DESCRIPTION).exists()
     if is_group:
@@ -235,7 +240,8 @@ def _run_folders(path: Path) -> list[Path]:
     if not found:
         raise InputError(
             f"{printable(str(path))} holds no run: neither it nor a folder directly in it has a "
-            f"{run_folder.DESCRIPTION}. Give the --root_dir of a run, or a folder of such."
+            f"{run_folder.DESCRIPTION}. Give the --root_dir of a run, or a folder that holds "
+            "several runs."
         )
     return found
 
