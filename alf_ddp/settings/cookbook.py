@@ -73,7 +73,7 @@ Settings = dict[str, str]  # gin's text for each value, by the setting's name
 
 
 class Recipe(NamedTuple):
-    """`sentence` says which it is, and `text` is a whole gin file."""
+    """A chosen recipe. `sentence` tells the user why it was chosen, and `text` is its gin file."""
 
     name: str
     sentence: str
@@ -81,7 +81,11 @@ class Recipe(NamedTuple):
 
 
 def choose_recipe(algorithm: object, env_name: object, params: Sequence[str] = ()) -> Recipe:
-    """`params` are the lines of gin that will follow it. Their `env_kwargs` may change a space."""
+    """Returns the recipe for an algorithm and an environment.
+
+    `params` are the gin lines that will override the recipe. They are needed here because their
+    `env_kwargs` may change the environment's spaces.
+    """
     if not isinstance(algorithm, str) or algorithm not in ALGORITHMS:
         remedy = suggest(str(algorithm).lower(), ALGORITHMS)
         raise InputError(

@@ -123,7 +123,8 @@ class GinReader:
             with self.imports.searched():
                 self._read_source(_Source(param.strip()), ())
         self._check_macros()
-        # For good, since workers take it over. A run's folder only if the run needs it.
+        # These folders stay on `sys.path`, because the workers inherit it. A run's folder is added
+        # only if the run imports a module from it.
         sys.path += [str(folder) for folder in self.imports.needed() if str(folder) not in sys.path]
         for _, macro, place in self._open_macros():
             name = shortened(macro)
@@ -132,13 +133,13 @@ class GinReader:
         self._refuse_unused_macros()
 
     def read_translation(self, text: str, origins: Sequence[str]) -> None:
-        """Call `read` after it, if only with nothing."""
+        """Binds a translation of ALF's files. Call `read` afterwards, even with no files."""
         self.imports.note_names(text)
         with self.imports.searched():
             self._read_source(_Source(text, origins=origins), ())
 
     def read_recipe(self, text: str) -> None:
-        """It counts as a bundled file, whose settings the user's own may leave unused."""
+        """Binds a recipe. As in a bundled file, it is no error if a setting ends up unused."""
         self._read_source(_Source(text, BUNDLED / "the recipe"), ())
 
     def read_stored(self, path: Path) -> set[str]:
@@ -382,7 +383,11 @@ def _import(statement: Any, place: str) -> None:
 
 
 def matches_of(name: str) -> list[str]:
-    """Any wrapper or callback is known: by its whole name, or as Gymnasium's or an import's."""
+    """Returns the full gin names that match `name`.
+
+    A wrapper or a callback is registered on demand, if `name` includes its module or if it is found
+    in `gymnasium.wrappers` or in an imported module.
+    """
     if not gin.config._REGISTRY.matching_selectors(name):
         module, _, short = name.rpartition(".")
         imported = [each.module for each in gin.config._IMPORTS]
@@ -414,7 +419,7 @@ def parameters_of(full_name: str) -> dict[str, inspect.Parameter]:
 
 
 class GinTables:
-    """Bindings apart from the process's own, at first none. The registered names stay shared."""
+    """A separate set of gin bindings, at first empty. Registered names stay shared with gin."""
 
     def __init__(self) -> None:
         self._tables: dict[str, Any] = {

@@ -31,16 +31,24 @@ def train_from_gin(
     parallel_seeds: int | None = None,
     **flags: Any,
 ) -> Any:
-    """Does what `python -m alf_ddp.train` does. Your own gin bindings are left alone.
+    """Trains from gin files, as `python -m alf_ddp.train --gin_file` does.
+
+    Gin bindings that your own program has made are not changed.
 
     Args:
-        gin_file: a bundled one or yours, or several.
-        overrides: Python values by setting, as in `{"Adam.lr": 3e-4}`; or a list of gin's lines.
-        seeds, parallel_seeds: as for `train_seeds`.
-        flags: those of `train`.
+        gin_file: the name of a bundled gin file, the path of your own, or a list of these. Later
+            files override earlier ones.
+        overrides: settings that override the files. Give a dict of Python values, such as
+            `{"Adam.lr": 3e-4}`, or a list of lines in gin's syntax.
+        root_dir: the run's folder. If it already holds the run, training resumes. The default is a
+            new folder under `runs/`.
+        seeds: if given, one run is trained for each of these seeds, as by `train_seeds`.
+        parallel_seeds: how many of those runs train at once. The default is as many as the cores
+            and GPUs allow.
+        flags: further keyword arguments of `alf_ddp.training.train`, such as `num_workers`.
 
     Returns:
-        A `RunResult`; with `seeds`, a list of them.
+        A `RunResult`, or with `seeds`, a list with one for each seed.
     """
     files = [gin_file] if isinstance(gin_file, str | os.PathLike) else gin_file
     if not files or not isinstance(files, Sequence):
@@ -59,13 +67,14 @@ def train_from_recipe(
     parallel_seeds: int | None = None,
     **flags: Any,
 ) -> Any:
-    """Does what `python -m alf_ddp.train --algo ALGO --env ENV` does.
+    """Trains from a recipe, as `python -m alf_ddp.train --algo ALGO --env ENV` does.
+
+    A recipe is a bundled set of settings for an algorithm and a family of environments. The
+    arguments after `env`, and the result, are those of `train_from_gin`.
 
     Args:
-        algo: 'ac', 'ppo', 'dqn', 'qrdqn', 'pqn', 'sac', 'td3', 'td7' or 'crossq'.
-        env: a Gymnasium id, or `module:Id`.
-
-    The other arguments and the result are those of `train_from_gin`.
+        algo: one of 'ac', 'ppo', 'dqn', 'qrdqn', 'pqn', 'sac', 'td3', 'td7' and 'crossq'.
+        env: a Gymnasium id, or `module:Id` to import the module that registers the id first.
     """
     recipe = choose_recipe(algo, env, params=_separated(overrides)[0])
     return _train([], recipe, overrides, root_dir, seeds, parallel_seeds, flags)
@@ -137,7 +146,7 @@ def read_source(
 
 
 class _AsItIs:
-    """gin hands on a deep copy of what is bound. That of this is the object itself."""
+    """Protects a bound object from gin's deep copy: copying this gives the object itself."""
 
     def __init__(self, value: Any) -> None:
         self._value = value

@@ -22,10 +22,11 @@ def is_run_folder(folder: Path) -> bool:
 
 
 class ImportFolders:
-    """Where a configuration's modules may be, after all of `sys.path`.
+    """The folders in which a configuration's modules are looked for, after all of `sys.path`.
 
-    A run's folder is never on `sys.path`, where any library's optional import would look. It gives
-    only the modules that are named, and those that one of its own modules asks for.
+    A run's folder is kept off `sys.path`, where any library's optional import would search it. A
+    module in such a folder is imported only if the configuration names it, or if another module of
+    these folders imports it.
     """
 
     def __init__(self) -> None:

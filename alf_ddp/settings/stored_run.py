@@ -61,7 +61,7 @@ class StoredRun:
             yield
 
     def recipe(self) -> EnvironmentRecipe:
-        """That of the run's evaluations."""
+        """Returns the recipe of the environment that the run uses for evaluation."""
         if _ENVIRONMENT in self._left_open:
             raise InputError(
                 f"{self.name} was trained from Python, on an environment that its config.gin "
@@ -74,7 +74,10 @@ class StoredRun:
         return recipe
 
     def wrappers_with_memory(self) -> list[str]:
-        """Those that change observations. An older model file does not name them."""
+        """Returns the names of the stateful wrappers that change observations.
+
+        An older model file does not name them, so the run's settings are consulted too.
+        """
         is_named = "NormalizeObservation" in self._settings.get("create_environment.wrappers", "")
         return list(self.wrapper_state) or ["NormalizeObservation"] * is_named
 
@@ -93,7 +96,7 @@ class StoredRun:
             return environment.observation_space, environment.action_space
 
     def algorithm(self, spaces: Spaces, ctor: AlgorithmCtor | None) -> Algorithm:
-        """With the stored weights. A given `ctor` gets none of the stored bindings."""
+        """Builds the algorithm with its stored weights. A given `ctor` gets no stored bindings."""
         if ctor is None and self._left_open - {_ENVIRONMENT}:
             raise InputError(
                 f"{self.name} was trained from Python, with a class that its config.gin cannot "
@@ -147,12 +150,14 @@ def _without_bonus(algorithm: Algorithm, by_name: Mapping[str, Any]) -> Mapping[
 @gin.configurable(module=gin_names.MODULE)
 @dataclass(frozen=True)
 class StoredPolicy:
-    """Names a run's policy for another run to use: as a teacher, or as the opponent in a game.
+    """Refers to a trained run's policy, for use as a teacher or as the opponent in a game.
 
     Args:
-        root_dir: the folder of that run.
-        checkpoint: 'latest', 'best' by evaluation, or the iteration of a kept checkpoint.
-        algorithm_ctor: as for `load_policy`, if it was trained from Python with your own classes.
+        root_dir: the folder of the trained run.
+        checkpoint: which model to use: 'latest', 'best' by evaluation, or the iteration number of a
+            kept checkpoint.
+        algorithm_ctor: the algorithm's class, as for `load_policy`. It is needed only if the run
+            was trained from Python with classes that its `config.gin` cannot name.
     """
 
     root_dir: str | os.PathLike[str]
@@ -165,7 +170,7 @@ class StoredPolicy:
         object.__setattr__(self, "root_dir", os.fspath(self.root_dir))  # as config.gin can hold it
 
     def load(self) -> tuple[Algorithm, Spaces]:
-        """The trained algorithm, and the spaces that it was trained on."""
+        """Returns the trained algorithm, and its observation and action spaces as a pair."""
         run = StoredRun(Path(self.root_dir).expanduser(), self.checkpoint)
         if has_running_statistics(run.wrapper_state):
             raise InputError(
@@ -176,5 +181,8 @@ class StoredPolicy:
         return run.algorithm(spaces, self.algorithm_ctor), spaces
 
     def as_opponent(self) -> MakePlayer:
-        """What `create_environment` calls, if this is its `opponent`."""
+        """Loads the policy, and returns a function that makes a player from it.
+
+        `create_environment` calls this method when its `opponent` is a `StoredPolicy`.
+        """
         return StoredOpponent(*self.load())

@@ -27,7 +27,7 @@ def translate_algorithm(trainer: Call, task: Task) -> None:
 
 
 def iterations_of(trainer: Call, slots: int) -> float:
-    """Those of the whole run; infinite if it has no limit."""
+    """Returns the number of iterations in the whole run, which is infinite without a limit."""
     steps = trainer.get("num_env_steps") / (slots * trainer.get("unroll_length"))
     # Where both are set, ALF measures its progress by the iterations alone.
     return float(trainer.get("num_iterations") or steps or math.inf)
@@ -189,7 +189,11 @@ class _Algorithm:
             holder, name = (self._call, argument) if own else (self._agent, "optimizer")
             if not (holder and (optimizer := holder.part(name))):
                 if not (holder and holder.statement(name) in self._draft.obstacles):
-                    self._call.refuse(argument, "ALF needs one too. Set it, as to @Adam().")
+                    self._call.refuse(
+                        argument,
+                        "This optimizer is missing, and ALF needs one too. Set it, for example "
+                        "to @Adam().",
+                    )
                 continue
             scope = argument.removesuffix("_optimizer") if len(arguments) > 1 else ""
             kind = optimizer.name.removesuffix("TF")
@@ -223,8 +227,9 @@ class _Algorithm:
         except (ValueError, KeyError):
             call.refuse(
                 argument,
-                "A schedule can only be one straight line from 0 on, and then level. It counts the "
-                "'percent', 'iterations' or 'env_steps' of a run that has an end.",
+                "A schedule can only be one straight line from 0 on, after which the value stays "
+                "constant. Its progress_type must be the 'percent', 'iterations' or 'env_steps' "
+                "of a run that has an end.",
             )
             return
         call.put(argument, owner, Reference("LinearSchedule", scope, is_called=True))
@@ -303,7 +308,11 @@ class _Algorithm:
 
 
 def _peaked_entropy(space: Any, min_prob: float) -> float:
-    """Of a choice that is one action but for `min_prob`, or of that share of the box [-1, 1]."""
+    """Returns the entropy from which ALF derives SAC's default target.
+
+    For discrete actions, one action has all of the probability except `min_prob`. For continuous
+    actions, the distribution is uniform over the fraction `min_prob` of [-1, 1] in each dimension.
+    """
     if isinstance(space, spaces.Box):
         return math.prod(space.shape) * math.log(2 * min_prob)
     if not isinstance(space, spaces.Discrete) or space.n == 1:

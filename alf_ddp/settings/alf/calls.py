@@ -104,7 +104,7 @@ class Call:
         return self.draft.converted(statement, self.name, argument)
 
     def part(self, argument: str, otherwise: str | None = None) -> "Call | None":
-        """That of the class which `argument` names. None if it is unknown, or there is none."""
+        """Returns the `Call` of the class that `argument` names; None if unknown or not set."""
         reference, statement = self.get(argument), self.statement(argument)
         if statement in self.draft.obstacles:
             self.draft.is_partial = True
@@ -129,14 +129,17 @@ class Call:
     def put(
         self, argument: str, owner: str = "", value: Any = _ITS_OWN, noted: bool = True
     ) -> None:
-        """Sets the counterpart of `argument`, which unless the table says whose, is `owner`'s."""
+        """Adds the alf_ddp setting that corresponds to ALF's `argument` to the draft.
+
+        The setting belongs to the class `owner`, unless the table names another class.
+        """
         setting = self._settings[argument]
         name = setting.ours if "." in setting.ours else f"{owner or self.name}.{setting.ours}"
         value = self.get(argument) if value is _ITS_OWN else value
         self.draft.add(name, value, setting.note if noted else "", self.statement(argument))
 
     def copy(self, owner: str = "") -> None:
-        """Puts all that need no working out."""
+        """Calls `put` for each argument whose value the table says to copy."""
         for argument, setting in self._settings.items():
             if setting.kind is Kind.COPIED:
                 self.put(argument, owner)

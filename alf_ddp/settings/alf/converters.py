@@ -1,4 +1,7 @@
-"""Checks a value of ALF's, and gives it as ours take it. Each raises `Lacking` for any other."""
+"""Functions that check the value of an ALF setting, and convert it to alf_ddp's form.
+
+Each raises `Lacking` for a value that cannot be translated.
+"""
 
 import math
 from collections.abc import Callable, Mapping
@@ -10,7 +13,7 @@ Convert = Callable[[Any], Any]
 
 
 class Lacking(ValueError):
-    """Its message says what the setting can be."""
+    """A value cannot be translated. The message says which values the setting can have."""
 
 
 def anything(value: Any) -> Any:

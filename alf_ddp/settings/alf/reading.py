@@ -87,9 +87,10 @@ def is_alfs(files: Sequence[str]) -> bool:
         if name.endswith(".py"):
             raise InputError(
                 f"{shortened(name)} is Python, and a configuration is never run as a program. If "
-                "it is ALF's, make a gin file of it: the line `import alf`, and for each "
-                "alf.config('Name', argument=value), the line Name.argument = value, with @ before "
-                "a class or a function. Or call alf_ddp.training.train from a script."
+                "it is ALF's, make a gin file of it. Begin with the line `import alf`. Then "
+                "write each alf.config('Name', argument=value) as the line Name.argument = "
+                "value, with @ before a class or a function. Or call alf_ddp.training.train from "
+                "a script."
             )
         path = find_file(name, beside=beside, prefix=prefix)
         if not path.is_file() or path.resolve() in seen:  # a pipe can be read only once

@@ -54,7 +54,7 @@ _OF_ROBOTICS = (
 
 
 def latest_robotics_id(stem: str) -> str | None:
-    """Of a Fetch or Hand task, where Gymnasium-Robotics is not there to say it."""
+    """Returns the latest id of a Fetch or Hand task, without needing Gymnasium-Robotics."""
     for names, version, _ in _OF_ROBOTICS:
         if re.fullmatch(names, stem):
             return f"{stem}-v{version}"
@@ -62,7 +62,7 @@ def latest_robotics_id(stem: str) -> str | None:
 
 
 def known_outline(env_name: str) -> Outline | None:
-    """None for an environment that must be made to tell."""
+    """Returns the outline of a known environment, or None if it must be built to find out."""
     module, _, env_id = env_name.rpartition(":")
     stem = re.sub(r"-v\d+$", "", env_id)
     if module != ROBOTICS:

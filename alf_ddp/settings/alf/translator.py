@@ -1,4 +1,4 @@
-"""Turns ALF's files into one of ours, or says all that stands in the way."""
+"""Translates ALF's gin files into one for alf_ddp, or lists every setting that prevents it."""
 
 import importlib
 import math
@@ -49,13 +49,16 @@ def translate(
     imports: ImportFolders,
     needs_simulator: bool = True,
 ) -> Translation:
-    """Imports what the files import, but for ALF, and makes their environment once.
+    """Translates ALF's gin files and parameters.
+
+    This imports the modules that the files import, except ALF itself, and builds their environment
+    once.
 
     Args:
-        needs_simulator: if False, an environment of one of our extras is not made.
+        needs_simulator: if False, an environment whose simulator comes with an extra is not built.
 
     Raises:
-        InputError: with all that cannot be translated.
+        InputError: with a list of everything that cannot be translated.
     """
     draft = Draft(read := AlfFiles(files, params), needs_simulator=needs_simulator)
     draft.obstacles.update(read.faults.items())
@@ -103,7 +106,7 @@ def _put_seed_and_reports(trainer: Call, slots: int) -> None:
 
 
 def _account_for(draft: Draft, statement: Statement) -> None:
-    """One that ALF's run would not read, as far as that run is known."""
+    """Keeps, ignores or refuses a statement that the translation has not used."""
     owner, settings = statement.owner, settings_of(statement.owner)
     newer = [name for name in settings if statement.argument in FORMER_NAMES.get(name, ())]
     argument = newer[0] if newer else statement.argument
@@ -142,7 +145,10 @@ def _add_ours(draft: Draft, statement: Statement) -> None:
 
 
 def _is_ours(statement: Statement) -> bool:
-    """Or that of a wrapper, or of a class of the user's."""
+    """Whether the statement sets an argument of a class that gin knows here.
+
+    That may be a class of alf_ddp, a wrapper or a class of the user's.
+    """
     matches = matches_of(statement.selector)
     return len(matches) == 1 and statement.argument in parameters_of(matches[0])
 
