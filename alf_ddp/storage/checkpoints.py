@@ -51,10 +51,12 @@ def save_checkpoint(
     callbacks: Callable[[], dict[str, Any]],
     stop: dict[str, Any] | None,
 ) -> None:
-    """Every worker calls this, with its reporter's state. Only rank 0's `callbacks` are asked.
+    """Saves a checkpoint. Every worker must call this function.
 
     Args:
         initial: the `initial_checksums` of the engine's algorithm.
+        reporter: the state of this worker's reporter.
+        callbacks: returns the state of the callbacks. Only rank 0 calls it.
         stop: what has ended the run before its limit, if anything has.
     """
     start, algorithm, environment = time.monotonic(), engine.algorithm, engine.environment
@@ -106,11 +108,12 @@ def save_checkpoint(
 
 
 class SavedRun:
-    """Restores a worker in three steps: its `model`, then `load_engine` and `load_generators`.
+    """Restores a worker from a checkpoint: call `model`, `load_engine` and `load_generators`.
 
     Attributes:
-        description: the run's, as of this checkpoint.
-        has_slots: after `load_engine`, whether the slots' states still fitted.
+        description: the run's description as it was at this checkpoint.
+        has_slots: whether the saved states of the slots still fitted the run. It is set by
+            `load_engine`.
     """
 
     def __init__(self, checkpoint: Checkpoint, folder: Path) -> None:
@@ -142,7 +145,7 @@ class SavedRun:
         return model_in_checkpoint(self._shared, spaces)
 
     def load_engine(self, engine: Engine, keeps_replay: bool, keeps_reward_scale: bool) -> None:
-        """With each open episode brought back, where that can be done."""
+        """Restores the engine, including each unfinished episode where that is possible."""
         shared, read, environment = self._shared, self._checkpoint.read, engine.environment
         engine.load_state_dict(shared)
         # Each worker gets its own attributes back; on another number of workers, rank 0's.
@@ -192,7 +195,11 @@ class SavedRun:
             seed_global_generators(seed, "training", environment.slots.start, environment.steps)
 
     def keep_later_results(self, folder: Path) -> None:
-        """Copies the results into a damaged checkpoint, before they are cut back to this one."""
+        """Copies the results into the newest damaged checkpoint, if resuming had to skip one.
+
+        Resuming cuts the result files back to this older checkpoint, which would lose the later
+        results.
+        """
         for damaged in self._checkpoint.passed_over[:1]:
             (kept := damaged / "results").mkdir(exist_ok=True)
             for name in (

@@ -25,10 +25,10 @@ _RESULTS = (run_folder.EPISODES, run_folder.METRICS, run_folder.MODEL)
 
 @dataclass(frozen=True)
 class Description:
-    """What `run.json` holds. Runs that lack hidden settings or rules have the defaults.
+    """The content of `run.json`. A field that an older file lacks has its default.
 
     Attributes:
-        blocks: how many the run has, whether it has chosen them or the user; 0 for none.
+        blocks: the run's number of blocks, whether the run or the user chose it; 0 for none.
     """
 
     seed: int
@@ -57,7 +57,7 @@ def read_description(folder: Path) -> Description:
 
 
 def record_start(folder: Path, config_text: str, description: Description, **details: Any) -> None:
-    """Makes the text and the description the run's, and adds this start to the earlier ones."""
+    """Writes `config.gin` and `run.json`, and adds this start to the list of the run's starts."""
     versions = {"alf_ddp": alf_ddp.__version__, "python": platform.python_version()}
     versions |= {name: metadata.version(name) for name in _PACKAGES}
     start = {"time": datetime.now().astimezone().isoformat(timespec="seconds"), **details}
@@ -69,7 +69,7 @@ def record_start(folder: Path, config_text: str, description: Description, **det
 
 
 def amend_start(folder: Path, **details: Any) -> None:
-    """Adds to the latest start what has become known since."""
+    """Adds `details` to the entry of the latest start in `run.json`."""
     description = read_description(folder)
     description.starts[-1].update(details)
     _write_description(folder, description)
@@ -86,7 +86,10 @@ def has_checkpoint(folder: Path | None) -> bool:
 
 
 def has_trained(folder: Path | None) -> bool:
-    """A run that failed in its first iteration has not, and its folder counts as new."""
+    """Whether the folder holds a checkpoint or results.
+
+    The folder of a run that failed in its first iteration holds neither, and counts as new.
+    """
     if folder is None:
         return False
     return has_checkpoint(folder) or any(_has_results(folder / name) for name in _RESULTS)
@@ -96,11 +99,11 @@ def has_trained(folder: Path | None) -> bool:
 def taken_folder(
     root_dir: Path | None, name: str, check_resume: Callable[[Path], None], patience: float = 0
 ) -> Iterator[Path]:
-    """Holds `root_dir`, or a new folder under `runs/`, so that no other run can use it.
+    """Locks `root_dir`, or a new folder under `runs/`, so that no other run can use it.
 
     Args:
-        check_resume: refuses the run that is there, if it is another.
-        patience: the seconds to wait for another process to let go of it.
+        check_resume: raises if the folder holds a run that this one may not resume.
+        patience: how many seconds to wait for another process to release the folder.
     """
     with writing_into(Path("runs"), "--root_dir"):
         folder = root_dir or _new_folder(name)
@@ -125,7 +128,7 @@ def taken_folder(
 
 @contextmanager
 def taken_group_folder(root_dir: Path | None, name: str) -> Iterator[Path]:
-    """As `taken_folder`, for one that holds a run for each seed."""
+    """Locks a folder that holds one run for each seed, as `taken_folder` does for one run."""
     with writing_into(Path("runs"), "--root_dir"):
         folder = root_dir or _new_folder(name)
     with take_folder(folder, 0, "--root_dir"):

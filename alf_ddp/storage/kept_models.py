@@ -44,7 +44,10 @@ def read_kept_model(folder: Path, choice: str | int) -> StoredModel:
 
 
 def model_in_checkpoint(shared: Mapping[str, Any], spaces: Spaces | None) -> StoredModel:
-    """From its part `shared`. The given `spaces` serve for a checkpoint that does not hold any."""
+    """Reads the model from a checkpoint's part `shared`.
+
+    `spaces` is used only if the checkpoint does not hold the spaces itself.
+    """
     return StoredModel(
         weights=read_tensors(shared["model"]),
         spaces=spaces_from_json(shared.get("spaces")) or spaces,

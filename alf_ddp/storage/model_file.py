@@ -36,12 +36,12 @@ class _UnusualSpace(Exception):
 
 
 class StoredModel(NamedTuple):
-    """A field is None where the file does not have it.
+    """The content of a model file. A field is None if the file does not have it.
 
     Attributes:
-        wrapper_state: what evaluation takes over from the training's wrappers.
+        wrapper_state: the state of the training's wrappers that evaluation needs.
         initial: the `initial_checksums` of the module as it was built.
-        attributes: the plain attributes that have changed since, from a `ModuleTracker`.
+        attributes: the plain attributes that have changed since then, from a `ModuleTracker`.
     """
 
     weights: dict[str, Any]
@@ -95,7 +95,10 @@ def save_model(path: Path, model: StoredModel, **facts: float) -> None:
 
 
 def spaces_as_json(both: Spaces) -> str | None:
-    """None for unusual spaces. Whoever loads the model then asks the environment."""
+    """Returns the spaces as JSON, or None if one is of a kind that JSON cannot describe here.
+
+    Code that loads a model without spaces gets them from the environment.
+    """
     try:
         return json.dumps([_to_json(space) for space in both])
     except _UnusualSpace:
@@ -110,9 +113,10 @@ def spaces_from_json(text: str | None) -> Spaces | None:
 
 
 def initial_checksums(module: nn.Module) -> dict[str, int]:
-    """Of a new module's tensors, by which a later run can tell which it gives other first values.
+    """Returns checksums of a newly built module's tensors, by name.
 
-    Those of torch's own layers, which are random or zero, and the normalizers' are left out.
+    A later run compares them with its own, to find the tensors whose initial values have changed.
+    The normalizers are left out, and so are torch's own layers, whose values are random or zero.
     """
     containers = nn.Module, nn.Sequential, nn.ModuleList, nn.ParameterList, nn.ParameterDict
     found, saved = {}, module.state_dict()
@@ -131,7 +135,10 @@ def initial_checksums(module: nn.Module) -> dict[str, int]:
 
 
 def tensor_checksum(tensor: Tensor) -> int:
-    """The same in either `dtype`, and without the last bits, which may differ between machines."""
+    """Returns a checksum that is the same in float32 and float64.
+
+    It ignores the last bits of each value, which may differ between machines.
+    """
     bits = tensor.detach().to_dense().cpu().float().contiguous().view(-1).view(torch.int32)
     return zlib.crc32(((bits + 32) >> 6).numpy().data)
 
@@ -275,7 +282,10 @@ def read_model(folder: Path, file: str = run_folder.MODEL) -> StoredModel:
 def load_weights(
     module: nn.Module, weights: Mapping[str, Any], kinds: Mapping[str, str] | None = None
 ) -> str | None:
-    """Loads `weights`, or names some that do not fit. `kinds` are the activations they had."""
+    """Loads `weights` and returns None, or returns the names of a few that do not fit.
+
+    `kinds` are the `activations` of the module that the weights were trained in.
+    """
     expected = {k: v for k, v in module.state_dict().items() if isinstance(v, Tensor)}
     given = {k: v for k, v in weights.items() if isinstance(v, Tensor)}
     misfits = sorted(expected.keys() ^ given.keys())

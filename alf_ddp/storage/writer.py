@@ -35,10 +35,12 @@ _OTHER_TAGS = {"steps_per_second": "time/throughput", "seconds": "time/seconds"}
 
 
 class RunWriter:
-    """Starts the files anew, or cuts them back to `lengths`, which `sync` once gave.
+    """Writes a run's episodes, metrics, TensorBoard events and model files.
 
     Args:
         initial: the `initial_checksums` of the engine's algorithm.
+        lengths: an earlier result of `sync`, to which a resumed run cuts the files back. With None,
+            the files start empty.
     """
 
     def __init__(
@@ -72,7 +74,7 @@ class RunWriter:
         )
 
     def sync(self) -> dict[str, Any]:
-        """Puts all that was written on the disk, and says how much that is."""
+        """Flushes the files to the disk, and returns their lengths."""
         self._board.flush()
         for path in [*self._event_files(), *(self._folder / name for name in _TABLES)]:
             sync(path)
@@ -118,7 +120,8 @@ class RunWriter:
             self._left_out.add(attribute)
             _log.warning(
                 "The model file leaves out the algorithm's %s, which is over 4 MB. Checkpoints "
-                "hold it. If the policy reads it, make it a buffer.",
+                "still hold the attribute. If the policy needs it to act, register it as a "
+                "buffer.",
                 attribute,
             )
         model = StoredModel(
@@ -164,7 +167,12 @@ def _keep_lines(path: Path, count: int, last: str | None) -> int:
         file.truncate(size)
         file.write(ending)
     if kept < count:
-        _log.warning("%s has lost %d of its lines. New ones follow the rest.", path, count - kept)
+        _log.warning(
+            "%s has lost %d of its lines since the checkpoint was written. New lines are added "
+            "after those that remain.",
+            path,
+            count - kept,
+        )
     return kept
 
 
