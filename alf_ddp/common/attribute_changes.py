@@ -270,16 +270,17 @@ def warn_of_lost(names: Collection[str], remedy: str) -> None:
     """`remedy` names the methods by which the attributes' owner can save itself."""
     if names:
         _log.warning(
-            "%s could not be brought back, so this run may differ from an unbroken one. That "
-            "happens to a value that is too large, to one whose class is not defined yet, and to a "
-            "flag that was set beside a newly opened file or connection. Define the methods %s.",
+            "%s could not be brought back from the checkpoint, so this run may differ from one "
+            "that was never interrupted. That happens to a value that is too large, to a value "
+            "whose class is not defined yet, and to a flag that was set beside a newly opened "
+            "file or connection. To save such state yourself, define the methods %s.",
             ", ".join(names),
             remedy,
         )
 
 
 class ModuleTracker:
-    """The same for a module and all modules in it, and which of their parameters are frozen.
+    """Tracks the changed attributes of a module and its submodules, and the frozen parameters.
 
     A module that defines torch's `get_extra_state` saves its attributes by itself.
 

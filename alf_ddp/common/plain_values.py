@@ -173,7 +173,7 @@ def _generator_copy(value: Any) -> list[Any]:
 
 
 def checksum(plain: Any, start: int = 0) -> int:
-    """Of a copy. It is the same in every process, and for NaN too."""
+    """Returns the checksum of a `plain_copy`. It is the same in every process, even with NaN."""
     if isinstance(plain, np.ndarray):
         start = zlib.crc32(f"{plain.dtype}{plain.shape}".encode(), start)
         return zlib.crc32(plain.tobytes(), start)

@@ -59,7 +59,7 @@ def set_global_generators(states: dict[str, Any], device: torch.device) -> None:
 
 @contextmanager
 def global_generators_kept() -> Iterator[None]:
-    """Whatever the block draws from the CPU's global generators, they go on as before it."""
+    """Restores the CPU's global generators on exit, whatever was drawn from them inside."""
     states = get_global_generators(torch.device("cpu"))
     try:
         yield

@@ -22,11 +22,11 @@ class Lap(NamedTuple):
 
 
 class Stopwatch:
-    """While `labels` is set, it names the phases for torch's profiler too.
+    """Measures the time of each phase. While `labels` is set, torch's profiler sees them too.
 
     Attributes:
-        in_shared_memory: the seconds that native code has spent on exchanges so far, at work and
-            waiting. No phase counts those.
+        in_shared_memory: the seconds that native code has spent on exchanges so far, as a pair:
+            working and waiting. The phase in which an exchange happens does not count them.
     """
 
     def __init__(self) -> None:

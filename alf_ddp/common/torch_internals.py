@@ -47,7 +47,8 @@ def missing_names_warning() -> str | None:
         return None
     return (
         f"torch {torch.__version__} lacks {', '.join(_missing)}. The run goes without "
-        f"{' and '.join(dict.fromkeys(_missing.values()))}, and may be slower. torch 2.13 has all."
+        f"{' and '.join(dict.fromkeys(_missing.values()))}, and may be slower. Install torch "
+        "2.13, which has everything that alf_ddp uses."
     )
 
 
