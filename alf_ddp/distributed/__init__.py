@@ -1,4 +1,4 @@
-"""Data parallelism for any `nn.Module`. Nothing here knows about reinforcement learning."""
+"""Data-parallel training for any `nn.Module`, independent of reinforcement learning."""
 
 from alf_ddp.distributed.consistency import check_parameters_agree
 from alf_ddp.distributed.decorator import (

@@ -36,7 +36,7 @@ _local = threading.local()  # a greenlet belongs to one thread
 
 
 class NeedsAllBlocks(BaseException):
-    """Code that runs `alone` has come to wait for the other blocks or workers."""
+    """Raised when code inside `alone` makes a call that needs the other blocks or workers."""
 
 
 class _Stop(NamedTuple):
@@ -97,7 +97,8 @@ class Blocks:
                 what, action, _ = stops[0]
                 if other := next((stop for stop in stops if stop.what != what), None):
                     raise InputError(
-                        f"One block came to {what} while another came to {other.what}. Make such "
+                        f"One block came to {what} while another came to {other.what}. All blocks "
+                        "must compute the same global statistics in the same order. Make such "
                         "calls for every batch, whatever it holds."
                     )
                 values = [stop.value for stop in stops]
@@ -121,7 +122,7 @@ class Blocks:
         )
 
     def local_gradients(self, module: nn.Module) -> AbstractContextManager[None]:
-        """A block whose gradients stay with this worker, until it asks DDP to exchange them."""
+        """Returns a context in which gradients stay on this worker, to be exchanged later."""
         # DDP's proxy adds nodes to the graph, which can change the order of autograd's sums.
         return bypassing_ddp(module) if self.count else no_sync(module)
 
@@ -256,7 +257,11 @@ def alone() -> Iterator[None]:
 
 @contextmanager
 def undone_while_waiting(undo: Context) -> Iterator[None]:
-    """For a change to what blocks share: `undo` surrounds the others' runs meanwhile."""
+    """Enters the context `undo` whenever this block waits, and the other blocks run.
+
+    Use it around a temporary change to something that the blocks share, so that the others do not
+    see the change.
+    """
     contexts = call.while_waiting if (call := _current.get()) else []
     contexts.append(undo)
     try:

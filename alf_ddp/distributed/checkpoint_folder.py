@@ -38,7 +38,10 @@ _together = partial(on_each_worker, shared=OSError)  # if the disk fails one, it
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """One whose checksums have been verified. `passed_over` are newer ones, just found damaged."""
+    """A checkpoint whose checksums have been verified.
+
+    `passed_over` lists the newer checkpoints that were just found to be damaged.
+    """
 
     path: Path
     parts: tuple[str, ...]
@@ -78,8 +81,8 @@ class CheckpointFolder:
                 self._sweep()
             raise TrainingError(
                 f"A checkpoint could not be written to {printable(str(self._path))}: "
-                f"{error.strerror or error}. Any earlier ones are intact. Put that right, and run "
-                "the same command to go on."
+                f"{error.strerror or error}. Any earlier ones are intact. Fix the cause, and run "
+                "the same command to resume."
             ) from error
 
     def latest(self) -> Checkpoint | None:
@@ -141,7 +144,11 @@ class CheckpointFolder:
         return [path for path in self._all() if not (path / _DAMAGED).exists()]
 
     def _prepare(self) -> Path:
-        """A folder to fill. Its name is new: NFS clients follow an old one through its rename."""
+        """Makes a folder for an unfinished checkpoint.
+
+        Its name is new each time, because an NFS client would follow a reused name to the renamed
+        folder.
+        """
         inside = self._path / f"{self._prefix}{secrets.token_hex(8)}"
         if rank() == 0:
             self._sweep()

@@ -14,10 +14,16 @@ from alf_ddp.errors import TrainingError
 
 
 def check_parameters_agree(module: nn.Module, buffers: bool = False) -> None:
-    """Raises `TrainingError` on every worker unless all hold the same parameters, bit for bit.
+    """Checks that all workers hold the same parameters, bit for bit.
+
+    Every worker must call this function.
 
     Args:
-        buffers: compare the buffers in the module's `state_dict` too.
+        module: this worker's copy of the module.
+        buffers: whether to compare the buffers in the module's `state_dict` too.
+
+    Raises:
+        TrainingError: on every worker, if any two workers differ.
     """
     if world_size() == 1:
         return

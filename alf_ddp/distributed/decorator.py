@@ -41,17 +41,23 @@ _RESERVED_OPTIONS = {
 
 
 def data_distributed(method: Method) -> Method:
-    """Makes a method of any `nn.Module` data-parallel once DDP is activated on the module.
+    """Decorates a method of an `nn.Module`, so that its gradients are averaged over the workers.
 
-    Until then the method runs untouched. After that it runs inside `DistributedDataParallel`, and
-    each `backward()` through its results leaves the gradients averaged over the workers, all of
-    which must make that `backward()` call. `torch.autograd.grad` stays local.
+    Until `activate_ddp` is called on the module, the method runs unchanged. After that, the method
+    runs inside `DistributedDataParallel`, and each `backward()` through its results averages the
+    gradients over the workers. Every worker must make that `backward()` call. `torch.autograd.grad`
+    still gives this worker's own gradients.
     """
     return data_distributed_when(lambda module: True)(method)
 
 
 def data_distributed_when(cond: Callable[[Any], bool]) -> Callable[[Method], Method]:
-    """Like `data_distributed`, for the calls at which `cond(module)` holds."""
+    """Returns a decorator like `data_distributed` that applies only while a condition holds.
+
+    Args:
+        cond: a function that is given the module at each call of the method. If it returns False,
+            the method runs unchanged.
+    """
 
     def decorate(method: Method) -> Method:
         @functools.wraps(method)
@@ -84,14 +90,15 @@ def activate_ddp(
     comm_hook: tuple[object, Callable[..., Any]] | None = None,
     **ddp_options: Any,
 ) -> None:
-    """Switches on a module's decorated methods, and gives it rank 0's parameters and buffers.
+    """Turns on data parallelism for a module's `@data_distributed` methods.
 
-    Every worker calls this, with the module already on its device.
+    The module also gets rank 0's parameters and buffers. Every worker must call this function.
 
     Args:
+        module: the module, which must already be on its device.
         rank: this worker's global rank.
-        comm_hook: the `(state, hook)` of `DistributedDataParallel.register_comm_hook`.
-        ddp_options: arguments of `DistributedDataParallel`, such as `bucket_cap_mb`.
+        comm_hook: the pair `(state, hook)` for `DistributedDataParallel.register_comm_hook`.
+        ddp_options: further arguments of `DistributedDataParallel`, such as `bucket_cap_mb`.
     """
     _require_process_group()
     if rank != collectives.rank():
@@ -131,9 +138,10 @@ def _take_first_workers_tensors(module: nn.Module) -> None:
 
 @contextmanager
 def no_sync(module: nn.Module) -> Iterator[None]:
-    """Gradients from calls in this block accumulate locally, and the next exchange averages them.
+    """Returns a context in which the module's gradients accumulate without being averaged.
 
-    As with DDP's `no_sync`, it is the call that must be inside the block.
+    The next backward pass that does synchronize averages the accumulated gradients too. As with
+    DDP's `no_sync`, the forward call must be inside the `with` block, and `backward()` need not be.
     """
     proxy = _proxy(module)
     before, proxy.synchronize = proxy.synchronize, False

@@ -36,24 +36,30 @@ _ELEMENTWISE = (
     *("NAdam", "RAdam", "RMSprop", "Rprop", "SGD"),
 )
 _BUCKET_BYTES = 2**23  # of an exchange; four times this took twice as long on a CPU
-# A multiple of what any kernel takes at once. It may round what is left over otherwise.
+# A multiple of every kernel's vector width. A kernel may round differently in the elements that are
+# left over after its last whole vector.
 _VECTOR_ELEMENTS = 64
 
 
 class PartitionedOptimizer(torch.optim.Optimizer):
-    """Takes the place of `optimizer`, with the same results and 1/N of its state on each worker.
+    """Wraps an optimizer so that each of N workers holds only 1/N of the optimizer's state.
 
-    Each worker updates an equal slice of every flat parameter, so that the shares stay equal
-    whichever parameters are frozen or have no gradient. Every worker must call `step`,
-    `clip_grad_norm_` and `state_dict` together. Make it once the process group exists.
+    The results are those of the wrapped optimizer. Each worker updates an equal slice of every
+    flattened parameter, so the shares stay equal whichever parameters are frozen or have no
+    gradient. Create the wrapper after the process group exists. All workers must call `step`,
+    `clip_grad_norm_` and `state_dict` together.
 
     Args:
-        optimizer: its groups and its state are taken over; do not use it afterwards.
-        reduce_scatter: the gradients are still local, as after `no_sync`, and are averaged here.
-            Each worker then receives only its own slices.
-        elementwise: your word that an optimizer that is not torch's treats each element alone.
-        exact: cut only where vectorized kernels would, so that on one thread the results have the
-            very bits of `optimizer`. The shares are then less equal.
+        optimizer: the optimizer whose parameter groups and state are taken over. Do not use it
+            afterwards.
+        reduce_scatter: whether this optimizer averages the gradients itself. Set it if the
+            gradients are still local, as after `no_sync`. Each worker then receives only its own
+            slices of the average.
+        elementwise: set it to declare that `optimizer` updates each element of a parameter
+            independently of the others. torch's common optimizers are known to do so.
+        exact: whether to cut parameters only at multiples of the kernels' vector width. On one
+            thread, the results then equal those of `optimizer` bit for bit, but the shares are less
+            equal.
 
     Attributes:
         local: the optimizer of this worker's slices, which holds the state.
@@ -70,11 +76,13 @@ class PartitionedOptimizer(torch.optim.Optimizer):
         kind = type(optimizer)
         if not (elementwise or kind in (getattr(torch.optim, name) for name in _ELEMENTWISE)):
             raise InputError(
-                f"{kind.__name__} cannot be partitioned: it is not known to treat each element "
-                f"alone, as {', '.join(_ELEMENTWISE)} do. If it does, say elementwise=True."
+                f"{kind.__name__} cannot be partitioned: it is not known to update each element "
+                f"of a parameter independently, as {', '.join(_ELEMENTWISE)} do. If it does, pass "
+                "elementwise=True."
             )
         self.reduce_scatter = reduce_scatter
-        # So that a GradScaler always calls step, where it is refused, and not on some workers only.
+        # This makes a GradScaler call `step` on every worker, so that all of them refuse the
+        # scaler. Otherwise it would skip the step on the workers whose gradients overflowed.
         setattr(self, UNSCALES_ITSELF, reduce_scatter)
         self._sliced: list[tuple[Tensor | None, int]] = []  # the gradients, and their versions
         self._spans: dict[Tensor, list[range]] = {}  # by rank
@@ -90,6 +98,7 @@ class PartitionedOptimizer(torch.optim.Optimizer):
         self._take_state({p: optimizer.state.pop(p) for p in list(optimizer.state)})
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Adds a group of parameters, and divides each of them among the workers."""
         super().add_param_group(param_group)
         workers, holders = world_size(), []
         for parameter in param_group["params"]:
@@ -111,12 +120,17 @@ class PartitionedOptimizer(torch.optim.Optimizer):
             self._local_groups.append(group)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Clears the gradients of the parameters, and this worker's slices of them."""
         super().zero_grad(set_to_none)
         self._drop_slices()
 
     @torch.no_grad()
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
-        """As `torch.nn.utils.clip_grad_norm_`, which is wrong with `reduce_scatter`."""
+        """Clips the norm of the whole gradient to `max_norm`, and returns the norm before that.
+
+        With `reduce_scatter`, use this method in place of `torch.nn.utils.clip_grad_norm_`, which
+        would see only this worker's local gradients.
+        """
         if not self.reduce_scatter:
             return nn.utils.clip_grad_norm_(list(self._spans), max_norm)
         self._slice_gradients()
@@ -129,8 +143,12 @@ class PartitionedOptimizer(torch.optim.Optimizer):
         return norm
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Updates this worker's slices, and then exchanges them so that all parameters agree."""
         if hasattr(self, "found_inf"):
-            raise InputError("A GradScaler sees only local gradients. Turn off reduce_scatter.")
+            raise InputError(
+                "A GradScaler sees only local gradients, so the workers could disagree on "
+                "whether to skip a step. Turn off reduce_scatter."
+            )
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -157,7 +175,7 @@ class PartitionedOptimizer(torch.optim.Optimizer):
         return loss
 
     def state_dict(self) -> dict[str, Any]:
-        """That of the plain optimizer, whole and on the CPU, on every worker."""
+        """Returns the whole state on every worker, on the CPU, in the plain optimizer's format."""
         names = {piece.parameter: index for index, piece in enumerate(whole_pieces(self))}
         mine = save_shards(self.local, self.pieces, names)
         saved = all_gather(tree_map_only(Tensor, Tensor.cpu, mine), "the optimizer's state")
@@ -169,7 +187,7 @@ class PartitionedOptimizer(torch.optim.Optimizer):
         return super().state_dict() | {"state": state}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Takes the `state_dict` of a plain or a partitioned optimizer."""
+        """Loads the `state_dict` of a plain or a partitioned optimizer."""
         super().load_state_dict(state_dict | {"state": {}})
         indices = itertools.chain(*(group["params"] for group in state_dict["param_groups"]))
         pairs = zip(self._spans, indices, strict=True)

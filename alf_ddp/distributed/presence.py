@@ -12,11 +12,12 @@ _present: ContextVar[Tensor | None] = ContextVar("present", default=None)
 
 
 def present_steps() -> Tensor | None:
-    """Which steps of the current batch belong to an agent that was there; None if all do.
+    """Returns a mask of the current batch's steps in which the agent was present.
 
-    It has the batch's shape: `[T, B]` in `calc_loss`, `preprocess_experience` and `observe`, and
-    `[B]` in `rollout_step` and `train_step`. Losses, summaries and global statistics apply it by
-    themselves. You need it only for a statistic of values that you have sliced or rearranged.
+    The result is None if no agent is absent. Otherwise it has the batch's shape: `[T, B]` in
+    `calc_loss`, `preprocess_experience` and `observe`, and `[B]` in `rollout_step` and
+    `train_step`. Losses, summaries and global statistics apply the mask by themselves. You need it
+    only for a statistic of values that you have sliced or rearranged.
     """
     return _present.get()
 

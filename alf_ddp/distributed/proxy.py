@@ -34,9 +34,10 @@ from alf_ddp.errors import InputError
 
 
 class _Roster:
-    """The proxies that have a reducer. It is the same list on every worker.
+    """The proxies that have a reducer, in the same order on every worker.
 
-    Garbage collection is not the same on every worker, so one leaves only when they agree.
+    Workers collect garbage at different times, so a dead proxy is removed only during an exchange,
+    on all workers at once.
     """
 
     def __init__(self) -> None:
@@ -247,7 +248,8 @@ class Proxy:
         self._signature = signature
 
     def _build(self) -> None:
-        # find_unused_parameters finds none here; it keeps a gradient that no worker has None.
+        # DDP never finds an unused parameter here. The option is set so that a gradient that is
+        # None on every worker stays None.
         warnings.filterwarnings("ignore", message="find_unused_parameters=True was specified")
         self._ddp = DistributedDataParallel(
             _Holder(self._parameters),

@@ -30,7 +30,10 @@ def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
 
 
 class _Visitor:
-    """Not a closure: one that calls itself is a cycle, and would keep the tensors alive."""
+    """Applies a function to the tensors in a value.
+
+    A recursive closure would be a reference cycle, and would keep the tensors alive.
+    """
 
     def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
         self._function = function

@@ -70,11 +70,11 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 
 def take_folder(folder: Path, patience: float, setting: str) -> IO[bytes]:
-    """Makes it, and keeps other runs out until the file is closed.
+    """Creates and locks `folder`. The lock lasts until the returned file is closed.
 
     Args:
-        patience: the seconds to wait for another run to leave.
-        setting: by which the user can choose another folder.
+        patience: how many seconds to wait for another run to release the folder.
+        setting: the name of the flag or argument that chooses the folder, for error messages.
     """
     deadline = time.monotonic() + patience
     if any("\ud800" <= char <= "\udfff" for char in str(folder)):  # how Python holds such bytes
@@ -105,7 +105,8 @@ def writing_into(folder: Path, setting: str) -> Iterator[None]:
 
 def try_lock(path: Path) -> IO[bytes] | None:
     """A lock that lasts until the file is closed or its process dies; None if another has it."""
-    import fcntl  # which Windows lacks; `signals` says so
+    # Imported here because Windows lacks it, and `signals` gives Windows a clear error.
+    import fcntl
 
     file = path.open("ab")
     try:

@@ -58,10 +58,12 @@ class _Meeting(ctypes.Structure):
 
 
 class SharedMemory:
-    """Every worker makes the same exchanges, from one thread.
+    """Exchanges tensors among one host's workers through a shared file.
+
+    Every worker must make the same exchanges, from one thread.
 
     Attributes:
-        plan: `_plan`, which remembers its results.
+        plan: a cached version of `_plan`.
     """
 
     def __init__(
@@ -110,7 +112,10 @@ class SharedMemory:
         )
 
     def _sleep_for(self, sender: int, what: bytes) -> int:
-        """Takes the sender's signal and gives 0, or gives 1. No exception can pass the C code."""
+        """Waits for the sender's signal. Returns 0 once it has come, or 1 after an error.
+
+        An exception cannot pass through the calling C code, so `fail_with` is given the error.
+        """
         try:
             semaphore, start = self._semaphore_from(sender), time.monotonic()
             while not _take_within(semaphore, _SLEEP_SECONDS):
@@ -130,7 +135,8 @@ class SharedMemory:
 
     def _lock(self, worker: int) -> None:
         """Locks that worker's byte. Several workers may lock that of a dead one."""
-        import fcntl  # which Windows lacks; `signals` says so
+        # Imported here because Windows lacks it, and `signals` gives Windows a clear error.
+        import fcntl
 
         kind = fcntl.LOCK_EX if worker == self._rank else fcntl.LOCK_SH
         fcntl.lockf(self._file, kind | fcntl.LOCK_NB, 1, worker)

@@ -26,7 +26,10 @@ _is_padding = ContextVar("is_padding", default=False)
 
 @contextmanager
 def as_padding(is_padding: bool) -> Iterator[None]:
-    """If so, this worker's rows in the block only stand in for an empty share, and do not count."""
+    """With `is_padding`, global statistics inside this context ignore this worker's rows.
+
+    Such rows only stand in for an empty share of the batch.
+    """
     token = _is_padding.set(is_padding)
     try:
         yield
@@ -35,14 +38,17 @@ def as_padding(is_padding: bool) -> Iterator[None]:
 
 
 def global_mean_loss(loss: Tensor, mask: Tensor | None = None, count: int | None = None) -> Tensor:
-    """The scalar whose gradient, once DDP has averaged it, is that of the global mean.
+    """Reduces this worker's losses to a scalar that gives the gradient of the global mean loss.
 
-    That is `sum * workers / global count`. Every worker calls this, also with an empty share.
+    The result is `sum * workers / global count`. Once DDP has averaged its gradient over the
+    workers, that gradient is the one of the mean over all workers' losses, even if their shares
+    differ in size. Every worker must call this function, even with an empty share.
 
     Args:
         loss: this worker's unreduced losses, of any shape.
-        mask: which of them count (nonzero: yes); broadcast to the shape of `loss`.
-        count: how many count over all workers. Giving it saves a collective.
+        mask: nonzero for the losses that count. It is broadcast to the shape of `loss`.
+        count: the number of losses that count, over all workers. Giving it saves one exchange
+            between the workers.
     """
     loss, local_count = _select(loss, mask)
     workers = world_size() if block_index() is None else 1  # blocks are added, not averaged
@@ -53,7 +59,15 @@ def global_mean_loss(loss: Tensor, mask: Tensor | None = None, count: int | None
 
 
 def global_mean(values: Tensor, mask: Tensor | None = None) -> float:
-    """The mean of all workers' `values` where `mask` holds, for a decision that all must share."""
+    """Returns the mean of `values` over all workers, as a Python float.
+
+    All workers get the same number, so they can base a shared decision on it. Every worker must
+    call this function. A step that calls it cannot be recorded.
+
+    Args:
+        values: this worker's values, of any shape.
+        mask: nonzero for the values that count. It is broadcast to the shape of `values`.
+    """
     if tape := current_tape():
         tape.refuse("calls global_mean, which gives Python a tensor's value")
     chosen, count = _select(values.detach().double(), mask)
@@ -62,13 +76,16 @@ def global_mean(values: Tensor, mask: Tensor | None = None) -> float:
 
 
 def standardize(values: Tensor, mask: Tensor | None = None, epsilon: float = 1e-8) -> Tensor:
-    """`(values - mean) / (std + epsilon)` with the mean and population deviation over all workers.
+    """Returns `(values - mean) / (std + epsilon)`, with statistics taken over all workers.
 
-    Every worker calls this. The statistics carry no gradient.
+    `std` is the population standard deviation. No gradient flows through the mean or `std`. Every
+    worker must call this function.
 
     Args:
-        values: of any shape.
-        mask: which values enter the statistics; broadcast to the shape of `values`.
+        values: this worker's values, of any shape. The result has the same shape.
+        mask: nonzero for the values that enter the statistics. It is broadcast to the shape of
+            `values`.
+        epsilon: a small number that prevents a division by zero.
     """
     chosen, count = _select(values.detach().double(), mask)
     sums = torch.stack([count.double(), chosen.sum(), chosen.square().sum()])
@@ -92,14 +109,19 @@ class GlobalMoments(NamedTuple):
 
 
 def global_moments(values: Tensor, dim: int | Sequence[int] = 0) -> GlobalMoments:
-    """The mean and variance of `values` along `dim`, over the whole batch of all workers.
+    """Returns the mean and variance of `values` along `dim`, over the batches of all workers.
 
-    Gradients pass through them as they would in one process with the whole batch. So
-    `(x - mean) / (variance + 1e-5).sqrt()` is batch normalization. Every worker calls this.
+    Gradients flow through both as they would in one process with the whole batch, so `(x - mean) /
+    (variance + 1e-5).sqrt()` is batch normalization. Every worker must call this function.
 
     Args:
-        values: this worker's rows, such as `[B, features]`.
-        dim: the dimensions to reduce, among them that of the rows.
+        values: this worker's part of the batch, such as `[B, features]`.
+        dim: the dimensions to reduce. They must include the batch dimension.
+
+    Returns:
+        A named tuple of `mean`, `variance` and `count`. The mean and the population variance have
+        the shape of `values` without `dim`. `count` is a scalar, the number of values behind each
+        of their entries.
     """
     chosen, count = _select(values.double(), None)
     dims = [dim] if isinstance(dim, int) else list(dim)
@@ -114,9 +136,10 @@ def global_moments(values: Tensor, dim: int | Sequence[int] = 0) -> GlobalMoment
 
 
 def global_extremes(values: Tensor) -> tuple[Tensor, Tensor]:
-    """The smallest and the largest of all workers' `values`, as scalars without gradients.
+    """Returns the smallest and the largest element of `values` over all workers.
 
-    Every worker calls this.
+    `values` may have any shape. The results are scalar tensors without gradients. Every worker must
+    call this function.
     """
     lows = highs = values.detach()
     if present_steps() is not None:
@@ -133,12 +156,16 @@ def global_extremes(values: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def update_once(update: Callable[[], object]) -> None:
-    """Calls `update()` without gradients, once on each worker, to change the algorithm's state.
+    """Calls `update()` once on each worker, without gradients, to change the algorithm's state.
 
-    A worker runs an algorithm's methods once for each of its blocks, so a plain change would be
-    made several times. All blocks make this call, and wait in it for each other. `update` must use
-    only values that are the same for all, such as those of `global_moments` and `global_mean`. A
-    step stays recorded if `update` only changes buffers in place.
+    A worker runs an algorithm's methods once for each of its blocks, so a change made directly in
+    such a method would be applied several times. All blocks must call this function, and they wait
+    in it for each other.
+
+    Args:
+        update: a function without arguments. It must use only values that are the same in all
+            blocks, such as the results of `global_moments` and `global_mean`. If it only changes
+            buffers in place, the step can still be recorded.
     """
 
     def action(updates: list[Callable[[], object]]) -> list[None]:

@@ -19,15 +19,16 @@ _MOST_STEPS = 100  # between two votes, in case the steps become slower
 
 
 class StopVote:
-    """Every worker has one, and votes after the same steps: each, or those that are due.
+    """Lets the workers agree on stopping and saving. All must vote after the same steps.
 
     Args:
         interval: the steps between two checkpoints; 0 for every five minutes.
-        request: where the caller has signals noted, if it does not use `noting_signals`.
+        request: the record of stop signals, if the caller does not use `noting_signals`.
 
     Attributes:
         seconds: the workers' common clock, as of the last vote.
-        wish: any worker may raise it. After a vote or a meeting, all have the highest.
+        wish: a number that any worker may increase. After `vote` or `meet`, all workers have the
+            highest value.
     """
 
     def __init__(self, interval: int, request: StopRequest | None = None) -> None:
@@ -59,7 +60,7 @@ class StopVote:
             signal.raise_signal(number)
 
     def is_due(self, step: int) -> bool:
-        """About twice a second, for steps that are too short to pay for an exchange each."""
+        """Whether to vote after `step`. Votes come about twice a second, as each costs time."""
         return step >= self._next_step or self._is_interval(step)
 
     def vote(self, step: int, what: str) -> tuple[int, bool]:
@@ -74,7 +75,7 @@ class StopVote:
         return int(number), is_late or self._is_interval(step)
 
     def meet(self, mark: int, what: str) -> bool:
-        """Whether all workers have come with this `mark`. One that is voting has come with 0."""
+        """Returns whether all workers passed the same `mark`. A worker in `vote` counts as 0."""
         return self._exchange(mark, what)[2]
 
     def note_save(self) -> None:

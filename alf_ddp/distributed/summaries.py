@@ -53,7 +53,7 @@ class Summaries:
         self.add_entries([entry(name, values, mask)])
 
     def add_entries(self, entries: Sequence[Entry]) -> None:
-        """Native code that is still queued may have yet to write their tensors."""
+        """Adds the entries, later if queued native code has yet to write their tensors."""
         if is_queued():
             tensors = [x for each in entries for x in each[1:] if isinstance(x, Tensor)]
             read_later(tensors, partial(self._add_with, entries))
@@ -75,7 +75,7 @@ class Summaries:
             )
 
     def totals(self) -> Totals:
-        """This waits for a device once."""
+        """Returns the sum and the count for each name, synchronizing with the device once."""
         values = [each for pair in self._totals.values() for each in pair]
         on_device = [x for x in values if isinstance(x, Tensor) and not x.is_cpu]
         fetched = torch.stack([x.double() for x in on_device]).tolist() if on_device else []

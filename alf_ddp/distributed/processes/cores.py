@@ -53,7 +53,8 @@ def spinning_briefly(threads: int) -> Iterator[None]:
 
 def usable_memory(root: Path = Path("/")) -> int:
     """The bytes of memory that the machine has, and cgroups and ulimit allow this process."""
-    import resource  # which Windows lacks; `signals` says so
+    # Imported here because Windows lacks it, and `signals` gives Windows a clear error.
+    import resource
 
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     if (most := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:

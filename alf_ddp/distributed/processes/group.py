@@ -94,7 +94,10 @@ def _spans_hosts() -> bool:
 
 
 def elastic_warning() -> str | None:
-    """torchrun tells the hosts of its shared store only once, so a later one waits in vain."""
+    """Returns a warning if a host that joins this elastic job later would hang, or else None.
+
+    torchrun announces its shared store only once, so a later host would wait for it in vain.
+    """
     if (
         torchrun_count("MAX_RESTARTS")
         and _spans_hosts()

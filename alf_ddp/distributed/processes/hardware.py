@@ -21,10 +21,10 @@ _NEWER_SWITCHES = "", "cudnn", "cuda.matmul", "cudnn.conv", "cudnn.rnn"
 
 
 def why_no_gpu(request: str) -> str | None:
-    """Why `auto` must take the CPU though torch counts GPUs; None if it need not.
+    """Returns why the device `auto` must use the CPU although torch counts GPUs, or else None.
 
-    torch counts them through the driver's management library, which also sees cards that its
-    runtime cannot use. A request for those by name is refused.
+    torch counts GPUs through the driver's management library, which also sees cards that the CUDA
+    runtime cannot use. If `request` asks for such GPUs explicitly, this raises `InputError`.
     """
     if request == "cpu" or not torch.cuda.device_count():
         return None
@@ -59,7 +59,10 @@ def choose_devices(request: str, num_workers: int) -> list[str]:
 def devices_side_by_side(
     request: str, num_workers: int, threads: int, jobs: int, at_once: int | None
 ) -> list[list[str]]:
-    """Those of each job that runs `at_once`: by default, all that have cores and GPUs to spare."""
+    """Returns the devices of each of the jobs that run at the same time.
+
+    `at_once` is the number of those jobs. By default, as many run as the cores and GPUs allow.
+    """
     first, cards = choose_devices(request, num_workers), _cards(request)
     room = usable_cores() // (num_workers * threads)
     if cards:

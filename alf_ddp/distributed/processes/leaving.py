@@ -27,7 +27,10 @@ _failures: list[int] = []  # the exit status, if a command has failed
 
 
 def leave_at_exit(release: Callable[[], object] = list) -> None:
-    """`release` lets go of all that the caller holds of a group, and returns the groups."""
+    """Has this process leave its process group cleanly when Python exits.
+
+    `release` must drop all of the caller's references to process groups, and return those groups.
+    """
     if not _releases:  # now, since no thread can be started at the exit
         threading.Thread(target=_let_go, name="leaving", daemon=True).start()
     _releases[release] = os.getpid()

@@ -35,7 +35,10 @@ class StopRequest:
 
 @contextmanager
 def deferred_signals() -> Iterator[StopRequest]:
-    """Notes the first stop signal for the block to act on. A later Ctrl-C raises `Interrupted`."""
+    """Records the first stop signal in a `StopRequest`, for the caller to act on later.
+
+    A second Ctrl-C raises `Interrupted` at once.
+    """
     request = StopRequest()
     if threading.current_thread() is not threading.main_thread():
         yield request

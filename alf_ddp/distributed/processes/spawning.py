@@ -121,7 +121,7 @@ def _meeting_place(function: bytes) -> Iterator[Path]:
             where = tempfile.tempdir or os.environ.get("TMPDIR", "/tmp")
             raise InputError(
                 f"Workers meet in the temporary folder {printable(where)}, which cannot be "
-                f"written: {error.strerror}. Set TMPDIR to one that can."
+                f"written: {error.strerror}. Set TMPDIR to a folder that can be written."
             ) from error
         yield folder
 
@@ -200,8 +200,8 @@ def _first_cause(
     if aborted and stuck and not any(outcomes):  # NCCL raises nothing, and ends the one that waits
         return WorkerTimeout(
             f"No answer from worker {', '.join(map(str, stuck))}. Worker {aborted[0]} was killed "
-            "by SIGABRT, as NCCL does to one that has waited too long; its own words are above. "
-            f"If worker {stuck[0]} is only slow, raise --collective_timeout."
+            "by SIGABRT, as NCCL does to a worker that has waited too long. NCCL's own message "
+            f"is above. If worker {stuck[0]} is only slow, raise --collective_timeout."
         )
     for rank, (outcome, code) in enumerate(zip(outcomes, codes, strict=True)):
         if outcome is None and code is not None:
@@ -238,7 +238,10 @@ class WatchedProcess:
         self.pid, self._open_line = cast(int, self._process.pid), b""
 
     def poll(self) -> tuple[list[str], Any]:
-        """Its new lines; and once it has ended, what it returned or raised, and until then None."""
+        """Returns the process's new lines of standard error, and its outcome.
+
+        The outcome is None while the process runs, and then what its function returned or raised.
+        """
         code, text = self._process.exitcode, self._open_line
         while self.stderr.poll() and (more := os.read(self.stderr.fileno(), 2**16)):
             text += more
