@@ -17,7 +17,10 @@ from alf_ddp.errors import InputError, Interrupted, TrainingError, describe, exi
 def run_command(
     action: Callable[[list[str]], None], values: flags.FlagValues, usage: str, argv: Sequence[str]
 ) -> int:
-    """Parses `argv` into `values`, calls `action` with the other arguments, gives the status."""
+    """Runs a command, and returns its exit status.
+
+    The flags in `argv` are parsed into `values`, and `action` is called with the other arguments.
+    """
     try:
         if {"-h", "-help", "--help"}.intersection(argv):
             show(_help(values, usage))
@@ -32,15 +35,19 @@ def run_command(
 
 
 def show(text: str) -> None:
-    """Prints a result, of which the reader may take only the start, as `| head` does."""
+    """Prints a result. It is no error if the reader closes the pipe early, as `| head` does."""
     try:
         print(text, flush=True)
-    except BrokenPipeError:  # Python would meet it again as it ends
+    # Python flushes stdout again as it exits, which would raise the same error.
+    except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def define_checkpoint_flag(values: flags.FlagValues) -> None:
-    text = "Which model: latest, best (by evaluation), or the iteration of a kept checkpoint."
+    text = (
+        "Which model to use: latest, best (by evaluation), or the iteration number of a kept "
+        "checkpoint."
+    )
     flags.DEFINE_string("checkpoint", "latest", text, values)
 
 
@@ -60,7 +67,10 @@ def find_users_modules() -> None:
 
 
 def import_torch() -> None:
-    """Out of the garbage collector's sight, which saves a third of a command's start and end."""
+    """Imports torch and hides its objects from the garbage collector.
+
+    That saves a third of the time that a command takes to start and to exit.
+    """
     if "torch" not in sys.modules:
         gc.disable()
         import_module("torch")

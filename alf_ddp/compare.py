@@ -1,4 +1,4 @@
-"""Draw the curves of runs, and say how they differ. The first is the baseline.
+"""Draw the learning curves of runs, and say how they differ. The first run is the baseline.
 
 usage: python -m alf_ddp.compare RUN_OR_GROUP... [--metric KEY] [--sheet] [--output FILE]
 
@@ -17,11 +17,20 @@ from alf_ddp.errors import InputError, printable
 _FLAGS = flags.FlagValues()
 flags.DEFINE_string("output", "comparison.png", "The picture to write: .png, .svg or .pdf.", _FLAGS)
 flags.DEFINE_string(
-    "metric", None, "A key of metrics.jsonl. Default: the return of the last 100 episodes.", _FLAGS
+    "metric",
+    None,
+    "The metric to compare, as a key of metrics.jsonl. Default: the mean return of the last "
+    "100 episodes.",
+    _FLAGS,
 )
 flags.DEFINE_bool("sheet", False, "Draw all main metrics, each in a small panel.", _FLAGS)
 flags.DEFINE_string("json", None, "Write the comparison to this file too, for scripts.", _FLAGS)
-flags.DEFINE_list("labels", None, "Names in place of the folders': 'PPO,Our method'.", _FLAGS)
+flags.DEFINE_list(
+    "labels",
+    None,
+    "Names to show in place of the folders' names, with commas between them: 'PPO,Our method'.",
+    _FLAGS,
+)
 
 
 def _compare(paths: list[str]) -> None:

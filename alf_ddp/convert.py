@@ -1,4 +1,4 @@
-"""Print a gin file of ALF's in our names, with a comment wherever the meaning differs.
+"""Print an ALF gin file with alf_ddp's names, and a comment wherever the meaning differs.
 
 usage: python -m alf_ddp.convert FILE... [--gin_param 'Name.argument=value'] > ours.gin
 """
@@ -14,9 +14,14 @@ from alf_ddp.errors import InputError, printable
 
 _FLAGS = flags.FlagValues()
 flags.DEFINE_multi_string(
-    "gin_param", [], "A setting on top of the files, in ALF's names. May be repeated.", _FLAGS
+    "gin_param",
+    [],
+    "A setting that overrides the files, written with ALF's names. May be repeated.",
+    _FLAGS,
 )
-flags.DEFINE_bool("list", False, "Print what each of ALF's settings becomes, instead.", _FLAGS)
+flags.DEFINE_bool(
+    "list", False, "Convert no file, and print what each of ALF's settings becomes.", _FLAGS
+)
 
 
 def _convert(files: list[str]) -> None:
@@ -42,7 +47,8 @@ def _convert(files: list[str]) -> None:
                 )
         raise InputError(
             f"{printable(str(paths[0]))} imports nothing of ALF's, so it is read in our names "
-            "already. If it is ALF's, add the line: import alf"
+            "already and needs no conversion. If the file was written for ALF, add the line: "
+            "import alf"
         )
     # Some packages of environments print as they load.
     with redirect_stdout(sys.stderr), GinTables().in_force():

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-# The packages are named, since the extra's own name works only beside our source.
+# Messages name the packages, because `pip install ".[extra]"` works only in a source checkout.
 _EXTRAS = {
     "box2d": "'gymnasium[box2d]'",
     "gym": "'gym>=0.26' shimmy",
@@ -34,19 +34,19 @@ _LONGEST_MESSAGE = 1000
 
 
 class InputError(ValueError):
-    """A flag, file or setting cannot be used. Commands exit with 2."""
+    """A flag, a file or a setting cannot be used. Commands exit with status 2."""
 
 
 class ListedInputError(InputError):
-    """Its message lists many causes, and is shown whole."""
+    """An `InputError` whose message lists many causes, and is therefore never shortened."""
 
 
 class TrainingError(RuntimeError):
-    """Training started and could not go on. Commands exit with 1."""
+    """Training started and could not go on. Commands exit with status 1."""
 
 
 class NotFinite(TrainingError):
-    """Raised on all workers at once, before the update is applied."""
+    """Training has met a NaN or an infinity. All workers raise this error at the same point."""
 
 
 class CallbackError(TrainingError):
@@ -54,7 +54,7 @@ class CallbackError(TrainingError):
 
 
 class Interrupted(KeyboardInterrupt):
-    """A signal ended the run. Commands exit with 128 + `signal_number`."""
+    """A signal, such as Ctrl-C, ended the run. Commands exit with status 128 + `signal_number`."""
 
     def __init__(self, signal_number: int) -> None:
         super().__init__(signal_number)
@@ -69,7 +69,11 @@ def exit_status(error: InputError | TrainingError) -> int:
 
 
 def describe(error: BaseException) -> str:
-    """An error in a line: ours as it is, any other with its type and where it arose."""
+    """Returns an error as text for the user.
+
+    The library's own errors give only their message. Any other error also gives its type, and the
+    line of the user's code where it arose.
+    """
     # gin appends its own call stack to whatever passes through a configurable.
     message = str(error).split("\n  In call to configurable")[0].strip()
     if isinstance(error, CallbackError | ListedInputError):
@@ -104,7 +108,7 @@ def printable(text: str) -> str:
 
 
 def suggest(name: str, valid: Iterable[str], likeness: float = 0.6) -> str:
-    """A sentence, after a space, with the valid names nearest to a misspelt one; or nothing."""
+    """Returns " Did you mean ...?" with the valid names nearest to `name`, or an empty string."""
     by_lower_case = {candidate.lower(): candidate for candidate in valid}
     nearest = difflib.get_close_matches(name.lower(), by_lower_case, n=3, cutoff=likeness)
     if not nearest:

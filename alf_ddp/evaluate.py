@@ -21,11 +21,27 @@ _FLAGS = flags.FlagValues()
 flags.DEFINE_string("root_dir", None, "The run's folder.", _FLAGS)
 define_checkpoint_flag(_FLAGS)
 flags.DEFINE_integer("num_episodes", 100, "How many episodes to play.", flag_values=_FLAGS)
-flags.DEFINE_bool("sampled", False, "Act as in training, in place of greedily.", _FLAGS)
-flags.DEFINE_integer("seed", None, "For other episodes. Default: the run's.", flag_values=_FLAGS)
-flags.DEFINE_string("video", None, "Film the first episode: .mp4, .webm or .gif.", _FLAGS)
-flags.DEFINE_string("opponent", None, "In a game: random, or the folder of a run.", _FLAGS)
-flags.DEFINE_string("side", None, "An agent of the policy's team. Default: any team.", _FLAGS)
+flags.DEFINE_bool(
+    "sampled", False, "Sample actions as in training, in place of acting greedily.", _FLAGS
+)
+flags.DEFINE_integer(
+    "seed", None, "The seed of the episodes. Default: the run's seed.", flag_values=_FLAGS
+)
+flags.DEFINE_string(
+    "video", None, "Record the first episode into this file: .mp4, .webm or .gif.", _FLAGS
+)
+flags.DEFINE_string(
+    "opponent",
+    None,
+    "The opponent in a game: random, or the folder of a run whose policy is the opponent.",
+    _FLAGS,
+)
+flags.DEFINE_string(
+    "side",
+    None,
+    "In a game, an agent of the team that the policy plays for. Default: any team.",
+    _FLAGS,
+)
 
 
 def _evaluate(arguments: list[str]) -> None:
@@ -42,7 +58,8 @@ def _evaluate(arguments: list[str]) -> None:
     if opponent not in (None, "random"):
         opponent = load_policy(opponent)
     options = {"greedy": greedy, "seed": _FLAGS.seed, "opponent": opponent, "side": _FLAGS.side}
-    if _FLAGS.video is not None:  # first, since it has more ways to be refused
+    # The video comes first, so that a problem with it shows before the long evaluation.
+    if _FLAGS.video is not None:
         policy.record(_FLAGS.video, **options)
         print(f"The video is in {printable(_FLAGS.video)}", flush=True)
     print(policy.evaluate(_FLAGS.num_episodes, **options))

@@ -1,4 +1,4 @@
-"""Write a run's policy as an ONNX model: raw observations in, valid greedy actions out.
+"""Write a run's policy as an ONNX model that maps raw observations to valid greedy actions.
 
 usage: python -m alf_ddp.export --root_dir DIR --output FILE.onnx
 """
@@ -21,7 +21,12 @@ _FLAGS = flags.FlagValues()
 flags.DEFINE_string("root_dir", None, "The run's folder.", _FLAGS)
 define_checkpoint_flag(_FLAGS)
 flags.DEFINE_string("output", None, "The file to write, ending in .onnx.", _FLAGS)
-flags.DEFINE_string("agent", None, "With groups of agents: one whose policy to write.", _FLAGS)
+flags.DEFINE_string(
+    "agent",
+    None,
+    "If the run has a policy for each group of agents, the agent whose policy is written.",
+    _FLAGS,
+)
 
 
 def _export(arguments: list[str]) -> None:

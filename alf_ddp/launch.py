@@ -25,14 +25,21 @@ flags.DEFINE_integer("num_workers", 1, "How many processes run the script.", fla
 flags.DEFINE_integer(
     "threads_per_worker",
     None,
-    "Default: the usable cores, divided among the workers.",
+    "How many CPU threads torch uses in each worker. Default: the usable cores, divided among "
+    "the workers.",
     flag_values=_FLAGS,
 )
 flags.DEFINE_float(
-    "collective_timeout", 1800, "The seconds to wait for another worker.", flag_values=_FLAGS
+    "collective_timeout",
+    1800,
+    "How many seconds a worker waits for the others before it fails.",
+    flag_values=_FLAGS,
 )
 flags.DEFINE_integer(
-    "max_restarts", 0, "How often to start again after a failure.", flag_values=_FLAGS
+    "max_restarts",
+    0,
+    "How many times to start the script again after a failure.",
+    flag_values=_FLAGS,
 )
 
 
@@ -56,7 +63,8 @@ def _launch(command: Sequence[str], _: list[str]) -> None:
 
 
 def main(argv: Sequence[str]) -> int:
-    # All from the script on is its own, --help too. Each of our flags has a value.
+    # The script's name and everything after it belong to the script, even --help. Each of the
+    # launcher's flags takes a value, which is how the script's name is found.
     ours = 0
     while ours < len(argv) and argv[ours].startswith("-"):
         ours += 1 if "=" in argv[ours] or argv[ours] == "--" else 2

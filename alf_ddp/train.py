@@ -21,7 +21,12 @@ _FLAGS = flags.FlagValues()
 flags.DEFINE_string(
     "algo", None, "Train from a recipe: ac, ppo, dqn, qrdqn, pqn, sac, td3, td7 or crossq.", _FLAGS
 )
-flags.DEFINE_string("env", None, "With --algo: a Gymnasium id, or module:Id.", _FLAGS)
+flags.DEFINE_string(
+    "env",
+    None,
+    "The environment for --algo: a Gymnasium id, or module:Id to import a module first.",
+    _FLAGS,
+)
 flags.DEFINE_bool(
     "show_recipe",
     False,
@@ -36,63 +41,99 @@ flags.DEFINE_multi_string(
     _FLAGS,
 )
 flags.DEFINE_multi_string(
-    "gin_param", [], "A setting on top of the files: 'Adam.lr=3e-4'. May be repeated.", _FLAGS
+    "gin_param",
+    [],
+    "A setting that overrides the files, such as 'Adam.lr=3e-4'. May be repeated.",
+    _FLAGS,
 )
 flags.DEFINE_string(
     "root_dir",
     None,
-    "The run's folder; one that holds the run resumes it. Default: new, under runs/.",
+    "The run's folder. If the folder already holds the run, training resumes from its last "
+    "checkpoint. Default: a new folder under runs/.",
     _FLAGS,
 )
 flags.DEFINE_string(
     "seeds",
     None,
-    "Train a run for each, in ROOT_DIR/seed-1 and so on: 1,2,3 or 1-5. A single run's seed is "
-    "the setting TrainerConfig.random_seed.",
+    "Train one run for each of these seeds, written as 1,2,3 or 1-5. The runs go into "
+    "ROOT_DIR/seed-1 and so on. For a single run, set TrainerConfig.random_seed instead.",
     _FLAGS,
 )
 flags.DEFINE_integer(
     "parallel_seeds",
     None,
-    "How many of them train at once. Default: as many as the cores and GPUs allow.",
+    "How many of the --seeds train at once. Default: as many as the cores and GPUs allow.",
     flag_values=_FLAGS,
 )
 flags.DEFINE_integer(
     "num_workers",
     None,
-    "How many processes share the work. Default: 1, which is no DDP; under torchrun, its number.",
+    "How many processes share the work. Default: 1, which trains without DDP. Under torchrun, "
+    "the default is the number of processes that torchrun started.",
     flag_values=_FLAGS,
 )
 flags.DEFINE_integer(
     "threads_per_worker",
     None,
-    "Default: the usable cores, divided among this machine's workers.",
+    "How many CPU threads torch uses in each worker. Default: the usable cores, divided among "
+    "this machine's workers.",
     flag_values=_FLAGS,
 )
-flags.DEFINE_string("device", "auto", "auto, cpu, cuda, or one GPU a worker: cuda:0,2.", _FLAGS)
+flags.DEFINE_string(
+    "device",
+    "auto",
+    "Where to train: auto, cpu, cuda, or a list with one GPU for each worker, such as cuda:0,2.",
+    _FLAGS,
+)
 flags.DEFINE_enum(
-    "distributed", None, ["none", "multi-gpu"], "multi-gpu starts a worker for each GPU.", _FLAGS
+    "distributed",
+    None,
+    ["none", "multi-gpu"],
+    "ALF's way to choose the workers: multi-gpu starts a worker for each GPU, and none uses "
+    "a single worker.",
+    _FLAGS,
 )
 flags.DEFINE_float(
-    "collective_timeout", 300, "The seconds to wait for a frozen worker.", flag_values=_FLAGS
+    "collective_timeout",
+    300,
+    "How many seconds a worker waits for a frozen worker before the run fails.",
+    flag_values=_FLAGS,
 )
 flags.DEFINE_integer(
-    "max_restarts", 0, "How often to resume by itself after a failure.", flag_values=_FLAGS
+    "max_restarts",
+    0,
+    "How many times the run resumes by itself after a failure.",
+    flag_values=_FLAGS,
 )
-flags.DEFINE_string("init_from", None, "Start a new run from this run's weights.", _FLAGS)
+flags.DEFINE_string(
+    "init_from", None, "Start a new run from the weights of the run in this folder.", _FLAGS
+)
 flags.DEFINE_string(
     "init_checkpoint",
     None,
-    "Which model of --init_from: latest (the default), best, or a kept checkpoint's iteration.",
+    "Which model of --init_from to take: latest (the default), best, or the iteration number of "
+    "a kept checkpoint.",
     _FLAGS,
 )
 flags.DEFINE_string(
-    "init_networks", None, "Take only these networks of --init_from: encoder,actor.", _FLAGS
+    "init_networks",
+    None,
+    "Take only these networks from --init_from, with commas between them: encoder,actor.",
+    _FLAGS,
 )
 flags.DEFINE_bool(
-    "allow_config_change", False, "Resume although settings of the learning differ.", _FLAGS
+    "allow_config_change",
+    False,
+    "Resume the run even if settings that affect learning have changed since its checkpoint.",
+    _FLAGS,
 )
-flags.DEFINE_bool("profile", False, "Trace three iterations into the run's profile/.", _FLAGS)
+flags.DEFINE_bool(
+    "profile",
+    False,
+    "Write a torch.profiler trace of three iterations into profile/ in the run's folder.",
+    _FLAGS,
+)
 
 
 def _train(arguments: list[str]) -> None:
@@ -117,7 +158,8 @@ def _train(arguments: list[str]) -> None:
         raise InputError("--parallel_seeds has no effect without --seeds. Give both, or neither.")
     find_users_modules()
     if "OMP_WAIT_POLICY" not in os.environ:
-        # Read as torch loads. Its idle threads would spin for milliseconds on the emulators' cores.
+        # OpenMP reads this as torch loads. By default torch's idle threads spin for milliseconds,
+        # on cores that the emulators need.
         os.environ.setdefault("GOMP_SPINCOUNT", "1000")
 
     # Imported late, so that --help and a wrong flag do not wait for torch.
