@@ -16,7 +16,7 @@ _TORCH_LAYERS = {kind for kind in vars(nn).values() if isinstance(kind, type)}
 
 class _Declaration(NamedTuple):
     covers_parts: bool
-    methods: dict[str, Any]  # as they were declared; empty if any code is covered
+    methods: dict[str, Any]  # the methods at the time of decoration; empty with `covers_parts`
 
 
 @overload
@@ -24,15 +24,20 @@ def recordable(kind: Class, /) -> Class: ...
 @overload
 def recordable(*, parts: bool) -> Callable[[Class], Class]: ...
 def recordable(kind: Any = None, /, *, parts: bool = True) -> Any:
-    """States that a class's steps depend only on their arguments and on tensors that stay in place.
+    """Marks a class as safe to record, so that its steps can be replayed without Python.
 
-    It is for an algorithm, a network, a loss or a batched environment. A subclass does not inherit
-    it. On the method `after_update` it states the same of that method, which may also change
-    parameters and buffers in place. `estimate_value` and `preprocess_experience` take it too.
+    The decorator is a promise that the class's steps depend only on their arguments, and on tensors
+    that stay in place, such as parameters. Put it on an algorithm, a network, a loss or a batched
+    environment. A subclass does not inherit the mark.
+
+    The decorator also goes on the methods `after_update`, `estimate_value` and
+    `preprocess_experience`, and makes the same promise for that method. `after_update` may also
+    change parameters and buffers in place.
 
     Args:
-        parts: it holds for the networks and the loss inside too. False is for a class that is
-            handed other people's: each of those then needs the decorator itself.
+        parts: whether the promise also covers the networks and the loss inside the class. Use False
+            for a class that is given networks which others wrote. Each of those then needs the
+            decorator itself.
     """
 
     def declare(kind: Any) -> Any:
@@ -65,7 +70,7 @@ def is_declared(kind: type) -> bool:
 
 
 class WithObjects(nn.Module):
-    """A `module` and some plain `objects`, for a stage that uses them all."""
+    """Bundles a `module` with some plain `objects`, for a stage that uses them all."""
 
     def __init__(self, module: nn.Module, objects: Sequence[object]) -> None:
         super().__init__()
@@ -75,14 +80,14 @@ class WithObjects(nn.Module):
 
 
 def parts_of(holder: object) -> Iterator[object]:
-    """`holder`, and all modules and losses within it."""
+    """Yields `holder`, and all modules and losses within it."""
     yield holder
     for part in _children(holder):
         yield from parts_of(part)
 
 
 def find_obstacle(holder: object, steps: Collection[str], is_covered: bool = False) -> str | None:
-    """Why the methods `steps` of `holder` and its parts cannot be recorded; None if they can."""
+    """Returns why the methods `steps` of `holder` or of its parts cannot be recorded, or None."""
     kind = type(holder)
     declared = vars(kind).get("_recordable")
     if not (is_covered := is_covered or bool(declared and declared.covers_parts)):
@@ -104,5 +109,6 @@ def _children(holder: object) -> list[object]:
         return [*holder.children(), *holder.objects]
     loss = vars(holder).get("loss")
     is_object = hasattr(loss, "__dict__") and inspect.isfunction(type(loss).__call__)
-    borrowed = vars(holder).get("borrowed_modules", ())  # a teacher's, which are not its children
+    # a teacher's policy is not a registered child
+    borrowed = vars(holder).get("borrowed_modules", ())
     return [*holder.children(), *borrowed, *([loss] if is_object else [])]

@@ -23,9 +23,9 @@ from alf_ddp.common.torch_internals import (
 )
 from alf_ddp.recording.declarations import WithObjects
 
-_DEPTH = 3  # of containers and plain objects inside an attribute
-_MOST_BYTES = 2**20  # that are read of one array
-_MOST_ITEMS = 64  # that are looked into, from a container's end
+_DEPTH = 3  # how deeply to search the containers and plain objects inside an attribute
+_MOST_BYTES = 2**20  # only this much of each array is read
+_MOST_ITEMS = 64  # only this many items are examined, from the end of each container
 _TORCHS = set(dir(nn.Module())) - {"training", "forward"}
 _OPAQUE = (nn.Module, type, ModuleType, FunctionType, logging.Logger)
 
@@ -36,7 +36,10 @@ class _Content(NamedTuple):
 
 
 def fingerprints(root: nn.Module) -> dict[str, list[object]]:
-    """For each attribute, by its name as in `state_dict`, values that change when it does."""
+    """Returns a fingerprint of each attribute, which changes whenever the attribute does.
+
+    The keys are names as in `state_dict`.
+    """
     found: dict[str, list[object]] = {}
     for each in root.objects if isinstance(root, WithObjects) else ():
         for name, value in vars(each).items():
@@ -60,7 +63,7 @@ def changed(
     after: Mapping[str, list[object]],
     ignored: Collection[int] = (),
 ) -> list[str]:
-    """The names whose `fingerprints` differ, but for the values in the `ignored` storages."""
+    """Returns the names whose fingerprints differ, ignoring tensors in the `ignored` storages."""
 
     def compared(value: object) -> object:
         if not isinstance(value, _Content):
@@ -75,9 +78,9 @@ def changed(
 
 
 def snapshot(root: nn.Module) -> Callable[[], None]:
-    """A function that gives the attributes within `root` their present values again.
+    """Returns a function that restores the attributes within `root` to their current values.
 
-    It does not undo what has been written into a tensor.
+    That function does not undo writes into a tensor.
     """
     saved: dict[int, tuple[Any, Any]] = {}
 
@@ -106,10 +109,10 @@ def snapshot(root: nn.Module) -> Callable[[], None]:
 
 
 class Guard:
-    """What recorded calls have read, and so take to be constant.
+    """Detects changes to the values that a recording treats as constant.
 
-    That is the attributes and methods of some objects, the globals that those methods name, and
-    where tensors lie in memory.
+    Those values are the attributes and methods that the recorded calls read, the globals that those
+    methods name, and the addresses and strides of tensors.
     """
 
     def __init__(self) -> None:
@@ -124,16 +127,17 @@ class Guard:
         self._layouts: list[object] = []
 
     def add(self, reads: Mapping[tuple[int, str], object], tensors: Iterable[Tensor]) -> None:
-        """Watches these too. `reads` has a holder for each pair of its id and an attribute."""
+        """Watches more values. `reads` maps `(id(holder), attribute name)` to the holder."""
         self._holders.update(key for key, _ in reads)
         self._names.update(name for _, name in reads)
         for (_, name), holder in reads.items():
             self._watch_attribute(holder, name)
-            if not isinstance(holder, nn.Module):  # a loss, whose call Python looks up unseen
+            # Python looks up a loss's `__call__` without the tape seeing the read.
+            if not isinstance(holder, nn.Module):
                 self._watch_attribute(holder, "__call__")
         self._getters = [partial(table.get, name) for table, name, *_ in self._entries.values()]
         self._values = [value for _, _, value, _ in self._entries.values()]
-        # The second keeps the memory taken, so that a new tensor cannot get the same address.
+        # The detached alias keeps the memory allocated, so no new tensor can get the same address.
         self._tensors |= {id(tensor): (tensor, tensor.detach()) for tensor in tensors}
         watched = [tensor for tensor, _ in self._tensors.values()]
         self._layout_getters = [x.data_ptr for x in watched]
@@ -144,7 +148,11 @@ class Guard:
         return name in self._names
 
     def find_change(self, ignored: str = "") -> str | None:
-        """Names what has changed, apart from attributes called `ignored`. Each play asks this."""
+        """Returns the name of something that has changed, or None.
+
+        Attributes called `ignored` do not count. This method runs before each play, so it must be
+        quick.
+        """
         if not all(map(operator.is_, map(operator.call, self._getters), self._values)):
             for table, name, old, label in self._entries.values():
                 new = table.get(name)
@@ -160,7 +168,8 @@ class Guard:
     def _watch_attribute(self, holder: object, name: str) -> None:
         owner, own = type(holder).__name__, vars(holder)
         label, tables = f"{owner}.{name}", attribute_tables(holder)
-        if any(own.get(name) is table for table in tables):  # as a ModuleList reads its members
+        # a ModuleList reads its members through such a table
+        if any(own.get(name) is table for table in tables):
             for key in own[name]:
                 self._watch(own[name], key, f"{owner}.{key}")
         if name in _TORCHS:
@@ -173,7 +182,8 @@ class Guard:
             for each in method.__globals__.keys() & method.__code__.co_names:
                 if not (callable(value := method.__globals__[each]) or inspect.ismodule(value)):
                     self._watch(method.__globals__, each, f"the global {each}")
-        for place in [own, vars(type(holder)), *classes[:1]]:  # each would hide the next
+        # A new definition in any of these places would shadow those after it.
+        for place in [own, vars(type(holder)), *classes[:1]]:
             self._watch(place, name, label)
 
     def _watch(self, table: Mapping[str, Any], name: str, label: str) -> None:
@@ -189,7 +199,7 @@ def _is_same_literal(new: object, old: object) -> bool:
 
 def _content(tensor: Tensor) -> object:
     if isinstance(tensor, nn.Parameter):
-        return None  # its own module answers for it
+        return None  # `fingerprints` covers a parameter under the module that owns it
     storage = _storage(tensor)
     if tensor.layout != torch.strided:
         tensor = tensor.to_sparse_coo().coalesce().values()

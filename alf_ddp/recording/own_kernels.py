@@ -1,4 +1,4 @@
-"""Noise and recurrences over time. Native code has one instruction for each of them."""
+"""Kernels for noise and for recurrences over time, each of which is one native instruction."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -25,7 +25,7 @@ def drawn(
     device: torch.device,
     dtype: torch.dtype,
 ) -> Tensor:
-    """`Noise.draw` as a tensor. A recording calls `find_noise` every time, and draws anew."""
+    """Returns `Noise.draw` as a tensor. Each play calls `find_noise` again, and draws new noise."""
 
     def draw() -> Any:
         return find_noise().draw(kind, shape, position, rows)
@@ -33,7 +33,7 @@ def drawn(
     tape = native_tape()
     if not (tape and dtype in _NATIVE_TYPES and math.prod(shape)):
         return from_host(draw, device, dtype)
-    draw()  # which refuses a wrong shape
+    draw()  # only to raise an error if the shape is wrong
     if find_noise not in tape.shared:
         tape.shared[find_noise] = from_host(lambda: find_noise().counters(), _CPU, torch.long)
     counters = tape.shared[find_noise]
@@ -61,10 +61,12 @@ def _noise(
 
 
 def linear_recurrence(values: Tensor, factors: Tensor, is_reversed: bool = False) -> Tensor:
-    """`result[t] = values[t] + factors[t] * result[t - 1]`, all `[T, ...]` and of one dtype.
+    """Computes `result[t] = values[t] + factors[t] * result[t - 1]`.
+
+    All three tensors have the shape `[T, ...]` and the same dtype.
 
     Args:
-        is_reversed: take `result[t + 1]` instead, as a return does.
+        is_reversed: if True, use `result[t + 1]` instead, as a discounted return does.
     """
     if native_tape() and not (values.requires_grad or factors.requires_grad):
         return _recurrence(values, factors, is_reversed)

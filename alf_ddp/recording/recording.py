@@ -32,16 +32,21 @@ Backend = Literal["recorded", "native", "cuda_graph", "compiled"]
 
 _Comparison = Callable[[Tensor, Tensor], Tensor | bool]
 
-_SMALL_BYTES = 2**20  # of a recording that may keep its last inputs alive
-_COMPILED_TOLERANCE = 0.05  # of a result's norm; bfloat16 and a changed argmax stay below it
+_SMALL_BYTES = 2**20  # only a recording smaller than this may keep its last inputs alive
+# The error allowed in compiled code, as a fraction of a result's norm. The effects of bfloat16 and
+# of a changed argmax stay below it.
+_COMPILED_TOLERANCE = 0.05
 
 
 class Trace:
-    """What a taped call did, without the tensors that it made. Equal calls have equal traces.
+    """A description of a taped call, by which two calls can be compared.
+
+    The description covers the kernels and the layouts of their tensors, but not the values that the
+    call computed.
 
     Attributes:
-        operations: those that the call's results need.
-        outside: the tensors that it read, and that are neither its inputs nor its own.
+        operations: the operations that the call's results depend on.
+        outside: the tensors that the call read, other than its inputs and those that it created.
     """
 
     def __init__(self, tape: Tape, inputs: list[Tensor], result: Any) -> None:
@@ -68,7 +73,11 @@ class Trace:
         self._text.append((None, described(tree_leaves(result))))
 
     def repeats(self, other: "Trace") -> bool:
-        """A constant such as `torch.tensor(2.0)` is a new tensor in each call, of equal value."""
+        """Whether both calls ran the same kernels on the same outside tensors.
+
+        Those may also just be equal, since a constant such as `torch.tensor(2.0)` is a new tensor
+        in each call.
+        """
         return self._text == other._text and all(
             storage_id(ours) == storage_id(theirs) or ours.equal(theirs)
             for ours, theirs in zip(self.outside, other.outside, strict=True)
@@ -76,12 +85,13 @@ class Trace:
 
 
 class _HostValues:
-    """Renews the tensors that a call got from the host, such as noise and a schedule's value.
+    """Refreshes the tensors that a call got from the host, such as noise or a schedule's value.
 
-    Those on a GPU travel in one copy, to a buffer that stays in place.
+    The values for a GPU are sent in one copy, to a buffer that stays in place.
 
     Attributes:
-        unpacking: the calls that then take them from that buffer. A CUDA graph can hold those.
+        unpacking: the calls that copy the values from that buffer into their tensors. A CUDA graph
+            can include these calls.
     """
 
     def __init__(self, functions: dict[Tensor, Callable[[], Any]]) -> None:
@@ -110,17 +120,22 @@ class _HostValues:
 
 
 class Recording:
-    """Takes over a tape's tensors. Making one changes the tape's state; undo that afterwards.
+    """A taped call that can be played again, in the tape's own tensors.
+
+    Creating a recording may run its kernels, which changes the tensors in `tape.state`. The caller
+    must restore them afterwards.
 
     Args:
         pool: the memory that native programs share for their temporary values.
 
     Attributes:
         result: what the call returned. Each play overwrites its tensors.
-        left_to_torch: the kernels that native code lacks.
-        why_no_graph: if a CUDA graph was asked for and torch plays it instead, the reason.
-        nbytes: the memory that it holds.
-        plays, checked, next_check: counts of plays: so far, at the last check and at the next.
+        left_to_torch: the names of the kernels that native code lacks.
+        why_no_graph: why torch plays the recording although a CUDA graph was asked for, or None.
+        nbytes: the memory that the recording holds.
+        plays: the number of plays so far.
+        checked, next_check: the values of `plays` at the last check against Python, and at the
+            next.
     """
 
     def __init__(
@@ -160,9 +175,9 @@ class Recording:
             self._moved: tuple[object, bytes | None] = (
                 None,
                 None,
-            )  # the last inputs, and their entries
+            )  # the last inputs, and the queue entries that copy them
             self.nbytes = sum(tensor.nbytes for tensor in [*inputs, *outputs])
-            trace.operations = []  # which frees the temporary tensors
+            trace.operations = []  # this frees the temporary tensors
         elif backend == "compiled" and not any(is_own_kernel(x.kernel) for x in operations):
             compiled = compile_tape(tape.operations, outputs)
             self._run = one_after_another([*self._host_values.unpacking, compiled])
@@ -182,7 +197,10 @@ class Recording:
         self.backend, self._run = "recorded", one_after_another([call.run for call in calls])
 
     def play(self, inputs: list[Tensor]) -> None:
-        """Native code goes through the queue, and so may run later."""
+        """Plays the recording on `inputs`.
+
+        Native code goes through the queue, and may run later.
+        """
         if self._program and (moves := self._moves(inputs)) is not None:
             entries = [write(compute()) for write, compute in self._writers]
             submit(b"".join([*entries, moves, self._program.entry or b""]), kept=(self, inputs))
@@ -196,7 +214,7 @@ class Recording:
             torch.autograd.graph.increment_version(self._parameters)
 
     def _moves(self, inputs: list[Tensor]) -> bytes | None:
-        """The entries that copy `inputs` into place; None if torch has to do that."""
+        """Returns queue entries that copy `inputs` into place, or None if torch must do so."""
         if inputs is self._moved[0]:
             return self._moved[1]
         moves = b""
@@ -209,16 +227,16 @@ class Recording:
         return moves
 
     def has_host_values_of(self, tape: Tape) -> bool:
-        """Whether its functions give now what those of a later tape have given."""
+        """Whether this recording's host functions give the same values as a later `tape`'s."""
         pairs = zip(self._host_functions, tape.host_functions.values(), strict=True)
         return all(np.array_equal(ours(), theirs(), equal_nan=True) for ours, theirs in pairs)
 
     def agrees_with(self, tape: Tape, trace: Trace, inputs: list[Tensor], result: Any) -> bool:
-        """Plays as a run does, and compares all that it writes with a taped call of Python.
+        """Whether playing the recording writes the same results and state as a taped Python call.
 
         Args:
-            inputs: that call's, in memory that no recording has.
-            result: that call's. The tape's state must be as the call has left it.
+            inputs: the inputs of the taped call, in memory that no recording uses.
+            result: the result of the taped call. `tape.state` must still be as that call left it.
         """
         outputs = tensors_in(result)
 
@@ -243,8 +261,9 @@ class Recording:
 
         if _all_pairs(is_rounded, found, expected):
             return True
-        # Rounding can flip an argmax or a ReLU. So the judge is a program whose every kernel has
-        # just been compared with torch, and that neither fuses kernels nor shares their memory.
+        # Rounding can flip an argmax or a ReLU, so a large difference need not be an error. Compare
+        # instead with a reference program that neither fuses kernels nor shares their memory, and
+        # whose kernels have each been checked against torch.
         calls = [each[:4] for each in trace.operations or tape.needed_for(outputs)]
         plain = Program(translate(calls)[0].instructions)
         tape.undo()
@@ -254,9 +273,10 @@ class Recording:
 
 
 def _sections(operations: list[Operation]) -> Iterator[list[int]]:
-    """Where blocks' operations follow each other, and none uses what another block's write.
+    """Yields the ranges of operations in which consecutive blocks can run in parallel.
 
-    Each section lists where those blocks begin, and then where the last one ends.
+    Blocks can do so if none reads or writes what another writes. Each section lists the indices at
+    which its blocks begin, and then the index at which the last block ends.
     """
     edges, read, written, start, last_lane = list[int](), set[int](), set[int](), 0, None
     for lane, group in groupby(operations, key=lambda operation: operation.lane):
@@ -275,7 +295,7 @@ def _sections(operations: list[Operation]) -> Iterator[list[int]]:
 
 
 def _by_type(numbered: list[tuple[int, Tensor]]) -> list[tuple[list[int], list[Tensor]]]:
-    """The numbers and the tensors of each dtype, which a GPU can copy with one kernel."""
+    """Groups numbered tensors by device and dtype, so a GPU copies each group in one kernel."""
     groups: dict[object, tuple[list[int], list[Tensor]]] = {}
     for number, tensor in numbered:
         numbers, tensors = groups.setdefault((tensor.device, tensor.dtype), ([], []))
@@ -285,7 +305,7 @@ def _by_type(numbered: list[tuple[int, Tensor]]) -> list[tuple[list[int], list[T
 
 
 def _all_pairs(holds: _Comparison, ours: list[Tensor], theirs: list[Tensor]) -> bool:
-    """Waits for a device only once."""
+    """Whether `holds` is true for every pair of tensors. This waits for a GPU only once."""
     verdicts = list(map(torch.as_tensor, map(holds, ours, theirs)))
     on_device = [verdict for verdict in verdicts if not verdict.is_cpu]
     on_cpu = all(verdict for verdict in verdicts if verdict.is_cpu)

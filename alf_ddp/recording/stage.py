@@ -21,46 +21,50 @@ from alf_ddp.recording.fingerprints import Guard, changed, fingerprints, snapsho
 from alf_ddp.recording.recording import Backend, Recording, Trace
 from alf_ddp.recording.tape import TOO_LARGE, Tape, step_with
 
-# The most that a block's tensors may take in one call. torch plays a recording in those very
-# tensors, and gains nothing on large ones. Native code needs them only while it is checked.
-# A CUDA graph keeps them too, and a robot simulator's minibatch takes most of a gigabyte.
+# The memory limit for one block's tensors in one call, by back end. torch plays a recording in
+# those same tensors, and gains nothing on large ones. Native code needs them only during a check. A
+# CUDA graph keeps them too, and a robot simulator's minibatch takes most of a gigabyte.
 _MOST_BYTES = {"recorded": 2**26, "native": 2**30, "cuda_graph": 2**31, "compiled": math.inf}
 _MOST_BYTES_IN_ALL = 2**30
-_MOST_OF_A_GPU = 1 / 4  # of its free memory, for one call. A check needs as much again.
-_MOST_BRANCHES = 32  # recordings for one shape
-_SMALL_BYTES = 2**20  # of an argument that may be kept alive until the next call
-_CHECK_INTERVAL = 4096  # plays, once the checks at plays 1, 16 and 256 are over
-# Recording takes as long as a few hundred calls of Python. So a stage stays in Python once what
-# it reads has changed this often in a row, each time within this many updates.
+# The share of a GPU's free memory that one call may take. A check needs as much again.
+_MOST_OF_A_GPU = 1 / 4
+_MOST_BRANCHES = 32  # the limit on recordings for one shape of the inputs
+_SMALL_BYTES = 2**20  # only an argument smaller than this may be kept alive until the next call
+_CHECK_INTERVAL = 4096  # plays between two checks, after those at plays 1, 16 and 256
+# Making a recording takes as long as a few hundred Python calls. So a stage falls back to Python
+# for good once a value that it reads has changed `_MOST_QUICK_CHANGES` times in a row, each time
+# within `_QUICK` updates.
 _MOST_QUICK_CHANGES, _QUICK = 3, 256
 
-_SET_BY_THE_ENGINE = "num_updates", "progress"  # also while no code of the user's runs
+# These attributes change even while none of the user's code runs.
+_SET_BY_THE_ENGINE = "num_updates", "progress"
 
 _REMEDY = "Read a changing value through alf_ddp.recording.varying or branch"
 
 
 class Quiet:
-    """Tells stages that no code of the user's has run, so that nothing they read can have changed.
+    """Tracks the periods in which none of the user's code runs.
 
-    A stage searches for changes only once in each period.
+    Within such a period, nothing that a stage reads can change. So a stage searches for changes
+    only once in each period.
 
     Attributes:
-        period: a new object for each one; None while the user's code may run at any time.
+        period: a new object for each period, or None while the user's code may run at any time.
     """
 
     def __init__(self) -> None:
         self.period: object | None = None
 
     def disturb(self) -> None:
-        """The user's code runs now, and so a new period begins."""
+        """Starts a new period, because the user's code is about to run."""
         self.period = self.period and object()
 
     @contextmanager
     def holding(self, holds: bool = True) -> Iterator[None]:
-        """Has a period last through this block, in which callers of the user's code must `disturb`.
+        """Tracks periods inside a `with` block. Whoever calls the user's code there must `disturb`.
 
         Args:
-            holds: False for a block that cannot promise that, which then has no effect.
+            holds: False if the caller cannot promise that. The `with` block then has no effect.
         """
         if self.period or not holds:
             yield
@@ -74,15 +78,16 @@ class Quiet:
 
 @dataclass(frozen=True, kw_only=True)
 class StageOptions:
-    """What the stages of one run have in common.
+    """The options that the stages of one run have in common.
 
     Attributes:
-        backend: what plays the recordings; None to run as Python.
-        like: has the device and the dtype of the tensors that `varying` gives; None for numbers.
-        around_kernels: surrounds all that torch computes.
-        find_obstacle: says why the module's code cannot be recorded as it now is.
-        count_updates: the run's clock, by which changes count as quick.
-        first_update: before this one, the stage runs as Python.
+        backend: the back end that plays the recordings, or None to run as Python.
+        like: a tensor with the device and dtype for the results of `varying`. With None, `varying`
+            returns plain numbers.
+        around_kernels: makes a context manager that surrounds everything that torch computes.
+        find_obstacle: returns why the module's code cannot be recorded at present, or None.
+        count_updates: returns the number of updates so far, which measures how often values change.
+        first_update: the stage runs as Python until this many updates have been made.
         pool: the memory that native programs share for their temporary values.
     """
 
@@ -98,7 +103,10 @@ class StageOptions:
 
 @contextmanager
 def _without_collecting() -> Iterator[None]:
-    """A tape keeps so many objects alive that the garbage collector would take a third longer."""
+    """Pauses the garbage collector.
+
+    A tape keeps so many objects alive that collecting would make taping a third slower.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -113,23 +121,25 @@ def _copied(tensor: Tensor) -> Tensor:
 
 
 class Stage:
-    """Calls a function that returns a nest of tensors without gradients.
+    """Wraps a function, records its kernels in the first call, and replays them in later calls.
 
-    The function may read its arguments, tensors that stay in place such as parameters, and what it
-    gets through `from_host`, `varying` and `branch`. It may write the state that it declares with
-    `writing_state`. If it does more, it runs as Python from then on.
+    The function must return a nest of tensors without gradients. It may read its arguments, tensors
+    that stay in place such as parameters, and what it gets through `from_host`, `varying` and
+    `branch`. It may write the state that it declares with `writing_state`. If it does anything
+    else, the stage runs it as Python from then on.
 
     Args:
-        name: for messages.
-        module: the one whose code and attributes `function` uses.
+        name: the stage's name in messages.
+        module: the module whose code and attributes `function` uses.
 
     Attributes:
-        refusal: why the function runs as Python for good; None unless it does.
-        is_broken: the function has done something that `@recordable` rules out, or a back end has
-            given a wrong result.
-        has_played: the last result is a recording's, so the next call may overwrite it.
-        rule: what the function may change, for the message if it changes more.
-        blocks: how many blocks a call computes. The limit on its memory grows with that.
+        refusal: why the stage has fallen back to Python for good, or None if it has not.
+        is_broken: whether the function has done something that `@recordable` rules out, or a back
+            end has given a wrong result.
+        has_played: whether the last result came from a recording. The next call may then overwrite
+            it.
+        rule: a sentence on what the function may change, which is shown if it changes more.
+        blocks: the number of blocks that one call computes. The memory limit grows with it.
     """
 
     def __init__(
@@ -141,7 +151,7 @@ class Stage:
         self._name, self._function, self._module, self._options = name, function, module, options
         self._backend = options.backend
         self._has_users_code = type(module) is not nn.Module or bool([*module.children()])
-        self._remarks: dict[str, None] = {}  # for `describe`, in order
+        self._remarks: dict[str, None] = {}  # an ordered set of notes for `describe`
         self._quick_changes, self._last_change = 0, -_QUICK
         self._unchanged_in: object  # the period of the last search that found no change
         self._last: tuple[Any, list[Tensor], Hashable]  # an argument, its tensors and their shapes
@@ -149,7 +159,10 @@ class Stage:
         self.forget()
 
     def __call__(self, argument: Any, *constants: Hashable) -> Any:
-        """`function(argument, *constants)`. There is a recording for each shape and constant."""
+        """Returns `function(argument, *constants)`, from a recording if possible.
+
+        Each combination of input shapes and constants has recordings of its own.
+        """
         self.has_played = False
         if not self.can_play():
             return self.as_python(argument, *constants)
@@ -160,7 +173,7 @@ class Stage:
             if self._options.quiet.period and sum([x.nbytes for x in inputs]) < _SMALL_BYTES:
                 self._last = argument, inputs, shapes
         key = constants, shapes
-        if self._has_users_functions:  # they may read what the queue has yet to write
+        if self._has_users_functions:  # the user's functions may read results that are still queued
             run_queued()
         for recording in self._recordings[key]:
             if list(map(operator.call, recording.conditions)) == recording.outcomes:
@@ -174,7 +187,7 @@ class Stage:
         return self._record(key, argument, constants, earlier=None)
 
     def can_play(self) -> bool:
-        """Whether the next call may use a recording. It drops those that are out of date."""
+        """Whether the next call may use a recording. This also drops outdated recordings."""
         if self.refusal or not self._backend:
             return False
         period = self._options.quiet.period
@@ -195,12 +208,12 @@ class Stage:
         return bool(self._made)
 
     def check_soon(self) -> None:
-        """Has each recording compared with Python when it is next played."""
+        """Makes the next play of each recording compare its result with Python's."""
         for _, recording in self._made:
             recording.next_check = recording.plays + 1
 
     def describe(self) -> tuple[str, list[str]]:
-        """How it runs now, and the reasons why that is not the quickest way."""
+        """Returns the name of the back end in use, and the reasons why no quicker one is used."""
         if self.refusal:
             return "python", [self.refusal]
         if self._backend and self._has_hooks():
@@ -210,9 +223,13 @@ class Stage:
         return "python" if is_python else str(self._backend), list(self._remarks)
 
     def state_dict(self) -> dict[str, Any]:
-        """What decides between native code and Python, whose rounding a resumed run must repeat."""
-        # A new stage could not see a change that is still to be found. Networks have another mode
-        # between the calls than in them.
+        """Returns the state that decides between native code and Python.
+
+        The two round differently, so a resumed run must make the same choice.
+        """
+        # Count a change that has happened but has not been noticed yet, because the stage of a
+        # resumed run could not see it. Ignore `training`, because networks are in another mode
+        # between calls than during them.
         is_changing = not self.refusal and self._guard.find_change(ignored="training")
         changes = self._changes_with_next() if is_changing else self._quick_changes
         is_ending = changes >= _MOST_QUICK_CHANGES
@@ -227,7 +244,7 @@ class Stage:
         self._quick_changes, self._last_change = state["quick_changes"], state["last_change"]
 
     def as_python(self, argument: Any, *constants: Hashable) -> Any:
-        """A call that uses no recording."""
+        """Calls the function directly, without any recording."""
         self.has_played = False
         run_queued()
         if self._has_users_code:
@@ -247,15 +264,17 @@ class Stage:
     def _record(
         self, key: Hashable, argument: Any, constants: tuple[Any, ...], earlier: Recording | None
     ) -> Any:
-        """Tapes a call of Python, to make a recording or to check the `earlier` one.
+        """Tapes a Python call, to make a new recording or to check the `earlier` one.
 
-        The result is always the recording's, so that a run's bits do not depend on when it checks.
+        The result always comes from playing the recording, so that a run's bits do not depend on
+        when the checks happen.
         """
         run_queued()
         self._options.quiet.disturb()
-        # Whatever strides the arguments have in this call, later calls may have others.
+        # Record on contiguous copies, because later calls may pass arguments with other strides.
         inputs = list(map(_copied, tensors_in(argument)))
-        if earlier:  # whose own last result may be among the arguments
+        # the arguments may include that recording's last result, which a play overwrites
+        if earlier:
             argument = map_tensors(_copied, argument)
         given = tensors_in(argument)
         tape = Tape(
@@ -266,8 +285,9 @@ class Stage:
         result, changed_names = self._run_taped(tape, with_tensors(argument, inputs), constants)
         if not earlier and len(self._recordings[key]) == _MOST_BRANCHES:
             tape.refuse(f"has a branch with over {_MOST_BRANCHES} results")
-        # A first change may only have filled a cache, unless the call has updated its state.
-        # A tape that has refused the call has not seen all of that state.
+        # An attribute that changes only once may just be a cache being filled, so the first change
+        # is tolerated. That is not so if the call also updated its declared state. A tape that gave
+        # up on the call has not seen all of that state, and so does not count.
         has_updated = tape.has_declared_state and not tape.refusal
         if changed_names and (key in self._has_changed_once or has_updated):
             self._refuse(f"changes {changed_names[0]}. {self.rule}", is_broken=True)
@@ -308,20 +328,25 @@ class Stage:
         if is_check or self._backend in (
             "native",
             "compiled",
-        ):  # `_keep` makes room for native code
+        ):  # for native code, `_keep` makes room by dropping old recordings
             return room
         is_graph = self._backend == "cuda_graph"
         if self._count_bytes() > (room if is_graph else _MOST_BYTES_IN_ALL):
             return 0
-        if is_graph:  # which rounds as Python does, so this changes no bit
+        # A graph rounds as Python does, so depending on the free memory changes no bit.
+        if is_graph:
             return min(room, _MOST_OF_A_GPU * torch.cuda.mem_get_info()[0])
         return room
 
     def _run_taped(self, tape: Tape, argument: Any, constants: Any) -> tuple[Any, list[str]]:
-        """The result, and the attributes that the call has changed without declaring them."""
+        """Runs the function on `tape`.
+
+        Returns its result, and the names of the attributes that it changed without declaring them.
+        """
 
         def own(tensor: Tensor) -> Tensor:
-            # A result that lay in an argument's memory could not be the next call's argument.
+            # Copy a result that shares memory with an argument. Otherwise it could not be passed to
+            # the next call, which overwrites the arguments.
             is_made = tape.refusal or storage_id(tensor) in tape.created
             return tensor.contiguous() if is_made else _copied(tensor)
 
@@ -343,7 +368,10 @@ class Stage:
         taped: tuple[list[Tensor], Any],
         given: list[Tensor],
     ) -> Recording | None:
-        """`earlier` or a new recording, if it agrees with the tape. The state is then as before."""
+        """Returns `earlier` or a new recording if it agrees with the tape, and otherwise None.
+
+        Afterwards, the declared state is as it was before the taped call.
+        """
         assert self._backend is not None
         inputs, result = taped
         recording = earlier
@@ -353,7 +381,7 @@ class Stage:
             }
             tape.undo()
             recording = Recording(tape, trace, inputs, result, self._backend, self._options.pool)
-            for tensor, values in written.items():  # as Python has left them
+            for tensor, values in written.items():  # restore the values that Python computed
                 tensor.detach().copy_(values)
             if reason := recording.why_no_graph:
                 self._remarks[f"{self._name} cannot be a CUDA graph ({reason})"] = None
@@ -376,11 +404,11 @@ class Stage:
         return None
 
     def _handle_stale(self, recording: Recording) -> None:
-        """Python no longer does what the recording does, for a cause that no guard has seen."""
+        """Handles a recording that no longer matches Python, although the guard saw no change."""
         if (unchecked := recording.plays - recording.checked - 1) > 0:
             raise InputError(
                 f"{self._name} depends on a Python value that has changed, such as a closure's, "
-                f"so up to {unchecked} recorded calls used the old one. {_REMEDY}, or remove "
+                f"so up to {unchecked} recorded calls used the old value. {_REMEDY}, or remove "
                 "@recordable; then start a new run."
             )
         self._start_over(f"reads a Python value that keeps changing. {_REMEDY}")
@@ -397,7 +425,8 @@ class Stage:
             self._remarks[f"{self._name} leaves {', '.join(recording.left_to_torch)} to torch"] = (
                 None
             )
-        # Python would round otherwise than native code, so old recordings make room for new ones.
+        # Falling back to Python would change the rounding, so drop old recordings to make room
+        # instead.
         while self._backend == "native" and self._count_bytes() > _MOST_BYTES_IN_ALL:
             old_key, oldest = self._made.popleft()
             self._recordings[old_key].remove(oldest)
@@ -406,7 +435,7 @@ class Stage:
         return sum(recording.nbytes for _, recording in self._made)
 
     def _start_over(self, complaint: str) -> None:
-        """Has the next call record again, unless that has been needed too often."""
+        """Drops all recordings, and falls back to Python for good if that happens too often."""
         self._quick_changes = self._changes_with_next()
         self._last_change = self._options.count_updates()
         self.forget()

@@ -29,7 +29,8 @@ from alf_ddp.recording.backends.native.translation import FACTORIES, written_arg
 T = TypeVar("T")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-# What these do depends on more than their arguments' shapes, or steers the Python around them.
+# Kernels with these tags cannot be replayed. Their effect depends on more than the shapes of their
+# arguments, or their result steers the Python code around them.
 _UNREPEATABLE = {
     Tag.data_dependent_output: "reads a tensor's value in Python",
     Tag.dynamic_output_shape: "makes a tensor whose shape depends on values",
@@ -43,7 +44,7 @@ _needing_host: set[Any] = set()
 
 
 class _Step(NamedTuple):
-    like: Tensor | None = None  # has the device and the dtype for `varying`
+    like: Tensor | None = None  # has the device and the dtype for the results of `varying`
     tape: "Tape | None" = None
     writes_state: bool = False
     lane: int | None = None  # which of a worker's blocks is running
@@ -51,7 +52,9 @@ class _Step(NamedTuple):
 
 _NO_STEP = _Step()
 _step = ContextVar("step", default=_NO_STEP)
-_rehearsals: list["Tape"] = []  # not in `_step`, since a GPU's backward pass has its own thread
+# The tapes for which sums over workers are being skipped. This list is not part of `_step`, because
+# a GPU's backward pass runs in another thread, which would not see it there.
+_rehearsals: list["Tape"] = []
 
 
 class Operation(NamedTuple):
@@ -74,19 +77,24 @@ class Operation(NamedTuple):
 
 
 class Tape(TorchDispatchMode):
-    """Keeps every tensor alive, so an id stands for one storage.
+    """A dispatch mode that notes each kernel of one call.
+
+    The tape keeps every tensor alive, so that a storage id is never reused while it runs.
 
     Attributes:
-        is_native: the recording will run as native code.
-        shared: tensors from the host that several places in the call use, each under its own key.
-        host_functions: for each tensor that came from the host, what gives its next value.
-        branches: the functions given to `branch`, each with its result.
-        attributes: the names read of the objects that `running` was given, with those objects.
-        state: the tensors from before the call that it has written, each with its old values.
-        has_users_functions: a user has written one of those functions, so it may read any tensor.
-        has_declared_state: the call has used `writing_state`.
-        has_skipped_exchange: the call has gone without a sum over workers, so its result is wrong.
-        refusal: what the call does that cannot be repeated; None if it can.
+        is_native: whether the recording will run as native code.
+        shared: a cache of tensors from the host that the call uses in several places.
+        host_functions: for each tensor that came from the host, the function that gives its next
+            value.
+        branches: the functions that were passed to `branch`, each with its result.
+        attributes: the attributes that the call read from the objects passed to `running`. It maps
+            `(id(object), attribute name)` to the object.
+        state: the existing tensors that the call has written, each with a copy of its old values.
+        has_users_functions: whether a user's function was passed to `varying` or `branch`. Such a
+            function may read any tensor.
+        has_declared_state: whether the call has used `writing_state`.
+        has_skipped_exchange: whether a sum over workers was skipped, which makes the result wrong.
+        refusal: why the call cannot be recorded, or None if it can.
     """
 
     def __init__(self, most_bytes: float, is_native: bool = False) -> None:
@@ -112,7 +120,8 @@ class Tape(TorchDispatchMode):
                 self.attributes[id(holder), name] = holder
             return object.__getattribute__(holder, name)
 
-        # Python has no other way to see reads, and this one is too slow to leave in place.
+        # Patching `__getattribute__` is the only way to see attribute reads, and it is too slow to
+        # leave in place.
         kinds: set[Any] = {type(holder) for holder in by_id.values()}
         kinds = {kind for kind in kinds if kind.__getattribute__ is object.__getattribute__}
         for kind in kinds:
@@ -132,7 +141,7 @@ class Tape(TorchDispatchMode):
 
     @contextmanager
     def rehearsing(self) -> Iterator[None]:
-        """Sums over workers are skipped in this block, so that one worker can repeat it alone."""
+        """Skips sums over workers inside a `with` block, so that one worker can run it alone."""
         _rehearsals.append(self)
         try:
             yield
@@ -140,7 +149,7 @@ class Tape(TorchDispatchMode):
             _rehearsals.pop()
 
     def undo(self) -> None:
-        """Gives the `state` its old values."""
+        """Restores the tensors in `state` to their values from before the call."""
         for tensor, old in reversed(self.state.items()):
             tensor.detach().copy_(old)
 
@@ -163,7 +172,7 @@ class Tape(TorchDispatchMode):
     ) -> Any:
         kwargs = kwargs or {}
         is_over = self.refusal and not self.has_skipped_exchange
-        if is_over or kernel.namespace == "profiler":  # DDP labels its calls
+        if is_over or kernel.namespace == "profiler":  # DDP labels its calls for the profiler
             return kernel(*args, **kwargs)
         names, written_names, tags = _facts_of(kernel)
         given = dict(zip(names, args, strict=False)) | kwargs
@@ -210,7 +219,7 @@ _CONSTRUCTORS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor
 
 
 class _PythonCalls(TorchFunctionMode):
-    """Handles the calls of torch whose work the tape would not see kernel by kernel."""
+    """Handles the torch functions whose work the tape would not see as separate kernels."""
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -224,7 +233,11 @@ class _PythonCalls(TorchFunctionMode):
 
 @contextmanager
 def without_validation() -> Iterator[None]:
-    """torch's distributions would read their arguments' values, which changes no result."""
+    """Turns off argument validation in torch's distributions.
+
+    Validation reads tensor values in Python, which would prevent recording, and it changes no
+    result.
+    """
     validates = validates_distributions()
     Distribution.set_default_validate_args(False)
     try:
@@ -248,13 +261,16 @@ def current_tape() -> Tape | None:
 
 
 def native_tape() -> Tape | None:
-    """The current tape if it is for native code, which prefers the kernels of our own."""
+    """Returns the current tape if it records for native code, and otherwise None."""
     tape = _step.get().tape
     return tape if tape and tape.is_native and not tape.refusal else None
 
 
 def writing_state() -> AbstractContextManager[None]:
-    """Declares as state the tensors that this block changes in place. A recording may write it."""
+    """Declares the tensors that a `with` block changes in place as state of the stage.
+
+    A recording may write only such state, and the tensors that it creates itself.
+    """
     if (tape := _step.get().tape) is None:
         return nullcontext()
     tape.has_declared_state = True
@@ -263,7 +279,7 @@ def writing_state() -> AbstractContextManager[None]:
 
 @contextmanager
 def off_the_tape() -> Iterator[None]:
-    """No recording notes this block."""
+    """Hides the work inside a `with` block from the current tape."""
     unseen = without_dispatch_modes() if _step.get().tape else nullcontext()
     with step_with(like=None, tape=None), unseen:
         yield
@@ -272,13 +288,16 @@ def off_the_tape() -> Iterator[None]:
 def own_kernel(
     signature: str, rule: Callable[..., None] | None = None, needs_host: bool = False
 ) -> Callable[[Function], Function]:
-    """Has a tape note a function as one kernel, and not look inside. It takes no keywords.
+    """Returns a decorator that makes a tape note a function as one kernel, without looking inside.
+
+    The function must be called with positional arguments only.
 
     Args:
-        signature: its name and types, as `torch.library` writes them.
-        rule: writes its native instructions, as those of `instructions.py` do; None if it has none.
-        needs_host: it does more than launch kernels on its tensors' device, so that no CUDA graph
-            can hold it.
+        signature: the kernel's name and types, in the schema syntax of `torch.library`.
+        rule: the function that writes the kernel's native instructions, like the rules in
+            `instructions.py`. None if the kernel has no native form.
+        needs_host: whether the function does more than launch kernels on its tensors' device. A
+            CUDA graph cannot include such a function.
     """
 
     def register(function: Function) -> Function:
@@ -308,12 +327,14 @@ def skips_exchange() -> bool:
     if not _rehearsals:
         return False
     tape = _rehearsals[-1]
-    tape.has_skipped_exchange |= not tape.refusal  # a call that is refused in time is the real one
+    # If the tape gave up before any sum was skipped, this call will not be repeated, and so needs
+    # its real sums.
+    tape.has_skipped_exchange |= not tape.refusal
     return tape.has_skipped_exchange
 
 
 def from_host(compute: Callable[[], Any], device: torch.device, dtype: torch.dtype) -> Tensor:
-    """`compute()`, a number or an array, as a tensor. A recording calls `compute` every time."""
+    """Returns the number or array from `compute()` as a tensor. Each play calls `compute` again."""
     if (step := _step.get()) is _NO_STEP:
         return send(np.asarray(compute()), device, dtype)
     with off_the_tape():
@@ -324,10 +345,18 @@ def from_host(compute: Callable[[], Any], device: torch.device, dtype: torch.dty
 
 
 def varying(compute: Callable[..., float], *numbers: Any) -> Any:
-    """`compute(*numbers)`, for a number that changes between steps: `varying(lambda: self.beta)`.
+    """Reads a number that changes between steps, so that a recording does not freeze its value.
 
-    In a step that can be recorded it is a scalar tensor, whether the step is or not. `numbers` may
-    be earlier results of `varying`.
+    For example, write `varying(lambda: self.beta)` in place of `self.beta`. Each play of the
+    recording calls `compute` again.
+
+    Args:
+        compute: a function that returns the number.
+        numbers: the arguments for `compute`. They may be earlier results of `varying`.
+
+    Returns:
+        `compute(*numbers)`. Inside a step that can be recorded, this is a scalar tensor, even if
+            the step currently runs as Python.
     """
     if (like := _step.get().like) is None:
         return compute(*numbers)
@@ -343,9 +372,11 @@ def varying(compute: Callable[..., float], *numbers: Any) -> Any:
 
 
 def branch(compute: Callable[[], T]) -> T:
-    """`compute()`, for a choice between a few courses: `if branch(lambda: self.is_warm):`.
+    """Returns `compute()`, for a condition that chooses between a few paths in a recorded step.
 
-    Each result gets a recording of its own, and `compute` picks the one to play.
+    For example, write `if branch(lambda: self.is_warm):` in place of `if self.is_warm:`. Each
+    result gets a recording of its own. Before each step, `compute` is called again to choose which
+    recording to play.
     """
     with off_the_tape():
         result = compute()
@@ -363,7 +394,7 @@ def _note_author(compute: Callable[..., Any]) -> None:
 
 @cache
 def _facts_of(kernel: Any) -> tuple[list[str], list[str], set[Tag]]:
-    """The names of its arguments, those that it writes, and its tags that matter to a tape."""
+    """Returns the names of a kernel's arguments, the names of those it writes, and its key tags."""
     names = [argument.name for argument in schema(kernel).arguments]
     tags = {Tag.inplace_view, *_UNREPEATABLE}.intersection(kernel.tags)
     return names, list(compress(names, written_arguments(kernel))), tags
@@ -375,9 +406,11 @@ def _find_unrepeatable(kernel: Any, given: dict[str, Any]) -> str | None:
         return None if is_own_kernel(kernel) else f"calls {kernel}"
     if Tag.inplace_view in kernel.tags:
         return f"changes a tensor's shape in place ({kernel})"
-    if given.get("running_mean") is not None and given.get("training"):  # its schema hides that
+    # Batch normalization writes its running statistics, although its schema does not say so.
+    if given.get("running_mean") is not None and given.get("training"):
         return f"changes a tensor that it did not make ({kernel})"
-    # Indexing is tagged for its masks, and attention for its dropout.
+    # Indexing has its tag because of boolean masks, and attention because of dropout. Without
+    # those, both can be replayed.
     if kernel is torch.ops.aten.index.Tensor:
         if all(x is None or x.dtype in (torch.int32, torch.int64) for x in given["indices"]):
             return None

@@ -1,1 +1,1 @@
-"""The ways to play a recording: by torch, as native code, or compiled."""
+"""The ways to play a recording: by torch, as native code, as CUDA graphs, or compiled."""

@@ -12,7 +12,10 @@ from alf_ddp.recording.tape import Operation
 
 
 def compile_tape(operations: list[Operation], outputs: list[Tensor]) -> Callable[[], None]:
-    """As `bind`, but for all of a tape's operations, and with other rounding."""
+    """Returns a function that runs all `operations` as compiled code, and writes `outputs`.
+
+    Unlike the calls of `torch_kernels.bind`, it may round differently from Python.
+    """
     graph = fx.Graph()
     inputs: list[Tensor] = []
     nodes: dict[int, fx.Node] = {}
@@ -30,7 +33,7 @@ def compile_tape(operations: list[Operation], outputs: list[Tensor]) -> Callable
             inputs.append(value.detach())
         return nodes[id(value)]
 
-    first = graph.call_function(int)  # a mark, before which the inputs go
+    first = graph.call_function(int)  # a temporary node, before which the inputs are inserted
     for kernel, args, kwargs, results, *_ in operations:
         if kernel is torch.ops.aten.lift_fresh.default:
             continue
@@ -46,12 +49,12 @@ def compile_tape(operations: list[Operation], outputs: list[Tensor]) -> Callable
     graph.erase_node(first)
 
     for tensor in inputs:
-        mark_static(tensor)  # or a CUDA graph would copy it for each call
+        mark_static(tensor)  # otherwise a CUDA graph would copy the tensor in each call
     mode = "reduce-overhead" if computed[0].is_cuda else None
     function = torch.compile(fx.GraphModule(torch.nn.Module(), graph), mode=mode, dynamic=False)
     targets = [tensor.detach() for tensor in computed]
 
-    @torch.no_grad()  # in another mode it would be compiled again
+    @torch.no_grad()  # a change of the gradient mode would trigger another compilation
     def run() -> None:
         foreach_copy_(targets, function(*inputs))
 

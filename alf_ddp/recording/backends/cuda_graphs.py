@@ -18,20 +18,20 @@ from alf_ddp.recording.backends.torch_kernels import Call, one_after_another
 
 
 class CaptureFailed(Exception):
-    """Its text says why. The kernels can still be launched one by one."""
+    """A CUDA graph could not be captured. The kernels can still be launched one by one."""
 
 
 def capture(calls: Sequence[Call]) -> Callable[[], None]:
-    """A function that does what `calls` do. Capturing also runs each of them once.
+    """Returns a function that replays `calls` as CUDA graphs. Capturing also runs each call once.
 
-    Their tensors must be on the current device, which is the worker's.
+    The calls' tensors must be on the current device, which is the worker's own.
     """
     steps: list[Callable[[], object]] = []
     try:
         for needs_host, group in groupby(calls, key=lambda call: call.needs_host):
             run = one_after_another([call.run for call in group])
             if needs_host:
-                run()  # the next graph's trial may read what this writes
+                run()  # the next graph's warm-up run may read what this call writes
             steps.append(run if needs_host else _as_graph(run))
     except RuntimeError as error:
         raise CaptureFailed(describe(error).splitlines()[0].rstrip(".")) from error
@@ -44,12 +44,13 @@ def _as_graph(run: Callable[[], None]) -> Callable[[], None]:
     torch.cuda.synchronize()
     try:
         with torch.cuda.stream(_side_stream(torch.cuda.current_device())):
-            # The trial lets cuBLAS and cuDNN set themselves up, which no capture may do. It also
-            # finds a kernel that waits, whose capture would fail in a way that is hard to undo.
+            # A warm-up run lets cuBLAS and cuDNN initialize, which they must not do during a
+            # capture. It also finds any kernel that synchronizes with the host. Capturing such a
+            # kernel would fail in a way that is hard to undo.
             with _refusing_waits():
                 run()
-            # torch frees a stream's cuBLAS workspace when any graph from that stream dies. So each
-            # graph must get one of its own, in its own memory, and leave none behind.
+            # torch frees a stream's cuBLAS workspace when any graph from that stream is destroyed.
+            # So each graph must allocate a workspace in its own memory, and leave none behind.
             torch.cuda.synchronize()
             clear_cublas_workspaces()
             # NCCL's watchdog and the simulators' threads must be free to call CUDA meanwhile.
@@ -66,14 +67,14 @@ def _as_graph(run: Callable[[], None]) -> Callable[[], None]:
 
 @cache
 def _side_stream(device: int) -> torch.cuda.Stream:
-    """One for all graphs, since torch keeps the memory that it has cached apart by stream."""
+    """Returns the stream that all graphs share, because torch caches memory for each stream."""
     return torch.cuda.Stream(device)
 
 
 @contextmanager
 def _refusing_waits() -> Iterator[None]:
     before = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(action="ignore"):  # torch calls the mode a prototype
+    with warnings.catch_warnings(action="ignore"):  # torch warns that this mode is a prototype
         torch.cuda.set_sync_debug_mode("error")
     try:
         yield

@@ -1,6 +1,7 @@
-"""Plays a tape: the same kernels on the same memory, and so with the same bits.
+"""Plays a tape with torch. The same kernels run on the same memory, and so give the same bits.
 
-A view needs no playing, since its memory stays where it is. That halves the operations.
+A view need not be played again, because its memory stays in place. That halves the number of
+operations.
 """
 
 import warnings
@@ -18,7 +19,8 @@ from alf_ddp.recording.backends.native.translation import by_torch
 from alf_ddp.recording.tape import Operation, is_own_kernel
 
 _WITH_NUMBERS = {"add", "sub", "rsub", "mul", "div", "ge", "gt", "le", "lt"}
-# On small tensors NumPy takes a third of the time to call. IEEE 754 fixes these to the bit.
+# On small tensors, a call of NumPy takes a third of torch's time. IEEE 754 defines the results of
+# these operations exactly, so both give the same bits.
 _MOST_ELEMENTS = 1024
 _IN_NUMPY = {
     "add": np.add,
@@ -36,15 +38,15 @@ _IN_NUMPY = {
 
 
 class Call(NamedTuple):
-    """`run` launches one operation again. See `Operation.needs_host`."""
+    """One bound operation, which `run` launches again. For `needs_host`, see `Operation`."""
 
     run: Callable[[], object]
     needs_host: bool
 
 
 def bind(operations: list[Operation], outputs: list[Tensor]) -> list[Call]:
-    """Calls that run `operations` again, each into the tensors that it gave before."""
-    # Whoever gets an output may change it.
+    """Returns calls that run `operations` again, each into the tensors that it wrote before."""
+    # The caller may change an output in place, so an output never counts as a constant.
     writers = Counter([*(x for each in operations for x in each.writes), *map(storage_id, outputs)])
     constants: set[int] = set()
     calls = []
@@ -68,7 +70,10 @@ def one_after_another(functions: Sequence[Callable[[], object]]) -> Callable[[],
 
 
 def _quickest(operation: Operation) -> Callable[[], object]:
-    """Python's own bindings are some times quicker to call than the dispatcher, where they fit."""
+    """Returns the quickest call that repeats `operation`.
+
+    Where they work, torch's Python bindings are several times quicker to call than its dispatcher.
+    """
     name = operation.kernel.overloadpacket.__name__
     args, results = _plain(operation.args), _plain(operation.results)
     kwargs = {key: _plain(value) for key, value in operation.kwargs.items()}
@@ -96,9 +101,9 @@ def _candidates(
     if name == "rsub":
         name, args = "sub", [args[1], args[0], *args[2:]]
     elif is_on_cpu and name == "mm" and args[0].shape[1] == 1:
-        name = "mul"  # as in the gradient of a value's head; there is nothing to add up
+        name = "mul"  # an outer product, as in a value head's gradient, has nothing to add up
     elif name == "sum" and len(args) == 1:
-        args = [*args, None]  # with `out`, it needs to be told the dimensions
+        args = [*args, None]  # with `out`, sum requires the argument `dim`
     if not kwargs and (call := _numpy_call(name, args, out)):
         yield call
     if not creates:
@@ -123,14 +128,14 @@ def _is_float(value: Any) -> bool:
 
 
 def _plain(value: Any) -> Any:
-    """Without autograd's history, which would live as long as the recording."""
+    """Detaches tensors, because autograd's graph would otherwise live as long as the recording."""
     if isinstance(value, list | tuple):
         return [_plain(each) for each in value]
     return value.detach() if isinstance(value, Tensor) else value
 
 
 def _numpy_call(name: str, args: list[Any], out: Tensor) -> Callable[[], object] | None:
-    """The kernel `name`, without options, into `out`; None if NumPy is not known to match it."""
+    """Returns a NumPy call for the kernel `name`, or None unless NumPy gives the same bits."""
     if name == "pow" and type(args[1]) is int and args[1] == 2:
         name, args = "mul", [args[0], args[0]]
     function = _IN_NUMPY.get(name)

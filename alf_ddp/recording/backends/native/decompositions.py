@@ -1,4 +1,4 @@
-"""Kernels written as simpler ones, where torch's own decomposition would not end in those."""
+"""Decomposes kernels into simpler ones, where torch's decomposition would not give native ones."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -11,7 +11,8 @@ from alf_ddp.common.torch_internals import decomposition_of
 from alf_ddp.recording.backends.native.library import Unavailable
 
 # torch's decompositions are written for its compiler, and some differ from their kernels in rare
-# cases. We take those of elementwise kernels, and of these, which our tests compare with torch.
+# cases. So we use them only for elementwise kernels, and for the kernels below, which our tests
+# compare with torch.
 _TAKEN_FROM_TORCH = {
     *("_softmax", "_softmax_backward_data", "_log_softmax_backward_data", "logsumexp"),
     *("native_layer_norm", "native_layer_norm_backward", "std", "linalg_vector_norm"),
@@ -54,14 +55,15 @@ def _var_mean(
 
 def _cumsum(values: Tensor, dim: int, *, dtype: Any = None) -> Tensor:
     if values.numel() * values.shape[dim] > 2**20:
-        raise Unavailable("of so many entries")  # the work below grows with their square
+        # the work below grows with the square of the length
+        raise Unavailable("of so many entries")
     places = torch.arange(values.shape[dim])
     terms = torch.where(places[:, None] >= places, values.movedim(dim, -1)[..., None, :], 0)
     return terms.sum(-1, dtype=dtype).movedim(-1, dim)
 
 
 def _along(index: Tensor, dim: int, shape: Sequence[int]) -> Tensor:
-    """A vector of places along `dim`, as `gather` takes it from a tensor of that `shape`."""
+    """Expands a vector of indices along `dim` to the form that `gather` needs for that `shape`."""
     sizes = list(shape)
     sizes[dim] = index.numel()
     return index.reshape(-1, *[1] * (len(shape) - 1 - dim % len(shape))).expand(sizes)
@@ -74,7 +76,11 @@ def _flip(values: Tensor, dims: Sequence[int]) -> Tensor:
 
 
 def _flat_index(table: Tensor, indices: Sequence[Tensor | None]) -> tuple[Tensor, int, Tensor]:
-    """`table` with the indexed dimensions as one, where that is, and the places in it."""
+    """Turns indexing with several tensors into indexing along one dimension.
+
+    Returns `table` with its indexed dimensions flattened into one, the number of that dimension,
+    and the indices into it. An index that is out of range becomes -1.
+    """
     dims = [dim for dim, index in enumerate(indices) if index is not None]
     if dims[-1] - dims[0] != len(dims) - 1:
         raise Unavailable("indices with a slice between them")
@@ -115,7 +121,7 @@ def _slice_backward(gradient: Tensor, sizes: Sequence[int], *where: int) -> Tens
 def _batch_norm(
     values: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, *rest: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """With running statistics. `rest` is the momentum and epsilon."""
+    """Applies batch normalization with running statistics. `rest` is `(momentum, epsilon)`."""
     if training:
         raise Unavailable("with the batch's statistics")
     shape = -1, *[1] * (values.dim() - 2)
@@ -130,7 +136,7 @@ def _log_softmax(values: Tensor, dim: int, _: bool) -> Tensor:
     return shifted - shifted.exp().sum(dim, True).log()
 
 
-# A result only needs the kernel's entries in their order, and not its shape.
+# A decomposition must return the kernel's elements in the right order, but may use any shape.
 _DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "logical_and": lambda x, y: x.bool() * y.bool(),
     "logical_or": lambda x, y: x.bool() + y.bool(),

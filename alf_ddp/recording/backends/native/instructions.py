@@ -1,6 +1,6 @@
-"""The instructions for each of torch's kernels that the C code has a counterpart of.
+"""Rules that translate torch's kernels into instructions for the C code.
 
-A rule takes a writer, the kernel's result or results, and its arguments. It returns
+A rule takes a writer, the kernel's result or results, and the kernel's arguments. It returns
 `NotImplemented` to leave a case to the kernel's decomposition.
 """
 
@@ -19,7 +19,7 @@ _COMPARISONS = "eq", "ne", "lt", "le", "gt", "ge"
 
 
 def add_rule(name: str, rule: Callable[..., None]) -> None:
-    """For a kernel of our own, which another file defines."""
+    """Registers the rule for one of our own kernels, which other files define."""
     _RULES[name] = rule
 
 
@@ -78,7 +78,7 @@ def _reduce(
 
 
 def _extreme(name: str, writer: Writer, out: Any, values: Tensor, *dim: Any) -> None:
-    """`max` or `min`: of all entries, or with their places along `dim`."""
+    """Translates `max` or `min`: over all elements, or along `dim` together with the indices."""
     for prefix, each in zip(("a", "arg"), out if dim else [out], strict=False):
         _reduce(prefix + name, writer, each, values, *dim)
 
@@ -168,7 +168,10 @@ def _convolution_backward(
 def _padded(
     writer: Writer, images: Tensor, _: Any, padding: Sequence[int], *options: Any
 ) -> tuple[Tensor, Tensor]:
-    """`images`; or zeros of their padded size, and the part of those that is no padding."""
+    """Returns a zeroed buffer of the padded size, and the view of it where the images belong.
+
+    If there is no padding, both results are `images` itself.
+    """
     _, is_transposed, _, groups = options
     if images.dim() != 4 or is_transposed or groups != 1:
         raise Unavailable("a convolution that is grouped, transposed, or not of images")
@@ -183,7 +186,10 @@ def _padded(
 def _windows(
     images: Tensor, weight: Tensor, out: Tensor, stride: Any, _: Any, dilation: Any, *__: Any
 ) -> Tensor:
-    """A view `[B, rows, columns, kernel rows, kernel columns, C]`."""
+    """Returns a view of the sliding windows.
+
+    Its shape is `[B, rows, columns, kernel rows, kernel columns, C]`.
+    """
     image, channel, *pixel = images.stride()
     steps = map(math.prod, zip(2 * pixel, [*_pair(stride), *_pair(dilation)], strict=True))
     sizes = len(images), *out.shape[2:], *weight.shape[2:], weight.shape[1]

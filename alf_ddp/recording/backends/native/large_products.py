@@ -1,4 +1,4 @@
-"""Takes over the large matrix products and convolutions of code that runs as Python."""
+"""Runs large matrix products and convolutions as native code, even in steps that run as Python."""
 
 from collections.abc import Callable, Hashable
 from functools import partial
@@ -13,14 +13,17 @@ from alf_ddp.recording.backends.native.translation import translate
 
 _aten = torch.ops.aten
 _TAKEN = {_aten.mm, _aten.addmm, _aten.convolution, _aten.convolution_backward}
-_LEAST_ENTRIES = 2**14  # of the largest factor; below it, the call costs more than it saves
+# If the largest factor has fewer elements, the native call costs more than it saves.
+_LEAST_ENTRIES = 2**14
 _MOST_PROGRAMS = 256
 
 _programs: dict[Hashable, Callable[..., Any] | None] = {}
 
 
 class LargeProducts(TorchDispatchMode):
-    """torch's own reach half of the peak on some CPUs, and round by the number of threads."""
+    """A dispatch mode that sends large products to native code. torch's own products reach only
+    half of the peak speed on some CPUs, and their rounding depends on the number of threads.
+    """
 
     def __torch_dispatch__(self, kernel: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

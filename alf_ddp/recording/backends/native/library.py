@@ -15,32 +15,33 @@ from pathlib import Path
 _SOURCES = Path(__file__).parent
 _FLAGS = (
     *("-std=gnu11", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"),
-    *("-O2", "-ftree-vectorize", "--param=vect-epilogues-nomask=0"),  # a third of -O3's wait
+    # compiles in a third of -O3's time
+    *("-O2", "-ftree-vectorize", "--param=vect-epilogues-nomask=0"),
 )
-_PATIENCE = 300  # seconds
+_PATIENCE = 300  # the compiler's time limit, in seconds
 
 
 class Unavailable(Exception):
-    """Says why something cannot run natively."""
+    """Something cannot run as native code. The message says why."""
 
 
-_loaded: list[ctypes.CDLL] = []  # the latest
+_loaded: list[ctypes.CDLL] = []  # holds the library that was loaded last
 
 
 def library() -> ctypes.CDLL:
-    """Raises `Unavailable` without a compiler."""
+    """Returns the C library, and compiles it if necessary. Raises `Unavailable` if that fails."""
     cache_home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     _loaded[:] = [_load(os.environ.get("CC") or "cc", cache_home)]
     return _loaded[0]
 
 
 def loaded_library() -> ctypes.CDLL:
-    """The same, without reading the environment again, which each call would feel."""
+    """Like `library`, but skips reading the environment variables, which would slow each call."""
     return _loaded[0] if _loaded else library()
 
 
 def compiler_lack() -> str | None:
-    """Why this process has no native library; None if it has."""
+    """Returns why this process cannot load the native library, or None if it can."""
     try:
         library()
     except Unavailable as error:
@@ -54,7 +55,8 @@ def _load(compiler: str, cache_home: str) -> ctypes.CDLL:
     is_x86 = platform.machine() == "x86_64"
     target = ["-march=native", "-mprefer-vector-width=512"] if is_x86 else ["-mcpu=native"]
     command = [*shlex.split(compiler), *_FLAGS, *target]
-    # The macros name the compiler and what the CPU can do, so hosts can share the folder.
+    # The predefined macros identify the compiler and the CPU's features. With them in the key,
+    # different hosts can share one cache folder.
     macros = sorted(_compile([*command, "-dM", "-E", "-xc", os.devnull]).splitlines())
     command += ["-fopenmp-simd", "-pthread", "-shared", "-fPIC"]
     sources = [path.read_bytes() for path in sorted(_SOURCES.glob("*.[ch]"))]
@@ -69,7 +71,7 @@ def _load(compiler: str, cache_home: str) -> ctypes.CDLL:
 
 
 def _file_name(stem: str, library_file: Path) -> str:
-    """It has a checksum, since loading a library that was cut short kills the process."""
+    """Returns a name with a checksum, because loading a truncated library kills the process."""
     return f"{stem}-{zlib.crc32(library_file.read_bytes()):08x}.so"
 
 

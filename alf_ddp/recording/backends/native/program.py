@@ -28,18 +28,19 @@ from alf_ddp.recording.backends.native.writer import (
 
 
 class Program:
-    """Instructions, ready to run.
+    """A list of instructions that is ready to run.
 
     Args:
-        temporary: the storages whose values nothing else reads. They share one piece of memory,
-            small enough to stay in the cache.
-        arguments: tensors whose places others of the same strides take in each `run`.
-        pool: the pieces of memory of programs that never run at the same time as this one. It takes
-            one of those, or adds its own.
+        temporary: the ids of the storages that nothing outside the program reads. They share one
+            buffer, which is small enough to stay in the CPU's cache.
+        arguments: placeholder tensors. Each call of `run` replaces them by other tensors with the
+            same strides.
+        pool: the buffers of programs that never run at the same time as this one. The program
+            reuses the last buffer if that is large enough, and otherwise adds its own.
 
     Attributes:
-        entry: runs it from the queue; None if it has steps in Python.
-        tensors: those whose memory it uses, apart from the pool's.
+        entry: the queue entry that runs the program, or None if some steps need Python.
+        tensors: the tensors whose memory the program uses, apart from the pool's.
     """
 
     def __init__(
@@ -87,7 +88,7 @@ class Program:
         self.entry = None if in_python else call_entry(words)
 
     def run(self, *arguments: Tensor) -> None:
-        """At once, after whatever is queued."""
+        """Runs the program now, after any work that is already queued."""
         run_queued()
         if arguments:
             places, owners, offsets = self._moving
@@ -109,7 +110,7 @@ def _run_now(entry: bytes) -> None:
 def _with_gates_joined(
     instructions: Sequence[Instruction], temporary: Collection[int]
 ) -> list[Instruction]:
-    """A product applies the ReLU that follows it, or that ReLU's gradient, as it writes."""
+    """Fuses each matrix product with a ReLU, or a ReLU's gradient, that directly follows it."""
     uses = Counter(key for each in instructions for key in _storages(each))
     gating, joined = map_functions().index("threshold_backward"), list[Any]()
     for each in instructions:
@@ -130,7 +131,7 @@ def _with_gates_joined(
 
 
 def _with_lanes_counted(instructions: Sequence[Instruction]) -> list[Instruction]:
-    """Each lane's first instruction gets the count of the others, in place of a mark at the end."""
+    """Stores each lane's length in its `LANE` instruction, and drops the `END_OF_LANES` marks."""
     counted: list[Instruction] = []
     lane: Instruction | None = None
     for each in instructions:
@@ -148,15 +149,19 @@ def _with_lanes_counted(instructions: Sequence[Instruction]) -> list[Instruction
 def _shared_places(
     instructions: Sequence[Instruction], temporary: Collection[int]
 ) -> tuple[dict[int, int], int]:
-    """Where each of `temporary` begins, in bytes, and how many they take."""
+    """Lays out the `temporary` storages in one buffer, reusing memory after its last use.
+
+    Returns the offset of each storage, and the size of the buffer, in bytes.
+    """
     if not temporary:
         return {}, 0
     last_uses = {key: index for index, each in enumerate(instructions) for key in _storages(each)}
     starts, end = dict[int, int](), 0
-    # Lanes run at the same time. So a lane can take again only what it has taken itself, and all
-    # that it frees waits for the end of the lanes.
+    # Lanes run at the same time. So memory that a lane frees can be reused only by that lane, and
+    # only if the lane allocated it. Everyone else must wait until all the lanes have ended.
     lane, takers = None, dict[int, int | None]()
-    free = defaultdict[tuple[object, int], list[int]](list)  # by who may take them, and their size
+    # free offsets, by the lane that may reuse them and by size
+    free = defaultdict[tuple[object, int], list[int]](list)
     for index, instruction in enumerate(instructions):
         if instruction[0] == LANE:
             lane = index
@@ -180,7 +185,7 @@ def _shared_places(
 
 
 def _offset_of(tensor: Tensor) -> int:
-    """In bytes, from the start of its storage."""
+    """Returns the tensor's offset from the start of its storage, in bytes."""
     return int(tensor.storage_offset()) * tensor.itemsize
 
 

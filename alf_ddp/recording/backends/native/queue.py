@@ -24,16 +24,18 @@ _OUT_OF_RANGE, _NO_ANSWER = 1, 2
 _READABLE = {torch.float32: 0, torch.float64: 1, torch.int64: 2}
 _entry = struct.Struct("=4q").pack
 
-_MOST_ENTRIES = 8192  # so that a signal is handled now and then, and little is kept alive
+# A longer queue would delay the handling of signals, and keep too many tensors alive.
+_MOST_ENTRIES = 8192
 
 
 class _Queue:
-    """The process has one.
+    """The work that is waiting to run. Each process has one queue.
 
     Attributes:
-        kept: what must stay alive until the entries have run.
-        readers: for each `read_later`, how many numbers it reads, and who takes them.
-        error: what a function that the C code called has raised.
+        kept: the objects that must stay alive until the entries have run.
+        readers: for each call of `read_later`, the number of values and the function to give them
+            to.
+        error: the exception of a Python function that the C code has called, if it raised one.
     """
 
     def __init__(self) -> None:
@@ -41,7 +43,7 @@ class _Queue:
         self.kept: list[object] = []
         self.readers: list[tuple[int, Callable[[list[float]], object]]] = []
         self.open_blocks = 0
-        self.threads = 0  # 0 follows torch's
+        self.threads = 0  # 0 means as many threads as torch has
         self.skips_exchanges = False
         self.error: BaseException | None = None
 
@@ -50,7 +52,10 @@ _queue = _Queue()
 
 
 class one_native_call:
-    """The work that is submitted in this block runs together, at the latest as the block ends."""
+    """Queues the work that is submitted in a `with` block, and runs it when the block ends.
+
+    A call of `run_queued`, or a full queue, runs it earlier.
+    """
 
     def __enter__(self) -> None:
         _queue.open_blocks += 1
@@ -65,7 +70,7 @@ class one_native_call:
 
 @contextmanager
 def using_threads(count: int) -> Iterator[None]:
-    """Native code has this many threads in the block, however many torch has."""
+    """Gives native code `count` threads inside a `with` block, however many torch has."""
     before, _queue.threads = _queue.threads, count
     try:
         yield
@@ -75,7 +80,7 @@ def using_threads(count: int) -> Iterator[None]:
 
 @contextmanager
 def skipping_exchanges() -> Iterator[None]:
-    """In this block, an exchange gives this worker's first row, and waits for nobody."""
+    """Makes each exchange in a `with` block give this worker's first row, without waiting."""
     _queue.skips_exchanges = True
     try:
         yield
@@ -84,7 +89,10 @@ def skipping_exchanges() -> Iterator[None]:
 
 
 def submit(entries: bytes, kept: object = None) -> None:
-    """Takes entries that the functions below have made. `kept` holds the memory that they use."""
+    """Queues `entries`, or runs them now if no `one_native_call` block is open.
+
+    The functions below make the entries. `kept` keeps the memory that they use alive.
+    """
     if not _queue.open_blocks:
         return _run(entries, readers=())
     _queue.entries.append(entries)
@@ -100,7 +108,7 @@ def run_queued() -> None:
 
 
 def threads() -> int:
-    """How many native code has."""
+    """Returns the number of threads that native code uses."""
     return _queue.threads or torch.get_num_threads()
 
 
@@ -109,18 +117,18 @@ def is_queued() -> bool:
 
 
 def call_entry(words: np.ndarray) -> bytes:
-    """Runs instructions, `[N, words]`."""
+    """Returns an entry that runs the packed instructions `words`, `[N, WORDS]`."""
     work = loaded_library().work_for_threads(words.ctypes.data, len(words))
     return _entry(_CALL, words.ctypes.data, len(words), work)
 
 
 def inline_entry(instruction: bytes) -> bytes:
-    """Runs one instruction, which travels in the queue."""
+    """Returns an entry that runs one instruction, which is stored in the queue itself."""
     return _entry(_CALL, 0, 1, 0) + instruction
 
 
 def can_move(target: Tensor, source: Tensor) -> bool:
-    """Whether `move_entry` can copy between these, which have one shape."""
+    """Whether `move_entry` can copy `source` to `target`. Both must have the same shape."""
     return source.dtype is target.dtype and source.is_cpu and source.is_contiguous()
 
 
@@ -129,14 +137,17 @@ def move_entry(target: Tensor, source: Tensor) -> bytes:
 
 
 def row_entries(tables: Sequence[Tensor], sources: Sequence[Tensor]) -> Callable[[int], bytes]:
-    """Gives the entries that copy each of `sources` to a given row of its table."""
+    """Returns a function from a row number to entries that copy each source to its table's row."""
     pairs = zip(tables, sources, strict=True)
     moves = b"".join([_entry(_MOVE_TO_ROW, x.data_ptr(), y.data_ptr(), y.nbytes) for x, y in pairs])
     return lambda row: _entry(_SET_ROW, row, 0, 0) + moves
 
 
 def write_entries(target: Tensor) -> Callable[[Any], bytes]:
-    """Gives the entry that fills `target` with a number or an array, as that is at the time."""
+    """Returns a function from a number or an array to an entry that writes it into `target`.
+
+    The entry holds a copy of the values, so the caller may change them afterwards.
+    """
     array = target.numpy()
     head, dtype = _entry(_WRITE, target.data_ptr(), 0, target.nbytes), array.dtype
     shape, padding = array.shape, bytes(-target.nbytes % 8)
@@ -153,10 +164,10 @@ def write_entries(target: Tensor) -> Callable[[Any], bytes]:
 def read_later(
     scalars: Sequence[Tensor], take: Callable[[list[float]], object], stops: bool = False
 ) -> None:
-    """Gives `take` the values that `scalars` have once the work that is queued so far has run.
+    """Calls `take` with the values that `scalars` have once the work queued so far has run.
 
     Args:
-        stops: a value other than 0 drops all later work. `take` should then raise.
+        stops: if True, a value other than 0 drops all later work. `take` should then raise.
     """
     types = [_READABLE.get(x.dtype) for x in scalars]
     if _queue.entries and None not in types:  # only a run on the CPU queues anything
@@ -171,7 +182,7 @@ def read_later(
 
 
 def fail_with(error: BaseException) -> None:
-    """For a function that the C code has called: the call of the library then raises this."""
+    """Stores the error of a Python function that the C code has called, for `_run` to raise."""
     _queue.error = error
 
 

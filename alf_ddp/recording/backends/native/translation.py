@@ -20,32 +20,38 @@ from alf_ddp.recording.backends.native.library import Unavailable
 from alf_ddp.recording.backends.native.program import Program
 from alf_ddp.recording.backends.native.writer import Instruction, Writer
 
-# A kernel, its arguments by position and by name, and the tensors that it gave.
+# A kernel, its positional and keyword arguments, and the tensors that it returned.
 Call = tuple[Any, Sequence[Any], dict[str, Any], Sequence[Tensor | None]]
 
-_DEPTH = 8  # of decompositions within decompositions
-# More than another order of adding explains, as a fraction of a result's largest value.
+_DEPTH = 8  # how deeply decompositions may nest
+# The tolerance, as a fraction of a result's largest value. Adding in another order stays below it.
 _ROUNDING = {torch.float32: 1e-3, torch.float64: 1e-9}
-_CANCELLATION = 1e-2  # of that, for the terms of a sum that may come to nearly nothing
+# The terms of a sum may cancel to nearly 0. So the scale for the tolerance is at least this
+# fraction of the size of the terms.
+_CANCELLATION = 1e-2
 # These read no more than the shape of a tensor that they are given.
 FACTORIES = {
     *(f"{name}_like" for name in ("ones", "zeros", "full", "empty")),
     *(f"new_{name}" for name in ("ones", "zeros", "full", "empty", "empty_strided")),
 }
 
-_verdicts: dict[str, bool] = {}  # by `_signature`: whether the translation has given torch's result
+# For each `_signature`, whether the translation gave the same result as torch.
+_verdicts: dict[str, bool] = {}
 
 
 def translate(
     calls: Sequence[Call], sections: Iterable[Sequence[int]] = ()
 ) -> tuple[Writer, list[str]]:
-    """The instructions that write what `calls` would, and the kernels that they leave to torch.
+    """Translates `calls` into native instructions.
 
-    A kernel is left to torch if the C code lacks it, or gives another result on these values.
+    A kernel is left to torch if the C code lacks it, or gives a different result on these values.
 
     Args:
-        sections: runs of calls that may go side by side. Each lists where its lanes begin among the
-            calls, and then where the last one ends.
+        sections: ranges of calls that can run in parallel lanes. Each section lists the indices in
+            `calls` at which its lanes begin, and then the index at which the last lane ends.
+
+    Returns:
+        The writer that holds the instructions, and the names of the kernels left to torch.
     """
     writer, left_to_torch = Writer(), []
     firsts, ending = [], {section[-1] - 1: section[:-1] for section in sections}
@@ -66,7 +72,7 @@ def translate(
 
 
 def by_torch(call: Call) -> Callable[[], None]:
-    """A function that calls the kernel again, and writes the tensors that it gave before."""
+    """Returns a function that has torch repeat the call, into the same result tensors."""
     kernel = call[0]
     args, kwargs, results = map_tensors(Tensor.detach, call[1:])
     is_in_place = any(written_arguments(kernel))
@@ -86,8 +92,11 @@ def _add_checked(writer: Writer, call: Call) -> None:
     except Exception as error:  # torch has run this call, so the fault is the translation's
         raise Unavailable from error
     if len(writer.instructions) == first or kernel.namespace != "aten":
-        return  # a view; or a kernel of our own, which runs the same instructions from Python
-    # Each block repeats the calls of the first, and so does each step of a recurrent network.
+        # There is nothing to compare: this is a view, or one of our own kernels, which runs the
+        # same instructions when Python calls it.
+        return
+    # Cache the verdict, because every block and every step of a recurrent network repeats the same
+    # calls.
     if (signature := _signature(call)) not in _verdicts:
         _verdicts[signature] = _gives_torchs_result(writer.instructions[first:], call)
     if not _verdicts[signature]:
@@ -95,7 +104,7 @@ def _add_checked(writer: Writer, call: Call) -> None:
 
 
 def _signature(call: Call) -> str:
-    """All that a call's translation depends on: everything but its tensors' values and places."""
+    """Describes all that a call's translation depends on, which excludes values and addresses."""
     storages: dict[int, int] = {}
 
     def layout(x: Tensor) -> object:
@@ -106,14 +115,18 @@ def _signature(call: Call) -> str:
 
 
 def _gives_torchs_result(instructions: list[Instruction], call: Call) -> bool:
-    """Runs both on the values that the call's tensors now have, and leaves those as they are."""
+    """Whether the instructions and torch give the same result on the call's current values.
+
+    The call's tensors are restored afterwards.
+    """
     kernel, args, kwargs, results = call
     outs = [each for each in results if each is not None]
     kept = [out.clone() for out in outs]
     pairs = zip(results, _as_list(kernel(*args, **kwargs)), strict=True)
     expected = [value.clone() for result, value in pairs if result is not None]
     for out, old, theirs in zip(outs, kept, expected, strict=True):
-        out.copy_(old if _is_in_place(kernel) else theirs == 0)  # torch's must not pass for ours
+        # Start from wrong values, so that instructions that write nothing cannot pass the check.
+        out.copy_(old if _is_in_place(kernel) else theirs == 0)
     Program(instructions).run()
     found = [out.clone() for out in outs]
     for out, old in zip(outs, kept, strict=True):
@@ -221,10 +234,11 @@ def _largest(value: Any) -> float:
 def are_close(
     ours: Tensor, theirs: Tensor, least_scale: float = 0, precision: torch.dtype | None = None
 ) -> bool:
-    """Whether they differ by rounding alone. Where torch's is not finite, any value will do.
+    """Whether two results differ by rounding alone. Any value matches where `theirs` is not finite.
 
     Args:
-        precision: the type that they were computed in, if that is not their own.
+        least_scale: the tolerance is relative to the largest of `theirs`, but at least to this.
+        precision: the dtype in which the results were computed, if that is not their own.
     """
     if not ours.is_floating_point():
         return ours.equal(theirs)

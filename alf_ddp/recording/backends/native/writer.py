@@ -25,15 +25,16 @@ _INDEXING = "gather", "scatter", "scatter_add"
 _NOISES = "uniform", "gumbel", "normal"
 _BY_TILES, _BY_DOTS, _BY_ROWS = range(3)
 WORDS = 20
-RESULT, GATE, OVERLAP = 11, 15, 17  # words of a product
+RESULT, GATE, OVERLAP = 11, 15, 17  # the positions of these fields in a product's instruction
 
-_NARROW = 12  # rows or columns of a product, up to which most of a tile would be wasted
-_FEW, _SHORT = 4, 8  # rows of a product, and terms of its sums, up to which it goes row by row
+_NARROW = 12  # With at most this many rows or columns, a product would waste most of a tile.
+# A product with at most `_FEW` rows, or `_SHORT` terms in each sum, may be computed row by row.
+_FEW, _SHORT = 4, 8
 
-PYTHON = -1  # an instruction that the C code never sees: a function, and the tensors that it uses
-END_OF_LANES = -2  # another one
+PYTHON = -1  # calls a Python function; the C code never sees this instruction
+END_OF_LANES = -2  # ends a group of parallel lanes; the C code never sees it either
 
-Instruction = list[Any]  # of numbers and tensors; a tensor stands for its address
+Instruction = list[Any]  # numbers and tensors, where a tensor stands for its address
 
 
 def map_functions(dtype: torch.dtype = torch.float32) -> list[str]:
@@ -56,23 +57,26 @@ class ExchangePlan(NamedTuple):
         return [EXCHANGE, TYPES.index(dtype), self.function, *sizes, *places]
 
     def entry(self, rows: Tensor, what: ctypes.Array[ctypes.c_char]) -> bytes:
-        """Exchanges `rows`, `[own_rows, ...]`, and leaves the result in the first of them."""
+        """Returns a queue entry that exchanges `rows`, `[own_rows, ...]`, into the first row."""
         size, address = rows.numel() // self.own_rows, rows.data_ptr()
         words = self.instruction(rows.dtype, size, address, address, ctypes.addressof(what))
         return inline_entry(struct.pack(f"={len(words)}q{8 * (WORDS - len(words))}x", *words))
 
     def run(self, rows: Tensor, what: str) -> None:
-        """Makes that exchange at once, after whatever is queued."""
+        """Exchanges `rows` now, after any work that is already queued."""
         name = ctypes.create_string_buffer(what.encode())
         submit(self.entry(rows, name))
         run_queued()
 
 
 class Writer:
-    """Each method takes tensors of any strides and types, and copies what the C code cannot read.
+    """Collects the instructions for the C code.
+
+    The methods take tensors of any strides and dtypes, and add copies where the C code cannot read
+    a tensor directly.
 
     Attributes:
-        scratch: the tensors that it has made for intermediate values, by the ids of their storages.
+        scratch: the tensors that the writer has made for intermediate values, by their storage ids.
     """
 
     def __init__(self) -> None:
@@ -101,7 +105,7 @@ class Writer:
             self.instructions.append([COPY, *types, *starts, *inner])
 
     def map(self, function: str, dtype: torch.dtype, out: Tensor, *inputs: Tensor | float) -> None:
-        """Gives the results of computing in `dtype`, also where the C code takes a wider type."""
+        """Applies an elementwise `function` in `dtype`, even if the C code uses a wider type."""
         narrow, dtype = dtype, _computing_type(dtype)
         if function not in (functions := map_functions(dtype)):
             raise Unavailable(f"{function} of {dtype}")
@@ -128,7 +132,7 @@ class Writer:
         if function != "sum" and not values.numel():
             raise Unavailable(f"{function} of nothing")
         kept = [dim for dim in range(values.dim()) if dim not in dims]
-        if function == "sum":  # in memory's order
+        if function == "sum":  # add in the order of memory
             dims = sorted(dims, key=values.stride, reverse=True)
         orders = [[*kept[:split], *dims, *kept[split:]] for split in range(len(kept), -1, -1)]
         order = next((x for x in orders if values.permute(x).is_contiguous()), orders[0])
@@ -143,7 +147,7 @@ class Writer:
     def index(
         self, function: str, table: Tensor, dim: int, indices: Tensor, values: Tensor
     ) -> None:
-        """As `Tensor.gather` into `values`, or `scatter_` or `scatter_add_` from them."""
+        """Gathers from `table` into `values`, or scatters `values` into `table`."""
         dtype, gathers = _computing_type(table.dtype), function == "gather"
         given = torch.atleast_1d(table)
         table = given if given.dtype == dtype else self._dense(given, dtype)
@@ -162,7 +166,7 @@ class Writer:
         self.instructions.append([*header, out, table, self._dense(indices, torch.long)])
 
     def recurrence(self, out: Tensor, values: Tensor, factors: Tensor, is_reversed: bool) -> None:
-        """As the struct `Recurrence` says. `out` is contiguous."""
+        """Computes `out[t] = values[t] + factors[t] * out[t - 1]`. `out` must be contiguous."""
         if out.dtype not in TYPES[:2]:
             raise Unavailable(f"a recurrence of {out.dtype}")
         header = RECURRENCE, _type(out.dtype), len(out), out[0].numel(), is_reversed
@@ -172,7 +176,7 @@ class Writer:
     def noise(
         self, kind: str, out: Tensor, counters: Tensor, members: range, position: int
     ) -> None:
-        """Fills `out`, `[steps * len(members), ...]`, which is contiguous and of floats."""
+        """Fills `out`, a contiguous float tensor `[steps * len(members), ...]`, with noise."""
         header = NOISE, _type(out.dtype), _NOISES.index(kind), len(out) // len(members)
         sizes = members.start, len(members), out[0].numel(), position
         self.instructions.append([*header, *sizes, out, counters])
@@ -197,11 +201,14 @@ class Writer:
         row_axes: int = 1,
         overlap: int = 0,
     ) -> None:
-        """`c = a @ b + bias`, or `c += a @ b`. A matrix may have several axes for one side.
+        """Computes `c = a @ b + bias`, or `c += a @ b`.
+
+        Rows and columns may each span several axes.
 
         Args:
-            row_axes: how many of the first axes of `c` and `a` count their rows.
-            overlap: each run of this many rows of `c` may share memory.
+            row_axes: the number of leading axes of `c` and `a` that index their rows.
+            overlap: within each group of this many consecutive rows, the rows of `c` may share
+                memory.
         """
         if c.dtype not in TYPES[:2] or not (
             a.dtype == b.dtype == c.dtype and a.numel() * b.numel()
@@ -240,13 +247,17 @@ class Writer:
         self.instructions.append([SQUARES, _type(values.dtype), values.numel(), dense, total])
 
     def adam(self, values: Tensor, *others: Tensor) -> None:
-        """`others` are the rest of the struct `Adam`. All tensors must be contiguous."""
+        """Takes Adam's step on `values`.
+
+        `others` are the remaining tensors of the C struct `Adam`. All tensors must be contiguous.
+        """
         self.instructions.append([ADAM, _type(values.dtype), values.numel(), values, *others])
 
     def side_by_side(self, starts: Sequence[int]) -> None:
-        """Lets threads run the latest instructions as lanes, each from one of `starts` to the next.
+        """Splits the latest instructions into lanes, which threads may run in parallel.
 
-        No lane may write what another reads or writes.
+        Each lane goes from one index in `starts` to the next. No lane may write what another lane
+        reads or writes.
         """
         if any(each[0] in (PYTHON, EXCHANGE) for each in self.instructions[starts[0] :]):
             return
@@ -292,7 +303,11 @@ def _entry(tensor: Tensor, offset: int) -> Tensor:
 
 
 def _joined_axes(out: Tensor, source: Tensor) -> list[tuple[int, int, int]]:
-    """At least three, each a size and two strides, in the order of `out`'s memory."""
+    """Returns the loops of a copy as `(size, stride in out, stride in source)`.
+
+    There are at least three, in the order of `out`'s memory. Neighbouring axes are merged where
+    possible.
+    """
     axes = [(1, 0, 0)] * 3
     given = zip(out.shape, out.stride(), source.stride(), strict=True)
     for size, *steps in sorted(given, key=lambda axis: -axis[1]):
@@ -304,9 +319,9 @@ def _joined_axes(out: Tensor, source: Tensor) -> list[tuple[int, int, int]]:
     return axes
 
 
-@lru_cache(1024)  # so that a program's products share them in the CPU's cache too
+@lru_cache(1024)  # products then share these tables, which also saves room in the CPU's cache
 def _offsets(sizes: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:
-    """Of each entry, in order."""
+    """Returns the memory offset of each element of a tensor with these sizes and strides."""
     offsets = np.zeros(1, np.int64)
     for size, stride in zip(sizes, strides, strict=True):
         offsets = (offsets[:, None] + stride * np.arange(size)).ravel()
