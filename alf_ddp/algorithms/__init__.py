@@ -1,4 +1,4 @@
-"""The algorithms and their base classes, with the names that it takes to write another."""
+"""The bundled algorithms, their base classes, and the tools for writing your own."""
 
 from alf_ddp.algorithms.actor_critic import ActorCriticAlgorithm, ActorCriticLoss
 from alf_ddp.algorithms.base import Algorithm, OffPolicyAlgorithm, OnPolicyAlgorithm

@@ -32,7 +32,10 @@ _GAMMA = 0.99
 
 
 class ActorAndValue(OnPolicyAlgorithm):
-    """Its state has an entry for each of the three networks, or is empty if none is recurrent."""
+    """The base class of actor-critic and PPO, with an actor, a critic and an optional encoder.
+
+    The state has an entry for each of the three networks, or is empty if none is recurrent.
+    """
 
     action_spaces = (
         spaces.Discrete,
@@ -109,16 +112,26 @@ class ActorCriticInfo(NamedTuple):
 @recordable(parts=False)
 @dataclass(frozen=True, kw_only=True)
 class ActorCriticLoss:
-    """`-A log pi(a|s) + td_loss_weight (R - V(s))² - entropy_regularization H(pi(.|s))`.
+    """The actor-critic loss: a policy gradient term, a value loss and an entropy bonus.
+
+    The loss is
+    `-A log pi(a|s) + td_loss_weight (R - V(s))² - entropy_regularization H(pi(.|s))`,
+    where A is the advantage, R is the return, and H is the entropy.
 
     Args:
-        gamma: where ALF has the discount; the same setting as `ActorCriticAlgorithm.gamma`.
-        td_lambda: lambda, for both of the following.
-        use_gae: A is the generalized advantage, else the discounted return less V(s).
-        use_td_lambda_return: R is the TD(lambda) return, else the discounted return.
-        normalize_advantages: scale A to mean 0 and deviation 1 over the global batch.
-        entropy_regularization: a number or a schedule.
-        huber_delta: take the Huber loss, which is linear beyond this, in place of the square.
+        gamma: the discount factor. It is the same setting as `ActorCriticAlgorithm.gamma`, and is
+            accepted here too because ALF has it on the loss.
+        td_lambda: the lambda for both `use_gae` and `use_td_lambda_return`.
+        use_gae: if True, A is the generalized advantage estimate. If False, A is the discounted
+            return minus V(s).
+        use_td_lambda_return: if True, R is the TD(lambda) return. If False, R is the discounted
+            return.
+        normalize_advantages: whether to standardize A to mean 0 and standard deviation 1, over the
+            batch of all workers.
+        td_loss_weight: the weight of the value loss.
+        entropy_regularization: the weight of the entropy bonus, as a number or a schedule.
+        huber_delta: if given, the Huber loss replaces the squared error of V. It grows linearly for
+            errors above this value.
     """
 
     gamma: Fraction | None = None
@@ -134,7 +147,10 @@ class ActorCriticLoss:
         check_fields(self, ActorCriticLoss)
 
     def add_targets(self, experience: Experience, gamma: float) -> ActorCriticInfo:
-        """`experience.info` with A and R, each `[T, B]` and without gradients."""
+        """Returns `experience.info` with the advantages A and the returns R filled in.
+
+        Both have the shape `[T, B]`, and carry no gradients.
+        """
         value = experience.info.value.detach()
         inputs = experience.reward, value, experience.done, experience.bootstrap_value, gamma
         lambdas = [
@@ -159,14 +175,15 @@ class ActorCriticLoss:
 
 @recordable(parts=False)
 class ActorCriticAlgorithm(ActorAndValue):
-    """Actor-critic for discrete and continuous actions.
+    """Advantage actor-critic (A2C), for discrete and continuous actions.
 
     Args:
         actor_network_ctor: makes the policy from an observation space and an action space.
         value_network_ctor: makes the value function from an observation space.
-        encoder_ctor: makes an encoder that both share, and whose `output_space` they observe.
-        gamma: the discount.
-        loss: `ActorCriticLoss()` if None.
+        encoder_ctor: makes an encoder that the policy and the value function share. Both are then
+            built for the encoder's `output_space`.
+        gamma: the discount factor.
+        loss: the loss and its settings. None means `ActorCriticLoss()`.
     """
 
     def __init__(

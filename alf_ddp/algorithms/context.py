@@ -25,7 +25,7 @@ _VALUE = "value"
 
 
 class Runner(Protocol):
-    """The engine, as the algorithm's two methods of the same names see it."""
+    """The part of the engine that `Algorithm.train_iter` and `Algorithm.unroll` call."""
 
     def train_iter(self, unroll_length: int) -> None: ...
 
@@ -33,15 +33,15 @@ class Runner(Protocol):
 
 
 class Draws:
-    """One block's draws from the `noise` of the context, which has rows for the whole worker.
+    """Draws one block's random numbers from the context's `noise`, which covers the whole worker.
 
     An on-policy algorithm learns from the very steps in which it has acted. So acting keeps some of
     its draws, and learning is given them again.
 
     Args:
-        rows: the block's.
+        rows: the block's rows among those of the worker.
         size: how many rows the networks get in one call.
-        position: that of the first draw, as for `Noise.draw`.
+        position: the position of the first draw, as for `Noise.draw`.
         keeps_dropout, keeps_samples: which draws go into `kept`.
         keeps_values: it also keeps each continuous sample beside its noise. The weights may have
             changed by the time that the step is repeated, and the sample must stay the same.
@@ -63,7 +63,7 @@ class Draws:
         self.begin_step(given={})
 
     def begin_step(self, given: Kept) -> None:
-        """The coming step repeats the draws that are `given`."""
+        """Starts a step, which reuses the draws in `given` instead of drawing them again."""
         self._given, self._counts = given, Counter[str]()
 
     def noise(self, kind: str, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
@@ -95,7 +95,8 @@ class Draws:
             elif f"{_VALUE} 1" in self._given:  # the played value, with this sample's gradient
                 value = self._repeated(_VALUE, False, value.detach) + (value - value.detach())
             return value
-        # The choice itself is kept, since other rounding could turn the same noise into another.
+        # Keep the choice and not its noise: with other rounding, the same noise could give another
+        # choice.
         return self._repeated(
             "choice", self._keeps_samples, lambda: sample(distribution, self.noise)
         )
@@ -155,7 +156,7 @@ def _current_noise() -> Noise:
 
 
 class context:
-    """Algorithms that are called in this block have these fields of `Context`."""
+    """Sets these fields of the `Context` for the length of a `with` block."""
 
     def __init__(
         self,
@@ -165,7 +166,7 @@ class context:
         runner: Runner | None = None,
         raw_time_step: TimeStep | None = None,
     ) -> None:
-        outer = _context.get()  # not a generator with `_replace`: each step would feel that
+        outer = _context.get()  # A `contextmanager` with `_replace` would slow down every step.
         self._inner = Context(
             noise or outer.noise,
             draws or outer.draws,

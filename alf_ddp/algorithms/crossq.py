@@ -32,24 +32,29 @@ from alf_ddp.recording import branch, recordable
 
 
 class CrossQInfo(NamedTuple):
-    values: Tensor  # `[B, 2]`: each critic's, of the stored action
-    next_value: Tensor  # the smaller critic's, of the policy's next action
+    values: Tensor  # `[B, 2]`: each critic's value of the stored action
+    next_value: Tensor  # the smaller of the critics' values of the policy's next action
     next_entropy: Tensor
-    policy_value: Tensor | None = None  # these two only in the updates that train the actor
+    # This field and the next are None in updates that do not train the actor.
+    policy_value: Tensor | None = None
     entropy: Tensor | None = None
 
 
 @recordable(parts=False)
 class CrossQAlgorithm(OffPolicyAlgorithm):
-    """SAC for a bounded `Box`, whose critics see `(s, a)` and `(s', a')` in one batch.
+    """CrossQ, a variant of SAC without target networks, for actions in a bounded `Box`.
 
-    Their normalization then has the statistics of both, which makes target networks unnecessary.
-    The paper's Adam has a first beta of 0.5, which the recipe `crossq` sets.
+    The critics see `(s, a)` and `(s', a')` in one batch. Their batch renormalization therefore has
+    the statistics of both, which makes target networks unnecessary. The paper sets Adam's first
+    beta to 0.5, and so does the recipe `crossq`.
 
     Args:
-        actor_network_ctor, critic_network_ctor: as for `SacAlgorithm`. None is the bundled network
-            with batch renormalization, and for the actor, with a deviation that follows the state.
-        policy_delay: the actor and alpha learn once in this many updates.
+        actor_network_ctor: makes the policy, as for `SacAlgorithm`. None means an
+            `ActorDistributionNetwork` with batch renormalization and a state-dependent standard
+            deviation.
+        critic_network_ctor: makes each critic. None means a `CriticNetwork` with batch
+            renormalization.
+        policy_delay: the actor and the temperature alpha are trained once in this many updates.
 
     The other arguments are those of `SacAlgorithm`.
     """

@@ -9,21 +9,24 @@ from torch.distributions import Distribution
 from alf_ddp.algorithms.context import current_context
 from alf_ddp.networks.distributions import deviation
 
-# Only means add up over workers and updates. So these are reported, and a summary turns them into
-# the metrics that users see.
+# Only means can be combined over workers and updates. So the algorithm reports these moments, and
+# `with_critics_metrics` turns them into the metrics that users see.
 _MOMENTS = _TARGET, _TARGET_SQUARE, _ERROR_SQUARE, _REWARD_SQUARE = tuple(
     f"moments/{name}" for name in ("target", "target_square", "error_square", "reward_square")
 )
 
 
 def summarize_critic(name: str, value: Tensor, target: Tensor, reward: Tensor) -> None:
-    """Reports a critic's mean as `name`, with `td_error`, `explained_variance` and `reward_size`.
+    """Reports how well a critic fits its targets.
 
-    The run uses these to tell you if the critic diverges.
+    The metrics are the critic's mean value, `td_error`, `explained_variance` and `reward_size`. The
+    run uses them to warn you if the critic diverges.
 
     Args:
-        name: 'q_value' or 'value'.
-        value, target, reward: `[T, B]`.
+        name: the name of the metric for the mean value, either 'q_value' or 'value'.
+        value: the critic's estimates, `[T, B]`.
+        target: the targets that the critic is trained towards, `[T, B]`.
+        reward: the rewards of the same steps, `[T, B]`.
     """
     report, value, target = current_context().report, value.detach(), target.detach()
     report(name, value)
@@ -34,7 +37,10 @@ def summarize_critic(name: str, value: Tensor, target: Tensor, reward: Tensor) -
 
 
 def summarize_policy(policy: Distribution) -> None:
-    """Reports the deviation of a normal policy as `policy_std`. Other policies have none."""
+    """Reports the standard deviation of a normal policy as the metric `policy_std`.
+
+    For any other kind of policy, this function reports nothing.
+    """
     if (values := deviation(policy)) is not None:
         current_context().report("policy_std", values)
 

@@ -23,17 +23,20 @@ from alf_ddp.recording import recordable
 
 @recordable(parts=False)
 class DistillationAlgorithm(OnPolicyAlgorithm):
-    """The student acts, the teacher says what it would have done, and the student learns that.
+    """Trains a student to imitate a stored teacher, on the student's own rollouts.
 
-    For continuous actions the loss is the squared error of the student's greedy action. For
-    discrete ones it is the cross-entropy. Rewards play no part. `TrainerConfig` sets the epochs and
+    The student acts, and the teacher labels each step with its greedy action. For continuous
+    actions, the loss is the squared error between the greedy actions of the two. For discrete
+    actions, it is the cross-entropy. Rewards are not used. `TrainerConfig` sets the epochs and
     minibatches, as for PPO.
 
     Args:
-        teacher: a `StoredPolicy`. It may read parts of the observation that the student does not.
-        actor_network_ctor: makes the student, which may be recurrent. Its `initial_std` is the
-            noise of the rollouts, and is not learned.
-        huber_delta: take the Huber loss, which is linear beyond this, in place of the square.
+        teacher: the `StoredPolicy` to imitate. It may read parts of the observation that the
+            student does not.
+        actor_network_ctor: makes the student's network, which may be recurrent. The network's
+            `initial_std` sets the exploration noise of the rollouts, and is not learned.
+        huber_delta: if given, the Huber loss replaces the squared error. It grows linearly for
+            errors above this value.
     """
 
     action_spaces = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary, spaces.Box)
@@ -71,7 +74,7 @@ class DistillationAlgorithm(OnPolicyAlgorithm):
 
     def rollout_step(self, time_step: TimeStep, state: Any) -> AlgStep:
         policy, state = self._policy(time_step.observation, state)
-        if not self.teacher.is_loaded:  # a stored student samples without it
+        if not self.teacher.is_loaded:  # outside training, the teacher is not loaded
             return AlgStep(self.sample(policy), state)
         target, teachers_state = self.teacher(state["teacher"] if state else ())
         state = state | {"teacher": teachers_state} if state else ()

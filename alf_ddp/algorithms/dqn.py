@@ -29,16 +29,24 @@ class DqnInfo(NamedTuple):
 
 @recordable(parts=False)
 class DqnAlgorithm(TdAlgorithm):
-    """Descends the Huber loss of `Q(s, a) - (r + discount Q'(s', a'))`, for discrete actions.
+    """DQN, for discrete actions.
+
+    It minimizes the Huber loss of the TD error `Q(s, a) - (r + discount Q'(s', a'))`, where Q' is
+    the target network.
 
     Args:
-        q_network_ctor: makes Q, with the output `[B, A]`, from the two spaces.
-        epsilon_greedy: the chance of a random action in training: a number or a schedule.
-        double_q: a' is the best action by Q, else by the target network Q'.
-        huber_delta: the error beyond which the loss grows linearly; None for never.
-        target_update_period: the updates between two moves of Q'.
-        target_update_tau: how far Q' then moves towards Q.
-        td_lambda: above 0, targets are lambda-returns within each sequence of a minibatch.
+        q_network_ctor: makes Q from the observation space and the action space. Q outputs a value
+            for each action, `[B, A]`.
+        epsilon_greedy: the probability of a random action in training, as a number or a schedule.
+        double_q: if True, Q chooses the next action a' (double Q-learning). If False, Q' chooses
+            it.
+        huber_delta: the error above which the loss grows linearly. None uses the squared error.
+        target_update_period: the number of gradient steps between two updates of Q'.
+        target_update_tau: the fraction by which each such update moves Q' towards Q. 1 copies Q.
+        td_lambda: if above 0, the targets are lambda-returns, computed within each sequence of a
+            minibatch.
+
+    The other arguments are those of `OffPolicyAlgorithm`.
     """
 
     action_spaces = (spaces.Discrete,)
@@ -97,7 +105,7 @@ class DqnAlgorithm(TdAlgorithm):
         return LossInfo(F.huber_loss(value, target, reduction="none", delta=self.huber_delta))
 
     def calc_priority(self, experience: Transitions, loss_info: LossInfo) -> Tensor:
-        if not isinstance(experience.info, DqnInfo):  # a subclass has its own
+        if not isinstance(experience.info, DqnInfo):  # a subclass returns another kind of info
             return super().calc_priority(experience, loss_info)
         return experience.info.value - self._td_target(experience, experience.info.next_value)
 

@@ -50,10 +50,10 @@ def metrics_prefix(group: str) -> str:
 
 
 def stored_by_group(states: Mapping[str, Any]) -> Any:
-    """The groups' states as one, for a file. A run with one group stores that group's as it is."""
+    """Combines the groups' states for a file. A run with one group stores that state as it is."""
     return states[ONLY_GROUP] if ONLY_GROUP in states else {_GROUPS: dict(states)}
 
 
 def stored_of_group(state: Any, group: str) -> Any:
-    """Undoes `stored_by_group`. A state that is empty or None is so for each group."""
+    """Undoes `stored_by_group` for one group. An empty state, or None, is returned as it is."""
     return state[_GROUPS][group] if group and state else state

@@ -25,10 +25,11 @@ _ROWS = 2
 
 
 def needed_parts(algorithm: Algorithm, space: Space[Any], greedy: bool) -> list[Path]:
-    """The paths in `space` from which any kernel leads to an action, now or in a later step.
+    """Returns the paths in `space` that an action depends on, in this step or a later one.
 
-    This follows the kernels of one step, so it holds for a user's networks too. If the step's
-    course can depend on the values, one step shows nothing, and then all parts count as needed.
+    The function traces the kernels of one step, so it works for a user's networks too. If the
+    step's control flow can depend on the values, one trace proves nothing, and all parts count as
+    needed.
     """
     paths = [path for path, _ in leaves(space)]
     if len(paths) == 1 or lacking("recording"):
@@ -51,7 +52,7 @@ def needed_parts(algorithm: Algorithm, space: Space[Any], greedy: bool) -> list[
             no = torch.zeros(_ROWS, dtype=torch.bool, device=like.device)
             time_step = TimeStep(seen, no.to(like.dtype), no, no, no, seen)
             action, next_state, _ = act(algorithm, time_step, state, greedy)
-    except Exception:  # it may need real values
+    except Exception:  # the algorithm may fail on made-up observations
         return paths
     if tape.refusal:
         return paths
@@ -82,7 +83,7 @@ def with_zeros(parts: dict[Path, Tensor], space: Space[Any], dtype: torch.dtype)
 def _storages_read(
     tape: Tape, actions: list[Tensor], state: list[Tensor], next_state: list[Tensor]
 ) -> Collection[int]:
-    """What `actions` depend on, also through each part of the state that they depend on."""
+    """Returns the storages that `actions` depend on, directly or through the recurrent state."""
     if len(state) != len(next_state):
         actions, state, next_state = actions + next_state, [], []
     wanted = actions

@@ -26,7 +26,7 @@ from alf_ddp.recording import recordable, varying
 
 
 class PPOTargets(NamedTuple):
-    """What stays fixed through the epochs."""
+    """The values that are computed once for an unroll, and stay fixed through its epochs."""
 
     log_prob: Tensor
     advantage: Tensor
@@ -44,15 +44,24 @@ class PPOInfo(NamedTuple):
 @recordable(parts=False)
 @dataclass(frozen=True, kw_only=True)
 class PPOLoss:
-    """`-min(r A, clip(r, 1 - e, 1 + e) A) + td_loss_weight (R - V)² - entropy_regularization H`.
+    """PPO's clipped surrogate loss, with a value loss and an entropy bonus.
+
+    The loss is
+    `-min(r A, clip(r, 1 - e, 1 + e) A) + td_loss_weight (R - V)² - entropy_regularization H`.
+    Here r is the ratio of an action's new probability to its old one, A is the advantage, R is the
+    return, V is the value estimate, and H is the policy's entropy.
 
     Args:
-        importance_ratio_clipping: e, a number or a schedule.
-        td_lambda: lambda of the generalized advantage A and of the return R.
-        normalize_advantages: scale A to mean 0 and deviation 1 over the whole global unroll.
-        entropy_regularization: a number or a schedule.
-        huber_delta: take the Huber loss, which is linear beyond this, in place of the square.
-        value_clipping: V gains nothing by moving further than this within an unroll's updates.
+        importance_ratio_clipping: the clipping range e, as a number or a schedule.
+        td_lambda: the lambda of generalized advantage estimation, which gives both A and R.
+        normalize_advantages: whether to standardize A to mean 0 and standard deviation 1, over the
+            unroll of all workers.
+        td_loss_weight: the weight of the value loss.
+        entropy_regularization: the weight of the entropy bonus, as a number or a schedule.
+        huber_delta: if given, the Huber loss replaces the squared error of V. It grows linearly for
+            errors above this value.
+        value_clipping: if given, the value loss is clipped too. V then gains nothing by moving
+            further than this from the value that it had when the unroll was collected.
     """
 
     importance_ratio_clipping: Scheduled = 0.2
@@ -95,15 +104,16 @@ class PPOLoss:
 
 @recordable(parts=False)
 class PPOAlgorithm(ActorAndValue):
-    """PPO for discrete and continuous actions. `TrainerConfig` sets its epochs and minibatches.
+    """PPO, for discrete and continuous actions. `TrainerConfig` sets its epochs and minibatches.
 
     Args:
-        loss: `PPOLoss()` if None.
-        target_kl: drop the rest of an unroll once a minibatch's mean KL exceeds 1.5 times this.
-        adaptive_kl: raise or lower the learning rate before each update, to keep the minibatch's
-            mean KL near this. See `AdaptiveRate`.
-        critic_optimizer: trains the value network alone, and so clips its gradient apart from the
-            policy's. If None, `optimizer` trains both.
+        loss: the loss and its settings. None means `PPOLoss()`.
+        target_kl: if given, the remaining updates on an unroll are skipped once a minibatch's mean
+            KL divergence exceeds 1.5 times this value.
+        adaptive_kl: if given, the learning rate is raised or lowered before each update, to keep
+            the minibatch's mean KL divergence near this value. See `AdaptiveRate`.
+        critic_optimizer: a separate optimizer for the value network, whose gradient is then clipped
+            separately from the policy's. If None, `optimizer` trains both networks.
 
     The other arguments are those of `ActorCriticAlgorithm`.
     """

@@ -22,15 +22,16 @@ from alf_ddp.recording import recordable, varying
 
 @recordable(parts=False)
 class PqnAlgorithm(OnPolicyAlgorithm):
-    """Fits Q to the Q(lambda) returns of each unroll, in epochs of minibatches as PPO does.
+    """PQN, which fits Q to the Q(lambda) returns of each unroll, in epochs of minibatches.
 
-    Many environments take the place of replay, and layer normalization that of a target network.
+    PQN uses many parallel environments in place of a replay buffer, and layer normalization in
+    place of a target network.
 
     Args:
-        q_network_ctor: makes Q, which may be recurrent. None is a `QNetwork` with layer
-            normalization.
-        td_lambda: lambda of the returns.
-        epsilon_greedy: the chance of a random action in training: a number or a schedule.
+        q_network_ctor: makes the Q-network, which may be recurrent. None means a `QNetwork` with
+            layer normalization.
+        td_lambda: the lambda of the Q(lambda) returns.
+        epsilon_greedy: the probability of a random action in training, as a number or a schedule.
     """
 
     action_spaces = (spaces.Discrete,)
@@ -74,9 +75,10 @@ class PqnAlgorithm(OnPolicyAlgorithm):
 
     @recordable
     def preprocess_experience(self, experience: Experience) -> Experience:
-        """`G[t] = r[t] + gamma ((1 - lambda) max Q(s[t + 1]) + lambda G[t + 1])`.
+        """Computes the Q(lambda) returns G, `[T, B]`, and puts them into `info`.
 
-        That is the TD(lambda) return for the values `max Q`.
+        `G[t] = r[t] + gamma ((1 - lambda) max Q(s[t + 1]) + lambda G[t +
+        1])`, which is the TD(lambda) return with `max Q` as the value function.
         """
         best_value = experience.info
         advantage = generalized_advantages(

@@ -27,14 +27,16 @@ class QrDqnInfo(NamedTuple):
 
 @recordable(parts=False)
 class QrDqnAlgorithm(OffPolicyAlgorithm):
-    """DQN that learns N quantiles of each action's return, and acts by their mean.
+    """QR-DQN, which learns N quantiles of each action's return, and acts by their mean.
 
     Args:
-        q_network_ctor: makes a network with N outputs for each action. It is given a `Discrete`
-            space of that many, so any network that serves `DqnAlgorithm` will do.
-        num_quantiles: N.
-        kappa: the error beyond which the loss grows linearly.
-        double_q: the best next action is that of the trained network, and not of the target.
+        q_network_ctor: makes a network with N outputs for each of the A actions. It is given a
+            `Discrete` space of size A times N, so it is built just like a network for
+            `DqnAlgorithm`. It cannot be recurrent.
+        num_quantiles: the number of quantiles, N.
+        kappa: the error above which the quantile Huber loss grows linearly.
+        double_q: if True, the trained network chooses the next action. If False, the target network
+            chooses it.
 
     The other arguments are those of `DqnAlgorithm`.
     """
@@ -94,7 +96,10 @@ class QrDqnAlgorithm(OffPolicyAlgorithm):
         return AlgStep(info=info)
 
     def calc_loss(self, experience: Transitions) -> LossInfo:
-        """Equation 10: each quantile i is regressed on each of the target's quantiles j."""
+        """Returns the quantile Huber loss, `[T, B]`, which is equation 10 of the paper.
+
+        Each predicted quantile i is regressed on each target quantile j.
+        """
         quantiles, next_quantiles = experience.info
         targets = experience.reward[..., None] + experience.discount[..., None] * next_quantiles
         summarize_critic("q_value", quantiles.mean(-1), targets.mean(-1), experience.reward)

@@ -26,13 +26,15 @@ _FADING_WEIGHT = LinearSchedule(start=0.5, end=0.0, fraction=0.5)
 
 
 class RewardBonus(nn.Module):
-    """The base of what `TrainerConfig.reward_bonus` makes from the observation space.
+    """The base class of exploration bonuses, which are added to the environment's rewards.
 
-    Each method gets observations `[B, ...]` as the algorithm sees them, without any action mask.
+    `TrainerConfig.reward_bonus` creates the bonus from the observation space. Each method receives
+    observations `[B, ...]` as the algorithm sees them, but without any action mask.
 
     Args:
-        weight: a number or a schedule, by which the bonus is multiplied.
-        optimizer: trains the bonus's parameters. None copies the algorithm's own optimizer.
+        weight: the factor by which the bonus is multiplied, as a number or a schedule.
+        optimizer: the optimizer for the bonus's parameters. None uses the settings of the
+            algorithm's main optimizer.
     """
 
     def __init__(self, weight: Scheduled = 1.0, optimizer: Optimizer | None = None) -> None:
@@ -41,15 +43,18 @@ class RewardBonus(nn.Module):
         self.weight, self.optimizer = weight, optimizer
 
     def forward(self, observation: Any) -> Tensor:
-        """The bonus `[B]`, for the steps that begin at these observations."""
+        """Returns the bonus `[B]` for the steps that begin at these observations."""
         raise NotImplementedError(f"{type(self).__name__} must define forward.")
 
     def calc_loss(self, observation: Any) -> Tensor | None:
-        """The loss `[B]` that trains the bonus, on each of the algorithm's minibatches."""
+        """Returns the loss `[B]` that trains the bonus, or None if the bonus learns nothing.
+
+        The trainer calls this method on each of the algorithm's minibatches.
+        """
         return None
 
     def observe(self, observation: Any) -> None:
-        """Is shown each unroll, to update statistics as `Algorithm.observe` does."""
+        """Receives each unroll's observations, to update statistics as `Algorithm.observe` does."""
 
 
 def bonus_of(algorithm: nn.Module) -> RewardBonus | None:
@@ -114,18 +119,21 @@ class _Whitening(nn.Module):
 
 @recordable(parts=False)
 class RandomNetworkDistillation(RewardBonus):
-    """Pays for observations on which a trained network still fails to copy a fixed, random one.
+    """Random network distillation (RND), an exploration bonus for novel observations.
 
-    The bonus is that error, less its recent mean, and divided by its recent root mean square. So
-    it is positive in novel states, and between -1 and 0 in familiar ones. A bonus that was always
-    positive would teach the policy to avoid whatever ends an episode, a goal included.
+    A predictor network learns to match the output of a fixed, random network. The bonus is the
+    predictor's error minus the recent mean error, divided by the recent root mean square of the
+    error. So the bonus is positive in novel states, and between -1 and 0 in familiar ones. A bonus
+    that was always positive would teach the policy to avoid whatever ends an episode, including a
+    goal.
 
     Args:
-        weight: by default it falls from 0.5 to 0 over the first half of the run, so that the final
-            policy is trained for the task's own rewards alone.
-        conv_layer_params, fc_layer_params, observation_keys: of both networks, as for
+        weight: the factor by which the bonus is multiplied. By default it falls from 0.5 to 0 over
+            the first half of the run, so that the final policy is trained on the task's own rewards
+            alone.
+        conv_layer_params, fc_layer_params, observation_keys: the settings of both networks, as for
             `EncodingNetwork`.
-        output_size: how many numbers the networks give.
+        output_size: the number of outputs of each network.
     """
 
     def __init__(

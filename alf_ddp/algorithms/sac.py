@@ -28,30 +28,40 @@ from alf_ddp.recording import branch, recordable
 
 
 class SacInfo(NamedTuple):
-    values: Tensor  # `[B, 2]`: each critic's, of the stored action
-    policy_value: Tensor  # the smaller critic's, of the policy's action
+    values: Tensor  # `[B, 2]`: each critic's value of the stored action
+    policy_value: Tensor  # the smaller of the critics' values of the policy's action
     entropy: Tensor
-    next_value: Tensor  # the same two for the next observation, by the target critics
+    # This field and the next are for the next observation. The value is the target critics'.
+    next_value: Tensor
     next_entropy: Tensor
 
 
 @recordable(parts=False)
 class SacAlgorithm(TdAlgorithm):
-    """Maximizes the return plus alpha times the entropy, and learns alpha.
+    """Soft actor-critic (SAC), for continuous and discrete actions.
+
+    It maximizes the return plus alpha times the policy's entropy, and it learns the temperature
+    alpha.
 
     Args:
-        actor_network_ctor: makes the policy from the two spaces. In place of a `Box` it is given
-            an unbounded one; tanh takes its samples into the real box. For `Discrete`, None makes
-            the policy the softmax of the smaller critic's values over alpha.
-        critic_network_ctor: by default `CriticNetwork` for a `Box`, and `QNetwork` for `Discrete`.
-        target_entropy: by default -1 for each continuous entry, in the units of [-1, 1], or 0.3
-            times the largest entropy of discrete actions. With an action mask it is for a step
-            at which all are legal, and shrinks with the largest entropy of those that are.
-        initial_alpha: the first temperature.
-        target_update_tau: how far the target critics follow, every `target_update_period` updates.
-        optimizer: for each of actor, critics and alpha that has none of its own.
-        use_entropy_reward: if False, the critics estimate the return without the entropy.
-        td_lambda, huber_delta: as for `DqnAlgorithm`.
+        actor_network_ctor: makes the policy from the observation space and the action space. For
+            `Box` actions it is given an unbounded box, and tanh squashes its samples into the real
+            one. For `Discrete` actions it may be None. The policy is then `softmax(Q / alpha)`,
+            where Q is the smaller of the two critics' values.
+        critic_network_ctor: makes each of the two critics. None means `CriticNetwork` for `Box`
+            actions, and `QNetwork` for `Discrete` ones.
+        target_entropy: the entropy that alpha is tuned to reach. For continuous actions, the
+            default is -1 for each dimension, with actions scaled to [-1, 1]. For discrete actions,
+            it is 0.3 times the largest possible entropy. With an action mask, the value applies
+            when all actions are legal, and shrinks in proportion to the largest entropy of the
+            legal ones.
+        initial_alpha: the initial value of the temperature.
+        target_update_tau: the fraction by which the target critics move towards the critics, once
+            in `target_update_period` updates.
+        optimizer: the optimizer settings for the actor, the critics and alpha. `actor_optimizer`,
+            `critic_optimizer` and `alpha_optimizer` each override them for one of the three.
+        use_entropy_reward: if False, the critics estimate the return without the entropy bonus.
+        td_lambda, huber_delta: settings of the critics' targets and loss, as for `DqnAlgorithm`.
         encoder_ctor: makes an encoder that the actor and the critics share. See `SharedEncoder`.
     """
 
@@ -178,7 +188,8 @@ class SacAlgorithm(TdAlgorithm):
         return LossInfo(terms["critic"] + terms["actor"] + terms["alpha"], terms)
 
     def calc_priority(self, experience: Transitions, loss_info: LossInfo) -> Tensor:
-        if not isinstance(info := experience.info, SacInfo):  # a subclass has its own
+        # a subclass returns another kind of info
+        if not isinstance(info := experience.info, SacInfo):
             return super().calc_priority(experience, loss_info)
         target = self._soft_target(experience, self.log_alpha.exp() * info.next_entropy)
         return (info.values - target[..., None]).square().mean(-1).sqrt()
@@ -195,7 +206,10 @@ class SacAlgorithm(TdAlgorithm):
         return Categorical((values / self.log_alpha.exp()).detach())
 
     def _soft_target(self, experience: Transitions, bonus: Tensor) -> Tensor:
-        """`bonus`, `[T, B]`, is for the entropy at each next observation."""
+        """Returns the TD target.
+
+        `bonus`, `[T, B]`, is the entropy bonus at each next observation.
+        """
         next_value = experience.info.next_value
         if not self.use_entropy_reward:
             return self._td_target(experience, next_value)
@@ -214,7 +228,10 @@ class SacAlgorithm(TdAlgorithm):
     def _value_and_entropy(
         self, policy: Any, observation: Any, critics: nn.ModuleList, call: Callable[..., Tensor]
     ) -> tuple[Tensor, Tensor]:
-        """Of the policy's action, each `[B]`: exact if it is discrete, else from one sample."""
+        """Returns the policy's expected value and its entropy, each `[B]`.
+
+        Both are exact for discrete actions, and estimated from one sample for continuous ones.
+        """
         if self.box is None:
             values = torch.minimum(*(call(critic, observation) for critic in critics))
             return (policy.probs * values).sum(1), policy.entropy()

@@ -33,31 +33,38 @@ from alf_ddp.recording import branch, recordable, varying
 
 
 class Td3Info(NamedTuple):
-    values: Tensor  # `[B, critics]`, of the stored action
+    values: Tensor  # `[B, critics]`: each critic's value of the stored action
     next_value: Tensor
     policy_value: Tensor | None  # None in the updates that leave the actor alone
 
 
 @recordable(parts=False)
 class Td3Algorithm(TdAlgorithm):
-    """A deterministic policy for a bounded `Box`. Noise is in units of half the box's width.
+    """TD3, which learns a deterministic policy for actions in a bounded `Box`.
 
-    DDPG is `num_critics = 1`, `policy_delay = 1` and `target_noise = 0`.
+    All noise is measured in units of half the box's width. To get DDPG, set `num_critics = 1`,
+    `policy_delay = 1` and `target_noise = 0`.
 
     Args:
-        actor_network_ctor: makes the policy from the two spaces; the action is its mode.
-        exploration_noise: the deviation added to actions in training: a number or a schedule.
-        target_noise: the deviation added to the target action, clipped at `target_noise_clip`.
-        num_critics: the target is the smallest of this many estimates.
-        policy_delay: the actor and the targets move once in this many updates.
-        target_update_tau: how far the targets then follow.
-        optimizer: for each of actor and critics that has none of its own.
-        target_update_period: the targets move once in this many of the actor's updates.
+        actor_network_ctor: makes the policy from the observation space and the action space. The
+            action is the mode of the network's distribution.
+        exploration_noise: the standard deviation of the noise that is added to actions in training,
+            as a number or a schedule.
+        target_noise: the standard deviation of the noise that is added to the target action. That
+            noise is clipped at `target_noise_clip`.
+        num_critics: the number of critics. The TD target uses the smallest of their estimates.
+        policy_delay: the actor is trained once in this many updates.
+        target_update_tau: the fraction by which the target networks move towards the trained ones.
+        optimizer: the optimizer settings for the actor and the critics. `actor_optimizer` and
+            `critic_optimizer` each override them for one of the two.
+        target_update_period: the target networks move once in this many updates of the actor.
         exploration_damping: each step's noise is a new draw plus `1 - exploration_damping` times
-            the last (an Ornstein-Uhlenbeck process). Below 1, that is part of the state.
-        random_action_probability: the chance that training acts uniformly at random instead.
-        action_l2: the weight in the actor's loss of its actions' squares, scaled to [-1, 1].
-        td_lambda, huber_delta: as for `DqnAlgorithm`.
+            the previous noise (an Ornstein-Uhlenbeck process). With a value below 1, the noise is
+            part of the recurrent state.
+        random_action_probability: the probability of a uniformly random action in training.
+        action_l2: the weight of a penalty on the squared actions in the actor's loss. The actions
+            are scaled to [-1, 1] for this.
+        td_lambda, huber_delta: settings of the critics' targets and loss, as for `DqnAlgorithm`.
         encoder_ctor: makes an encoder that the actor and the critics share. See `SharedEncoder`.
     """
 
@@ -175,7 +182,8 @@ class Td3Algorithm(TdAlgorithm):
         return LossInfo(critic - info.policy_value, {"critic": critic, "actor": -info.policy_value})
 
     def calc_priority(self, experience: Transitions, loss_info: LossInfo) -> Tensor:
-        if not isinstance(info := experience.info, Td3Info):  # a subclass has its own
+        # a subclass returns another kind of info
+        if not isinstance(info := experience.info, Td3Info):
             return super().calc_priority(experience, loss_info)
         target = self._td_target(experience, info.next_value)
         return (info.values - target[..., None]).square().mean(-1).sqrt()

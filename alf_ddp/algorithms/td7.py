@@ -98,22 +98,24 @@ class _Critics(_Network):
 
 class Td7Info(NamedTuple):
     embedding_error: Tensor
-    values: Tensor  # `[B, 2]`, of the stored action
+    values: Tensor  # `[B, 2]`: each critic's value of the stored action
     next_value: Tensor
     policy_value: Tensor | None  # None in the updates that leave the actor alone
 
 
 @recordable(parts=False)
 class Td7Algorithm(OffPolicyAlgorithm):
-    """A deterministic policy for a bounded `Box`. Noise is in units of half the box's width.
+    """TD7, which is TD3 with learned state and action embeddings, for actions in a bounded `Box`.
 
-    The paper's prioritized replay is `TrainerConfig.priority_replay = True` with an alpha of 0.4
-    and a beta of 0, as the recipe `td7` has it. In place of its policy checkpoints, evaluate the
-    run and take the best model.
+    All noise is measured in units of half the box's width. To get the paper's prioritized replay,
+    set `TrainerConfig.priority_replay = True` with an alpha of 0.4 and a beta of 0, as the recipe
+    `td7` does. The paper's policy checkpoints are not implemented. Instead, evaluate the run and
+    take its best model.
 
     Args:
-        width: of the embeddings, and of every hidden layer.
-        target_update_period: the updates between two copies to the targets and fixed embeddings.
+        width: the size of the embeddings, and of every hidden layer.
+        target_update_period: the number of updates between two refreshes of the target networks and
+            the fixed embeddings.
 
     The other arguments are those of `Td3Algorithm`.
     """
@@ -143,13 +145,14 @@ class Td7Algorithm(OffPolicyAlgorithm):
         self.embeddings = _Embeddings(*sizes)
         self.actor = _Actor(*sizes)
         self.critics = _Critics(*sizes)
-        # The actor and the critics read embeddings that are one copy old, and the targets two.
+        # The actor and the critics read the embeddings of the last refresh. Their target networks
+        # read those of the refresh before that.
         self.fixed_embeddings = target_copy(self.embeddings)
         self.target_embeddings = target_copy(self.embeddings)
         self.target_actor, self.target_critics = target_copy(self.actor), target_copy(self.critics)
         for name in ("embeddings", "actor", "critics"):
             self.add_optimizer(name, None, getattr(self, name))
-        # The lowest and the highest target so far, and as they were at the last copy.
+        # The lowest and the highest TD target: so far, and as of the last refresh.
         self.seen_range: Tensor
         self.target_range: Tensor
         self.register_buffer("seen_range", torch.tensor([math.inf, -math.inf]))
@@ -197,7 +200,11 @@ class Td7Algorithm(OffPolicyAlgorithm):
         return LossInfo(terms["embeddings"] + terms["critic"] + terms["actor"], terms)
 
     def calc_priority(self, experience: Transitions, loss_info: LossInfo) -> Tensor:
-        """At least 1, where the Huber loss is a square. So no importance weights are needed."""
+        """Returns the larger of the critics' absolute TD errors, `[T, B]`, but at least 1.
+
+        Below 1 the Huber loss is quadratic, and steps are sampled uniformly, so no importance
+        weights are needed.
+        """
         errors = experience.info.values - self._target(experience)[..., None]
         return errors.abs().amax(-1).clamp(min=1)
 

@@ -30,7 +30,7 @@ Spaces = tuple[Space[Any], Space[Any]]  # of observations and of actions
 
 @runtime_checkable
 class PolicySource(Protocol):
-    """`alf_ddp.StoredPolicy` is one."""
+    """Something that can load a trained policy, such as `alf_ddp.StoredPolicy`."""
 
     def load(self) -> tuple[Algorithm, Spaces]:
         """The trained algorithm, and the spaces that it was trained on."""
@@ -38,13 +38,15 @@ class PolicySource(Protocol):
 
 @recordable(parts=False)
 class Teacher(nn.Module):
-    """Gives a stored policy's greedy actions. Keep one as an attribute of your algorithm.
+    """A module that gives the greedy actions of a stored policy.
 
-    Only training loads the policy. Its weights are not trained, exchanged or saved, so the
-    student's own run can be loaded and exported without the teacher's folder.
+    Keep it as an attribute of your algorithm.
+
+    The policy is loaded only for training. Its weights are not trained, exchanged between workers
+    or saved. So the student's run can be loaded and exported without the teacher's folder.
 
     Args:
-        policy: an `alf_ddp.StoredPolicy`.
+        policy: the `alf_ddp.StoredPolicy` whose actions to give.
     """
 
     def __init__(self, policy: PolicySource) -> None:
@@ -55,13 +57,14 @@ class Teacher(nn.Module):
                 "@StoredPolicy(), and set StoredPolicy.root_dir to the teacher's run folder."
             )
         self._source = policy
-        self.borrowed_modules: tuple[Algorithm, ...] = ()  # in a tuple, torch does not adopt it
+        # The tuple keeps torch from registering the policy as a submodule.
+        self.borrowed_modules: tuple[Algorithm, ...] = ()
         self._needed: list[Path] = []
         self._limits: tuple[ActionLimits, ...] = ()
 
     @property
     def is_loaded(self) -> bool:
-        """False outside training, as when a stored student acts."""
+        """Whether the policy is loaded. This is False outside training, as in a stored student."""
         return bool(self.borrowed_modules)
 
     def initial_state(self, batch_size: int) -> Any:
@@ -69,9 +72,10 @@ class Teacher(nn.Module):
 
     @torch.no_grad()
     def forward(self, state: Any = ()) -> tuple[Any, Any]:
-        """Call it in `rollout_step`, for the teacher's actions `[B, ...]` and its next state.
+        """Returns the teacher's actions `[B, ...]` and its next recurrent state.
 
-        It reads the step's raw observation, and normalizes that as its own training did.
+        Call this in `rollout_step`. The teacher reads the current step's raw observation by itself,
+        and normalizes it with the statistics from the teacher's own training.
         """
         if (time_step := current_context().raw_time_step) is None:
             raise InputError("A Teacher can be called only in rollout_step, during training.")
@@ -84,10 +88,13 @@ class Teacher(nn.Module):
         return self._limits[0](step.output, counts_from_zero=True), step.state
 
     def load(self, students: Spaces, like: Tensor, group: str) -> int:
-        """Loads the policy with the device and dtype of `like`. Gives a checksum of its weights.
+        """Loads the policy, and returns a checksum of its weights. The trainer calls this.
 
         Args:
-            group: the student's. From a run with groups of agents, that of the same name teaches.
+            students: the observation space and the action space of the student's environment.
+            like: a tensor with the device and the dtype that the policy should have.
+            group: the name of the student's group of agents. If the teacher's run has groups too,
+                the group of the same name teaches.
         """
         stored, spaces = self._source.load()
         teachers = algorithms_by_group(stored)
@@ -99,19 +106,21 @@ class Teacher(nn.Module):
         algorithm, (self._space, actions) = teachers[source], spaces_by_group(spaces)[source]
         if not defines(algorithm, "predict_step"):
             raise InputError(
-                f"The teacher needs {type(algorithm).__name__}.predict_step. Define it."
+                f"The teacher needs {type(algorithm).__name__}.predict_step to choose its "
+                "actions. Define that method."
             )
         if other_layout(actions, students[1]) or other_bounds(actions, students[1]):
             raise InputError(
                 f"The teacher was trained on the actions {describe_space(actions)}, but the "
-                f"environment has {describe_space(students[1])}. Give it the teacher's."
+                f"environment has {describe_space(students[1])}. Give the environment the same "
+                "action space as the teacher's."
             )
         if (is_masked := isinstance(self._space, MaskedSpace)) != isinstance(
             students[0], MaskedSpace
         ):
             raise InputError(
                 f"The teacher was trained with create_environment.action_mask = {is_masked}. Give "
-                "the student's environment the same."
+                "the student's environment the same setting."
             )
         self._needed = needed_parts(algorithm, self._space, greedy=True)
         trained, given = dict(leaves(self._space)), dict(leaves(students[0]))
@@ -119,8 +128,9 @@ class Teacher(nn.Module):
             if path not in given or other_layout(trained[path], given[path]):
                 raise InputError(
                     f"The teacher reads {part_name(path)}, a {describe_space(trained[path])}, but "
-                    f"the environment has {describe_space(students[0])}. Give it that part too, "
-                    "and hide it from the student with observation_keys."
+                    f"the environment has {describe_space(students[0])}. Add that part to the "
+                    "environment's observation, and hide it from the student with "
+                    "observation_keys."
                 )
         checksum = weights_checksum(algorithm)
         self.borrowed_modules = (algorithm.requires_grad_(False).to(like.device, like.dtype),)
@@ -129,7 +139,7 @@ class Teacher(nn.Module):
 
 
 def load_teachers(algorithm: Algorithm, students: Spaces) -> dict[str, int]:
-    """Loads any that the algorithm has, on its device. Gives their weights' checksums by name."""
+    """Loads the algorithm's teachers on its device. Returns their weights' checksums by name."""
     spaces = spaces_by_group(students)
     return {
         weights_prefix(group) + name: module.load(

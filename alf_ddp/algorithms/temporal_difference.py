@@ -15,11 +15,14 @@ from alf_ddp.errors import InputError
 from alf_ddp.networks.recurrent import initial_state_of, require_no_state
 from alf_ddp.optim.optimizers import Optimizer
 
-_TARGET = "target_"  # before a network's name, for that of its target network
+_TARGET = "target_"  # the prefix that turns a network's name into its target network's name
 
 
 class TdAlgorithm(OffPolicyAlgorithm):
-    """Its state has an entry for each recurrent network, by name, or is empty if there is none.
+    """The base class of DQN, SAC and TD3.
+
+    The state has an entry for each recurrent network, by name, or is empty if no network is
+    recurrent.
 
     Args:
         td_lambda: above 0, targets are lambda-returns within each sequence of a minibatch.
@@ -40,7 +43,10 @@ class TdAlgorithm(OffPolicyAlgorithm):
         name = type(self).__name__
         check_arguments(name, TdAlgorithm.__init__, locals())
         if td_lambda and n_step > 1:
-            raise InputError(f"{name} has both a td_lambda and an n_step. Remove one.")
+            raise InputError(
+                f"{name} has both a td_lambda and an n_step, which are two ways to compute the "
+                "target. Set td_lambda to 0, or n_step to 1."
+            )
         self.td_lambda, self.huber_delta = td_lambda, huber_delta
 
     @property
@@ -54,7 +60,10 @@ class TdAlgorithm(OffPolicyAlgorithm):
         return states or ()
 
     def state_with_action(self, observation: Any, action: Tensor, before: Any, after: Any) -> Any:
-        """`after`, had the step from `before` taken `action`, such as a random one."""
+        """Returns the state `after` as it would be if the step from `before` had taken `action`.
+
+        This is needed when a random action replaces the algorithm's own.
+        """
         critics = [x for x in self._recurrent_networks if x.startswith("critics.")]
         if not (critics and action.is_floating_point()):  # only those read the action
             return after
@@ -77,7 +86,7 @@ class TdAlgorithm(OffPolicyAlgorithm):
         return Memory({self.get_submodule(name): name for name in self._recurrent_networks}, state)
 
     def _td_target(self, experience: Transitions, next_value: Tensor) -> Tensor:
-        """`[T, B]`, from the values of the next observations."""
+        """Returns the TD target `[T, B]`, given the values of the next observations."""
         steps = experience.reward, experience.discount, next_value, experience.done
         if self.td_lambda:
             return lambda_targets(*steps, self.td_lambda)
@@ -85,7 +94,10 @@ class TdAlgorithm(OffPolicyAlgorithm):
 
 
 def learns_from_sequences(algorithm: Algorithm) -> bool:
-    """Then it sums its n-step returns itself: its networks must see the steps in between."""
+    """Whether the algorithm is recurrent, and so sums its n-step returns itself.
+
+    Replay cannot sum them in advance, because a recurrent network must see the steps in between.
+    """
     return isinstance(algorithm, TdAlgorithm) and algorithm.is_recurrent
 
 
@@ -97,7 +109,7 @@ class Memory:
         self._after: dict[str, Any] = {}
 
     def step(self, network: nn.Module, inputs: Any) -> Any:
-        """The output for this step's `inputs`, which the network then remembers."""
+        """Returns the network's output for this step's `inputs`, and keeps its new state."""
         name = self._names.get(network)
         output, state = network(inputs, self._before[name] if name else ())
         if name:
@@ -107,25 +119,28 @@ class Memory:
         return output
 
     def peek(self, network: nn.Module, inputs: Any) -> Any:
-        """The same for inputs that it must not remember, such as an action that was not taken."""
+        """Like `step`, but discards the new state. Use it for an action that was not taken."""
         name = self._names.get(network)
         # Through the state, the actor's loss would train the critic's earlier steps.
         return network(inputs, map_tensors(Tensor.detach, self._before[name]) if name else ())[0]
 
     def next(self, network: nn.Module, next_inputs: Any, inputs: Any) -> Any:
-        """The output for the step after this one, whose own are `inputs`."""
+        """Returns the output for `next_inputs`, after the network has seen this step's `inputs`."""
         self.follow([network], inputs)
         name = self._names.get(network)
         return network(next_inputs, self._after[name] if name else ())[0]
 
     def follow(self, networks: Iterable[nn.Module], inputs: Any) -> None:
-        """Has the recurrent ones among `networks` remember `inputs`, unless they have stepped."""
+        """Steps each recurrent one of `networks` on `inputs`, unless it has stepped already."""
         for network in networks:
             if network in self._names and self._names[network] not in self._after:
                 self.step(network, inputs)
 
     def state(self) -> Any:
-        """For the next step. A target network that has not run takes that of its own network."""
+        """Returns the state for the next step.
+
+        A target network that has not run takes the state of the network that it is a copy of.
+        """
         if not self._names:
             return self._before
         after = self._before | self._after
