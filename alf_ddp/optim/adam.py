@@ -1,7 +1,8 @@
 """Adam's step and the norm of a gradient, as kernels that a recording can hold.
 
-Each has two back ends, native code and torch's fused kernels. It gives the same bits whether it is
-called from Python or from a recording. On a GPU neither reads a value that a CUDA graph would fix.
+Each has two back ends: native code, and torch's fused kernels. A back end gives the same bits
+whether Python or a recording calls it. On a GPU, the values that change are read from the device,
+because a CUDA graph would freeze a value from the host.
 """
 
 from collections.abc import Sequence
@@ -57,10 +58,13 @@ def is_plain_adam(optimizer: torch.optim.Optimizer) -> bool:
 def adam_step(
     optimizer: torch.optim.Optimizer, skips: Tensor, is_native: bool, rate: Tensor | None = None
 ) -> None:
-    """Steps a plain Adam, in torch's own state. An entry's bits do not depend on its place.
+    """Takes one step of a plain Adam, and keeps its state in torch's optimizer.
+
+    The result for an element does not depend on its position in a tensor.
 
     Args:
-        skips: a scalar in float32. If it is 1, nothing changes, and the host need not wait for it.
+        skips: a float32 scalar. If it is 1, the step changes nothing. It is a tensor so that the
+            host need not wait for its value.
         rate: a scalar in float64, which takes the place of the optimizer's own learning rate.
     """
     (group,) = optimizer.param_groups

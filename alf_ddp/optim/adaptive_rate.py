@@ -16,19 +16,19 @@ _LEAST_KL = 1e-9
 
 @recordable(parts=False)
 class AdaptiveRate(nn.Module):
-    """Scales an algorithm's learning rates, so that each update's KL stays near a target.
+    """Scales an algorithm's learning rates, to keep the KL divergence of each update near a target.
 
-    Keep one as an attribute of the algorithm, and call `follow` in `calc_loss`. The rate is divided
-    by 1.5 where the KL is above twice the target, and multiplied by 1.5 where it is below half of
-    it. A schedule of the optimizer's still applies on top of that.
+    Keep this module as an attribute of the algorithm, and call `follow` in `calc_loss`. The rate is
+    divided by 1.5 when the KL is above twice the target, and multiplied by 1.5 when the KL is below
+    half the target. If the optimizer has a schedule, that schedule still applies on top.
 
     Args:
-        target_kl: the mean KL to aim for, such as 0.01.
-        lowest, highest: the limits of the rate, before any schedule lowers it.
+        target_kl: the mean KL divergence to aim for, such as 0.01.
+        lowest, highest: the limits of the learning rate, before any schedule lowers it.
 
     Attributes:
-        factor: a scalar, by which the optimizers' own rates are multiplied. A checkpoint holds it
-            with the optimizers' state, so it is no part of a stored model.
+        factor: the scalar by which the optimizers' own rates are multiplied. A checkpoint saves it
+            with the optimizers' state, so it is not part of a stored model.
     """
 
     def __init__(
@@ -44,16 +44,20 @@ class AdaptiveRate(nn.Module):
         self.register_buffer("factor", torch.ones(()), persistent=False)
 
     def start(self, own_rate: float) -> None:
-        """The trainer calls this with the largest rate that the optimizers' settings give."""
+        """Resets the factor to 1.
+
+        The trainer calls this method before training, with the largest learning rate that the
+        optimizers' settings give.
+        """
         self._own_rate = own_rate or self.highest
         self.factor = torch.ones((), dtype=torch.float64, device=self.factor.device)
 
     def follow(self, kl: Tensor) -> None:
-        """Sets the rate of the coming update.
+        """Adjusts the learning rate for the coming update.
 
         Args:
-            kl: `[T, B]`, from the policy that took each step to the present one. The rule uses its
-                mean over all workers.
+            kl: the KL divergence `[T, B]` from the policy that took each step to the current
+                policy. The rate follows its mean over all workers.
         """
         mean = global_moments(kl.detach().flatten()).mean
         lower = (self.factor / _CHANGE).clamp(min=self.lowest / self._own_rate)

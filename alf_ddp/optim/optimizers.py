@@ -15,15 +15,18 @@ from alf_ddp.optim.schedules import Scheduled, value_at
 
 @dataclass(frozen=True, kw_only=True)
 class Optimizer(ABC):
-    """Subclass this to train with another of torch's optimizers.
+    """The base class of optimizer settings. Subclass it to train with another torch optimizer.
 
     Args:
-        lr: the learning rate: a number, or a function of the fraction of the run that is done.
-        gradient_clipping: the largest norm allowed for the whole averaged gradient.
-        clip_by_global_norm: if False, that limit is for each parameter's gradient alone.
+        lr: the learning rate, as a number or as a function of the fraction of the run that is done.
+        gradient_clipping: the largest norm allowed for the gradient, after it has been averaged
+            over the workers. None turns clipping off.
+        clip_by_global_norm: if True, the limit applies to all of this optimizer's parameters
+            together. If False, it applies to each parameter's gradient separately.
 
     Attributes:
-        elementwise: set it in a subclass whose optimizer is not torch's and can be partitioned.
+        elementwise: set this to True if your optimizer is not one of torch's and updates each
+            element independently. Its state can then be partitioned among the workers.
     """
 
     elementwise: ClassVar[bool] = False
@@ -40,12 +43,15 @@ class Optimizer(ABC):
 
     @abstractmethod
     def build(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
-        """The torch optimizer. Its learning rate is set before each step."""
+        """Returns the torch optimizer for `parameters`.
+
+        The trainer sets its rate before each step.
+        """
 
 
 @dataclass(frozen=True, kw_only=True)
 class Adam(Optimizer):
-    """`torch.optim.Adam`, fused."""
+    """Settings for `torch.optim.Adam`, which runs with a fused kernel where that is possible."""
 
     decouples_decay: ClassVar[bool] = False
 
@@ -87,7 +93,7 @@ class AdamW(Adam):
 
 @dataclass(frozen=True, kw_only=True)
 class RMSprop(Optimizer):
-    """`torch.optim.RMSprop`."""
+    """Settings for `torch.optim.RMSprop`."""
 
     alpha: Fraction = 0.99
     eps: Positive = 1e-8
@@ -101,7 +107,7 @@ class RMSprop(Optimizer):
 
 @dataclass(frozen=True, kw_only=True)
 class SGD(Optimizer):
-    """`torch.optim.SGD`."""
+    """Settings for `torch.optim.SGD`."""
 
     momentum: Fraction = 0.0
 

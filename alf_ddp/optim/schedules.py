@@ -22,7 +22,10 @@ _MAY_BE_SCHEDULES = (
 
 
 def value_at(setting: float | Schedule, progress: float) -> Any:
-    """A number. In a step that can be recorded, a schedule's is a tensor, as `varying` says."""
+    """Returns the value of a number or a schedule at `progress`, which runs from 0 to 1.
+
+    Inside a step that can be recorded, a schedule's value is a scalar tensor. See `varying`.
+    """
     return varying(setting, progress) if callable(setting) else setting
 
 
@@ -63,7 +66,10 @@ class _Ramp:
 
 @dataclass(frozen=True)
 class LinearSchedule(_Ramp):
-    """A straight line from `start` to `end` over the first `fraction` of the run."""
+    """A schedule that goes linearly from `start` to `end` over the first `fraction` of the run.
+
+    After that, it stays at `end`.
+    """
 
     def __call__(self, progress: float) -> float:
         return self.start + (self.end - self.start) * self._phase(progress)
@@ -71,7 +77,10 @@ class LinearSchedule(_Ramp):
 
 @dataclass(frozen=True)
 class CosineSchedule(_Ramp):
-    """Half a cosine wave from `start` to `end` over the first `fraction` of the run."""
+    """A schedule that goes from `start` to `end` along half a cosine wave.
+
+    It reaches `end` after the first `fraction` of the run, and stays there.
+    """
 
     def __call__(self, progress: float) -> float:
         remaining = (1 + math.cos(math.pi * self._phase(progress))) / 2

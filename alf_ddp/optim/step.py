@@ -79,28 +79,30 @@ def make_groups(
         if not free.keys() >= set(ids):
             raise InputError(
                 f"The optimizer {name!r} has a parameter that another has too, or that is not "
-                f"{owner}'s. Give each of its parameters to one optimizer."
+                f"{owner}'s. Give each parameter of the algorithm to only one optimizer."
             )
         groups.append(ParameterGroup(name, settings, [free.pop(key) for key in dict.fromkeys(ids)]))
     groups.append(ParameterGroup("", main, list(free.values())))
     is_used = any(p.requires_grad for g in groups if g.settings is main for p in g.parameters)
     if main_is_given and added and not is_used:
         raise InputError(
-            f"{owner}.optimizer is never used, since every part has its own. Set it to None."
+            f"{owner}.optimizer is never used, since every part has its own optimizer. Set it to "
+            "None."
         )
     return [group for group in groups if group.parameters]
 
 
 class Optimizers:
-    """Their state is the same on all workers, unless it is partitioned.
+    """All optimizers of a module. Their state is the same on all workers, unless partitioned.
 
     Args:
-        is_native: norms and the steps of each plain Adam run as native code.
+        is_native: whether gradient norms and the steps of each plain Adam run as native code.
 
     Attributes:
         torch_optimizers: torch's optimizer for each group.
-        parameters: those of all groups, in order.
-        scatters_gradients: they are partitioned, and exchange the workers' gradients themselves.
+        parameters: the parameters of all groups, in order.
+        scatters_gradients: whether the optimizers are partitioned, and exchange the workers'
+            gradients themselves.
     """
 
     def __init__(
@@ -132,7 +134,7 @@ class Optimizers:
         if reduce_scatter and any(group.tensor_limit for group in self._groups):
             raise InputError(
                 "clip_by_global_norm = False needs whole gradients, which no worker has with "
-                "TrainerConfig.reduce_scatter_gradients. Set that to False."
+                "TrainerConfig.reduce_scatter_gradients. Set reduce_scatter_gradients to False."
             )
         self.scatters_gradients = reduce_scatter
         self.torch_optimizers = [
@@ -149,10 +151,12 @@ class Optimizers:
 
     def set_gradients(self, gradient: Sequence[Tensor | None]) -> None:
         for optimizer in self.torch_optimizers:
-            if type(optimizer) is not torch.optim.Adam:  # another may do more there than forget
+            # Another optimizer's `zero_grad` may do more than drop the gradients.
+            if type(optimizer) is not torch.optim.Adam:
                 run_queued()
                 optimizer.zero_grad()
-        if not self._are_torchs:  # a recording reuses its tensors, and such a one may keep them
+        # A recording reuses its tensors, and a user's optimizer may hold on to them.
+        if not self._are_torchs:
             gradient = map_tensors(Tensor.clone, tuple(gradient))
         for parameter, tensor in zip(self.parameters, gradient, strict=True):
             parameter.grad = tensor
@@ -162,7 +166,7 @@ class Optimizers:
             foreach_mul_(gradients, factor)
 
     def set_rates(self, progress: float, factors: Sequence[float]) -> None:
-        """Each group's learning rate, times its factor."""
+        """Sets each group's learning rate to its scheduled value, times the group's factor."""
         for group, optimizer, factor in zip(
             self._groups, self.torch_optimizers, factors, strict=True
         ):
@@ -181,7 +185,8 @@ class Optimizers:
             norms = list(map(self._clip, self._groups, self.torch_optimizers))
             if not (found := [norm.double() for norm in norms if norm is not None]):
                 raise InputError(
-                    "The loss depends on no parameter. Do not detach it, or use no_grad."
+                    "The loss depends on no parameter, so there is nothing to train. Check that "
+                    "the loss is not detached, and is not computed under no_grad."
                 )
             self.fail_unless(torch.stack(found).sum() < math.inf)
         results = list(map(StepResult, norms, map(self._adapted_rate, self.torch_optimizers)))
@@ -208,7 +213,10 @@ class Optimizers:
         self._failed.masked_fill_(~is_finite, 1)
 
     def summaries(self, results: Sequence[StepResult]) -> list[Entry]:
-        """Of a `step`. They hold the tensors of its `results`, whose values may be yet to come."""
+        """Returns the metrics of a `step`.
+
+        Their tensors may still be waiting in the native queue.
+        """
         entries: list[Entry] = []
         columns = self._groups, self.torch_optimizers, results
         for group, optimizer, (norm, adapted) in zip(*columns, strict=True):
@@ -226,7 +234,8 @@ class Optimizers:
     def on_failure(self, fail: Callable[[], None]) -> None:
         """Calls `fail` if the last `step` was skipped, and then drops all work queued after it.
 
-        Where the answer would have to be awaited from a device, this leaves it to `has_failed`.
+        If finding out would mean waiting for a GPU, this method does nothing. The caller then
+        learns of the failure from `has_failed`.
         """
         if self._is_on_cpu or not self.can_be_recorded():
             read_later([self._failed], lambda values: fail() if values[0] else None, stops=True)
@@ -251,7 +260,8 @@ class Optimizers:
                 "kind": type(local_optimizer(optimizer)).__name__,
                 "state": state,
                 "rate_factor": self._adaptive_rate and self._adaptive_rate.factor.item(),
-                # Not the settings, which a resume may change; only what the optimizer keeps there.
+                # Save only the entries that the optimizer itself has changed. The others are
+                # settings, which a resume may change.
                 "groups": [
                     {k: v for k, v in now.items() if k not in _OURS and repr(v) != first.get(k)}
                     for now, first in zip(optimizer.param_groups, firsts, strict=True)
@@ -274,7 +284,11 @@ class Optimizers:
                 if self._adaptive_rate:
                     self._adaptive_rate.factor.fill_(parts[0][name].get("rate_factor") or 1)
             elif rank() == 0:
-                _log.warning("The %s optimizer is of another kind now, and starts anew.", name)
+                _log.warning(
+                    "The %s optimizer is of another kind now than in the checkpoint, and starts "
+                    "anew without its saved state.",
+                    name,
+                )
 
     def _clip(self, group: ParameterGroup, optimizer: torch.optim.Optimizer) -> Tensor | None:
         if isinstance(optimizer, PartitionedOptimizer) and optimizer.reduce_scatter:

@@ -20,16 +20,25 @@ _WITHOUT_MODES = {nn.Sequential, nn.ModuleList, nn.Linear, nn.Conv2d, nn.ReLU, n
 
 
 def target_copy(network: Network) -> Network:
-    """A copy that no optimizer changes, in evaluation mode."""
+    """Returns a copy of `network` for use as a target network.
+
+    The copy is in evaluation mode, and no optimizer changes it.
+    """
     return copy.deepcopy(network).requires_grad_(False).eval()
 
 
 @torch.no_grad()
 def move_target(target: nn.Module, network: nn.Module, tau: float) -> None:
-    """`target += tau * (network - target)`. Buffers are copied."""
+    """Moves a target network towards `network`: `target += tau * (network - target)`.
+
+    That applies to the parameters. Buffers are copied.
+    """
     (parameters, buffers), (sources, originals) = module_tensors(target), module_tensors(network)
     if any(parameter.requires_grad for parameter in parameters):
-        raise InputError("move_target takes first the target, as target_copy made it.")
+        raise InputError(
+            "move_target takes first the target, as target_copy made it, and then the trained "
+            "network. The first argument here has parameters that require gradients."
+        )
     foreach_lerp_(parameters, sources, tau)
     for old, new in zip(buffers, originals, strict=True):
         old.copy_(new)
@@ -37,7 +46,10 @@ def move_target(target: nn.Module, network: nn.Module, tau: float) -> None:
 
 @contextmanager
 def frozen(network: nn.Module) -> Iterator[None]:
-    """What `network` computes in this block passes gradients to its inputs, not its parameters."""
+    """Freezes the parameters of `network` inside a `with` block.
+
+    Gradients still flow through the network to its inputs, as an actor's loss needs of a critic.
+    """
     if not torch.is_grad_enabled():
         yield
         return
@@ -51,14 +63,22 @@ def frozen(network: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def bootstrapping(network: nn.Module) -> Iterator[None]:
-    """`network` is as a target in this block: without gradients, and in evaluation mode."""
+    """Lets `network` serve as a target network inside a `with` block.
+
+    To compute a bootstrap target with the network that is being trained, wrap the call in
+    `with bootstrapping(network):`. That puts the network in evaluation mode and turns gradients
+    off.
+    """
     with torch.no_grad(), evaluating(network):
         yield
 
 
 @contextmanager
 def evaluating(network: nn.Module) -> Iterator[None]:
-    """`network` is in evaluation mode in this block, so its layers use their running statistics."""
+    """Puts `network` in evaluation mode inside a `with` block.
+
+    Its normalization layers then use their running statistics. Gradients are not affected.
+    """
     modes = {module: module.training for module in network.modules()}
     kinds = set(map(type, modes)) - _WITHOUT_MODES
 
