@@ -38,13 +38,17 @@ _UNSET_IN_GIN = r"supplied by Gin or caller for arguments: \['(\w+)'.*?call to c
 def build_algorithm(
     config: TrainerConfig, spaces: Spaces, seed: int, observation_rules: int = RULES_VERSION
 ) -> tuple[Algorithm, dict[str, Reading]]:
-    """The algorithm on the CPU, with the initial weights of `seed`, and how each group reads."""
+    """Returns the algorithm on the CPU, and how each group's networks read their observations.
+
+    The initial weights follow from `seed`.
+    """
     ctors, by_group = config.algorithm_ctor, spaces_by_group(spaces)
     if isinstance(ctors, Mapping) and ctors.keys() != by_group.keys():
         groups = f"the groups are {', '.join(by_group)}" if all(by_group) else "there are none"
         raise InputError(
             f"TrainerConfig.algorithm_ctor names the groups {', '.join(map(str, ctors))}, but in "
-            f"create_environment.agent_groups {groups}. Give each group one, or give one for all."
+            f"create_environment.agent_groups {groups}. Give each group one algorithm, or give a "
+            "single algorithm for all groups."
         )
     built, readings = {}, {}
     for group, own in by_group.items():
@@ -57,13 +61,14 @@ def build_algorithm(
 def build_for_group(
     config: TrainerConfig, spaces: Spaces, seed: int, observation_rules: int, group: str
 ) -> tuple[Algorithm, Reading]:
-    """The algorithm of one group, whose own `spaces` those are."""
+    """Builds the algorithm of one group of agents. `spaces` are that group's own."""
     observation_space, action_space = spaces
     ctors = config.algorithm_ctor
     assert ctors is not None
     ctor = ctors[group] if isinstance(ctors, Mapping) else ctors
     seed = derive_seed(seed, f"the weights of {group}") if group else seed
-    # Where the class is known, ask it before one of its networks fails in its own words.
+    # If the class is known, check the action space first. Otherwise one of its networks would fail
+    # with a less helpful message.
     kind = ctor.func if isinstance(ctor, partial) else ctor
     _check_action_space(kind, action_space)
     reading = plan_reading(
@@ -77,7 +82,8 @@ def build_for_group(
 
     expected = config.weight_init or _usual_weight_init(kind, action_space)
     algorithm = build(expected)
-    # A function does not tell beforehand which kind of algorithm it makes.
+    # If `ctor` is a function, the kind of algorithm is known only now. Build it again if that kind
+    # needs other initial weights.
     if (
         right := config.weight_init or _usual_weight_init(type(algorithm), action_space)
     ) != expected:
@@ -128,9 +134,10 @@ def _add_bonus(algorithm: Algorithm, bonus: object) -> None:
 
 
 def _usual_weight_init(kind: object, action_space: Space[Any]) -> str:
-    """SAC's and TD3's published results rest on torch's own, smaller first weights.
+    """Returns the default for `weight_init`.
 
-    With the larger ones that suit the other algorithms, SAC learns HalfCheetah much more slowly.
+    The published results of SAC and TD3 use torch's own, smaller initial weights. With the larger
+    ones that suit the other algorithms, SAC learns HalfCheetah much more slowly.
     """
     is_off_policy = isinstance(kind, type) and issubclass(kind, OffPolicyAlgorithm)
     return "torch" if is_off_policy and isinstance(action_space, Box) else "he"
@@ -172,7 +179,7 @@ def _check_action_space(kind: object, space: Space[Any]) -> None:
     if isinstance(space, kind.action_spaces):
         return
     kinds = {n: getattr(getattr(algorithms, n), "action_spaces", ()) for n in algorithms.__all__}
-    del kinds["DistillationAlgorithm"]  # which needs a run of another
+    del kinds["DistillationAlgorithm"]  # never suggest it, because it needs a teacher
     able = [name for name, each in kinds.items() if Space not in each and isinstance(space, each)]
     usable = " or ".join(usable.__name__ for usable in kind.action_spaces)
     remedy = (

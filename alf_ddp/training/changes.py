@@ -21,7 +21,7 @@ _BUNDLED_CALLBACKS = [
     if isinstance(kind, type) and issubclass(kind, bundled.BundledCallback)
 ]
 
-# These leave what has been learned as it is, and how it goes on, up to rounding.
+# A resume may change these settings freely. They affect learning at most through rounding.
 _FREE = {
     *(
         f"TrainerConfig.{name}"
@@ -47,13 +47,16 @@ Settings = Mapping[str, str]
 
 
 class Outdated(NamedTuple):
-    """What a checkpoint holds that no longer fits the run. Each lists the changes that cause it.
+    """The parts of a checkpoint that no longer fit the run.
+
+    Each field lists the changed settings that make that part outdated, and is empty if the part is
+    still valid.
 
     Attributes:
-        episodes: the task is another, so the recent returns are those of the old one.
-        replay: its steps or its rewards are those of the old task.
+        episodes: the recent returns, which belong to the old task.
+        replay: the replay buffer, whose steps or rewards belong to the old task.
         reward_scale: the statistics by which rewards are normalized.
-        scores: the best evaluation, and what callbacks have made of earlier scores.
+        scores: the best evaluation, and whatever callbacks remember of earlier scores.
     """
 
     episodes: list[str]
@@ -88,7 +91,10 @@ def find_outdated(earlier: Description, now: Description) -> Outdated:
 
 
 def changes(folder: Path, now: Description) -> list[str]:
-    """Those that need `--allow_config_change`. A setting that one side lacks has its default."""
+    """Returns the changes that need `--allow_config_change`.
+
+    A setting that is missing on one side is compared by its default.
+    """
     earlier = read_description(folder)
     sides = earlier.settings, now.settings
     free = _FREE.union(*map(_of_evaluation, sides))
@@ -99,13 +105,13 @@ def changes(folder: Path, now: Description) -> list[str]:
     ]
     if earlier.blocks != now.blocks:  # whether the run has chosen them, or the user
         found.append(f"{BLOCKS} from {earlier.blocks} to {now.blocks}")
-    # These would mostly say the same again.
+    # Hidden settings would mostly repeat those changes, so they are listed only if there are none.
     hidden = _hidden_differences(earlier, now)
     return found or [x for name, x in hidden.items() if not (PERHAPS in name or EVALUATION in name)]
 
 
 def possible_changes(folder: Path, now: Description) -> list[str]:
-    """Those that may leave the run as it is, as a new folder for an environment's log does."""
+    """Returns the changes that may be harmless, such as a new folder for an environment's log."""
     earlier = read_description(folder)
     hidden = _hidden_differences(earlier, now)
     found = [x for name, x in hidden.items() if PERHAPS in name and EVALUATION not in name]
@@ -151,7 +157,10 @@ def _differences(old: Settings, new: Settings) -> dict[str, str]:
 
 
 def _hidden_differences(earlier: Description, now: Description) -> dict[str, str]:
-    """By the name that each has now. A setting that one side lacks is another version's."""
+    """Returns the changed hidden settings, by their current names.
+
+    A setting that only one side has comes from another version of the library, and is ignored.
+    """
     found = {}
     for name, after in sorted(now.hidden_settings.items()):
         bare = name.removeprefix(PERHAPS)

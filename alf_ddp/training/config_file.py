@@ -31,7 +31,10 @@ _OPEN_MACRO = re.compile(r"^# To train from this file, define (\w+)\. It was (.*
 
 
 def settings_as_gin(config: TrainerConfig, recipe: EnvironmentRecipe, seed: int) -> str:
-    """What gin has no name for, such as a user's own class, is written as a macro left open."""
+    """Returns the settings as the text of a config.gin.
+
+    A value that gin has no name for, such as a user's own class, is written as an undefined macro.
+    """
     lines = [_FROM_PYTHON]
     _bind(lines, "", "TrainerConfig", _fields(config) | {"random_seed": seed})
     _bind(lines, "", "create_environment", _fields(recipe))
@@ -54,16 +57,16 @@ def with_objects(text: str, objects: Mapping[str, Any]) -> str:
 
 
 def implied_bindings(text: str) -> str:
-    """The lines that a run's config.gin lacks, because its version did not have those settings.
+    """Returns the lines that an older run's config.gin lacks, because the settings are newer.
 
-    With them, the file still repeats its run where the default is now another.
+    With these lines, the file still reproduces its run although a default has changed.
     """
     is_written_by_a_run = re.search(f"^({_FROM_PYTHON}|{_FROM_GIN})", text, re.M)
     return f"{_WEIGHT_INIT} = 'he'\n" if is_written_by_a_run and _WEIGHT_INIT not in text else ""
 
 
 def as_it_began(text: str, earlier: Mapping[str, str]) -> str:
-    """A resumed run's config.gin, which must go on naming its first weights and its blocks."""
+    """Rewrites a resumed run's config.gin to keep its original `weight_init` and its blocks."""
     line = f"{_WEIGHT_INIT} = {earlier.get(_WEIGHT_INIT, repr('he'))}"
     text = re.sub(f"^{_WEIGHT_INIT} = .*$", lambda _: line, text, flags=re.M)
     line = f"{BLOCKS} = {earlier.get(BLOCKS, 0)}"
@@ -119,7 +122,10 @@ def _text(lines: list[str], outer: str, argument: str, value: Any) -> str:
 
 
 def sketch(value: Any) -> str:
-    """One line that is the same in every process, by which a resume notices a change."""
+    """Describes `value` in one line that is the same in every process.
+
+    A resume compares these lines to notice a change.
+    """
     value = _without_numpy(value)
     if is_literal(value) or isinstance(value, float | PurePath | enum.Enum):
         return repr(value)
@@ -139,7 +145,10 @@ def sketch(value: Any) -> str:
 
 
 def _arguments_of(callback: Callback) -> dict[str, Any]:
-    """The simple ones, which it keeps under their names and which are not its state."""
+    """Returns the callback's simple constructor arguments, from attributes of the same names.
+
+    Those that are part of its `state_dict` are left out.
+    """
     own = {name.lstrip("_"): value for name, value in vars(callback).items()}
     names = inspect.signature(type(callback).__init__).parameters.keys() & own.keys()
     if isinstance(state := callback.state_dict(), Mapping):

@@ -28,7 +28,7 @@ from alf_ddp.training.config_file import EVALUATION, sketch
 
 # What a function's code holds differs between versions of Python.
 _PYTHON = f"Python {sys.version_info.major}.{sys.version_info.minor}"
-_MOST_ITEMS = 10_000  # more are data
+_MOST_ITEMS = 10_000  # a larger container counts as data, not as a setting
 _DEEPEST_FIELD = 3  # as in arguments.task.limits.steps
 PERHAPS = "perhaps "
 
@@ -56,7 +56,11 @@ class HiddenSettings:
         self._factories, self._of_factories = (config, recipe), set(self._values)
 
     def as_text(self) -> dict[str, str]:
-        """Without what has changed since this was made: that is a factory's state."""
+        """Returns the settings as text.
+
+        A value that has changed since this object was made is a factory's state rather than a
+        setting, and is left out.
+        """
         now = HiddenSettings(*self._factories)._values
         # A path that had nothing to read may have by now, if the environment writes there.
         now |= {PERHAPS + name: x for name, x in now.items() if PERHAPS + name not in now}
@@ -67,7 +71,10 @@ class HiddenSettings:
         }
 
     def note(self, name: str, value: Any) -> None:
-        """A record is noted field by field, since a later version may give it another."""
+        """Records a setting.
+
+        A dataclass is recorded field by field, because a later version may add fields.
+        """
         if isinstance(value, functools.partial):
             for key, member in [*enumerate(value.args), *value.keywords.items()]:
                 self.note(f"{name}.{key}", member)

@@ -10,13 +10,14 @@ from alf_ddp.training.config import TrainerConfig
 
 @dataclass(frozen=True)
 class Horizon:
-    """The first three are None in a run without a limit.
+    """The end of a run, and of its schedules. Without a limit, the first three fields are None.
 
     Attributes:
-        last_iteration: that in which the first limit is reached.
-        last_step: the environment steps by then.
-        schedule_steps: as stated, or else `last_step` as it was first set. A run may go beyond it.
-        steps_per_iteration: over all slots.
+        last_iteration: the iteration in which the first of the run's limits is reached.
+        last_step: the number of environment steps at the end of that iteration.
+        schedule_steps: the step at which schedules end. It is `schedule_env_steps` if that is set,
+            and otherwise the run's original `last_step`. A run may go on beyond it.
+        steps_per_iteration: the environment steps in one iteration, over all slots.
     """
 
     last_iteration: int | None
@@ -41,7 +42,7 @@ def find_horizon(
     env_steps: int = 0,
     schedule_steps: int | None = None,
 ) -> Horizon:
-    """For a run that has come as far as the last three arguments say."""
+    """Returns a run's horizon. The last three arguments say how far a resumed run has come."""
     per_iteration, remaining = config.unroll_length * num_slots, []
     if config.schedule_env_steps:  # in whole iterations, as the same limit would give
         schedule_steps = -(-config.schedule_env_steps // per_iteration) * per_iteration

@@ -14,12 +14,17 @@ from alf_ddp.training.config import TrainerConfig
 
 @dataclass(frozen=True)
 class RunResult:
-    """How a run ended.
+    """The result of a run, as `train` returns it.
 
     Attributes:
-        average_return: over its last 100 episodes; None if none ended.
-        time_split: the fraction of the time since its last start that went to each phase.
-        stopped_by: the class of the callback that ended it; None if a limit did.
+        root_dir: the run folder.
+        iterations: the number of iterations that the run has made.
+        env_steps: the number of environment steps that the run has taken.
+        seconds: the training time, including that before any resume.
+        average_return: the mean return of the last 100 episodes, or None if no episode ended.
+        time_split: the fraction of the time that went to each phase, since the run last started or
+            resumed.
+        stopped_by: the class name of the callback that ended the run, or None if a limit ended it.
     """
 
     root_dir: Path
@@ -32,9 +37,12 @@ class RunResult:
 
     @cached_property
     def policy(self) -> "alf_ddp.Policy":
-        """That of the run's last iteration, as `load_policy` gives it, with your own classes."""
+        """The policy after the run's last iteration.
+
+        It is loaded with `load_policy`, using the classes that you passed to `train`.
+        """
         folder, options, bindings = vars(self).get("_source", (self.root_dir, {}, nullcontext))
-        # Policies are built on this package, so the way to them is through the one above both.
+        # `alf_ddp.policies` imports this package, so reach it through the top-level package.
         with bindings():
             return alf_ddp.load_policy(folder, checkpoint=self.iterations, **options)
 

@@ -19,8 +19,9 @@ class Trainer:
     """Decides when to evaluate, to report and to save; its collaborators know how.
 
     Args:
-        save: writes a checkpoint.
-        signals: where this worker's are noted. `vote` shares them with the others.
+        save: a function that writes a checkpoint.
+        signals: notes the signals that this worker receives. `vote` shares them with the other
+            workers.
     """
 
     def __init__(
@@ -81,7 +82,10 @@ class Trainer:
         run.is_finished = horizon.is_reached(run.iteration)
 
     def _decide(self) -> bool:
-        """All workers learn of any signal or stop. Gives whether it is time to save."""
+        """Shares any signal or stop request among all workers.
+
+        Returns whether it is time to save.
+        """
         iteration = self._run.iteration
         self._signal_number, saves = self._vote.vote(iteration, f"the end of iteration {iteration}")
         self._run.is_finished |= self._callbacks.stopped_by is not None
@@ -108,10 +112,11 @@ class Trainer:
         reporter.report(run.iteration)
         reporter.save_model(force=False)
         if reporter.owes_evaluation:
-            return  # its summary is left to the start that makes it
+            return  # the resumed run that makes the evaluation will write this summary
         if summarizes:
             self._summarize(evaluation)
-        elif self._signal_number:  # an unbroken run has none here, so callbacks must not see it
+        # An uninterrupted run has no summary here, so callbacks must not see this one.
+        elif self._signal_number:
             reporter.write(reporter.summary(is_interim=True))
 
     def _summarize(self, evaluation: Metrics) -> None:

@@ -217,7 +217,7 @@ def _resume_group(
 
 
 def kept_sentence(kept: Collection[str]) -> str:
-    """After a space; or nothing."""
+    """Returns a sentence on the tensors that start anew, with a leading space, or else ''."""
     names = dict.fromkeys(re.sub(r"\.(count|mean|variance)$", "", name) for name in kept)
     return f" These start anew, to follow this run's task and settings: {', '.join(names)}." * bool(
         kept
@@ -225,9 +225,10 @@ def kept_sentence(kept: Collection[str]) -> str:
 
 
 def _stated_anew(model: StoredModel, earlier: Description, target: Target) -> list[str]:
-    """The names of the tensors to which this run gives another first value than the earlier one.
+    """Returns the names of the tensors whose initial value differs from that of the earlier run.
 
-    A random first value says nothing, so such a tensor must come out the same from another seed.
+    A random initial value does not express a setting. So a tensor counts only if another seed gives
+    it the same value.
     """
     own = target.algorithm.state_dict()
     now = initial_checksums(target.algorithm)
@@ -329,7 +330,7 @@ def _require_same_activations(
 
 
 def _target_copies(algorithm: Algorithm, networks: Sequence[str]) -> dict[str, str]:
-    """By name, each module that was built as a copy of one of which a part is taken."""
+    """Finds the target networks of the `networks` that are loaded. Maps each to its source."""
 
     def is_copy(one: nn.Module, other: nn.Module) -> bool:
         first, second = one.state_dict(), other.state_dict()

@@ -20,18 +20,22 @@ _log = logging.getLogger(__name__)
 
 
 class BestModel(Callback):
-    """A checkpoint holds the file too, since a resumed run may never come to a later one again.
+    """Saves the model of the best evaluation so far.
+
+    Checkpoints hold a copy of the model's file. A resumed run restores that copy, because it may
+    never reproduce a best model that was found after the checkpoint.
 
     Args:
-        writer: the chief's; None on the other workers.
-        metric: `TrainerConfig.best_metric`.
+        writer: the `RunWriter` on rank 0, and None on the other workers.
+        metric: the value of `TrainerConfig.best_metric`.
     """
 
     def __init__(self, folder: Path, writer: RunWriter | None, metric: str | None) -> None:
         self._path, self._writer, self._metric = folder / run_folder.BEST_MODEL, writer, metric
         self._score: float | None = None
         self._content = b""
-        self._has_raw_score = False  # from a version that chose by the raw return in any case
+        # True if the score is from an older version, which always chose by the raw return.
+        self._has_raw_score = False
         self._has_warned = False
 
     def on_start(self, run: "Run") -> None:
@@ -43,7 +47,7 @@ class BestModel(Callback):
             self._path.unlink(missing_ok=True)
 
     def _set_aside(self, iteration: int) -> None:
-        """Its score cannot be compared with the coming ones, but the model is not thrown away."""
+        """Keeps the best model under another name, since its score is no longer comparable."""
         if self._content:
             path = self._path.with_stem(f"{self._path.stem}_until_{iteration}")
             write_atomically(path, self._content)
@@ -58,7 +62,7 @@ class BestModel(Callback):
         if key not in metrics and self._writer and not self._has_warned:
             self._has_warned = True
             known = [name for name in metrics if name.startswith("eval/")]
-            remedy = suggest(key, known) or f" It has {', '.join(known)}."
+            remedy = suggest(key, known) or f" The reported metrics are {', '.join(known)}."
             _log.warning("best_metric is %r, which evaluation has not reported.%s", key, remedy)
         score = metrics.get(key)
         if score is None or (self._score is not None and score <= self._score):

@@ -1,4 +1,4 @@
-"""Callbacks that stop a run or film it. They use only what a user's own can."""
+"""Callbacks that stop a run or record videos. They use only the public interface of `Run`."""
 
 import logging
 import math
@@ -20,10 +20,13 @@ _log = logging.getLogger(__name__)
 
 
 class BundledCallback(Callback):
-    """One that leaves the learning as it is, so its settings may change at a resume."""
+    """A callback that does not affect learning, so its settings may change when a run resumes."""
 
     def check(self, config: TrainerConfig, recipe: EnvironmentRecipe) -> None:
-        """Refuses a run that it cannot serve, before that has a folder."""
+        """Raises `InputError` if this callback cannot work with the run's settings.
+
+        The trainer calls this method before it creates the run folder.
+        """
 
     def _require_evaluation(self, config: TrainerConfig) -> None:
         if not config.evaluate:
@@ -46,7 +49,7 @@ class _MetricWatch(BundledCallback):
             could_be_there = "eval/average_return" in metrics
         if could_be_there and not self._is_settled and key not in metrics and run.is_chief:
             name, remedy = type(self).__name__, suggest(key, metrics)
-            remedy = remedy or f" It has {', '.join(metrics)}."
+            remedy = remedy or f" The reported metrics are {', '.join(metrics)}."
             _log.warning("%s watches %r, which the run has not reported.%s", name, key, remedy)
         self._is_settled |= bool(could_be_there) or key in metrics
         return metrics.get(key)
@@ -60,12 +63,14 @@ def _is_over_episodes(metric: str) -> bool:
 
 @dataclass(eq=False)
 class StopAtReturn(_MetricWatch):
-    """Ends the run at the first summary whose return is at least `threshold`.
+    """A callback that ends the run at the first summary whose return is at least `threshold`.
 
     Args:
-        metric: by default `eval/average_return` if the run evaluates, and else `average_return`.
-        min_episodes: a mean over training's episodes counts once it is over this many. The first
-            few to end are often the lucky ones.
+        threshold: the value to reach.
+        metric: the name of the metric to watch. The default is `eval/average_return` if the run
+            evaluates, and otherwise `average_return`.
+        min_episodes: a mean over training episodes counts only once it covers this many episodes,
+            because the first few to end are often the lucky ones.
     """
 
     threshold: Number
@@ -88,14 +93,17 @@ class StopAtReturn(_MetricWatch):
 
 @dataclass(eq=False)
 class StopWithoutImprovement(_MetricWatch):
-    """Ends the run once `patience` values in a row have not beaten the best by over `min_delta`.
+    """A callback that ends the run when a metric has stopped improving.
 
-    A value counts only if it could have improved: the policy has been updated since the last one,
-    and for a mean over training's episodes, another has ended.
+    A summary counts only if the metric could have improved since the last one that counted. For
+    that, the policy must have been updated. If the metric is a mean over training episodes, another
+    episode must also have ended.
 
     Args:
-        metric: by default the one that chooses the best model if the run evaluates, and else the
-            same return in training.
+        patience: the run ends after this many summaries in a row without an improvement.
+        min_delta: an improvement must beat the best value by more than this.
+        metric: the name of the metric to watch. If the run evaluates, the default is the metric
+            that chooses the best model. Otherwise it is the mean return of training episodes.
     """
 
     patience: Count = 10
@@ -111,7 +119,8 @@ class StopWithoutImprovement(_MetricWatch):
         self._updates = self._episodes = 0  # as of the last value that counted
 
     def on_start(self, run: "Run") -> None:
-        if not run.iteration or run.has_new_task:  # it may have served another run
+        # The same callback object may have been used in another run.
+        if not run.iteration or run.has_new_task:
             self._forget()
         elif self._waited >= self.patience and not run.is_finished:  # the user lets it go on
             self._waited = 0
@@ -145,7 +154,10 @@ class StopWithoutImprovement(_MetricWatch):
 
 @dataclass(eq=False)
 class StopAfterTime(BundledCallback):
-    """Ends the run once it has trained for `seconds`, over all of its starts."""
+    """A callback that ends the run once it has trained for `seconds`.
+
+    Training time from before a resume counts too.
+    """
 
     seconds: Positive
 
@@ -159,10 +171,12 @@ class StopAfterTime(BundledCallback):
 
 @dataclass(eq=False)
 class SaveVideos(BundledCallback):
-    """Films an episode at each evaluation, into `videos/<iteration><suffix>` in the run's folder.
+    """A callback that records a video of one episode at each evaluation.
+
+    The videos are saved in the run folder, as `videos/<iteration><suffix>`.
 
     Args:
-        suffix: '.mp4', '.webm' or '.gif'.
+        suffix: the video format, which is '.mp4', '.webm' or '.gif'.
     """
 
     suffix: str = ".mp4"
@@ -187,6 +201,6 @@ class SaveVideos(BundledCallback):
             return
         try:
             run.record_video(run.root_dir / run_folder.VIDEOS / f"{run.iteration:09d}{self.suffix}")
-        except Exception as error:  # not worth the run
+        except Exception as error:  # a failed video should not end the run
             self._has_failed = True
             _log.warning("The run goes on without videos: %s", describe(error))

@@ -20,39 +20,45 @@ Metrics = Mapping[str, Any]
 
 
 class Callback:
-    """Code of yours that runs between a run's iterations. Define the methods that you need.
+    """The base class for code that runs between a run's iterations. Override the methods you need.
 
     Every worker runs every callback, at the same iterations and with the same values. So all
-    decide alike, and only files and messages need `if run.is_chief`.
+    workers make the same decisions, and only code that writes files or messages needs
+    `if run.is_chief`.
     """
 
     def on_start(self, run: "Run") -> None:
-        """At each start. A resumed run has called `load_state_dict` by then."""
+        """Runs when training starts or resumes. On a resume, `load_state_dict` has run before."""
 
     def on_iteration(self, run: "Run") -> None:
-        """After each iteration's updates."""
+        """Runs after each iteration's updates."""
 
     def on_evaluation(self, run: "Run", metrics: Metrics) -> None:
-        """After each evaluation. `metrics` is the summary that holds its results."""
+        """Runs after each evaluation. `metrics` is the summary that holds its results."""
 
     def on_summary(self, run: "Run", metrics: Metrics) -> None:
-        """At each summary. `metrics` is its line of `metrics.jsonl`."""
+        """Runs at each summary. `metrics` holds the values of its line in `metrics.jsonl`."""
 
     def on_end(self, run: "Run") -> None:
-        """After the last checkpoint of a start: `run.is_finished`, or a signal has stopped it."""
+        """Runs when training ends, after the last checkpoint.
+
+        `run.is_finished` is True if the run is complete, and False if a signal has interrupted it.
+        """
 
     def close(self) -> None:
-        """Last of all, and after a failure too."""
+        """Releases the callback's resources. It runs last of all, even after a failure."""
 
     def state_dict(self) -> dict[str, Any]:
-        """What a checkpoint keeps, in place of the plain attributes that have changed.
+        """Returns the state that a checkpoint should save for this callback.
 
-        It may hold numbers, texts, arrays and tensors, in lists and dicts.
+        The state may hold numbers, strings, arrays and tensors, inside lists and dicts. If you do
+        not override this method, checkpoints save the callback's plain attributes that have
+        changed.
         """
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Takes what the chief's `state_dict` gave."""
+        """Restores the state on a resume. Every worker gets what `state_dict` gave on the chief."""
 
 
 def trained_return(metrics: Metrics, prefix: str) -> str:

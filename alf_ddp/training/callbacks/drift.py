@@ -24,9 +24,11 @@ class DriftWatch(Callback):
     """Compares the workers' parameters and buffers, and looks for draws from global generators.
 
     Args:
-        refuses_draws: the user has asked for the same bits. Otherwise such draws get a warning.
-        has_blocks: the run has said that it has the same bits on other numbers of workers.
-        expects_draws: a robot simulator draws from them, and the run has said what follows.
+        refuses_draws: if True, such draws are an error, as in exact mode. Otherwise they get a
+            warning.
+        has_blocks: whether the run has announced the same bits on other numbers of workers.
+        expects_draws: whether a robot simulator is known to draw from the global generators. The
+            run has then already told the user about the consequences.
     """
 
     def __init__(
@@ -50,7 +52,7 @@ class DriftWatch(Callback):
             del self._untouched[name]
             finding = (
                 f"Training draws from the global generator of {name}, where an algorithm should "
-                "use self.sample, and a batched environment slot_noise"
+                "use self.sample, and a batched environment should use slot_noise"
             )
             if self._refuses_draws:
                 raise InputError(f"{finding}. That cannot be exact. Change it, {OFF}.")

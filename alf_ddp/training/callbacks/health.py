@@ -24,7 +24,8 @@ _log = logging.getLogger(__name__)
 _LEAST_ENTROPY = 0.02  # in nats. The likeliest of two actions then has a chance of 99.7%.
 _LEAST_STD = 0.01  # in half-widths of the box
 _MOST_KL, _ITERATIONS_OF_HIGH_KL = 0.5, 5  # the usual range is 0.001 to 0.1
-_VALUE_MARGIN = 10  # times the value that the largest rewards would have if they went on for ever
+# A value counts as diverged above this multiple of what the largest rewards could add up to.
+_VALUE_MARGIN = 10
 _LONGEST_HORIZON = 10_000
 
 
@@ -68,7 +69,7 @@ class HealthWatch(Callback):
                 self._checks.remove(check)
 
     def _collapsed_entropy(self, metrics: Metrics) -> str | None:
-        """A policy that has solved its task may be as sure of itself as it likes."""
+        """Warns of a policy that has stopped exploring, unless its return has improved."""
         if self._half_width is None:
             entropy = metrics.get("loss/entropy", metrics.get("entropy"))
             is_low = entropy is not None and entropy < _LEAST_ENTROPY

@@ -14,8 +14,8 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger(__name__)
 
-_TINY = 32  # an eighth of the range; a picture has something brighter
-_STEPS = 32  # of each slot, before values count as staying tiny
+_TINY = 32  # an eighth of the range; a real image has brighter pixels
+_STEPS = 32  # steps in each slot, before values count as staying tiny
 
 
 def announce(reading: Reading, group: str, is_normalized: bool) -> None:

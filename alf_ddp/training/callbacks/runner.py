@@ -38,15 +38,20 @@ _TRAINERS_METRICS = re.compile(
 
 
 class Run:
-    """What a callback is given. All but `is_chief` is the same on every worker.
+    """The view of the run that a callback receives.
+
+    Everything except `is_chief` has the same value on every worker.
 
     Attributes:
-        iteration: how many are done.
-        is_finished: the run ends with this one, at its limit or by a `stop` that all know of.
-        has_new_task: this start has changed the environment, or how the run is evaluated. Scores
-            from before it cannot be compared with the coming ones.
-        is_chief: true on one worker, which is the one to write files.
-        root_dir, config, seed: the run's.
+        iteration: the number of iterations that are done.
+        is_finished: whether the run ends with this iteration, because it has reached its limit or
+            because a call of `stop` has reached all workers.
+        has_new_task: whether the run was resumed with a changed environment, or with changed
+            evaluation settings. Earlier scores then cannot be compared with new ones.
+        is_chief: True on exactly one worker, which is the one that should write files.
+        root_dir: the run folder.
+        config: the run's `TrainerConfig`.
+        seed: the run's random seed.
     """
 
     def __init__(
@@ -70,12 +75,12 @@ class Run:
 
     @property
     def seconds(self) -> float:
-        """The training time over all starts. It is brought up to date about once a second."""
+        """The training time, including that before any resume. It updates about once a second."""
         return self._reporter.seconds
 
     @property
     def num_recent_episodes(self) -> int:
-        """How many episodes the last summary's `average_return` is over: at most 100."""
+        """The number of episodes in the last summary's `average_return`, which is at most 100."""
         return self._reporter.num_recent_episodes
 
     @property
@@ -83,22 +88,27 @@ class Run:
         return self._engine.algorithm
 
     def stop(self) -> None:
-        """Ends the run after this iteration, as a finished one. One worker's call is enough."""
+        """Ends the run after this iteration, and marks it as finished.
+
+        It is enough for one worker to call this method.
+        """
         self._runner.ask_to_stop()
 
     def call_environments(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
-        """Calls a method of every training environment, or of a wrapper of it.
+        """Calls the method `name` on every training environment, or on one of its wrappers.
 
-        All workers must make the same call. A resumed run makes each call again, at its place.
+        All workers must make the same call. A resumed run repeats each earlier call, at the same
+        point at which it was first made.
 
         Returns:
-            The results of all slots, in order.
+            The results of all slots, in the order of the slots.
         """
         if not isinstance(name, str) or name in ("reset", "step", "close"):
             raise InputError(
                 f"call_environments cannot call {name!r}. Name a method of your own, in quotes."
             )
-        # As a checkpoint will give them back.
+        # Convert NumPy scalars now, so that the call has the same arguments when a resumed run
+        # repeats it from a checkpoint.
         args, kwargs = tree_map_only(np.generic, np.generic.item, (args, kwargs))
         split_state({f"the arguments of {name}": [args, kwargs]})
         with self._runner.together(sketch([name, args, kwargs])):
@@ -106,7 +116,10 @@ class Run:
         return [each for part in all_gather(mine, f"the results of {name}") for each in part]
 
     def summarize(self, name: str, value: float) -> None:
-        """Adds to a metric, whose mean is in the next summary. All workers give the same value."""
+        """Reports `value` for the metric `name`.
+
+        The next summary shows the mean of such values. All workers must pass the same value.
+        """
         if not isinstance(name, str):
             raise InputError(f"summarize takes a metric's name first, in quotes, and got {name!r}.")
         if _TRAINERS_METRICS.fullmatch(name):
@@ -115,18 +128,23 @@ class Run:
         self._engine.summaries.add(name, value)
 
     def record_video(self, path: str | Path) -> None:
-        """Films the first episode of an evaluation: .mp4, .webm or .gif. The chief does it."""
+        """Records the first episode of an evaluation as a video.
+
+        `path` must end in .mp4, .webm or .gif. On workers other than the chief, this method does
+        nothing.
+        """
         if self.is_chief:
             setting = self._recipe, self._engine.environment.wrapper_state(), self.seed
             record_episode(self.algorithm, *setting, True, Path(path))
 
 
 class CallbackRunner:
-    """Every worker has one, and calls it at the same points.
+    """Calls the callbacks. Every worker has a runner, and calls it at the same points.
 
     Args:
-        own: the trainer's collaborators. They come first, and wait for each other by themselves.
-        heartbeats: a group on which to wait for a slow callback, which may itself communicate.
+        own: the trainer's own callbacks. They run first, and synchronize the workers by themselves.
+        heartbeats: a second process group, on which workers wait for a slow callback. The callback
+            itself may use the main group meanwhile.
     """
 
     def __init__(
@@ -163,7 +181,9 @@ class CallbackRunner:
     def call(self, hook: str, run: Run, *metrics: Metrics) -> None:
         for each in self._own:
             getattr(each, hook)(run, *metrics)
-        if hook == "on_iteration":  # the vote follows, and is all that it can afford
+        # The stop vote follows this hook, and another collective in each iteration would cost too
+        # much.
+        if hook == "on_iteration":
             self._call_users(hook, run)
         elif self._with_hook[hook]:
             with ExitStack() as self._patience:
@@ -197,7 +217,10 @@ class CallbackRunner:
             warn_of_lost(self.users_state.lost, remedy="state_dict and load_state_dict")
 
     def close_together(self) -> None:
-        """A worker that left first with a signal's status would have the others killed."""
+        """Closes the callbacks, and waits until all workers have done so.
+
+        If one worker exited first with a signal's status, the launcher would kill the others.
+        """
         if any(overrides(each, "close") for each in self._users):
             with patiently("the callbacks to close", group=self._heartbeats):
                 self.close()
@@ -226,13 +249,13 @@ class CallbackRunner:
                     self._warn_of_false(f"{type(callback).__name__}.{hook}")
 
     def _warn_of_false(self, method: str) -> None:
-        if method not in self._warned:  # Stable-Baselines3 stops at that
+        if method not in self._warned:  # in Stable-Baselines3, returning False stops training
             self._warned.add(method)
             _log.warning("%s returns False, which does nothing. To stop, call run.stop().", method)
 
 
 class UsersState:
-    """Of the run's callbacks: each one's `state_dict`, or else its attributes that have changed."""
+    """The state of the user's callbacks: each one's `state_dict`, or its changed attributes."""
 
     def __init__(self, callbacks: Sequence[Callback]) -> None:
         self._callbacks = callbacks
@@ -252,7 +275,11 @@ class UsersState:
         return {"users": _states_of(self._callbacks), "attributes": attributes}
 
     def load_state_dict(self, state: Mapping[str, Any], is_of_copies: bool = False) -> None:
-        """`is_of_copies`: a worker's copies of these very callbacks have given `state`."""
+        """Restores the state.
+
+        `is_of_copies` means that it comes from a worker's copies of these same callbacks, and not
+        from an earlier start.
+        """
         _load_states(self._callbacks, state.get("users", {}))
         for key, tracker in self._trackers.items():
             changes = state.get("attributes", {}).get(key, {})
@@ -272,7 +299,7 @@ def _load_states(callbacks: Sequence[Callback], states: Mapping[str, Any]) -> No
 
 
 def _by_key(callbacks: Sequence[Callback]) -> dict[str, Callback]:
-    """By class, and not by position, so that another can be put in between at a resume."""
+    """Names callbacks by class and not by position, so that a resume can insert another one."""
     seen, keyed = Counter[str](), {}
     for each in callbacks:
         seen[name := type(each).__name__] += 1

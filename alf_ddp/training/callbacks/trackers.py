@@ -30,7 +30,10 @@ _RETRY_SECONDS = 300
 
 
 class Tracker(BundledCallback):
-    """The client has a process of its own, so that it cannot stall, crash or reseed the run."""
+    """The base class of callbacks that send a run to an experiment tracker.
+
+    The tracker's client runs in its own process, so that it cannot stall, crash or reseed the run.
+    """
 
     kind: ClassVar[str]
     _process: "subprocess.Popen[bytes] | None" = None
@@ -46,7 +49,7 @@ class Tracker(BundledCallback):
             raise missing_extra(type(self).__name__, self.kind)
 
     def catch_up(self, folder: Path, env_steps: int) -> None:
-        """For a run that had finished before this start: sends what is missing of it."""
+        """Sends whatever the tracker still lacks of a run that has already finished."""
         # Only the client knows where it sends to, and what has arrived there.
         self._follow(folder, finished_at=env_steps)
         self._end(tracker_process.FINISHED)
@@ -71,7 +74,7 @@ class Tracker(BundledCallback):
         if self._has_ended:
             self._process.wait()  # it keeps a time limit itself
             self._has_failed()
-        else:  # the error must not wait
+        else:  # Training has failed. Do not delay its error by waiting for the tracker.
             self._tell(tracker_process.FAILED)
         self._process = None
 
@@ -118,15 +121,15 @@ class Tracker(BundledCallback):
                 pipe.write(f"{ending}\n".encode())
 
     def _has_failed(self) -> bool:
-        """Warns the first time."""
+        """Whether the tracker's process has failed. The first failure logs a warning."""
         if self._process is None or not self._process.poll():
             return False
         if not self._has_warned:
             self._has_warned = True
             lines = self._log_file.read_text("utf-8", "replace").strip().splitlines()
             _log.warning(
-                "%s has failed: %s (more is in %s). The run does not depend on it. If anything is "
-                "missing there at the end, give the same command again.",
+                "%s has failed: %s (more is in %s). The run does not depend on it. If anything "
+                "is missing in the tracker at the end, give the same command again.",
                 type(self).__name__,
                 printable(lines[-1][:300]) if lines else "it was killed",
                 self._log_file,
@@ -136,11 +139,12 @@ class Tracker(BundledCallback):
 
 @dataclass(eq=False)
 class WandbTracker(Tracker):
-    """Sends the configuration and the metrics to one run of Weights & Biases.
+    """A callback that sends the configuration and the metrics to one run of Weights & Biases.
 
     Args:
-        project, entity, name, group, tags, mode: as for `wandb.init`. By default the name is the
-            folder's, and a run of `--seeds` has its group's folder as `group`.
+        project, entity, name, group, tags, mode: these are passed to `wandb.init`. By default,
+            `name` is the name of the run folder. With `--seeds`, `group` defaults to the name of
+            the folder that holds all the seeds.
     """
 
     kind = "wandb"
@@ -155,12 +159,14 @@ class WandbTracker(Tracker):
 
 @dataclass(eq=False)
 class MlflowTracker(Tracker):
-    """Sends the configuration and the metrics to one run of MLflow.
+    """A callback that sends the configuration and the metrics to one run of MLflow.
 
     Args:
-        experiment: its name; it is made if it is new. By default `MLFLOW_EXPERIMENT_NAME`'s.
-        tracking_uri: by default MLflow's own, such as `MLFLOW_TRACKING_URI`.
-        name: by default the folder's.
+        experiment: the name of the experiment, which is created if it does not exist. The default
+            is the environment variable `MLFLOW_EXPERIMENT_NAME`, or else 'Default'.
+        tracking_uri: the address of the tracking store. By default MLflow chooses it, for example
+            from `MLFLOW_TRACKING_URI`.
+        name: the name of the MLflow run. The default is the name of the run folder.
     """
 
     kind = "mlflow"

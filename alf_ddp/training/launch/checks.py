@@ -52,7 +52,8 @@ from alf_ddp.training.transfer import Origin, Target, start_from
 
 _STEP_BYTES = 64  # the least that a step takes beside its observation
 _TREE_BYTES = 32  # the most that a step takes in a sum tree
-_UPDATE_BYTES = 1000  # likewise for an update from replay, whose members are all drawn at once
+# The memory for one update from replay. An iteration draws all its minibatches at once.
+_UPDATE_BYTES = 1000
 # From here on `--device auto` takes a GPU. Both are estimates, which `make gpu` puts to the test.
 _WORK_FOR_A_GPU = 2 * 10**7  # parameters times rows; a CPU's core takes about 2 ms to learn those
 _SLOTS_FOR_A_GPU = 1024  # of a `@recordable` environment
@@ -62,9 +63,9 @@ class Findings(NamedTuple):
     """What `check_run` has learned.
 
     Attributes:
-        hidden_settings: those that functions hide.
-        least_bytes: what the run's replay or unroll takes.
-        prefers_cpu: it was offered a GPU, and is quicker without.
+        hidden_settings: the settings that functions hide from config.gin.
+        least_bytes: the memory that the run's replay buffer or unroll needs.
+        prefers_cpu: whether the run could have a GPU, but is quicker on the CPU.
     """
 
     hidden_settings: dict[str, str]
@@ -85,7 +86,7 @@ class KeptSimulator:
     def open(
         self, recipe: EnvironmentRecipe, seed: int, slots: range, device: str, dtype: torch.dtype
     ) -> Environment:
-        """As a worker opens it that has those `slots`, and no fixed blocks."""
+        """Opens the simulator as a worker with these `slots` and no fixed blocks would."""
         if self._environment is None or self._environment.device != torch.device(device):
             self.close()
             if device != "cpu":
@@ -121,12 +122,12 @@ def check_run(
     earlier_blocks: int | None,
     simulator: KeptSimulator,
 ) -> Findings:
-    """Builds a few environments and the algorithm.
+    """Builds a few environments and the algorithm, to find bad settings early.
 
     Args:
         worker: the rank of this process; 0 for one that starts the workers.
         may_use_cpu: the run may leave `device` if it is too small to gain by a GPU.
-        earlier_blocks: those of the run that is resumed; None for a new run.
+        earlier_blocks: the number of blocks of the run that is resumed, or None for a new run.
     """
     slots, hidden = recipe.num_parallel_environments, HiddenSettings(config, recipe)
     if workers > slots:
@@ -228,7 +229,7 @@ def _open(
     workers: int,
     stack: ExitStack,
 ) -> Environment:
-    """Two side by side, if the run will have that: some cannot share a process."""
+    """Opens two environments if a worker will have several, since some cannot share a process."""
     open_first = partial(open_environment, replace(recipe, overlap=False), seed)
     are_separate = not is_native_atari(recipe)
     count = 2 if are_separate and recipe.num_parallel_environments > workers else 1
@@ -279,7 +280,8 @@ def _check_replays_sources(
     if config.her_proportion and recipe.batched:
         raise InputError(
             "TrainerConfig.her_proportion asks each slot's own environment for rewards, and "
-            "create_environment.batched has none. Leave one of them out."
+            "create_environment.batched has none, since one simulator serves all slots. Leave "
+            "one of them out."
         )
     if config.her_proportion:
         Goals(environment, capacity=1)
@@ -288,8 +290,9 @@ def _check_replays_sources(
         demonstrations.check()
         if (needed := demonstrations.steps * environment.total_slots) > sizes.replay:
             raise InputError(
-                f"The demonstrations take {needed:,} steps, and TrainerConfig.replay_buffer_length "
-                f"is {sizes.replay:,}. Raise it."
+                f"The demonstrations take {needed:,} steps, and "
+                f"TrainerConfig.replay_buffer_length is {sizes.replay:,}. Raise it, so that the "
+                "demonstrations fit."
             )
 
 

@@ -56,8 +56,8 @@ class Placement:
             isinstance(networks, list | tuple) and {type(name) for name in networks} == {str}
         ):
             raise InputError(
-                f"init_networks is {networks!r}. List names, such as actor or encoder, or leave "
-                "it out to take all."
+                f"init_networks is {networks!r}. List names of networks, such as actor or "
+                "encoder, or leave it out to take all networks."
             )
         for name in ("init_checkpoint", "init_networks"):
             if getattr(self, name) is not None and self.init_from is None:
@@ -177,7 +177,7 @@ def prepare(
     )
     if findings.prefers_cpu:
         devices = ["cpu"] * local_workers
-        why_cpu = "networks this small are quicker on the CPU; to use it, give --device cuda"
+        why_cpu = "networks this small are quicker on the CPU; to use the GPU, give --device cuda"
     threads = placement.threads_per_worker or default_threads(local_workers)
     text, use_ddp = source.as_gin(seed), is_joining() or workers > 1
     if resumed:
@@ -205,7 +205,7 @@ def prepare(
 
 
 def _was_on_gpu(resumed: Description | None) -> bool:
-    """Such a run stays there, to go on with the same rounding."""
+    """Whether the resumed run was on a GPU. It then stays there, to keep the same rounding."""
     if resumed is None or not resumed.starts:
         return False
     return bool(resumed.starts[-1].get("devices", ["cpu"])[0] != "cpu")
@@ -224,7 +224,7 @@ def _choose_seed(config: TrainerConfig, earlier: Description | None) -> int:
 
 
 def _observation_rules(earlier: Description | None, init_from: Path | None) -> int:
-    """Weights go on being read as they were trained."""
+    """Returns the version of the observation rules that existing weights were trained with."""
     source = earlier or _earlier_description(init_from)
     return source.observation_rules if source else RULES_VERSION
 
@@ -232,16 +232,16 @@ def _observation_rules(earlier: Description | None, init_from: Path | None) -> i
 def _choose_origin(
     given: Origin | None, root_dir: Path | None, earlier: Description | None
 ) -> Origin | None:
-    """The run whose weights this start takes. Once there is a checkpoint, it may be gone."""
+    """Returns the run to take initial weights from, or None once this run has a checkpoint."""
     if earlier is None:
         return given
     firsts = [start for start in earlier.starts if not start.get("iteration")]
     recorded = Origin.of_start(firsts[-1]) if firsts else None
     if given and not (recorded and given.is_same_as(recorded)):
         raise InputError(
-            f"{root_dir} holds a run that did not start from {given.folder}, or from another model "
-            "or other networks of it. To resume it, leave out --init_from; for a new run, choose "
-            "another --root_dir."
+            f"{root_dir} holds a run that did not start from {given.folder}, or that took another "
+            "checkpoint or other networks from there. To resume it, leave out --init_from; for a "
+            "new run, choose another --root_dir."
         )
     if has_checkpoint(root_dir):
         return None

@@ -118,7 +118,7 @@ def _for_seed(placement: Placement, folder: Path | None, seed: int) -> Placement
 
 
 def _require_same_group(folder: Path, job: Job, seeds: list[int]) -> None:
-    """Of the seeds that are not asked for too, since `compare` takes all as one."""
+    """Checks the settings of every seed in the folder, since `compare` treats them as one group."""
     for path in sorted(folder.glob(f"seed-*/{run_folder.DESCRIPTION}")):
         if has_trained(path.parent):
             seed, allowed = read_description(path.parent).seed, job.placement.allow_config_change

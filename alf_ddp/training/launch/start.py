@@ -50,22 +50,23 @@ def train(
     init_checkpoint: str | int | None = None,
     init_networks: Sequence[str] | None = None,
 ) -> RunResult:
-    """Trains, as `python -m alf_ddp.train` does, or resumes the run in `root_dir`.
+    """Trains an algorithm, or resumes the run in `root_dir`, as `python -m alf_ddp.train` does.
 
-    The arguments from `root_dir` on are its flags.
+    `root_dir` and the arguments after it mean the same as that command's flags of the same names.
 
-    With several workers, a script calls this under `if __name__ == "__main__":`, since each imports
-    it. They then run copies of the callbacks, whose last `state_dict` the originals are given.
-    Under torchrun, it joins that job.
+    With several workers, call this function under `if __name__ == "__main__":`, because each worker
+    imports your script. The workers then run copies of the callbacks. When training ends, your
+    original callbacks receive the final state of those copies. Under torchrun, this function joins
+    torchrun's job instead of starting workers.
 
     Args:
-        config: the algorithm and the length of the run.
+        config: the algorithm and the settings of training.
         environment: the result of `create_environment`.
 
     Raises:
         InputError: a setting cannot be used.
         TrainingError: a worker failed.
-        Interrupted: a signal ended the run; it is saved, and can be resumed.
+        Interrupted: a signal ended the run. The run has been saved, and can be resumed.
     """
     source = _source(config, environment)
     placement = Placement(
@@ -93,13 +94,14 @@ def train_seeds(
     parallel_seeds: int | None = None,
     **flags: Any,
 ) -> list[RunResult]:
-    """Trains or resumes a run for each seed, side by side, in `root_dir/seed-1` and so on.
+    """Trains or resumes one run for each seed, in parallel, in `root_dir/seed-1` and so on.
 
-    A script calls this under `if __name__ == "__main__":`.
+    Call this function under `if __name__ == "__main__":`, because each run imports your script.
 
     Args:
-        parallel_seeds: how many train at once; by default as many as the cores and GPUs allow.
-        flags: those of `train`, for each run.
+        parallel_seeds: the number of runs that train at once. The default is as many as the cores
+            and GPUs allow.
+        flags: keyword arguments of `train`, which apply to each run.
     """
     source = _source(config, environment)
     return start_seeds(source, placement_of(root_dir, flags), seeds, parallel_seeds)
@@ -108,7 +110,7 @@ def train_seeds(
 def placement_of(root_dir: str | os.PathLike[str] | None, flags: dict[str, Any]) -> Placement:
     known = Placement.__dataclass_fields__
     for name in sorted(flags.keys() - known.keys()):
-        remedy = suggest(name, known) or f" Those of train are {', '.join(known)}."
+        remedy = suggest(name, known) or f" The arguments of train are {', '.join(known)}."
         raise InputError(f"There is no argument {name}.{remedy}")
     return Placement(root_dir, **flags)
 
@@ -182,7 +184,10 @@ def _meet_others(job: Job, prepare_again: Callable[..., Job]) -> Job:
     """Joins a job that another has started. The result has the devices of all its workers."""
     placement, timeout = job.placement, job.placement.collective_timeout
     if placement.max_restarts:
-        raise InputError("Under torchrun, restarts are its own. Give --max-restarts to torchrun.")
+        raise InputError(
+            "Under torchrun, max_restarts has no effect, because torchrun restarts the workers. "
+            "Give --max-restarts to torchrun."
+        )
     if placement.root_dir is None and group.torchrun_count("MAX_RESTARTS"):
         raise InputError("A job that restarts must find its checkpoints again. Give a --root_dir.")
     device = job.devices[group.joined_layout()[2]]

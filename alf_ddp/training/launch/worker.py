@@ -85,7 +85,10 @@ _SET_UP_SECONDS = 15  # how uneven set-up may be, even with a shorter collective
 
 
 class Outcome(NamedTuple):
-    """The callbacks' states are for a caller in another process, whose own have stood still."""
+    """What a worker returns.
+
+    `callback_states` lets a caller in another process update its own callbacks, which have not run.
+    """
 
     result: RunResult
     callback_states: dict[str, Any]
@@ -97,7 +100,7 @@ class _Ready(NamedTuple):
     Attributes:
         initial: the `initial_checksums` of its algorithm.
         outdated: what the checkpoint held that no longer fits the run.
-        taken: a text on the stored weights that it has, and on those that it has left.
+        taken: a message that says which stored weights were loaded, and which start anew.
     """
 
     engine: Engine
@@ -323,7 +326,10 @@ def _stored_outcome(
 
 
 def _others_compiler_lack(config: TrainerConfig, device: torch.device) -> str | None:
-    """All workers must round alike, so none is native if one cannot be."""
+    """Returns why some worker cannot run native code, or None.
+
+    All workers must round alike, so none runs native code if one of them cannot.
+    """
     may_be_native = device.type == "cpu" and config.record_steps and config.native is not False
     if collectives.world_size() == 1 or not may_be_native:
         return None
@@ -402,7 +408,7 @@ def _get_ready(
 def _torchs_threads(
     job: Job, config: TrainerConfig, algorithm: Algorithm, environment: Environment
 ) -> int:
-    """Those that torch's own kernels get. Native code has all of the worker's."""
+    """Returns the number of threads for torch's kernels. Native code gets all of the worker's."""
     gains = len(environment.slots) >= _SLOTS_FOR_THREADS
     rows_of = rows_by_group(environment)
     for group, own in algorithms_by_group(algorithm).items():
@@ -438,10 +444,10 @@ def _announce_resume(saved: SavedRun, horizon: Horizon, ready: _Ready) -> None:
     is_exact = engine.settings.exact_blocks and saved.was_exact and saved.has_slots
     if restarted and is_exact and not outdated.reward_scale:
         raise InputError(
-            f"{restarted} open episodes could not be brought back, so the run cannot go on exactly:"
-            " the environment does not repeat from a seed, has changed, has very long episodes, "
-            "or has a memory that only a state_dict can save. To go on with new episodes, set "
-            "TrainerConfig.exact_blocks = 0, with --allow_config_change."
+            f"{restarted} open episodes could not be brought back, so the run cannot go on "
+            "exactly: the environment does not repeat from a seed, has changed, has very long "
+            "episodes, or remembers earlier episodes and has no state_dict. To go on with new "
+            "episodes, set TrainerConfig.exact_blocks = 0, with --allow_config_change."
         )
     if collectives.rank() != 0:
         return
@@ -469,7 +475,8 @@ def _announce_resume(saved: SavedRun, horizon: Horizon, ready: _Ready) -> None:
         return
     if horizon.schedule_steps != saved.schedule_steps:
         _log.info(
-            "The schedules now end at step %s, and go on from where that puts them.",
+            "The schedules now end at step %s, and go on from the values that this new end gives "
+            "them.",
             f"{horizon.schedule_steps:,}",
         )
     elif (horizon.last_step or 0) > (horizon.schedule_steps or 0):

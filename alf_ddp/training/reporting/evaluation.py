@@ -80,7 +80,7 @@ class Evaluator:
 
 
 def _in_new_process(play: Callable[[], list[Episode]], stop: StopRequest) -> list[Episode]:
-    """A process may have room for only one robot simulator, and training's must be left alone."""
+    """Evaluates in a new process, because a process may allow only one robot simulator."""
     process = WatchedProcess(partial(_play_anew, GlobalState.capture(), serialize_with_gin(play)))
     try:
         outcome = None

@@ -31,7 +31,7 @@ def split_line(split: Mapping[str, float], workers: int) -> str:
     shown = [phase for phase in split if workers > 1 or phase not in (COMMUNICATION, WAITING)]
     line = "Time: " + ", ".join(f"{phase} {split[phase]:.0%}" for phase in shown) + "."
     if split[COMMUNICATION] + split[WAITING] > 0.5:
-        line += " Over half went to the other workers, so fewer would be as fast."
+        line += " Over half went to the other workers, so fewer workers would be as fast."
     return line
 
 
@@ -63,7 +63,11 @@ class Profiler(Callback):
         if self._iterations > _WARM_UP:
             self._write()
         elif rank() == 0:
-            _log.warning("No profile was taken: it begins after %d iterations learn.", _WARM_UP)
+            _log.warning(
+                "No profile was taken, because the run was too short. Profiling begins after %d "
+                "iterations that make updates.",
+                _WARM_UP,
+            )
 
     def close(self) -> None:
         self._stack.close()

@@ -98,7 +98,7 @@ class Reporter(Callback):
         return _finite({f"eval/{name}": value for name, value in averages.items()})
 
     def _report_execution(self) -> None:
-        """Says how the steps run, once both have, and again if that changes."""
+        """Reports how acting and learning run, after the first update and whenever that changes."""
         engine = self._engine
         if self._writer and (execution := engine.describe_execution()) != self._execution:
             self._execution = execution
@@ -215,7 +215,8 @@ class Reporter(Callback):
         if self._unseen_keys and self._num_episodes and rank() == 0:
             _log.warning(
                 "create_environment.info_keys has %s, which no episode has ended with so far, or "
-                "not as a number.",
+                "not as a number. Check that the info of an episode's last step has a number "
+                "under that key.",
                 ", ".join(map(repr, sorted(self._unseen_keys))),
             )
         self._unseen_keys.clear()

@@ -152,6 +152,7 @@ def _atari_watcher(recipe: EnvironmentRecipe, seed: int, film: _Film) -> Callabl
 
 def _cannot_draw(error: Exception) -> InputError:
     return InputError(
-        f"The environment cannot be drawn ({describe(error).splitlines()[0]}). A video needs its "
-        "render_mode='rgb_array'. For MuJoCo without a screen, set MUJOCO_GL to egl or osmesa."
+        f"The environment cannot be drawn ({describe(error).splitlines()[0]}). A video needs an "
+        "environment that supports render_mode='rgb_array'. For MuJoCo without a screen, set "
+        "MUJOCO_GL to egl or osmesa."
     )
