@@ -23,9 +23,10 @@ def bounded_entries(space: spaces.Box) -> NDArray[np.bool_]:
 
 @recordable(parts=False)
 class ActionBox(nn.Module):
-    """Converts actions `[B, ...]` of a `Box` with `to_unit` and `from_unit`, to and from [-1, 1].
+    """Converts actions `[B, ...]` between the bounds of a `Box` and [-1, 1].
 
-    An entry without bounds, or without width, keeps its units.
+    `to_unit` maps actions to [-1, 1], and `from_unit` maps them back. A dimension that is
+    unbounded, or whose bounds are equal, is left unchanged.
     """
 
     def __init__(self, space: spaces.Box) -> None:
@@ -42,7 +43,7 @@ class ActionBox(nn.Module):
         self.register_load_state_dict_post_hook(ActionBox._find_short_cuts)
 
     def _find_short_cuts(self, *_: object) -> None:
-        """Arithmetic that changes nothing is still a good part of a small step."""
+        """Notes which conversions can be skipped, since even a no-op slows a small step."""
         self._is_unit = bool((self.centre == 0).all() and (self.radius == 1).all())
         self._some_are_bounded = bool(self.bounded.any())
 
@@ -54,7 +55,10 @@ class ActionBox(nn.Module):
 
 
 def bounded_box(algorithm: str, space: Space[Any]) -> ActionBox:
-    """The `ActionBox` of a space with bounds. Any other is refused in the name of `algorithm`."""
+    """Returns the `ActionBox` of a bounded `Box` of floats.
+
+    Any other space raises an `InputError`, whose message names `algorithm`.
+    """
     if not (
         isinstance(space, spaces.Box) and is_continuous(space) and bounded_entries(space).all()
     ):

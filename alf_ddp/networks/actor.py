@@ -111,18 +111,20 @@ class _StructuredHead(nn.Module):
 
 @recordable(parts=False)
 class ActorDistributionNetwork(nn.Module):
-    """A categorical policy for discrete actions, and a diagonal normal one for a `Box`.
+    """A policy network: categorical for discrete actions, and a diagonal normal for a `Box`.
 
-    A `Dict` or `Tuple` gets such a policy for each part, as one `StructuredDistribution`.
+    For a `Dict` or `Tuple` action space, each part gets such a policy, and together they form a
+    `StructuredDistribution`.
 
-    The mean stays inside the box, but a sample may not. The environment gets it clipped, while
-    learning uses the sample itself, whose probability is known.
+    The normal's mean stays inside the box, but a sample may fall outside. The environment receives
+    the clipped sample. Learning uses the unclipped one, whose probability is known.
 
     Args:
-        initial_std: the normal's first deviation, in units of half the box's width.
-        state_dependent_std: the deviation is computed from the observation, as the mean is.
-        std_type: 'log' learns the deviation's logarithm. 'scalar' learns the deviation itself, as
-            rsl_rl does, so that a small one changes as quickly as a large one.
+        initial_std: the initial standard deviation of the normal, in units of half the box's width.
+        state_dependent_std: whether the standard deviation is computed from the observation, as the
+            mean is.
+        std_type: 'log' learns the logarithm of the standard deviation. 'scalar' learns the standard
+            deviation itself, as rsl_rl does, so that a small one changes as quickly as a large one.
 
     The other arguments are those of `EncodingNetwork`.
     """
@@ -196,6 +198,6 @@ class ActorDistributionNetwork(nn.Module):
         return self.body.initial_state(batch_size)
 
     def forward(self, observation: Any, state: Any = ()) -> tuple[Distribution, Any]:
-        """Observations `[B, ...]` to a distribution with the batch shape `[B]`."""
+        """Maps observations `[B, ...]` to a distribution of batch shape `[B]`, and a new state."""
         features, state = self.body(observation, state)
         return masked(self.head(features), split_mask(observation)[1]), state

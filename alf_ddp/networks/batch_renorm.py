@@ -12,15 +12,16 @@ _MOST_SCALE, _MOST_SHIFT = 3, 5  # r_max and d_max of the paper
 
 @recordable(parts=False)
 class BatchRenorm(nn.Module):
-    """Batch normalization whose output in training is corrected towards that in evaluation.
+    """Batch renormalization, which corrects the output in training towards that in evaluation.
 
-    In training it gives `(x - batch mean) / batch deviation * r + d`, where `r` and `d` carry no
-    gradient, and make that equal to `(x - running mean) / running deviation` within their limits.
+    In training, the layer computes `(x - batch mean) / batch std * r + d`. The corrections `r` and
+    `d` carry no gradient. Within their limits, they make the result equal to
+    `(x - running mean) / running std`. The batch's statistics are taken over all workers.
 
     Args:
         num_features: the size of the input's second dimension.
-        momentum: how far each batch moves the running statistics.
-        warm_up: how many batches get plain batch normalization first, as in CrossQ.
+        momentum: the fraction by which each batch moves the running statistics.
+        warm_up: the number of initial batches that get plain batch normalization, as in CrossQ.
     """
 
     def __init__(
@@ -43,7 +44,7 @@ class BatchRenorm(nn.Module):
         self.register_buffer("batches", torch.zeros((), dtype=torch.long))
 
     def forward(self, values: Tensor) -> Tensor:
-        """`values` is `[B, num_features, ...]`, and so is the result."""
+        """Normalizes `values`, `[B, num_features, ...]`. The result has the same shape."""
         mean, scale = self.running_mean, (self.running_var + self.eps).rsqrt()
         shift: Tensor = self.bias
         if self.training:

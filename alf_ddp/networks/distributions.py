@@ -17,7 +17,10 @@ from alf_ddp.errors import InputError
 
 
 class Categorical(D.Categorical):
-    """Of `logits`, `[B, ..., A]`. On a small batch, torch's takes longer than the network."""
+    """A quicker `Categorical` of `logits`, `[B, ..., A]`.
+
+    On a small batch, building torch's own takes longer than running the network.
+    """
 
     def __init__(self, logits: Tensor) -> None:
         set_normalized_logits(self, logits.log_softmax(-1))
@@ -38,8 +41,8 @@ class StructuredDistribution(D.Distribution):
     sums of those of the parts.
 
     Args:
-        parts: dicts and tuples in the shape of the action space, with a distribution of the batch
-            shape `[B]` for each part: `{"move": Categorical(...), "aim": Independent(...)}`.
+        parts: dicts and tuples with the structure of the action space. Each leaf is a distribution
+            with the batch shape `[B]`, as in `{"move": Categorical(...), "aim": Independent(...)}`.
     """
 
     arg_constraints: ClassVar[dict[str, Any]] = {}
@@ -49,13 +52,14 @@ class StructuredDistribution(D.Distribution):
         shapes: list[Any] = [getattr(x, "batch_shape", None) for x in self.by_path.values()]
         if not shapes or any(shape is None or shape != shapes[0] for shape in shapes):
             raise InputError(
-                "Each part of a StructuredDistribution must be a distribution with the batch shape "
-                "[B]. Independent joins the entries of a part."
+                "Each part of a StructuredDistribution must be a distribution with the batch "
+                "shape [B]. If a part has several dimensions, wrap it in "
+                "torch.distributions.Independent."
             )
         super().__init__(shapes[0], validate_args=False)
 
     def map(self, function: Callable[[Path, D.Distribution], Any]) -> Any:
-        """`function` of each part and its path, nested as the parts are."""
+        """Returns `function(path, part)` for each part, nested in the same way as the parts."""
         results = (function(path, part) for path, part in self.by_path.items())
         return tree_map(lambda _: next(results), self.parts)
 
@@ -86,7 +90,13 @@ def _total(terms: Iterable[Tensor]) -> Tensor:
 
 
 def epsilon_greedy(values: Tensor, epsilon: Any, action_mask: Tensor | None) -> Categorical:
-    """The best action by `values`, `[B, A]`, or with the chance `epsilon` any legal one."""
+    """Returns the epsilon-greedy distribution over actions.
+
+    Args:
+        values: the value of each action, `[B, A]`. Illegal actions must already be masked.
+        epsilon: the probability of a uniformly random legal action, in place of the best one.
+        action_mask: `[B, A]`, True for legal actions. None means that all actions are legal.
+    """
     is_best = torch.zeros_like(values).scatter_(1, values.argmax(1, keepdim=True), 1)
     if action_mask is None:
         at_random = epsilon / values.shape[1]
@@ -97,7 +107,10 @@ def epsilon_greedy(values: Tensor, epsilon: Any, action_mask: Tensor | None) -> 
 
 
 def mode(policy: D.Distribution) -> Any:
-    """The greedy action `[B, ...]`. That of a squashed policy is its base's mode, squashed."""
+    """Returns the greedy action `[B, ...]` of a policy.
+
+    For a squashed policy, that is the mode of the base distribution, passed through the transforms.
+    """
     if isinstance(policy, D.Independent):
         return mode(policy.base_dist)
     if isinstance(policy, D.TransformedDistribution):
@@ -106,7 +119,7 @@ def mode(policy: D.Distribution) -> Any:
 
 
 def log_prob(policy: D.Distribution, action: Any) -> Tensor:
-    """`[B]`. Unlike torch's, it stays finite where tanh has rounded an action to its bound."""
+    """Returns the log-probability `[B]`, which stays finite where tanh has saturated."""
     squashed, dims = _inner(policy)
     if not isinstance(squashed, D.TransformedDistribution):
         return policy.log_prob(action)
@@ -120,7 +133,7 @@ def log_prob(policy: D.Distribution, action: Any) -> Tensor:
 
 
 def entropy(policy: D.Distribution, draw: Callable[[D.Distribution], Tensor]) -> Tensor:
-    """`[B]`. A squashed policy has no formula for it, so one sample from `draw` estimates it."""
+    """Returns the entropy `[B]`. For a squashed policy, one sample from `draw` estimates it."""
     if isinstance(policy, StructuredDistribution):
         return _total(entropy(part, draw) for part in policy.by_path.values())
     squashed, dims = _inner(policy)
@@ -132,14 +145,18 @@ def entropy(policy: D.Distribution, draw: Callable[[D.Distribution], Tensor]) ->
 
 
 def deviation(policy: D.Distribution) -> Tensor | None:
-    """`[B, ...]`, of a normal policy, before any squashing; None for a policy of another kind."""
+    """Returns a normal policy's standard deviation `[B, ...]` before squashing, or else None."""
     while isinstance(policy, D.Independent | D.TransformedDistribution):
         policy = policy.base_dist
     return policy.scale if isinstance(policy, D.Normal) else None
 
 
 def tanh_log_slope(sample: Tensor) -> Tensor:
-    """`[B]`: the sum of `log(1 - tanh²)` over a row. It stays finite where tanh saturates."""
+    """Returns the log-determinant `[B]` of tanh's Jacobian at `sample`, `[B, ...]`.
+
+    That is the sum of `log(1 - tanh(sample)²)` over each row. Subtract it from the sample's
+    log-probability to get that of the squashed action. It stays finite where tanh saturates.
+    """
     log_slope = 2 * (math.log(2) - sample - F.softplus(-2 * sample))
     return log_slope.reshape(sample.shape[0], -1).sum(1)
 

@@ -97,7 +97,8 @@ class _Convolutions(nn.Module):
             inputs = self._as_input(images, dtype)
         else:
             if (key := (id(images), self._format, dtype)) not in shared:
-                shared[key] = images, self._as_input(images, dtype)  # the first keeps its id taken
+                # storing `images` keeps its id from being reused
+                shared[key] = images, self._as_input(images, dtype)
             inputs = shared[key][1]
         return self.layers(inputs).permute(0, 2, 3, 1).flatten(1)
 
@@ -119,26 +120,28 @@ class _Convolutions(nn.Module):
 
 @recordable(parts=False)
 class EncodingNetwork(nn.Module):
-    """Convolutions on each image in the observation, then dense layers on everything.
+    """An encoder that applies convolutions to each image, and then dense layers to all inputs.
 
-    Discrete values become one-hot, and `uint8` images are scaled to [0, 1]. The shapes tell which
-    parts are images, and which axes are channels, unless `TrainerConfig.observation_format` does.
+    Discrete values become one-hot, and `uint8` images are scaled to [0, 1]. The network infers from
+    the shapes which parts are images, and which axes are channels.
+    `TrainerConfig.observation_format` overrides that.
 
     Args:
-        conv_layer_params: `(filters, kernel size, stride)` of each convolution.
+        conv_layer_params: the `(filters, kernel size, stride)` of each convolution.
         fc_layer_params: the size of each dense layer.
-        activation: 'relu', 'tanh', 'elu' or 'silu', after every layer.
-        lstm_hidden_size, gru_hidden_size: either adds a recurrent core after the dense layers.
-        output_fc_layer_params: the size of each dense layer after that core.
-        observation_keys: the parts of a `Dict` observation that the network reads; None for all.
+        activation: the activation after every layer: 'relu', 'tanh', 'elu' or 'silu'.
+        lstm_hidden_size, gru_hidden_size: setting one of these adds an LSTM or a GRU of that size
+            after the dense layers.
+        output_fc_layer_params: the size of each dense layer after the LSTM or GRU.
+        observation_keys: the parts of a `Dict` observation that the network reads, or None for all.
             A part inside another `Dict` is written with a dot, as in `'sensors.camera'`.
         normalization: 'layer' puts `nn.LayerNorm` before each activation. 'batch_renorm' puts a
-            `BatchRenorm` after each, and one before the dense layers.
-        residual_layer_params: in place of `conv_layer_params`, the channels of each stage of
-            IMPALA's residual network, such as (16, 32, 32).
+            `BatchRenorm` after each activation, and one before the dense layers.
+        residual_layer_params: the number of channels in each stage of IMPALA's residual network,
+            such as (16, 32, 32). Use this in place of `conv_layer_params`.
 
     Attributes:
-        output_space: that of the features, from which further networks can be built.
+        output_space: the space of the features, from which further networks can be built.
     """
 
     def __init__(
@@ -172,15 +175,16 @@ class EncodingNetwork(nn.Module):
         return self.body.initial_state(batch_size)
 
     def forward(self, observation: Any, state: Any = ()) -> tuple[Tensor, Any]:
-        """Observations `[B, ...]` to features `[B, F]`."""
+        """Maps observations `[B, ...]` to features `[B, F]`, and a new state."""
         return self.body(observation, state)
 
 
 @recordable(parts=False)
 class Encoder(nn.Module):
-    """The layers of `EncodingNetwork`, for use inside networks that gin configures otherwise.
+    """The layers of `EncodingNetwork`, for networks that have their own gin settings.
 
-    With `in_bfloat16`, convolutions and dense layers compute so. Weights and results stay float32.
+    With `in_bfloat16`, the convolutions and dense layers compute in bfloat16. The weights and the
+    results stay float32.
     """
 
     in_bfloat16 = False

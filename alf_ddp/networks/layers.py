@@ -32,7 +32,7 @@ _ACTIVATIONS: dict[str, tuple[Callable[[], nn.Module], float]] = {
 
 @contextmanager
 def using_weight_init(name: str) -> Iterator[None]:
-    """The bundled networks that are made in this block get that one of `WEIGHT_INITS`."""
+    """Sets the `weight_init`, 'he' or 'torch', of the bundled networks made in a `with` block."""
     token = _weight_init.set(name)
     try:
         yield
@@ -41,9 +41,11 @@ def using_weight_init(name: str) -> Iterator[None]:
 
 
 def initialized(layer: Layer, gain: float) -> Layer:
-    """With 'he', uniform weights of variance `gain² / fan_in` and no bias; with 'torch', as it is.
+    """Initializes `layer` according to the current `weight_init`, and returns it.
 
-    Not orthogonal: the bits of a QR decomposition depend on the number of threads.
+    With 'he', the weights are uniform with variance `gain² / fan_in`, and the bias is 0. With
+    'torch', the layer is left as it is. Orthogonal weights are not offered, because the bits of a
+    QR decomposition depend on the number of threads.
     """
     if _weight_init.get() == "torch":
         return layer
@@ -95,7 +97,7 @@ def dense_stack(
 
 
 def smallest_side(params: ConvParams) -> int:
-    """Of an image that these convolutions can take."""
+    """Returns the side length of the smallest image that these convolutions can take."""
     if not isinstance(params, list | tuple) or not all(
         _are_sizes(layer) and len(layer) == 3 for layer in params
     ):
@@ -182,7 +184,7 @@ def check_weights(setting: str, count: int) -> None:
     if count > _MOST_WEIGHTS:
         raise InputError(
             f"{setting} makes a layer of {count:,} weights, and the limit is {_MOST_WEIGHTS:,}. "
-            "Make it, or its input, smaller."
+            "Make that layer or its input smaller."
         )
 
 

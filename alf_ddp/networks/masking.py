@@ -20,11 +20,14 @@ _IMPOSSIBLE = -1e9  # minus infinity would give NaN when it is multiplied by a p
 
 
 def masked(output: Output, action_mask: Any) -> Output:
-    """A policy without its illegal actions, or Q-values or logits in which those have -1e9.
+    """Applies an action mask to a policy, to Q-values or to logits.
+
+    In a policy, illegal actions get the probability 0. In a tensor, they get the value -1e9.
 
     Args:
-        output: a tensor `[B, ..., A]`, or a `Categorical` of that shape, also in `Independent`.
-            A `StructuredDistribution` takes a dict of masks, and has each part masked by its own.
+        output: a tensor `[B, ..., A]`, or a `Categorical` of that shape, which may be inside an
+            `Independent`. It can also be a `StructuredDistribution`, if `action_mask` is a dict
+            with the masks of its parts.
         action_mask: `[B, ..., A]`, True for legal actions. None leaves `output` as it is.
     """
     if action_mask is None:
@@ -46,13 +49,14 @@ def masked(output: Output, action_mask: Any) -> Output:
         return cast(Output, D.Independent(inner, dims, validate_args=False))
     raise InputError(
         f"An action mask of shape {list(action_mask.shape)} does not fit a "
-        f"{type(output).__name__}. It takes a Categorical or a tensor, of the mask's shape."
+        f"{type(output).__name__}. A mask applies only to a Categorical or a tensor that has the "
+        "mask's shape."
     )
 
 
 @recordable(parts=False)
 class MaskedNetwork(nn.Module):
-    """Shows `network` the environment's own observation, and does for it what its role asks."""
+    """Passes `network` the observation without its action mask, and masks the output if needed."""
 
     def __init__(self, network: Any, role: str, observation_space: Space[Any]) -> None:
         super().__init__()

@@ -68,7 +68,10 @@ class Moments(nn.Module):
         return self.scale(values - self.mean.to(values.dtype))
 
     def sums(self, values: Tensor, present: Tensor | None = None) -> Tensor:
-        """Of `values`, `[N, ...]`: what adds up over workers. Centred, so that digits survive.
+        """Returns the count, sum and sum of squares of `values`, `[N, ...]`, to add up over
+        workers.
+
+        The values are first centred on the current mean, to avoid losing precision.
 
         Args:
             present: `[N]`, which of the values count; None for all.
@@ -100,7 +103,8 @@ def update_moments(
     Every worker calls this.
 
     Args:
-        blocks: for each of this worker's, or for the whole worker, `[N, ...]` for each moment.
+        blocks: one list for each of this worker's blocks, with samples `[N, ...]` for each of
+            `moments`.
         present: for each of `blocks`, which of its samples count, `[N]`. Without it, all do.
     """
 
@@ -116,7 +120,8 @@ def update_moments(
             raise NotFinite(NOT_FINITE)
         return sums.split([len(part) for part in parts[0]])
 
-    # At first there is no mean to centre on. On a GPU, asking would cost more than this pass.
+    # The first update has no mean to centre on, so an extra pass finds one. On a GPU that pass
+    # always runs, because reading `count` would cost more than the pass.
     if not moments[0].count.is_cpu or branch(lambda: not moments[0].count):
         for each, sums in zip(moments, merged(), strict=True):
             shift = sums[1:].view(2, *each.mean.shape)[0] / sums[0].clamp(min=1)
@@ -212,10 +217,10 @@ class Normalizers(nn.Module):
         sum_parts: Sum,
         report: Callable[[str, Tensor], None],
     ) -> Tensor:
-        """Gives whether all workers' values were finite.
+        """Updates the statistics, and returns whether all workers' values were finite.
 
         Args:
-            blocks: the rows of each.
+            blocks: the rows of each of this worker's blocks.
             report: is told which of the rewards are clipped.
         """
         moments = list(self._by_path.values())

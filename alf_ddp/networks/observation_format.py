@@ -72,7 +72,7 @@ class Reading:
         for path in self.given.keys() - self.formats.keys():
             raise InputError(
                 f"{SETTING} is for the bundled networks, and none reads {part_name(path)}. Leave "
-                "it out; a network of your own gets the values as they are."
+                "the setting out, because a network of your own gets the values as they are."
             )
 
     def lines(self, is_normalized: bool) -> Iterator[tuple[str, bool]]:

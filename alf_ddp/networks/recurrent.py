@@ -65,7 +65,7 @@ def require_no_state(owner: object, returned: Any) -> None:
         raise InputError(
             f"{type(owner).__name__} returns a recurrent state, but has no initial one, so it "
             "would never get that state back. Define initial_state(self, batch_size), and return "
-            "the state of an episode's start, with a row for each of batch_size."
+            "the state of an episode's start, with a row for each of the batch_size environments."
         )
 
 

@@ -30,13 +30,20 @@ def make_network(
     *spaces: Space[Any],
     may_be_recurrent: bool = True,
 ) -> Any:
-    """Makes `ctor(*spaces)` for an algorithm, checks its output, and applies any action mask to it.
+    """Builds a network as `ctor(*spaces)`, and checks that its output fits its role.
+
+    If the observations have an action mask, the network is wrapped so that the mask is applied to
+    its policy or its Q-values.
 
     Args:
-        setting: the name under which the user chose `ctor`, for messages.
-        role: 'encoder', 'actor', 'value', 'q' or 'critic'.
-        spaces: that of the observations, and for an actor, a Q or a critic that of the actions.
-        may_be_recurrent: if False, a network with a state is refused.
+        setting: the name of the setting that chose `ctor`, for error messages.
+        role: what the network outputs. An 'actor' gives a distribution of batch shape `[B]`, a
+            'value' or a 'critic' gives `[B]`, a 'q' gives `[B, A]`, and an 'encoder' gives
+            features.
+        ctor: the class or function that makes the network.
+        spaces: the observation space, followed by the action space for an 'actor', a 'q' or a
+            'critic'.
+        may_be_recurrent: if False, a network with a recurrent state is an error.
     """
     check_constructor(setting, ctor)
     own_spaces = own_space(spaces[0]), *spaces[1:]
@@ -45,8 +52,8 @@ def make_network(
         raise InputError(f"{setting} made a {type(network).__name__}; it must make an nn.Module.")
     if not may_be_recurrent and tensors_in(initial_state_of(network, 1)):
         raise InputError(
-            f"{setting} made a recurrent network, which cannot serve there. Leave out its "
-            "lstm_hidden_size or gru_hidden_size."
+            f"{setting} made a recurrent network, but this network cannot be recurrent in this "
+            "algorithm. Leave out its lstm_hidden_size or gru_hidden_size."
         )
     _check_output(setting, role, network, own_spaces)
     is_masked = isinstance(spaces[0], MaskedSpace)
@@ -75,7 +82,11 @@ def _check_output(setting: str, role: Role, network: nn.Module, spaces: tuple[An
     if role == "q":
         wanted.append(int(spaces[1].n))
     if role != "encoder" and not (isinstance(output, kind) and shape == wanted):
-        hint = " Independent joins the entries of an action." if role == "actor" else ""
+        hint = (
+            " If an action has several dimensions, wrap the distribution in Independent."
+            if role == "actor"
+            else ""
+        )
         raise InputError(
             f"For {_ROWS} rows, the network of {setting} outputs a {type(output).__name__} of "
             f"shape {shape}. It must output a {kind.__name__} of shape {wanted}.{hint}"

@@ -14,14 +14,16 @@ from alf_ddp.recording import recordable
 
 @recordable(parts=False)
 class SharedEncoder(nn.Module):
-    """Only the critics' loss trains it, and it has no target copy, as in DrQ-v2.
+    """An encoder that the actor and the critics of an off-policy algorithm share.
+
+    As in DrQ-v2, only the critics' loss trains it, and it has no target copy.
 
     Args:
-        setting: the name under which the user chose `ctor`, for messages.
+        setting: the name of the setting that chose `ctor`, for error messages.
         ctor: makes the network, such as `EncodingNetwork`. With None, observations pass unchanged.
 
     Attributes:
-        output_space: what the actor and the critics observe.
+        output_space: the observation space for which to build the actor and the critics.
     """
 
     def __init__(
@@ -36,11 +38,16 @@ class SharedEncoder(nn.Module):
             self.output_space = self.network.output_space
 
     def forward(self, observation: Any) -> Any:
-        """Observations `[B, ...]` to features `[B, ...]`."""
+        """Maps observations `[B, ...]` to features `[B, ...]`."""
         return observation if self.network is None else self.network(observation, ())[0]
 
     def for_learning(self, observation: Any, next_observation: Any) -> tuple[Any, Any, Any]:
-        """The features for the critics, the same without gradients, and those of the next step."""
+        """Returns three batches of features, each `[B, ...]`, for a training step.
+
+        They are the features of `observation` with gradients (for the critics' loss), the same
+        features detached (for the actor's loss), and the features of `next_observation` without
+        gradients.
+        """
         if self.network is None:
             return observation, observation, next_observation
         features = self(observation)

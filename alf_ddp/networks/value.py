@@ -20,7 +20,7 @@ _OUTPUT_GAIN = 0.1
 
 @recordable(parts=False)
 class ValueNetwork(nn.Module):
-    """Estimates the return from an observation. The arguments are those of `EncodingNetwork`."""
+    """A state-value function V(s). The arguments are those of `EncodingNetwork`."""
 
     def __init__(
         self,
@@ -55,14 +55,18 @@ class ValueNetwork(nn.Module):
         return self.body.initial_state(batch_size)
 
     def forward(self, observation: Any, state: Any = ()) -> tuple[Tensor, Any]:
-        """Observations `[B, ...]` to values `[B]`."""
+        """Maps observations `[B, ...]` to values `[B]`, and a new state."""
         features, state = self.body(observation, state)
         return self.head(features).squeeze(-1), state
 
 
 @recordable(parts=False)
 class CriticNetwork(nn.Module):
-    """Estimates the return after a continuous action, which joins before the dense layers."""
+    """An action-value function Q(s, a) for continuous actions.
+
+    The action is scaled to [-1, 1], and joins the observation's features before the dense layers.
+    The other arguments are those of `EncodingNetwork`.
+    """
 
     def __init__(
         self,
@@ -105,7 +109,7 @@ class CriticNetwork(nn.Module):
         return self.body.initial_state(batch_size)
 
     def forward(self, inputs: tuple[Any, Tensor], state: Any = ()) -> tuple[Tensor, Any]:
-        """Observations and actions, each `[B, ...]`, to values `[B]`."""
+        """Maps a pair `(observations, actions)`, each `[B, ...]`, to values `[B]` and a state."""
         observation, action = inputs
         features, state = self.body((observation, self.box.to_unit(action)), state)
         return self.head(features).squeeze(-1), state
@@ -113,10 +117,13 @@ class CriticNetwork(nn.Module):
 
 @recordable(parts=False)
 class QNetwork(nn.Module):
-    """Estimates the return after each discrete action.
+    """An action-value function for discrete actions, with one output for each action.
 
     Args:
-        dueling: as a value plus advantages of mean 0 (Wang et al., 2016), from the same features.
+        dueling: whether to compute Q as a state value plus advantages of mean 0, both from the same
+            features (Wang et al., 2016).
+
+    The other arguments are those of `EncodingNetwork`.
     """
 
     def __init__(
@@ -159,7 +166,7 @@ class QNetwork(nn.Module):
         return self.body.initial_state(batch_size)
 
     def forward(self, observation: Any, state: Any = ()) -> tuple[Tensor, Any]:
-        """Observations `[B, ...]` to values `[B, A]`."""
+        """Maps observations `[B, ...]` to Q-values `[B, A]`, and a new state."""
         features, state = self.body(observation, state)
         values = self.head(features)
         if self.value is not None:
