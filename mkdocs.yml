@@ -44,47 +44,55 @@ plugins:
             show_source: false
 
 nav:
-  - Start:
+  - Getting started:
       - Overview: index.md
+      - tutorial.md
       - concepts.md
       - recipes.md
-      - tutorial.md
       - stable-baselines3.md
       - alf.md
       - robots.md
-      - changelog.md
-  - Training:
-      - configuration.md
-      - environments.md
-      - algorithms.md
-      - hard-tasks.md
-      - structured-actions.md
-      - multi-agent.md
-      - callbacks.md
-      - python.md
-      - resuming.md
-      - checkpoints.md
-      - fine-tuning.md
-  - Results:
-      - runs.md
-      - diagnosing.md
-      - experiments.md
-      - policies.md
-  - Several workers:
-      - distributed.md
+  - How-to guides:
+      - Train and use a policy:
+          - environments.md
+          - python.md
+          - resuming.md
+          - policies.md
+          - experiments.md
+          - callbacks.md
+          - fine-tuning.md
+      - Harder problems:
+          - diagnosing.md
+          - reward-bonuses.md
+          - privileged-observations.md
+          - curricula.md
+          - hard-tasks.md
+          - structured-actions.md
+          - multi-agent.md
+      - More hardware:
+          - distributed.md
+          - gpu.md
+          - clusters.md
+      - Your own code:
+          - extending.md
+          - writing-an-algorithm.md
+          - tensor-environments.md
+          - adaptive.md
+          - bert.md
+  - Explanations:
       - exact.md
-      - gpu.md
-      - clusters.md
-  - Your own code:
-      - writing-an-algorithm.md
       - recording.md
-      - tensor-environments.md
-      - adaptive.md
-      - bert.md
-  - Measurements:
       - speed.md
+      - architecture.md
+  - Reference:
+      - configuration.md
+      - algorithms.md
+      - runs.md
+      - checkpoints.md
       - benchmarks.md
       - platforms.md
+      - changelog.md
+      - contributing.md
   - API reference:
       - api/alf_ddp.md
       - api/training.md
@@ -96,6 +104,3 @@ nav:
       - api/recording.md
       - api/distributed.md
       - api/adaptive.md
-  - Development:
-      - contributing.md
-      - architecture.md

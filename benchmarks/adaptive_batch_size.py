@@ -1,7 +1,7 @@
 """The training time to a target loss: an adaptive batch size beside a sweep of fixed ones.
 
-    python benchmarks/adaptive_batch_size.py --optimizer sgd [--num_workers 2]
-    python benchmarks/adaptive_batch_size.py --optimizer adam --text FILE
+    python benchmarks adaptive_batch_size --optimizer sgd [--num_workers 2]
+    python benchmarks adaptive_batch_size --optimizer adam --text FILE
 
 Without a text, a network learns the noisy labels of a random one. With it, an LSTM learns its
 bytes. The adaptive run starts from the smallest size, with its learning rate. Each fixed size gets

@@ -1,6 +1,6 @@
 """CartPole's time and steps to an average return of 475, with fixed and with growing batches.
 
-python benchmarks/adaptive_unrolls.py runs/unrolls
+python benchmarks adaptive_unrolls runs/unrolls
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Breakout's emulation and preprocessing alone: ours beside ale-py's vector environment.
 
-python benchmarks/atari_emulation.py
+python benchmarks atari_emulation
 """
 
 import statistics

@@ -1,6 +1,6 @@
 """Has the BERT example tell Debian's fortunes by topic, with a SIGKILL in the first epoch.
 
-    python benchmarks/bert_fortunes.py runs/fortunes --fortunes /usr/share/games/fortunes
+    python benchmarks bert_fortunes runs/fortunes --fortunes /usr/share/games/fortunes
 
 The texts come with `apt-get install fortunes`. The folder must be new.
 """

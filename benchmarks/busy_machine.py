@@ -1,6 +1,6 @@
 """The speed of the default threads beside one busy process, as a fraction of one thread's.
 
-python benchmarks/busy_machine.py [WORKLOAD ...]
+python benchmarks busy_machine [WORKLOAD ...]
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """What a callback whose hooks do nothing costs `ppo_cartpole`. Run nothing else meanwhile.
 
-python benchmarks/callback_cost.py
+python benchmarks callback_cost
 
 Two whole runs differ by more than that on most machines. So the time that goes to calling
 callbacks is also measured within each run, and that of a run without any is taken off.

@@ -1,6 +1,6 @@
 """Measures what checkpoints cost: on Breakout's actor-critic, and as replay grows tenfold.
 
-    python benchmarks/checkpoint_cost.py runs/cost
+    python benchmarks checkpoint_cost runs/cost
 
 The folder, which must be new, decides the disk that is measured. It is removed at the end.
 """

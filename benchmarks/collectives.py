@@ -1,6 +1,6 @@
 """Counts the collectives of training, and their bytes, on 2, 4 and 8 worker processes.
 
-    python benchmarks/collectives.py
+    python benchmarks collectives
 
 They are read from gloo's flight recorder, which also sees those of DDP's reducer. Bytes are what
 one worker puts in. The networks are the bundled ones, and the batches are smaller. Left out are

@@ -1,6 +1,6 @@
 """Steps/s with the default blocks, as a fraction of those with `exact_blocks = 0`.
 
-    python benchmarks/exact_cost.py [WORKLOAD...] [--baseline CHECKOUT]
+    python benchmarks exact_cost [WORKLOAD...] [--baseline CHECKOUT]
 
 The workloads are those of speed.py. A machine's speed drifts, so the runs that are compared stay
 open, and train for about a second each in turn. Run nothing else meanwhile.

@@ -1,6 +1,6 @@
 """Each bundled file with its default blocks, on one worker and through a kill on several.
 
-    python benchmarks/exact_runs.py runs/exact [NAME...] [--whole]
+    python benchmarks exact_runs runs/exact [NAME...] [--whole]
 
 The runs are cut to about a hundred updates, unless you give --whole. The status is 1 if any two
 differ by a bit. dqn_mountain_car needs the data set of examples/record_demonstrations.py.

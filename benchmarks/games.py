@@ -1,6 +1,6 @@
 """MAPPO beside skrl's on simple_spread, and self-play against a random opponent.
 
-    python benchmarks/games.py runs/games [spread] [tictactoe] [connect_four]
+    python benchmarks games runs/games [spread] [tictactoe] [connect_four]
 
 It resumes what was begun. `spread` leaves both curves in benchmarks/curves, and draws them.
 """

@@ -1,6 +1,6 @@
 """How soon masks, hindsight and priorities solve their tasks, beside the way without.
 
-    python benchmarks/hard_tasks.py [taxi] [bits] [chain]
+    python benchmarks hard_tasks [taxi] [bits] [chain]
 
 Each run ends once it reaches the goal. Times are in steps, and for the chain in updates.
 The peers' rows need `pip install stable-baselines3 sb3-contrib`.

@@ -1,6 +1,6 @@
 """GFLOP/s of the native products and torch's, on one thread, beside the core's peak.
 
-python benchmarks/kernel_rates.py
+python benchmarks kernel_rates
 """
 
 import ctypes

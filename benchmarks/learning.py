@@ -1,6 +1,6 @@
 """Whether SAC, TD3 and DQN learn as quickly as Stable-Baselines3's do, with the same settings.
 
-    python benchmarks/learning.py [sac] [td3] [dqn] [--seeds 3] [--by sb3]
+    python benchmarks learning [sac] [td3] [dqn] [--seeds 3] [--by sb3]
 
 A run's figure is the mean return of the training episodes that end in its last 2,400 steps. The
 runs are short, so that this shows how far each has come and not where all would end.

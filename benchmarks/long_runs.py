@@ -1,7 +1,7 @@
 """The runs that take an hour each, and the README's picture.
 
-    python benchmarks/long_runs.py train runs/long [NAME...] [--steps N]
-    python benchmarks/long_runs.py draw
+    python benchmarks long_runs train runs/long [NAME...] [--steps N]
+    python benchmarks long_runs draw
 
 `train` resumes what was begun, also towards more steps, and leaves each run's curve as a table in
 benchmarks/curves. `draw` needs only those tables.

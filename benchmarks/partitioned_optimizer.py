@@ -1,6 +1,6 @@
 """Measures Adam's state and an update's time on 2 workers, plain and partitioned.
 
-    python benchmarks/partitioned_optimizer.py
+    python benchmarks partitioned_optimizer
 
 An update here is the exchange of gradients and the optimizer's step, without the network's passes.
 """

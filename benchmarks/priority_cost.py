@@ -1,6 +1,6 @@
 """Prioritized replay's speed over uniform replay's, each full. Run nothing else meanwhile.
 
-python benchmarks/priority_cost.py [--steps 1000000]
+python benchmarks priority_cost [--steps 1000000]
 """
 
 import argparse

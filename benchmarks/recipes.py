@@ -1,6 +1,6 @@
 """Trains from `--algo` and `--env`, and keeps each run's curve in benchmarks/curves/recipes.
 
-    python benchmarks/recipes.py runs/recipes [NAME...] [--seeds 0 1 2]
+    python benchmarks recipes runs/recipes [NAME...] [--seeds 0 1 2]
 
 A curve has the mean return of the training episodes in each tenth of the run. The score is that of
 the final policy, played greedily over 100 episodes. A run that was cut off goes on where it was.

@@ -1,6 +1,6 @@
 """Steps/s of each way to run a step, as a fraction of the default's. Run nothing else meanwhile.
 
-python benchmarks/recording_gain.py [WORKLOAD...]
+python benchmarks recording_gain [WORKLOAD...]
 """
 
 import argparse

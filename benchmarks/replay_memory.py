@@ -1,6 +1,6 @@
 """Measures the memory that dqn_breakout.gin's full replay takes, over 2 workers.
 
-    python benchmarks/replay_memory.py
+    python benchmarks replay_memory
 
 It plays 120,000 random steps twice, with the replay of 100,000 steps and with one of 800, and
 takes the difference between the peaks of all the job's processes together.

@@ -1,6 +1,6 @@
 """PPO beside rsl_rl's on examples/drones.gin: the returns of three seeds, and the speed.
 
-    python benchmarks/robots.py
+    python benchmarks robots
 
 The two libraries take turns, with the same settings. An uncounted trial picks rsl_rl's threads.
 """

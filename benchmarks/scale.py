@@ -1,6 +1,6 @@
 """Whether time and memory grow faster than the work, and a worker's cost faster than its share.
 
-    python benchmarks/scale.py
+    python benchmarks scale
 
 Times leave out start-up and a warm-up. Run nothing else meanwhile.
 """

@@ -1,6 +1,6 @@
 """Trains bundled configurations on several seeds, and evaluates each greedily on 100 episodes.
 
-    python benchmarks/scores.py runs/scores [NAME...] [--seeds 3]
+    python benchmarks scores runs/scores [NAME...] [--seeds 3]
 
 dqn_mountain_car needs the data set of examples/record_demonstrations.py.
 Runs that are finished are not repeated. The status is 1 if a median misses its target.

@@ -1,6 +1,6 @@
 """Kills a run at seeded random moments, and checks that it ends as an unbroken one does.
 
-    python benchmarks/soak.py runs/soak --kills 100
+    python benchmarks soak runs/soak --kills 100
 
 The run is SAC on 2 workers, with normalizers and a partitioned optimizer. SIGKILL goes to the
 launcher or to a worker: while it sets up, while it trains, or while it saves.

@@ -1,6 +1,6 @@
 """Steps/s, start-up and memory beside five other libraries, each at its best setting.
 
-    python benchmarks/speed.py [--device cuda] [--libraries SB3 SBX]
+    python benchmarks speed [--device cuda] [--libraries SB3 SBX]
 
 An uncounted trial picks each library's setting. Each round then runs every library once, in turn.
 Run nothing else meanwhile. Given again, the command goes on where it stopped.

@@ -1,6 +1,6 @@
 """The seconds until our first update, beside those that torch needs to make an optimizer.
 
-    python benchmarks/start_up.py
+    python benchmarks start_up
 
 Each round runs every command once, in turn. Run nothing else meanwhile.
 """

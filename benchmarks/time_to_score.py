@@ -1,7 +1,7 @@
 """The recipes beside the peers' published settings.
 
-    python benchmarks/time_to_score.py [ENV...]    # seconds to a score, beside Stable-Baselines3
-    python benchmarks/time_to_score.py --crossq    # the curves of SBX's CrossQ, for recipes.py's
+    python benchmarks time_to_score [ENV...]    # seconds to a score, beside Stable-Baselines3
+    python benchmarks time_to_score --crossq    # the curves of SBX's CrossQ, for recipes.py's
 
 The two libraries take turns. An uncounted trial picks the peer's threads, and fills our cache of
 compiled kernels.

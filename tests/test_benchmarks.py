@@ -1,7 +1,10 @@
 """The arithmetic of the speed report, and the tables behind the README's picture."""
 
+import re
+import runpy
 import sys
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,6 +12,7 @@ import pytest
 from benchmarks import gpu
 from benchmarks.long_runs import CURVES
 from benchmarks.peers import report
+from tests.commands import ROOT
 
 MACHINE = {"cpu": "A CPU", "gpu": None, "cores": 2, "versions": {"torch": "2"}}
 
@@ -121,3 +125,21 @@ def test_the_gpu_report_goes_on_after_a_failure_and_a_hang(monkeypatch, tmp_path
     assert all(f"\n- {result}" in text for result in results)
     assert "The tests failed" in text
     assert "    ValueError: no such card" in text
+
+
+def test_one_command_lists_and_runs_the_benchmarks_that_the_manual_names(capfd):
+    command = runpy.run_path(ROOT / "benchmarks/__main__.py")
+    pages = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
+    named = set(re.findall(r"python benchmarks (\w+)", pages))
+    assert named - {"timings"} == command["SCRIPTS"].keys() - {"gpu"}  # which `make gpu` runs
+    assert (command["main"]([]), command["main"](["sped"])) == (0, 2)
+    assert "\nspeed  " in capfd.readouterr().out
+
+    Path("fine.py").write_text("import sys; print(*sys.argv[1:])")
+    for name, *_ in command["TIMINGS"]:
+        assert name in command["SCRIPTS"]
+        command["SCRIPTS"][name] = "missing.py" if name == "scale" else "fine.py"
+    assert command["main"](["timings", "out"]) == 1
+    assert "failed: scale" in capfd.readouterr().err
+    assert Path("out/01-recording_gain.txt").read_text().startswith("ppo_cartpole dqn")
+    assert len(list(Path("out").iterdir())) == len(command["TIMINGS"]) - 1

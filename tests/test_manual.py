@@ -125,7 +125,7 @@ class Nested(gymnasium.ActionWrapper):
 
 
 def test_the_table_of_what_works_with_what(monkeypatch):
-    lines = (ROOT / "docs/algorithms.md").read_text().split("\n\n")[1].splitlines()
+    lines = (ROOT / "docs/algorithms.md").read_text().split("\n\n")[2].splitlines()
     (_, *algorithms), _, *rows = (re.split(r"`? \| `?", line.strip("| `")) for line in lines)
     data = {
         x: str(record(monkeypatch, Path(x).resolve(), actions=x)[0]) for x in ("discrete", "box")
@@ -170,8 +170,28 @@ def test_recipes_and_the_sheet(capsys):
 
 
 def test_the_reward_bonus():
-    run_commands(blocks("algorithms.md", "sh")[0], *SHORT)
+    run_commands(blocks("reward-bonuses.md", "sh")[0], *SHORT)
     assert metrics("runs/rnd")[-1]["reward_bonus"] > 0
+    gin.clear_config()
+    exec(blocks("reward-bonuses.md", "python")[0], {})
+    assert metrics("runs/speed")[-1]["reward_bonus"] > 0
+    assert execution("runs/speed")["learning"] == "native"
+
+
+@pytest.mark.parametrize(
+    ("page", "block", "folder", "metric"),
+    [
+        ("environments.md", 0, "own", "alpha"),
+        ("callbacks.md", 0, "watched", "largest_weight"),
+        ("curricula.md", 1, "randomized", "average_return"),
+        ("privileged-observations.md", 0, "privileged", "average_return"),
+        ("extending.md", 0, "modest", "loss/value_size"),
+    ],
+)
+def test_a_guides_example(page, block, folder, metric):
+    exec(blocks(page, "python")[block], {})
+    assert metrics(f"runs/{folder}")[-1][metric] > 0
+    assert execution(f"runs/{folder}")["learning"] == "native"
 
 
 def test_fine_tuning(capsys):
@@ -186,7 +206,7 @@ def test_the_bundled_callbacks():
 
 
 def test_the_curriculum(capsys):
-    exec(blocks("callbacks.md", "python")[0], {"__name__": "__main__"})
+    exec(blocks("curricula.md", "python")[0], {"__name__": "__main__"})
     assert "Curriculum stopped the run" in capsys.readouterr().out
 
 
