@@ -37,20 +37,22 @@ from alf_ddp.recording.declarations import is_marked
 
 
 class Purpose(Enum):
-    """How the steps will be learned from, which decides what acting must keep of them."""
+    """How the collected steps will be learned from. This decides what acting must keep."""
 
     REPLAY = auto()
     EPOCHS = auto()  # `train_step` runs on minibatches of the unroll
     ACTING_AGAIN = auto()  # the learning stage runs `rollout_step` again, on the whole unroll
-    GRAPH = auto()  # the loss goes through the graph that acting has made
+    GRAPH = auto()  # the loss backpropagates through the autograd graph that acting built
 
 
 class Choice(NamedTuple):
-    """An `AlgStep` of some rows, with the state `before` it.
+    """The `AlgStep` for some rows, together with what learning needs to know about it.
 
     Attributes:
-        seen: the normalized observation, or time step, if learning needs that.
-        drawn: the position of the next draw of this step.
+        before: the recurrent state with which the action was chosen.
+        seen: the normalized observation or time step, if learning needs it.
+        kept: the random draws that learning must repeat, such as dropout masks.
+        drawn: the position of this step's next random draw.
     """
 
     action: Any
@@ -66,13 +68,14 @@ class Acting:
     """Asks the algorithm, block by block, for the actions of a worker's slots.
 
     Args:
-        role: begins the kinds of its stages, if `algorithm` is not the one that learns.
+        role: a prefix for the kinds of the stages. It keeps them distinct when `algorithm` is not
+            the one that learns, such as a past version in self-play.
 
     Attributes:
         stage: the acting stage.
-        has_state: the algorithm is recurrent.
-        has_absent_rows: the rows are those of a game's agents.
-        random_steps: until a slot has taken this many, its actions are uniformly random.
+        has_state: whether the algorithm is recurrent.
+        has_absent_rows: whether the rows belong to a game's agents, which may be absent in a step.
+        random_steps: a slot's actions are uniformly random until it has taken this many steps.
     """
 
     def __init__(
@@ -98,19 +101,23 @@ class Acting:
         self.has_state, self.random_steps = has_state, 0.0
         self._needs_all_blocks = self.has_absent_rows = False
         self._switched = _switched_by_eval(algorithm)
-        # On-policy, learning repeats the very dropout of acting, so that the policy is the same.
+        # An on-policy algorithm keeps dropout on while it acts. Learning then reuses the same
+        # masks, and so evaluates the same policy that chose the actions.
         is_on_policy = isinstance(algorithm, OnPolicyAlgorithm)
         self._switched_to_act = [x for x in self._switched if not (is_on_policy and has_dropout(x))]
 
     def mode_for(self, purpose: Purpose) -> AbstractContextManager[None]:
-        """A block in which the networks have the mode that acting needs."""
-        # Where the loss is taken from these very steps, they are the learning too.
+        """Returns a context manager that puts the networks into the mode for acting."""
+        # If the loss comes from `rollout_step` itself, the networks must stay in training mode.
         is_learning = purpose in (Purpose.ACTING_AGAIN, Purpose.GRAPH)
         return _evaluation_mode(() if is_learning else self._switched_to_act)
 
     @torch.no_grad()
     def can_act_again(self, rollout: Rollout) -> bool:
-        """Whether `rollout_step` is recorded, and so is known to repeat itself on the same rows."""
+        """Returns whether the learning stage may run `rollout_step` again on the unroll.
+
+        Only a recorded `rollout_step` is known to give the same result on the same rows.
+        """
         if self._needs_all_blocks or not self.stage.can_play():
             return False
         try:
@@ -122,7 +129,10 @@ class Acting:
         return self.stage.has_recordings
 
     def begin_unroll(self, rollout: Rollout) -> list[Any]:
-        """Cuts the state's graph, and gives each block's first state again: it may be learned."""
+        """Detaches the recurrent state, and returns each block's initial state.
+
+        The initial state is computed again for each unroll, because it may be a learned parameter.
+        """
         sizes = self._sizes(len(rollout.slots))
         if not self.has_state:
             return [rollout.initial_state] * len(sizes)
@@ -138,11 +148,14 @@ class Acting:
         return first_states
 
     def _sizes(self, rows: int) -> tuple[int, ...]:
-        """The blocks' sizes. Only a worker without fixed blocks can act for half its slots."""
+        """Returns the size of each block, for a call that acts on `rows` rows.
+
+        `rows` may be half of the worker's slots, but only in a run without fixed blocks.
+        """
         return self._blocks.sizes if self._blocks.count else (rows,)
 
     def choose(self, rollout: Rollout, purpose: Purpose) -> Choice:
-        """The next call may overwrite its tensors."""
+        """Chooses an action for each row. The next call may overwrite the result's tensors."""
         now = rollout.time_step, rollout.state, rollout.initial_state
         with context(noise=rollout.noise):
             if purpose is Purpose.GRAPH:
@@ -156,7 +169,7 @@ class Acting:
         return self.instead(self._random_action(choice, rollout), choice, rollout)
 
     def _random_action(self, choice: Choice, rollout: Rollout) -> Any:
-        """Uniform over the legal actions, in the form of the action that was chosen."""
+        """Draws a legal action uniformly, with the same structure as `choice.action`."""
         masks = split_mask(rollout.time_step.observation)[1]
         positions = itertools.count(choice.drawn)
 
@@ -175,7 +188,12 @@ class Acting:
     def act_in_all_blocks(
         self, now: tuple[TimeStep, Any, Any, Tensor | None], purpose: Purpose, _: int
     ) -> tuple[Choice, tuple[Entry, ...]]:
-        """The stage. It takes the time step, the state, an episode's first one, and who acts."""
+        """Chooses the actions of all blocks. The acting stage wraps this function.
+
+        Args:
+            now: the time step, the recurrent state, the state at the start of an episode, and a
+                mask of the rows that act (None with a single agent).
+        """
         summaries: list[Entry] = []
 
         def in_block(rows: slice) -> Choice:
@@ -192,7 +210,7 @@ class Acting:
     def act_in_block(
         self, time_step: TimeStep, state: Any, first_state: Any, rows: slice, purpose: Purpose
     ) -> Choice:
-        """For one block."""
+        """Normalizes one block's time step, and calls the algorithm's `rollout_step` on it."""
         algorithm, size = self._algorithm, len(time_step.is_first)
         before = restarted(state, first_state, time_step.is_first)
         normalized = algorithm.normalizers.time_step(time_step)
@@ -213,7 +231,7 @@ class Acting:
         return Choice(action, state, info, before, seen, draws.kept, draws.position)
 
     def instead(self, action: Any, choice: Choice, rollout: Rollout) -> Choice:
-        """The choice with another action, which any recurrent critic then remembers."""
+        """Replaces the action in `choice`, and updates a recurrent critic's state to match."""
         algorithm = self._algorithm
         if not (isinstance(algorithm, TdAlgorithm) and algorithm.is_recurrent):
             return choice._replace(action=action)
@@ -230,9 +248,10 @@ class Acting:
         return choice._replace(action=action, state=joined(states))
 
     def values(self, rollout: Rollout, result: TimeStep, state: Any, cut: Tensor) -> Tensor:
-        """`[B]`: `estimate_value` of what a step has led to where `cut` holds, and elsewhere 0.
+        """Returns the bootstrap values `[B]` for the step that led to `result`.
 
-        The next call may overwrite it.
+        The value is `estimate_value` of the next observation in the rows where `cut` is True, and 0
+        in the other rows. The next call may overwrite the returned tensor.
         """
         after = result, state, cut
         with torch.no_grad(), _evaluation_mode(self._switched), context(noise=rollout.noise):
@@ -243,7 +262,12 @@ class Acting:
                 return self._estimate_in_all_blocks(after, self._blocks.count)
 
     def _estimate_in_all_blocks(self, after: tuple[TimeStep, Any, Tensor], _: int) -> Tensor:
-        """The stage. It takes a step's result, the state after it, and which rows need a value."""
+        """Calls `estimate_value` for all blocks. The estimate stage wraps this function.
+
+        Args:
+            after: a step's result, the recurrent state after that step, and a mask of the rows that
+                need a value.
+        """
         algorithm, (result, state, cut) = cast(OnPolicyAlgorithm, self._algorithm), after
         result = result._replace(
             observation=result.next_observation, is_first=torch.zeros_like(cut)
@@ -267,7 +291,10 @@ class Acting:
 
 @contextmanager
 def _evaluation_mode(modules: Sequence[torch.nn.Module]) -> Iterator[None]:
-    """`eval()` on `modules`, without its walk. Each then gets its own mode back."""
+    """Puts `modules` into evaluation mode, and restores their modes afterwards.
+
+    Setting the flags directly avoids the walk over all submodules that `eval()` makes.
+    """
     training = [attributes for attributes in map(vars, modules) if attributes["training"]]
     for attributes in training:
         attributes["training"] = False
@@ -279,7 +306,10 @@ def _evaluation_mode(modules: Sequence[torch.nn.Module]) -> Iterator[None]:
 
 
 def _switched_by_eval(algorithm: Algorithm) -> list[torch.nn.Module]:
-    """The modules inside it, but for those whose own `train` keeps them in training mode."""
+    """Returns the algorithm's submodules that `eval()` switches to evaluation mode.
+
+    A module is left out if it overrides `train` in order to stay in training mode.
+    """
     modes = {module: module.training for module in algorithm.modules()}
     for network in algorithm.children():
         network.eval()
@@ -292,7 +322,7 @@ def _switched_by_eval(algorithm: Algorithm) -> list[torch.nn.Module]:
 
 
 def _random_like(action: Tensor, space: Space[Any], uniform: np.ndarray) -> Tensor:
-    """Uniform over `space`; where there is no such thing, `action` itself."""
+    """Draws uniformly from `space`. Returns `action` if the space has no uniform distribution."""
     if (counts := action_counts(space)) is not None:
         values = uniform * counts // 1
     elif isinstance(space, spaces.Box) and is_continuous(space) and bounded_entries(space).all():

@@ -1,12 +1,12 @@
-"""Takes an unroll's steps in games with several agents, and gives each agent's moves in a row.
+"""Collects unrolls from games with several agents, with one row for each agent's moves.
 
 A move is *open* until its outcome is known, which is at the agent's next turn or when it leaves the
 game. In a parallel game that is one step later. In a turn-based game the other agents move first,
 and a move that is still open at the end of an unroll is carried over to the next.
 
-An unroll of `T` steps closes at most `T` moves of an agent. They are put at the end of the agent's
-column without gaps, so that an algorithm sees what it would see of a single agent. The places
-before them are padding, which `Rows.present` keeps out of every loss and statistic.
+An unroll of `T` steps closes at most `T` moves of an agent. Those moves are packed at the end of
+the agent's `T` entries without gaps, so that an algorithm sees the same data as with a single
+agent. The earlier entries are padding, which `Rows.present` keeps out of every loss and statistic.
 """
 
 from collections.abc import Mapping
@@ -46,11 +46,12 @@ _NO_MOVE = -1
 class Games:
     """Steps a worker's games with the actions of all groups.
 
-    The first group that asks for an unroll has it taken for all, and the others find theirs ready.
+    When the first group asks for an unroll, the games are stepped for all groups at once. The other
+    groups then find their unrolls ready.
 
     Attributes:
-        collectors: by group. Each adds itself.
-        pool: the past versions of the policy, if any play.
+        collectors: each group's collector, by the group's name. A collector registers itself here.
+        pool: the past versions of the policy for self-play, or None.
     """
 
     def __init__(self, agents: Agents) -> None:
@@ -72,7 +73,7 @@ class Games:
 
 
 class AgentCollector(RowCollector):
-    """For one group's rows."""
+    """Collects the moves of one group of agents. Each agent of each game is a row."""
 
     def __init__(
         self,
@@ -88,18 +89,19 @@ class AgentCollector(RowCollector):
         self._rows, self._games = environment, games
         games.collectors[environment.group.name] = self
         self.acting.has_absent_rows = True
-        # No graph can be kept over the other agents' moves and the updates between two unrolls.
+        # `Purpose.GRAPH` is never used here. An autograd graph could not be kept across the other
+        # agents' moves and the updates between two unrolls.
         self._purpose = Purpose.EPOCHS
         if isinstance(algorithm, OffPolicyAlgorithm):
             self._purpose = Purpose.REPLAY
         elif learns_through_unroll(algorithm):
             self._purpose = Purpose.ACTING_AGAIN
         self._must_check_draws = self._purpose is Purpose.ACTING_AGAIN
-        # For each row, the place of its open move. Place 0 has the moves that were carried over,
-        # and place `t + 1` those of the unroll's step `t`.
+        # For each row, the index of its open move. Index 0 holds the moves carried over from the
+        # last unroll, and index `t + 1` holds the moves of this unroll's step `t`.
         self._open = np.full(len(environment.rows), _NO_MOVE)
         self._carried: dict[int, list[Tensor]] = {}  # by row, the tensors of a move
-        self._waiting_length = 0  # of an unroll that has been taken, and not yet asked for
+        self._waiting_length = 0  # the length of an unroll that is ready but not yet fetched
 
     def fill_replay(self, length: int, keeps_unroll: bool) -> Rows | None:
         unroll, present = self._closed_moves(length)
@@ -126,13 +128,13 @@ class AgentCollector(RowCollector):
 
         return rows, self._blocks.map(with_graph, row_slices(self._blocks.sizes))
 
-    # What `Games` calls.
+    # The methods that `Games` calls.
 
     def begin_unroll(self, length: int, stack: ExitStack) -> None:
         if self._waiting_length:
             raise _out_of_step()
         self._waiting_length = length
-        self._quiet.period = None  # the games are the user's code
+        self._quiet.period = None  # stepping the games runs user code, which may change anything
         # Batch normalization would otherwise take its statistics from the few agents that move.
         stack.enter_context(self.acting.mode_for(Purpose.EPOCHS))
         self.acting.begin_unroll(self.rollout)
@@ -140,7 +142,7 @@ class AgentCollector(RowCollector):
         self._closed: list[NDArray[np.int64]] = []  # for each step, the places of its closed moves
 
     def choose(self) -> Any:
-        """The actions of all rows. The games take those of the agents whose turn it is."""
+        """Returns an action for every row. The games use only those of the agents on turn."""
         rollout, pool, name = self.rollout, self._games.pool, self._rows.group.name
         is_learning = (
             self._rows.is_acting & pool.plays_current(name) if pool else self._rows.is_acting
@@ -177,10 +179,10 @@ class AgentCollector(RowCollector):
         self._must_check_draws = False
         return map_tensors(Tensor.clone, choice) if self.acting.stage.has_played else choice
 
-    # From the steps of the games to the moves of the agents.
+    # Turning the steps of the games into the moves of the agents.
 
     def _closed_moves(self, length: int) -> tuple[Unroll, NDArray[np.bool_]]:
-        """The moves that `length` steps close, and which places `[T, B]` have one."""
+        """Returns the moves that `length` steps close, and a mask `[T, B]` of the real moves."""
         if not self._waiting_length:
             self._games.play(length)
         if self._waiting_length != length:
@@ -193,7 +195,7 @@ class AgentCollector(RowCollector):
         times = np.argsort(closed != _NO_MOVE, axis=0, kind="stable")
         places = np.take_along_axis(closed, times, axis=0)
         present = places != _NO_MOVE
-        # Padding repeats the row's entry of the first step, on which the networks are finite.
+        # Padding repeats the row's first step, so that the networks' outputs stay finite.
         starts, choices = _taken(moves, np.where(present, places, 1))
         results: TimeStep = _taken(steps.results.stacked(), times)
         mask = send(present, self._rows.device)
@@ -214,13 +216,15 @@ class AgentCollector(RowCollector):
         return unroll, present
 
     def _after_carried(self, moves: Any) -> Any:
-        """`moves`, `[T, B, ...]`, as `[1 + T, B, ...]` with the carried ones in front."""
+        """Prepends the carried-over moves to `moves`, `[T, B, ...]`, giving `[1 + T, B, ...]`."""
         front = [tensor[:1].clone() for tensor in tensors_in(moves)]
         for row, tensors in self._carried.items():
             if [x.shape for x in tensors] != [x.shape[2:] for x in front]:
                 raise InputError(
-                    "rollout_step returns other tensors than the checkpoint's open moves hold. Go "
-                    "back to the code that saved it, or start a new run with --init_from."
+                    "rollout_step returns other tensors than the checkpoint's open moves hold. "
+                    "An open move is one whose outcome was not yet known when the checkpoint was "
+                    "saved. Go back to the code that saved the checkpoint, or start a new run "
+                    "with --init_from."
                 )
             for table, tensor in zip(front, tensors, strict=True):
                 table[0, row] = tensor
@@ -247,7 +251,7 @@ class AgentCollector(RowCollector):
 
 
 def _taken(nest: Any, times: NDArray[np.int64]) -> Any:
-    """From a nest of `[T, B, ...]`, the entry of each column at its `times`, `[N, B]`."""
+    """Picks the entries at `times`, `[N, B]`, from each column of a nest of `[T, B, ...]`."""
     flat = map_tensors(lambda x: x.flatten(0, 1), nest)
     return take_rows(flat, times * times.shape[1] + np.arange(times.shape[1]))
 

@@ -1,4 +1,4 @@
-"""Measures the noise scale of an algorithm's gradients, and lets its updates take more unrolls."""
+"""Measures the gradient noise scale, and grows the batch to several unrolls per update."""
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,13 +17,14 @@ from alf_ddp.engine.settings import EngineSettings, Sizes
 
 
 class BatchGrowth:
-    """Groups unrolls into rounds, from each of which the algorithm learns as it would from one.
+    """Groups unrolls into rounds. The algorithm learns from a round as from a single unroll.
 
-    Between two rounds its state is the same on all workers.
+    Between two rounds, the state of this object is the same on all workers.
 
     Attributes:
-        unrolls, collected: how many the current round has, and how many of those are over.
-        noise_scale: None unless it is measured.
+        unrolls: the number of unrolls in the current round.
+        collected: how many of the round's unrolls have been collected so far.
+        noise_scale: the estimator of the gradient noise scale, or None if that is not measured.
     """
 
     def __init__(
@@ -41,12 +42,12 @@ class BatchGrowth:
         self.noise_scale = self._tuner.noise if is_measured else None
         self._optimizers, self._summaries = optimizers, summaries
         self._rounds, self._seconds = 0, 0.0
-        self._sizes: list[int] = []  # of this worker's groups in the current update
-        self._total = 0  # of all workers'
+        self._sizes: list[int] = []  # the sizes of this worker's groups of samples in this update
+        self._total = 0  # the sum of those sizes over all workers
 
     @contextmanager
     def iteration(self, remaining: int | None) -> Iterator[None]:
-        """Around each one. The run has `remaining` of them left, if it has an end."""
+        """Wraps one iteration. `remaining` counts the iterations left, or is None if unknown."""
         base, most = self._base, self._most
         if not self.collected and most > 1:
             counts = [*(2**n for n in range((most - 1).bit_length())), most]
@@ -70,7 +71,7 @@ class BatchGrowth:
             self._summaries.add("gradient_noise_scale", value)
 
     def rate_factors(self) -> list[float]:
-        """For each optimizer's learning rate, which grows with the batch."""
+        """Returns the factor by which each optimizer's learning rate grows with the batch."""
         if self.unrolls == 1:
             return [1.0] * len(self._optimizers)
         sizes = self._base * self.unrolls, self._base, self._tuner.choice.noise_scale
@@ -83,7 +84,13 @@ class BatchGrowth:
         scale: float,
         total: int,
     ) -> None:
-        """Each of `groups` is `scale` times a sum over its size. All workers' sizes are `total`."""
+        """Adds the gradients of some groups of samples to the estimate of the noise scale.
+
+        Args:
+            groups: pairs of a gradient and a number of samples. Each gradient is `scale` times the
+                sum of its samples' gradients.
+            total: the number of samples in the groups of all workers.
+        """
         assert self.noise_scale is not None
         self._total += total
         for gradient, size in groups:
@@ -93,7 +100,7 @@ class BatchGrowth:
                     self.noise_scale.add(parameter, tensor, 1 / (scale**2 * size))
 
     def measure_noise(self) -> None:
-        """Once `.grad` holds the mean of all that was noted."""
+        """Updates the noise scale. Call it once `.grad` holds the mean of the noted gradients."""
         if self.noise_scale:
             self.noise_scale.measure(sum(map(bool, self._sizes)), sum(self._sizes), self._total)
             self._sizes, self._total = [], 0

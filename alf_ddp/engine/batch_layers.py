@@ -1,6 +1,7 @@
 """Makes dropout and batch normalization independent of which worker has which rows.
 
-The engine gives each such layer another `forward`. Outside training that is the layer's own.
+The engine replaces the `forward` of each such layer. Outside training, the replacement simply calls
+the layer's own `forward`.
 """
 
 from collections.abc import Callable
@@ -25,10 +26,12 @@ from alf_ddp.recording.declarations import mark
 
 
 class _DropoutCall(NamedTuple):
-    """Activation checkpointing repeats a layer's call in the backward pass, with the same masks.
+    """One call of a dropout layer, with the masks that the call drew.
+
+    Activation checkpointing repeats the call in the backward pass, and needs the same masks.
 
     Attributes:
-        input_sum: tells the calls of one layer apart.
+        input_sum: the sum of the input, which tells different calls of one layer apart.
     """
 
     layer: nn.Module
@@ -36,15 +39,15 @@ class _DropoutCall(NamedTuple):
     masks: list[Tensor | None]
 
 
-_calls: list[_DropoutCall] = []  # since the last gradient was taken
+_calls: list[_DropoutCall] = []  # the calls since the last gradient was computed
 forget_dropout = _calls.clear
 
 
 class _RowFinder:
-    """Finds the dimension with the batch's rows, in the tensors that one layer drops.
+    """Finds the batch dimension of the tensors to which one layer applies dropout.
 
     Args:
-        known_axis: that dimension, if the layer is a part of one of torch's sequence layers.
+        known_axis: the batch dimension, if the layer is part of one of torch's sequence layers.
     """
 
     def __init__(self, name: str, known_axis: int | None) -> None:
@@ -56,7 +59,7 @@ class _RowFinder:
     def axis(self, like: Tensor, size: int) -> int:
         if self._known_axis is not None and self._known_axis < like.dim():
             return self._known_axis
-        # The time may come first. The last dimension has the features, whatever its size.
+        # Time may come before the batch. The last dimension always holds the features.
         axes = [axis for axis, length in enumerate(like.shape[:-1]) if length == size]
         if not axes:
             return 0
@@ -64,9 +67,9 @@ class _RowFinder:
         (self._certain if len(axes) == 1 else self._guessed)[kind] = axes[0]
         if kind in self._guessed and self._guessed[kind] != self._certain.get(kind, axes[0]):
             raise InputError(
-                f"The dropout in {self._name} has got a sequence with as many steps as the batch "
+                f"The dropout in {self._name} received a sequence with as many steps as the batch "
                 "has rows, and has mistaken the steps for the rows. Give that layer its input "
-                "with the batch's rows in the first dimension."
+                "with the batch in the first dimension."
             )
         return axes[0]
 
@@ -87,7 +90,7 @@ def adapt_layers(algorithm: nn.Module, is_recorded: bool) -> None:
 
 
 def _known_row_axes(algorithm: nn.Module) -> dict[nn.Module, int]:
-    """For torch's sequence layers: which dimension of what they drop has the batch's rows."""
+    """Returns the batch dimension in which each of torch's sequence layers applies dropout."""
     axes: dict[nn.Module, int] = {}
     for layer in algorithm.modules():
         if isinstance(layer, nn.TransformerEncoderLayer | nn.TransformerDecoderLayer):
@@ -98,7 +101,7 @@ def _known_row_axes(algorithm: nn.Module) -> dict[nn.Module, int]:
 
 
 def has_dropout(layer: nn.Module) -> bool:
-    """Whether it is one of torch's layers with dropout, or its `forward` may call `F.dropout`."""
+    """Returns whether `layer` is a torch layer with dropout, or may call `F.dropout` itself."""
     if isinstance(layer, Dropout):
         return bool(layer.p > 0)
     if isinstance(layer, nn.MultiheadAttention | nn.RNNBase):
@@ -159,7 +162,7 @@ def _earlier_masks(repeated: _DropoutCall, name: str) -> list[Tensor | None]:
 
 
 class _SlotsDropout(TorchDispatchMode):
-    """Gives torch's dropout kernels the masks of `next_mask`, unless that returns None."""
+    """Makes torch's dropout kernels use the masks from `next_mask`, unless it returns None."""
 
     def __init__(self, next_mask: Callable[[Tensor, float], Tensor | None]) -> None:
         super().__init__()
@@ -180,7 +183,7 @@ class _SlotsDropout(TorchDispatchMode):
 def _draw_mask(
     draws: Draws, name: str, like: Tensor, chance: float, rows: _RowFinder
 ) -> Tensor | None:
-    """None where `like` has no part for each row of the batch."""
+    """Draws a dropout mask. Returns None if `like` cannot be divided among the batch's rows."""
     if like.numel() % draws.size or not like.dim():
         return None
     axis = rows.axis(like, draws.size)
@@ -197,9 +200,9 @@ _BATCH_NORMS = BatchNorm.forward, nn.SyncBatchNorm.forward
 def _batch_norm(
     layer: Any, forward: Callable[..., Tensor], is_recorded: bool, /, input: Tensor
 ) -> Tensor:
-    """`input` is `[B, C, ...]`. In training, its statistics are those of all workers' rows."""
+    """Normalizes `input`, `[B, C, ...]`. In training, the statistics cover all workers' rows."""
     is_training = layer.training and current_context().runner is not None
-    has_one_value = input.numel() == input.shape[1]  # which torch refuses
+    has_one_value = input.numel() == input.shape[1]  # torch raises an error for such an input
     has_whole_batch = participants() == 1 and present_steps() is None
     if not is_training or (has_whole_batch and (has_one_value or not is_recorded)):
         return forward(input)

@@ -1,4 +1,4 @@
-"""How many blocks a run has, and what keeps its bits the same on any number of workers."""
+"""Chooses a run's number of blocks, which keeps the results independent of the workers."""
 
 import logging
 import os
@@ -25,19 +25,24 @@ OFF = "or set TrainerConfig.exact_blocks = 0"
 
 _SIMULATOR = "create_environment.batched seeds each worker's simulator as a whole"
 
-_MOST_BLOCKS = 8  # that a run chooses by itself
-_LEAST_SLOTS, _LEAST_STEPS = 8, 64  # of a block, when acting and learning, beyond two blocks
-_WATCHED = 3  # iterations from the start, and again from the first update
-# Native code leaves their work to torch, which has one thread in a run with fixed blocks.
+_MOST_BLOCKS = 8  # the most blocks that a run chooses by itself
+# A run chooses more than two blocks only if each block gets this many slots when acting, and this
+# many steps when learning.
+_LEAST_SLOTS, _LEAST_STEPS = 8, 64
+# Changes are looked for in this many iterations at the start, and again after the first update.
+_WATCHED = 3
+# These layers have no native code. torch runs them, on one thread if the run has fixed blocks.
 _SLOW_LAYERS = nn.Conv1d, nn.Conv3d, nn.ConvTranspose2d, nn.RNNBase, nn.MultiheadAttention
 
 
 class BlockChoice(NamedTuple):
-    """A run's blocks.
+    """The number of blocks that a run has, and whether the run can use them at present.
 
     Attributes:
-        chosen: what `run.json` records, and a resume keeps; 0 for one block for each worker.
-        why_not: why this start has one block for each worker; None if it has those.
+        chosen: the number that `run.json` records and a resumed run keeps. 0 means that each worker
+            is one block.
+        why_not: the reason why each worker is one block in this launch, or None if the chosen
+            blocks are in use.
     """
 
     chosen: int
@@ -48,7 +53,7 @@ class BlockChoice(NamedTuple):
         return 0 if self.why_not else self.chosen
 
     def describe(self) -> str:
-        """One of the run's first lines."""
+        """Returns the console line that says how the number of workers affects the results."""
         if self.why_not == _SIMULATOR:
             return (
                 "Other numbers of workers give other episodes, as another seed would, unless the "
@@ -72,27 +77,29 @@ def choose_blocks(
     device: str,
     earlier: int | None,
 ) -> BlockChoice:
-    """Refuses what a number of blocks that the user has set cannot have.
+    """Chooses the number of blocks. Raises if the user's `exact_blocks` cannot be honoured.
 
     Args:
-        is_recordable: the environment is batched, and marked `@recordable`.
-        earlier: the count of the run that is resumed; None for a new run.
+        is_recordable: whether the environment is batched and marked `@recordable`.
+        earlier: the number of blocks of the run that is resumed, or None for a new run.
     """
     slots = recipe.num_parallel_environments
     conflict = _find_conflict(settings, algorithm, recipe, is_recordable)
     if count := settings.exact_blocks:
         if count > slots:
             raise InputError(
-                f"There are {count} blocks for {slots} environments, and each needs one. Lower "
-                "TrainerConfig.exact_blocks, or raise create_environment.num_parallel_environments."
+                f"There are {count} blocks for {slots} environments, but each block needs at "
+                "least one environment. Lower TrainerConfig.exact_blocks, or raise "
+                "create_environment.num_parallel_environments."
             )
         if count < workers:
             raise InputError(
-                f"There are {workers} workers for {count} blocks, and each needs one. Use fewer "
-                "workers, or for a new run, raise TrainerConfig.exact_blocks."
+                f"There are {workers} workers for {count} blocks, but each worker needs at least "
+                "one block. Use fewer workers, or for a new run, raise "
+                "TrainerConfig.exact_blocks."
             )
         if conflict:
-            raise InputError(f"{conflict}, so the run cannot be exact. Remove it, {OFF}.")
+            raise InputError(f"{conflict}, so the run cannot be exact. Remove that setting, {OFF}.")
         return BlockChoice(count, why_not=None)
     if settings.exact_blocks == 0:
         return BlockChoice(0, why_not="TrainerConfig.exact_blocks is 0")
@@ -109,8 +116,11 @@ def choose_blocks(
 
 
 def _usual_count(sizes: Sizes, algorithm: Algorithm, slots: int) -> int:
-    """A power of two, so that as many numbers of workers as possible get equal shares."""
-    if why_python(algorithm):  # Python pays for each block's calls
+    """Returns the default number of blocks, or 0 if blocks would slow the run down.
+
+    The number is a power of two, so that many worker counts divide it evenly.
+    """
+    if why_python(algorithm):  # without a recording, each block adds Python overhead
         return 2 if is_large(algorithm) else 0
     steps = sizes.minibatch * sizes.length or sizes.base_batch
     room = min(slots // _LEAST_SLOTS, steps // _LEAST_STEPS, _MOST_BLOCKS)
@@ -120,7 +130,7 @@ def _usual_count(sizes: Sizes, algorithm: Algorithm, slots: int) -> int:
 def _find_conflict(
     settings: EngineSettings, algorithm: Algorithm, recipe: EnvironmentRecipe, is_recordable: bool
 ) -> str | None:
-    """Names a setting with which the bits depend on the workers, whatever the blocks."""
+    """Names a setting that makes the results depend on the workers even with fixed blocks."""
     is_contiguous = all(parameter.is_contiguous() for parameter in algorithm.parameters())
     conflicts = {
         "TrainerConfig.max_unrolls_per_update chooses by the clock": (
@@ -140,7 +150,7 @@ def _find_conflict(
 
 
 def _find_cost(settings: EngineSettings, algorithm: Algorithm, device: str) -> str | None:
-    """Why blocks that the user has not asked for would cost much; None if they would not."""
+    """Returns why automatic blocks would slow this run down, or None if they would not."""
     remedy = "for the same bits, set TrainerConfig.exact_blocks"
     if device != "cpu":
         return f"it runs on a GPU; {remedy}"
@@ -155,7 +165,7 @@ def _find_cost(settings: EngineSettings, algorithm: Algorithm, device: str) -> s
 
 @contextmanager
 def repeatable_kernels(device: torch.device, is_exact: bool) -> Iterator[None]:
-    """Keeps kernels from rounding in another way on each call, and if exact, on each worker."""
+    """Makes torch's kernels deterministic, and with `is_exact` also the same on all workers."""
     with ExitStack() as stack:
 
         def change(owner: object, name: str, value: bool) -> None:
@@ -165,7 +175,7 @@ def repeatable_kernels(device: torch.device, is_exact: bool) -> Iterator[None]:
         if device.type == "cuda":
             # By default cuDNN's convolutions add in any order.
             change(torch.backends.cudnn, "deterministic", True)
-        if is_exact:  # torch's kernels split their sums by the number of threads, and ours do not
+        if is_exact:  # torch's sums depend on the number of threads; our native sums do not
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(1)
         if is_exact and device.type == "cuda":
@@ -173,21 +183,25 @@ def repeatable_kernels(device: torch.device, is_exact: bool) -> Iterator[None]:
             stack.callback(torch.set_deterministic_debug_mode, torch.get_deterministic_debug_mode())
             torch.set_deterministic_debug_mode("error")
             change(torch.backends.cudnn, "benchmark", False)
-            change(torch.utils.deterministic, "fill_uninitialized_memory", False)  # spares replay
+            # Filling new tensors would make the whole replay buffer be written when it is
+            # allocated.
+            change(torch.utils.deterministic, "fill_uninitialized_memory", False)
         yield
 
 
 class ChangeWatch:
-    """In the first iterations, looks for blocks that change the algorithm.
+    """Detects, in a run's first iterations, whether running a block changes the algorithm.
 
-    A worker would make such a change as often as it has blocks. So the run is refused if the user
-    has asked for blocks, and otherwise goes on with one block for each worker.
+    A worker would make such a change once for each of its blocks, so the results would depend on
+    the number of workers. If the user has asked for blocks, the run then fails. Otherwise the run
+    continues with one block for each worker.
 
     Args:
-        threads: those that torch then gets back.
+        refuses: whether a change raises an error instead of merging the blocks.
+        threads: the number of threads that torch gets back when the blocks are merged.
 
     Attributes:
-        why_merged: why the run has given up its blocks; None unless it has.
+        why_merged: the reason why the run has given up its blocks, or None if it still has them.
     """
 
     def __init__(self, algorithm: Algorithm, blocks: Blocks, refuses: bool, threads: int) -> None:
@@ -220,7 +234,7 @@ class ChangeWatch:
 
     def _find_change(self) -> str | None:
         for name, count in self._changes.items():
-            if count > 1:  # the first may have filled a cache
+            if count > 1:  # a single change may only have filled a cache
                 return f"{type(self._algorithm).__name__} changes {name} while it works on a batch"
         return None
 
@@ -231,6 +245,6 @@ class ChangeWatch:
         self._changes.update(changed(before, fingerprints(self._algorithm)))
         if self._refuses and (change := self._find_change()):
             raise InputError(
-                f"{change}, so it would depend on how many blocks a worker has. Make that change "
-                f"in alf_ddp.distributed.update_once or in after_update, {OFF}."
+                f"{change}, so the results would depend on how many blocks a worker has. Make "
+                f"that change in alf_ddp.distributed.update_once or in after_update, {OFF}."
             )

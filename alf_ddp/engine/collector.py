@@ -39,15 +39,18 @@ from alf_ddp.recording.backends.native.queue import one_native_call
 from alf_ddp.recording.declarations import WithObjects
 from alf_ddp.recording.stage import Stage
 
-_NORMALIZED_AT_ONCE = 256  # steps of demonstrations
+_NORMALIZED_AT_ONCE = 256  # steps of demonstrations between two updates of the normalizers
 
 
 class Unroll(NamedTuple):
     """Steps of all of the worker's slots.
 
     Attributes:
-        starts, results: the `TimeStep` before each `Choice`, and the one after it.
-        graphs: for each step, each block's own choice, where the loss goes through those.
+        starts: the `TimeStep` before each action.
+        choices: the `Choice` of each step.
+        results: the `TimeStep` after each action.
+        graphs: for each step, each block's choice with its autograd graph. The list is empty unless
+            the loss backpropagates through acting.
     """
 
     starts: Steps
@@ -57,11 +60,11 @@ class Unroll(NamedTuple):
 
 
 class RowCollector(ABC):
-    """Takes steps in one algorithm's rows, and hands them to the normalizers and to any `replay`.
+    """Collects one algorithm's steps, for learning, the normalizers and any replay buffer.
 
     Attributes:
-        rollout: of all this worker's rows.
-        acting: chooses the actions.
+        rollout: the current time step and recurrent state of all this worker's rows.
+        acting: the object that chooses the actions.
     """
 
     def __init__(
@@ -92,22 +95,25 @@ class RowCollector(ABC):
 
     @abstractmethod
     def fill_replay(self, length: int, keeps_unroll: bool) -> Rows | None:
-        """Takes `length` steps."""
+        """Adds `length` new steps to the replay buffer, and returns them if `keeps_unroll`."""
 
     @abstractmethod
     def unroll(self, length: int, purpose: Purpose) -> tuple[Rows, list[Experience]]:
-        """Takes `length` steps. For `Purpose.GRAPH`, it also gives each block's with its graph."""
+        """Takes `length` steps, and returns them.
+
+        For `Purpose.GRAPH`, the second result holds each block's unroll with its autograd graph.
+        """
 
     def state_dict(self) -> list[dict[str, Any]]:
-        """For each row, where it stands."""
+        """Returns the current time step and recurrent state of each row."""
         return self.rollout.state_dict()
 
     def restore(self, steps: int, first: TimeStep, saved: Mapping[int, Any]) -> None:
-        """As `Rollout.restore`."""
+        """Restores the rows from a checkpoint. See `Rollout.restore` for the arguments."""
         self.rollout.restore(steps, first, saved)
 
     def take_seen(self) -> list[Seen]:
-        """The steps since the last call, as the normalizers need them."""
+        """Returns the steps since the last call, in the form that the normalizers need."""
         seen, self._seen = self._seen, []
         return seen
 
@@ -136,7 +142,7 @@ class RowCollector(ABC):
             observation = self._algorithm.normalizers.observation(observation)
         values = torch.zeros_like(reward)
         if _estimates_values(self._algorithm):
-            # An episode that goes on unseen needs the value of what its action led to.
+            # An episode that is cut off, by a time limit or by the unroll's end, is bootstrapped.
             cut = torch.cat([truncated[:-1], ~terminated[-1:]])
             for time in self._times_to_estimate(cut):
                 has_state = self.acting.has_state
@@ -148,15 +154,15 @@ class RowCollector(ABC):
         return Rows(experience, kept, time_steps=time_steps, present=present)
 
     def _times_to_estimate(self, cut: Tensor) -> Sequence[int]:
-        """The steps of an unroll at which some row of `cut`, `[T, B]`, may need a value."""
+        """Returns the times at which some row of `cut`, `[T, B]`, may need a bootstrap value."""
         if self._is_batched and not cut.is_cpu:
-            return range(len(cut))  # asking would make the host wait for the simulator
+            return range(len(cut))  # reading `cut` would make the host wait for the GPU
         # All workers estimate at the last step, so that their stages see the same changes.
         return [*np.flatnonzero(fetch(cut)[:-1].any(1)).tolist(), len(cut) - 1]
 
 
 class Collector(RowCollector):
-    """For an environment with one agent, in which each slot is a row."""
+    """Collects steps from a single-agent environment, in which each slot is one row."""
 
     def __init__(
         self,
@@ -209,9 +215,10 @@ class Collector(RowCollector):
     def add_demonstrations(
         self, demonstrations: Demonstrations, update_normalizers: Callable[[list[Seen]], None]
     ) -> None:
-        """Fills an empty replay. The slots stay where they are.
+        """Fills the empty replay buffer with demonstrations, without stepping the environments.
 
-        The algorithm acts on these steps too, for its `info` and state, as it does on random ones.
+        The algorithm also acts on the demonstrated steps, as it does on random warm-up steps,
+        because the buffer needs its `info` and recurrent state.
         """
         environment, whole, replay = self._environment, self.rollout, cast(Replay, self.replay)
         live = whole.steps, whole.time_step, whole.state
@@ -260,7 +267,8 @@ class Collector(RowCollector):
                     if self.replay:
                         on_host = self._environment.latest_on_host()
                         self.replay.add(choice.action, choice.info, choice.before, result, on_host)
-        if self.acting.has_state and purpose is not Purpose.GRAPH:  # it may be a recording's
+        # The state may be a recording's output, which the next call would overwrite.
+        if self.acting.has_state and purpose is not Purpose.GRAPH:
             whole.state = map_tensors(Tensor.clone, whole.state)
         self._note_seen(unroll.starts, unroll.results)
         return unroll
@@ -268,7 +276,7 @@ class Collector(RowCollector):
     def _single_steps(
         self, count: int, purpose: Purpose, unroll: Unroll
     ) -> Generator[tuple[Choice, TimeStep, bool], None, None]:
-        """Gives each choice, its result, and whether the next choice will overwrite this one."""
+        """Yields each choice, its result, and whether the next step will overwrite the choice."""
         if self._halves:
             yield from self._overlapped_steps(count, purpose)
             return
@@ -281,7 +289,7 @@ class Collector(RowCollector):
                     choice = self.acting.choose(whole, purpose)
                     yield choice, environment.step(choice.action), stage.has_played and not is_graph
             return
-        # Each block keeps its graph to itself, since each has a backward pass of its own.
+        # Each block needs a separate autograd graph, because each has its own backward pass.
         slices = row_slices(self._blocks.sizes)
         states = [self._blocks.own(whole.state, rows) for rows in slices]
 
@@ -327,13 +335,13 @@ class Collector(RowCollector):
             yield joined(choices), result, False
 
     def _steps_with_simulator(self, purpose: Purpose) -> bool:
-        """Whether one stage holds both the policy's step and the environment's."""
+        """Returns whether a single stage both chooses the actions and steps the environment."""
         if not self._simulation or purpose is Purpose.GRAPH:
             return False
         return self.rollout.steps >= self.acting.random_steps and self._simulation.can_play()
 
     def _simulated_steps(self, count: int, purpose: Purpose) -> Unroll:
-        """As native code, all of them are one call."""
+        """Takes `count` steps of a recordable environment. Native code runs them in one call."""
         whole, stage = self.rollout, cast(Stage, self._simulation)
         environment = cast(BatchedEnvironment, self._environment)
         self.acting.begin_unroll(whole)
@@ -367,7 +375,10 @@ class Collector(RowCollector):
         return unroll
 
     def _act_and_step(self, now: tuple[TimeStep, Any, Any], purpose: Purpose, blocks: int) -> Any:
-        """The stage. It gives the next `now`, what the unroll keeps, and the summaries."""
+        """Chooses actions and steps the environment. The simulation stage wraps this function.
+
+        Returns the `now` for the next call, the data that the unroll keeps, and the summaries.
+        """
         choice, summaries = self.acting.act_in_all_blocks((*now, None), purpose, blocks)
         environment = cast(BatchedEnvironment, self._environment)
         result, facts, logged = environment.advance(choice.action, before=now[0].observation)

@@ -29,21 +29,24 @@ from alf_ddp.environments.nested_spaces import ONLY_GROUP
 
 
 class Engine:
-    """Owns all of a run's state but the algorithm's weights. Call `start` or `resume` first.
+    """Runs a worker's iterations, and owns all of the run's state except the weights.
+
+    Call `start` or `resume` before the first iteration.
 
     Args:
-        algorithm: on the environment's device. With groups of agents it is an `AgentGroups`.
-        blocks: how many the run has; 0 for one for each worker.
-        threads: those that torch gets if the run gives up its blocks.
-        folder: where the batch sizes are written.
-        saved: for a run that is resumed, its `state_dict`.
-        others_lack: as for `Execution`.
+        algorithm: the algorithm, already on the environment's device. With groups of agents, it is
+            an `AgentGroups`.
+        blocks: the run's number of blocks. 0 means that each worker is one block.
+        threads: the number of threads that torch gets if the run gives up its blocks.
+        folder: the folder to which the chosen batch sizes are written.
+        saved: the engine's `state_dict` from the checkpoint, if the run is resumed.
+        others_lack: the reason why another worker cannot compile native code, or None.
 
     Attributes:
-        learners: by group. Most runs have one, named `ONLY_GROUP`.
-        blocks: the first learner's. All have the same count.
-        restarted: the places among this worker's slots of those whose open episodes `resume` could
-            not bring back.
+        learners: each group's learner, by name. Most runs have one group, named `ONLY_GROUP`.
+        blocks: the first learner's `Blocks`. All learners have the same number of blocks.
+        restarted: the indices, among this worker's slots, of the slots whose unfinished episodes
+            `resume` could not restore.
     """
 
     def __init__(
@@ -91,17 +94,19 @@ class Engine:
     def iterate(
         self, progress: float, remaining: int | None = None, is_undisturbed: bool = False
     ) -> None:
-        """One iteration, of the `remaining` that the run has left.
+        """Runs one iteration: collects an unroll, and makes each learner's updates.
 
         Args:
-            is_undisturbed: no code of the user's has run since the last one.
+            progress: the fraction of the run that is done.
+            remaining: the number of iterations left, including this one, or None if unknown.
+            is_undisturbed: True if no user code has run since the last iteration.
         """
         learners = self.learners.values()
         stopwatch.switch(LEARNING)
         if self._pool:
             self._pool.begin_iteration(progress)
         with ExitStack() as stack:
-            for learner in learners:  # all of them act during the first one's iteration
+            for learner in learners:  # all learners act during the first learner's iteration
                 learner.begin_iteration(progress, remaining, is_undisturbed)
                 stack.enter_context(learner.watch.iteration())
             for learner in learners:
@@ -118,19 +123,19 @@ class Engine:
 
     @property
     def has_open_round(self) -> bool:
-        """Whether unrolls wait for their update. No checkpoint can hold those."""
+        """Whether some unrolls still await their update. A checkpoint cannot store those."""
         return bool(self._first.growth.collected)
 
-    # How it runs.
+    # How the engine runs.
 
     def distribute(self) -> None:
-        """Joins the other workers, with rank 0's weights."""
+        """Connects to the other workers, and takes over rank 0's weights."""
         for learner in self.learners.values():
             learner.distribute()
 
     @property
     def why_merged(self) -> str | None:
-        """Why the run has given up its blocks; None unless it has."""
+        """The reason why the run has given up its blocks, or None if it still has them."""
         return next(filter(None, (x.watch.why_merged for x in self.learners.values())), None)
 
     def merge_blocks(self, reason: str) -> None:
@@ -142,7 +147,7 @@ class Engine:
                 is_known = True
 
     def describe_execution(self) -> dict[str, str]:
-        """The entry `execution` of `run.json`."""
+        """Returns the entry `execution` of `run.json`, which says how the stages run."""
         described = [learner.execution.describe() for learner in self.learners.values()]
         if len(described) == 1:
             return described[0]
@@ -158,7 +163,7 @@ class Engine:
             self.learners[name].start(first)
 
     def resume(self, slots: Sequence[dict[str, Any]]) -> None:
-        """Takes `slot_states` as a checkpoint gives them. Without any, slots start anew."""
+        """Restores the slots from a checkpoint's `slot_states`, or resets them if it has none."""
         environment, nothing = self.environment, [None] * len(self.environment.slots)
         episodes = [read_tensors(slot["rollout"]["environment"]) for slot in slots]
         restored, is_new = environment.restore(episodes or nothing)
@@ -177,7 +182,7 @@ class Engine:
         return {name: rows.time_step for name, rows in self._games.agents.groups.items()}
 
     def slot_states(self) -> list[dict[str, Any]]:
-        """All that belongs to slots, for each of this worker's."""
+        """Returns the state of each of this worker's slots, for a checkpoint."""
         episodes = self.environment.state_dict()
         if not self._games:
             slots = self._first.row_states()
@@ -196,12 +201,12 @@ class Engine:
         return slots
 
     def state_dict(self) -> dict[str, Any]:
-        """What all workers share, beside the weights and the optimizers' state."""
+        """Returns the state that all workers share, except the weights and the optimizers."""
         state = stored_by_group({name: x.state_dict() for name, x in self.learners.items()})
         return {**state, **({"opponent_pool": self._pool.state_dict()} if self._pool else {})}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Call it before `resume`."""
+        """Loads the shared state. Call this method before `resume`."""
         for name, learner in self.learners.items():
             learner.load_state_dict(stored_of_group(state, name))
         self._follow_learners()
@@ -210,6 +215,6 @@ class Engine:
 
 
 def rows_in(slot: dict[str, Any]) -> dict[str, list[dict[str, Any]]]:
-    """By group, the states of the rows in one of `Engine.slot_states`."""
+    """Returns the states of one slot's rows by group, given an entry of `Engine.slot_states`."""
     rows: dict[str, list[dict[str, Any]]] = slot.get("agents", {ONLY_GROUP: [slot]})
     return rows

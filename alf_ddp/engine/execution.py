@@ -35,12 +35,16 @@ _LARGE = 1_000_000  # parameters; smaller networks spend their time waiting for 
 
 
 def is_large(algorithm: Algorithm) -> bool:
-    """Whether its time goes to the arithmetic, and not to Python."""
+    """Returns whether the networks are so large that arithmetic outweighs Python's overhead."""
     return sum(parameter.numel() for parameter in algorithm.parameters()) >= _LARGE
 
 
 def has_much_arithmetic(algorithm: Algorithm, rows: int, least_work: float) -> bool:
-    """Whether its networks are large, or its parameters times `rows` come to `least_work`."""
+    """Returns whether an update on `rows` rows needs much arithmetic.
+
+    That holds for convolutions, for large networks, and if the number of parameters times `rows`
+    reaches `least_work`.
+    """
     weights = sum(parameter.numel() for parameter in algorithm.parameters())
     has_convolution = any(
         isinstance(x, nn.Conv1d | nn.Conv2d | nn.Conv3d) for x in algorithm.modules()
@@ -49,7 +53,7 @@ def has_much_arithmetic(algorithm: Algorithm, rows: int, least_work: float) -> b
 
 
 def why_unmarked(algorithm: Algorithm) -> str | None:
-    """Names code in the algorithm's steps that is not marked `@recordable`; None if all is."""
+    """Names code in the algorithm's steps that is not marked `@recordable`, or returns None."""
     steps: tuple[str, ...] = _STEPS
     if isinstance(algorithm, OffPolicyAlgorithm):
         steps += "preprocess_experience", "calc_priority"
@@ -59,25 +63,28 @@ def why_unmarked(algorithm: Algorithm) -> str | None:
 
 
 def why_python(algorithm: Algorithm) -> str | None:
-    """Why the algorithm's steps cannot be recorded as it now is; None if they can."""
+    """Returns why the algorithm's steps cannot be recorded at present, or None if they can."""
     hooked = next(filter(has_hooks, algorithm.modules()), None)
     return why_unmarked(algorithm) or (hooked and f"{type(hooked).__name__} has a hook") or None
 
 
 class Execution:
-    """Chooses the fastest way that the algorithm allows, for one whose parameters are in place.
+    """Chooses the fastest way to run an algorithm's stages, and creates those stages.
+
+    The algorithm's parameters must already be on their device.
 
     Args:
-        blocks: how many the run has; 0 for one for each worker.
-        saved: for a run that is resumed, its `state_dict`.
-        others_lack: the `compiler_lack` of another worker.
+        blocks: the run's number of blocks. 0 means that each worker is one block.
+        saved: this object's `state_dict` from the checkpoint, if the run is resumed.
+        others_lack: the reason why another worker cannot compile native code, or None.
 
     Attributes:
-        is_marked: all code in the algorithm's steps is marked `@recordable`.
-        is_native: the C library plays the recordings, steps Adam and takes the large products.
-        around_kernels: gives a block for the networks' work outside the stages.
-        quiet: that of all the stages.
-        first_minor_update: from this one on, the run is long enough to record its minor work.
+        is_marked: whether all code in the algorithm's steps is marked `@recordable`.
+        is_native: whether the C library plays the recordings, steps Adam and computes large matrix
+            products.
+        around_kernels: makes the context manager in which networks run outside a stage.
+        quiet: tracks whether user code has run. All stages share this object.
+        first_minor_update: the update from which minor stages are recorded.
     """
 
     def __init__(
@@ -91,7 +98,8 @@ class Execution:
         self._algorithm, self._settings, self._saved = algorithm, settings, saved
         self._stages: dict[str, Stage] = {}
         self.quiet, self.first_minor_update = Quiet(), _FIRST_MINOR_UPDATE
-        self._described: tuple[object, dict[str, str]] = None, {}  # with its period
+        # Caches the result of `describe`, with the quiet period in which it was computed.
+        self._described: tuple[object, dict[str, str]] = None, {}
         self._obstacle = why_python(algorithm) or lacking("recording")
         self.is_marked = self._obstacle is None
         if not settings.record_steps:
@@ -116,7 +124,7 @@ class Execution:
             backend = "cuda_graph"
         self._options = StageOptions(
             backend=None if self._obstacle else "compiled" if settings.compile else backend,
-            # A step that could be recorded computes in the same way when it is not.
+            # A recordable step must give the same numbers whether it is recorded or not.
             like=like if self.is_marked else None,
             around_kernels=self.around_kernels,
             find_obstacle=partial(why_unmarked, algorithm),
@@ -133,22 +141,23 @@ class Execution:
         reason = others_lack or compiler_lack()
         if reason and is_kept and self._settings.exact_blocks:
             raise InputError(
-                f"The run began with native code, and {reason}, so it cannot go on exactly. To go "
-                "on with other rounding, set TrainerConfig.native = False."
+                f"The run began with native code, and {reason}, so it cannot go on exactly. To "
+                "continue with different rounding, set TrainerConfig.native = False."
             )
         return reason
 
     def stage(
         self, kind: str, name: str, function: Callable[..., Any], module: nn.Module | None = None
     ) -> Stage:
-        """Wraps `function`, which uses the algorithm, or else only `module`.
+        """Wraps `function` in a `Stage`.
 
         Args:
-            kind: "acting", "learning", or other words that no other stage has.
-            name: for messages.
+            kind: a key that no other stage has, such as "acting" or "learning".
+            name: the name of the stage in messages.
+            module: the module that `function` uses. The default is the algorithm.
         """
         options = self._options
-        # Without a graph, a GPU is quicker with torch's kernels over many tensors.
+        # Without a CUDA graph, torch's multi-tensor kernels are faster on a GPU than a recording.
         is_on_gpu = not first_weight(self._algorithm).is_cpu
         is_slower = kind in ("step", "after_update") and is_on_gpu and options.backend == "recorded"
         if is_slower or (self._settings.compile and kind not in ("acting", "learning")):
@@ -158,8 +167,12 @@ class Execution:
     def minor_stage(
         self, kind: str, name: str, function: Callable[..., Any], module: nn.Module | None = None
     ) -> Stage:
-        """As `stage`, for work whose recording pays only in a long run, and as one call."""
-        # A sampler chooses its rows on the host, which no graph can hold.
+        """Wraps `function` in a stage whose recording pays off only in a long run.
+
+        The stage is recorded from `first_minor_update` on, and only as native code or as a CUDA
+        graph. The arguments are those of `stage`.
+        """
+        # A sampler chooses its rows on the host, which a CUDA graph cannot capture.
         is_graph = self._options.backend == "cuda_graph" and kind != "sampler"
         backend = self._options.backend if self.is_native or is_graph else None
         options = replace(self._options, backend=backend, first_update=self.first_minor_update)
@@ -180,7 +193,7 @@ class Execution:
         return stage
 
     def state_dict(self) -> dict[str, Any]:
-        """What a resumed run needs to round in the same way."""
+        """Returns what runs as native code, so that a resumed run rounds in the same way."""
         was_native = self._saved and self._settings.native is None and self._saved["native"]
         stages = {kind: stage.state_dict() for kind, stage in self._stages.items()}
         return {"native": self.is_native or bool(was_native), "stages": stages}
@@ -191,11 +204,14 @@ class Execution:
 
     @property
     def is_broken(self) -> bool:
-        """Whether a step has done what its `@recordable` had ruled out."""
+        """Whether a step has broken the promise that its `@recordable` mark makes."""
         return any(stage.is_broken for stage in self._stages.values())
 
     def describe(self) -> dict[str, str]:
-        """The entry `execution` of `run.json`. A stage may turn to Python at any call."""
+        """Returns the entry `execution` of `run.json`.
+
+        The answer can change during a run, because a stage may fall back to Python at any call.
+        """
         period = self.quiet.period
         if not period or period is not self._described[0]:
             self._described = period, self._describe()
@@ -214,7 +230,7 @@ class Execution:
 
 
 def _networks(module: nn.Module) -> list[nn.Module]:
-    """The outermost modules within `module` that can be called, and have parameters."""
+    """Returns the outermost submodules that define `forward` and have parameters."""
     networks = []
     for child in module.children():
         if type(child).forward is nn.Module.forward:
@@ -231,5 +247,6 @@ def _check_compiler(device: torch.device) -> None:
     except Exception as error:
         raise InputError(
             "TrainerConfig.compile is on, but torch.compile does not work here: "
-            f"{describe(error).splitlines()[0]}. Install a C++ compiler, or set it to False."
+            f"{describe(error).splitlines()[0]}. Install a C++ compiler, or set "
+            "TrainerConfig.compile = False."
         ) from error

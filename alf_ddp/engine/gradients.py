@@ -29,22 +29,26 @@ from alf_ddp.recording.tape import current_tape
 
 Gradient = tuple[Tensor | None, ...]  # for each parameter; None for one that is not used
 
-# A layout is how many members each block has. A recording of all blocks takes longer to make than
-# one of a single block, so only a few layouts get one, once they have come up this often.
+# A layout is the number of samples in each block. Recording all blocks takes longer than recording
+# one. So at most `_MOST_LAYOUTS` layouts get such a recording, each after it has occurred
+# `_USUAL_LAYOUT` times.
 _MOST_LAYOUTS, _USUAL_LAYOUT = 4, 64
 
 _ONE_ROW = (
-    "Batch normalization needs at least two rows, and a minibatch has one. Choose a "
-    "TrainerConfig.mini_batch_size that leaves two or more also for an epoch's last minibatch, "
-    "which has the remainder; or use nn.LayerNorm."
+    "Batch normalization needs at least two rows, and a minibatch has one. The last minibatch of "
+    "an epoch gets the rows that are left over. Choose a TrainerConfig.mini_batch_size that "
+    "leaves at least two, or use nn.LayerNorm."
 )
 
 
 class Wanted(NamedTuple):
-    """What is needed of each block, beside its part of the sum. A recording leaves out the rest.
+    """The optional results that each block must return. A recording skips the unwanted ones.
 
     Attributes:
-        halves: the gradient of the first half of its rows, where there is no other block.
+        losses: whether to return the block's `LossInfo`.
+        gradients: whether to return the block's own gradient, in addition to the sum.
+        halves: whether to return the gradient of the first half of the block's rows. The noise
+            scale needs it if the run has only one block.
     """
 
     losses: bool = False
@@ -53,14 +57,15 @@ class Wanted(NamedTuple):
 
 
 class BlockResult(NamedTuple):
-    """What one block's rows give.
+    """The results of the learning stage for one block.
 
     Attributes:
-        losses: detached. Padding has a mask of zeros.
-        gradient: of their part of the global mean, as if no entry were masked.
-        first_half: the same for half of the rows.
-        size: how many entries count, if the algorithm gives a mask.
-        priority: `[B]`, of each sequence, with prioritized replay.
+        losses: the detached losses. A block that is only padding has a mask of zeros.
+        gradient: the gradient of the block's share of the minibatch's mean loss. The mean divides
+            by the number of all entries, including masked ones.
+        first_half: the same gradient for the first half of the block's rows.
+        size: the number of unmasked entries, or None if the loss has no mask.
+        priority: `[B]`, each sequence's new priority, or None without prioritized replay.
     """
 
     losses: LossInfo | None
@@ -74,8 +79,9 @@ class Gradients(NamedTuple):
     """A worker's part of an update.
 
     Attributes:
-        subtrees: the blocks' gradients, added as far as this worker can. Mostly there is one.
-        summaries: those of the loss and of `Algorithm.summarize`.
+        subtrees: the partial sums of this worker's blocks' gradients, one for each subtree of the
+            fixed summation tree that the worker owns. Usually there is one.
+        summaries: the summaries of the loss, and those from `Algorithm.summarize`.
     """
 
     subtrees: list[Gradient]
@@ -84,7 +90,7 @@ class Gradients(NamedTuple):
 
 
 class _Task(NamedTuple):
-    """What a recording of the stage takes to be constant. Without `sizes` it is for one block."""
+    """The constants of one recording of the stage. `sizes` is None for a single block."""
 
     sizes: tuple[int, ...] | None
     blocks: int
@@ -95,14 +101,16 @@ class _Task(NamedTuple):
 
 
 class LearningStage:
-    """Calling it changes nothing but the state that the algorithm gives to `update_once`.
+    """Computes the gradient of a minibatch's loss over this worker's blocks.
 
-    One recording mostly holds all of the worker's blocks. In a run's first updates, and where the
-    blocks' sizes keep changing or their tensors are large, a recording of one block is played for
-    each instead. Both ways run the same kernels, so the choice changes no bit.
+    A call changes no state, except what the algorithm changes through `update_once`.
+
+    Usually one recording holds all of the worker's blocks. The stage instead plays a recording of a
+    single block once for each block in a run's first updates, when the blocks' sizes keep changing,
+    and when the networks are large. Both ways run the same kernels, so they give identical results.
 
     Attributes:
-        stays_in_place: the last gradients are in tensors that later calls use again.
+        stays_in_place: whether the latest gradients are in tensors that later calls reuse.
     """
 
     def __init__(
@@ -187,7 +195,7 @@ class LearningStage:
             with context(noise=SomeRows(minibatch.noise, own)):
                 result, entries = self.stage(rows, task._replace(sizes=None, padding=(is_padding,)))
             run_queued()
-            # The next block may overwrite all of these.
+            # The next block may overwrite the gradient, the summaries and the result, so copy them.
             tree.push(range(number, number + 1), result.gradient)
             if tree.sums[-1] is result.gradient:
                 tree.sums[-1] = self.copied(result.gradient, place=len(tree.sums))
@@ -201,7 +209,7 @@ class LearningStage:
         return Gradients(subtrees=tree.sums, summaries=combined(summaries), blocks=results)
 
     def copied(self, gradient: Gradient, place: Hashable) -> Gradient:
-        """A copy in the memory that is kept for `place`, which a recording does not overwrite."""
+        """Copies `gradient` into buffers reserved for `place`, which no recording overwrites."""
         used = {index: tensor for index, tensor in enumerate(gradient) if tensor is not None}
         for index, tensor in used.items():
             if (place, index) not in self._copies:
@@ -210,7 +218,7 @@ class LearningStage:
             foreach_copy_([self._copies[place, index] for index in used], list(used.values()))
         return tuple(self._copies[place, x] if x in used else None for x in range(len(gradient)))
 
-    # One block. All that follows is recorded.
+    # The work for one block. The methods below run inside the recording.
 
     def _differentiate(
         self, rows: Rows, own: slice, is_padding: bool, task: _Task
@@ -251,8 +259,8 @@ class LearningStage:
         is_trained = branch(lambda: [parameter.requires_grad for parameter in parameters])
         if not loss.requires_grad:
             return (None,) * len(parameters)
-        # This is 1, or NaN if the block's loss is not finite. So the summed gradient tells every
-        # worker about it, at no further collective.
+        # The backward pass starts from 1, or from NaN if the block's loss is not finite. The summed
+        # gradient then reveals a bad loss to every worker, without an extra collective.
         roots, seeds = through_global_sums([loss], [1 + 0 * loss.detach()], keeps_graph)
         if not (current_tape() or keeps_graph):
             return _by_backward(roots, seeds, parameters)
@@ -275,7 +283,7 @@ def _add_in_place(total: Gradient, other: Gradient) -> Gradient:
 
 
 def counted(losses: LossInfo) -> Tensor:
-    """`[T, B]`: the entries that count."""
+    """Returns a mask `[T, B]` of the entries that count towards the loss."""
     if losses.mask is None:
         return torch.ones_like(losses.loss, dtype=torch.bool)
     return losses.mask.bool().expand_as(losses.loss)
@@ -294,7 +302,11 @@ def _number(value: Tensor | float) -> Tensor | float:
 def _by_backward(
     roots: list[Tensor], seeds: list[Tensor], parameters: Sequence[Tensor]
 ) -> Gradient:
-    """Unknown code may count on a whole backward pass, as hooks and reentrant checkpoints do."""
+    """Computes the gradient with `backward`, and leaves each parameter's `.grad` unchanged.
+
+    Code that is not recorded may rely on a full backward pass, as hooks and reentrant activation
+    checkpoints do.
+    """
     kept = [parameter.grad for parameter in parameters]
     for parameter in parameters:
         parameter.grad = None
@@ -306,7 +318,10 @@ def _by_backward(
 
 
 def _unshared(tensors: Sequence[Tensor | None]) -> Iterator[Tensor | None]:
-    """Two may share their memory, as an LSTM's biases do on CUDA, and would be clipped twice."""
+    """Yields the gradients as dense tensors that share no memory with each other.
+
+    Gradients that share memory, as an LSTM's biases do on CUDA, would be clipped twice.
+    """
     seen = set()
     for tensor in tensors:
         if tensor is not None:

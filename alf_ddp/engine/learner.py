@@ -58,22 +58,22 @@ from alf_ddp.optim.step import Optimizers
 
 _log = logging.getLogger(__name__)
 
-_LONG_WAIT = 1000  # steps of each game after the warm-up
+_LONG_WAIT = 1000  # steps of each game after the warm-up, before warning that nothing is learned
 _LONGEST_RECORDED = 64  # steps of a recurrent unroll; recording more would take minutes
 
 
 class Learner:
-    """Trains one algorithm on its rows. Call `start` or `resume` first.
+    """Trains one algorithm on its rows. Call `start` or `resume` before the first iteration.
+
+    The arguments that are not listed here are those of `Engine`.
 
     Args:
         rows: the environment, or with several agents, the rows of the algorithm's group.
-        games: what steps the games, if `rows` are a group's.
-        saved: for a run that is resumed, its `state_dict`.
-
-    The other arguments are those of `Engine`.
+        games: the object that steps the games, or None with a single agent.
+        saved: the learner's `state_dict` from the checkpoint, if the run is resumed.
 
     Attributes:
-        attributes: knows which of the algorithm's plain attributes have changed.
+        attributes: tracks which of the algorithm's plain attributes have changed.
     """
 
     def __init__(
@@ -136,25 +136,29 @@ class Learner:
             summaries=self.summaries,
             burn_in=self.sizes.burn_in,
         )
-        # Acting again costs a forward pass, which on large networks only native code wins back.
+        # Running `rollout_step` again costs an extra forward pass. With large networks, only native
+        # code is fast enough to make up for that cost.
         self._gains_by_acting_again = self.execution.is_native or not is_large(algorithm)
         if any(isinstance(module, Teacher) for module in algorithm.modules()):
-            self._gains_by_acting_again = False  # it reads raw observations, which are gone by then
-        self._kept: dict[str, torch.Tensor] = {}  # the draws of the latest unroll
-        self._present: torch.Tensor | None = None  # and its steps that are no padding
+            # A teacher reads raw observations, which the learning stage no longer has.
+            self._gains_by_acting_again = False
+        self._kept: dict[str, torch.Tensor] = {}  # the random draws of the latest unroll
+        self._present: torch.Tensor | None = None  # the mask of that unroll's real steps
         self._has_warned_of_waiting = False
-        self._waiting: list[Rows] = []  # a round's unrolls so far
+        self._waiting: list[Rows] = []  # the unrolls collected so far in this round
         algorithm.normalizers.open_returns = torch.zeros(
             len(rows.rows), dtype=torch.float64, device=rows.device
         )
-        self.attributes = track_attributes(algorithm)  # last, since the parts above set some
+        # This comes last, because the objects above set attributes of the algorithm.
+        self.attributes = track_attributes(algorithm)
 
     def begin_iteration(self, progress: float, remaining: int | None, is_undisturbed: bool) -> None:
-        """The arguments are those of `Engine.iterate`."""
+        """Prepares for an iteration. The arguments are those of `Engine.iterate`."""
         algorithm, quiet = self.algorithm, self.execution.quiet
-        object.__setattr__(algorithm, "progress", progress)  # torch's own is slow
+        object.__setattr__(algorithm, "progress", progress)  # Module.__setattr__ is slow
         if not (is_undisturbed and quiet.period):
-            # All other code of the user's is called by parts that say so, through `disturb`.
+            # User code can run unannounced only in these cases. Everywhere else, the engine calls
+            # `quiet.disturb()` when it runs user code.
             has_own_loop = defines(algorithm, "train_iter") or (
                 isinstance(algorithm, OnPolicyAlgorithm)
                 and overrides(algorithm, OnPolicyAlgorithm, "unroll")
@@ -164,7 +168,7 @@ class Learner:
             self.execution.check_soon()
 
     def iterate(self, remaining: int | None) -> None:
-        # An algorithm's own `train_iter` comes back to ours through `super()`.
+        # An algorithm's own `train_iter` reaches `Learner.train_iter` through `super()`.
         runner = self.algorithm if defines(self.algorithm, "train_iter") else self
         with self.running(), self.growth.iteration(remaining):
             runner.train_iter(self.settings.unroll_length)
@@ -172,11 +176,11 @@ class Learner:
 
     @property
     def time_step(self) -> TimeStep:
-        """Where this worker's slots stand."""
+        """The latest time step of this worker's slots."""
         return self._collector.rollout.time_step
 
     def running(self) -> AbstractContextManager[None]:
-        """A block in which the algorithm can sample, summarize and unroll."""
+        """Returns a context in which the algorithm can sample, summarize and unroll."""
         noise, draws = self._collector.rollout.noise, Draws(position=2 * LATER_DRAWS)
         return context(noise=noise, draws=draws, report=self.summaries.add, runner=self)
 
@@ -199,7 +203,10 @@ class Learner:
                 self._update.learn_from(self._epochs())
 
     def unroll(self, unroll_length: int) -> Experience:
-        """The caller's rows: its block's, or else the worker's. All blocks step together."""
+        """Steps all blocks together, and returns the unroll of the calling block.
+
+        A caller outside any block gets the unroll of all of this worker's rows.
+        """
 
         def for_each_block(lengths: Sequence[int]) -> list[tuple[Experience, Any]]:
             purpose = Purpose.GRAPH if learns_through_unroll(self.algorithm) else Purpose.EPOCHS
@@ -218,7 +225,7 @@ class Learner:
     # Collecting and observing.
 
     def _collect(self, length: int) -> list[Experience]:
-        """Each block's unroll, with its targets, through the algorithm's own `unroll`."""
+        """Calls the algorithm's own `unroll`, and returns each block's unroll with its targets."""
         unroll, lengths = (
             cast(OnPolicyAlgorithm, self.algorithm).unroll,
             [length] * len(self.blocks.sizes),
@@ -227,7 +234,8 @@ class Learner:
         if self._present is not None and len(unrolls[0].done) != len(self._present):
             raise InputError(
                 f"{type(self.algorithm).__name__}.unroll returns other steps than it has taken. "
-                "With several agents, it must return one unroll in its full length."
+                "With several agents, the method must collect exactly one unroll and return all "
+                "of its steps."
             )
         self._observe(unrolls)
         return self._preparation.each_with_targets(unrolls, self._present)
@@ -239,7 +247,8 @@ class Learner:
             unroll = self._take_unroll(length, Purpose.EPOCHS)[0].batch
             self._observe(self._preparation.by_block(unroll))
             unroll = self._preparation.with_targets(unroll, self._present)
-        # An algorithm's own methods may have returned other steps than those it has taken.
+        # The algorithm's own methods may have changed the unroll's shape. Draws that no longer
+        # match that shape are dropped.
         kept = {k: x for k, x in self._kept.items() if x.shape[:2] == unroll.done.shape}
         return Rows(unroll, kept, present=self._present)
 
@@ -252,7 +261,10 @@ class Learner:
         self._preparation.observe(self._collector.take_seen(), unrolls, self._present)
 
     def _add_demonstrations(self) -> None:
-        """To an empty replay. Not at the start, since the normalizers need all workers."""
+        """Adds any demonstrations to the replay buffer, if the buffer is still empty.
+
+        `start` cannot do this, because updating the normalizers needs all workers to be connected.
+        """
         collector, name = cast(Collector, self._collector), self.settings.demonstrations
         if name is not None and not cast(Replay, collector.replay).steps:
             with patiently("the demonstrations to be opened"):
@@ -263,7 +275,7 @@ class Learner:
     # Which rows an update takes.
 
     def _whole_unroll(self, length: int) -> Minibatch:
-        """For an algorithm without `train_step`, whose loss is taken from its `rollout_step`."""
+        """Collects an unroll as a single minibatch, for an algorithm without `train_step`."""
         rows: Rows | list[Rows]
         if self._acts_again(length):
             with torch.no_grad():
@@ -286,10 +298,10 @@ class Learner:
         )
 
     def _acts_again(self, length: int) -> bool:
-        """Whether to act without a graph, and then record the loss with `rollout_step` in it."""
+        """Returns whether to act without autograd, and rerun `rollout_step` for the loss."""
         algorithm = self.algorithm
         is_short = length <= _LONGEST_RECORDED or is_empty(self._collector.rollout.initial_state)
-        # These would be given the unroll's `info`, which is not made until the learning stage.
+        # These methods need the unroll's `info`, which only the learning stage would compute.
         needs_info = overrides(algorithm, OnPolicyAlgorithm, "unroll") or defines(
             algorithm, "observe"
         )
@@ -298,7 +310,10 @@ class Learner:
         return self._collector.acting.can_act_again(self._collector.rollout)
 
     def _epochs(self) -> Iterable[Minibatch]:
-        """Over the round's unrolls as one, in minibatches that are as many times as large."""
+        """Returns the minibatches of all epochs over the round's unrolls.
+
+        The unrolls are joined, and the minibatch size is multiplied by the number of unrolls.
+        """
         unrolls, self._waiting = self._waiting, []
         return self._epoch_sampler.epochs(
             unroll=joined(unrolls),
@@ -332,7 +347,9 @@ class Learner:
         if rank() == 0:
             _log.warning(
                 "The policy of %s has not begun to learn, since %d of the environments have not "
-                "given it one sequence of moves. Learning from replay needs one from each.",
+                "yet produced a full sequence of its moves. Learning from replay needs a "
+                "sequence from every environment. Check that these agents get to move in each "
+                "one.",
                 ", ".join(map(str, cast(AgentRows, self.rows).group.agents)),
                 empty_slots,
             )
@@ -345,11 +362,12 @@ class Learner:
         self._open_replay([], restarted=np.zeros(0, np.int64))
 
     def resume(self, first: TimeStep, rows: Sequence[dict[str, Any]], is_new: np.ndarray) -> None:
-        """Takes `row_states` as a checkpoint gives them, or none.
+        """Restores the rows from a checkpoint.
 
         Args:
-            first: where the environment has brought the rows back to.
-            is_new: `[B]`, the row's open episode could not be brought back.
+            first: the time step to which the environment has been restored.
+            rows: the checkpoint's `row_states`, or an empty sequence if it has none.
+            is_new: `[B]`, True for a row whose unfinished episode could not be restored.
         """
         came_back = np.flatnonzero(~is_new).tolist()
         saved = {row: read_tensors(rows[row]["rollout"]) for row in came_back}
@@ -361,7 +379,7 @@ class Learner:
             self.algorithm.normalizers.open_returns = returns.to(self.rows.device)
 
     def row_states(self) -> list[dict[str, Any]]:
-        """All that belongs to rows, for each of this worker's."""
+        """Returns the state of each of this worker's rows, for a checkpoint."""
         columns = {"rollout": self._collector.state_dict()}
         columns["open_return"] = self.algorithm.normalizers.open_returns.tolist()
         if self._collector.replay:
@@ -373,17 +391,17 @@ class Learner:
         return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
     def state_dict(self) -> dict[str, Any]:
-        """What all workers share, beside the weights and the optimizers' state."""
+        """Returns the state that all workers share, except the weights and the optimizers."""
         own = {"num_updates": self.algorithm.num_updates, "pace": self.growth.state_dict()}
         return own | self.execution.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """The execution has taken its part when it was made."""
+        """Loads the shared state. `Execution` has already read its part in its constructor."""
         self.algorithm.num_updates = state["num_updates"]
         self.growth.load_state_dict(state.get("pace"))
 
     def distribute(self) -> None:
-        """Joins the other workers, with rank 0's weights."""
+        """Connects to the other workers, and takes over rank 0's weights."""
         self.algorithm.activate_ddp(rank())
         # An algorithm's own `activate_ddp` may have given DDP another hook.
         if self.blocks.count or (
@@ -433,7 +451,7 @@ class Learner:
         )
 
     def _set_warm_up(self) -> None:
-        """Actions are random until replay has had `initial_collect_steps`."""
+        """Makes actions random until the replay buffer has received `initial_collect_steps`."""
         collector, environment = self._collector, self.rows
         missing = self.settings.initial_collect_steps / environment.total_slots
         before_replay = environment.steps - cast(Replay, collector.replay).steps

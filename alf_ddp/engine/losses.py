@@ -1,4 +1,4 @@
-"""Calls an algorithm's methods on one block's rows, up to their loss."""
+"""Computes the loss for one block's rows, by calling the algorithm's methods in order."""
 
 from collections.abc import Callable
 from functools import partial
@@ -34,14 +34,15 @@ from alf_ddp.errors import InputError
 
 Batch = TypeVar("Batch", Experience, Transitions)
 
-# In a sequence's priority, the rest being its mean (Kapturowski et al., 2019).
+# A sequence's priority is a weighted sum of its steps' largest priority and their mean. This is the
+# weight of the largest (Kapturowski et al., 2019).
 _OF_THE_LARGEST = 0.9
 
 
 def find_loss(
     algorithm: Algorithm, rows: Rows, burn_in: int, is_padding: bool
 ) -> tuple[Any, LossInfo]:
-    """The batch as `calc_loss` has got it, and what that has returned."""
+    """Computes one block's loss. Returns the batch that `calc_loss` received, and the loss."""
     batch, draws = rows.batch, cast(Draws, current_context().draws)
     draws.size = batch.done.shape[1]
     present = rows.present
@@ -61,8 +62,8 @@ def find_loss(
     if not isinstance(losses, LossInfo) or losses.loss.shape != batch.done.shape:
         raise InputError(
             f"{type(algorithm).__name__}.calc_loss must return a LossInfo whose loss has the "
-            f"shape [T, B], here {list(batch.done.shape)}. Do not take its mean: that is done "
-            "over all workers."
+            f"shape [T, B], here {list(batch.done.shape)}. Do not take its mean, because the "
+            "trainer averages the loss over all workers."
         )
     if (bonus := bonus_of(algorithm)) is not None:
         with as_padding(is_padding), counting_only(present):
@@ -78,14 +79,14 @@ def find_loss(
 
 
 def with_preprocessing(algorithm: Any, batch: Batch) -> Batch:
-    """The batch with any bonus in its rewards, and then after `preprocess_experience`."""
+    """Adds any reward bonus to the batch, and then applies `preprocess_experience`."""
     if bonus_of(algorithm) is not None:
         with torch.no_grad():
             bonus = weighted_bonus(algorithm, batch.observation)
         algorithm.summarize("reward_bonus", bonus)
         batch = batch._replace(reward=batch.reward + bonus)
     result = algorithm.preprocess_experience(batch)
-    # On-policy, any record with the same fields will do.
+    # An on-policy algorithm may return any record that has the same fields.
     if result is None or (isinstance(batch, Transitions) and not isinstance(result, Transitions)):
         raise InputError(
             f"{type(algorithm).__name__}.preprocess_experience returned a {type(result).__name__}. "
@@ -96,7 +97,10 @@ def with_preprocessing(algorithm: Any, batch: Batch) -> Batch:
 
 @torch.no_grad()
 def _from_replay(algorithm: OffPolicyAlgorithm, batch: Transitions) -> Transitions:
-    """Replay holds raw values, so that old steps get today's normalization."""
+    """Normalizes and preprocesses a batch from the replay buffer.
+
+    The buffer holds raw values, so that old steps are normalized with the current statistics.
+    """
     normalizers = algorithm.normalizers
     batch = batch._replace(
         observation=normalizers.observation(batch.observation),
@@ -107,7 +111,7 @@ def _from_replay(algorithm: OffPolicyAlgorithm, batch: Transitions) -> Transitio
 
 
 def acted_again(algorithm: Algorithm, rows: Rows) -> Experience:
-    """The unroll with the graph that it would have had, from `rollout_step` on its time steps."""
+    """Runs `rollout_step` again on an unroll's time steps, to build the autograd graph."""
 
     def step(time_step: Any, state: Any) -> AlgStep:
         if not is_empty(state):  # where an episode starts, a learned first state gets a gradient
@@ -117,7 +121,8 @@ def acted_again(algorithm: Algorithm, rows: Rows) -> Experience:
         return AlgStep(state=following, info=(action, state, info))
 
     action, state, info = _run_steps(algorithm, step, rows.time_steps, rows)
-    cast(Draws, current_context().draws).size = rows.batch.done.shape[1]  # new noise is by slot
+    # Later draws have one row for each slot, and no longer one for each step.
+    cast(Draws, current_context().draws).size = rows.batch.done.shape[1]
     return cast(Experience, rows.batch)._replace(action=action, state=state, info=info)
 
 
@@ -128,9 +133,10 @@ def _run_steps(
     rows: Rows,
     burn_in: int = 0,
 ) -> Any:
-    """Gives the `info` of `step` on `inputs`, both `[T, B, ...]`. Without a state it is one call.
+    """Runs `step` over `inputs`, `[T, B, ...]`, and returns the stacked `info`.
 
-    The first `burn_in` steps only bring the stored state up to date, and are left out.
+    Without a recurrent state, all `T * B` rows go through a single call. Otherwise the first
+    `burn_in` steps only refresh the stored state, and are left out of the result.
     """
     draws = cast(Draws, current_context().draws)
     batch, kept, present = rows.batch, rows.kept, rows.present
@@ -162,7 +168,7 @@ def _run_steps(
 
 @torch.no_grad()
 def sequence_priority(algorithm: Any, batch: Transitions, loss: LossInfo) -> Tensor:
-    """`[B]`, from the steps that count."""
+    """Returns each sequence's priority, `[B]`, from the priorities of its unmasked steps."""
     steps = algorithm.calc_priority(batch, loss)
     if not isinstance(steps, Tensor) or steps.shape != loss.loss.shape:
         raise InputError(

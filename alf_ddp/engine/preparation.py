@@ -28,11 +28,11 @@ Steps = TypeVar("Steps")  # a nest of `[T, B, ...]`
 
 
 class Preparation:
-    """Makes what the slots have done ready to be learned from.
+    """Prepares collected steps for learning: updates the normalizers, and computes targets.
 
     Args:
-        total_slots: those of all workers.
-        fail_unless: on a GPU, is given a scalar that is False if no update may follow.
+        total_slots: the number of slots over all workers.
+        fail_unless: called on a GPU with a boolean scalar. False blocks all later updates.
     """
 
     def __init__(
@@ -63,7 +63,7 @@ class Preparation:
         """Updates the normalizers, and shows each block's unroll to the algorithm's `observe`.
 
         Args:
-            present: here and below, that of the worker's `Rows`.
+            present: the mask of real steps, as in `Rows.present`. The methods below take it too.
         """
         stopwatch.switch(LEARNING)
         self.update_normalizers(seen)
@@ -83,7 +83,7 @@ class Preparation:
         self._algorithm.observe(unroll)
 
     def update_normalizers(self, seen: Sequence[Seen]) -> None:
-        """Takes the steps since the last call, in one or more parts."""
+        """Updates the normalizers with the steps since the last call, given in several parts."""
         if not seen:
             return
         self._is_finite = self._call(self._normalizers, joined(seen))
@@ -93,12 +93,12 @@ class Preparation:
             self._fail_unless(self._is_finite)
 
     def check(self) -> None:
-        """Raises if the normalizers were given values that are not finite. It waits for a GPU."""
+        """Raises if the normalizers got values that are not finite. On a GPU, this call waits."""
         if not self._is_finite:
             raise NotFinite(NOT_FINITE)
 
     def with_targets(self, unroll: Experience, present: Tensor | None) -> Experience:
-        """This worker's unroll, after an on-policy algorithm's `preprocess_experience`."""
+        """Applies an on-policy algorithm's `preprocess_experience` to this worker's unroll."""
         if not is_marked(cast(OnPolicyAlgorithm, self._algorithm).preprocess_experience):
             return joined(self.each_with_targets(self.by_block(unroll), present), dim=1)
         result = self._call(self._targets, (unroll, present))
@@ -107,7 +107,7 @@ class Preparation:
     def each_with_targets(
         self, unrolls: Iterable[Experience], present: Tensor | None
     ) -> list[Experience]:
-        """The same for an unroll of each block."""
+        """Applies `preprocess_experience` to `unrolls`, which has one unroll for each block."""
         preprocess = partial(with_preprocessing, self._algorithm)
         return self.in_blocks(preprocess, map(self.with_learned_rewards, unrolls), present)
 

@@ -21,13 +21,13 @@ from alf_ddp.engine.settings import EngineSettings
 from alf_ddp.environments.agent_rows import Agents
 from alf_ddp.errors import InputError, describe
 
-_CURRENT = -1  # as a game's opponent
+_CURRENT = -1  # the opponent of a game in which no past version plays
 
 Version = dict[str, dict[str, Any]]  # for each group, its algorithm's weights and attributes
 
 
 class Trained(NamedTuple):
-    """What the pool needs of a group that learns. `attributes` are those of its `algorithm`."""
+    """The objects that the pool needs from a group's learner."""
 
     algorithm: Algorithm
     attributes: ModuleTracker
@@ -42,13 +42,14 @@ class _Copy(NamedTuple):
 
 
 class OpponentPool:
-    """Each game draws whether a past version takes part, which one, and which team learns.
+    """Keeps past versions of the policy, and lets them play against the current version.
 
-    The past version plays all other teams, and its moves are not learned from. The versions are the
-    same on all workers. The draws belong to the slots.
+    Each game draws whether a past version takes part, which version that is, and which team learns.
+    The past version plays all other teams, and its moves are not learned from. All workers have the
+    same versions, whereas the random draws belong to the slots.
 
     Args:
-        trained: by group, before they are distributed.
+        trained: each group's learner objects. The algorithms must not be distributed yet.
     """
 
     def __init__(
@@ -73,7 +74,7 @@ class OpponentPool:
         }
 
     def begin_iteration(self, progress: float) -> None:
-        """Adds the current policy, if it is time. In a full pool it replaces the oldest."""
+        """Adds the current policy when the interval is up. A full pool drops its oldest."""
         if self._iterations % self._interval == 0:
             is_full = len(self._members) == self._size
             place = self._dates.index(min(self._dates)) if is_full else len(self._members)
@@ -81,12 +82,12 @@ class OpponentPool:
         self._iterations += 1
         for member in self._members:
             for name, (algorithm, _, _) in member.items():
-                # Schedules, such as that of DQN's epsilon, are where the run is now.
+                # Schedules, such as DQN's epsilon, follow the run's current progress.
                 updates = self._trained[name].algorithm.num_updates
                 vars(algorithm).update(progress=progress, num_updates=updates)
 
     def draw(self, is_new_game: NDArray[np.bool_]) -> None:
-        """Chooses for the games that begin now, `[slots]`."""
+        """Draws the opponent and the learning team for the slots where `is_new_game` is True."""
         if not is_new_game.any():
             return
         self._noise.step = self._agents.environment.steps
@@ -96,19 +97,19 @@ class OpponentPool:
         self._learning_teams[is_new_game] = team * len(self._agents.roster.teams)
 
     def plays_current(self, group: str) -> NDArray[np.bool_]:
-        """`[B]`, for the group's rows."""
+        """Returns a mask `[B]` of the group's rows that the current policy plays."""
         plays: NDArray[np.bool_] = self._players(group) == _CURRENT
         return plays
 
     def with_past_versions(
         self, group: str, rollout: Rollout, action: Any, state: Any
     ) -> tuple[Any, Any]:
-        """The current policy's `action` and `state`, with the past versions' in their rows."""
+        """Overwrites `action` and `state` in the rows that past versions play."""
         rows = self._agents.groups[group]
         players = np.where(rows.is_acting, self._players(group), _CURRENT)
         for place in np.unique(players[players != _CURRENT]).tolist():
-            # It acts for all rows, so that its rounding does not depend on which are its own. For
-            # this purpose a recording computes only what the action needs.
+            # The version acts for all rows, so that its rounding does not depend on which rows it
+            # plays. With `ACTING_AGAIN`, a recording computes only what the action needs.
             member = self._members[place][group]
             try:
                 with alone():  # other workers may have no game with this version
@@ -144,7 +145,7 @@ class OpponentPool:
             action_space=self._agents.groups[group].action_space,
             blocks=trained.blocks,
             execution=trained.execution,
-            summaries=Summaries(),  # which nobody reads
+            summaries=Summaries(),  # a past version's summaries are discarded
             has_state=not is_empty(algorithm.initial_state(1)),
             role=f"past version {place}: ",
         )
@@ -153,12 +154,12 @@ class OpponentPool:
     # Saving and restoring.
 
     def state_dict(self) -> dict[str, Any]:
-        """The part that all workers share."""
+        """Returns the part of the pool's state that all workers share."""
         versions = list(map(_version_of, self._members))
         return {"iterations": self._iterations, "dates": self._dates, "versions": versions}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """A pool that has become smaller keeps the newest versions."""
+        """Loads the shared state. If the pool is now smaller, the newest versions are kept."""
         self._iterations, kept = state["iterations"], sorted(state["dates"])[-self._size :]
         for date, version in zip(state["dates"], state["versions"], strict=True):
             if date in kept:
@@ -169,7 +170,7 @@ class OpponentPool:
         return states
 
     def load_slots(self, states: Sequence[Any], is_new_game: NDArray[np.bool_]) -> None:
-        """Takes `slot_states`, or None for a slot, after `load_state_dict`."""
+        """Loads `slot_states`, in which an entry may be None. Call `load_state_dict` first."""
         for slot, state in enumerate(states):
             if state and state[0] < len(self._members):
                 self._opponents[slot], self._learning_teams[slot] = state

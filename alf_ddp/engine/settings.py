@@ -56,7 +56,7 @@ class EngineSettings:
     mini_batch_length: Annotated[int, integers(1, 10**6)] | None = None
     num_updates_per_train_iter: Annotated[int, integers(1, 10**6)] | None = None
     shuffle_each_epoch: bool = True
-    replay_buffer_length: Count | None = None  # memory is its limit
+    replay_buffer_length: Count | None = None  # limited only by the available memory
     initial_collect_steps: CountOrZero = 0
     burn_in_length: Annotated[int, integers(0, 10**6)] = 0
     priority_replay: bool = False
@@ -71,14 +71,16 @@ class EngineSettings:
 
 
 class Sizes(NamedTuple):
-    """A run's sizes, with its algorithm's defaults filled in. One that is not used is 0.
+    """A run's sizes, with the algorithm's defaults filled in. An unused size is 0.
 
     Attributes:
-        minibatch, length, burn_in: its sequences, and their steps that are learned from and not.
-        updates: the minibatches from replay in an iteration; on-policy, the epochs.
-        replay: the steps that it holds.
-        base_batch: the steps of a batch from one unroll.
-        replayed_choices: those of `batch_sizes_from`.
+        minibatch: the number of sequences in a minibatch.
+        length: the number of steps in each sequence that are learned from.
+        burn_in: the number of steps before those, which only refresh the recurrent state.
+        updates: the number of minibatches in an iteration off-policy, or of epochs on-policy.
+        replay: the number of steps that the replay buffer holds.
+        base_batch: the number of steps in an update's batch, when a round has one unroll.
+        replayed_choices: the batch sizes that were read from `batch_sizes_from`.
     """
 
     minibatch: int = 0
@@ -91,7 +93,7 @@ class Sizes(NamedTuple):
 
     @property
     def sequence_length(self) -> int:
-        """Of those that are drawn from replay."""
+        """The number of steps in a sequence from the replay buffer, including the burn-in."""
         return self.burn_in + self.length
 
 
@@ -101,7 +103,8 @@ def check_agents(settings: EngineSettings, roster: Roster | None, has_opponent: 
         is_set = getattr(settings, name) != getattr(EngineSettings, name)
         if is_set and not settings.opponent_pool_size:
             raise InputError(
-                f"TrainerConfig.{name} needs a pool. Set TrainerConfig.opponent_pool_size."
+                f"TrainerConfig.{name} needs a pool of past policies. Set "
+                "TrainerConfig.opponent_pool_size."
             )
     if settings.opponent_pool_size and (roster is None or has_opponent):
         reason = "create_environment.opponent plays" if roster else "the environment has none of"
@@ -124,10 +127,10 @@ def check_agents(settings: EngineSettings, roster: Roster | None, has_opponent: 
 
 
 def find_sizes(settings: EngineSettings, algorithm: Algorithm, slots: int) -> Sizes:
-    """It also refuses the settings that the algorithm cannot use.
+    """Computes the run's sizes, and raises for settings that the algorithm cannot use.
 
     Args:
-        slots: those of all workers; with several agents, their rows.
+        slots: the number of slots over all workers, or of rows if there are several agents.
     """
     name = type(algorithm).__name__
     sizes = _minibatch_sizes(settings, algorithm, slots)
@@ -139,7 +142,7 @@ def find_sizes(settings: EngineSettings, algorithm: Algorithm, slots: int) -> Si
     if settings.bfloat16 and not any(isinstance(each, Encoder) for each in algorithm.modules()):
         raise InputError(
             f"TrainerConfig.bfloat16 acts on the bundled networks, and {name} has none. Set it to "
-            "False, and use torch.autocast in your own."
+            "False, and use torch.autocast in your own networks."
         )
     base = settings.unroll_length * slots
     base = min(base, sizes.minibatch * sizes.length or base)
@@ -164,7 +167,8 @@ def _minibatch_sizes(settings: EngineSettings, algorithm: Algorithm, slots: int)
         if settings.unroll_length % length:
             raise InputError(
                 f"TrainerConfig.mini_batch_length is {length}, which does not divide the "
-                f"unroll_length of {settings.unroll_length}. Choose one that does."
+                f"unroll_length of {settings.unroll_length}. Choose a mini_batch_length that "
+                "divides it."
             )
         return sizes._replace(length=length)
     sizes = sizes._replace(
@@ -175,14 +179,14 @@ def _minibatch_sizes(settings: EngineSettings, algorithm: Algorithm, slots: int)
     if sizes.replay < slots * sizes.sequence_length:
         raise InputError(
             f"TrainerConfig.replay_buffer_length is {sizes.replay}, a total over {slots} "
-            f"environments that each need room for {sizes.sequence_length}. Raise it to at least "
-            f"{slots * sizes.sequence_length}."
+            f"environments that each need room for {sizes.sequence_length} steps. Raise it to at "
+            f"least {slots * sizes.sequence_length}."
         )
     return sizes
 
 
 def refuse_unread(settings: EngineSettings, algorithms: Collection[Algorithm]) -> None:
-    """Refuses a setting that is given, and that no group's algorithm reads."""
+    """Raises if the user has given a setting that no group's algorithm reads."""
     name = type(next(iter(algorithms))).__name__
     on_policy = [each for each in algorithms if isinstance(each, OnPolicyAlgorithm)]
     if not settings.shuffle_each_epoch and all(map(learns_through_unroll, on_policy)):

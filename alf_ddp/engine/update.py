@@ -38,22 +38,22 @@ _MOST_PLACES = 64
 
 
 class _Course(NamedTuple):
-    """How updates go during a `period` in which no code of the user's runs."""
+    """The plan for the updates. It stays valid during a `period` in which no user code runs."""
 
     period: object
     wanted: Wanted
     may_stop: bool
     records_after_update: bool
-    calls_after_update: bool  # as Python
+    calls_after_update: bool  # True if `after_update` runs as Python
     exchange: QueuedExchange | None
 
 
 class _Ready(NamedTuple):
-    """What the optimizers have last been given.
+    """The gradient that the optimizers were given last.
 
     Attributes:
-        places: the ids of the `gradient`'s tensors, if later updates will use the same tensors, so
-            that the step can be recorded.
+        places: the ids of the gradient's tensors if later updates will reuse those tensors, and
+            otherwise None. The step can be recorded only if the tensors are reused.
     """
 
     gradient: Gradient = ()
@@ -63,8 +63,8 @@ class _Ready(NamedTuple):
 class Update:
     """Makes a worker's updates.
 
-    Native stages only join a queue, so all of an iteration's updates run as one call, unless Python
-    needs a result in between.
+    Calling a native stage only adds the stage to a queue. All updates of an iteration therefore run
+    as one call into C, unless Python needs a result in between.
 
     Attributes:
         order: the state of the communication hook that adds the workers' gradients.
@@ -113,12 +113,14 @@ class Update:
         self._after_update = execution.stage("after_update", name, self._taped_after_update)
 
     def learn_from(self, minibatches: Iterable[Minibatch], part: int = 0, parts: int = 1) -> None:
-        """One update for each, until the algorithm's `should_stop` ends them.
+        """Makes one update for each minibatch, until the algorithm's `should_stop` says stop.
 
         Args:
-            part, parts: a step adds up that many calls' gradients, and this is number `part`.
+            part: the index of this call among the `parts` calls, counted from 0.
+            parts: the number of calls whose gradients are accumulated into one optimizer step.
         """
-        if self._ready.places:  # `_exchange` sets the rates only when the gradients have moved
+        # `_exchange` skips the learning rates while the gradient stays in the same tensors.
+        if self._ready.places:
             self._set_rates()
         with self._quiet.holding(), one_native_call():
             for minibatch in minibatches:
@@ -147,8 +149,8 @@ class Update:
         )
 
     def _update(self, minibatch: Minibatch, course: _Course, part: int, parts: int) -> bool:
-        """Gives False if the algorithm's `should_stop` has prevented it."""
-        if isinstance(minibatch.rows, list):  # its loss is outside any stage
+        """Makes one update. Returns False if the algorithm's `should_stop` has prevented it."""
+        if isinstance(minibatch.rows, list):  # this loss runs as Python, outside any stage
             self._quiet.disturb()
         with context(noise=minibatch.noise), self._blocks.local_gradients(self._algorithm):
             gradients = self._learn(minibatch, course.wanted)
@@ -170,7 +172,8 @@ class Update:
         is_early = self._algorithm.num_updates < self._first_minor_update
         self._exchange(subtrees, None if is_early else course.exchange, may_be_recorded=parts == 1)
         self._apply(weight, gradients.summaries)
-        # Priorities make the host wait anyway. One worker must not meet a bad one alone.
+        # Priorities make the host wait for the GPU anyway. Checking here makes all workers fail
+        # together, before a single worker meets a priority that is not finite.
         if minibatch.priorities is not None and not self._parameters[0].is_cpu:
             self.check()
         if course.records_after_update:
@@ -185,7 +188,7 @@ class Update:
     def _weighed(
         self, minibatch: Minibatch, gradients: Gradients, course: _Course, parts: int
     ) -> tuple[list[Gradient], Tensor | None]:
-        """The subtrees to exchange, and any factor that corrects their sum for a mask."""
+        """Returns the partial sums to exchange, and any factor that corrects for a loss mask."""
         subtrees, is_masked = gradients.subtrees, gradients.blocks[0].size is not None
         if course.may_stop:  # a later minibatch that is skipped must leave `.grad` as it is
             subtrees = [self._learn.copied(subtrees[0], place="taken"), *subtrees[1:]]
@@ -198,10 +201,13 @@ class Update:
         return subtrees, minibatch.entries / total if isinstance(total, Tensor) else None
 
     def check(self, earlier_check: Callable[[], None] = lambda: None) -> None:
-        """Raises what the updates on a device could not, since that would have made them wait.
+        """Raises if an update on a GPU has met a gradient that is not finite.
+
+        The updates do not check this themselves, because the host would have to wait for the GPU.
 
         Args:
-            earlier_check: after a failure, raises if the cause lies before the updates.
+            earlier_check: called first after a failure. It raises if the cause precedes the
+                updates.
         """
         if self._optimizers.has_failed():
             earlier_check()
@@ -218,11 +224,14 @@ class Update:
 
         answers = set(self._blocks.map(ask, row_slices(minibatch.sizes), results))
         if len(answers) > 1:
-            raise InputError("should_stop differs between blocks. Decide with global_mean.")
+            raise InputError(
+                "should_stop differs between blocks of the same minibatch. Base the decision on "
+                "a value from global_mean, which is the same for all blocks."
+            )
         return answers.pop()
 
     def _has_no_agent(self, minibatch: Minibatch, results: list[BlockResult]) -> bool:
-        """Whether all workers' rows are the padding of absent agents. It waits for a device."""
+        """Returns whether the minibatch is only padding on all workers. This waits for a GPU."""
         rows = minibatch.rows[0] if isinstance(minibatch.rows, list) else minibatch.rows
         if rows.present is None:
             return False
@@ -230,7 +239,7 @@ class Update:
         return not all_sum(own, "the number of agents' moves")
 
     def _count(self, results: list[BlockResult]) -> Tensor:
-        """How many entries count, over all workers."""
+        """Returns the number of unmasked entries over all workers, but at least 1."""
         own = torch.stack([cast(Tensor, result.size) for result in results]).sum()
         return all_sum(own, "the size of the batch").clamp(min=1).to(self._parameters[0].dtype)
 
@@ -239,7 +248,10 @@ class Update:
         self._held = add_gradients(self._held, gradient) if self._held else gradient
 
     def _find_queued_exchange(self) -> QueuedExchange | None:
-        """None where DDP's reducer adds the gradients. All workers get the same answer."""
+        """Returns the queued exchange, or None if DDP's reducer must add the gradients.
+
+        All workers get the same answer.
+        """
         if not (self._may_queue_exchange and self._blocks.count):
             return None
         is_trained = [parameter.requires_grad for parameter in self._parameters]
@@ -251,7 +263,7 @@ class Update:
     def _exchange(
         self, subtrees: list[Gradient], queued: QueuedExchange | None, may_be_recorded: bool
     ) -> None:
-        """Leaves the whole minibatch's gradient in `.grad`, and makes `_ready` say so."""
+        """Puts the whole minibatch's gradient into `.grad`, and notes that in `_ready`."""
         is_undisturbed = self._course and self._course.period is self._quiet.period
         if queued or not is_activated(self._algorithm):
             gradient = queued(subtrees) if queued else subtrees[0]
@@ -287,7 +299,7 @@ class Update:
             average_gradients(self._algorithm)
 
     def _apply(self, weight: Tensor | None, losses: tuple[Entry, ...]) -> None:
-        """Steps the optimizers. If the gradient is not finite, the error names those `losses`."""
+        """Steps the optimizers. `losses` lets an error name the terms that are not finite."""
         optimizers, (gradient, places) = self._optimizers, self._ready
         if self._growth.noise_scale:
             run_queued()
@@ -301,14 +313,14 @@ class Update:
             results = optimizers.step(weight)
         else:
             self._places.add(places)
-            if len(self._places) > _MOST_PLACES:  # each keeps a gradient's memory taken
+            if len(self._places) > _MOST_PLACES:  # each recording keeps a gradient's memory alive
                 self._places = {places}
                 self._step.forget()
             results = self._step(weight, places)
         update = self._algorithm.num_updates
 
         def fail() -> None:
-            """Python may have queued later updates by now. None of them has run."""
+            """Rewinds the update count and raises. Later updates in the queue have not run."""
             self._set_count(update)
             if places is not None:
                 optimizers.set_gradients(gradient)
@@ -352,7 +364,10 @@ class Update:
         self._growth.note_gradients(self._parameters, pieces, scale, int(total))
 
     def _blame(self, mine: list[str]) -> None:
-        """Raises on every worker. `mine` are this one's summaries that are not finite."""
+        """Raises `NotFinite` on every worker, naming the loss terms at fault.
+
+        `mine` has the names of this worker's summaries that are not finite.
+        """
         gathered = all_gather(mine, "the other workers' losses")
         names = {name for part in gathered for name in part if name.partition("/")[0] == "loss"}
         if terms := ", ".join(sorted(names - {"loss"})):
