@@ -41,7 +41,7 @@ def frames_needed(steps: int, sequence_length: int, stack: int, nbytes: int) -> 
 
 
 class FrameStore:
-    """The latest frames of each slot. An observation's position is the count of its last frame.
+    """Stores the latest frames of each slot. An observation's position is that of its last frame.
 
     Attributes:
         written: `[B]`, the frames that each slot has been given.
@@ -85,7 +85,7 @@ class FrameStore:
                 self._write(frame, rows)
 
     def add_following(self, observation: Any, on_host: TimeStep) -> None:
-        """Adds what came after the latest observation, in every slot: `on_host`'s next one."""
+        """Adds each slot's next observation. Of a stack that only shifted, one frame is added."""
         rows = self._rows
         if self._stack == 1:
             self._write(observation, rows)
@@ -98,7 +98,7 @@ class FrameStore:
             self.add(observation, rows[~shifted])
 
     def indices(self, rows: Any, positions: Any) -> Any:
-        """Where the frames lie of the observations of `rows`, `[N]`, at `positions`, `[T, N]`."""
+        """Returns the frame indices for `rows`, `[N]`, at `positions`, `[T, N]`."""
         if self._stack > 1:
             arange: Any = torch.arange if isinstance(rows, Tensor) else np.arange
             rows, positions = rows[:, None], positions[..., None] + arange(1 - self._stack, 1)
@@ -138,7 +138,7 @@ class FrameStore:
 
 
 def as_array(tensor: Tensor) -> Any:
-    """A view by NumPy, which writes a few rows in a fraction of torch's time; else `tensor`."""
+    """Returns a NumPy view of `tensor` if possible, because NumPy writes a few rows faster."""
     return tensor.numpy() if tensor.is_cpu and tensor.dtype != torch.bfloat16 else tensor
 
 

@@ -62,7 +62,7 @@ class Hindsight:
         self._ends_up_to, self._goes_on_from, self._studied_steps = slots[0]["successes"]
 
     def study_new_steps(self) -> None:
-        """Learns from them whether a success ends an episode. Every worker calls this."""
+        """Learns from the new steps whether a success ends an episode. Every worker calls this."""
         if self._goals.knows_ends:
             return
         replay = self._replay
@@ -91,7 +91,7 @@ class Hindsight:
         n_step: int,
         gamma: float,
     ) -> Iterator[Transitions]:
-        """`batches`, changed in place. Their sequences together are those of `rows` and `starts`.
+        """Yields `batches`, relabelled in place. `rows` and `starts` identify all their sequences.
 
         The steps of one episode in a sequence share a goal: one that the last of them, or a later
         step of that episode, led to.
@@ -123,7 +123,7 @@ class Hindsight:
     def _returns(
         self, rows: Indices, times: Indices, goals: NDArray[Any], n_step: int, gamma: float
     ) -> tuple[Any, Any]:
-        """The reward and the discount, `[T, N]`, had the steps at `times` been after `goals`."""
+        """Returns the reward and discount, `[T, N]`, that the steps would have with `goals`."""
         replay = self._replay
         ahead = replay.following_times(rows, times, n_step)
         stored, ended, cut = replay.outcomes(rows, ahead)
@@ -142,7 +142,10 @@ class Hindsight:
         return n_step_returns(reward, terminated.reshape(cut.shape), cut, gamma)[:2]
 
     def _judge(self, rows: Indices, times: Indices, new_goals: NDArray[Any] | None) -> Verdict:
-        """For each step's own goal; then any new one; and then, for shortfalls, what it reached."""
+        """Evaluates each step for its own goal, for any new goal, and for the goal it reached.
+
+        The last is needed only for shortfalls, when the environment has no `compute_terminated`.
+        """
         replay, judge = self._replay, self._goals
         achieved = fetch(replay.observed(judge.achieved, rows, times, is_next=True))
         goals = [fetch(replay.observed(judge.desired, rows, times, is_next=False))]
@@ -165,15 +168,19 @@ class Hindsight:
         return rest
 
     def _refuse_dependence(self, steps: Floats) -> None:
-        """Refuses rewards whose rest follows the goal. `steps` is `[N, 3]`, as `_best_steps` is."""
+        """Raises if the part of the reward outside `compute_reward` depends on the goal.
+
+        `steps` is `[N, 3]`, with the same columns as `_best_steps`.
+        """
         both = np.concatenate([self._best_steps, steps])
         both = both[np.unique(both[:, 0], return_index=True)[1]]
         self._best_steps = both[np.argsort(-both[:, 1])[:_KEPT_STEPS]]
         if _is_linear(*steps.T[1:]) or _has_a_bonus(*self._best_steps.T[1:]):
             raise InputError(
                 "The environment's rewards depend on the goal in a way that compute_reward does "
-                "not tell: its step, or a wrapper, scales them or adds a bonus at the goal. "
-                "Hindsight cannot work that out for a new goal. Move it into compute_reward."
+                "not tell: the environment's step, or a wrapper, scales them or adds a bonus at "
+                "the goal. Hindsight replay cannot compute such a reward for a new goal. Move "
+                "the scaling or the bonus into compute_reward."
             )
 
     def _find_ends(self) -> None:

@@ -84,9 +84,10 @@ class Drawn(NamedTuple):
 
 
 class Priorities:
-    """Those of the sequences of `length` in `replay`, as `(|priority| + eps) ** alpha`.
+    """Keeps the priority of each sequence of `length` steps in `replay`, and samples by it.
 
-    A new sequence gets the largest that any slot has had.
+    A priority is stored as `(|priority| + eps) ** alpha`. A new sequence gets the largest value
+    that any slot has had.
     """
 
     def __init__(
@@ -145,7 +146,7 @@ class Priorities:
         ]
 
     def load_state_dict(self, slots: Sequence[dict[str, Any]]) -> None:
-        """After replay's own, which may have become smaller."""
+        """Loads the priorities. Load the replay buffer first, because it may have shrunk."""
         self._stop[:], capacity = [slot["stop"] for slot in slots], self._replay.capacity
         for row, slot in enumerate(slots):
             stored: StoredTensor = slot["values"][-capacity:]

@@ -18,12 +18,15 @@ SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: to
 
 
 class AlgStep(NamedTuple):
-    """The result of one step on a batch. A field that is left out is empty.
+    """An `AlgStep` is what an algorithm returns from one step on a batch of `B` rows.
+
+    A field that you leave out is an empty tuple.
 
     Attributes:
-        output: the actions, `[B, ...]`. For a `Dict` or `Tuple` space, a dict or a tuple of such.
-        state: what the next step needs, a nest of `[B, ...]`.
-        info: what the loss needs, a nest of `[B, ...]`.
+        output: the actions, `[B, ...]`. For a `Dict` or `Tuple` action space, it is a dict or a
+            tuple of such tensors.
+        state: the recurrent state for the next step, as a nest of `[B, ...]`.
+        info: any values that the loss needs, such as log-probabilities, as a nest of `[B, ...]`.
     """
 
     output: Any = ()
@@ -32,15 +35,19 @@ class AlgStep(NamedTuple):
 
 
 class Experience(NamedTuple):
-    """Consecutive steps of some slots. Row `t` is an action and what came of it.
+    """An `Experience` holds `T` consecutive steps of `B` environments, with time first.
+
+    Entry `t` holds an observation, the action chosen for it, and that action's outcome.
 
     Attributes:
-        observation: `[T, B, ...]`, on which the action was chosen.
-        action: `[T, B, ...]`, as sampled; or a nest of such.
-        reward: `[T, B]`.
-        done: `[T, B]`, the action was the last of its episode.
-        bootstrap_value: `[T, B]`, `estimate_value` of the next observation where an episode is
-            cut: at a time limit, and in the last row. Elsewhere 0.
+        observation: `[T, B, ...]`, the observation for which the action was chosen.
+        action: `[T, B, ...]`, the action as it was sampled, before any clipping. A `Dict` or
+            `Tuple` action space gives a nest of such tensors.
+        reward: `[T, B]`, the reward for the action.
+        done: `[T, B]`, True if the action was the last of its episode.
+        bootstrap_value: `[T, B]`, the result of `estimate_value` for the next observation where an
+            episode is cut off, either by a time limit or by the end of the unroll. It is 0
+            everywhere else.
         info: the `AlgStep.info` of each step, stacked to `[T, B, ...]`.
         state: `[T, B, ...]`, the recurrent state with which the action was chosen.
     """
@@ -55,16 +62,22 @@ class Experience(NamedTuple):
 
 
 class Transitions(NamedTuple):
-    """Sequences of steps from replay. The TD target of a row is `reward + discount * V(next)`.
+    """A `Transitions` holds `B` sequences of `T` steps from the replay buffer.
+
+    The TD target of a step is `reward + discount * V(next_observation)`. `train_step` receives the
+    fields without the time dimension, as `[B, ...]`.
 
     Attributes:
-        reward: `[T, B]`, the discounted sum over the next `k` steps. `k` is the algorithm's
+        observation: `[T, B, ...]`, the observation for which the action was chosen.
+        action: `[T, B, ...]`, the action that was taken, or a nest of such tensors.
+        reward: `[T, B]`, the discounted sum of the next `k` rewards. `k` is the algorithm's
             `n_step`, or less where the episode or the stored steps end.
-        discount: `[T, B]`, `gamma ** k`, or 0 if the episode terminated within those steps.
-        next_observation: `[T, B, ...]`, after those steps, and always of the same episode.
-
-    Its `observation`, `action`, `done`, `info` and `state` are as in `Experience`. `train_step`
-    gets it without the axis of time, as `[B, ...]`.
+        discount: `[T, B]`, `gamma ** k`, or 0 if the episode terminated within those `k` steps.
+        next_observation: `[T, B, ...]`, the observation after those `k` steps. It always belongs to
+            the same episode as `observation`.
+        done: `[T, B]`, True if the action was the last of its episode.
+        info: the `AlgStep.info` of each step, stacked to `[T, B, ...]`.
+        state: `[T, B, ...]`, the recurrent state with which the action was chosen.
     """
 
     observation: Any
@@ -78,12 +91,16 @@ class Transitions(NamedTuple):
 
 
 class LossInfo(NamedTuple):
-    """A loss, not yet reduced: the trainer takes its mean over all workers' rows.
+    """A `LossInfo` is what `calc_loss` returns: the loss of each step, not yet averaged.
+
+    The trainer takes the mean over the rows of all workers.
 
     Attributes:
-        loss: `[T, B]`.
-        extra: its terms by name, each `[T, B]`; or None. They are reported as `loss/<name>`.
-        mask: `[T, B]`, which entries count; None for all, on every worker alike.
+        loss: `[T, B]`, the loss of each step.
+        extra: the terms of the loss by name, each `[T, B]`, or None. Each term is reported as the
+            metric `loss/<name>`.
+        mask: `[T, B]`, True for the entries that count towards the mean. With None, all entries
+            count. Either every worker returns a mask, or none does.
     """
 
     loss: Tensor
@@ -97,7 +114,7 @@ def stack_steps(steps: Sequence[Any]) -> Any:
 
 
 def separated(nest: Any, sizes: Sequence[int], dim: int = 0) -> list[Any]:
-    """Undoes `joined`, into new memory."""
+    """Splits a nest into copies of the given `sizes` along `dim`. This undoes `joined`."""
     if not (tensors := tensors_in(nest)):
         return [nest] * len(sizes)
     split: Any = torch.split_with_sizes_copy  # its stub knows only the form with `out`
@@ -113,8 +130,9 @@ def split_steps(rows: Any, length: int, size: int) -> Any:
     def split(leaf: Tensor) -> Tensor:
         if leaf.shape[:1] != (length * size,):
             raise InputError(
-                f"train_step's info has a tensor of shape {list(leaf.shape)}. Each must be "
-                "[B, ...]; calc_loss can compute what is the same for all rows."
+                f"train_step's info has a tensor of shape {list(leaf.shape)}. Each tensor in info "
+                "must be [B, ...]. If a value is the same for all rows, compute it in calc_loss "
+                "instead."
             )
         return leaf.unflatten(0, (length, size))
 

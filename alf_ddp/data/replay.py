@@ -42,7 +42,7 @@ _POSITIONS, _REWARD, _TERMINATED, _DONE, _CHOICES = range(5)
 
 
 class Replay:
-    """Belongs to slots. A time is a count of the steps added.
+    """A replay buffer with one circular buffer for each slot. A time counts the added steps.
 
     Observations and choices lie on `device`. Rewards and ends stay with the host, which can thus
     say what to gather without waiting for the device.
@@ -112,13 +112,13 @@ class Replay:
         self._forget_overwritten()
 
     def move_to(self, observation: Any) -> None:
-        """Before the first step: the slots stand here, and not at `first_observation`."""
+        """Replaces `first_observation` with `observation`. Call it before the first step."""
         self._frames.begin(self._placed(observation))
 
     # The next four methods take NumPy's arrays, or on a tape, tensors. They give the same kind.
 
     def sequence_starts(self, rows: Any, length: int) -> tuple[Any, Any]:
-        """Where a sequence of `length` can begin: from a time for each of `rows`, up to another."""
+        """Returns, for each row, the range of times at which a sequence can start."""
         return _at(self._oldest_column, rows), self._last_time(rows) - (length - 2)
 
     def sequences(
@@ -151,7 +151,7 @@ class Replay:
         )
 
     def following_times(self, rows: Any, times: Any, count: int) -> Any:
-        """`[count, T, N]`: `times` and those after them, up to the latest."""
+        """Returns `[count, T, N]`: `times` and the times after them, capped at the latest step."""
         minimum: Any = torch.minimum if isinstance(times, Tensor) else np.minimum
         return minimum(times + _counting(count, like=times)[:, None, None], self._last_time(rows))
 
@@ -230,7 +230,7 @@ class Replay:
         if [x.shape[1:] for x in self._columns] != [x.shape[1:] for x in like]:
             raise InputError(
                 "rollout_step returns other tensors than the checkpoint's replay holds. Go back "
-                "to the code that saved it, or start a new run with --init_from."
+                "to the code that saved the checkpoint, or start a new run with --init_from."
             )
 
     def _forget_overwritten(self) -> None:
@@ -296,7 +296,7 @@ class AgentReplay(Replay):
         self._forget_overwritten()
 
     def end_episodes(self, rows: Indices) -> None:
-        """Has the latest moves of `rows` count as cut short."""
+        """Marks the latest move of each of `rows` as the end of a truncated episode."""
         rows = rows[self._moves[rows] > 0]
         self._arrays[_DONE][self._index(rows, self._moves[rows] - 1)] = True
 
@@ -331,7 +331,11 @@ def open_replay(environment: AnyRows, observation: Any, total: int, length: int)
     if device.type == "cuda":
         mine = replay_bytes(environment, total, length) * slots / environment.total_rows
         if mine > _MOST_OF_A_GPU * torch.cuda.mem_get_info(device)[0]:
-            _log.info("Replay stays in the CPU's memory: it would crowd %s.", device)
+            _log.info(
+                "Replay stays in the CPU's memory, because it would take too much of the memory "
+                "of %s.",
+                device,
+            )
             device = torch.device("cpu")
     capacities = _capacities(environment, total, length)
     kind = AgentReplay if isinstance(environment, AgentRows) else Replay

@@ -32,11 +32,12 @@ from alf_ddp.recording.tape import current_tape
 
 # Drawing by priority costs two exchanges, and as much time as a small network's update.
 _DRAWN_TOGETHER = 4
-_AFTER_CHOOSING = 1  # the position of an update's own draws. The first has chosen its members.
+# The position of an update's first own draw. Position 0 chooses the minibatch's samples.
+_AFTER_CHOOSING = 1
 
 
 class _Members(NamedTuple):
-    """This worker's, of the minibatch of `update`."""
+    """This worker's samples of the minibatch for the update numbered `update`."""
 
     update: int
     share: Share
@@ -71,7 +72,8 @@ class ReplaySampler:
         self.priorities, self.hindsight, self._replay = priorities, hindsight, replay
         self._environment, self._blocks, self._report = environment, blocks, report
         self._size, self._length, self._burn_in = size, length, burn_in
-        # A member's noise goes by its slot's turn, or where slots take no turns, by its number.
+        # A sample's noise is keyed by its slot and turn. With priorities, slots do not take turns,
+        # so the key is the sample's position in the minibatch.
         keys = range(size) if priorities else environment.rows
         self._noise = SlotNoise(seed, "minibatch", keys)
         self._goal_noise = SlotNoise(seed, "hindsight", keys)
@@ -94,9 +96,10 @@ class ReplaySampler:
     def minibatches(
         self, updates: range, n_step: int, gamma: float, beta: float
     ) -> Iterator[Minibatch]:
-        """One for each of `updates`. One that has `priorities` must be given them in turn.
+        """Yields one minibatch for each of `updates`.
 
-        Each minibatch may overwrite the rows of the one before.
+        If a minibatch has a `priorities` list, the caller must append the new priorities before it
+        takes the next minibatch. Each minibatch may overwrite the rows of the one before.
         """
         is_plain = not (self.priorities or self.hindsight or self._per_slot)
         if is_plain and self._replay.device == self._environment.device:
@@ -136,7 +139,7 @@ class ReplaySampler:
         return _Members(update, share, *(self._draw_moves() if self._per_slot else self._draw()))
 
     def _draw_moves(self) -> tuple[Indices, Indices]:
-        """As `_draw`, for games. A member is any of its game's sequences, of whichever agent."""
+        """Does the work of `_draw` for games, choosing among the sequences of all agents."""
         oldest, counts = self._sequences_by_slot()
         slots = self._members.share.rows // self._per_slot
         ends = counts.cumsum(1)[slots]
@@ -181,7 +184,7 @@ class ReplaySampler:
         return self._members
 
     def _draw_and_gather(self, _: object, count: int, n_step: int) -> Rows:
-        """The stage. There is a recording for each `count` of members."""
+        """Draws and gathers a minibatch. There is one recording for each `count` of samples."""
         gamma = on_tape(lambda: self._gamma, self._environment.dtype)
         return Rows(self._replay.sequences(*self._draw(), self._length, n_step, gamma), kept={})
 

@@ -18,7 +18,7 @@ def generalized_advantages(
     gamma: float,
     td_lambda: float,
 ) -> Tensor:
-    """Generalized advantage estimates (Schulman et al., 2016, equation 16).
+    """Computes generalized advantage estimates (Schulman et al., 2016, equation 16).
 
         delta[t] = reward[t] + gamma * V(next observation) - value[t]
         A[t]     = delta[t] + gamma * td_lambda * A[t + 1], within an episode
@@ -26,14 +26,16 @@ def generalized_advantages(
     `A + value` is the TD(lambda) return. With `td_lambda = 1` that is the discounted return.
 
     Args:
-        reward: `[T, B]`, for the action at `t`.
-        value: `[T, B]`, of the observation at `t`.
-        done: `[T, B]`, the action at `t` was the last of its episode.
-        bootstrap_value: `[T, B]`, of the next observation, 0 after a termination. It is read where
-            `done` holds and at `T - 1`; elsewhere `value[t + 1]` serves.
+        reward: `[T, B]`, the reward for the action at `t`.
+        value: `[T, B]`, the value of the observation at `t`.
+        done: `[T, B]`, True if the action at `t` was the last of its episode.
+        bootstrap_value: `[T, B]`, the value of the next observation, or 0 after a termination. It
+            is read only where `done` is True and at `T - 1`. Elsewhere `value[t + 1]` is used.
+        gamma: the discount factor.
+        td_lambda: the lambda of GAE, from 0 to 1.
 
     Returns:
-        `[T, B]`.
+        The advantages `A`, `[T, B]`.
     """
     shapes = [list(tensor.shape) for tensor in (reward, value, done, bootstrap_value)]
     if any(shape != shapes[0] for shape in shapes):
@@ -45,7 +47,7 @@ def generalized_advantages(
 
 
 def n_step_returns(reward: Any, terminated: Any, cut: Any, gamma: Any) -> tuple[Any, Any, Any]:
-    """The known part of n-step returns (Sutton and Barto, 2018, equation 7.1).
+    """Computes the reward part of n-step returns (Sutton and Barto, 2018, equation 7.1).
 
         G = reward[0] + ... + gamma ** (k - 1) * reward[k - 1] + gamma ** k * V(observation k)
 
@@ -53,9 +55,10 @@ def n_step_returns(reward: Any, terminated: Any, cut: Any, gamma: Any) -> tuple[
     tensors or NumPy's arrays, and gives the same kind.
 
     Args:
-        reward: `[n, ...]`, of consecutive steps.
-        terminated: `[n, ...]`, nothing follows this step.
-        cut: `[n, ...]`, what follows this step is unknown, as after a time limit.
+        reward: `[n, ...]`, the rewards of consecutive steps.
+        terminated: `[n, ...]`, True if the step terminated its episode.
+        cut: `[n, ...]`, True if the steps after this one are unknown, as after a time limit.
+        gamma: the discount factor.
 
     Returns:
         The sum of rewards, the factor of V (0 after a termination) and `k`, each `[...]`.
@@ -77,7 +80,7 @@ def n_step_returns(reward: Any, terminated: Any, cut: Any, gamma: Any) -> tuple[
 def sequence_targets(
     reward: Tensor, discount: Tensor, next_value: Tensor, done: Tensor, n_step: int
 ) -> Tensor:
-    """n-step TD targets from sequences of single steps, all `[T, B]`.
+    """Computes n-step TD targets from sequences of single steps. All tensors are `[T, B]`.
 
     A target sums fewer rewards where its episode or its sequence ends.
     """
@@ -91,7 +94,7 @@ def sequence_targets(
 def lambda_targets(
     reward: Tensor, discount: Tensor, next_value: Tensor, done: Tensor, td_lambda: float
 ) -> Tensor:
-    """TD(lambda) targets within sequences, all `[T, B]`. They stop at an episode's end."""
+    """Computes TD(lambda) targets, which stop at an episode's end. All tensors are `[T, B]`."""
     steps = zip(reward.unbind(), discount.unbind(), next_value.unbind(), done.unbind(), strict=True)
     targets: list[Tensor] = []
     for now, factor, value, is_over in reversed(list(steps)):
@@ -102,7 +105,10 @@ def lambda_targets(
 
 
 def value_loss(value: Tensor, target: Tensor, huber_delta: float | None) -> Tensor:
-    """The squared error; with `huber_delta`, half of that up to there, and a line beyond."""
+    """Returns each entry's squared error, or its Huber loss if `huber_delta` is given.
+
+    The Huber loss is half the squared error up to `huber_delta`, and grows linearly beyond it.
+    """
     if huber_delta is None:
         return (target - value).square()
     return F.huber_loss(value, target.expand_as(value), reduction="none", delta=huber_delta)
@@ -111,7 +117,7 @@ def value_loss(value: Tensor, target: Tensor, huber_delta: float | None) -> Tens
 def clipped_value_loss(
     value: Tensor, old_value: Tensor, target: Tensor, limit: float, huber_delta: float | None = None
 ) -> Tensor:
-    """The `value_loss`, which gains nothing once `value` is more than `limit` from `old_value`.
+    """Returns a `value_loss` that stops improving once `value` is `limit` from `old_value`.
 
         max(loss(value), loss(clip(value, old_value - limit, old_value + limit)))
 

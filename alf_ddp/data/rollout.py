@@ -1,4 +1,4 @@
-"""Where slots stand between two steps."""
+"""The current time step and recurrent state of some slots, between two steps."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -1,8 +1,9 @@
 """Deals the members of minibatches to slots, and takes them in epochs over unrolls.
 
-Slots take turns in a fixed order, without end. A minibatch is a run of those turns, so each slot
-gives the same number of members, and the remainder rotates. A worker takes those of its own slots.
-With several agents, each agent's row takes its turns as a slot would.
+A member is one sample of a minibatch. A minibatch takes its members equally from all slots, which
+take turns in a fixed order. With 3 slots and a batch of 8, two slots give 3 members and one gives
+2, and the next minibatch continues where this one stopped. A worker takes the members of its own
+slots. With several agents, each agent's row takes turns as a slot would.
 """
 
 import math
@@ -148,7 +149,7 @@ class EpochSampler:
             self._table = None
 
     def _keep(self, unroll: Rows) -> bool:
-        """Makes `unroll` the table. Gives whether that stays in place, as a recording needs."""
+        """Stores `unroll` for gathering, and returns whether a recording can read it."""
         table = map_tensors(lambda x: x.flatten(0, 1), unroll)
         if not (is_small(unroll, self._total_slots) and self._stage.can_play()):
             self._table, self._layout = table, None
@@ -162,7 +163,7 @@ class EpochSampler:
         return True
 
     def _gather(self, _: object, shape: tuple[int, ...]) -> Any:
-        """The stage. There is a recording for each `shape` of the indices."""
+        """Gathers a minibatch's rows. The stage has one recording for each `shape` of indices."""
         return take_rows(self._table, on_tape(lambda: self._indices))
 
     def _epoch_members(
@@ -230,7 +231,7 @@ def deal(
 def _members(
     first: int, size: int, slots: range, total_slots: int, blocks: tuple[int, ...], shift: int
 ) -> Any:
-    """For a `first` within the first turn."""
+    """Does the work of `deal`, for a minibatch whose `first` member is below `total_slots`."""
     positions = (np.arange(slots.start, slots.stop) * _stride(total_slots) + shift) % total_slots
     members = positions[:, None] + np.arange(0, first + size, total_slots)
     is_member = (first <= members) & (members < first + size)
@@ -242,7 +243,10 @@ def _members(
 
 
 def _stride(total_slots: int) -> int:
-    """Near the golden ratio, which spreads even a short run of turns evenly over the workers."""
+    """Returns the stride by which slots take turns.
+
+    A stride near the golden ratio spreads even a small minibatch evenly over the workers.
+    """
     stride = round(total_slots * 0.618)
     while math.gcd(stride, total_slots) != 1:
         stride += 1
