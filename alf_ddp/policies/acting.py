@@ -15,7 +15,7 @@ from alf_ddp.environments.nested_spaces import MaskedObservation, MaskedSpace
 
 
 class Acting(nn.Module):
-    """All of it is torch, so that what is exported is what `Policy.act` runs."""
+    """Maps raw observations to actions in torch, so an export matches what `Policy.act` runs."""
 
     def __init__(
         self, algorithm: Algorithm, observation_space: Space[Any], action_space: Space[Any]

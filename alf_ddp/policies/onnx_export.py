@@ -55,7 +55,7 @@ class _Flat(nn.Module):
 
 
 def export_onnx(acting: Acting, space: Space[Any], parts: Sequence[PartPath], path: Path) -> str:
-    """Floats become float32: onnxruntime has no float64 convolution.
+    """Exports the policy in float32, because onnxruntime has no float64 convolution.
 
     Args:
         parts: those of `space` that become inputs, in its order.

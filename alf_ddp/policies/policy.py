@@ -58,15 +58,21 @@ def load_policy(
     algorithm_ctor: AlgorithmCtor | None = None,
     environment: EnvironmentRecipe | None = None,
 ) -> "Policy":
-    """A policy of a run, on the CPU. The modules that its config.gin names are imported.
+    """Loads the trained policy of a run onto the CPU.
+
+    Loading imports the Python modules that the run's config.gin names.
 
     Args:
-        checkpoint: 'latest', 'best' by evaluation, or the iteration of a kept checkpoint.
-        algorithm_ctor: as in training. It is needed if that was from Python, with your own classes.
-        environment: a result of `create_environment`, to evaluate on in place of the run's.
+        root_dir: the run folder.
+        checkpoint: which weights to load. It is 'latest', 'best' for the best evaluation, or the
+            iteration number of a checkpoint that was kept.
+        algorithm_ctor: the algorithm's constructor, as it was given in training. It is needed only
+            if the run was trained from Python with your own classes.
+        environment: a result of `create_environment`, on which to evaluate the policy instead of on
+            the run's own environment.
 
     Raises:
-        InputError: the folder holds no run, or a damaged one.
+        InputError: the folder holds no run, or the run is damaged.
     """
     if not isinstance(environment, EnvironmentRecipe | None):
         raise InputError("environment must be a result of create_environment, or None.")
@@ -74,11 +80,15 @@ def load_policy(
 
 
 class Policy:
-    """What `load_policy` returns. A `seed` of None is the run's own.
+    """A `Policy` is a trained policy that can act, be evaluated, be filmed and be exported.
+
+    Get one from `load_policy`. In every method, a `seed` of None means the run's own seed.
 
     Attributes:
         algorithm: the trained module. Its own methods expect normalized observations. With groups
-            of agents, `algorithm.groups[name]` is that of a group.
+            of agents, `algorithm.groups[name]` is the algorithm of one group.
+        observation_space: the observation space of the training, without any action mask.
+        action_space: the action space of the training.
     """
 
     def __init__(
@@ -108,15 +118,16 @@ class Policy:
         action_mask: Any = None,
         agent: Any = None,
     ) -> tuple[Any, Any]:
-        """The action for an observation as the environment gives it, and the next state.
+        """Returns the action for a raw observation, and the next recurrent state.
 
         Args:
-            observation: one, or a batch of them along a first dimension. A `Dict` may lack
-                the parts that the actions do not depend on, such as those of the critic.
-            state: what the last call returned; None at the start of an episode.
-            greedy: if False, act as in training.
-            action_mask: the legal actions, for a policy that was trained with a mask which the
-                observation does not hold.
+            observation: one observation as the environment gives it, or a batch `[B, ...]` of them.
+                A `Dict` observation may omit the parts that the actions do not depend on, such as
+                parts that only the critic reads.
+            state: the state that the last call returned, or None at the start of an episode.
+            greedy: if True, take the best action. If False, sample an action as in training.
+            action_mask: the legal actions. It is needed if the policy was trained with a mask that
+                is not a part of the observation.
             agent: the name of the agent that acts. It is needed if the run has groups of agents.
         """
         return self._actor_of(agent).act(observation, action_mask, state, None, greedy)
@@ -129,16 +140,20 @@ class Policy:
         deterministic: bool = False,
         action_masks: Any = None,
     ) -> tuple[Any, Any]:
-        """`act`, with the arguments and defaults of Stable-Baselines3: it samples unless told.
+        """Does the same as `act`, with the arguments and defaults of Stable-Baselines3.
 
         Args:
-            episode_start: for each observation, whether its state starts anew.
+            observation: one observation, or a batch `[B, ...]` of them.
+            state: the state that the last call returned, or None at the start of an episode.
+            episode_start: `[B]`, True for each observation whose recurrent state must be reset.
+            deterministic: if True, take the best action. By default, the action is sampled.
+            action_masks: the legal actions, like the `action_mask` of `act`.
         """
         actor = self._actor_of(agent=None)
         return actor.act(observation, action_masks, state, episode_start, deterministic)
 
     def initial_state(self, batch_size: int = 1, agent: Any = None) -> Any:
-        """The state at the start of an episode, a nest of arrays `[batch_size, ...]`."""
+        """Returns the recurrent state at an episode's start, as arrays `[batch_size, ...]`."""
         return self._actor_of(agent).initial_state(batch_size)
 
     def evaluate(
@@ -149,11 +164,18 @@ class Policy:
         opponent: Any = None,
         side: str | None = None,
     ) -> Scores:
-        """Plays the episodes that evaluation during training plays, given the same arguments.
+        """Plays episodes with the policy, and returns their scores.
+
+        With the same arguments, these are the episodes that evaluation plays during training.
 
         Args:
-            opponent, side: for a game of PettingZoo, as for `create_environment`. The opponent may
-                also be another `Policy`. With None, they are those of the run's evaluations.
+            num_episodes: the number of episodes to play.
+            greedy: if True, take the best actions. If False, sample actions as in training.
+            seed: the seed of the episodes.
+            opponent: the opponent in a PettingZoo game, as for `create_environment`, or another
+                `Policy`. With None, the opponent of the run's evaluations plays.
+            side: an agent of the team that the policy plays. With None, the side is that of the
+                run's evaluations.
         """
         check_integer("num_episodes", num_episodes, 1, MOST_EPISODES)
         with self._playing(greedy, seed, opponent, side) as setting:
@@ -167,13 +189,13 @@ class Policy:
         )
 
     def make_environment(self, **env_kwargs: Any) -> Any:
-        """One environment as `evaluate` has it, whose observations are right for `act`.
+        """Creates one environment like those of `evaluate`, whose observations suit `act`.
 
-        Its wrappers have the statistics of the training, as `NormalizeObservation` needs them. For
-        a game of PettingZoo, it is the `ParallelEnv` or the `AECEnv`, without any opponent.
+        Wrappers such as `NormalizeObservation` get the statistics from the training. For a
+        PettingZoo game, the result is the `ParallelEnv` or `AECEnv` itself, without any opponent.
 
         Args:
-            env_kwargs: added to those of the run, such as `render_mode="human"`.
+            env_kwargs: arguments to add to the run's `env_kwargs`, such as `render_mode="human"`.
         """
         with self._playing(greedy=False, seed=None) as (recipe, wrapper_state, seed):
             if recipe.batched or is_native_atari(recipe):
@@ -196,29 +218,40 @@ class Policy:
         opponent: Any = None,
         side: str | None = None,
     ) -> None:
-        """Writes a video of the first episode that `evaluate` plays: .mp4, .webm or .gif."""
+        """Writes a video of the first episode that `evaluate` plays.
+
+        `path` must end in .mp4, .webm or .gif. The other arguments are those of `evaluate`.
+        """
         with self._playing(greedy, seed, opponent, side) as setting:
             record_episode(self.algorithm, *setting, greedy, Path(path).expanduser())
 
     def export(self, path: str | os.PathLike[str], agent: Any = None) -> str:
-        """Writes the greedy policy as an ONNX model, and gives a text on its inputs and outputs.
+        """Writes the greedy policy as an ONNX model, and describes its inputs and outputs.
 
         Args:
-            agent: with groups of agents, one whose group's policy is written.
+            path: the file to write, which must end in .onnx.
+            agent: the agent whose policy is written. It is needed if the run has groups of agents.
+
+        Returns:
+            A text with one line for each input and output of the model.
         """
         actor = self._actor_of(agent)
         if not defines(actor.algorithm, "predict_step"):
             name = type(actor.algorithm).__name__
-            raise InputError(f"Export needs {name}.predict_step. Define it.")
+            raise InputError(
+                f"Export needs {name}.predict_step, which chooses the greedy action. Define that "
+                "method."
+            )
         if has_running_statistics(self._run.wrapper_state):
             raise InputError(
                 "The policy was trained behind NormalizeObservation, and an export holds no "
-                f"wrappers, so it would act on another scale. To export, {USE_OURS}."
+                "wrappers, so the exported policy would get observations on the wrong scale. To "
+                f"export, {USE_OURS}."
             )
         if names := self._run.wrappers_with_memory():
             _log.warning(
                 "An export holds no wrappers, and the policy was trained behind %s. Give it "
-                "observations as they come out of that, or %s.",
+                "observations that have been through the same wrapping, or %s.",
                 " and ".join(names),
                 USE_OURS,
             )
@@ -231,7 +264,7 @@ class Policy:
             )
 
     def as_opponent(self) -> MakePlayer:
-        """What `create_environment` calls, if this is its `opponent`."""
+        """Returns a factory of players. It is called when this policy is a game's `opponent`."""
         return StoredOpponent(self.algorithm, self._spaces)
 
     def _actor_of(self, agent: Any) -> Actor:
@@ -252,7 +285,8 @@ class Policy:
             check_integer("seed", seed, 0)
         recipe = self._recipe or self._run.recipe()
         recipe = with_opponent(recipe, opponent, side)
-        # A simulator may allow only one of its kind, so the one that plays is the one checked.
+        # A process may be able to hold only one batched simulator. So none is opened just for this
+        # check, and the simulator that plays is checked instead.
         self._check_spaces(recipe, opens_one=not recipe.batched)
         threads = torch.get_num_threads()
         if sum(parameter.numel() for parameter in self.algorithm.parameters()) < _WORTH_THREADS:
@@ -279,7 +313,7 @@ class Policy:
         if recipe.action_mask != is_masked and not self._may_be_a_game():
             raise InputError(
                 f"The policy was trained with {action_masks.SETTING} = {not recipe.action_mask}. "
-                "Give the environment the same."
+                "Give the environment the same setting."
             )
         if not opens_one:
             return

@@ -19,11 +19,14 @@ class Outcomes(NamedTuple):
 
 @dataclass(frozen=True)
 class Scores:
-    """One entry for each episode.
+    """A `Scores` holds the results of an evaluation, with one list entry for each episode.
 
     Attributes:
-        returns: raw, and over whole games.
-        infos: the keys of each episode's last `info` that `create_environment.info_keys` names.
+        returns: each episode's sum of raw rewards. If a wrapper splits a game into several
+            episodes, such as one for each life, the sum covers the whole game.
+        lengths: each episode's number of steps.
+        infos: the values in each episode's last `info` whose keys `create_environment.info_keys`
+            names.
     """
 
     returns: list[float]
@@ -36,7 +39,7 @@ class Scores:
 
     @property
     def interval(self) -> tuple[float, float]:
-        """Student's 95% confidence interval of the mean; without bounds for a single episode."""
+        """The 95% Student's t confidence interval of the mean. One episode gives (-inf, inf)."""
         from scipy import stats  # slow to import
 
         if len(self.returns) < 2:
@@ -46,7 +49,7 @@ class Scores:
 
     @property
     def outcomes(self) -> "Outcomes | None":
-        """How the games against an opponent have ended; None without one."""
+        """The numbers of wins, draws and losses, or None if there was no opponent."""
         if not all(info.keys() >= set(OUTCOMES) for info in self.infos):
             return None
         return Outcomes(*(int(sum(info[key] for info in self.infos)) for key in OUTCOMES))

@@ -102,7 +102,7 @@ class Actor:
         return tree_map_only(Tensor, lambda x: x.detach().numpy().copy(), state)
 
     def needed_parts(self, greedy: bool) -> list[PartPath]:
-        """Those of the environment's own observation that the actions depend on."""
+        """Returns the paths of the observation's parts that the actions depend on."""
         if greedy not in self._needed:
             space = self._spaces[0]
             with self._run.bindings():
@@ -118,7 +118,8 @@ class Actor:
         if greedy and not defines(self.algorithm, "predict_step"):
             raise InputError(
                 f"{type(self.algorithm).__name__} has no predict_step, and so no greedy actions. "
-                "Define it, or sample: --sampled, or greedy=False in Python."
+                "Define that method, or sample the actions with --sampled, or with greedy=False "
+                "in Python."
             )
 
     def _as_masks(self, observation: Any, given: Any, batch: tuple[int, ...]) -> Tensor | None:
