@@ -191,7 +191,7 @@ class LegalityCheck:
 
 
 class MaskSource:
-    """The observation's key, else the environment's method, else the key of `info`."""
+    """Finds a mask in the observation, or else from the environment's method, or else in `info`."""
 
     def __init__(self, env: Any, observation_space: Space[Any]) -> None:
         self.is_observed, self._method = has_mask_key(observation_space), find_method(env, METHOD)

@@ -93,8 +93,9 @@ class Demonstrations:
                 names = list(dict.fromkeys(name for name, _ in changes))
                 raise InputError(
                     f"{wrapper} changes the {changed}, and the data set {self._name} does not say "
-                    f"that it was recorded behind that wrapper. {_REMEDY} If it was, say so once, "
-                    f"with dataset.storage.update_metadata({{'wrappers': {names}}})."
+                    f"that it was recorded behind that wrapper. {_REMEDY} If the data set was "
+                    "recorded with these wrappers, declare that once, with "
+                    f"dataset.storage.update_metadata({{'wrappers': {names}}})."
                 )
 
     def _other_units(self) -> str | None:
@@ -179,7 +180,7 @@ class Demonstrations:
 
 
 def _has_other_range(recorded: Space[Any], own: Space[Any]) -> bool:
-    """A box without bounds says nothing of its units."""
+    """Returns whether two spaces have different ranges. An unbounded `recorded` box never does."""
     if isinstance(recorded, spaces.Box) and isinstance(own, spaces.Box):
         if recorded.shape != own.shape or not np.isfinite([recorded.low, recorded.high]).any():
             return False
@@ -243,7 +244,7 @@ def _observations(given: Any, space: Space[Any], length: int) -> Any:
 
 
 def _actions(given: Any, space: Any, length: int) -> Any:
-    """As an algorithm gives them: discrete ones count from 0."""
+    """Converts recorded actions to an algorithm's form, in which discrete ones count from 0."""
     if is_nested(space):
         return build_nest(space, lambda path, leaf: _actions(leaf_at(given, path), leaf, length))
     array = np.asarray(given)

@@ -42,7 +42,9 @@ _CLOSE_SECONDS = 3
 
 
 class Environment:
-    """Steps a range of slots together. Its state belongs to slots, but for the first three below.
+    """Steps a range of slots together.
+
+    All state belongs to single slots, except for `steps`, `env_steps` and `calls`.
 
     Args:
         blocks: the slots of each of this worker's blocks, if the run has fixed ones.
@@ -137,10 +139,13 @@ class Environment:
         return {}
 
     def set_workers_state(self, state: State, is_own: bool) -> None:
-        """Has `restore` take it. Unless `is_own`, it is from a worker with other slots."""
+        """Sets a `workers_state` for `restore`. If not `is_own`, its worker had other slots."""
 
     def restore(self, states: Sequence[Any]) -> tuple[TimeStep, NDArray[np.bool_]]:
-        """In place of `reset`, once `steps` and `calls` are set. Also gives who starts anew."""
+        """Restores the slots instead of resetting them. Set `steps` and `calls` first.
+
+        Returns the time step, and a mask `[B]` of the slots that had to start a new episode.
+        """
         if self.calls:
             self._callable_backend().set_earlier_calls(self.calls)
         observation, restarted = self._backend.restore(states, self.steps)
@@ -166,7 +171,7 @@ class Environment:
         return reward if self.reward_scale == 1 else reward * self.reward_scale
 
     def as_time_step(self, result: Transition) -> TimeStep:
-        """In the CPU's memory."""
+        """Converts a backend's `Transition` into a `TimeStep` of CPU tensors."""
         observation = self._to_tensors(result.observation)
         following, truncated = result.next_observation, result.truncated
         if following is None:  # no episode has ended
@@ -252,7 +257,7 @@ class Environment:
         return self.as_time_step(result)
 
     def on_device(self, time_step: TimeStep) -> TimeStep:
-        """It all travels in one copy, with pixels as `uint8`, and only once."""
+        """Sends a time step to the device in a single copy, in which pixels stay `uint8`."""
         if self._is_on_host:
             return time_step
         tensors = list(dict.fromkeys(tensors_in(time_step)))
@@ -279,9 +284,9 @@ class Environment:
 
 def not_finite_action(step: int) -> TrainingError:
     return TrainingError(
-        f"The policy chose an action that is not finite, for step {step:,} of its environments, "
-        "which were not sent it. Look for a logarithm, a root or a division in the networks, or "
-        "lower the learning rate."
+        f"The policy chose an action that is not finite, for step {step:,} of its environments. "
+        "The action was not sent to them. Look for a logarithm, a root or a division in the "
+        "networks, or lower the learning rate."
     )
 
 
@@ -295,7 +300,7 @@ def _joined(parts: Sequence[TimeStep]) -> TimeStep:
 
 @contextmanager
 def closing_environment(environment: Environment) -> Iterator[None]:
-    """After a failure, a simulator that will not close must not hide or delay the error."""
+    """Closes `environment` on exit. After an error, a hanging `close` cannot delay that error."""
 
     def try_to_close() -> None:
         with suppress(Exception):

@@ -22,7 +22,10 @@ _found: list[tuple[str, str]] = []
 
 
 def name_in_gin(module: str, name: str) -> bool:
-    """Registers a wrapper, an environment or a callback. No more: a file must not call any code."""
+    """Registers a wrapper, an environment or a callback with gin, and returns whether it did.
+
+    Nothing else is registered, because a gin file must not be able to call arbitrary code.
+    """
     kind = getattr(importlib.import_module(module), name, None)
     bases = {(x.__module__.partition(".")[0], x.__name__) for x in getattr(kind, "__mro__", ())}
     if not bases & {("gym", "Env"), ("gymnasium", "Env"), ("alf_ddp", "Callback")}:
@@ -34,7 +37,7 @@ def name_in_gin(module: str, name: str) -> bool:
 
 
 def serialize_with_gin(value: object) -> bytes:
-    """What gin has wrapped goes by its name, so `GlobalState` must be restored first."""
+    """Pickles `value`, with gin's configurables by name. Restore `GlobalState` before loading."""
     references = gin.config.iterate_references(gin.config._CONFIG)
     names = {id(x.scoped_configurable_fn): x.scoped_selector for x in references}
     return serialize(value, {key: (gin.get_configurable, (name,)) for key, name in names.items()})

@@ -110,7 +110,8 @@ def _goal_space(space: Space[Any]) -> Space[Any]:
     if not {ACHIEVED, DESIRED} <= parts.keys():
         raise InputError(
             f"{_NEED} a Dict observation with the keys {ACHIEVED!r} and {DESIRED!r}. Use an "
-            "environment with goals, and no wrapper that flattens them; or set it to 0."
+            "environment with goals, and no wrapper that flattens them; or set her_proportion to "
+            "0."
         )
     if parts[ACHIEVED].shape is None or parts[ACHIEVED].shape != parts[DESIRED].shape:
         raise InputError(f"{_NEED} {ACHIEVED!r} and {DESIRED!r} to be arrays of one shape.")
@@ -170,7 +171,7 @@ class _Judge:
         if (owner := find_layer(slot.env, _REWARD)) is None:
             raise InputError(
                 f"{_NEED} the environment's method {_REWARD}(achieved_goal, desired_goal, info). "
-                "Define it, or set it to 0."
+                "Define that method, or set her_proportion to 0."
             )
         _require_same_goals(slot, _REWARD)
         self._slot, self._is_beneath_wrappers = slot, owner in list(layers(slot.bare_env))
@@ -201,12 +202,12 @@ class _Judge:
                 self._refuse_unknown_change(*self._first_rewards.pop())
 
     def _refuse_unknown_change(self, raw: float, wrapped: float) -> None:
-        """Where every step pays the same, nothing tells whether a wrapper multiplies or adds."""
+        """Raises if a wrapper changes a constant reward: it could be scaling or adding."""
         if raw and not np.isclose(self._slope * raw + self._offset, wrapped):
             raise InputError(
                 f"A wrapper turns the reward {raw:g} into {wrapped:g}, and hindsight cannot tell "
-                "what it would make of a success. Make it a gymnasium.RewardWrapper, or give it a "
-                f"{_REWARD}."
+                "how the wrapper would change the reward for a success. Make the wrapper a "
+                f"gymnasium.RewardWrapper, or give it a {_REWARD} method."
             )
 
     def judge(self, ages: NDArray[np.int64], achieved: Any, goals: Any) -> Verdict:
@@ -239,7 +240,7 @@ class _Judge:
         self._notes, self._checked = state["notes"], state["checked"]
 
     def _try_methods(self, achieved: Any, desired: Any) -> bool:
-        """Finds whether they read `info`, and gives whether `compute_terminated` can be used."""
+        """Notes whether the methods read `info`. Returns whether `compute_terminated` works."""
         works = {}
         for name in filter(partial(find_method, self._env), (_REWARD, _TERMINATED)):
             method, info = without_effects(find_method(self._env, name)), _WatchedInfo()
@@ -291,9 +292,9 @@ class _Judge:
 
 def _failure(name: str, error: Exception) -> InputError:
     return InputError(
-        f"The environment's {name} failed for a relabelled goal: {describe(error)}. It must give "
-        "one number from the two goals and the step's info, of which replay keeps the numbers, "
-        "texts and small arrays."
+        f"The environment's {name} failed for a relabelled goal: {describe(error)}. The method "
+        "must compute one number from the two goals and the step's info. Replay keeps only the "
+        "numbers, strings and small arrays of that info."
     )
 
 
@@ -306,7 +307,7 @@ def _plain_entries(info: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _require_same_goals(slot: Slot, method: str) -> None:
-    """Replay holds the goals as the wrappers give them, and a method knows only its own units."""
+    """Raises if a wrapper changes the goals, which `method` would then get in the wrong units."""
     owner = find_layer(slot.env, method)
     outer, inner = (slot.memory.first_observations.get(id(x)) for x in (slot.env, owner))
     outer = split_mask(outer)[0]

@@ -51,7 +51,11 @@ def find_spec(env_name: str) -> EnvSpec:
 
 
 def load_gymnasium(env_name: str, **env_kwargs: Any) -> Env:
-    """`gymnasium.make`. As `env_load_fn`, it gives Atari without our preprocessing."""
+    """Creates an environment with `gymnasium.make(env_name, **env_kwargs)`.
+
+    This function is the default loader. If you name it as `env_load_fn` explicitly, an Atari game
+    comes without the library's own preprocessing.
+    """
     spec = find_spec(env_name)
     with ExitStack() as stack:
         if str(spec.entry_point).startswith("gymnasium.envs.mujoco"):
@@ -79,7 +83,11 @@ def _mujoco_warnings_logged(mujoco: Any) -> Iterator[None]:
 
 
 def load_gym(env_name: str, **env_kwargs: Any) -> Env:
-    """The `env_load_fn` for an environment that is registered with the old `gym` package."""
+    """Creates an environment that is registered with the old `gym` package.
+
+    Use this function as `env_load_fn`. It passes `env_kwargs` to `gym.make`, and adapts the result
+    to Gymnasium's interface.
+    """
     # gym's checker uses names that NumPy 2 has removed.
     return as_gymnasium(
         _from_gym_extra("gym").make(env_name, disable_env_checker=True, **env_kwargs)
@@ -103,9 +111,10 @@ def _from_gym_extra(module: str) -> Any:
 
 
 def load_pettingzoo(env_name: str, **env_kwargs: Any) -> Any:
-    """The `env_load_fn` for an id in PettingZoo's registry, such as `classic/connect_four-v3`.
+    """Creates a PettingZoo environment from its id, such as `classic/connect_four-v3`.
 
-    It gives the parallel form of the environment if there is one, and else the turn-based form.
+    Use this function as `env_load_fn`. It returns the parallel form of the environment if there is
+    one, and otherwise the turn-based form. `env_kwargs` are passed to the environment.
     """
     pettingzoo = import_extra("pettingzoo", "An environment of PettingZoo", "pettingzoo")
     if env_name.startswith("mpe/"):
@@ -122,10 +131,15 @@ def load_pettingzoo(env_name: str, **env_kwargs: Any) -> Any:
 
 
 def load_mjlab(env_name: str, num_envs: int, device: object, play: bool = False) -> Any:
-    """The `env_load_fn` for one of mjlab's tasks, with `create_environment.batched = True`.
+    """Creates one of mjlab's tasks as a batched simulator.
+
+    Use this function as `env_load_fn`, together with `create_environment.batched = True`.
 
     Args:
-        play: take the task's configuration for playing, and not the one for training.
+        env_name: the task's id in mjlab's registry.
+        num_envs: the number of environments to simulate. The trainer passes this argument.
+        device: the device on which to simulate. The trainer passes this argument.
+        play: if True, use the task's configuration for playing instead of the one for training.
     """
     try:
         importlib.import_module("mjlab.tasks")  # which registers them

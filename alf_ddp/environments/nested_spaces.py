@@ -32,7 +32,7 @@ class MaskedObservation(NamedTuple):
 
 
 class MaskedSpace(spaces.Tuple):
-    """That of a `MaskedObservation`."""
+    """The space of a `MaskedObservation`: the environment's own space, and the mask's."""
 
 
 class SpaceWithState(spaces.Dict):
@@ -82,7 +82,7 @@ class _Side(IntEnum):
 
 
 def own_space(space: Space[Any]) -> Any:
-    """The environment's own observation space."""
+    """Returns the environment's own observation space, without any action mask."""
     return space[0] if isinstance(space, MaskedSpace) else space
 
 
@@ -101,7 +101,7 @@ def is_mask_path(path: Path) -> bool:
 
 
 def split_mask(observation: Any) -> tuple[Any, Any]:
-    """The environment's own observation, and the action mask or None."""
+    """Returns the environment's own observation, and the action mask or None if there is none."""
     return observation if isinstance(observation, MaskedObservation) else (observation, None)
 
 

@@ -28,7 +28,10 @@ from alf_ddp.errors import InputError, check_integer
 
 @dataclass(frozen=True)
 class EnvironmentRecipe:
-    """What `create_environment` returns: its arguments, checked. No environment exists yet."""
+    """An `EnvironmentRecipe` holds the checked arguments of `create_environment`.
+
+    The recipe contains no environment. Each worker uses the recipe to create its own environments.
+    """
 
     env_name: str | None
     num_parallel_environments: int
@@ -70,38 +73,47 @@ def create_environment(
     opponent: Any = None,
     side: str | None = None,
 ) -> EnvironmentRecipe:
-    """Describes the environments of a run.
+    """Describes the environments of a run. The workers create them later from the result.
+
+    The arguments from `agent_groups` on apply only to PettingZoo's environments.
 
     Args:
-        env_name: a Gymnasium id, or `module:Id` to import the module that registers it.
-        num_parallel_environments: the number of slots, over all workers.
-        env_load_fn: makes one environment: `env_load_fn(env_name, **env_kwargs)`, or
-            `env_load_fn(**env_kwargs)` when `env_name` is None. It returns a `gymnasium.Env`, or
-            PettingZoo's `ParallelEnv` or `AECEnv`.
-        env_kwargs: arguments of the environment.
-        wrappers: applied to each environment, the first one innermost.
-        reward_clip: learn from rewards clipped to `[-reward_clip, reward_clip]`.
-        reward_scale: learn from rewards multiplied by this, after clipping.
-        info_keys: keys of each episode's last `info` whose means are reported.
-        slots_per_process: step the slots in child processes, this many in each; 0 for none.
-        overlap: step half of a worker's slots in a thread while the networks act for the others.
-        batched: `env_load_fn` also gets `num_envs` and `device`, and makes one vector environment
-            that takes and returns tensors. It has Gymnasium's interface, or rsl_rl's `VecEnv`.
-        action_mask: choose only legal actions, as told by the observation's key `action_mask`, else
-            the method `action_masks()`, else `info["action_mask"]`.
-        stagger_episodes: cut each slot's first episode short by a random part of the time limit, so
-            that later episodes do not all end in the same step. First episodes are not reported.
-        agent_groups: gives each group of agents a policy of its own, as in
-            `{'hunters': ['wolf_0', 'wolf_1'], 'prey': 'sheep_*'}`. With None, all share one.
-        global_state: add the environment's `state()` to each observation, under the key `'state'`.
-            The bundled value networks read it, and the policies do not.
-        teams: the agents that win or lose together, as in `[['north', 'south'], ['east', 'west']]`.
-            With None, each group is a team, or each agent if they all share one policy.
-        opponent: the policy plays one team, and this plays the others. It is `'random'`, a function
-            `opponent(agent, observation, info)` that returns an action, or a `StoredPolicy`.
-        side: with an `opponent`, an agent of the policy's team. With None, each game draws a team.
-
-    The settings from `agent_groups` on are for PettingZoo's environments.
+        env_name: a Gymnasium id. Write `module:Id` to import the module that registers the id.
+        num_parallel_environments: the total number of environments (slots) over all workers.
+        env_load_fn: a function that creates one environment. It is called as `env_load_fn(env_name,
+            **env_kwargs)`, or as `env_load_fn(**env_kwargs)` when `env_name` is None. It returns a
+            `gymnasium.Env`, or PettingZoo's `ParallelEnv` or `AECEnv`.
+        env_kwargs: the keyword arguments with which each environment is created.
+        wrappers: the wrappers to apply to each environment. The first one is innermost.
+        reward_clip: if given, the algorithm learns from rewards that are clipped to `[-reward_clip,
+            reward_clip]`.
+        reward_scale: the factor by which rewards are multiplied for learning, after clipping.
+        info_keys: the keys of each episode's last `info` whose means are reported as metrics.
+        slots_per_process: the number of environments that each child process steps. With 0, the
+            worker steps its environments itself.
+        overlap: if True, a thread steps half of a worker's environments while the networks choose
+            the actions for the other half.
+        batched: if True, `env_load_fn` also receives `num_envs` and `device`, and creates one
+            vector environment that takes and returns tensors. That environment must have
+            Gymnasium's vector interface, or that of rsl_rl's `VecEnv`.
+        action_mask: if True, the policy chooses only legal actions. The mask comes from the first
+            of these that exists: the observation's key `action_mask`, the environment's method
+            `action_masks()`, and `info["action_mask"]`.
+        stagger_episodes: if True, each environment's first episode is shortened by a random part of
+            the time limit, so that later episodes do not all end in the same step. Those first
+            episodes are not reported.
+        agent_groups: the groups of agents that each get a policy of their own, as in `{'hunters':
+            ['wolf_0', 'wolf_1'], 'prey': 'sheep_*'}`. With None, all agents share one policy.
+        global_state: if True, the environment's `state()` is added to each observation, under the
+            key `'state'`. The bundled value networks read that key, and the policies do not.
+        teams: the lists of agents that win or lose together, as in `[['north', 'south'], ['east',
+            'west']]`. With None, each group is a team. If all agents share one policy, each agent
+            is then a team of its own.
+        opponent: a fixed player for all teams but the one that the policy plays. It is `'random'`,
+            a `StoredPolicy`, or a function `opponent(agent, observation, info)` that returns an
+            action.
+        side: the name of an agent in the team that the policy plays against `opponent`. With None,
+            the policy's team is drawn at random for each game.
     """
     if env_name is None and env_load_fn is None:
         raise InputError("No environment is chosen. Set create_environment.env_name.")
@@ -119,8 +131,8 @@ def create_environment(
         check_constructor("An entry of create_environment.wrappers", wrapper)
     if batched and (env_load_fn is None or wrappers or slots_per_process or overlap):
         raise InputError(
-            "create_environment.batched needs an env_load_fn, which does any wrapping. Give one, "
-            "and leave out wrappers, slots_per_process and overlap."
+            "create_environment.batched needs an env_load_fn, which must apply any wrappers "
+            "itself. Give an env_load_fn, and leave out wrappers, slots_per_process and overlap."
         )
     check_settings(agent_groups, teams)
     check_opponent(opponent, side)
@@ -147,7 +159,7 @@ def create_environment(
 
 
 def with_opponent(recipe: EnvironmentRecipe, opponent: Any, side: str | None) -> EnvironmentRecipe:
-    """`recipe`, with each of the two that is not None."""
+    """Returns `recipe` with `opponent` and `side` replaced, where those are not None."""
     opponent = recipe.opponent if opponent is None else opponent
     side = recipe.side if side is None else side
     check_opponent(opponent, side)
@@ -257,7 +269,7 @@ def _as_game(
 
 
 def refuse_settings_of_games(recipe: EnvironmentRecipe) -> None:
-    """For an environment with one agent."""
+    """Raises if the recipe of a single-agent environment has a setting for PettingZoo games."""
     for name in ("agent_groups", "global_state", "teams", "opponent"):
         if getattr(recipe, name) not in (None, False):
             raise InputError(

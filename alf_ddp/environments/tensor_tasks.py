@@ -36,7 +36,7 @@ class _Task(VectorEnv[Tensor, Tensor, Any]):
 
     @property
     def max_episode_length(self) -> int:
-        """The name under which `stagger_episodes` looks for it."""
+        """The time limit, under the name that `stagger_episodes` looks for."""
         return self.max_episode_steps
 
     def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Tensor, dict[str, Any]]:
@@ -73,7 +73,16 @@ class _Task(VectorEnv[Tensor, Tensor, Any]):
 
 @recordable
 class TensorCartPole(_Task):
-    """Balance a pole by pushing its cart left or right (Barto, Sutton and Anderson, 1983)."""
+    """`TensorCartPole` is Gymnasium's `CartPole-v1` as a batched, recordable environment.
+
+    The task is to balance a pole by pushing its cart left or right (Barto, Sutton and Anderson,
+    1983). Observations are `[num_envs, 4]`, and actions are `[num_envs]`.
+
+    Args:
+        num_envs: the number of environments to simulate.
+        device: the device that holds the tensors.
+        max_episode_steps: the number of steps after which an episode is truncated.
+    """
 
     state_size = 4
     GRAVITY, FORCE, SECONDS = 9.8, 10.0, 0.02
@@ -104,7 +113,16 @@ class TensorCartPole(_Task):
 
 @recordable
 class TensorPendulum(_Task):
-    """Swing a pendulum of 1 kg and 1 m up with a weak motor, and hold it there."""
+    """`TensorPendulum` is Gymnasium's `Pendulum-v1` as a batched, recordable environment.
+
+    The task is to swing up a pendulum of 1 kg and 1 m with a weak motor, and to hold it upright.
+    Observations are `[num_envs, 3]`, and actions are `[num_envs, 1]`.
+
+    Args:
+        num_envs: the number of environments to simulate.
+        device: the device that holds the tensors.
+        max_episode_steps: the number of steps after which an episode is truncated.
+    """
 
     state_size = 2
     GRAVITY, SECONDS = 10.0, 0.05

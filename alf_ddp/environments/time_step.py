@@ -7,17 +7,21 @@ from torch import Tensor
 
 
 class TimeStep(NamedTuple):
-    """One row for each slot. A slot whose episode has ended already shows the next one's start.
+    """A `TimeStep` is what `B` environments return from one step, with a row for each.
+
+    An environment resets within the step that ends its episode. `observation` then already shows
+    the start of the next episode.
 
     Attributes:
-        observation: `[B, ...]`, or a dict or tuple of such. Floats have the run's dtype;
-            integers, pixels among them, keep their own.
-        reward: `[B]`, for the previous action, clipped and scaled for learning.
-        terminated: `[B]`, the previous action ended its episode for good.
-        truncated: `[B]`, the previous action's episode was cut short and not terminated.
-        is_first: `[B]`, `observation` is the first of an episode.
-        next_observation: what the previous action led to. It differs from `observation` only in
-            rows that are terminated or truncated, where it is the old episode's last.
+        observation: `[B, ...]`, the observation to act on, or a dict or tuple of such tensors.
+            Floats have the run's dtype. Integers, including pixels, keep their own dtype.
+        reward: `[B]`, the reward for the previous action, clipped and scaled for learning.
+        terminated: `[B]`, True if the previous action led to a terminal state.
+        truncated: `[B]`, True if the episode was cut short without terminating, as by a time limit.
+        is_first: `[B]`, True if `observation` is the first of an episode.
+        next_observation: `[B, ...]`, the observation that the previous action led to, before any
+            reset. It differs from `observation` only in rows that are terminated or truncated,
+            where it is the last observation of the finished episode.
     """
 
     observation: Any

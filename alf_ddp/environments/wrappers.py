@@ -40,7 +40,7 @@ def find_layer(env: Any, method: str) -> Any:
 
 
 def find_method(env: Any, name: str) -> Any:
-    """That of the outermost layer that has it; None if none has."""
+    """Returns the method `name` of the outermost layer that has it, or None."""
     layer = find_layer(env, name)
     return None if layer is None else getattr(layer, name)
 
@@ -82,7 +82,12 @@ class TransparentWrapper(gymnasium.Wrapper[Any, Any, Any, Any]):
 
 
 class KeepObservations(gymnasium.ObservationWrapper[Any, Any, Any]):
-    """Shows only the entries `indices` of a vector observation, as for hiding velocities."""
+    """This wrapper keeps only some entries of a vector observation, as to hide velocities.
+
+    Args:
+        env: an environment whose observation space is a one-dimensional `Box`.
+        indices: the positions of the entries to keep, counted from 0.
+    """
 
     def __init__(self, env: gymnasium.Env[Any, Any], indices: Sequence[int] = ()) -> None:
         super().__init__(env)

@@ -149,7 +149,9 @@ class _Table:
 
 
 class GameAdapter(Adapter):
-    """Its rewards add up to the mean return of the policy's agents that have taken part.
+    """Presents a PettingZoo game as one Gymnasium environment.
+
+    An episode's rewards add up to the mean return of the policy's agents that have taken part.
 
     Args:
         player: if given, the policy plays one team, and this plays the others.
@@ -340,7 +342,7 @@ def _blank(leaf: Space[Any], rows: int) -> np.ndarray:
 
 
 def _box_like(array: np.ndarray) -> spaces.Box:
-    """Only its shape and its type are ever read."""
+    """Returns a `Box` with the shape and dtype of `array`. Its bounds are never read."""
     return spaces.Box(0, 1, array.shape, array.dtype.type)
 
 

@@ -64,7 +64,7 @@ class Group:
 
 
 class Roster:
-    """The arguments are those of `create_environment`.
+    """Lists a game's agents, groups and teams. The arguments are those of `create_environment`.
 
     Attributes:
         agents: all that the game can have.
@@ -122,7 +122,7 @@ class Roster:
         raise _unknown_agent("side", str(name), self.agents)
 
     def team_numbers(self, group: Group) -> np.ndarray:
-        """For each of the group's agents."""
+        """Returns the team number of each of the group's agents."""
         return np.array([self.team_of(str(agent)) for agent in group.agents])
 
     def require_two_teams(self, setting: str) -> None:
@@ -134,7 +134,7 @@ class Roster:
 
 
 def check_settings(agent_groups: object, teams: object) -> None:
-    """What can be told of them without an environment."""
+    """Checks `agent_groups` and `teams` as far as is possible without an environment."""
 
     def are_names(value: object) -> bool:
         is_list = isinstance(value, list | tuple) and all(isinstance(x, str | int) for x in value)
@@ -217,7 +217,8 @@ def _state_space(env: Any) -> Space[Any]:
     if not isinstance(space, Space):
         raise InputError(
             "create_environment.global_state needs the environment's method state() and its "
-            "attribute state_space, and it has no state_space. Define both, or set that to False."
+            "attribute state_space, and it has no state_space. Define both, or set global_state "
+            "to False."
         )
     return space
 
@@ -227,7 +228,7 @@ def _with_state(own: Space[Any], state: Space[Any]) -> SpaceWithState:
     if STATE_KEY in dict(parts):
         raise InputError(
             f"create_environment.global_state adds the key {STATE_KEY!r} to the observations, "
-            "which have it already. Set that to False, and choose each network's parts with its "
-            "observation_keys."
+            "which have it already. Set global_state to False, and choose each network's parts "
+            "with its observation_keys."
         )
     return SpaceWithState([*parts, (STATE_KEY, state)])

@@ -277,11 +277,11 @@ class BatchedEnvironment(Environment):
             self._read_log()
 
     def _checks_at_once(self) -> bool:
-        """Asking a device would make each step wait, so there an error comes a little later."""
+        """Returns whether to check each step at once. On a GPU that would make every step wait."""
         return self._is_on_host and not current_tape()
 
     def _valid(self, action: Any) -> tuple[Any, Tensor | None]:
-        """As the simulator takes it; and any rows `[B]` that were replaced for not being finite."""
+        """Returns the action for the simulator, and a mask `[B]` of non-finite rows or None."""
         action, is_unsent = self._limits(action), None
         boxes = [
             leaf_at(action, path)
@@ -305,7 +305,7 @@ class BatchedEnvironment(Environment):
         return self.on_host(self._latest)
 
     def on_host(self, steps: TimeStep) -> TimeStep:
-        """Without observations. This waits for the device, as fetching actions otherwise would."""
+        """Copies rewards and flags, but no observations, to the CPU. This waits for the device."""
         facts = torch.stack([each.to(self.dtype) for each in steps[1:5]])
         reward, *flags = torch.from_numpy(fetch(facts))
         terminated, truncated, is_first = map(Tensor.bool, flags)

@@ -53,7 +53,11 @@ class AtariSettings:
 
 
 class Emulator:
-    """No-ops and sticky actions are drawn here: the emulator would not save its last action."""
+    """One Atari emulator.
+
+    This class draws the no-ops and sticky actions itself, because ALE does not save its last
+    action.
+    """
 
     def __init__(self, game: str, settings: AtariSettings, seed: int, slot: int) -> None:
         seed = derive_seed(seed, "atari", slot, bits=31)

@@ -49,7 +49,12 @@ _open: weakref.WeakValueDictionary[tuple[int, int], "Slot"] = weakref.WeakValueD
 
 
 def current_slot() -> SlotInfo:
-    """For a factory, or the constructor of an environment or a wrapper, as to choose a port."""
+    """Returns the slot for which an environment is being created.
+
+    Call this function in an `env_load_fn`, or in the constructor of an environment or a wrapper. It
+    lets each copy choose its own port or file, for example. The result has the slot's `number`, the
+    total `count` of slots, and the flag `is_evaluation`.
+    """
     try:
         return _being_made.get()
     except LookupError:
@@ -108,7 +113,8 @@ class GymnasiumSlots:
                 if _kind(slot.env.action_space) != _kind(env.action_space):
                     raise InputError(
                         f"Slot {slot.number} has the actions {slot.env.action_space}, and slot "
-                        f"{slots[0]} has {env.action_space}. Give all slots the same."
+                        f"{slots[0]} has {env.action_space}. Give all slots the same action "
+                        "space."
                     )
             self._closing = stack.pop_all()
         self.has_users_code = any(slot.has_users_code for slot in self._slots)

@@ -96,8 +96,9 @@ class MethodCall(NamedTuple):
             if failed is not None and self.name not in failed:
                 failed.add(self.name)
                 _log.warning(
-                    "A callback's earlier call of %s failed as it was made again: %s. Unless it "
-                    "only reads, this run may differ from an unbroken one.",
+                    "A callback's earlier call of %s failed as it was made again: %s. A resumed "
+                    "run repeats such calls. If the method changes the environment, this run may "
+                    "differ from one that was never interrupted.",
                     self.name,
                     describe(error).rstrip("."),
                 )

@@ -91,7 +91,7 @@ class EnvironmentMemory:
         return [f"{key}.{path}" for key, x in self._trackers.items() for path in sorted(x.lost)]
 
     def reset(self, seed: int) -> Any:
-        """The environment's. The first one shows which wrappers change observations."""
+        """Resets the environment. The first reset finds which wrappers change observations."""
         if self.is_set_up or self.is_empty:
             return self._env.reset(seed=seed)
         with self._noting_observations():
@@ -154,7 +154,7 @@ class EnvironmentMemory:
     # From training to evaluation, or to another run.
 
     def for_evaluation(self) -> State:
-        """The part that decides what a policy is shown."""
+        """Returns the state of the wrappers that change observations, which evaluation needs."""
         state = {}
         for key, tracker in self._observing.items() if self.is_set_up else ():
             layer, own = self._layers[key], tracker.changes(budget=FOR_MODEL_FILE)
@@ -234,7 +234,7 @@ class EnvironmentMemory:
 
 
 def _saves_itself(layer: Any) -> bool:
-    """The two methods may have been written for another purpose, and give what no file can hold."""
+    """Returns whether `layer` has `state_dict` methods whose result a checkpoint can store."""
     if not (hasattr(type(layer), "state_dict") and hasattr(type(layer), "load_state_dict")):
         return False
     try:

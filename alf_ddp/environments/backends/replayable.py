@@ -176,7 +176,8 @@ class Slot:
         if not found:
             raise InputError(
                 "create_environment.stagger_episodes needs a time limit, and the environment has "
-                "none. Give it max_episode_steps or a TimeLimit wrapper, or set that to False."
+                "none. Give it max_episode_steps or a TimeLimit wrapper, or set stagger_episodes "
+                "to False."
             )
         limit = min(layer.get_wrapper_attr("_max_episode_steps") for layer in found)
         self._first_games_limit = 1 + derive_seed(self._seed, "stagger", self.number) % limit
@@ -382,7 +383,7 @@ def without_reward_statistics(state: dict[str, Any] | None) -> None:
 
 
 def _chosen(info: Any, keys: Sequence[str]) -> dict[str, float]:
-    """Those that are numbers or flags. A run warns of a key that never is."""
+    """Returns the entries `keys` of `info` that are numbers or flags."""
     found = {}
     for key in keys if isinstance(info, Mapping) else ():
         if (number := as_number(value := info.get(key))) is not None:

@@ -50,13 +50,15 @@ _drawing: ContextVar[_Drawing] = ContextVar("drawing")
 
 
 def slot_noise(kind: str, like: Tensor) -> Tensor:
-    """New random values for a batched environment's `reset` or `step`, shaped as `like`.
+    """Draws random values with the shape of `like`, in a batched environment's `reset` or `step`.
 
-    A row depends only on the run's seed, the step and the slot. A recorded step draws anew.
+    Each row depends only on the run's seed, the step and the slot, and so not on the number of
+    workers. A recorded step draws new values each time that it is played.
 
     Args:
-        kind: "uniform", which is between 0 and 1, "normal" or "gumbel".
-        like: `[num_envs, ...]`, of a floating-point type.
+        kind: the distribution, which is "uniform" (between 0 and 1), "normal" or "gumbel".
+        like: a floating-point tensor `[num_envs, ...]`, whose shape, dtype and device the result
+            has.
     """
     if (drawing := _drawing.get(None)) is None:
         raise InputError(
@@ -181,14 +183,14 @@ class Simulator:
             raise InputError(
                 "create_environment.stagger_episodes needs the attributes episode_length_buf and "
                 f"max_episode_length, and {type(self.layers[-1]).__name__} lacks one. Define "
-                "them, or set it to False."
+                "both, or set stagger_episodes to False."
             )
         lengths = owner.episode_length_buf
         limits = torch.as_tensor(owner.max_episode_length).cpu()
         lengths.copy_((fractions * limits).floor())
 
     def step(self, action: Any, before: Any) -> tuple[Outcome, list[Entry]]:
-        """It also gives the summaries of `info["log"]`.
+        """Steps the simulator, and returns the outcome and the summaries from `info["log"]`.
 
         Args:
             before: the observation on which `action` was chosen.
@@ -225,7 +227,9 @@ class Simulator:
 
     def _cleaned(self, result: Any, before: Any) -> Outcome:
         if len(result) != 5:
-            raise InputError(f"The environment's step gives no five values. {boundary.STEP_FORM}")
+            raise InputError(
+                f"The environment's step does not give five values. {boundary.STEP_FORM}"
+            )
         info = result[4] or {}
         observation = self._observed(result[0], info, is_step=True)
         reward, terminated, truncated = map(self._per_slot, result[1:4])
@@ -277,7 +281,7 @@ class Simulator:
             raise boundary.refusal(misfit, self.slots[0], self._find_step() + is_step) from None
 
     def _mask(self, observation: Any, info: Any, is_final: bool) -> Any:
-        """An episode's last mask allows everything if it is unknown, or allows nothing."""
+        """Returns the action mask. A final mask that is unknown or empty allows every action."""
         layout, everything = (
             cast(MaskLayout, self.layout),
             self._arrange.everything(len(self.slots)),
@@ -321,7 +325,7 @@ class Simulator:
         return absent
 
     def _taken(self, value: Any) -> Tensor:
-        """A copy, since simulators write each step into the same tensors."""
+        """Copies `value`, because simulators write each step into the same tensors."""
         if not isinstance(value, Tensor):
             raise InputError(
                 f"The batched environment returned a {type(value).__name__}; it must return "

@@ -58,7 +58,10 @@ def check_spaces(env: object, *names: str) -> None:
 def check_action_space(space: Space[Any]) -> None:
     parts = dict(leaves(space))
     if not parts or any(0 in (leaf.shape or ()) for leaf in parts.values()):
-        raise InputError(f"The action space {space} is empty, or a part is. Give it an entry.")
+        raise InputError(
+            f"The action space {space} is empty, or a part of it is. Give every part at least one "
+            "entry."
+        )
     for path, leaf in parts.items():
         if path and not isinstance(leaf, _KINDS):
             raise InputError(
@@ -77,7 +80,9 @@ def check_observation_space(observation_space: Space[Any]) -> None:
                 "MultiDiscrete or MultiBinary."
             )
     if not any(math.prod(leaf.shape or ()) for leaf in parts.values()):
-        raise InputError(f"The observation space {observation_space} is empty. Give it a value.")
+        raise InputError(
+            f"The observation space {observation_space} is empty. Give it at least one entry."
+        )
 
 
 def category_range(space: Space[Any]) -> tuple[Any, Any] | None:
@@ -157,7 +162,7 @@ def clean_observation(observation: Any, space: Space[Any]) -> Any:
 
 
 def with_categories_checked(flatten: Callable[[Any], Any], space: Space[Any]) -> Any:
-    """Once it is one-hot, a category out of range would pass for another."""
+    """Wraps `flatten` with a range check, since one-hot encoding would hide a bad category."""
     parts = [(path, leaf) for path, leaf in leaves(space) if category_range(leaf)]
 
     def checked(observation: Any) -> Any:

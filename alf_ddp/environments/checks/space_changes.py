@@ -30,8 +30,9 @@ def require_spaces_of_training(trained: Sequence[Space[Any]], given: Sequence[Sp
     if other_layout(actions, new_actions) or other_bounds(actions, new_actions):
         raise InputError(
             f"The policy was trained on the action space {describe_space(actions)}, but the "
-            f"environment has {describe_space(new_actions)}. Give it the same bounds, as "
-            "Gymnasium's RescaleAction can; or fine-tune the policy there, with --init_from."
+            f"environment has {describe_space(new_actions)}. Give the environment the same "
+            "bounds, for example with Gymnasium's RescaleAction, or fine-tune the policy on it "
+            "with --init_from."
         )
 
 
