@@ -64,6 +64,7 @@ class OpponentPool:
         self._blanks = {name: frozen_copy(group.algorithm) for name, group in trained.items()}
         self._members: list[dict[str, _Copy]] = []
         self._dates: list[int] = []  # the iteration at which each member has joined
+        self._new_places: dict[int, int] = {}  # of the loaded members, by their saved places
         self._iterations = 0
         slots = agents.environment.slots
         self._noise = SlotNoise(seed, "opponents", slots)
@@ -161,8 +162,11 @@ class OpponentPool:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Loads the shared state. If the pool is now smaller, the newest versions are kept."""
         self._iterations, kept = state["iterations"], sorted(state["dates"])[-self._size :]
-        for date, version in zip(state["dates"], state["versions"], strict=True):
+        for place, (date, version) in enumerate(
+            zip(state["dates"], state["versions"], strict=True)
+        ):
             if date in kept:
+                self._new_places[place] = len(self._members)
                 self._put(len(self._members), read_tensors(version), date)
 
     def slot_states(self) -> list[list[int]]:
@@ -170,10 +174,14 @@ class OpponentPool:
         return states
 
     def load_slots(self, states: Sequence[Any], is_new_game: NDArray[np.bool_]) -> None:
-        """Loads `slot_states`, in which an entry may be None. Call `load_state_dict` first."""
+        """Loads `slot_states`, in which an entry may be None. Call `load_state_dict` first.
+
+        The current policy takes over from a version that a smaller pool has dropped.
+        """
         for slot, state in enumerate(states):
-            if state and state[0] < len(self._members):
-                self._opponents[slot], self._learning_teams[slot] = state
+            if state:
+                place, self._learning_teams[slot] = state
+                self._opponents[slot] = self._new_places.get(place, _CURRENT)
         self.draw(is_new_game)
 
 

@@ -102,8 +102,8 @@ class MaskLayout:
     def clean(self, given: Any, batch: tuple[int, ...] = ()) -> NDArray[np.bool_]:
         """The flat mask `[*batch, size]`, from truths or from 0 and 1."""
         try:
-            pieces = [np.reshape(x, (*batch, -1)) for x in self.pieces(given, bool(batch))]
-            values = np.concatenate(pieces, -1)
+            pieces = [np.asarray(x).reshape(*batch, -1) for x in self.pieces(given, bool(batch))]
+            values = pieces[0] if len(pieces) == 1 else np.concatenate(pieces, -1)
             if values.shape[-1] == self.size and ((mask := values.astype(bool)) == values).all():
                 return mask
         except (ValueError, TypeError, LookupError):
@@ -162,8 +162,9 @@ def has_mask_key(observation_space: Space[Any]) -> bool:
 
 def has_legal_action(mask: Any) -> bool:
     """Whether an arranged mask leaves a choice for every entry."""
-    parts = mask.values() if isinstance(mask, dict) else [mask]
-    return all(part.any(-1).all() for part in parts)
+    if isinstance(mask, dict):
+        return all(map(has_legal_action, mask.values()))
+    return bool(mask.any() if mask.ndim == 1 else mask.any(-1).all())
 
 
 def require_legal(mask: Any) -> None:
@@ -181,7 +182,7 @@ class LegalityCheck:
             if path in layout.parts
         ]
 
-    def __call__(self, mask: Any, action: Any) -> None:
+    def require(self, mask: Any, action: Any) -> None:
         for path, entries, start in self._parts:
             if not mask_of_part(mask, path)[(*entries, leaf_at(action, path) - start)].all():
                 raise InputError(
@@ -231,7 +232,7 @@ class WithMask(gymnasium.Wrapper[Any, Any, Any, Any]):
         self._source = MaskSource(env, env.observation_space)
         self.observation_space = self._layout.beside(env.observation_space)
         self._mask = self._layout.everything
-        self._check_legality = LegalityCheck(self._layout, env.action_space)
+        self._legality = LegalityCheck(self._layout, env.action_space)
 
     def reset(self, **arguments: Any) -> tuple[Any, dict[str, Any]]:
         observation, info = checked_reset(self.env.reset(**arguments))
@@ -240,7 +241,7 @@ class WithMask(gymnasium.Wrapper[Any, Any, Any, Any]):
         return MaskedObservation(observation, self._mask), info
 
     def step(self, action: Any) -> Any:
-        self._check_legality(self._mask, action)
+        self._legality.require(self._mask, action)
         observation, reward, terminated, truncated, info = self.env.step(action)
         try:
             self._mask = self._read(observation, info)

@@ -86,6 +86,24 @@ def test_a_pool_that_is_resized_drops_its_oldest_versions():
     assert dates_after(size=1, state=state, iterations=0)[0] == [4]
 
 
+def test_an_open_game_keeps_its_past_version_when_the_pool_shrinks():
+    def start(size):
+        settings = {"opponent_pool_size": size, "opponent_pool_interval": 1, "unroll_length": 1}
+        return start_engine(Dated, games(Duel, 40), num_updates_per_train_iter=1, **settings)
+
+    def opponents_dates(engine):
+        dates = [*engine.state_dict()["opponent_pool"]["dates"], None]  # -1 is the current policy
+        return [dates[slot["opponent"][0]] for slot in engine.slot_states()]
+
+    large, small = start(size=4), start(size=2)
+    for _ in range(7):
+        large.iterate(0)
+    small.load_state_dict(large.state_dict())
+    small.resume(large.slot_states())
+    assert {4, 5} <= set(before := opponents_dates(large))
+    assert opponents_dates(small) == [date if date in (5, 6) else None for date in before]
+
+
 class Cycling:
     """An opponent with a memory that outlasts a game."""
 

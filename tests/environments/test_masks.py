@@ -21,6 +21,7 @@ from alf_ddp.environments import create_environment
 from alf_ddp.environments.action_masks import MaskLayout, WithMask
 from alf_ddp.environments.backends.batched import open_environment
 from alf_ddp.environments.nested_spaces import MaskedObservation
+from alf_ddp.environments.wrappers import is_library_code
 from alf_ddp.networks import masked
 from alf_ddp.networks.masking import MaskedNetwork
 from tests.commands import ROOT, weights
@@ -223,3 +224,8 @@ def test_a_users_network_keeps_its_attributes_under_a_mask():
     network = MaskedNetwork(torch.nn.Linear(2, 3), "q", None)
     assert copy.deepcopy(network).out_features == 3
     assert not hasattr(network, "nothing")
+
+
+def test_masks_do_not_make_gymnasiums_environment_count_as_a_users():
+    """A user's environment is searched for attributes to save, which takes seconds for Taxi."""
+    assert is_library_code(WithMask(gymnasium.make("Taxi-v4")))

@@ -81,9 +81,7 @@ class _Table:
         self.arrays = {key(group, number): part for number, part in enumerate(self._parts)}
         self.arrays |= {key(group, "reward"): self.reward, key(group, "flags"): self.flags}
         self._is_blank = True
-        self._check_legality = group.masks and action_masks.LegalityCheck(
-            group.masks, group.action_space
-        )
+        self._legality = group.masks and action_masks.LegalityCheck(group.masks, group.action_space)
 
     def start_game(self) -> None:
         for part, blank in zip(self._parts, self._blanks, strict=True):
@@ -142,9 +140,9 @@ class _Table:
             action = build_nest(self.group.action_space, lambda *_: next(remaining)[row])
         else:
             action = parts[0][row]
-        if self.group.masks and self._check_legality:
+        if self.group.masks and self._legality:
             mask = self.group.masks.nested([part[row] for part in self._masks])
-            self._check_legality(mask, action)
+            self._legality.require(mask, action)
         return action
 
 
