@@ -228,4 +228,4 @@ def test_a_users_network_keeps_its_attributes_under_a_mask():
 
 def test_masks_do_not_make_gymnasiums_environment_count_as_a_users():
     """A user's environment is searched for attributes to save, which takes seconds for Taxi."""
-    assert is_library_code(WithMask(gymnasium.make("Taxi-v4")))
+    assert is_library_code(WithMask(gymnasium.make("Taxi")))
