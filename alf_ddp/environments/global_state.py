@@ -11,6 +11,7 @@ from typing import Any
 import gin
 import gymnasium
 
+from alf_ddp.common.gin_text import bound_settings
 from alf_ddp.distributed.processes.hardware import get_tf32, set_tf32
 from alf_ddp.distributed.processes.pickling import script_globals, serialize
 from alf_ddp.distributed.processes.signals import has_script
@@ -55,7 +56,7 @@ class GlobalState:
 
     @classmethod
     def capture(cls) -> "GlobalState":
-        gin_text = gin.config_str()
+        gin_text = bound_settings()
         modules = {getattr(c.wrapped, "__module__", "") for _, c in gin.config._REGISTRY.items()}
         modules = (modules | {_GIN_NAMES}) & (sys.modules.keys() - {"__main__"})
         values = {}

@@ -8,6 +8,7 @@ from typing import Any
 
 import gin
 
+from alf_ddp.common.gin_text import operative_settings
 from alf_ddp.errors import InputError
 from alf_ddp.settings import gin_names, stored_run  # noqa: F401  (both give gin their names)
 from alf_ddp.settings.alf.reading import is_alfs
@@ -139,7 +140,7 @@ def read_source(
         for (scope, name), arguments in gin.config._CONFIG.items():
             if not gin_names.is_ours(name):
                 operative[scope, name] = arguments | operative.get((scope, name), {})
-        text = reader.import_folder_lines() + str(gin.operative_config_str(max_line_length=100))
+        text = reader.import_folder_lines() + operative_settings()
         return remarks + (with_objects(text, objects) if objects else text)
 
     return Source(_settings, operative_config, recipe.name if recipe else Path(files[-1]).stem)

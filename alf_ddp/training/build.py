@@ -196,5 +196,8 @@ def as_bad_input(context: str) -> Iterator[None]:
         raise
     except Exception as error:
         if lack := re.search(_UNSET_IN_GIN, str(error), re.S):
-            raise InputError(f"{lack[2]}.{lack[1]} has no default. Set it.") from error
+            remedy = "Set it."
+            if lack[1] in ("observation_space", "action_space"):
+                remedy = f"The run supplies it if you write @{lack[2]} without parentheses."
+            raise InputError(f"{lack[2]}.{lack[1]} has no default. {remedy}") from error
         raise InputError(f"{context}: {describe(error)}") from error

@@ -364,3 +364,10 @@ def test_a_game_that_cannot_be_trained_is_refused_before_it_has_a_folder(recipe,
     with pytest.raises(InputError, match=message):
         train_briefly(recipe, **settings)
     assert not Path("run").exists()
+
+
+def test_the_order_of_the_groups_changes_nothing():
+    for folder, names in (("one", ["sheep", "dog"]), ("two", ["dog", "sheep"])):
+        groups = {name: f"{name}*" for name in names}
+        train_briefly(games(Herd, agent_groups=groups), folder)
+    assert_same_run("one", "two")

@@ -68,7 +68,8 @@ class Roster:
 
     Attributes:
         agents: all that the game can have.
-        groups: by name. Without `agent_groups` there is one, named `ONLY_GROUP`.
+        groups: by name, in the order of their first agents. Without `agent_groups` there is one,
+            named `ONLY_GROUP`.
         teams: without the setting, each group is one; or each agent, if there is one group.
     """
 
@@ -90,7 +91,9 @@ class Roster:
         members = {ONLY_GROUP: self.agents}
         if agent_groups is not None:
             found = _divided(GROUPS, list(agent_groups.values()), self.agents)
-            members = dict(zip(agent_groups, found, strict=True))
+            # Equal dicts must give the same run, in whichever order they list the groups.
+            pairs = zip(agent_groups, found, strict=True)
+            members = dict(sorted(pairs, key=lambda pair: self.agents.index(pair[1][0])))
         self.groups = {
             name: Group(name, agents, env, state_space, action_mask)
             for name, agents in members.items()
