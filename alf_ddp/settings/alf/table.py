@@ -166,7 +166,8 @@ _NETWORKS: dict[str, Settings] = {
             0.0,
             v.logarithm,
             "ActorDistributionNetwork.initial_std",
-            "ALF's first deviation. Ours is always the exponential of what is learned.",
+            "The initial standard deviation is the same as in ALF. From there on, alf_ddp always "
+            "learns its logarithm.",
         ),
         "std_transform": _read(Reference("softplus"), v.one_of("softplus", "exp", "clipped_exp")),
     },
@@ -177,10 +178,10 @@ _NETWORKS: dict[str, Settings] = {
             1.0,
             v.positive,
             "ActorDistributionNetwork.initial_std",
-            "ALF learns the inverse of the deviation, and the mean over it. Ours learns the "
-            "deviation's logarithm, and the mean.",
+            "ALF learns 1 / std and mean / std, where std is the standard deviation. alf_ddp "
+            "learns log(std) and the mean.",
         ),
-        "inverse_std_transform": _close("softplus", "Ours is always the exponential."),
+        "inverse_std_transform": _close("softplus", "alf_ddp always uses the exponential."),
         **_fixed(0.0, "min_std"),
         **_fixed(None, "max_std"),
     },
@@ -197,7 +198,10 @@ _OPTIMIZER: Settings = {
     "lr": _read(1e-3, _SCHEDULED, "lr"),
     "gradient_clipping": _copied(None, v.optional(v.positive), "gradient_clipping"),
     "clip_by_global_norm": _read(
-        False, v.flag, "clip_by_global_norm", "ALF clips each tensor alone unless told otherwise."
+        False,
+        v.flag,
+        "clip_by_global_norm",
+        "With False, each tensor is clipped separately, as in ALF.",
     ),
 }
 _ADAM: Settings = {
@@ -222,8 +226,19 @@ _OPTIMIZERS: dict[str, Settings] = {
         **_fixed(False, "nesterov"),
     },
     "LinearScheduler": {
-        "progress_type": _read("percent", v.text, "LinearSchedule.fraction"),
-        "schedule": _read(None, v.sequence, "LinearSchedule.start"),
+        "progress_type": _read(
+            "percent",
+            v.text,
+            "LinearSchedule.fraction",
+            "That is the share of the run after which the value stays constant.",
+        ),
+        "schedule": _read(
+            None,
+            v.sequence,
+            "LinearSchedule.start",
+            "It also sets the end. The points must form one straight line from 0 on, after which "
+            "the value stays constant.",
+        ),
     },
 }
 
@@ -259,7 +274,8 @@ _ACTOR_CRITIC: Settings = {
         None,
         "ActorCriticLoss",
         "PPOLoss",
-        note="Each algorithm has its own loss here, also where ALF's PPO would need to be told.",
+        note="PPO always uses PPOLoss, even if the file names no loss class, and actor-critic "
+        "uses ActorCriticLoss. Any other class is refused.",
     ),
     "optimizer": _optimizer("optimizer"),
     **_ALGORITHM,
@@ -396,8 +412,9 @@ _HINDSIGHT: Settings = {
         0.8,
         v.number,
         "TrainerConfig.her_proportion",
-        "New rewards come from the environment's compute_reward, where ALF has a distance of 0.05. "
-        "Goals are relabelled before they are normalized.",
+        "ALF rewards a relabelled step if it is within a distance of 0.05 from the goal. alf_ddp "
+        "calls the environment's compute_reward instead. Goals are relabelled before they are "
+        "normalized.",
     ),
     **_fixed(Reference("l2_dist_close_reward_fn"), "reward_fn"),
     **{
@@ -429,7 +446,8 @@ _ENVIRONMENTS: dict[str, Settings] = {
             True,
             v.flag,
             "FilterObservation.filter_keys",
-            "ALF joins these two. Our networks do that themselves.",
+            "ALF joins the observation and the desired goal into one vector. In alf_ddp, the "
+            "networks join them.",
         ),
         **_fixed(False, "sparse_reward"),
         **_ignored(_SUMMARIES, "use_success_wrapper"),
@@ -444,8 +462,8 @@ _ENVIRONMENTS: dict[str, Settings] = {
             v.count,
             "create_environment.env_kwargs",
             "ALF also presses FIRE after each lost life, and starts a stack with copies of the "
-            "first frame where ours are black. Without a max_episode_steps, which the bundled "
-            "atari.gin sets, a game is cut at 108,000 frames.",
+            "first frame where ours are black. If the file sets no max_episode_steps, "
+            "alf_ddp cuts a game at 108,000 frames.",
         ),
         "noop_max": _read(30, v.whole, "create_environment.env_kwargs"),
         "screen_size": _read(84, v.count, "create_environment.env_kwargs"),
@@ -511,13 +529,15 @@ _TRAINER: dict[str, Settings] = {
             0,
             v.whole,
             "num_env_steps",
-            "With both limits set, the run ends at num_iterations.",
+            "If num_iterations is also set, it ends the run. PPO, SAC, DDPG and DQN are refused if "
+            "they would reach num_env_steps first.",
         ),
         "unroll_length": _read(
             8,
             v.count,
             "unroll_length",
-            "On-policy, ALF only bootstraps from an unroll's last step. Ours learns from it too.",
+            "In on-policy training, ALF uses an unroll's last step only as a bootstrap value. "
+            "alf_ddp also computes a loss for that step.",
         ),
         "mini_batch_size": _read(
             None, v.optional(v.count), "mini_batch_size", "None is one for each environment."
@@ -526,8 +546,8 @@ _TRAINER: dict[str, Settings] = {
             None,
             v.optional(v.count),
             "mini_batch_length",
-            "From replay, ALF's 2 steps are one transition; only its actor learns from the last "
-            "too. None is the unroll_length.",
+            "With replay, ALF counts time steps and alf_ddp counts transitions, so 2 becomes 1. "
+            "ALF's actor also learns from the extra time step. None means the unroll_length.",
         ),
         "num_updates_per_train_iter": _read(
             4, v.count, "num_updates_per_train_iter", "For PPO these are epochs, as in ALF."
