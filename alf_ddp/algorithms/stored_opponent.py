@@ -1,6 +1,7 @@
 """A trained policy as the opponent in a game."""
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from gymnasium import Space
@@ -22,7 +23,8 @@ from alf_ddp.environments.nested_spaces import group_of_agent, is_nested, spaces
 from alf_ddp.errors import InputError
 
 
-class StoredOpponent(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class StoredOpponent:
     """Makes each slot's player. `spaces` are those that the algorithm was trained on."""
 
     algorithm: Algorithm
