@@ -20,7 +20,7 @@ from safetensors.torch import load_file
 import alf_ddp
 
 BUNDLED = sorted(path.stem for path in Path(alf_ddp.__file__).parent.glob("configs/*_*.gin"))
-ITERATIONS = {"ac": 100, "ppo": 6, "dqn": 40, "sac": 40, "td3": 40}
+ITERATIONS = {"ac": 100, "ppo": 6, "mappo": 6, "dqn": 40, "sac": 40, "td3": 40}
 ITERATIONS |= {"ac_breakout": 6, "ppo_breakout": 3, "dqn_breakout": 12}
 
 
@@ -30,7 +30,7 @@ def command(name: str, folder: Path, workers: int, is_whole: bool) -> list[str]:
     settings = [f"checkpoint_interval={iterations // 3}"]
     if not is_whole:
         settings.append(f"num_iterations={iterations}")
-        settings += ["initial_collect_steps=64"] if algorithm not in ("ac", "ppo") else []
+        settings += ["initial_collect_steps=64"] if algorithm in ("dqn", "sac", "td3") else []
     return [
         *(sys.executable, "-m", "alf_ddp.train", f"--gin_file={name}.gin", "--device=cpu"),
         *(f"--root_dir={folder}", f"--num_workers={workers}"),

@@ -166,8 +166,8 @@ _NETWORKS: dict[str, Settings] = {
             0.0,
             v.logarithm,
             "ActorDistributionNetwork.initial_std",
-            "The initial standard deviation is the same as in ALF. From there on, alf_ddp always "
-            "learns its logarithm.",
+            "The initial standard deviation is the same as in ALF. From there on, the translated "
+            "run learns its logarithm.",
         ),
         "std_transform": _read(Reference("softplus"), v.one_of("softplus", "exp", "clipped_exp")),
     },
