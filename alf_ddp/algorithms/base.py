@@ -42,12 +42,15 @@ class Algorithm(nn.Module):
 
     Attributes:
         action_spaces: the types of action space that the algorithm supports.
+        has_separable_networks: False if a network is useless without the weights of the others, as
+            when it reads their embeddings. `--init_networks` is then refused.
         gamma: the discount factor. The replay buffer and the reward normalizer use it too.
         progress: the fraction of the run that is done, from 0 to 1.
         num_updates: the number of gradient steps taken so far.
     """
 
     action_spaces: ClassVar[tuple[type[Space[Any]], ...]] = (Space,)
+    has_separable_networks: ClassVar[bool] = True
     gamma = 0.99
 
     def __init_subclass__(cls, **options: Any) -> None:

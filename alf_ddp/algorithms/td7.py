@@ -121,6 +121,7 @@ class Td7Algorithm(OffPolicyAlgorithm):
     """
 
     action_spaces = (spaces.Box,)
+    has_separable_networks = False  # the actor and the critics read the embeddings
 
     def __init__(
         self,

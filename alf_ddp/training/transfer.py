@@ -138,6 +138,11 @@ def _start_group(origin: Origin, model: StoredModel, target: Target) -> str:
                 weights = {k: x for k, x in weights.items() if k != stored} | {wanted: own[wanted]}
     kinds = model.activations
     if origin.networks:
+        if not algorithm.has_separable_networks:
+            raise InputError(
+                f"The networks of {type(algorithm).__name__} depend on each other's weights, so "
+                "they can only be taken together. Leave out --init_networks."
+            )
         _require_networks(origin.networks, own, weights, name)
         taken = [*origin.networks, "normalizers"]
         weights = {k: x for k, x in weights.items() if _is_in(k, taken)}

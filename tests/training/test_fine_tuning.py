@@ -21,6 +21,7 @@ from alf_ddp.algorithms import (
     PPOAlgorithm,
     SacAlgorithm,
     Td3Algorithm,
+    Td7Algorithm,
 )
 from alf_ddp.environments import create_environment
 from alf_ddp.networks import ActorDistributionNetwork, ValueNetwork
@@ -187,6 +188,13 @@ def test_init_networks_takes_only_those_so_that_the_others_may_differ(capsys):
     assert same("actor")
     assert same("critic", other="scratch")
     assert "of old, with actor." in capsys.readouterr().err
+
+
+def test_td7s_actor_is_not_taken_without_the_embeddings_that_it_reads():
+    recipe, ctor = toys(interval(-1, 1), interval(-1, 1)), partial(Td7Algorithm, width=8)
+    train_briefly(recipe, "old", ctor)
+    with pytest.raises(InputError, match="only be taken together"):
+        train_briefly(recipe, ctor=ctor, flags=FROM_OLD | {"init_networks": "actor"})
 
 
 def test_a_target_network_follows_the_network_that_is_taken():
