@@ -160,5 +160,5 @@ gymnasium.register("Dials-v0", Dials, disable_env_checker=True)
 gymnasium.register("Mixed-v0", Mixed, disable_env_checker=True)
 gymnasium.register("Counter-v0", Counter, disable_env_checker=True)
 gymnasium.register(
-    "Switches-v0", Counter, kwargs={"action_space": spaces.MultiBinary(2)}, disable_env_checker=True
+    "Words-v0", Counter, kwargs={"action_space": spaces.Text(2)}, disable_env_checker=True
 )

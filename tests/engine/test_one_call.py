@@ -90,8 +90,9 @@ def test_stacked_frames_are_gathered_as_python_does():
         engine.algorithm.num_updates = 3
         with learner_of(engine).running():
             learner_of(engine)._collector.fill_replay(12, keeps_unroll=False)
-        *_, last = engine._replay_sampler.minibatches(range(2), n_step=3, gamma=0.5, beta=0)
-        return last.rows.batch, engine._replay_sampler._stage.has_played
+        sampler = learner_of(engine)._replay_sampler
+        *_, last = sampler.minibatches(range(2), n_step=3, gamma=0.5, beta=0)
+        return last.rows.batch, sampler._stage.has_played
 
     (ours, has_played), (theirs, _) = minibatch(), minibatch(record_steps=False)
     assert has_played
@@ -136,7 +137,7 @@ def test_a_loss_that_is_not_finite_drops_the_updates_that_were_queued_after_it(m
     with counting_calls(queue._run) as calls, pytest.raises(NotFinite, match="loss/poison"):
         engine.iterate(0)
     assert (calls["_run"], engine.algorithm.num_updates) == (3, 21)
-    twin.sizes = twin.sizes._replace(updates=1)
+    learner_of(twin).sizes = learner_of(twin).sizes._replace(updates=1)
     twin.iterate(0)
     torch.testing.assert_close(
         engine.algorithm.state_dict(), twin.algorithm.state_dict(), rtol=0, atol=0

@@ -13,6 +13,9 @@ from tests.releases.interface import breaches, describe, describe_interface
 
 RELEASES = sorted(path.parent.name for path in ROOT.glob("tests/stored/*/interface.json"))
 IN_THE_CHANGELOG = r"TrainerConfig.*exact_blocks.* changed from 0 to None$"
+ADDITIONS = (
+    r"action_spaces: .* to \(@Discrete, @MultiDiscrete, @MultiBinary, @Box, @Dict, @Tuple\)$"
+)
 
 
 def test_the_first_release_is_among_those_stored():
@@ -24,7 +27,7 @@ def test_the_names_arguments_defaults_flags_and_gin_names_of_a_release_still_hol
     released = json.loads((ROOT / "tests/stored" / release / "interface.json").read_text())
     # An override may go, if what is inherited in its place takes the same calls.
     found = breaches(released, describe_interface(with_foreign=True))
-    found = [breach for breach in found if not re.search(IN_THE_CHANGELOG, breach)]
+    found = [breach for breach in found if not re.search(f"{IN_THE_CHANGELOG}|{ADDITIONS}", breach)]
     assert not found, "\n".join(found)
 
 

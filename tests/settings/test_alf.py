@@ -376,7 +376,7 @@ def test_what_is_ignored_is_listed_with_its_line(capsys):
         "ALF's summaries and checks):\n#   ac.gin, line 16: TrainerConfig.debug_summaries" in text
     )
     assert "in this run either):\n#   ac.gin, line 10: ActorDistributionNetwork.fc_layer" in text
-    assert "unless told otherwise.\nAdam.clip_by_global_norm = False\n" in text
+    assert "separately, as in ALF.\nAdam.clip_by_global_norm = False\n" in text
     train_here(gin_flags("ac.gin", "TrainerConfig.num_iterations=1"), "run")
     assert re.search("was translated.*\nIgnored.*debug_summaries", capsys.readouterr().err)
 

@@ -74,7 +74,7 @@ def test_no_gin_file(refusal):
         ("TrainerConfig.unroll_length=%LENGTH", "the macro %LENGTH is not defined"),
         ("create_environment.env_name='CartPol-v1'", "Did you mean CartPole-v1"),
         ("create_environment.env_name='nowhere:Thing-v0'", "importing 'nowhere' failed"),
-        ("create_environment.env_name='tests.envs:Switches-v0'", "Discrete or Box actions"),
+        ("create_environment.env_name='tests.envs:Words-v0'", "cannot use Text"),
         ("create_environment.num_parallel_environments=-1", "environments is -1"),
         ("create_environment.env_kwargs={'mass': 2}", "unexpected keyword argument 'mass'"),
         ("create_environment.info_keys='success'", "must be a list"),

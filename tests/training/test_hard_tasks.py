@@ -190,7 +190,7 @@ def test_the_exported_policy_acts_as_the_loaded_one(runs, name):
     [
         ("ppo priorities", [], "never reads.*priority_replay = False"),
         ("ppo hindsight", [], "never reads.*her_proportion = 0"),
-        ("sac masks", [], "action_mask is for Discrete and MultiDiscrete"),
+        ("sac masks", [], "action_mask is for discrete actions"),
         ("dqn masks", ["create_environment.env_name='CartPole-v1'"], "slot 0, at step 0.*no mask"),
         ("dqn hindsight", ["create_environment.env_name='CartPole-v1'"], "needs a Dict obs"),
         ("dqn", ["TrainerConfig.her_proportion=4"], "from 0 to 1"),

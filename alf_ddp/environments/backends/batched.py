@@ -292,9 +292,19 @@ class BatchedEnvironment(Environment):
             if not all(part.isfinite().all() for part in boxes):
                 raise not_finite_action(self.steps + 1)
         elif boxes:
-            are_finite = [part.isfinite().reshape(len(part), -1).all(1) for part in boxes]
-            is_unsent = ~reduce(operator.and_, are_finite)
-            action = self._limits(map_tensors(_finite, action), counts_from_zero=True)
+            finite_rows = []
+
+            def finite_part(path: Path, leaf: spaces.Space[Any]) -> Tensor:
+                part: Tensor = leaf_at(action, path)
+                if not isinstance(leaf, spaces.Box):
+                    return part
+                is_finite = part.isfinite()
+                finite_rows.append(is_finite.reshape(len(part), -1).all(1))
+                return torch.where(is_finite, part, 0)
+
+            harmless = build_nest(self.action_space, finite_part)
+            action = self._limits(harmless, counts_from_zero=True)
+            is_unsent = ~reduce(operator.and_, finite_rows)
 
         def in_declared_type(path: Path, leaf: spaces.Space[Any]) -> Any:
             return leaf_at(action, path).to(_torch_type(leaf.dtype))
@@ -394,10 +404,6 @@ class BatchedEnvironment(Environment):
             except Misfit as misfit:
                 step = 0 if lengths is None else int(lengths[row])
                 raise boundary.refusal(misfit, self.slots[row], step) from None
-
-
-def _finite(part: Tensor) -> Tensor:
-    return torch.where(part.isfinite(), part, 0) if part.is_floating_point() else part
 
 
 @cache
