@@ -77,8 +77,8 @@ class AdaptiveIterator(ABC):
     """The base class of the two iterators.
 
     A loop is a training loop if gradients are enabled and it runs over the dataset named "train",
-    or over the only dataset. Only a training loop repeats, adapts its batch size and resumes. Any
-    other loop makes one whole pass.
+    or over a dataset that was given without a dict. Only a training loop repeats, adapts its batch
+    size and resumes. Any other loop makes one whole pass.
     """
 
     def __init__(self, data: Any, limits: Limits, repeat: bool) -> None:

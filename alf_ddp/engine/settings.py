@@ -107,10 +107,12 @@ def check_agents(settings: EngineSettings, roster: Roster | None, has_opponent: 
                 "TrainerConfig.opponent_pool_size."
             )
     if settings.opponent_pool_size and (roster is None or has_opponent):
-        reason = "create_environment.opponent plays" if roster else "the environment has none of"
+        reason = "the environment has only one agent"
+        if roster:
+            reason = "create_environment.opponent already plays those teams"
         raise InputError(
-            "TrainerConfig.opponent_pool_size has past versions of the policy play the other "
-            f"teams of a PettingZoo game, and {reason} those. Set it to 0."
+            "With TrainerConfig.opponent_pool_size, past versions of the policy play the other "
+            f"teams of a PettingZoo game. But {reason}. Set opponent_pool_size to 0."
         )
     if roster is None:
         return

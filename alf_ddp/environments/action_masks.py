@@ -219,7 +219,7 @@ def mention_unused_mask(env: Any, observation_space: Space[Any], info: Any) -> N
     if not isinstance(observation_space, MaskedSpace) and (
         name := MaskSource(env, observation_space).name(info)
     ):
-        _log.info("The environment offers %s. To keep to it, set %s = True.", name, SETTING)
+        _log.info("The environment offers %s. To use it, set %s = True.", name, SETTING)
 
 
 class WithMask(gymnasium.Wrapper[Any, Any, Any, Any]):

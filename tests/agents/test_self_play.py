@@ -353,7 +353,7 @@ class Oblong(Relay):
         (games(Mute), {}, "at step 1 .* agent 2 must move, and has no observation"),
         (games(Oblong), {}, r"for the agent 2, observation has the shape \(3,\)"),
         (toys(options={"opponent": "random"}), {}, "has a single agent"),
-        (toys(), {"opponent_pool_size": 2}, "the environment has none of those"),
+        (toys(), {"opponent_pool_size": 2}, "the environment has only one agent"),
         (games(Duel), {"opponent_pool_size": 1, "ctor": Writing}, "deepcopy fails on it"),
         (games(Duel, agent_groups={"train": "*"}), {}, "a group 'train', and torch"),
         (games(Duel), {"opponent_pool_share": 1}, "needs a pool"),

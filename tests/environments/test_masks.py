@@ -148,7 +148,7 @@ def test_a_mask_in_the_observation_is_not_normalized_and_an_unused_one_is_mentio
     train_briefly(rings(mask="key"), normalize_observations=True)
     assert [len(x) for key, x in weights("run").items() if key.endswith("mean")] == [1, 1, 3]
     train_briefly(create_environment(None, 3, Ring), "plain", evaluate=True)
-    said = "offers info['action_mask']. To keep to it, set create_environment.action_mask"
+    said = "offers info['action_mask']. To use it, set create_environment.action_mask"
     assert Path("plain/logs/worker-0.log").read_text().count(said) == 1
     assert "offers" not in Path("run/logs/worker-0.log").read_text()
 

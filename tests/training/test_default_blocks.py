@@ -22,7 +22,7 @@ from alf_ddp.environments import create_environment
 from alf_ddp.networks import QNetwork
 from alf_ddp.recording.tape import Tape
 from alf_ddp.training import Callback, TrainerConfig, train
-from alf_ddp.training.launch import worker
+from alf_ddp.training.launch import set_up
 from tests.commands import (
     NATIVE,
     assert_same_run,
@@ -128,7 +128,7 @@ def test_an_algorithm_that_changes_itself_in_a_step_loses_its_blocks_and_goes_on
 @pytest.mark.parametrize("blocks", [None, 2])
 def test_workers_with_other_kinds_of_cpu_are_named_at_the_start(blocks):
     def job():
-        worker.cpu_kind = lambda: ("AVX2", "DEFAULT")[rank()]
+        set_up.cpu_kind = lambda: ("AVX2", "DEFAULT")[rank()]
         run(exact_blocks=blocks, num_iterations=1)
 
     first, _ = outcomes(job, 2)

@@ -10,9 +10,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from alf_ddp.algorithms import Algorithm
-from alf_ddp.algorithms.groups import algorithms_by_group
-from alf_ddp.algorithms.teacher import load_teachers
 from alf_ddp.common import run_folder
 from alf_ddp.common.randomness import seed_global_generators
 from alf_ddp.common.stopwatch import stopwatch
@@ -21,24 +18,18 @@ from alf_ddp.distributed import collectives
 from alf_ddp.distributed.blocks import owned, slots_of_blocks
 from alf_ddp.distributed.checkpoint_folder import CheckpointFolder
 from alf_ddp.distributed.collectives import patiently
-from alf_ddp.distributed.consistency import cpu_kind, different_cpus
 from alf_ddp.distributed.processes.cores import keep_freed_memory, spinning_briefly
 from alf_ddp.distributed.processes.group import elastic_warning, second_group
 from alf_ddp.distributed.processes.hardware import using_tf32
 from alf_ddp.distributed.processes.signals import StopRequest, deferred_signals
 from alf_ddp.distributed.stop_vote import StopVote
-from alf_ddp.engine.block_choice import OFF, BlockChoice, repeatable_kernels
+from alf_ddp.engine.block_choice import repeatable_kernels
 from alf_ddp.engine.engine import Engine
-from alf_ddp.engine.execution import has_much_arithmetic, is_large
-from alf_ddp.engine.settings import find_sizes
 from alf_ddp.environments import EnvironmentRecipe
-from alf_ddp.environments.agent_rows import rows_by_group
 from alf_ddp.environments.backends.batched import open_environment
 from alf_ddp.environments.backends.interface import SUCCESS_KEYS
 from alf_ddp.environments.environment import Environment, closing_environment
-from alf_ddp.errors import InputError, Interrupted, TrainingError, describe, printable
-from alf_ddp.networks.observation_format import Reading
-from alf_ddp.recording.backends.native.library import compiler_lack
+from alf_ddp.errors import InputError, Interrupted, TrainingError, describe
 from alf_ddp.recording.backends.native.queue import using_threads
 from alf_ddp.storage.checkpoints import SavedRun, save_checkpoint
 from alf_ddp.storage.folder import (
@@ -48,9 +39,8 @@ from alf_ddp.storage.folder import (
     read_description,
     record_start,
 )
-from alf_ddp.storage.model_file import initial_checksums, read_model
+from alf_ddp.storage.model_file import read_model
 from alf_ddp.storage.writer import RunWriter
-from alf_ddp.training.build import build_algorithm, has_schedule
 from alf_ddp.training.callbacks.best_model import BestModel
 from alf_ddp.training.callbacks.callback import overrides
 from alf_ddp.training.callbacks.drift import DriftWatch
@@ -59,28 +49,29 @@ from alf_ddp.training.callbacks.observations import PixelWatch, announce
 from alf_ddp.training.callbacks.runner import CallbackRunner, Run, UsersState
 from alf_ddp.training.callbacks.trackers import Tracker
 from alf_ddp.training.changes import (
-    Outdated,
     changes,
-    find_outdated,
     possible_changes,
     stop_conditions,
 )
 from alf_ddp.training.config import TrainerConfig
 from alf_ddp.training.horizon import Horizon, find_horizon, with_rates_above_zero
 from alf_ddp.training.launch.job import Job, Settings
+from alf_ddp.training.launch.set_up import (
+    Ready,
+    announce_resume,
+    get_ready,
+    others_compiler_lack,
+    settle_blocks,
+)
 from alf_ddp.training.reporting.console import Progress, closing_line, worker_log
 from alf_ddp.training.reporting.evaluation import Evaluator
 from alf_ddp.training.reporting.profiler import Profiler, fractions, split_line
 from alf_ddp.training.reporting.reporter import Reporter, stored_average_return
 from alf_ddp.training.result import RunResult
 from alf_ddp.training.trainer import Trainer
-from alf_ddp.training.transfer import Target, kept_sentence, resume_weights, start_from
 
 _log = logging.getLogger(__name__)
 
-_SLOTS_FOR_THREADS = 1024  # from here on, a batched simulator may gain by torch's threads
-# Parameters times rows. On less, torch's threads gain little, and lose much on a busy machine.
-_WORK_FOR_THREADS = 10**8
 _SET_UP_SECONDS = 15  # how uneven set-up may be, even with a shorter collective timeout
 
 
@@ -92,22 +83,6 @@ class Outcome(NamedTuple):
 
     result: RunResult
     callback_states: dict[str, Any]
-
-
-class _Ready(NamedTuple):
-    """A worker's engine, started or resumed.
-
-    Attributes:
-        initial: the `initial_checksums` of its algorithm.
-        outdated: what the checkpoint held that no longer fits the run.
-        taken: a message that says which stored weights were loaded, and which start anew.
-    """
-
-    engine: Engine
-    readings: dict[str, Reading]
-    initial: dict[str, int]
-    outdated: Outdated
-    taken: str
 
 
 def work(job: Job, simulator: Environment | None = None) -> Outcome:
@@ -186,19 +161,19 @@ def _train(job: Job, simulator: Environment | None, stop: StopRequest, stack: Ex
         stack.enter_context(closing_environment(environment))
     stack.enter_context(repeatable_kernels(device, is_exact=job.blocks.in_use > 0))
     stack.enter_context(using_tf32(config.tf32))
-    lack = _others_compiler_lack(config, device)
+    lack = others_compiler_lack(config, device)
     # Playing episodes again, and starting a compiler, take times that differ between workers.
     limit = math.inf if checkpoint or config.compile else patience
     with patiently("the other workers to get ready", limit):
-        ready = _get_ready(job, config, environment, saved, lack)
+        ready = get_ready(job, config, environment, saved, lack)
         engine = ready.engine
-    _settle_blocks(job.blocks, engine, saved)
+    settle_blocks(job.blocks, engine, saved)
     stack.enter_context(spinning_briefly(torch.get_num_threads()))
     if job.use_ddp:
         engine.distribute()
     if saved and not horizon.is_reached(saved.iteration):
         horizon = with_rates_above_zero(horizon, config, engine.algorithm)
-        _announce_resume(saved, horizon, ready)
+        announce_resume(saved, horizon, ready)
     return _run_loop(job, (config, recipe), horizon, ready, saved, stop, stack)
 
 
@@ -206,7 +181,7 @@ def _run_loop(
     job: Job,
     settings: Settings,
     horizon: Horizon,
-    ready: _Ready,
+    ready: Ready,
     saved: SavedRun | None,
     signals: StopRequest,
     stack: ExitStack,
@@ -325,99 +300,6 @@ def _stored_outcome(
     return Outcome(RunResult(job.folder, *totals, stopped_by=stopped_by), users.state_dict())
 
 
-def _others_compiler_lack(config: TrainerConfig, device: torch.device) -> str | None:
-    """Returns why some worker cannot run native code, or None.
-
-    All workers must round alike, so none runs native code if one of them cannot.
-    """
-    may_be_native = device.type == "cpu" and config.record_steps and config.native is not False
-    if collectives.world_size() == 1 or not may_be_native:
-        return None
-    lacks = collectives.on_each_worker("the other workers' compilers", compiler_lack, InputError)
-    return next(filter(None, lacks), None)
-
-
-def _settle_blocks(choice: BlockChoice, engine: Engine, saved: SavedRun | None) -> None:
-    """Gives up the blocks if the workers or an earlier start rule them out, and says so."""
-    is_asked_for = bool(engine.settings.exact_blocks)
-    reason = saved.why_merged if saved else None
-    if any(is_large(x.algorithm) and not x.execution.is_native for x in engine.learners.values()):
-        reason = reason or "its large networks have no native code, and need torch's threads"
-    kinds = collectives.all_gather(cpu_kind(), "the other workers' CPUs")
-    if len(set(kinds)) > 1 and engine.environment.device.type == "cpu":
-        if is_asked_for:
-            raise InputError(f"{different_cpus(kinds).removesuffix('.')}, {OFF}.")
-        _log.warning("%s", different_cpus(kinds))
-        reason = "its workers have different kinds of CPU"
-    if choice.in_use and reason and not is_asked_for:
-        engine.merge_blocks(reason)
-    else:
-        _log.info("%s", choice.describe())
-
-
-def _get_ready(
-    job: Job,
-    config: TrainerConfig,
-    environment: Environment,
-    saved: SavedRun | None,
-    lack: str | None,
-) -> _Ready:
-    spaces = environment.observation_space, environment.action_space
-    rules = job.description.observation_rules
-    algorithm, readings = build_algorithm(config, spaces, job.seed, rules)
-    initial, target = (
-        initial_checksums(algorithm),
-        Target(algorithm, spaces, job.seed, config, rules),
-    )
-    earlier = (saved and saved.description) or job.description
-    outdated, taken = find_outdated(earlier, job.description), ""
-    if saved:
-        restarts_returns = bool(outdated.reward_scale)
-        kept = resume_weights(saved.model(), earlier, target, saved.path, restarts_returns)
-        taken = kept_sentence(kept).strip()
-    elif job.origin:
-        taken = start_from(job.origin, target)
-        environment.take_over(job.origin.read().wrapper_state)
-    algorithm.to(environment.device)
-    load_teachers(algorithm, spaces)
-    seed_global_generators(job.seed, "training", environment.slots.start)
-    threads = _torchs_threads(job, config, algorithm, environment)
-    torch.set_num_threads(min(threads, torch.get_num_threads()))  # fixed blocks have left it one
-    engine = Engine(
-        algorithm,
-        environment,
-        config,
-        seed=job.seed,
-        blocks=job.blocks.in_use,
-        threads=threads,
-        folder=job.folder,
-        saved=saved.engine_state if saved else None,
-        others_lack=lack,
-    )
-    if saved:
-        environment.has_new_task = bool(outdated.episodes)
-        saved.load_engine(
-            engine, keeps_replay=not outdated.replay, keeps_reward_scale=not outdated.reward_scale
-        )
-        saved.load_generators(engine, job.seed)
-    else:
-        engine.start()
-    return _Ready(engine, readings, initial, outdated, taken)
-
-
-def _torchs_threads(
-    job: Job, config: TrainerConfig, algorithm: Algorithm, environment: Environment
-) -> int:
-    """Returns the number of threads for torch's kernels. Native code gets all of the worker's."""
-    gains = len(environment.slots) >= _SLOTS_FOR_THREADS
-    rows_of = rows_by_group(environment)
-    for group, own in algorithms_by_group(algorithm).items():
-        sizes = find_sizes(config, own, rows_of[group].total_rows)
-        rows = (sizes.minibatch * sizes.length or sizes.base_batch) // collectives.world_size()
-        gains = gains or has_much_arithmetic(own, rows, _WORK_FOR_THREADS)
-    return job.threads if gains or job.placement.threads_per_worker else 1
-
-
 def _is_incomplete(job: Job, saved: SavedRun) -> bool:
     """Whether a run at its limit lacks what these very settings can make from its checkpoint."""
     if (job.folder / run_folder.DESCRIPTION).exists():
@@ -437,53 +319,7 @@ def _is_incomplete(job: Job, saved: SavedRun) -> bool:
     return bool(saved.reporter_state.get("owes_evaluation"))
 
 
-def _announce_resume(saved: SavedRun, horizon: Horizon, ready: _Ready) -> None:
-    """Every worker calls this, and rank 0 speaks for all."""
-    engine, outdated = ready.engine, ready.outdated
-    restarted = sum(collectives.all_gather(len(engine.restarted), "the other workers' episodes"))
-    is_exact = engine.settings.exact_blocks and saved.was_exact and saved.has_slots
-    if restarted and is_exact and not outdated.reward_scale:
-        raise InputError(
-            f"{restarted} open episodes could not be brought back, so the run cannot go on "
-            "exactly: the environment does not repeat from a seed, has changed, has very long "
-            "episodes, or remembers earlier episodes and has no state_dict. To go on with new "
-            "episodes, set TrainerConfig.exact_blocks = 0, with --allow_config_change."
-        )
-    if collectives.rank() != 0:
-        return
-    steps = engine.environment.env_steps
-    _log.info("Resuming after iteration %d, at %s steps", saved.iteration, f"{steps:,}")
-    if ready.taken:
-        _log.info("%s", ready.taken)
-    has_replay = any(learner.sizes.replay for learner in engine.learners.values())
-    if outdated.replay and has_replay and saved.has_slots:
-        _log.warning("Replay starts empty, since this changed %s.", printable(outdated.replay[0]))
-    if engine.environment.is_robot:
-        _log.info(
-            "The simulator starts new episodes, since a checkpoint does not hold its physics."
-        )
-    elif restarted and saved.has_slots and not outdated.episodes:
-        _log.warning(
-            "%d of %d open episodes could not be brought back, as happens with environments "
-            "that do not repeat from a seed, or remember earlier episodes without a state_dict. "
-            "They count as cut short, and new ones "
-            "start, so this run will differ from an unbroken one.",
-            restarted,
-            engine.environment.total_slots,
-        )
-    if not has_schedule(engine.algorithm, engine.settings):
-        return
-    if horizon.schedule_steps != saved.schedule_steps:
-        _log.info(
-            "The schedules now end at step %s, and go on from the values that this new end gives "
-            "them.",
-            f"{horizon.schedule_steps:,}",
-        )
-    elif (horizon.last_step or 0) > (horizon.schedule_steps or 0):
-        _log.info("The schedules stay at their end from step %s on.", f"{horizon.schedule_steps:,}")
-
-
-def _open_folder(job: Job, ready: _Ready, saved: SavedRun | None, horizon: Horizon) -> RunWriter:
+def _open_folder(job: Job, ready: Ready, saved: SavedRun | None, horizon: Horizon) -> RunWriter:
     engine = ready.engine
     folder, text, iteration = job.folder, job.config_text, saved.iteration if saved else 0
     if saved:

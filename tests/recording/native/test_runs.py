@@ -11,7 +11,7 @@ import pytest
 from alf_ddp.distributed.collectives import rank
 from alf_ddp.recording.backends.native import library
 from alf_ddp.train import main
-from alf_ddp.training.launch import worker
+from alf_ddp.training.launch import set_up
 from tests.commands import NATIVE, assert_same_run, execution, gin_flags, train_here
 from tests.training.test_equivalence import FLAGS, REPLAY
 from tests.workers import in_workers
@@ -63,8 +63,8 @@ def test_if_one_worker_lacks_a_compiler_none_uses_one():
 def test_a_worker_may_be_slow_to_build_its_algorithm_and_its_library():
     def job():
         for name in "compiler_lack", "build_algorithm":
-            quick = getattr(worker, name)
-            setattr(worker, name, lambda *args, f=quick: time.sleep(0.5 * rank()) or f(*args))
+            quick = getattr(set_up, name)
+            setattr(set_up, name, lambda *args, f=quick: time.sleep(0.5 * rank()) or f(*args))
         train_here([*SAVING, "--gin_param=TrainerConfig.num_iterations=3"], "run")
 
     in_workers(job, 2, timeout=20)
