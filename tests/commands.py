@@ -95,8 +95,10 @@ class Command:
         return self
 
     def __exit__(self, *_):
-        self.process.kill()  # a fork may not have its session yet
+        # A worker that is dying with its parent can no longer be recognized, but still has locks.
         killed = self.processes()
+        self.process.kill()  # a fork may not have its session yet
+        killed += self.processes()
         for process in killed:
             with suppress(psutil.Error):
                 process.kill()

@@ -14,7 +14,8 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 
 from alf_ddp.common.randomness import global_generators_kept, seed_global_generators
 from alf_ddp.distributed.collectives import rank, share, world_size
-from alf_ddp.distributed.processes.signals import STOP_SIGNALS, start_helper, start_method
+from alf_ddp.distributed.processes.forking import helper_context
+from alf_ddp.distributed.processes.signals import STOP_SIGNALS, start_helper
 
 
 class BatchRequest(NamedTuple):
@@ -89,7 +90,7 @@ def load(
         num_workers=processes,
         collate_fn=_unchanged,
         worker_init_fn=_start_loader,
-        multiprocessing_context=start_method(),  # a fork shares a memory-mapped dataset
+        multiprocessing_context=helper_context(),  # a fork shares a memory-mapped dataset
         generator=torch.Generator(),  # or it would draw from the global one
     )
     return iter(loader)

@@ -1,7 +1,6 @@
 """Slots stepped side by side in child processes, for environments that are slow."""
 
 import contextlib
-import multiprocessing
 import pickle
 import signal
 import time
@@ -15,6 +14,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from alf_ddp.distributed.processes.forking import helper_context
 from alf_ddp.distributed.processes.pickling import serialize
 from alf_ddp.distributed.processes.signals import (
     STOP_SIGNALS,
@@ -39,7 +39,7 @@ _CLOSE_SECONDS = 2.0
 
 class _Child:
     def __init__(self, open_slots: Callable[[range], Slots], slots: range) -> None:
-        context: Any = multiprocessing.get_context(start_method())
+        context = helper_context()
         self.slots = slots
         self.pipe, theirs = context.Pipe()
         self.process = context.Process(target=_serve, args=(open_slots, slots, theirs))
