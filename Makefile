@@ -15,7 +15,7 @@ TRAIN = $(VENV)/bin/python -m alf_ddp.train --gin_file "$(GIN)" --device $(DEVIC
 # Python compiles each module once, when it is first used. Compiling all takes minutes longer.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo check test lint docs gpu
+.PHONY: demo check test test-all lint docs gpu
 
 demo: $(VENV)/.installed
 	$(TRAIN) --root_dir $(DEMO)/single
@@ -35,6 +35,9 @@ check: lint
 
 test: $(VENV)/.installed
 	$(VENV)/bin/python -m pytest --numprocesses=2 --dist=loadfile
+
+test-all: $(VENV)/.installed
+	$(VENV)/bin/python -m pytest --numprocesses=2 --dist=loadfile --all
 
 # A machine with a GPU may have no network. So this installs nothing, and takes the Python that is
 # there: that of .venv if another target has made it, unless you give PYTHON.
