@@ -15,11 +15,11 @@ _GROUPS = "groups"
 class AgentGroups(Algorithm):
     """Holds the groups' algorithms, so that they are saved and loaded as one module.
 
-    Each of them acts and learns by itself, exactly as it would in a run with one group.
+    Each algorithm acts and learns by itself, exactly as it would in a run with one group.
 
     Attributes:
         groups: the algorithms, by the names of the groups.
-        num_updates: the most that any of them has made.
+        num_updates: the largest number of updates that any group's algorithm has made.
     """
 
     def __init__(self, groups: Mapping[str, Algorithm]) -> None:

@@ -1,7 +1,7 @@
-"""Which steps of the batch at hand are real, where agents can be absent.
+"""Tells which steps of the current batch are real, in games where agents can be absent.
 
-The engine says so around each call of an algorithm. Summaries and global statistics then leave the
-other steps out, so an algorithm needs no code for them.
+The engine sets a mask of the real steps around each call of an algorithm. Summaries and global
+statistics then leave out the steps of absent agents, so an algorithm needs no code for absence.
 """
 
 from contextvars import ContextVar

@@ -194,10 +194,9 @@ class Engine:
                     slot["agents"][name] = rows[place * count : (place + 1) * count]
         for slot, episode in zip(slots, episodes, strict=True):
             slot["rollout"]["environment"] = episode
-        for slot, opponent in zip(
-            slots, self._pool.slot_states() if self._pool else (), strict=False
-        ):
-            slot["opponent"] = opponent
+        if self._pool:
+            for slot, opponent in zip(slots, self._pool.slot_states(), strict=True):
+                slot["opponent"] = opponent
         return slots
 
     def state_dict(self) -> dict[str, Any]:

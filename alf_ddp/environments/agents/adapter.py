@@ -50,7 +50,7 @@ class GameSpace(spaces.Dict):
 
 
 def key(group: Group, part: int | str) -> str:
-    """In a `GameSpace`, that of a group's "flags", its "reward", or a leaf of its observation."""
+    """Returns the `GameSpace` key of a group's "flags", "reward" or numbered observation leaf."""
     return f"{group.name}/{part}"
 
 
@@ -152,7 +152,7 @@ class GameAdapter(Adapter):
     An episode's rewards add up to the mean return of the policy's agents that have taken part.
 
     Args:
-        player: if given, the policy plays one team, and this plays the others.
+        player: if given, the policy plays one team, and `player` plays all other teams.
         side: an agent of the policy's team. If None, each game draws the team.
 
     Attributes:
