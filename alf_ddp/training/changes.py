@@ -157,7 +157,10 @@ def _differences(old: Settings, new: Settings) -> dict[str, str]:
 
 
 def _hidden_differences(earlier: Description, now: Description) -> dict[str, str]:
-    """Returns the changed hidden settings, by their current names.
+    """Returns the changed hidden settings, by their names.
+
+    A name starts with `PERHAPS` only if it does on both sides. For example, a path that led to data
+    and now leads nowhere is a sure change, because it is probably mistyped.
 
     A setting that only one side has comes from another version of the library, and is ignored.
     """
@@ -168,7 +171,7 @@ def _hidden_differences(earlier: Description, now: Description) -> dict[str, str
         other_kind = bare if name != bare else PERHAPS + bare
         before = earlier.hidden_settings.get(name)
         if before is None and other_kind not in now.hidden_settings:
-            before = earlier.hidden_settings.get(other_kind)
+            name, before = bare, earlier.hidden_settings.get(other_kind)
         if before not in (None, after):
             found[name] = f"{bare} from {before} to {after}"
     return found

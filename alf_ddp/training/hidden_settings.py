@@ -184,6 +184,19 @@ class HiddenSettings:
         self.note(f"{'' if is_sure else PERHAPS}{variable} in {function}", value)
 
 
+def keep_uncertain(now: Mapping[str, str], earlier: Mapping[str, str]) -> dict[str, str]:
+    """Returns `now`, with `PERHAPS` kept before each unchanged setting that had it in `earlier`.
+
+    A folder for logs is empty only at the run's first start. At a later start, the files that the
+    run itself has written must not make the folder look like the environment's data.
+    """
+    kept = {}
+    for name, value in now.items():
+        was_uncertain = PERHAPS + name not in now and earlier.get(PERHAPS + name) == value
+        kept[PERHAPS + name if was_uncertain else name] = value
+    return kept
+
+
 def _is_empty_place(value: Any) -> bool:
     """Whether it is a path with nothing to read, as a new folder for logs is."""
     if not isinstance(value, str | PurePath):

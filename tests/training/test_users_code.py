@@ -287,3 +287,36 @@ def test_a_run_goes_on_with_a_warning_when_its_factory_has_another_path_and_port
         recipe = made_by(lambda logs=logs, port=port: Toy())
         assert train_briefly(recipe, num_iterations=port).iterations == port
     assert capsys.readouterr().err.count("Since the last start, this has changed") == 2
+
+
+def test_a_resume_is_refused_if_the_path_to_its_data_is_mistyped():
+    def attempt(folder, iterations):
+        def make():
+            toy = Toy()
+            toy.levels = sorted(map(str, Path(folder).glob("*.txt")))
+            return toy
+
+        return train_briefly(made_by(make), num_iterations=iterations)
+
+    Path("data/levels").mkdir(parents=True)
+    Path("data/levels/first.txt").touch()
+    attempt(folder="data/levels", iterations=1)
+    with pytest.raises(
+        InputError, match=r"would change folder in .*data/levels.* to .*data/lveels"
+    ):
+        attempt(folder="data/lveels", iterations=2)
+
+
+def test_a_folder_that_the_run_itself_has_filled_may_change_at_any_later_start(capsys):
+    def attempt(folder, iterations):
+        def make():
+            Path(folder).mkdir(exist_ok=True)
+            Path(folder, "log.txt").touch()
+            return Toy()
+
+        return train_briefly(made_by(make), num_iterations=iterations)
+
+    Path("logs").mkdir()
+    for iterations, folder in enumerate(["logs/first", "logs/first", "logs/second"], start=1):
+        assert attempt(folder=folder, iterations=iterations).iterations == iterations
+    assert capsys.readouterr().err.count("Since the last start, this has changed") == 1

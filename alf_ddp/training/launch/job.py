@@ -22,6 +22,7 @@ from alf_ddp.storage.folder import Description, has_checkpoint, has_trained, rea
 from alf_ddp.training.build import as_bad_input
 from alf_ddp.training.config import TrainerConfig
 from alf_ddp.training.config_file import as_it_began, settings_of
+from alf_ddp.training.hidden_settings import keep_uncertain
 from alf_ddp.training.launch.checks import KeptSimulator, check_run
 from alf_ddp.training.transfer import Origin
 
@@ -180,12 +181,14 @@ def prepare(
         why_cpu = "networks this small are quicker on the CPU; to use the GPU, give --device cuda"
     threads = placement.threads_per_worker or default_threads(local_workers)
     text, use_ddp = source.as_gin(seed), is_joining() or workers > 1
+    hidden_settings = findings.hidden_settings
     if resumed:
         text = as_it_began(text, resumed.settings)
+        hidden_settings = keep_uncertain(now=hidden_settings, earlier=resumed.hidden_settings)
     description = Description(
         seed=seed,
         settings=settings_of(text),
-        hidden_settings=findings.hidden_settings,
+        hidden_settings=hidden_settings,
         observation_rules=rules,
         blocks=findings.blocks.chosen,
     )
