@@ -23,6 +23,10 @@ _log = logging.getLogger(__name__)
 
 OFF = "or set TrainerConfig.exact_blocks = 0"
 
+_ASK_FOR_BLOCKS = (
+    "for identical results, set TrainerConfig.exact_blocks to the largest number of workers that "
+    "you will use"
+)
 _SIMULATOR = "create_environment.batched seeds each worker's simulator as a whole"
 
 _MOST_BLOCKS = 8  # the most blocks that a run chooses by itself
@@ -57,13 +61,13 @@ class BlockChoice(NamedTuple):
         if self.why_not == _SIMULATOR:
             return (
                 "Other numbers of workers give other episodes, as another seed would, unless the "
-                "simulator draws each slot's random numbers apart. If it does, they give this run "
-                "up to rounding."
+                "simulator has separate random numbers for each environment. If it has, they give "
+                "this run up to rounding."
             )
         if self.why_not:
             return f"Other numbers of workers give this run up to rounding, since {self.why_not}."
         if self.chosen == 1:
-            return "With 1 block, this run keeps its bits through any restart."
+            return "With 1 block, a restart gives this run bit for bit."
         return f"With {self.chosen} blocks, 1 to {self.chosen} workers give this run bit for bit."
 
 
@@ -105,8 +109,9 @@ def choose_blocks(
         return BlockChoice(0, why_not="TrainerConfig.exact_blocks is 0")
     count = min(_usual_count(sizes, algorithm, slots) if earlier is None else earlier, slots)
     if not count and earlier is None:
-        remedy = "for the same bits, set TrainerConfig.exact_blocks to the most workers"
-        return BlockChoice(0, f"{why_python(algorithm)}, so blocks would be slow; {remedy}")
+        return BlockChoice(
+            0, f"{why_python(algorithm)}, so blocks would be slow; {_ASK_FOR_BLOCKS}"
+        )
     if not count:
         return BlockChoice(0, "it began without blocks")
     if workers > count:
@@ -133,17 +138,17 @@ def _find_conflict(
     """Names a setting that makes the results depend on the workers even with fixed blocks."""
     is_contiguous = all(parameter.is_contiguous() for parameter in algorithm.parameters())
     conflicts = {
-        "TrainerConfig.max_unrolls_per_update chooses by the clock": (
+        "TrainerConfig.max_unrolls_per_update chooses the batch size from measured times": (
             settings.max_unrolls_per_update > 1
         ),
         "TrainerConfig.reduce_scatter_gradients adds in an order that depends on the workers": (
             settings.reduce_scatter_gradients
         ),
         "TrainerConfig.compile chooses kernels by the machine and by timing": settings.compile,
-        "TrainerConfig.partition_optimizer rounds otherwise for weights that are not contiguous": (
+        "TrainerConfig.partition_optimizer changes the rounding of non-contiguous weights": (
             settings.partition_optimizer and not is_contiguous
         ),
-        "create_environment.overlap divides a worker's slots in its own way": recipe.overlap,
+        "create_environment.overlap splits each worker's environments in two": recipe.overlap,
         _SIMULATOR: recipe.batched and not is_recordable,
     }
     return next((text for text, applies in conflicts.items() if applies), None)
@@ -151,15 +156,14 @@ def _find_conflict(
 
 def _find_cost(settings: EngineSettings, algorithm: Algorithm, device: str) -> str | None:
     """Returns why automatic blocks would slow this run down, or None if they would not."""
-    remedy = "for the same bits, set TrainerConfig.exact_blocks"
     if device != "cpu":
-        return f"it runs on a GPU; {remedy}"
+        return f"it runs on a GPU; {_ASK_FOR_BLOCKS}"
     if defines(algorithm, "activate_ddp"):
-        return f"{type(algorithm).__name__} defines activate_ddp; {remedy}"
+        return f"{type(algorithm).__name__} defines activate_ddp; {_ASK_FOR_BLOCKS}"
     needs_torch = settings.native is False or not settings.record_steps or settings.bfloat16
     has_slow_layer = any(isinstance(layer, _SLOW_LAYERS) for layer in algorithm.modules())
     if is_large(algorithm) and (needs_torch or has_slow_layer):
-        return f"its large networks need torch's threads; {remedy}"
+        return f"its large networks need torch's threads; {_ASK_FOR_BLOCKS}"
     return None
 
 

@@ -137,7 +137,7 @@ class Execution:
         if self._settings.native is False:
             return "TrainerConfig.native is off"
         if is_kept and not (self._saved or {})["native"]:
-            return "the run began without native code; to change that, set TrainerConfig.native"
+            return "the run began without native code; to use it, set TrainerConfig.native = True"
         reason = others_lack or compiler_lack()
         if reason and is_kept and self._settings.exact_blocks:
             raise InputError(
