@@ -1,4 +1,8 @@
-"""Keeps each slot's latest observations, and each frame of a stacked observation only once."""
+"""Stores the observations of the replay buffer, with each frame of a frame stack stored once.
+
+Consecutive stacked observations, such as Atari's, share all frames but one. An observation that is
+not stacked counts as a single frame.
+"""
 
 import math
 from typing import Any
@@ -22,7 +26,7 @@ _SMALL_BYTES = 1024
 
 
 def observation_bytes(space: Space[Any], dtype: torch.dtype) -> int:
-    """The size of one observation, whose floats have `dtype`."""
+    """Returns the size of one observation in bytes, if its floats are stored as `dtype`."""
     return sum(
         math.prod(leaf.shape or ())
         * (dtype if np.dtype(leaf.dtype).kind == "f" else np.dtype(leaf.dtype)).itemsize
@@ -31,20 +35,26 @@ def observation_bytes(space: Space[Any], dtype: torch.dtype) -> int:
 
 
 def frames_needed(steps: int, sequence_length: int, stack: int, nbytes: int) -> int:
-    """Room for one slot's `steps`, where an observation is `stack` frames and `nbytes` in all.
+    """Returns how many frames one slot needs in order to keep `steps` steps.
 
-    A step adds one frame, and an episode's start a whole stack. Small observations get room for
-    any number of starts, and large ones for episodes of `8 * stack` steps.
+    An observation has `stack` frames, and `nbytes` bytes in all. Each step adds one frame, and the
+    start of an episode adds a whole stack. Small observations get enough room even if every step
+    starts an episode. Large observations get enough room for episodes that last at least
+    `8 * stack` steps on average.
     """
     starts = steps * stack if nbytes <= _SMALL_BYTES else steps // 8
     return steps + starts + 2 * stack * (sequence_length + 1)
 
 
 class FrameStore:
-    """Stores the latest frames of each slot. An observation's position is that of its last frame.
+    """Stores the latest `capacity` frames of each slot in a circular buffer.
+
+    A slot's frames are numbered from 0 in the order of writing, and that number is a frame's
+    *position*. An observation is identified by the position of its last frame. With a stack of 4,
+    the observation at position 9 consists of the frames 6 to 9.
 
     Attributes:
-        written: `[B]`, the frames that each slot has been given.
+        written: `[B]`, the number of frames that have been written for each slot so far.
     """
 
     def __init__(self, first_observation: Any, num_slots: int, capacity: int, stack: int) -> None:
@@ -60,17 +70,17 @@ class FrameStore:
         self.begin(first_observation)
 
     def begin(self, observation: Any) -> None:
-        """Adds the observation at which every slot stands."""
+        """Adds each slot's current observation, `[B, ...]`, from which its next step will start."""
         self._latest = fetch(observation) if self._stack > 1 else np.zeros(0)
         self.add(observation, self._rows)
 
     @property
     def oldest(self) -> Indices:
-        """`[B]`, the first position whose observation is still whole."""
+        """`[B]`, the position of the oldest observation of which no frame has been overwritten."""
         return self.written - self._capacity + self._stack - 1
 
     def has_room_for(self, steps: int) -> bool:
-        """Whether it keeps the frames of that many steps, even if each of them ends an episode."""
+        """Returns whether the frames of `steps` steps always fit, even if each ends an episode."""
         return self._stack == 1 and self._capacity > 2 * steps
 
     def add(self, observation: Any, rows: Indices) -> None:
@@ -85,7 +95,12 @@ class FrameStore:
                 self._write(frame, rows)
 
     def add_following(self, observation: Any, on_host: TimeStep) -> None:
-        """Adds each slot's next observation. Of a stack that only shifted, one frame is added."""
+        """Adds the observation that each slot's latest step led to, `[B, ...]`.
+
+        If a slot's stack has only shifted by one frame, only the newest frame is stored. Otherwise
+        the whole stack is stored. The comparison reads `on_host`, the same step in the CPU's
+        memory, so that it need not wait for the device.
+        """
         rows = self._rows
         if self._stack == 1:
             self._write(observation, rows)
@@ -98,14 +113,18 @@ class FrameStore:
             self.add(observation, rows[~shifted])
 
     def indices(self, rows: Any, positions: Any) -> Any:
-        """Returns the frame indices for `rows`, `[N]`, at `positions`, `[T, N]`."""
+        """Returns the storage indices of the observations at `positions` in the slots `rows`.
+
+        `rows` is `[N]`, and `positions` is `[T, N]`. The result is `[T, N]`, or `[T, N, stack]` for
+        stacked observations.
+        """
         if self._stack > 1:
             arange: Any = torch.arange if isinstance(rows, Tensor) else np.arange
             rows, positions = rows[:, None], positions[..., None] + arange(1 - self._stack, 1)
         return rows * self._capacity + positions % self._capacity
 
     def get(self, indices: Indices | Tensor, path: Path = ()) -> Any:
-        """Observations `[T, N, ...]`, or one part of them."""
+        """Returns the observations at `indices`, `[T, N, ...]`, or only their part at `path`."""
         return take_rows(leaf_at(self._frames, path), indices)
 
     def state_dict(self, row: int) -> dict[str, Any]:
@@ -143,9 +162,10 @@ def as_array(tensor: Tensor) -> Any:
 
 
 def circular_views(store: Tensor, row: int, capacity: int, start: int, stop: int) -> list[Tensor]:
-    """The entries that a slot was given as number `start` to `stop`, in order, in two views.
+    """Returns the entries numbered `start` to `stop - 1` of the slot `row`, as two views.
 
-    `store` has a circular buffer of `capacity` entries for each slot, laid end to end.
+    `store` holds a circular buffer of `capacity` entries for each slot, laid end to end. The second
+    view has the entries that wrap around the end of the buffer, and may be empty.
     """
     own, first = store[row * capacity : (row + 1) * capacity], start % capacity
     head = own[first : first + stop - start]
@@ -153,7 +173,11 @@ def circular_views(store: Tensor, row: int, capacity: int, start: int, stop: int
 
 
 def fill_circular(store: Tensor, row: int, capacity: int, stop: int, saved: StoredTensor) -> None:
-    """Reads entries that end at number `stop` into place. A smaller buffer takes the last."""
+    """Reads the `saved` entries into the circular buffer of the slot `row`.
+
+    The last saved entry has the number `stop - 1`. If the buffer is too small for all the entries,
+    it gets the newest ones.
+    """
     skipped = max(0, len(saved) - capacity)
     for view in circular_views(store, row, capacity, stop - len(saved) + skipped, stop):
         saved[skipped : skipped + len(view)].read_into(view)

@@ -1,4 +1,7 @@
-"""Hindsight replay (Andrychowicz et al., 2017): steps get goals that were reached later."""
+"""Hindsight experience replay (Andrychowicz et al., 2017).
+
+A sampled step is relabelled with a goal that the agent really reached later in the same episode.
+"""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -21,39 +24,49 @@ from alf_ddp.environments.nested_spaces import leaf_at
 from alf_ddp.errors import InputError
 
 _OPEN = np.iinfo(np.int64).max
-_ENOUGH_STEPS = 8  # on each side, to rule out that rewards differ by chance
-_ENOUGH_SUCCESSES = 3  # likewise, for a bonus that no other step has had
+# To rule out that rewards differ by chance, the checks of the rewards need `_ENOUGH_STEPS` steps on
+# each side of a comparison. A bonus that no other step has had needs only `_ENOUGH_SUCCESSES`.
+_ENOUGH_STEPS = 8
+_ENOUGH_SUCCESSES = 3
 _KEPT_STEPS = 1024
 
 
 class Hindsight:
-    """Relabels a `proportion` of the sequences.
+    """Gives new goals to a `proportion` of the sampled sequences.
 
-    A relabelled step keeps all that has nothing to do with its goal. Its reward changes by as much
-    as `compute_reward` does, so a penalty for a crash stays, and so does the end after a fall.
+    Relabelling changes only what depends on the goal. A step's reward changes by the difference
+    between `compute_reward` for the new goal and for the old goal. So a penalty for a crash stays
+    in the reward, and an episode that ended with a fall still ends there.
 
-    An environment without `compute_terminated` does not say whether a success ends an episode, so
-    its real steps decide. A step's *shortfall* is how much more it would have earned at its goal.
-    A relabelled step ends its episode if real successes with as large a shortfall have ended
-    theirs, and no real step with as small a one has gone on.
+    An environment without `compute_terminated` does not say whether reaching the goal ends an
+    episode, so this class infers that from the real steps. A step's *shortfall* is how much more
+    reward the step would have earned if it had been exactly at its goal. A relabelled step ends its
+    episode if both of these hold:
+
+    - A real success with at least that shortfall has ended its episode.
+    - No episode has continued after a real step with at most that shortfall.
     """
 
     def __init__(self, environment: Environment, replay: Replay, proportion: float) -> None:
         self._goals = Goals(environment, capacity=replay.capacity)
         self._environment, self._replay, self._proportion = environment, replay, proportion
         self._rows = np.arange(len(environment.slots))
-        self._ends = np.empty((len(self._rows), replay.capacity), np.int64)  # of a step's episode
-        self._steps = 0  # that `_ends` knows of
+        # For each stored step, the time of the last step of its episode, or `_OPEN` if that episode
+        # has not ended yet.
+        self._ends = np.empty((len(self._rows), replay.capacity), np.int64)
+        self._steps = 0  # the number of steps that `_ends` covers
         self._open_from = [0] * len(self._rows)
-        # Over all workers' first `_studied_steps`: the largest shortfall of a success that ended
-        # its episode, and the smallest of a step that did not.
+        # `_ends_up_to` is the largest shortfall of a success that ended its episode.
+        # `_goes_on_from` is the smallest shortfall of a step after which the episode continued.
+        # Both cover the first `_studied_steps` steps of all workers' slots.
         self._ends_up_to, self._goes_on_from, self._studied_steps = -math.inf, math.inf, 0
-        # The sampled steps that came closest to their goals, since a success may be too rare to
-        # show in one minibatch. Each row has a key, `compute_reward`, and the rest of the reward.
+        # The sampled steps that came closest to their goals. They are kept across minibatches,
+        # because successes may be too rare to show in a single one. The columns are a key that
+        # identifies the step, the result of `compute_reward`, and the rest of the reward.
         self._best_steps = np.zeros((0, 3))
 
     def state_dict(self) -> list[dict[str, Any]]:
-        """An entry for each slot."""
+        """Returns a list with one entry for each of this worker's slots."""
         successes = [self._ends_up_to, self._goes_on_from, self._studied_steps]
         return [{"judge": judge, "successes": successes} for judge in self._goals.state_dict()]
 
@@ -91,13 +104,15 @@ class Hindsight:
         n_step: int,
         gamma: float,
     ) -> Iterator[Transitions]:
-        """Yields `batches`, relabelled in place. `rows` and `starts` identify all their sequences.
+        """Relabels `batches` in place, and yields them one by one.
 
-        The steps of one episode in a sequence share a goal: one that the last of them, or a later
-        step of that episode, led to.
+        The steps of a sequence that belong to the same episode get the same new goal. That goal is
+        the achieved goal after the last of those steps, or after a later step of the episode.
 
         Args:
-            uniform: `[1 + T, N]`, to choose the sequences, and then their goals.
+            rows, starts: `[N]`, the slot and the start time of each sequence, over all `batches`.
+            uniform: `[1 + T, N]`, random numbers between 0 and 1. The first row chooses the
+                sequences to relabel, and the other rows choose their goals.
         """
         self._find_ends()
         replay, chosen = self._replay, np.flatnonzero(uniform[0] < self._proportion)
@@ -142,9 +157,11 @@ class Hindsight:
         return n_step_returns(reward, terminated.reshape(cut.shape), cut, gamma)[:2]
 
     def _judge(self, rows: Indices, times: Indices, new_goals: NDArray[Any] | None) -> Verdict:
-        """Evaluates each step for its own goal, for any new goal, and for the goal it reached.
+        """Asks the environments to evaluate `N` stored steps, each with up to three goals.
 
-        The last is needed only for shortfalls, when the environment has no `compute_terminated`.
+        The verdict's rows are for the step's original goal, then for `new_goals` if given, and last
+        for the goal that the step achieved. That last row serves to compute shortfalls, so it is
+        present only if the environment has no `compute_terminated`.
         """
         replay, judge = self._replay, self._goals
         achieved = fetch(replay.observed(judge.achieved, rows, times, is_next=True))
@@ -156,11 +173,15 @@ class Hindsight:
         return judge.judge(rows, replay.steps - 1 - times, achieved, np.stack(goals))
 
     def _rest_of_reward(self, stored: NDArray[Any], verdict: Verdict, keys: Indices) -> Floats:
-        """`[N]`: what each step earned beside `compute_reward`. Equal `keys` mark the same step."""
+        """Returns the part of each step's reward that does not come from `compute_reward`, `[N]`.
+
+        A step may occur several times among the `N`, and then has the same value in `keys`.
+        """
         own = stored.astype(np.float64) / self._environment.reward_scale
         own = np.where(np.isnan(verdict.unclipped), own, verdict.unclipped)
         for_goal = verdict.reward[0]
-        # Replay may hold rewards and goals with fewer digits than the environment had.
+        # The replay buffer may store rewards and goals with less precision than the environment
+        # used, so a tiny difference counts as 0.
         rest = np.where(np.isclose(own, for_goal, rtol=1e-5, atol=1e-6), 0, own - for_goal)
         if rest.any():
             distinct = np.unique(keys, return_index=True)[1]
@@ -205,7 +226,10 @@ def _is_linear(for_goal: Floats, rest: Floats) -> bool:
 
 
 def _has_a_bonus(for_goal: Floats, rest: Floats) -> bool:
-    """Whether the rest jumps up for the steps closest to their goals, which come first."""
+    """Returns whether the steps closest to their goals have a clearly larger `rest` than others.
+
+    Both arrays are `[N]`, and are sorted so that the largest `for_goal` comes first.
+    """
     least_before = np.minimum.accumulate(rest)[:-1]
     most_after = np.maximum.accumulate(rest[::-1])[::-1][1:]
     is_jump = (least_before > most_after) & (for_goal[:-1] > for_goal[1:])

@@ -1,7 +1,8 @@
 """Proportional prioritized replay (Schaul et al., 2016), as one distribution over all slots.
 
-Each slot has a sum tree over its own sequences. Workers exchange only the trees' totals, from which
-all find the slot of each member alike, and its owner then finds the member.
+Each slot has a sum tree over the priorities of its own sequences. The workers exchange only the
+totals of those trees. From the totals, every worker computes in the same way which slot each sample
+comes from. The worker that owns the slot then finds the sequence in the slot's tree.
 """
 
 from collections.abc import Sequence
@@ -21,10 +22,12 @@ Floats = NDArray[np.float64]
 
 
 class SumTrees:
-    """A binary tree for each row, in which a node is the sum of its two children.
+    """Holds a binary tree for each row, in which each node is the sum of its two children.
 
-    Sums are computed anew and never corrected, so their bits depend on the leaves alone. Node `i`
-    has the children `2i` and `2i + 1`, and the trees lie side by side in each level.
+    A sum is always recomputed from the children, and never adjusted by a difference. Its rounding
+    therefore depends only on the current leaves, and not on earlier updates. All trees share one
+    array: node `i` has the children `2i` and `2i + 1`, and the trees lie side by side in each
+    level. A *place* is the index of a leaf within its tree.
     """
 
     def __init__(self, rows: int, size: int) -> None:
@@ -36,7 +39,7 @@ class SumTrees:
         return self._nodes[self._leaves(rows, places)]
 
     def set(self, rows: Indices | int, places: Indices, values: Floats | float) -> None:
-        """A leaf that is named twice gets the larger value."""
+        """Sets the leaves to `values`. A leaf that is listed twice gets the larger value."""
         self._changed.append(leaves := self._leaves(rows, places))
         self._nodes[leaves] = 0
         np.maximum.at(self._nodes, leaves, values)
@@ -52,7 +55,10 @@ class SumTrees:
         return self._nodes[self._rows : 2 * self._rows]
 
     def find(self, rows: Indices, fractions: Floats) -> Indices:
-        """The leaves at those fractions of their rows' totals. Rounding never leads to a zero."""
+        """Finds the places, `[N]`, where the running sums of `rows` reach `fractions` of the total.
+
+        The search never ends at a leaf whose value is 0, even if rounding would lead there.
+        """
         remaining, nodes = fractions * self.totals()[rows], rows + self._rows
         pairs = self._nodes.reshape(-1, 2)
         for _ in range(self._depth):
@@ -68,12 +74,17 @@ class SumTrees:
 
 
 class Drawn(NamedTuple):
-    """This worker's members of some minibatches, in the order of their numbers and so of slots.
+    """The `N` samples that this worker contributes to several consecutive minibatches.
+
+    The samples are sorted by `numbers`. Within a minibatch they are thus also sorted by slot.
 
     Attributes:
-        numbers: `[N]`, each one's place in all the minibatches, laid end to end.
-        rows, starts, weights: `[N]`, its slot among this worker's, its time, and its weight.
-        spread: for each minibatch, its largest probability over its smallest.
+        numbers: `[N]`, each sample's index in all the minibatches, laid end to end.
+        rows: `[N]`, the index of each sample's slot among this worker's slots.
+        starts: `[N]`, the time at which each sequence starts.
+        weights: `[N]`, the importance-sampling weights.
+        spread: `[minibatches]`, the ratio of the largest to the smallest sampling probability in
+            each minibatch.
     """
 
     numbers: Indices
@@ -98,12 +109,14 @@ class Priorities:
         self._rows = np.arange(len(slots))
         self._trees = SumTrees(len(slots), replay.capacity)
         self._largest = np.ones(len(slots))
-        self._first, self._stop = np.zeros((2, len(slots)), np.int64)  # the times in the trees
+        # Each slot's tree holds the sequences that start at the times `_first` to `_stop - 1`.
+        self._first, self._stop = np.zeros((2, len(slots)), np.int64)
 
     def draw(self, uniform: Floats, beta: float) -> Drawn:
-        """Every worker calls this with the same `uniform`, `[minibatches, size]`.
+        """Samples some minibatches. Every worker must call this with the same `uniform`.
 
-        A minibatch has a member from each of `size` equal parts of the distribution.
+        `uniform` is `[minibatches, size]`. The sampling is stratified: the distribution is cut into
+        `size` parts of equal probability, and a minibatch takes one sample from each part.
         """
         count, size = uniform.shape
         masses = self._take_in_new_sequences()
@@ -121,11 +134,13 @@ class Priorities:
         table[:, numbers] = values, -values
         extremes = torch.from_numpy(table.reshape(2, count, size).max(2))
         most, least = np.abs(all_max(extremes, "the weights of a minibatch").numpy())
-        weights = (least[numbers // size] / values) ** beta  # (N P) ** -beta, over its maximum
+        # The paper's importance-sampling weight `(N * P) ** -beta`, divided by the largest weight
+        # in the minibatch.
+        weights = (least[numbers // size] / values) ** beta
         return Drawn(numbers, rows, starts, weights, most / least)
 
     def set(self, rows: Indices, starts: Indices, priorities: Floats) -> None:
-        """For sequences that were drawn since replay last changed."""
+        """Sets the priorities, `[N]`, of sequences drawn since the replay buffer last changed."""
         if not np.isfinite(priorities).all():
             raise NotFinite("a priority is not finite")
         values = (np.abs(priorities) + self._eps) ** self._alpha
@@ -133,7 +148,7 @@ class Priorities:
         np.maximum.at(self._largest, rows, values)
 
     def state_dict(self) -> list[dict[str, Any]]:
-        """For each slot, the values of its sequences up to the time `stop`."""
+        """Returns for each slot the stored priorities of the sequences that start before `stop`."""
         return [
             {
                 "stop": stop,
@@ -155,7 +170,10 @@ class Priorities:
             self._trees.set(row, places, stored.read().numpy())
 
     def _take_in_new_sequences(self) -> Floats:
-        """Brings the trees up to date with replay, and gives the total of every worker's slots."""
+        """Adds new sequences to the trees, and removes those that the replay buffer has dropped.
+
+        Returns the total priority of each slot of the whole run, `[total_slots]`.
+        """
         first, stop = self._replay.sequence_starts(self._rows, self._length)
         stop = np.maximum(stop, first)  # an agent's row may have less than one sequence
         has_new = (stop > self._stop).any()
@@ -165,7 +183,8 @@ class Priorities:
         table = np.zeros((3, self._total_slots))
         mine = slice(self._slots.start, self._slots.stop)
         table[:, mine] = self._trees.totals(), stop - new_from, self._largest
-        # The sum adds nothing but zeros, so it keeps every bit.
+        # Each worker fills in only its own columns. The sum thus adds only zeros to each value, and
+        # causes no rounding.
         totals, new, largest = all_sum(torch.from_numpy(table), "the slots' priorities").numpy()
         if has_new:
             self._trees.set(*self._between(new_from, stop), largest.max())
@@ -173,7 +192,7 @@ class Priorities:
         return totals + new * largest.max()
 
     def _between(self, firsts: Indices, stops: Indices | int) -> tuple[Indices, Indices]:
-        """The rows and places of the times from each row's first up to its stop."""
+        """Returns the rows and tree places of the times `firsts` to `stops - 1` of every row."""
         counts = np.maximum(stops - firsts, 0)
         times = np.arange(counts.sum()) + (firsts + counts - counts.cumsum()).repeat(counts)
         return self._rows.repeat(counts), times % self._replay.capacity

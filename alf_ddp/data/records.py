@@ -13,7 +13,7 @@ from alf_ddp.common.nests import map_leaves, map_tensors, tensors_in, with_tenso
 from alf_ddp.errors import InputError
 
 _NUMPYS = (torch.float32, torch.float64, torch.int64, torch.bool)
-# torch can index only into the signed kind.
+# torch cannot index these unsigned types, so such a tensor is viewed as the signed type first.
 SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
@@ -109,7 +109,7 @@ class LossInfo(NamedTuple):
 
 
 def stack_steps(steps: Sequence[Any]) -> Any:
-    """`T` nests of `[B, ...]` as one of `[T, B, ...]`."""
+    """Stacks `T` nests of `[B, ...]` into one nest of `[T, B, ...]`."""
     return map_leaves(_stack, *steps)
 
 
@@ -118,14 +118,15 @@ def separated(nest: Any, sizes: Sequence[int], dim: int = 0) -> list[Any]:
     if not (tensors := tensors_in(nest)):
         return [nest] * len(sizes)
     split: Any = torch.split_with_sizes_copy  # its stub knows only the form with `out`
-    # A time step's two observations are mostly one tensor, which is copied once.
+    # A time step's `observation` and `next_observation` are usually the same tensor. The set makes
+    # sure that such a tensor is copied only once.
     pieces = {tensor: split(tensor, sizes, dim) for tensor in set(tensors)}
     columns = [pieces[tensor] for tensor in tensors]
     return [with_tensors(nest, parts) for parts in zip(*columns, strict=True)]
 
 
 def split_steps(rows: Any, length: int, size: int) -> Any:
-    """A nest of `[length * size, ...]` as one of `[length, size, ...]`."""
+    """Reshapes a nest of `[length * size, ...]` to `[length, size, ...]`."""
 
     def split(leaf: Tensor) -> Tensor:
         if leaf.shape[:1] != (length * size,):
@@ -153,14 +154,17 @@ def _stack(*leaves: Any) -> Tensor | None:
 
 
 def take_rows(nest: Any, indices: NDArray[np.int64] | Tensor) -> Any:
-    """The rows `indices`, of any shape, from each tensor in `nest`. They share one device."""
+    """Returns `tensor[indices]` for each tensor in `nest`. The tensors must be on one device.
+
+    `indices` may have any shape. With indices `[T, N]`, each result is `[T, N, ...]`.
+    """
     flat: Any = indices.reshape(-1)
     is_array = isinstance(indices, np.ndarray)
 
     def rows(leaf: Tensor) -> Tensor:
         nonlocal flat
         if is_array and leaf.dim() == 1 and leaf.is_cpu and leaf.dtype in _NUMPYS:
-            return torch.from_numpy(leaf.detach().numpy()[indices])  # in a third of the time
+            return torch.from_numpy(leaf.detach().numpy()[indices])  # NumPy is 3 times as fast
         if signed := SIGNED.get(leaf.dtype):
             return rows(leaf.view(signed)).view(leaf.dtype)
         flat = send(flat, leaf.device)

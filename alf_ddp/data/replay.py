@@ -1,4 +1,4 @@
-"""The latest steps of each slot, from which sequences with n-step returns are drawn."""
+"""The replay buffer: each slot's latest steps, read as sequences with n-step returns."""
 
 import logging
 import math
@@ -34,24 +34,31 @@ from alf_ddp.recording.tape import current_tape
 
 _log = logging.getLogger(__name__)
 
-_MOST_OF_A_GPU = 0.25  # the part of its free memory that replay may take
+_MOST_OF_A_GPU = 0.25  # the largest share of a GPU's free memory that the replay buffer may take
 _BOOKKEEPING_BYTES = 26  # for each step: its reward, how it ended, and where its frames are
 
-# The columns. Positions are in the frame store: of a step's observation, and of the next one.
+# The indices of the buffer's columns. `_POSITIONS` holds two positions in the frame store: that of
+# the step's observation, and that of the next observation. The columns from `_CHOICES` on hold the
+# tensors of the action, the `info` and the recurrent state.
 _POSITIONS, _REWARD, _TERMINATED, _DONE, _CHOICES = range(5)
 
 
 class Replay:
-    """A replay buffer with one circular buffer for each slot. A time counts the added steps.
+    """A replay buffer with one circular buffer for each slot.
 
-    Observations and choices lie on `device`. Rewards and ends stay with the host, which can thus
-    say what to gather without waiting for the device.
+    A step is addressed by its *row*, the index of its slot in this worker, and by its *time*, the
+    number of steps that were added to the slot before it.
+
+    Observations, actions, `info` and recurrent states are stored on `device`. Rewards and the flags
+    that end episodes stay in the CPU's memory, so that the CPU can compute which entries to gather
+    without waiting for the device.
 
     Args:
-        first_observation: `[B, ...]`, where the slots stand now.
-        capacity: the steps kept for each slot.
-        frame_capacity: the frames kept for each slot. If they run out first, old steps go early.
-        frame_stack: the frames in an observation.
+        first_observation: `[B, ...]`, the slots' current observation.
+        capacity: the number of steps to keep for each slot.
+        frame_capacity: the number of frames to keep for each slot. If the frames run out first, old
+            steps are dropped before `capacity` is reached.
+        frame_stack: the number of frames in an observation.
     """
 
     def __init__(
@@ -73,8 +80,9 @@ class Replay:
         self._oldest_column = torch.zeros(num_slots, dtype=torch.long)
         self._oldest = self._oldest_column.numpy()
         self._columns: list[Tensor] = []  # each `[B * capacity, ...]`
-        self._arrays: list[Any] = []  # the same, as arrays where NumPy can view them
-        self._choice: Any = None  # an action, info and state, for the shape of their nest
+        self._arrays: list[Any] = []  # the columns, as NumPy views where possible
+        # An example of `(action, info, state)`, whose structure `sequences` gives to its results.
+        self._choice: Any = None
         self._has_warned = False
 
     def add(
@@ -87,8 +95,11 @@ class Replay:
     ) -> None:
         """Adds a step of every slot: `action` was chosen with `state`, and led to `result`.
 
+        All tensors are `[B, ...]`.
+
         Args:
-            on_host: `result` in the CPU's memory. It needs observations only if they are stacked.
+            on_host: a copy of `result` in the CPU's memory. The copy may lack the observations,
+                unless they are frame stacks.
         """
         on_host = on_host or result
         if self.device.type == "cpu" and on_host.observation is not None:
@@ -115,16 +126,20 @@ class Replay:
         """Replaces `first_observation` with `observation`. Call it before the first step."""
         self._frames.begin(self._placed(observation))
 
-    # The next four methods take NumPy's arrays, or on a tape, tensors. They give the same kind.
+    # The next four methods take NumPy arrays and return NumPy arrays. While a recording is being
+    # made, they take and return tensors instead. `sequences` always returns tensors.
 
     def sequence_starts(self, rows: Any, length: int) -> tuple[Any, Any]:
-        """Returns, for each row, the range of times at which a sequence can start."""
+        """Returns the half-open range of times at which a sequence of `length` steps can start.
+
+        Both results broadcast to the shape of `rows`.
+        """
         return _at(self._oldest_column, rows), self._last_time(rows) - (length - 2)
 
     def sequences(
         self, rows: Any, starts: Any, length: int, n_step: int, gamma: Any
     ) -> Transitions:
-        """`[length, N]`: the sequences that begin at `starts`, in the slots of `rows`."""
+        """Returns the sequences, `[length, N]`, that begin at `starts` in the slots `rows`."""
         times = starts + _counting(length, like=rows)[:, None]
         outcomes = self.outcomes(rows, self.following_times(rows, times, n_step))
         reward, discount, steps = n_step_returns(*outcomes, gamma)
@@ -156,7 +171,11 @@ class Replay:
         return minimum(times + _counting(count, like=times)[:, None, None], self._last_time(rows))
 
     def outcomes(self, rows: Any, times: Any) -> tuple[Any, Any, Any]:
-        """The steps' rewards, which terminated, and which have no later step of their episode."""
+        """Returns the steps' `reward`, `terminated` and `cut`, each in the shape of `times`.
+
+        `cut` is True if the buffer has no later step of the same episode, either because the
+        episode ended or because the step is the newest one.
+        """
         indices = self._index(rows, times)
         reward, terminated, done = (_at(x, indices) for x in self._columns[_REWARD:_CHOICES])
         return reward, terminated, done | (times == self._last_time(rows))
@@ -165,12 +184,12 @@ class Replay:
         return self._arrays[_DONE][self._index(rows, times)]
 
     def observed(self, path: Path, rows: Indices, times: Indices, is_next: bool) -> Tensor:
-        """One part of the steps' observations, or of those that they led to."""
+        """Returns the part at `path` of the steps' observations, or of their next observations."""
         positions = self._arrays[_POSITIONS][self._index(rows, times), int(is_next)]
         return self._frames.get(self._frames.indices(rows, positions), path)
 
     def state_dict(self) -> list[dict[str, Any]]:
-        """For each slot, its steps from the oldest on, as views of the storage."""
+        """Returns each slot's steps, oldest first. The result views the storage, and is no copy."""
         stops = np.broadcast_to(self._stops, self._rows.shape).tolist()
         return [
             {
@@ -185,7 +204,11 @@ class Replay:
         ]
 
     def load_state_dict(self, slots: Sequence[dict[str, Any]], restarted: Indices) -> None:
-        """Reads stored tensors into place. The rows `restarted` had their episodes cut."""
+        """Reads the saved steps into the buffer.
+
+        `restarted` lists the rows whose environments could not resume their episodes. The last
+        saved step of such a row is marked as the end of a truncated episode.
+        """
         self.steps = slots[0]["steps"]
         self._load_rows(slots)
         self._arrays[_DONE][self._index(restarted, self.steps - 1)] = True
@@ -202,7 +225,7 @@ class Replay:
 
     @property
     def _stops(self) -> Any:
-        """The time after the latest step: one for all slots, or `[B]`."""
+        """The time after the newest step, as one number for all rows or as an array `[B]`."""
         return self.steps
 
     def _last_time(self, rows: Any) -> Any:
@@ -254,10 +277,11 @@ class Replay:
 
 
 class AgentReplay(Replay):
-    """The replay of a group. Each row has a clock of its own, which counts the agent's moves.
+    """The replay buffer of one group of agents in a multi-agent game, with a row for each agent.
 
-    A row thus holds its agent's moves without gaps, however long the agent has waited for its turn
-    or has been absent. `steps` counts the steps of the games.
+    Each row counts time in the moves of its own agent. A row thus holds the moves without gaps,
+    however long the agent has waited for its turn or has been absent. `steps` still counts the
+    steps of the games.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -267,11 +291,13 @@ class AgentReplay(Replay):
     def add_moves(
         self, starts: TimeStep, choices: Any, results: TimeStep, present: NDArray[np.bool_]
     ) -> None:
-        """Adds the moves that an unroll has closed, all `[T, B, ...]`.
+        """Adds the moves whose outcomes became known in an unroll. All tensors are `[T, B, ...]`.
 
         Args:
-            choices: the action, the `info` and the state of each move.
-            present: which of them are real.
+            starts: the time step on which each move was chosen.
+            choices: the action, the `info` and the recurrent state of each move.
+            results: the time step with the outcome of each move.
+            present: `[T, B]`, True for real moves and False for padding.
         """
         starts, choices, following = self._placed((starts, choices, results.next_observation))
         ends = results.reward, results.terminated, results.is_first
@@ -282,7 +308,8 @@ class AgentReplay(Replay):
         is_first = fetch(starts.is_first)
         for time in np.flatnonzero(present.any(1)).tolist():
             rows = np.flatnonzero(present[time])
-            # Any other move begins at the observation to which the one before it has led.
+            # Only the first move of an episode or of a row must store its observation. Any other
+            # move starts from the previous move's next observation, which is already stored.
             if len(new := rows[is_first[time, rows] | (self._moves[rows] == 0)]):
                 self._frames.add(map_tensors(itemgetter(time), starts.observation), new)
             positions = self._frames.written[rows] + np.arange(-1, 1)[:, None]
@@ -326,7 +353,7 @@ def _counting(count: int, like: Any) -> Any:
 
 
 def open_replay(environment: AnyRows, observation: Any, total: int, length: int) -> Replay:
-    """This worker's part of a replay of `total` steps, for sequences of `length`."""
+    """Creates this worker's part of a replay buffer of `total` steps, for sequences of `length`."""
     device, slots = environment.device, len(environment.rows)
     if device.type == "cuda":
         mine = replay_bytes(environment, total, length) * slots / environment.total_rows
@@ -343,7 +370,7 @@ def open_replay(environment: AnyRows, observation: Any, total: int, length: int)
 
 
 def replay_bytes(environment: AnyRows, total: int, length: int) -> int:
-    """The size of a full replay over all workers, without an algorithm's own `info` and state."""
+    """Returns the bytes of a full replay buffer over all workers, without `info` and state."""
     steps, frames = _capacities(environment, total, length)
     observation = observation_bytes(environment.observation_space, environment.dtype)
     entries = sum(math.prod(leaf.shape or ()) for _, leaf in leaves(environment.action_space))
@@ -353,7 +380,7 @@ def replay_bytes(environment: AnyRows, total: int, length: int) -> int:
 
 
 def _capacities(environment: AnyRows, total: int, length: int) -> tuple[int, int]:
-    """The steps and the frames that each slot keeps."""
+    """Returns the number of steps and the number of frames that each row keeps."""
     steps = -(-total // environment.total_rows)
     size = observation_bytes(environment.observation_space, environment.dtype)
     return steps, frames_needed(steps, length, environment.frame_stack, size)

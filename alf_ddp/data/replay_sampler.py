@@ -30,9 +30,11 @@ from alf_ddp.environments.agent_rows import AgentRows, AnyRows
 from alf_ddp.recording.own_kernels import drawn
 from alf_ddp.recording.tape import current_tape
 
-# Drawing by priority costs two exchanges, and as much time as a small network's update.
+# Drawing by priority costs two exchanges between the workers, and as much time as a small network's
+# update. So this many minibatches are drawn at once.
 _DRAWN_TOGETHER = 4
-# The position of an update's first own draw. Position 0 chooses the minibatch's samples.
+# The random draws of an update are numbered by position. Position 0 chooses the minibatch's
+# samples, so the algorithm's own draws start at this position.
 _AFTER_CHOOSING = 1
 
 
@@ -47,12 +49,13 @@ class _Members(NamedTuple):
 
 
 class ReplaySampler:
-    """Gives each update this worker's members of its minibatch.
+    """Draws this worker's share of the minibatch for each update.
 
     Args:
-        size: the sequences in a minibatch.
-        length, burn_in: the steps of a sequence, and how many of them are not learned from.
-        report: takes summaries.
+        size: the number of sequences in a minibatch, over all workers.
+        length: the number of steps in a sequence.
+        burn_in: how many of those steps only warm up the recurrent state, and get no loss.
+        report: a function that records a metric, given its name and value.
     """
 
     def __init__(
@@ -80,12 +83,15 @@ class ReplaySampler:
         self._stage = stage(self._draw_and_gather)
         self._per_slot = environment.per_slot if isinstance(environment, AgentRows) else 0
         self._is_filled = not self._per_slot
-        # What the stage reads through `on_tape`.
+        # A recorded draw reads these two attributes anew in each call, through `on_tape`.
         self._members = MemberNoise(self._noise, 0, self._share(0))
         self._gamma = 0.0
 
     def count_empty_slots(self) -> int:
-        """How many of all workers' games have yet to give a sequence. Every worker calls this."""
+        """Returns how many multi-agent games, over all workers, have no sequence to sample yet.
+
+        Every worker must call this method. With a single agent, the result is always 0.
+        """
         if self._is_filled:
             return 0
         mine = int((self._sequences_by_slot()[1].sum(1) == 0).sum())
@@ -149,13 +155,13 @@ class ReplaySampler:
         return slots * self._per_slot + agents, oldest[slots, agents] + numbers - earlier
 
     def _sequences_by_slot(self) -> tuple[Indices, Indices]:
-        """`[slots, agents]`: the time of each row's oldest sequence, and how many it has."""
+        """Returns each row's oldest start time and number of sequences, both `[slots, agents]`."""
         rows = np.arange(len(self._environment.rows)).reshape(-1, self._per_slot)
         oldest, stop = self._replay.sequence_starts(rows, self._length)
         return oldest, np.maximum(stop - oldest, 0)
 
     def _row_with_a_sequence(self, first_rows: Indices) -> Indices:
-        """For the first row of a slot, one of that slot's rows that holds a sequence."""
+        """Maps the first row of each given slot to a row of that slot that holds a sequence."""
         if not self._per_slot:
             return first_rows
         counts = self._sequences_by_slot()[1]
@@ -163,7 +169,7 @@ class ReplaySampler:
         return rows
 
     def _draw(self) -> tuple[Any, Any]:
-        """The slots' rows and the starts, `[N]`, of the uniformly drawn `_members`."""
+        """Draws a uniform start time for each of `_members`. Returns rows and starts, `[N]`."""
         rows = on_tape(lambda: self._members.share.rows)
         oldest, stop = self._replay.sequence_starts(rows, self._length)
         if not current_tape():
@@ -206,7 +212,9 @@ class ReplaySampler:
             rows, starts = drawn.rows[start:stop], drawn.starts[start:stop]
             numbers, places = numbers % size, rows.searchsorted(edges)
             counts = np.diff(places)
-            if not counts.all():  # a block without members gets an old step of its first slot
+            # Few networks accept an empty batch. So a block without samples gets the oldest
+            # sequence of its first slot as padding, with a weight of 0.
+            if not counts.all():
                 empty = self._row_with_a_sequence(edges[:-1][counts == 0])
                 at = places[:-1][counts == 0]
                 numbers = np.insert(numbers, at, 0)

@@ -16,14 +16,14 @@ def is_empty(state: Any) -> bool:
 
 
 def restarted(state: Any, initial_state: Any, is_first: Tensor) -> Any:
-    """`state`, with `initial_state` in the rows where `is_first`, `[B]`, holds."""
+    """Returns `state`, reset to `initial_state` in the rows where `is_first`, `[B]`, is True."""
     if is_empty(initial_state):
         return initial_state
     return where_rows(is_first, initial_state, state)
 
 
 def where_rows(condition: Tensor, chosen: Any, others: Any) -> Any:
-    """A nest of `[B, ...]`, from `chosen` in the rows where `condition`, `[B]`, holds."""
+    """Applies `torch.where` by row to two nests of `[B, ...]`. `condition` is `[B]`."""
 
     def choose(one: Tensor | None, other: Tensor) -> Tensor | None:
         if one is None:
@@ -34,14 +34,15 @@ def where_rows(condition: Tensor, chosen: Any, others: Any) -> Any:
 
 
 class Rollout:
-    """The latest `TimeStep` of a range of slots, their recurrent state, and their noise.
+    """Holds the latest `TimeStep` of a range of slots, their recurrent state, and their noise.
 
     With several agents, each agent's row takes the place of a slot.
 
     Attributes:
-        steps: how many each slot has taken.
-        state: as the last step left it, also where that ended an episode.
-        is_acting: `[B]`, with several agents, the rows whose actions will be learned from.
+        steps: the number of steps that each slot has taken.
+        state: the recurrent state that the last step returned. It is not reset in rows whose
+            episode has just ended; `current_state` does that.
+        is_acting: `[B]`, with several agents, True for the rows whose actions will be learned from.
     """
 
     time_step: TimeStep
@@ -61,12 +62,22 @@ class Rollout:
         self.noise.step = steps
 
     def state_dict(self) -> list[dict[str, Any]]:
-        """An entry for each row. Its observation is not there: replaying the episode gives it."""
+        """Returns an entry for each row, with its recurrent state and its latest time step.
+
+        The entry leaves out `observation`, which the environment reproduces when it replays its
+        episode.
+        """
         tensors = [x.detach().cpu() for x in tensors_in((self.time_step[1:], self.current_state()))]
         return [{"tensors": [tensor[row] for tensor in tensors]} for row in range(len(self.slots))]
 
     def restore(self, steps: int, first: TimeStep, saved: Mapping[int, Any]) -> None:
-        """Takes what the environment has restored, and the entries of the rows that came back."""
+        """Resumes from a checkpoint.
+
+        Args:
+            first: the time step that the restored environment has returned.
+            saved: by row, the `state_dict` entries of the rows whose episodes were restored. The
+                other rows start from `first` and the initial state.
+        """
         nest = first[1:], self.initial_state
         tensors = [tensor.detach().clone() for tensor in tensors_in(nest)]
         for row, entry in saved.items():

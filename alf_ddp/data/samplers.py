@@ -1,4 +1,4 @@
-"""Deals the members of minibatches to slots, and takes them in epochs over unrolls.
+"""Divides each minibatch among the slots, and samples minibatches in epochs over an unroll.
 
 A member is one sample of a minibatch. A minibatch takes its members equally from all slots, which
 take turns in a fixed order. With 3 slots and a batch of 8, two slots give 3 members and one gives
@@ -40,11 +40,12 @@ class Rows(NamedTuple):
     """The tensors of a minibatch. Each has the members in its second dimension.
 
     Attributes:
-        batch: `Experience` or `Transitions`, `[T, B]`.
-        kept: the draws of acting that learning repeats, such as dropout's, each `[T, B, ...]`.
-        weights: `[1, B]`, by which each sequence's loss is multiplied; None for all alike.
-        time_steps: `[T, B]`, if the loss needs `rollout_step` to run on them again.
-        present: `[T, B]`, False for the steps that only fill up an absent agent's row.
+        batch: an `Experience` or a `Transitions`, `[T, B]`.
+        kept: the random draws that were made while acting and that learning must reuse, such as
+            dropout masks, each `[T, B, ...]`.
+        weights: `[1, B]`, the factor for each sequence's loss, or None for equal weights.
+        time_steps: `[T, B]`, the inputs of `rollout_step`, if the loss must run that method again.
+        present: `[T, B]`, False for the steps that only pad the row of an absent agent.
     """
 
     batch: Any
@@ -55,14 +56,16 @@ class Rows(NamedTuple):
 
 
 class Minibatch(NamedTuple):
-    """A worker's members of one update, with those of each block together.
+    """One worker's members for one update, sorted by block.
 
     Attributes:
-        rows: theirs; or where each block has the graph of its own unroll, a list of the blocks'.
-        noise: for what the algorithm samples on them, from the position `first_draw` on.
-        entries: the steps that are learned from in the whole minibatch, over all workers.
+        rows: the members' tensors. If the loss backpropagates through the unroll itself, each block
+            has an autograd graph of its own, and `rows` is a list with an entry for each block.
+        noise: the source of the random numbers that the algorithm draws for these members.
+        entries: the number of steps that are learned from in the whole minibatch, over all workers.
         sizes, padding: as in `Share`.
-        priorities: a list to which the update adds the sequences' new priorities, `[B]`.
+        first_draw: the position in `noise` at which the algorithm's own draws start.
+        priorities: a list to which the update appends the sequences' new priorities, `[B]`.
     """
 
     rows: Rows | list[Rows]
@@ -75,16 +78,16 @@ class Minibatch(NamedTuple):
 
 
 class Share(NamedTuple):
-    """One worker's members of a minibatch, in the order of their slots.
+    """Describes the `N` members that one worker contributes to a minibatch, sorted by slot.
 
     Attributes:
-        rows: `[N]`, each member's index among this worker's slots.
-        turns: `[N]`, how many turns that slot has had before.
-        all_turns: the turns that the minibatch touches.
+        rows: `[N]`, the index of each member's slot among this worker's slots.
+        turns: `[N]`, how many turns that slot has had before it gives this member.
+        all_turns: the range of turns from which the whole minibatch takes members.
         size: the number of members over all workers.
-        sizes: how many of the `N` each of this worker's blocks has.
-        padding: for each block, whether it has no member. It then has one row all the same, since
-            few networks take an empty batch.
+        sizes: how many of the `N` members each of this worker's blocks has.
+        padding: for each block, True if the block has no real member. Such a block still gets one
+            row, because few networks accept an empty batch.
     """
 
     rows: NDArray[np.int64]
@@ -100,16 +103,17 @@ MakeStage = Callable[[Callable[..., Any]], Stage]
 
 
 def is_small(steps: Any, total_slots: int) -> bool:
-    """Whether a recording is worth its copies of a worker's `steps`, a nest of `[T, B, ...]`.
+    """Returns whether `steps`, a nest of `[T, B, ...]`, is small enough to copy for a recording.
 
-    All workers get the same answer, and so round alike.
+    The limit applies to the size over all slots of the run. All workers thus take the same path,
+    and round in the same way.
     """
     of_one_slot = sum([x.nbytes // x.shape[1] for x in tensors_in(steps) if x.dim() > 1])
     return of_one_slot * total_slots <= _SMALL_BYTES
 
 
 class EpochSampler:
-    """Deals out an unroll in minibatches of sequences of `length`."""
+    """Splits an unroll into minibatches of sequences with `length` steps."""
 
     def __init__(
         self, seed: int, environment: AnyRows, blocks: Blocks, length: int, stage: MakeStage
@@ -126,12 +130,14 @@ class EpochSampler:
     def epochs(
         self, unroll: Rows, size: int, epochs: int, steps: int, update: int, shuffles: bool = True
     ) -> Iterator[Minibatch]:
-        """Cuts the unroll into sequences, and deals out each of them once in each epoch.
+        """Cuts the unroll into sequences, and yields minibatches that use each one once per epoch.
 
         Each minibatch may overwrite the rows of the one before.
 
         Args:
-            steps, update: how many each slot has taken, and the number of the first minibatch.
+            size: the number of sequences in a minibatch, over all workers.
+            steps: the number of steps that each slot has taken, which seeds the shuffling.
+            update: the number of the update that gets the first minibatch.
             shuffles: if False, each epoch repeats the minibatches of the first.
         """
         gather = self._stage if self._keep(unroll) else self._stage.as_python
@@ -169,7 +175,7 @@ class EpochSampler:
     def _epoch_members(
         self, per_slot: int, size: int, epochs: int, steps: int
     ) -> Iterator[tuple[Share, NDArray[np.int64]]]:
-        """For each minibatch, this worker's share, and its places `[T, N]` in the flat unroll."""
+        """Yields each minibatch's `Share`, and its indices `[T, N]` into the flattened unroll."""
         everything = per_slot * self._total_slots
         later = np.arange(self._length)[:, None] * len(self._slots)
         self._order.step = steps
@@ -189,9 +195,11 @@ class EpochSampler:
 
 
 def on_tape(compute: Callable[[], Any], dtype: torch.dtype = torch.long) -> Any:
-    """`compute()`, a number or an array. On a tape it is a tensor, computed anew for each call.
+    """Returns the result of `compute()`, a number or an array, in a form that can be recorded.
 
-    A sampler's arithmetic takes either. NumPy is the quicker of the two without a recording.
+    While a recording is being made, the result is a tensor, and each playback calls `compute` again
+    to refill it. Otherwise the result is returned unchanged, because NumPy is faster than torch
+    here. The samplers' arithmetic works with both forms.
     """
     return from_host(compute, torch.device("cpu"), dtype) if current_tape() else compute()
 
@@ -213,10 +221,12 @@ def as_minibatch(
 def deal(
     members: range, slots: range, total_slots: int, blocks: tuple[int, ...], shift: int = 0
 ) -> Share:
-    """Which of a minibatch's `members` belong to this worker's `slots`.
+    """Returns the share of a minibatch that comes from this worker's `slots`.
 
     Args:
-        blocks: how many of those slots each of the worker's blocks has.
+        members: the numbers of the minibatch's members. Consecutive minibatches have consecutive
+            ranges, such as 0 to 7 and 8 to 15.
+        blocks: the number of slots in each of this worker's blocks.
         shift: rotates the order in which the slots take turns.
     """
     all_turns = range(members.start // total_slots, -(-members.stop // total_slots))
@@ -254,9 +264,10 @@ def _stride(total_slots: int) -> int:
 
 
 class MemberNoise(Noise):
-    """Noise for a share of an `update`: a member's rows depend on its slot and its turn alone.
+    """The random numbers for one worker's `share` of the minibatch of an `update`.
 
-    A draw has a row for each of `steps` steps of each member, time first.
+    Within an update, a member's numbers depend only on its slot and its turn, and so not on the
+    number of workers. A draw has `steps * N` rows for `N` members, in time-major order.
     """
 
     def __init__(self, noise: SlotNoise, update: int, share: Share, steps: int = 1) -> None:
@@ -269,7 +280,7 @@ class MemberNoise(Noise):
     ) -> NDArray[np.float64]:
         share, steps = self.share, self._steps
         check_rows(shape, steps * len(share.rows[rows]))
-        if (key := (kind, shape[1:], position)) not in self._drawn:  # once for all blocks
+        if (key := (kind, shape[1:], position)) not in self._drawn:  # all blocks share one draw
             self._noise.step = self.update
             everything = len(self._noise.slots), len(share.all_turns), steps, *shape[1:]
             values = self._noise.draw(kind, everything, position)

@@ -13,13 +13,14 @@ _IN_TABLES = object()
 
 
 class Steps:
-    """Up to `length` nests of one structure.
+    """Collects up to `length` nests that have the same structure, one for each step.
 
-    A native recording gives the same tensors in every step. Those are copied straight to their rows
-    of the result, through the queue, so that Python need not wait for them.
+    A native recording writes its results into the same tensors in every step. This class copies
+    those tensors straight into their rows of preallocated `[length, ...]` tables. The copies go
+    into the queue of native calls, so that Python need not wait for a step to finish.
 
     Args:
-        is_native: the run has the native library.
+        is_native: True if the run can use the native library.
     """
 
     def __init__(self, length: int, is_native: bool = False) -> None:
@@ -30,13 +31,13 @@ class Steps:
 
     @classmethod
     def of(cls, tables: Any, length: int) -> "Steps":
-        """From a nest of `[length, ...]`."""
+        """Creates a full `Steps` from a nest of tensors `[length, ...]`."""
         steps = cls(length)
         steps._tables, steps._nests = tables, [_IN_TABLES] * length
         return steps
 
     def add(self, nest: Any, is_borrowed: bool = False) -> None:
-        """`is_borrowed`: `nest` is a recording's result, which its next call overwrites."""
+        """Appends a step. Set `is_borrowed` if a recording's next call will overwrite `nest`."""
         if is_borrowed and self._is_native and self._source is None:
             self._source = nest
             self._tables = map_tensors(lambda x: x.new_empty((self._length, *x.shape)), nest)
@@ -56,7 +57,7 @@ class Steps:
         return map_tensors(lambda table: table[time], self._tables)
 
     def stacked(self, select: Callable[[Any], Any] = lambda nest: nest) -> Any:
-        """Of all `length` steps, the part that `select` takes from a nest."""
+        """Stacks the part that `select` picks from each step's nest to `[length, ...]`."""
         run_queued()
         if all(nest is _IN_TABLES for nest in self._nests):
             return map_leaves(checked_leaf, select(self._tables))
