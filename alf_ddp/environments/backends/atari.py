@@ -1,4 +1,4 @@
-"""Atari slots: the latest frames of each emulator, stacked."""
+"""Atari slots, whose observation is a stack of each emulator's latest frames."""
 
 import multiprocessing
 from collections.abc import Mapping, Sequence
@@ -17,7 +17,8 @@ from alf_ddp.environments.backends.interface import Slots, Transition
 from alf_ddp.environments.backends.subprocess_slots import SubprocessSlots
 from alf_ddp.errors import InputError, suggest
 
-# What an id such as ALE/Pong-v5 fixes. Its frame skip is not among them: the default is 4.
+# The settings that are taken from an id such as ALE/Pong-v5. The id's frame skip is ignored, so the
+# default of 4 applies.
 _FROM_ID = "repeat_action_probability", "full_action_space", "max_num_frames_per_episode"
 
 
@@ -26,7 +27,7 @@ def is_atari(spec: EnvSpec) -> bool:
 
 
 def atari_settings(spec: EnvSpec, options: Mapping[str, Any]) -> AtariSettings:
-    """What the id and `env_kwargs` ask for."""
+    """Returns the settings of the id, overridden by `options`, the user's `env_kwargs`."""
     known = [field.name for field in fields(AtariSettings)]
     for name in options:
         if name not in known:
@@ -40,10 +41,14 @@ def atari_settings(spec: EnvSpec, options: Mapping[str, Any]) -> AtariSettings:
 
 
 class AtariSlots:
-    """Observations are `[B, 4, 84, 84]` grey `uint8` frames. Each slot is seeded once.
+    """Steps Atari emulators, and stacks their frames.
+
+    By default, observations are `[B, 4, 84, 84]` greyscale `uint8` frames. Each slot is seeded
+    once, and not for each episode.
 
     Args:
-        in_background: another thread needs Python while these slots step.
+        in_background: True if another thread must run Python code while these slots step. The
+            emulators then all run in child processes.
     """
 
     def __init__(
@@ -56,7 +61,8 @@ class AtariSlots:
     ) -> None:
         settings = atari_settings(spec, options)
         open_slots = partial(Emulators, spec.kwargs["game"], settings, seed)
-        # An emulator holds Python's lock as it runs, so the worker's threads become processes.
+        # An emulator holds the GIL while it runs, so threads would not help. The emulators are
+        # instead spread over as many processes as torch has threads in this worker.
         per_process = -(-len(slots) // torch.get_num_threads())
         wants_processes = per_process < len(slots) or in_background
         self._emulators: Slots

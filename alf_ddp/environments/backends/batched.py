@@ -1,4 +1,4 @@
-"""A worker's slots in simulators that take and return tensors, on its device."""
+"""Runs a worker's slots in batched simulators, which take and return tensors on its device."""
 
 import math
 import operator
@@ -42,11 +42,14 @@ from alf_ddp.environments.recipe import EnvironmentRecipe, refuse_settings_of_ga
 from alf_ddp.environments.time_step import TimeStep
 from alf_ddp.recording.tape import current_tape, writing_state
 
-_ACTION_FAULT = -1  # beside those of `_faults`
+_ACTION_FAULT = -1  # the code for a non-finite action; `_faults` gives the other codes
 
 
 class _Facts(NamedTuple):
-    """The rows of a step's facts, each `[..., B]`. Those of `info_keys` follow them."""
+    """The values that a step logs for the CPU to read later, each `[..., B]`.
+
+    They are the first rows of a tensor `[facts, B]`. A row for each of `info_keys` follows them.
+    """
 
     fault: Any
     done: Any
@@ -59,17 +62,20 @@ def open_environment(recipe: EnvironmentRecipe, *args: Any, **options: Any) -> E
 
 
 class BatchedEnvironment(Environment):
-    """Nothing in a step waits for the device. Episodes are counted when they are asked for.
+    """An `Environment` whose slots run in batched simulators.
 
-    In a run with fixed blocks, each block has a simulator of its own, which thus computes the same
-    on any worker. Otherwise the worker has one.
+    A step never waits for the device. It only logs its `_Facts`, and finished episodes are read
+    from that log when `take_episodes` asks for them.
+
+    In a run with fixed blocks, each block has a simulator of its own, so that the block computes
+    the same results on any worker. Otherwise the worker has a single simulator.
     """
 
     def _open(self, seed: int, **options: Any) -> None:
         refuse_settings_of_games(self._recipe)
         self._seed, self._is_training = seed, options["evaluation"] is None
         self._noise = SlotNoise(seed, "simulator", self.slots)
-        # The open episodes' returns and lengths, `[2, B]`.
+        # The return and the length of each slot's current episode so far, `[2, B]`.
         self._totals = torch.zeros(2, len(self.slots), dtype=torch.float64, device=self.device)
         self._simulators = [self._open_simulator(slots) for slots in self._blocks]
         first = self._simulators[0]
@@ -91,16 +97,19 @@ class BatchedEnvironment(Environment):
             for path, leaf in self._parts.items()
             if (limits := boundary.category_range(leaf))
         }
-        self._log: list[tuple[int, Tensor]] = []  # the last step's number, and `[T, facts, B]`
+        # Each entry has the facts of `T` steps, `[T, facts, B]`, after the number of the last one.
+        self._log: list[tuple[int, Tensor]] = []
         self._trackers = [list(map(track_environment, each.layers)) for each in self._simulators]
         self._is_set_up = self._is_closed = False
-        # For each slot, the step at which an episode begins that is not whole, and so not reported.
+        # An episode that is staggered, or that resumes midway, is incomplete and is not reported.
+        # This array has the step at which each slot began such an episode, or -1.
         self._unreported_start = np.full(len(self.slots), -1)
         self._saved_attributes: list[Changes] = []
 
     def _open_simulator(self, slots: range) -> Simulator:
         start = slots.start - self.slots.start
-        if start:  # each worker has seeded them for its first block in the same way
+        # The worker has already seeded the global generators in this way for its first block.
+        if start:
             seed_global_generators(self._seed, "environments", slots.start)
         return Simulator(
             recipe=self._recipe,
@@ -164,7 +173,11 @@ class BatchedEnvironment(Environment):
     # Saving and restoring.
 
     def state_dict(self) -> list[Any]:
-        """A recordable simulator's whole state goes with its first slot."""
+        """Returns an entry for each slot.
+
+        The whole state of a recordable simulator is stored in the entry of its first slot. All
+        other entries are None.
+        """
         states: list[Any] = [None] * len(self.slots)
         for simulator, trackers in zip(self._simulators, self._trackers, strict=True):
             if simulator.in_place and simulator.in_place.can_be_saved:
@@ -176,14 +189,15 @@ class BatchedEnvironment(Environment):
         return states
 
     def _rows_of(self, simulator: Simulator) -> list[Tensor]:
-        """Views of what this class keeps about the simulator's open episodes."""
+        """Returns views of the simulator's rows of `_totals` and of the latest observation."""
         return [x[simulator.rows] for x in (self._totals.T, *tensors_in(self._observation))]
 
     def workers_state(self) -> State:
         return {"attributes": [tracker.changes() for tracker in self._trackers[0]]}
 
     def set_workers_state(self, state: State, is_own: bool) -> None:
-        # An array may have a row for each of another simulator's environments.
+        # A saved array may have a row for each environment of the simulator that it came from. So
+        # arrays are loaded only into a single simulator that has the same slots.
         fits = is_own and len(self._simulators) == 1
         self._saved_attributes = [
             changes if fits else _without_arrays(changes) for changes in state.get("attributes", ())
@@ -202,7 +216,8 @@ class BatchedEnvironment(Environment):
         for simulator, trackers in zip(self._simulators, self._trackers, strict=True):
             if not self.has_new_task and (state := states[simulator.rows.start]):
                 is_new[simulator.rows] = not self._load(simulator, trackers, read_tensors(state))
-        if not self._simulators[0].can_reset:  # its attributes have put it in mid-episode
+        # Without a `reset`, the restored attributes have left the simulator in mid-episode.
+        if not self._simulators[0].can_reset:
             self._unreported_start[:] = self.steps
         self._unreported_start[~is_new] = 0 if self._recipe.stagger_episodes else -1
         return first, is_new
@@ -210,7 +225,7 @@ class BatchedEnvironment(Environment):
     def _load(
         self, simulator: Simulator, trackers: Sequence[AttributeTracker], state: State
     ) -> bool:
-        """Gives False if the state is that of a simulator with other slots or other tensors."""
+        """Loads a simulator's state. Returns False if it was saved for other slots or tensors."""
         own = {path: torch.as_tensor(value) for path, value in state["own"].items()}
         saved, rows = list(map(torch.as_tensor, state["rows"])), self._rows_of(simulator)
         has_same_rows = [x.shape for x in saved] == [x.shape for x in rows]
@@ -236,10 +251,15 @@ class BatchedEnvironment(Environment):
         return time_step
 
     def advance(self, action: Any, before: Any) -> tuple[TimeStep, Tensor, tuple[Entry, ...]]:
-        """The part of a step that a recording can hold. `count_step` and `note_steps` follow it.
+        """Runs the part of a step that can be recorded. Call `count_step` and `note_steps` next.
 
-        It takes the observation `before` the step. Beside the result, it gives the step's `_Facts`
-        as one tensor, and the summaries that the simulators have logged.
+        Args:
+            before: the observation on which `action` was chosen.
+
+        Returns:
+            The time step.
+            The step's `_Facts`, as one tensor `[facts, B]`.
+            The summaries that the simulators have logged.
         """
         action, is_unsent = self._valid(map_tensors(Tensor.detach, action))
         if len(self._simulators) == 1:
@@ -270,7 +290,7 @@ class BatchedEnvironment(Environment):
         return time_step, torch.stack(facts), summaries
 
     def note_steps(self, facts: Tensor, latest: TimeStep) -> None:
-        """Takes the facts of the steps that were counted last, `[T, facts, B]`."""
+        """Logs the facts, `[T, facts, B]`, of the last `T` steps that `count_step` has counted."""
         self._latest, self._observation = latest, latest.observation
         self._log.append((self.steps, facts))
         if self._is_on_host:
@@ -361,9 +381,11 @@ class BatchedEnvironment(Environment):
         return [simulator.call(call) for simulator in self._simulators]
 
     def _faults(self, *observations: Any, reward: Tensor | None = None) -> Tensor:
-        """`[B]`: 0, or which part has values that cannot be right, from 1. The reward is last.
+        """Returns a fault code for each slot, `[B]`, which is 0 if the slot's values are valid.
 
-        An action mask is wrong if it allows nothing.
+        The codes from 1 on stand for the parts of the observation, and the code after those stands
+        for the reward. A fault is a float that is not finite, a category out of range, or an action
+        mask that allows no action.
         """
         faults = torch.zeros(len(self.slots), dtype=torch.long, device=self.device)
         if reward is not None:
@@ -384,10 +406,12 @@ class BatchedEnvironment(Environment):
     def _refuse(
         self, faults: Any, lengths: Any, *observations: Any, reward: Tensor | None = None
     ) -> None:
-        """Raises for the first of `faults`, with its value where that is still at hand.
+        """Raises an error for the first slot whose code in `faults`, `[B]`, is not 0.
+
+        The message shows the faulty value if `observations` or `reward` holds it.
 
         Args:
-            lengths: `[B]`, of the episodes with this step; None for a reset.
+            lengths: `[B]`, the length of each episode including this step, or None for a reset.
         """
         for row in faults.nonzero()[0][:1].tolist():
             path = [*self._parts, None][int(faults[row]) - 1]

@@ -1,6 +1,7 @@
-"""Atari emulators that give one shrunken frame a step, and whose state can be saved.
+"""Atari emulators that return one downscaled frame per step, and whose state can be saved.
 
-They play as ale-py's vector environment does, which keeps its emulators' state to itself.
+They behave like ale-py's vector environment. That class cannot serve here, because it gives no
+access to the state of its emulators.
 """
 
 import math
@@ -22,15 +23,16 @@ Screens = NDArray[np.uint8]
 
 _Size = Annotated[int, integers(1, 1000)]
 
-_CACHED = 4  # screens that are shrunk at once
+_CACHED = 4  # the number of screens to downscale at once, few enough to stay in the CPU's cache
 
 
 @dataclass(frozen=True, kw_only=True)
 class AtariSettings:
-    """The names and the defaults are those of ale-py's vector environment.
+    """The options of an Atari game, with the names and defaults of ale-py's vector environment.
 
     Attributes:
-        max_episode_steps: takes the place of `max_num_frames_per_episode`.
+        max_episode_steps: a time limit in steps. If given, it overrides
+            `max_num_frames_per_episode`.
     """
 
     repeat_action_probability: Fraction = 0.0
@@ -86,7 +88,11 @@ class Emulator:
         self._show(screen)
 
     def step(self, action: int, screen: Screens) -> tuple[float, bool, bool]:
-        """The reward, terminated and truncated. `screen` gets the brighter of the last two."""
+        """Repeats `action` for `frameskip` frames. Returns the reward, terminated and truncated.
+
+        The new frame is written into `screen`. With `maxpool`, it is the pixel-wise maximum of the
+        last two frames.
+        """
         settings, reward, pools = self._settings, 0.0, False
         left = settings.max_num_frames_per_episode - self.length * settings.frameskip
         for frames_to_come in reversed(range(max(min(settings.frameskip, left), 1))):
@@ -103,7 +109,7 @@ class Emulator:
         return reward, is_over, left <= settings.frameskip
 
     def picture(self) -> Screens:
-        """`[height, width, 3]`: the screen in colour."""
+        """Returns the screen in colour, `[height, width, 3]`."""
         return self._ale.getScreenRGB()
 
     def state_dict(self) -> dict[str, Any]:
@@ -165,8 +171,12 @@ class Emulators:
         return [emulator.state_dict() for emulator in self._emulators]
 
     def restore(self, states: Sequence[Any], steps: int) -> tuple[Any, NDArray[np.bool_]]:
-        """A state has no picture, so only the frames of the slots that start anew are of use."""
-        # Another version may lay out the machine otherwise.
+        """Restores the emulators, and returns their frames and a mask of the slots that restarted.
+
+        A saved state does not include the screen, so only the frames of the restarted slots are
+        valid. `AtariSlots` saves the frames of the other slots itself.
+        """
+        # A state from another version of ale-py is dropped, because its format may differ.
         states = [s if s and s["version"] == ale_py.__version__ else None for s in states]
         for row, (emulator, state) in enumerate(zip(self._emulators, states, strict=True)):
             if state is None:
@@ -182,9 +192,10 @@ class Emulators:
 
 
 class _Shrinker:
-    """Makes each pixel the mean of the area that it covers.
+    """Downscales screens, so that each new pixel is the mean of the area that it covers.
 
-    All sums are of whole numbers below 2²⁴, so float32 gives the same bits in any order.
+    All sums are whole numbers below 2²⁴, which float32 represents exactly. So the result does not
+    depend on the order of summation.
     """
 
     def __init__(self, shape: Sequence[int], size: Sequence[int]) -> None:
@@ -194,7 +205,8 @@ class _Shrinker:
         self._area = np.float32(len(self._rows) * len(self._columns))
 
     def __call__(self, screens: Screens) -> Screens:
-        # In NumPy, since torch's threads would compete with the other emulators' processes.
+        # This uses NumPy, because torch's threads would compete with the other emulators'
+        # processes.
         frames = np.empty((len(screens), *self._size), np.uint8)
         for start in range(0, len(screens), _CACHED):
             lines = screens[start : start + _CACHED].reshape(-1, len(self._rows), screens.shape[2])
@@ -208,7 +220,11 @@ class _Shrinker:
 
 
 def _overlaps(old: int, new: int) -> NDArray[np.float32]:
-    """`[old, new]` for one period of the pattern: how much of each old pixel each new one has."""
+    """Returns how much of each old pixel lies in each new pixel, when `old` pixels become `new`.
+
+    The pattern repeats, so the result covers only one period. For 210 rows that become 84, the
+    period is 5 old rows and 2 new rows, and the result is `[5, 2]`.
+    """
     period = math.gcd(old, new)
     old, new = old // period, new // period
     units = np.arange(old * new)

@@ -1,4 +1,4 @@
-"""Gives each slot random generators of its own, wherever its environment draws from."""
+"""Gives each slot its own random numbers, whichever generators its environment draws from."""
 
 import copy
 import random
@@ -19,13 +19,16 @@ from alf_ddp.environments.wrappers import layers
 
 
 class GlobalGenerators:
-    """One state of the global generators of NumPy, `random` and torch, in force within `with`.
+    """Holds one state of the global generators of NumPy, `random` and torch.
 
-    Leaving the block keeps the state for the next time, and does not put the earlier one back. A
-    loop over slots would do that for nothing, so the whole loop goes within `kept`.
+    A `with` block installs that state. Leaving the block saves the advanced state for the next
+    time, but does not restore the state from before the block. In a loop over slots, that restoring
+    would be wasted, because the next slot installs its own state at once. Wrap the whole loop in
+    `kept` instead.
 
     Args:
-        with_torch: False if another thread may draw from torch's generator meanwhile.
+        with_torch: if False, torch's generator is left alone. Pass False if another thread may draw
+            from that generator at the same time.
     """
 
     def __init__(self, with_torch: bool) -> None:
@@ -57,15 +60,20 @@ class GlobalGenerators:
 
     @staticmethod
     def as_if_entered_again() -> None:
-        """NumPy draws normal numbers in pairs, and drops the spare one with each `with`.
+        """Discards NumPy's cached normal number, as entering a `with` block does.
 
-        Several steps that are taken within one block must drop it too, to come out the same.
+        NumPy draws normal numbers in pairs, and caches the second. In training, each step enters a
+        new block, which discards that number. A replay takes many steps within one block, so it
+        must call this method before each step to get the same numbers.
         """
         set_bit_generator(get_bit_generator())
 
     @contextmanager
     def kept(self) -> Iterator[None]:
-        """A block after which the global generators go on as before it. Use a spare instance."""
+        """Saves the global generators' state, and restores it at the end of the `with` block.
+
+        The saved state overwrites this instance's own, so do not call this on a slot's instance.
+        """
         self._note_states()
         try:
             yield
@@ -74,10 +82,10 @@ class GlobalGenerators:
 
 
 class EnvironmentGenerators:
-    """The generators of an environment itself: its `np_random`, and those of its spaces.
+    """Seeds the generators that an environment owns: its `np_random`, and those of its spaces.
 
     A space is often a class attribute, which all slots share, so each slot gets a copy. The
-    original is seeded too, since the environment may have handed it to an object of its own.
+    original space is seeded too, because the environment may have passed it to a helper object.
     """
 
     def __init__(self) -> None:
@@ -109,10 +117,11 @@ class EnvironmentGenerators:
 
 @contextmanager
 def seeding_new_generators(seed: int) -> Iterator[None]:
-    """Within this block, Gymnasium takes no seed from the operating system.
+    """Makes the generators that Gymnasium creates without a seed take their seeds from `seed`.
 
-    An environment or a space makes its generator when it first draws, which may be in its
-    constructor, before anyone could have given it a seed.
+    An environment or a space creates its generator when it first draws. That may happen in its
+    constructor, before anyone could seed it, and the seed would then come from the operating
+    system.
     """
     original, seeds = seeding.np_random, np.random.default_rng(seed)
 
@@ -132,7 +141,10 @@ def _class_spaces(kind: type) -> list[str]:
 
 
 def unshared(space: Space[Any]) -> Space[Any]:
-    """A copy that shares the bounds, which can be large, and no generator once it is seeded."""
+    """Returns a copy of `space` that has its own generators once it is seeded.
+
+    The copy shares the arrays of bounds with the original, because those can be large.
+    """
     own: Any = copy.copy(space)
     if isinstance(space, spaces.Dict):
         own.spaces = {key: unshared(member) for key, member in space.spaces.items()}

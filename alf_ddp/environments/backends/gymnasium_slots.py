@@ -31,11 +31,13 @@ from alf_ddp.errors import InputError, describe
 
 @dataclass(frozen=True)
 class SlotInfo:
-    """The slot that an environment is being made for.
+    """Describes the slot for which an environment is being created.
 
     Attributes:
-        number: from 0 to `count - 1`, whichever worker has it.
-        is_evaluation: evaluation's slots have the numbers of training's, which stay open meanwhile.
+        number: the slot's number in the whole run, from 0 to `count - 1`, on any worker.
+        count: the number of slots over all workers.
+        is_evaluation: True if the environment is for evaluation. Evaluation reuses the numbers of
+            the training slots, whose environments stay open in the meantime.
     """
 
     number: int
@@ -65,12 +67,15 @@ def current_slot() -> SlotInfo:
 
 
 class GymnasiumSlots:
-    """Seeds each episode from the run's seed, the slot and the slot's count of episodes.
+    """Steps a range of Gymnasium environments, one after another.
+
+    Each episode's seed comes from the run's seed, the slot's number and its count of episodes.
 
     Args:
-        evaluation: None in training; else what training's wrappers gave `for_evaluation`.
-        overlap: the steps are taken in the background, while the networks act.
-        staggers: as `create_environment.stagger_episodes`.
+        evaluation: None for training. For evaluation, the state of the training's wrappers, from
+            `EnvironmentMemory.for_evaluation`.
+        overlap: True if the steps run in a background thread while the networks choose actions.
+        staggers: the setting `create_environment.stagger_episodes`.
     """
 
     def __init__(
@@ -187,7 +192,10 @@ class GymnasiumSlots:
         return self._observations(), ~np.array(came_back, bool)
 
     def _in_turn(self, function: Callable[..., Any], *columns: Any) -> list[Any]:
-        """`function` of each slot and its entry in each column, with the slot's own generators."""
+        """Returns `function(slot, *arguments)` for each slot, under the slot's global generators.
+
+        Each of `columns` supplies one argument, and has an entry for each slot, as in `map`.
+        """
         if not self.has_users_code:
             return list(map(function, self._slots, *columns))
         results = []

@@ -1,7 +1,8 @@
-"""Keeps the tensors of a `@recordable` environment in place, as a recording needs them.
+"""Keeps the state of a `@recordable` environment in the same tensors from step to step.
 
-An environment may write `self.position = self.position + step`. Its new tensor is then copied into
-the old one, and the attribute gets the old one back.
+A recording always reads and writes the same memory. But an environment may rebind an attribute, as
+in `self.position = self.position + step`. After the step, this module copies the new values into
+the old tensor, and binds the attribute to the old tensor again.
 """
 
 import random
@@ -20,13 +21,13 @@ from alf_ddp.common.nests import map_tensors
 from alf_ddp.common.torch_internals import storage_id, version
 from alf_ddp.recording.tape import writing_state
 
-_DEPTH = 16  # of containers and objects inside the environment
+_DEPTH = 16  # how many levels of containers and objects are searched inside the environment
 _WITHOUT_STATE = Space, type, ModuleType, FunctionType, MethodType
 _GENERATORS = torch.Generator, np.random.Generator, np.random.RandomState, random.Random
 
 
 class _Slots(dict[str, Any]):
-    """The attributes of an object with `__slots__`, as `vars` gives those of any other."""
+    """A dict of the attributes of an object with `__slots__`, on which `vars` does not work."""
 
     def __init__(self, owner: object) -> None:
         names = [name for kind in type(owner).__mro__ for name in vars(kind).get("__slots__", ())]
@@ -38,12 +39,14 @@ class _Slots(dict[str, Any]):
 
 
 class Contents:
-    """What some objects hold at this moment, in their attributes and further inside.
+    """A snapshot of the values that some objects refer to, in their attributes and further inside.
 
     Attributes:
-        tensors, others: by their paths, such as "0.state.position".
+        tensors: the tensors by their paths, such as "0.state.position" in the first object.
+        others: the other leaf values, such as numbers, by their paths.
         modules: the `nn.Module`s inside the objects.
-        is_whole: False if the objects have state that is none of those, such as a generator's.
+        is_whole: False if the objects have state that the snapshot misses, such as the state of a
+            random generator.
     """
 
     def __init__(self, objects: Sequence[object]) -> None:
@@ -85,11 +88,14 @@ class Contents:
                 self._holding.append((f"{path}.{key}", members, key, member))
 
     def replaced_in(self, later: "Contents") -> list[str]:
-        """The paths that have another tensor by then."""
+        """Returns the paths that no longer hold the same tensor object in the `later` snapshot."""
         return [path for path, x in self.tensors.items() if later.tensors.get(path) is not x]
 
     def put_back_tensors(self, except_in: Sequence[str]) -> None:
-        """Gives each place its old member, unless that holds one of the paths `except_in`."""
+        """Rebinds each attribute or item that held tensors to its value in this snapshot.
+
+        An attribute or item is skipped if one of the paths `except_in` leads to it or through it.
+        """
         for path, container, key, member in self._holding:
             if not any(f"{other}.".startswith(f"{path}.") for other in except_in):
                 container[key] = member
@@ -112,10 +118,10 @@ class Contents:
 
 
 class InPlace:
-    """Watches the tensors of some objects, which make up one environment.
+    """Keeps the tensors of the `objects` that make up one environment in place, and saves them.
 
     Attributes:
-        can_be_saved: its tensors and plain attributes are its whole state.
+        can_be_saved: True if the environment's tensors and plain attributes are its whole state.
     """
 
     def __init__(self, objects: Sequence[object]) -> None:
@@ -132,7 +138,8 @@ class InPlace:
         step()
         after = Contents(self._objects)
         replaced = before.replaced_in(after)
-        # A copy would part a view from its tensor. That matters if a step writes through either.
+        # Copying a replaced tensor back would separate it from the tensors that share its memory.
+        # That changes the results if a step also writes in place through one of them.
         sharers = Counter(map(storage_id, after.tensors.values()))
         is_tangled = any(
             version(before.tensors[path]) != versions[path]
@@ -144,7 +151,9 @@ class InPlace:
         self.can_be_saved = after.is_whole and not is_tangled
         self._homes = {}
         if not is_tangled:
-            # `self.a, self.b = new, self.a` leaves `b` as it was while the two are one tensor.
+            # If `a` and `b` start as the same tensor, `self.a, self.b = new, self.a` seems to leave
+            # `b` unchanged, though later steps replace it. So every path to a replaced tensor
+            # counts as replaced.
             old = {id(before.tensors[path]) for path in replaced}
             replaced = [path for path, tensor in before.tensors.items() if id(tensor) in old]
             before.unshare(replaced)
@@ -153,9 +162,11 @@ class InPlace:
 
     @contextmanager
     def staying(self) -> Iterator[None]:
-        """Around a step, or another call of the environment, once it has been through `prepare`.
+        """Wraps a step or another call of the environment, and then puts its tensors back in place.
 
-        What this cannot keep in place stays changed, and a stage then runs as Python.
+        Call `prepare` first. A change that cannot be put back, such as a tensor with a new shape,
+        stays as it is. The stage that includes the step then runs as Python, and not as a
+        recording.
         """
         before = Contents(self._objects)
         with writing_state():
@@ -166,10 +177,13 @@ class InPlace:
             for path in before.replaced_in(after):
                 old, new = before.tensors[path], after.tensors.get(path)
                 if new is not None and id(old) in self._homes and _are_alike(old, new):
-                    copies.append((old, new.clone()))  # it may be another attribute's old tensor
+                    # `new` may be the old tensor of another attribute, which the copies below
+                    # overwrite.
+                    copies.append((old, new.clone()))
                 else:
                     changed.append(path)
-            # A place that stays changed must not hold a tensor that steps will overwrite.
+            # An attribute that keeps its new tensor must not share memory with a tensor that later
+            # steps overwrite.
             homes = set(map(storage_id, self._homes.values()))
             kept = after.tensors.keys() & changed
             after.unshare([path for path in kept if storage_id(after.tensors[path]) in homes])
@@ -178,7 +192,10 @@ class InPlace:
             before.put_back_tensors(except_in=changed)
 
     def state_dict(self) -> dict[str, Tensor]:
-        """Without the tensors that are still as they were made, since those may be settings."""
+        """Returns the tensors whose values have changed since the environment was created.
+
+        An unchanged tensor may be a setting, for which a resumed run should use its own value.
+        """
         tensors = Contents(self._objects).tensors
         return {
             path: tensor
@@ -197,7 +214,9 @@ class InPlace:
 
     def _load(self, values: dict[str, Tensor]) -> None:
         for path, tensor in Contents(self._objects).tensors.items():
-            if not tensor.equal(value := values[path].to(tensor.device)):  # a constant may overlap
+            # Equal tensors are skipped, because a constant may be a view with overlapping elements,
+            # as from `expand`, and torch refuses to write to such a view.
+            if not tensor.equal(value := values[path].to(tensor.device)):
                 tensor.detach().copy_(value)
 
 

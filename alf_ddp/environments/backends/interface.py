@@ -1,4 +1,4 @@
-"""The interface of whatever steps a range of slots, in NumPy."""
+"""The interface of the backends that step a range of slots and exchange NumPy arrays."""
 
 import copy
 import logging
@@ -14,9 +14,10 @@ from alf_ddp.errors import InputError, describe, suggest
 
 _log = logging.getLogger(__name__)
 
-SUCCESS_KEYS = "is_success", "success"  # of `info`, in Fetch's tasks and in the mazes
+# The keys of `info` that report a success, in Gymnasium-Robotics' Fetch tasks and maze tasks.
+SUCCESS_KEYS = "is_success", "success"
 
-Question = Callable[[Any], Any]  # a function of a `Slot` that can be pickled
+Question = Callable[[Any], Any]  # a picklable function that takes a `Slot`
 
 
 class Episode(NamedTuple):
@@ -24,9 +25,9 @@ class Episode(NamedTuple):
 
     Attributes:
         episode_return: the sum of the raw rewards.
-        info: the chosen keys of its last `info`. A flag stays a bool.
-        wrapped_return: the sum of the rewards as the user's wrappers give them; None if it is
-            the raw one.
+        info: the entries of the episode's last `info` that are to be reported. A flag stays a bool.
+        wrapped_return: the sum of the rewards after the user's wrappers, or None if that sum equals
+            `episode_return`.
     """
 
     slot: int
@@ -39,10 +40,13 @@ class Episode(NamedTuple):
 def mean_infos(
     infos: Sequence[Mapping[str, float]], flags: Collection[str] = ()
 ) -> dict[str, float]:
-    """The mean of each key. A number counts where it is given, and a missing flag is False.
+    """Returns the mean of each key over the `infos` of some episodes.
+
+    A number is averaged over the episodes that have its key. A flag is averaged over all episodes,
+    and counts as False where it is missing.
 
     Args:
-        flags: keys that are known to be flags, also if none of these episodes has them.
+        flags: keys that are known to be flags. They get a mean even if no episode here has them.
     """
     means, flags = {}, {*flags, *flag_keys(infos)}
     for key in sorted(flags.union(*infos) if infos else ()):
@@ -52,13 +56,16 @@ def mean_infos(
 
 
 def flag_keys(infos: Sequence[Mapping[str, float]]) -> set[str]:
-    """The keys that have a bool, or that tell of success."""
+    """Returns the keys in `infos` that have a bool value, or that are among `SUCCESS_KEYS`."""
     pairs = (pair for info in infos for pair in info.items())
     return {key for key, value in pairs if isinstance(value, bool) or key in SUCCESS_KEYS}
 
 
 class Transition(NamedTuple):
-    """Fresh arrays `[B, ...]`, as in `TimeStep`. `next_observation` is None if no episode ended."""
+    """The result of a backend's step, as newly allocated arrays `[B, ...]`.
+
+    The fields mean the same as in `TimeStep`, but `next_observation` is None if no episode ended.
+    """
 
     observation: Any
     reward: NDArray[np.float64]
@@ -69,7 +76,7 @@ class Transition(NamedTuple):
 
 
 class MethodCall(NamedTuple):
-    """A call of every environment's method, made when each slot had taken `steps`."""
+    """A call of a method on every environment, made when each slot had taken `steps` steps."""
 
     steps: int
     name: str
@@ -77,7 +84,10 @@ class MethodCall(NamedTuple):
     kwargs: dict[str, Any]
 
     def make(self, layers: Sequence[Any]) -> Any:
-        """Calls the first of `layers` that has the method. It may keep its arguments."""
+        """Calls the method on the first of `layers` that has it.
+
+        The method gets copies of the arguments, so it is free to keep or change them.
+        """
         for layer in layers:
             method: Callable[..., Any] | None = getattr(layer, self.name, None)
             if callable(method):
@@ -89,10 +99,15 @@ class MethodCall(NamedTuple):
         )
 
     def make_again(self, layers: Sequence[Any], failed: set[str] | None) -> None:
-        """For a resume. It warns once of each method that fails, unless `failed` is None."""
+        """Repeats the call when a run resumes. If the call fails, the run warns and continues.
+
+        `failed` collects the names of the methods that have failed, so that each gets only one
+        warning. With None, there is no warning.
+        """
         try:
             self.make(layers)
-        except Exception as error:  # such as a mean over steps, of which there are none yet
+        # For example, a method that averages over past steps fails while there are none yet.
+        except Exception as error:
             if failed is not None and self.name not in failed:
                 failed.add(self.name)
                 _log.warning(
@@ -105,7 +120,9 @@ class MethodCall(NamedTuple):
 
 
 class Slots(Protocol):
-    """Environments that reset within the step that ends an episode. Spaces are those of one.
+    """A range of environments, each of which resets within the step that ends its episode.
+
+    The two spaces are those of a single environment.
 
     Attributes:
         frame_stack: how many of the latest frames an observation holds along its first dimension.
@@ -120,35 +137,37 @@ class Slots(Protocol):
     def step(self, actions: NDArray[Any]) -> Transition: ...
 
     def state_dict(self) -> list[Any]:
-        """For each slot, what it takes to bring its open episode back; None if nothing can."""
+        """Returns for each slot what is needed to restore its episode, or None if nothing can."""
 
     def restore(self, states: Sequence[Any], steps: int) -> tuple[Any, NDArray[np.bool_]]:
-        """In place of `reset`: observations, and which slots had to start a new episode.
+        """Restores the slots from `states`, instead of resetting them.
 
-        `steps` is how many each slot has taken, and keeps new episodes from repeating old ones.
+        Returns the observations, and a mask `[B]` of the slots that had to start a new episode.
+        `steps` is the number of steps that each slot has taken. It enters the seeds of the new
+        episodes, so that those do not repeat earlier episodes.
         """
 
     def close(self) -> None: ...
 
 
 class CallableSlots(Slots, Protocol):
-    """Slots of environments that are Python objects."""
+    """Slots whose environments are Python objects, so that their methods can be called."""
 
     def call(self, call: MethodCall) -> list[Any]:
-        """Each slot's result."""
+        """Makes the call on each slot's environment, and returns the results."""
 
     def ask(self, questions: Sequence[Question | None]) -> list[Any]:
-        """Each slot's answer to its own question, or None."""
+        """Returns each slot's answer to its own question, or None where the question is None."""
 
     def take_over(self, memory: dict[str, Any]) -> None:
-        """Before `reset`: gives each slot the memory of a training's wrappers of observations."""
+        """Loads the state of a training's observation wrappers into each slot, before `reset`."""
 
     def set_earlier_calls(self, calls: Sequence[MethodCall]) -> None:
-        """Has `restore` make these again, each at its place in the episodes."""
+        """Sets the calls that `restore` repeats, each at the step at which it was first made."""
 
 
 def joined_arrays(parts: Sequence[Any]) -> Any:
-    """Nests of arrays `[B, ...]` from neighbouring ranges of slots, as one."""
+    """Concatenates nests of arrays `[B, ...]` that come from consecutive ranges of slots."""
     return tree_map(lambda *arrays: np.concatenate(arrays), *parts)
 
 

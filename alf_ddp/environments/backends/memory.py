@@ -1,4 +1,8 @@
-"""What an environment and its wrappers remember from game to game, for resuming and evaluation."""
+"""Saves the state that an environment and its wrappers carry from one episode to the next.
+
+That state is the environment's *memory*, such as a curriculum level or running statistics. A
+resumed run loads all of it. Evaluation loads the part that affects observations.
+"""
 
 import copy
 import logging
@@ -23,9 +27,12 @@ State = dict[str, Any]  # by layer, and then by attribute
 
 USE_OURS = "train with TrainerConfig.normalize_observations = True in place of that wrapper"
 
-_LARGEST = 2**18  # the budget of one attribute, which is 64 MB of an array. More is a data set.
+# The `plain_copy` budget for one attribute, which allows an array of 64 MB. Anything larger is
+# assumed to be a data set, and is not saved.
+_LARGEST = 2**18
 _OWN_STATE, _ARGUMENTS = "state_dict()", "arguments()"  # no attribute has these names
-# Gymnasium's bookkeeping, and the generator, which is seeded anew for each episode.
+# These attributes are not saved. They are Gymnasium's bookkeeping, and the random generator, which
+# is seeded anew for each episode.
 _SKIPPED = frozenset(
     {"_np_random", "_np_random_seed", "_saved_kwargs", "_cached_spec", "spec", "render_mode"}
 )
@@ -36,22 +43,26 @@ def track_environment(layer: object) -> AttributeTracker:
 
 
 def has_running_statistics(state: State) -> bool:
-    """Whether a result of `for_evaluation` has those of a `NormalizeObservation`."""
+    """Returns whether a result of `for_evaluation` has `NormalizeObservation` statistics."""
     return any(path.partition(".")[0] == "obs_rms" for own in state.values() for path in own)
 
 
 class EnvironmentMemory:
-    """The state of each layer: its `state_dict` if it has one, and else its changed attributes.
+    """Saves and loads the state of each layer of a wrapped environment.
 
-    What the first reset changes is set-up and not state, such as the port of a simulator that it
-    starts. A resumed run makes that reset again.
+    A layer that has `state_dict` and `load_state_dict` saves itself. For any other layer, the state
+    is the attributes that have changed since the first reset. The changes made by the first reset
+    count as set-up and not as state, such as the port of a simulator that the reset starts. A
+    resumed run repeats that reset.
 
     Args:
-        arguments: by the id of a wrapper, the keywords that the recipe has given it.
+        arguments: by the id of each wrapper, the names of the keyword arguments that the recipe
+            passed to it.
 
     Attributes:
-        is_set_up: the first reset has been made.
-        first_observations: by the id of each layer, what it returned from that reset.
+        is_set_up: True once the first reset has been made.
+        first_observations: by the id of each layer, the observation that it returned from that
+            reset.
     """
 
     def __init__(
@@ -69,8 +80,9 @@ class EnvironmentMemory:
         self._trackers = {
             key: track_environment(x) for key, x in self._layers.items() if key not in self._saving
         }
-        # The wrappers that change observations, tracked since they were made: what one of them
-        # takes from its very first observation is part of what the policy is shown.
+        # Trackers for the wrappers that change observations; the first reset removes the other
+        # wrappers. These trackers also count the changes made by the first reset, because what a
+        # wrapper learns from its very first observation affects what the policy sees.
         self._observing = {
             key: track_environment(layer)
             for key, layer in self._layers.items()
@@ -106,17 +118,17 @@ class EnvironmentMemory:
         self.is_set_up = True
         return result
 
-    # Through a resume.
+    # Saving and loading for a resumed run.
 
     def snapshot(self) -> dict[str, Any]:
-        """A quick copy, which leaves out large attributes. `state_dict` takes it."""
+        """Returns a quick copy of the state, without large attributes, to pass to `state_dict`."""
         if not self.is_set_up:
             return {}
         snapshots = {key: tracker.snapshot() for key, tracker in self._trackers.items()}
         return snapshots | self._own_states()
 
     def state_dict(self, snapshot: Mapping[str, Any] | None = None) -> State:
-        """The state as of a `snapshot`; without one, the whole present state."""
+        """Returns the state at the time of `snapshot`, or without one, the whole current state."""
         if snapshot is None:
             state = {key: x.changes() for key, x in self._trackers.items()} | self._own_states()
         else:
@@ -127,7 +139,7 @@ class EnvironmentMemory:
         return {key: own for key, own in state.items() if own}
 
     def large_part(self, state: State) -> dict[str, list[str]]:
-        """By layer, the attributes in `state` that no snapshot holds."""
+        """Lists, by layer, the attributes in `state` that are too large for snapshots."""
         part = {
             key: sorted(x.large & state.get(key, {}).keys()) for key, x in self._trackers.items()
         }
@@ -141,7 +153,7 @@ class EnvironmentMemory:
                 self._trackers[key].load(own)
 
     def forget(self) -> None:
-        """Gives the small attributes the values back that they had after the first reset."""
+        """Resets the small attributes to the values that they had after the first reset."""
         for tracker in self._trackers.values():
             tracker.forget()
 
@@ -151,7 +163,7 @@ class EnvironmentMemory:
             for key in sorted(self._saving)
         }
 
-    # From training to evaluation, or to another run.
+    # Passing the state of wrappers from training to evaluation, or to another run.
 
     def for_evaluation(self) -> State:
         """Returns the state of the wrappers that change observations, which evaluation needs."""
@@ -172,7 +184,11 @@ class EnvironmentMemory:
         return state
 
     def take_over(self, state: State) -> None:
-        """Takes a training's `for_evaluation`. An argument that this recipe gives anew stays."""
+        """Loads the wrappers' state that `for_evaluation` returned in a training run.
+
+        If this recipe passes a wrapper an argument that the training's recipe did not pass, the
+        attribute of that name keeps its new value.
+        """
         if has_running_statistics({k: x for k, x in state.items() if k not in self._layers}):
             raise InputError(
                 "The policy was trained behind NormalizeObservation, which this environment lacks. "
@@ -189,7 +205,7 @@ class EnvironmentMemory:
         for key, own in state.items():
             layer = self._layers.get(key)
             if key in normalizing and not normalizing[key].update_running_mean:
-                continue  # the user has given it its statistics
+                continue  # the user has frozen this wrapper with statistics of their own
             if _OWN_STATE in own:
                 self.load(
                     {key: {"state_dict": rebuilt(own[_OWN_STATE])}} if key in self._saving else {}
@@ -209,7 +225,8 @@ class EnvironmentMemory:
     @contextmanager
     def _noting_observations(self) -> Iterator[None]:
         def noted(layer: Any, reset: Any, *args: Any, **kwargs: Any) -> Any:
-            result = reset(*args, **kwargs)  # Gymnasium's checker looks for the name kwargs
+            # Gymnasium's checker inspects the signature of `reset`, and needs the name `kwargs`.
+            result = reset(*args, **kwargs)
             if isinstance(result, tuple) and result:
                 self.first_observations[id(layer)] = copy.deepcopy(result[0])
             return result

@@ -1,4 +1,4 @@
-"""Slots in two halves, of which one can step in the background."""
+"""Splits slots into two halves, so that one half steps while the networks act for the other."""
 
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -19,7 +19,7 @@ from alf_ddp.environments.backends.interface import (
 
 
 class OverlappedSlots:
-    """Gives the same results as `open_slots(slots)` would."""
+    """Steps two halves in a background thread, with the same results as `open_slots(slots)`."""
 
     def __init__(self, open_slots: Callable[[range], Slots], slots: range) -> None:
         self._middle = (len(slots) + 1) // 2

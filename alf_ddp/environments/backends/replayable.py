@@ -1,4 +1,8 @@
-"""One Gymnasium environment with its wrappers, and the record from which its game is replayed."""
+"""Runs one Gymnasium environment, and logs its actions so that a resumed run can replay them.
+
+Most environments cannot save their state. A resumed run therefore resets the environment with the
+same seed, and repeats the actions of the unfinished episode.
+"""
 
 import copy
 import math
@@ -26,14 +30,16 @@ from alf_ddp.errors import InputError
 
 Env = gymnasium.Env[Any, Any]
 
-_LONGEST_REPLAY = 200_000  # steps; a game without an end must not fill the memory
+# A game with more steps than this is not replayed. The limit keeps the actions of an endless game
+# from filling the memory.
+_LONGEST_REPLAY = 200_000
 _NUMBERS = {float, int, np.float64, np.float32, np.int64}
 _FLAGS = {bool, np.bool_}
 
 
 @dataclass
 class _Score:
-    """The rewards of the open game as they are at one layer, and the games begun there."""
+    """The current game's rewards as seen at one layer, and the number of resets at that layer."""
 
     total: float = 0.0
     latest: float = 0.0
@@ -48,7 +54,9 @@ class _Scoring(TransparentWrapper):
 
     def reset(self, **arguments: Any) -> tuple[Any, dict[str, Any]]:
         self._alf_ddp_score.games += 1
-        if arguments.get("options") is None:  # which wrappers pass on, and few environments use
+        # Wrappers pass on `options=None`, but few environments use options, and some do not accept
+        # the argument.
+        if arguments.get("options") is None:
             arguments.pop("options", None)
         return checked_reset(self.env.reset(**arguments))
 
@@ -74,19 +82,23 @@ class _GameScoring(_Scoring):
 
 
 class Slot:
-    """One environment. It keeps the actions of its open game, from which that can be replayed.
+    """One wrapped environment, which logs the actions of its current game in order to replay it.
 
-    A game is an episode of the environment itself. A wrapper may end several episodes within it,
-    as for each life in an Atari game.
+    A *game* is an episode of the environment itself, beneath the wrappers. A wrapper may end
+    several episodes within one game, such as one for each life in an Atari game.
 
     Args:
-        global_generators: the slot's own. They must be in force whenever a method is called.
+        global_generators: the slot's own state of the global generators. The caller must install
+            that state around every call of a method.
 
     Attributes:
-        length, last_length: the steps of the open game, and as they were before the latest reset.
-        first_info: what the latest reset gave beside the observation.
-        listener: if set, its `note` is given the reward, `terminated` and `info` of each step.
-        has_users_code: the environment may draw from any generator, and may have a memory.
+        length: the number of steps in the current game.
+        last_length: the value that `length` had just before the latest reset.
+        first_info: the `info` that the latest reset returned.
+        listener: if set, its method `note` receives the reward, `terminated` and `info` of each
+            step.
+        has_users_code: True if any layer runs the user's code. The environment may then draw from
+            any random generator, and may keep state from one game to the next.
     """
 
     def __init__(
@@ -102,7 +114,7 @@ class Slot:
         self._raw = _Score()
         self.bare_env = env
         self.env: Env = _GameScoring(env, self._raw)
-        if wrappers:  # whose constructors may draw
+        if wrappers:  # a wrapper's constructor may draw random numbers
             self._generators.seed(env, derive_seed(seed, "wrappers", number))
         arguments = {}
         for wrapper in wrappers:
@@ -126,21 +138,25 @@ class Slot:
         self.first_info: Any = {}
         self.length = self.last_length = 0
         self._resets = 0
-        self._first_reset = 0  # of the open game
-        self._first_games_limit = 0  # steps, if it is staggered
-        self._memory_before: dict[str, Any] = {}  # a snapshot from before that reset
-        self._shaped_return = 0.0  # after the wrappers, which may have a memory of their own
+        self._first_reset = 0  # the number of the reset that began the current game
+        self._first_games_limit = 0  # the first game's limit in steps, or 0 without staggering
+        self._memory_before: dict[str, Any] = {}  # the memory from before the current game
+        # The current game's return after the wrappers, which may have a memory of their own.
+        self._shaped_return = 0.0
         self._has_changed_a_return = False
         self._actions = bytearray()
         space = getattr(self.env, "action_space", None)
         self._read_record = record_reader(space) if space is not None and is_nested(space) else None
-        self._calls = self._calls_before = 0  # so far, and before the open game
-        self._failed_calls: set[str] | None = None if number else set()  # one slot speaks for all
+        # The number of method calls so far, and their number when the current game began.
+        self._calls = self._calls_before = 0
+        self._failed_calls: set[str] | None = None if number else set()  # only slot 0 warns
 
     def _score_around_rescaling(self) -> list[tuple[_Score, _Score | None]]:
-        """The scores beneath and above each wrapper that only makes rewards easier to learn from.
+        """Inserts reward counters beneath and above each `NormalizeReward` and `ClipReward`.
 
-        The outermost wrapper comes first. If nothing wraps it, it has no score above.
+        Those wrappers only make rewards easier to learn from, so the reported return should not
+        include their effect. The result has a pair of scores for each such wrapper, outermost
+        first. The score above is None if no other wrapper lies around it.
         """
         wrappers, found = list(layers(self.env))[: -len(list(layers(self.bare_env)))], []
         for outer, layer in zip([None, *wrappers], wrappers, strict=False):
@@ -152,7 +168,11 @@ class Slot:
         return found
 
     def _wrapped_return(self) -> float:
-        """The open game's return after the wrappers, without a rescaling that comes last."""
+        """Returns the current game's return after the wrappers, but before any final rescaling.
+
+        A `NormalizeReward` or `ClipReward` is left out only if no wrapper around it has changed the
+        return further.
+        """
         total = self._shaped_return
         for beneath, above in self._around_rescaling:
             if above and not math.isclose(above.total, total):
@@ -162,7 +182,7 @@ class Slot:
 
     @property
     def raw_reward(self) -> float:
-        """That of the latest step, before `create_environment.wrappers`."""
+        """The reward of the latest step, before `create_environment.wrappers` have changed it."""
         return self._raw.latest
 
     @property
@@ -171,7 +191,7 @@ class Slot:
         return self._has_changed_a_return or not math.isclose(self._raw.total, self._shaped_return)
 
     def stagger(self) -> None:
-        """Has the first game end after a random part of its time limit, and go unreported."""
+        """Cuts the first game off at a random part of its time limit, and leaves it unreported."""
         found = [layer for layer in layers(self.env) if isinstance(layer, TimeLimit)]
         if not found:
             raise InputError(
@@ -197,10 +217,16 @@ class Slot:
     def step(
         self, action: Any, as_bytes: bytes, info_keys: Sequence[str]
     ) -> tuple[float, bool, bool, Any, Episode | None]:
-        """The reward, the two ways to end, the observation before any reset, a finished game.
+        """Takes one step, and resets the environment if the episode ends.
 
         Args:
-            action: of the action space's `record_type`.
+            action: one action, in the `record_type` of the action space.
+            as_bytes: the bytes of that action, for the log.
+
+        Returns:
+            The reward, `terminated` and `truncated`.
+            The observation before any reset.
+            The `Episode` to report if a game has finished, or else None.
         """
         self.length += 1
         if self._read_record:
@@ -269,20 +295,23 @@ class Slot:
         }
 
     def restore(self, state: dict[str, Any], steps: int, calls: Sequence[MethodCall]) -> bool:
-        """Brings back the memory and the open game. Gives False if a new game had to start.
+        """Restores the memory and replays the current game. Returns False if a new game started.
 
         Args:
-            state: a `state_dict`, or an empty one.
-            steps: how many the slot has taken.
+            state: a result of `state_dict`, or an empty dict.
+            steps: the number of steps that the slot has taken.
+            calls: the method calls of the whole run so far, which are repeated.
         """
         state = read_tensors(state)
         earlier, before = calls[: state.get("calls", len(calls))], state.get("wrappers", {})
         has_played = state.get("first_reset") != 0 and not self.memory.is_empty
         if earlier or before or has_played:
-            self._reset(0)  # in which a layer may set itself up
+            self._reset(0)  # a layer may set itself up in its first reset
         self._catch_up(earlier, steps)
-        if earlier and "memory" in state:  # a checkpoint without that relies on the calls alone
-            self.memory.forget()  # what those calls have set may have changed back since
+        # An attribute that those calls set may have changed back later, so their effects are undone
+        # before the memory is loaded. A checkpoint without "memory" relies on the calls alone.
+        if earlier and "memory" in state:
+            self.memory.forget()
         self.memory.load(before)
         if "actions" in state and self._replay(state, steps, calls):
             return True
@@ -290,20 +319,26 @@ class Slot:
         if "memory" in state:
             self.memory.forget()
             self.memory.load(state["memory"])
-        self._resets = max(self._resets, 2 * steps + 1)  # more than a slot can have had
+        # This count is higher than any that the slot can have reached, so the new game gets a seed
+        # that was never used.
+        self._resets = max(self._resets, 2 * steps + 1)
         self.reset()
         return False
 
     def take_over(self, memory: State) -> None:
-        """Before the first game, takes the memory of a training's wrappers of observations."""
+        """Loads the state of a training's observation wrappers. Call it before the first game."""
         if memory:
             self._reset(0)  # as in `restore`
         self.memory.take_over(memory)
 
     def _replay(self, state: dict[str, Any], steps: int, calls: Sequence[MethodCall]) -> bool:
-        """Plays a game again, with the calls among its steps. Says whether it came out the same."""
-        # A large attribute was not copied before the game, so its value from the checkpoint's time
-        # stands in. Rewards that depend on it come out otherwise, and are taken from there too.
+        """Replays the saved game, and repeats each method call at its step.
+
+        Returns whether the replay arrived at the same checksum as the saved game.
+        """
+        # Large attributes were not copied at the start of the game, so the replay uses their values
+        # from the time of the checkpoint. Rewards that depend on them may then differ, so the
+        # returns are also taken from the checkpoint.
         large = {
             key: {path: state["memory"][key][path] for path in paths}
             for key, paths in state.get("large", {}).items()
@@ -326,7 +361,7 @@ class Slot:
                 for score, total in zip(self._scores(), totals, strict=False):
                     score.total = total
             return bool(self._check() == state["check"])
-        except Exception:  # an action may be illegal in a game that went another way
+        except Exception:  # a logged action may be illegal if the replay has diverged
             return False
 
     def _scores(self) -> list[_Score]:
@@ -339,18 +374,21 @@ class Slot:
             self._calls += 1
 
     def _reset(self, count: int) -> Any:
-        """The reset that follows `count` others, with every generator seeded for it."""
+        """Resets with every generator seeded from `count`, the number of earlier resets."""
         # 32 bits, because many environments hand the seed to numpy.random.seed or to C.
         seed = derive_seed(self._seed, "episode", self.number, count, bits=32)
         if not self.has_users_code:
             return self._checked_reset(seed)
-        # A wrapper may draw before it passes the seed on, and a reset may drop the seed.
+        # Passing `seed` to `reset` is not enough for the user's code. A wrapper may draw before it
+        # passes the seed on, and a `reset` may ignore the seed.
         games, inner = self._raw.games, self.env.unwrapped
         generator = inner.np_random if self.length else None
         self._generators.seed(self.env, derive_seed(seed, "before the reset", self.number, count))
         self.global_generators.seed(self._seed, "episode's global generators", self.number, count)
         observation = self._checked_reset(seed)
-        if generator and self._raw.games == games:  # the game goes on, and so does its stream
+        # If a wrapper has only started a new episode within the same game, the environment keeps
+        # its generator.
+        if generator and self._raw.games == games:
             inner.np_random = generator
         return observation
 
@@ -366,7 +404,7 @@ class Slot:
             raise InputError(f"{error}. {boundary.RESET_FORM}") from error
 
     def _check(self) -> int:
-        """A checksum of where the game stands."""
+        """Returns a checksum of the game's counts, returns and observation, to verify a replay."""
         counts = self._resets, self.length, self._raw.total, self._shaped_return
         value = zlib.crc32(repr(counts).encode())
         for path, space in leaves(self.env.observation_space):
@@ -393,9 +431,9 @@ def _chosen(info: Any, keys: Sequence[str]) -> dict[str, float]:
 
 
 def _snapshot(observation: Any) -> Any:
-    """Environments may write each observation into the same array, even one that they share."""
+    """Copies an observation, because environments may reuse one array, even across slots."""
     if type(observation) is np.ndarray:
         return observation.copy()
-    if type(observation) is dict:  # in a fifth of the time of `deepcopy`
+    if type(observation) is dict:  # five times as fast as `deepcopy`
         return {key: _snapshot(part) for key, part in observation.items()}
     return copy.deepcopy(observation)

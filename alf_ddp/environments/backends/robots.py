@@ -32,9 +32,10 @@ def as_vector_env(env: Any) -> Any:
 
 
 class RobotAdapter:
-    """For a simulator whose step gives five values, and resets the episodes that it ends.
+    """Adapts a simulator whose step returns five values, and resets finished episodes itself.
 
-    It switches on whatever the simulator needs to give an episode's true last observation.
+    Bootstrapping at a time limit needs an episode's true last observation. The adapter switches on
+    whichever option makes the simulator provide that observation.
     """
 
     def __init__(self, env: Any) -> None:
@@ -45,7 +46,8 @@ class RobotAdapter:
         self._cfg = cast(Any, getattr(self._inner, "cfg", None))
         if hasattr(self._cfg, "compute_final_obs"):  # Isaac Lab
             self._cfg.compute_final_obs = True
-        # mjlab shows the last observation only if it leaves the resets to its caller.
+        # mjlab returns an episode's last observation only if its automatic resets are off. This
+        # adapter then makes the resets itself.
         self._resets_by_hand = hasattr(self._cfg, "auto_reset") and self._can_reset_some()
         if self._resets_by_hand:
             self._cfg.auto_reset = False
@@ -57,10 +59,12 @@ class RobotAdapter:
         result = self._step(action)
         if not (self._resets_by_hand and len(result) == 5):
             return result
-        # Such a simulator waits for the device at this point in any case.
+        # `nonzero` waits for the device. That costs nothing extra, because the simulator's own
+        # automatic reset would wait at this point too.
         if not len(ended := (result[2] | result[3]).nonzero()[:, 0]):
             return result
-        # The reset writes into the same tensors, and empties the log.
+        # The results are copied first, because the reset overwrites their tensors and empties the
+        # log.
         final, reward, terminated, truncated = map_tensors(Tensor.clone, tuple(result[:4]))
         info = {**result[4], "final_obs": final}
         following, log = self._reset_some(ended)
@@ -84,20 +88,22 @@ class RobotAdapter:
         result: Step = self._env.step(action)
         if not getattr(self._cfg, "is_finite_horizon", False):
             return result
-        observation, reward, terminated, truncated, info = result  # no value follows the limit
+        # In a finite-horizon task, nothing is bootstrapped at the time limit, so a truncation
+        # counts as a termination.
+        observation, reward, terminated, truncated, info = result
         return observation, reward, terminated | truncated, truncated, info
 
     def _can_reset_some(self) -> bool:
         return "env_ids" in inspect.signature(self._env.reset).parameters
 
     def _reset_some(self, rows: Tensor) -> tuple[Any, Mapping[str, Any]]:
-        """Gives all environments' observations, and what the reset has logged."""
+        """Resets `rows`, and returns the observations of all environments and the reset's log."""
         observation, info = self._env.reset(env_ids=rows)
         return _plain(observation), info.get("log", {})
 
 
 class VecEnvAdapter(RobotAdapter):
-    """For rsl_rl's `VecEnv`. That declares no spaces, and need not have a `reset`."""
+    """Adapts rsl_rl's `VecEnv`, which declares no spaces and need not have a `reset`."""
 
     def reset(self, *, seed: int, options: dict[str, Any]) -> tuple[Any, Any]:
         if hasattr(self._env, "seed") and callable(self._env.seed):
@@ -133,7 +139,8 @@ class VecEnvAdapter(RobotAdapter):
         truncated = torch.zeros_like(done)
         if (time_outs := info.get("time_outs")) is not None:
             truncated = done & time_outs.to(done).view_as(done)
-        # A robot may fall in the very step that reaches the limit, which `time_outs` cannot say.
+        # A robot may fall in the very step that reaches the time limit. That step is a termination,
+        # which `time_outs` alone cannot show.
         if isinstance(has_fallen := getattr(self._inner, "reset_terminated", None), Tensor):
             truncated = truncated & ~has_fallen.to(done).view_as(done)
         return _plain(observation), reward, done & ~truncated, truncated, info
@@ -144,18 +151,19 @@ class VecEnvAdapter(RobotAdapter):
 
     def _reset_some(self, rows: Tensor) -> tuple[Any, Mapping[str, Any]]:
         _, info = self._inner.reset(env_ids=rows)
-        return self._observe(), info.get("log", {})  # through the wrapper, which may change them
+        # The observations are read through the wrapper, because the wrapper may change them.
+        return self._observe(), info.get("log", {})
 
 
 def _plain(observation: Any) -> Any:
-    """With dicts in place of any `TensorDict`."""
+    """Returns `observation` with each `TensorDict` replaced by a dict."""
     if not hasattr(observation, "items"):
         return observation
     return {key: _plain(part) for key, part in observation.items()}
 
 
 def _space_of_values(observation: Any) -> Any:
-    """That of one environment, from the observations of all."""
+    """Infers the observation space of one environment from a batch of observations `[B, ...]`."""
     if isinstance(observation, dict):
         return spaces.Dict({key: _space_of_values(part) for key, part in observation.items()})
     if not isinstance(observation, Tensor):
@@ -168,7 +176,10 @@ def _space_of_values(observation: Any) -> Any:
 
 
 def _gymnasium_space(space: Any) -> Any:
-    """Gymnasium's class for a simulator's own. What is not recognized is left to be refused."""
+    """Converts a simulator's own kind of space to a Gymnasium space.
+
+    A space that is not recognized is returned unchanged, and `check_spaces` rejects it later.
+    """
     if isinstance(space, Space):
         return space
     if isinstance(members := getattr(space, "spaces", None), Mapping):
@@ -191,7 +202,9 @@ def _box(shape: Any, dtype: Any, low: Any, high: Any) -> spaces.Box:
     if isinstance(dtype, torch.dtype):
         dtype = torch.empty(0, dtype=dtype).numpy().dtype
     dtype = np.dtype(dtype)
-    if dtype.kind != "f":  # which has no infinity. For uint8 this also says that it is pixels.
+    # Integers and booleans have no infinity, so their bounds are limited to the range of the dtype.
+    # For uint8, the bounds 0 and 255 also mark the values as pixels.
+    if dtype.kind != "f":
         most = min(np.iinfo(dtype).max, 2**53) if dtype.kind != "b" else 1
         low, high = np.maximum(low, -most if dtype.kind == "i" else 0), np.minimum(high, most)
     low, high = (np.broadcast_to(bound, tuple(shape)).astype(dtype) for bound in (low, high))

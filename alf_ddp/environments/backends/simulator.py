@@ -1,4 +1,4 @@
-"""One vector environment that takes and returns tensors, with its results in one clean form."""
+"""Runs one vector environment of tensors, and checks and standardizes what it returns."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -36,7 +36,9 @@ from alf_ddp.recording.own_kernels import drawn
 
 _INTERFACE = ("single_observation_space", "single_action_space", "reset", "step", "close")
 _FINAL_KEYS = "final_obs", "final_observation"  # in Gymnasium 1, and in ManiSkill and gymnax
-_DRAWS_OF_A_RESET = 2**20  # begin here, far after those of the step that follows it
+# A reset and the step after it draw from the noise of the same step number. The reset's draws start
+# at this position, so that they never overlap with the step's draws.
+_DRAWS_OF_A_RESET = 2**20
 
 
 @dataclass
@@ -85,8 +87,8 @@ class Outcome(NamedTuple):
     """A step's results, each `[B, ...]`.
 
     Attributes:
-        following: the observation before any reset.
-        reported: a value for each of the recipe's `info_keys`; NaN where there is none.
+        following: the observation that the action led to, before any reset.
+        reported: a tensor for each of the recipe's `info_keys`, with NaN where a slot has no value.
     """
 
     observation: Any
@@ -98,18 +100,19 @@ class Outcome(NamedTuple):
 
 
 class Simulator:
-    """The user's environment for some `slots`.
+    """Creates and steps the user's batched environment for a range of `slots`.
 
     Args:
-        rows: the place of those slots among the worker's, and so in its noise.
-        find_step: how many steps the first slot's episode has had, for messages.
+        rows: the indices of those slots among the worker's slots, and so in the worker's noise.
+        find_step: returns the length of the first slot's current episode, for error messages.
 
     Attributes:
-        layers: the environment, and the one inside it if it is a wrapper.
-        in_place: None unless all of those are marked `@recordable`.
-        is_robot: it is a robot simulator, of which a process may be able to make only one.
-        can_reset: False for rsl_rl's `VecEnv` without a `reset`, whose episodes just go on.
-        flag_keys: those of `info_keys` that have come as bools.
+        layers: the user's environment, followed by its `unwrapped` environment if it is a wrapper.
+        in_place: keeps the environment's tensors in place for recordings. It is None unless all
+            `layers` are marked `@recordable`.
+        is_robot: True for a robot simulator. A process may be unable to create a second one.
+        can_reset: False for an rsl_rl `VecEnv` without a `reset`, whose episodes simply continue.
+        flag_keys: the `info_keys` whose values the environment has returned as bools.
     """
 
     def __init__(
@@ -164,19 +167,19 @@ class Simulator:
         self.is_robot = self._env is not made and not is_recordable
 
     def reset(self, seeds: list[int]) -> tuple[Any, Any]:
-        """The observation and the `info`. It takes a seed for each slot."""
+        """Resets all slots, given a seed for each, and returns the observation and the `info`."""
         with torch.no_grad(), self._drawing_from(_DRAWS_OF_A_RESET), self._own_generators(seeds[0]):
             observation, info = self._env.reset(seed=seeds[0], options={"slot_seeds": seeds})
         return self._observed(observation, info), info
 
     def prepare(self, action: Any) -> None:
-        """Makes a recordable environment ready for steps. `action` is any that it would take."""
+        """Prepares a recordable environment by trying any legal `action`, and undoing the step."""
         assert self.in_place is not None
         with torch.no_grad(), self._drawing_from(0), global_generators_kept():
             self.in_place.prepare(lambda: self._env.step(action))
 
     def stagger(self, fractions: Tensor) -> None:
-        """Puts each open episode that far, `[B]`, along the way to its time limit."""
+        """Sets the episodes' step counters to `fractions`, `[B]`, of the time limit."""
         names = "episode_length_buf", "max_episode_length"
         owner = next((x for x in self.layers if all(hasattr(x, name) for name in names)), None)
         if owner is None:
@@ -211,7 +214,10 @@ class Simulator:
 
     @contextmanager
     def _own_generators(self, seed: int) -> Iterator[None]:
-        """What a block draws from the global generators must not depend on the blocks before it."""
+        """Gives the reset of a recordable simulator its own state of the global generators.
+
+        Otherwise a block's draws would depend on which blocks the same worker has reset before.
+        """
         with global_generators_kept() if self.in_place else nullcontext():
             if self.in_place:
                 seed_global_generators(seed, "reset", gpus=False)
@@ -239,11 +245,15 @@ class Simulator:
         def chosen(final: Tensor, following: Tensor) -> Tensor:
             return torch.where(done.view(-1, *[1] * (final.dim() - 1)), final, following)
 
-        # Where the simulator does not say how an episode ended, the step before is the nearest.
+        # If the simulator does not provide an episode's final observation, the observation from
+        # before the step is the closest substitute.
         final = before
         if key := next((key for key in _FINAL_KEYS if info.get(key) is not None), None):
             final = self._observed(info[key], info, is_step=True, is_final=True)
-        # ManiSkill states no mode either, and has the key only in the steps that end an episode.
+        # A missing mode is an error only once an episode ends without a final observation.
+        # ManiSkill, for example, states no mode, and has that key only in steps that end an
+        # episode. A recordable environment is rejected at once, because a recording cannot test
+        # `done`.
         elif not self._states_its_mode and (self.in_place or done.any()):
             raise InputError(
                 "The batched environment states no autoreset_mode, which to Gymnasium means that "
@@ -260,7 +270,11 @@ class Simulator:
         )
 
     def _observed(self, nest: Any, info: Any, is_step: bool = False, is_final: bool = False) -> Any:
-        """In the order and the types of the space, whatever those of the simulator's dicts."""
+        """Checks and copies an observation `[B, ...]`, and adds the action mask if there is one.
+
+        The result has its keys in the order of the declared space, whatever the order in the
+        simulator's dicts. The parts that the space declares as floats get the run's dtype.
+        """
 
         def part(path: Path, space: spaces.Space[Any]) -> Tensor:
             values, shape = self._taken(boundary.part_at(nest, path, space)), space.shape or ()
@@ -310,7 +324,11 @@ class Simulator:
         return values.reshape(size)
 
     def _reported(self, info: Mapping[str, Any], key: str) -> Tensor:
-        """`[B]`, with NaN for no number. At an end, `info` itself may be the next episode's."""
+        """Returns the values of `info[key]`, `[B]`, with NaN for the slots that have no number.
+
+        `info["final_info"]` takes precedence, because at the end of an episode, `info` itself may
+        already describe the next episode.
+        """
         if isinstance(final := info.get("final_info"), Mapping) and key in final:
             info = final
         absent = torch.full((len(self.slots),), torch.nan, dtype=torch.float64, device=self.device)
@@ -319,7 +337,7 @@ class Simulator:
             if given.dtype == torch.bool:
                 self.flag_keys.add(key)
             values = given.to(absent).reshape(-1).expand_as(absent)
-            if f"_{key}" not in info:  # Gymnasium's mask of the rows that have it
+            if f"_{key}" not in info:  # Gymnasium's mask of the rows that have the key
                 return values
             return values.where(torch.as_tensor(info[f"_{key}"]).to(self.device), absent)
         return absent
@@ -335,7 +353,7 @@ class Simulator:
 
 
 def _logged(info: Mapping[str, Any]) -> list[Entry]:
-    """A summary for each number or tensor in `info["log"]`, where robot simulators put theirs."""
+    """Returns a summary for each number or tensor in `info["log"]`, where robot simulators log."""
     entries: list[Entry] = []
     log = info.get("log")
     for key, value in log.items() if isinstance(log, Mapping) else ():

@@ -66,7 +66,7 @@ class _Child:
 
 
 class _InThisProcess:
-    """Stands in for a `_Child`, and does its work when the answer is asked for."""
+    """Acts like a `_Child`, but does the work in this process when `receive` is called."""
 
     def __init__(self, open_slots: Callable[[range], Slots], slots: range) -> None:
         self.slots = slots
@@ -92,7 +92,8 @@ def _open_anew(state: bytes, open_slots: bytes, slots: range) -> Slots:
 def _serve(open_slots: Callable[[range], Slots], slots: range, pipe: Connection) -> None:
     start_helper()
     for number in STOP_SIGNALS:
-        # The worker finishes its iteration first. SIG_IGN would pass on to a simulator's process.
+        # The child ignores stop signals, so that the worker can finish its iteration first. It uses
+        # an empty handler, because a simulator's process that it starts would inherit SIG_IGN.
         signal.signal(number, lambda *_: None)
     torch.set_num_threads(1)
     try:
@@ -108,11 +109,13 @@ def _serve(open_slots: Callable[[range], Slots], slots: range, pipe: Connection)
 
 
 class SubprocessSlots:
-    """Gives the same results as `open_slots(slots)` would in this process.
+    """Steps slots in child processes, with the same results as `open_slots(slots)` in this process.
 
     Args:
-        joins_in: this process steps the first share itself, instead of waiting idly. Use that only
-            for slots that need no closing.
+        per_process: the number of slots in each process.
+        joins_in: if True, this process steps the first `per_process` slots itself, instead of
+            waiting idly. Those slots are never closed, so use this only for slots that need no
+            closing.
     """
 
     def __init__(
@@ -126,7 +129,9 @@ class SubprocessSlots:
         self._children: list[_Child | _InThisProcess] = []
         if joins_in:
             self._children.append(_InThisProcess(open_slots, slots[:per_process]))
-        if start_method() != "fork":  # which has every registered environment and gin binding
+        # A forked child inherits every registered environment and gin binding. Any other child must
+        # be sent them.
+        if start_method() != "fork":
             open_slots = partial(
                 _open_anew, serialize(GlobalState.capture()), serialize_with_gin(open_slots)
             )
