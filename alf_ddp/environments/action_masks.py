@@ -1,4 +1,10 @@
-"""Finds an environment's legal actions, and puts them beside its observation."""
+"""Finds an environment's mask of legal actions, and adds the mask to its observation.
+
+A mask has two forms. A *flat* mask lists the actions of all entries of all discrete parts of the
+action space, end to end. An *arranged* mask is the form that `MaskedObservation` gives to
+algorithms. For `MultiDiscrete([2, 3])`, the flat mask has 5 values. The arranged mask is `[2, 3]`,
+and its first row is padded with False.
+"""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -32,11 +38,13 @@ NO_LEGAL_ACTION = "no action is legal, though the episode has not ended"
 
 
 class PartLayout(NamedTuple):
-    """Where the actions of one discrete space lie in a mask that has all entries end to end.
+    """Says where the actions of one discrete part of the action space lie in a flat mask.
+
+    `A` is the largest number of actions that any entry of the part has.
 
     Attributes:
-        exists: `[..., A]`, False where an entry has fewer actions than the longest.
-        columns: `[..., A]`, where each action is in such a mask.
+        exists: `[..., A]`, False for the padding of an entry that has fewer than `A` actions.
+        columns: `[..., A]`, the index of each action in the flat mask.
     """
 
     exists: NDArray[np.bool_]
@@ -49,11 +57,11 @@ class PartLayout(NamedTuple):
 
 
 class MaskLayout:
-    """Takes masks as environments give them to the form in `MaskedObservation`.
+    """Converts the masks that an environment gives into flat masks and arranged masks.
 
     Attributes:
-        parts: for each discrete part of the action, by its path.
-        size: of a flat mask, which has the actions of all entries of all parts end to end.
+        parts: the layout of each discrete part of the action space, by its path.
+        size: the length of a flat mask.
         everything: the arranged mask that allows every action.
     """
 
@@ -71,7 +79,7 @@ class MaskLayout:
         self.everything = self.nested([part.exists for part in self.parts.values()])
 
     def nested(self, masks: Sequence[Any]) -> Any:
-        """A mask for each of `parts`, as one arranged mask."""
+        """Combines a list with one mask for each of `parts` into one arranged mask."""
         if not self._is_nested:
             return masks[0]
         return dict(zip(map(dotted_name, self.parts), masks, strict=True))
@@ -84,11 +92,12 @@ class MaskLayout:
         return MaskedSpace((observation_space, own))
 
     def pieces(self, given: Any, is_batch: bool) -> list[Any]:
-        """The arrays of a given mask, in the order of a flat one.
+        """Splits the mask that an environment has `given` into arrays, in the order of a flat mask.
 
-        A mask may be nested as the action is, and may have a tuple with an array for each entry.
+        The given mask may be nested in the same way as the action. It may also be a tuple with one
+        array for each entry of a `MultiDiscrete`.
         """
-        if type(given) is np.ndarray:  # the usual case, in a tenth of the time
+        if type(given) is np.ndarray:  # a shortcut for the usual case, ten times as fast
             return [given]
 
         def is_split(mask: Any) -> bool:
@@ -100,7 +109,7 @@ class MaskLayout:
         return [piece for mask in masks for piece in (mask if is_split(mask) else [mask])]
 
     def clean(self, given: Any, batch: tuple[int, ...] = ()) -> NDArray[np.bool_]:
-        """The flat mask `[*batch, size]`, from truths or from 0 and 1."""
+        """Returns the flat mask `[*batch, size]`. The given values must be booleans, or 0 and 1."""
         try:
             pieces = [np.asarray(x).reshape(*batch, -1) for x in self.pieces(given, bool(batch))]
             values = pieces[0] if len(pieces) == 1 else np.concatenate(pieces, -1)
@@ -114,7 +123,7 @@ class MaskLayout:
         )
 
     def arranged(self, mask: NDArray[np.bool_]) -> Any:
-        """A flat mask as `[*batch, ..., A]`, or as a dict of such."""
+        """Converts a flat mask to `[*batch, ..., A]`, or to a dict of those for a nested action."""
         return self.nested([mask[..., x.columns] & x.exists for x in self.parts.values()])
 
     def allows(self, mask: Any, action: Any) -> bool:
@@ -139,7 +148,10 @@ class _PartArranger(torch.nn.Module):
 
 
 class MaskArranger(torch.nn.Module):
-    """`MaskLayout.arranged` in torch, for a given mask of tensors `[B, ...]`. 0 means illegal."""
+    """Arranges a batched environment's mask of tensors `[B, ...]`, in which 0 means illegal.
+
+    This module is the torch counterpart of `MaskLayout.arranged`.
+    """
 
     def __init__(self, layout: MaskLayout) -> None:
         super().__init__()
@@ -161,7 +173,7 @@ def has_mask_key(observation_space: Space[Any]) -> bool:
 
 
 def has_legal_action(mask: Any) -> bool:
-    """Whether an arranged mask leaves a choice for every entry."""
+    """Returns whether an arranged mask allows at least one action in every entry."""
     if isinstance(mask, dict):
         return all(map(has_legal_action, mask.values()))
     return bool(mask.any() if mask.ndim == 1 else mask.any(-1).all())
@@ -173,7 +185,11 @@ def require_legal(mask: Any) -> None:
 
 
 class LegalityCheck:
-    """Refuses an action, as an environment takes it, that the latest mask rules out."""
+    """Raises an error for an action that the mask forbids.
+
+    The action must be in the environment's form, in which a discrete part counts from its space's
+    `start`.
+    """
 
     def __init__(self, layout: MaskLayout, action_space: Space[Any]) -> None:
         self._parts = [
@@ -198,7 +214,7 @@ class MaskSource:
         self.is_observed, self._method = has_mask_key(observation_space), find_method(env, METHOD)
 
     def name(self, info: Any) -> str | None:
-        """None if the environment offers no mask."""
+        """Names the source of the mask for messages. Returns None if there is no mask."""
         if self.is_observed or self._method:
             return f"observation[{KEY!r}]" if self.is_observed else f"{METHOD}()"
         return f"info[{KEY!r}]" if isinstance(info, Mapping) and KEY in info else None
@@ -223,7 +239,7 @@ def mention_unused_mask(env: Any, observation_space: Space[Any], info: Any) -> N
 
 
 class WithMask(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """The outermost wrapper. It gives `MaskedObservation`s, and passes on only legal actions."""
+    """The outermost wrapper. It returns `MaskedObservation`s, and raises for an illegal action."""
 
     def __init__(self, env: gymnasium.Env[Any, Any]) -> None:
         super().__init__(env)
@@ -249,7 +265,8 @@ class WithMask(gymnasium.Wrapper[Any, Any, Any, Any]):
             if not terminated:  # a finished game need not say what is legal
                 raise
             self._mask = self._layout.everything
-        # No action follows an episode's last observation, but its value must be finite.
+        # No action is chosen for an episode's last observation. But that observation's value may
+        # still be estimated, and an empty mask would make the estimate infinite or NaN.
         if (terminated or truncated) and not has_legal_action(self._mask):
             self._mask = self._layout.everything
         require_legal(self._mask)

@@ -1,7 +1,7 @@
-"""Takes actions from the form in which algorithms give them to the one that environments take.
+"""Converts actions from the form that algorithms produce to the form that environments take.
 
-An algorithm counts discrete actions from 0, and may sample beyond a box. For a `Dict` or `Tuple`
-space it gives a dict or a tuple of tensors, with the same keys.
+An algorithm counts discrete actions from 0, and may sample outside the bounds of a `Box`. For a
+`Dict` or `Tuple` space, it produces a dict or a tuple of tensors with the same keys as the space.
 """
 
 import itertools
@@ -30,7 +30,10 @@ class NotFiniteAction(Exception):
 
 
 def action_counts(space: Space[Any]) -> NDArray[np.int64] | None:
-    """How many choices each entry of a discrete space has, in its shape; None for other spaces."""
+    """Returns the number of choices for each entry of a discrete space, or None for other spaces.
+
+    The result has the shape of the space.
+    """
     if isinstance(space, spaces.MultiBinary):
         return np.full(space.shape, 2, np.int64)
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
@@ -39,7 +42,7 @@ def action_counts(space: Space[Any]) -> NDArray[np.int64] | None:
 
 
 def action_part(action: Any, path: Path, space: Space[Any], batch_dims: int = 1) -> Any:
-    """The part of a nested `action` at `path`. It must be `[B, ...]`, in the shape of `space`."""
+    """Returns the part of a nested `action` at `path`, which must be `[B, *space.shape]`."""
     try:
         part = leaf_at(action, path) if isinstance(action, dict | tuple | list) else None
     except (LookupError, TypeError):
@@ -55,7 +58,7 @@ def action_part(action: Any, path: Path, space: Space[Any], batch_dims: int = 1)
 
 
 def record_type(space: Space[Any]) -> np.dtype[Any]:
-    """NumPy's type for one action. That of a nested space has a field for each of its parts.
+    """Returns the NumPy dtype of one action. A nested space gets a record with a field per part.
 
     A batch of nested actions is thus one array, which can be sliced, sent to a child process and
     logged as bytes like any other.
@@ -66,7 +69,10 @@ def record_type(space: Space[Any]) -> np.dtype[Any]:
 
 
 def record_reader(space: Space[Any]) -> Callable[[Any], Any]:
-    """Takes one action of the `record_type` of a nested space to dicts and tuples of new arrays."""
+    """Returns a function that unpacks one action of a nested space from its `record_type`.
+
+    The function returns dicts and tuples of newly allocated arrays.
+    """
     numbers = itertools.count()
     places = build_nest(space, lambda *_: next(numbers))
 
@@ -81,7 +87,10 @@ def record_reader(space: Space[Any]) -> Callable[[Any], Any]:
 
 
 class ValidActions:
-    """Makes a batch of actions into a new array, which an environment is free to change."""
+    """Clips a batch of `Box` actions to their bounds, and adds `start` to discrete actions.
+
+    The result is always a new array, so the environment is free to modify it.
+    """
 
     def __init__(self, space: Space[Any]) -> None:
         self._type = record_type(space)
@@ -91,7 +100,7 @@ class ValidActions:
         self._start = start if np.any(start) else None
 
     def __call__(self, action: Any) -> NDArray[Any]:
-        """Takes a nest of arrays `[B, ...]`. Raises NotFiniteAction."""
+        """Converts a nest of `[B, ...]`. Raises `NotFiniteAction` if a result is not finite."""
         if self._parts:
             parts = [valid(action_part(action, path, leaf)) for path, leaf, valid in self._parts]
             records = np.empty(len(parts[0]), self._type)
@@ -109,7 +118,7 @@ class ValidActions:
 
 
 class ActionLimits(nn.Module):
-    """What `ValidActions` does, in torch and for a nest of tensors `[B, ...]`. The types stay."""
+    """Clips and offsets a nest of tensors `[B, ...]` like `ValidActions`, but keeps the dtypes."""
 
     def __init__(self, space: Space[Any]) -> None:
         super().__init__()
@@ -123,7 +132,7 @@ class ActionLimits(nn.Module):
             self.register_buffer(name, torch.tensor(value), persistent=False)
 
     def forward(self, action: Any, counts_from_zero: bool = False) -> Any:
-        """With `counts_from_zero`, discrete actions stay as an algorithm counts them."""
+        """Returns the valid action. With `counts_from_zero`, discrete actions get no offset."""
         if is_nested(self._space):
             limits = iter(self.parts)
             return build_nest(
@@ -138,7 +147,10 @@ class ActionLimits(nn.Module):
 def any_legal_action(
     space: Space[Any], rows: int, mask: Any, device: torch.device, dtype: torch.dtype
 ) -> Any:
-    """A nest of `[rows, ...]` for a trial step: zeros, or the first action that `mask` allows."""
+    """Returns an action for a trial step, as a nest of `[rows, ...]`.
+
+    A part that has a mask gets the first action that `mask` allows. Any other part is zero.
+    """
 
     def part(path: Path, leaf: Space[Any]) -> Tensor:
         if (own := mask_of_part(mask, path)) is not None:
@@ -156,5 +168,5 @@ def dotted_name(path: Path) -> str:
 
 
 def mask_of_part(mask: Any, path: Path) -> Any:
-    """The part of an algorithm's action mask for the action's part at `path`; None without one."""
+    """Returns the arranged mask for the part of the action at `path`, or None if it has no mask."""
     return mask.get(dotted_name(path)) if isinstance(mask, dict) else mask

@@ -1,4 +1,4 @@
-"""A worker's games as algorithms meet them: a batch for each group, with a row for each agent."""
+"""Presents a worker's multi-agent games to algorithms: a batch per group, with a row per agent."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -19,15 +19,19 @@ from alf_ddp.environments.time_step import TimeStep
 
 
 class AgentRows:
-    """One group's rows. With `n` agents in the group, agent `i` of slot `s` has row `s * n + i`.
+    """The batch of one group of agents.
 
-    It has the attributes of an `Environment` that say what a batch is like.
+    With `n` agents in the group, agent `i` of slot `s` has the row `s * n + i`. This class has the
+    same attributes as `Environment` to describe a batch, such as `rows` and the two spaces.
 
     Attributes:
-        time_step: where the rows stand. Its `reward`, `terminated`, `truncated` and
-            `next_observation` are the outcome of a row's move where `has_closed` holds.
-        is_acting: `[B]`, the agent must move in the coming step. Other rows' actions are dropped.
-        has_closed: `[B]`, the latest step has shown the outcome of the agent's last move.
+        time_step: the rows' latest time step. In the rows where `has_closed` is True, its `reward`,
+            `terminated`, `truncated` and `next_observation` are the outcome of the agent's last
+            move.
+        is_acting: `[B]`, True if the agent must move in the coming step. The actions of the other
+            rows are ignored.
+        has_closed: `[B]`, True if the latest step has revealed the outcome of the agent's last
+            move.
     """
 
     time_step: TimeStep
@@ -54,7 +58,7 @@ class AgentRows:
         return send(self.is_acting, self.device)
 
     def show(self, games: TimeStep) -> None:
-        """Takes this group's part of the games' time step, which is in the CPU's memory."""
+        """Updates the attributes from the games' time step, which must be in the CPU's memory."""
         now = before_resets = self._flags(games.observation)
         observation = following = self._observation(games.observation)
         if games.next_observation is not games.observation:
@@ -73,7 +77,7 @@ class AgentRows:
         self.time_step = self._environment.on_device(time_step)
 
     def by_slot(self, action: Any) -> tuple[Tensor, ...]:
-        """The rows' action as the adapter takes it: `[slots, agents, ...]` for each leaf."""
+        """Reshapes each leaf of `action` to `[slots, agents, ...]`, as the adapter takes it."""
         parts = [
             action_part(action, path, leaf) if path else action
             for path, leaf in leaves(self.action_space)
@@ -81,7 +85,7 @@ class AgentRows:
         return tuple(part.unflatten(0, (-1, self.per_slot)) for part in parts)
 
     def _flags(self, observation: Any) -> NDArray[np.bool_]:
-        """`[5, B]`."""
+        """Returns the group's flags, `[5, B]`, which `adapter.IS_ACTING` and its siblings index."""
         flags = observation[adapter.key(self.group, "flags")].numpy()
         return np.ascontiguousarray(flags.swapaxes(0, 1)).reshape(-1, len(self.rows))
 
@@ -94,18 +98,18 @@ AnyRows = Environment | AgentRows  # the rows that one algorithm acts for
 
 
 def rows_by_group(environment: Environment) -> dict[str, AnyRows]:
-    """For the sizes and the spaces of each group's batches."""
+    """Returns for each group an object that has the sizes and the spaces of its batches."""
     if environment.roster is None:
         return {ONLY_GROUP: environment}
     return dict(Agents(environment, environment.roster).groups)
 
 
 class Agents:
-    """Steps the games of an `Environment` that has a roster.
+    """Steps the games of a multi-agent `Environment`, and splits each result among the groups.
 
     Attributes:
-        groups: by name.
-        is_new_game: `[slots]`, no move has been made in the slot's game yet.
+        groups: the `AgentRows` of each group, by the group's name.
+        is_new_game: `[slots]`, True if no move has been made in the slot's game yet.
     """
 
     is_new_game: NDArray[np.bool_]
@@ -115,7 +119,7 @@ class Agents:
         self.groups = {name: AgentRows(environment, x) for name, x in roster.groups.items()}
 
     def show(self, games: TimeStep) -> None:
-        """Takes what the environment's `reset` or `restore` has given."""
+        """Updates the groups from the result of the environment's `reset` or `restore`."""
         self._show(map_tensors(Tensor.cpu, games))
 
     def step(self, actions: Mapping[str, Any]) -> None:

@@ -50,15 +50,17 @@ class _Steps(NamedTuple):
 
 
 class Demonstrations:
-    """All episodes end to end, cut into an equal part for each slot, whichever worker has it.
+    """Divides the steps of a data set among the slots.
 
-    An episode that is cut counts as truncated there. The last part is filled up from the start.
+    All episodes are laid end to end, and cut into parts of equal length, one for each slot. A slot
+    gets the same part on any worker. An episode that is cut counts as truncated at the cut. If the
+    steps do not divide evenly, the end is filled with steps from the start of the data set.
 
     Args:
         name: the data set's id, or its folder.
 
     Attributes:
-        steps: those of each slot.
+        steps: the number of steps that each slot gets.
     """
 
     def __init__(self, name: str, environment: Environment) -> None:
@@ -72,7 +74,7 @@ class Demonstrations:
         self.steps = int(-(-self._ends[-1] // environment.total_slots))
 
     def check(self) -> None:
-        """Raises if the data does not fit the environment, which has taken a step."""
+        """Raises if the data does not fit the environment, which must have taken a step."""
         self._episode(int(self._ends.searchsorted(0, "right")) - 1)
         if difference := self._other_units():
             raise InputError(
@@ -99,7 +101,7 @@ class Demonstrations:
                 )
 
     def _other_units(self) -> str | None:
-        """What shows that the data means something else than the environment's own steps do."""
+        """Describes any space whose range in the data differs from that in the environment."""
         dataset, environment = self._dataset, self._environment
         both = {
             "action": (dataset.action_space, environment.action_space),
@@ -114,10 +116,13 @@ class Demonstrations:
         return None
 
     def play(self, afterwards: Any) -> tuple[TimeStep, Iterator[tuple[Any, TimeStep]]]:
-        """Where this worker's slots begin, and each step's actions with their result, on the host.
+        """Returns the first time step of this worker's slots, and an iterator over their steps.
+
+        The iterator yields each step's actions with the resulting time step. Everything is
+        `[B, ...]` and in the CPU's memory.
 
         Args:
-            afterwards: the observation that follows the last step, as the start of an episode.
+            afterwards: the observation to put after the last step, as the start of a new episode.
         """
         parts = [self._part(slot * self.steps) for slot in self._environment.slots]
         steps = tree_map(lambda *each: np.stack(each, 1), *parts)
@@ -190,9 +195,10 @@ def _has_other_range(recorded: Space[Any], own: Space[Any]) -> bool:
 
 
 def _changes(spaces_of_data: tuple[Space[Any], Space[Any]], slot: Slot) -> list[tuple[str, str]]:
-    """Each of the recipe's wrappers that changes values, and what it changes.
+    """Lists the recipe's wrappers that change values, as pairs such as `("ClipReward", "rewards")`.
 
-    It leaves out one that gives the data's space in place of another: that shows its use.
+    A wrapper of observations or actions is left out if the space beneath it differs from the data's
+    space. That difference already shows that the data was recorded with the wrapper.
     """
     found, others = [], []
     for layer in list(layers(slot.env))[: -len(list(layers(slot.bare_env)))]:
@@ -269,5 +275,5 @@ def _with_masks(observation: Any, infos: Any, action: Any, environment: Environm
         raise Misfit("an action is one that its mask rules out")
     for part, everything in zip(tree_leaves(mask), tree_leaves(layout.everything), strict=True):
         if not part[-1].any(-1).all():
-            part[-1] = everything  # as after any episode's last step
+            part[-1] = everything  # as `WithMask` does for an episode's last observation
     return MaskedObservation(observation, mask)

@@ -1,4 +1,4 @@
-"""A worker's slots as an algorithm meets them: tensors in, a `TimeStep` out."""
+"""Presents a worker's slots to an algorithm: it takes action tensors, and returns `TimeStep`s."""
 
 import copy
 import threading
@@ -47,21 +47,27 @@ class Environment:
     All state belongs to single slots, except for `steps`, `env_steps` and `calls`.
 
     Args:
-        blocks: the slots of each of this worker's blocks, if the run has fixed ones.
+        evaluation: None for training. For evaluation, the `wrapper_state` of the training.
+        blocks: the range of slots of each of this worker's blocks, if the run has fixed blocks.
 
     Attributes:
-        steps: how many steps each slot has taken.
-        env_steps: the steps taken over all workers' slots.
-        calls: all that were made through `call`, which `restore` makes again.
-        roster: the agents, if each slot has a game of PettingZoo; else None. The two spaces are
-            then those of `Roster.spaces`, and `Agents` turns the steps into those of each group.
-        rows, total_rows: those of the batches, in this worker and in all. Each slot is one.
-        halves: the two ranges of slots that can step apart, or none.
-        runs_users_code: a step may run the user's code in this process, which can change anything.
-        has_new_task: set before `restore`, if the environment has changed since it was saved.
-        recordable_simulators: the objects of a batched environment that is `@recordable`.
-        is_robot: it is a robot simulator, of which a process may be able to make only one.
-        report: is given the summaries that the environments log in a `step`.
+        steps: the number of steps that each slot has taken.
+        env_steps: the number of steps taken over all workers' slots.
+        calls: every method call that was made through `call`. `restore` repeats these calls.
+        roster: the agents, if each slot holds a PettingZoo game, and otherwise None. With a roster,
+            the observation space and the action space come from `Roster.spaces`, and `Agents`
+            splits each step among the groups.
+        rows: the range of this worker's rows in a batch. Each slot is one row.
+        total_rows: the number of rows over all workers.
+        halves: with `overlap`, the two ranges of slots that can step separately. Otherwise empty.
+        runs_users_code: True if a step may run the user's code in this process. Such code could
+            change any state of the process.
+        has_new_task: True if the environment has changed since the checkpoint was saved. The caller
+            sets this attribute before `restore`.
+        recordable_simulators: the objects that make up a batched environment, if that environment
+            is `@recordable`.
+        is_robot: True for a robot simulator. A process may be unable to create a second one.
+        report: a function that receives the summaries that the environments log in a `step`.
     """
 
     def __init__(
@@ -101,7 +107,8 @@ class Environment:
             self.halves = self._overlapped.ranges
         else:
             self._backend = open_part(self.slots)
-        # An algorithm that samples from its spaces must not draw from those of an environment.
+        # The algorithm gets copies of the spaces. Otherwise `action_space.sample()` in an algorithm
+        # would advance the random generator of an environment.
         both = self._backend.observation_space, self._backend.action_space
         if isinstance(both[0], GameSpace):
             self.roster = both[0].roster
@@ -120,13 +127,16 @@ class Environment:
         return self._backend.state_dict()
 
     def wrapper_state(self) -> State:
-        """What evaluation takes over from the wrappers of slot 0; nothing without that slot."""
+        """Returns the state of slot 0's observation wrappers, such as statistics, for evaluation.
+
+        The result is empty on a worker that does not have slot 0.
+        """
         if self.slots.start or not self.has_gymnasium_slots:
             return {}
         return dict(self.ask_first(_memory_for_evaluation))
 
     def take_over(self, wrapper_state: State) -> None:
-        """Before `reset`: gives each slot's wrappers another training's `wrapper_state`."""
+        """Loads another run's `wrapper_state` into each slot's wrappers. Call it before `reset`."""
         if self.has_gymnasium_slots:
             self._callable_backend().take_over(wrapper_state)
 
@@ -139,7 +149,10 @@ class Environment:
         return {}
 
     def set_workers_state(self, state: State, is_own: bool) -> None:
-        """Sets a `workers_state` for `restore`. If not `is_own`, its worker had other slots."""
+        """Keeps a saved `workers_state` for `restore` to load.
+
+        `is_own` is False if the worker that saved the state had other slots than this worker.
+        """
 
     def restore(self, states: Sequence[Any]) -> tuple[TimeStep, NDArray[np.bool_]]:
         """Restores the slots instead of resetting them. Set `steps` and `calls` first.
@@ -158,14 +171,17 @@ class Environment:
         return results
 
     def ask(self, questions: Sequence[Question | None]) -> list[Any]:
-        """Each slot's answer to its own question. A resume does not repeat these."""
+        """Calls each slot's question on its `Slot`, and returns the answers.
+
+        Unlike the calls made through `call`, questions are not repeated when a run resumes.
+        """
         return self._callable_backend().ask(questions)
 
     def ask_first(self, question: Question) -> Any:
         return self.ask([question, *[None] * (len(self.slots) - 1)])[0]
 
     def learned_reward(self, reward: Any) -> Any:
-        """An array or a tensor of raw rewards, clipped and scaled."""
+        """Clips and scales an array or a tensor of raw rewards, for the algorithm to learn from."""
         if self.reward_clip is not None:
             reward = reward.clip(-self.reward_clip, self.reward_clip)
         return reward if self.reward_scale == 1 else reward * self.reward_scale
@@ -188,11 +204,14 @@ class Environment:
         )
 
     def step(self, action: Any) -> TimeStep:
-        """Takes a nest of `[B, ...]`. Discrete actions count from 0; boxes are clipped."""
+        """Steps all slots with `action`, a nest of `[B, ...]`.
+
+        Discrete actions count from 0, and `Box` actions are clipped to their bounds.
+        """
         return self.on_device(self.step_on_host(action))
 
     def step_on_host(self, action: Any) -> TimeStep:
-        """`step`, with the result in the CPU's memory."""
+        """Does the same as `step`, but leaves the result in the CPU's memory."""
         actions = self._to_valid(action)
         phase = stopwatch.switch(ENVIRONMENT)
         self._latest = self._on_host(self._backend.step(actions))
@@ -213,7 +232,7 @@ class Environment:
         return time_step
 
     def join_halves(self, halves: Sequence[TimeStep]) -> TimeStep:
-        """Ends the step of which `finish_half` has given both `halves`."""
+        """Joins the two results of `finish_half` into one time step, and counts the step."""
         self._latest, self._halves_on_host = _joined(self._halves_on_host), []
         self.count_step()
         return self._latest if self._is_on_host else _joined(halves)

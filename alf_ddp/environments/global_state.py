@@ -1,4 +1,4 @@
-"""What a new process needs of its parent's global state: gin's, Gymnasium's and torch's."""
+"""Carries the global state of gin, Gymnasium and torch from a process to one that it starts."""
 
 import contextlib
 import importlib
@@ -48,10 +48,14 @@ def serialize_with_gin(value: object) -> bytes:
 class GlobalState:
     gin_modules: list[str]
     gin_text: str
-    gin_values: bytes  # gin's text leaves out what is not a literal, and sorts dicts
+    # The bound values are also pickled, because gin's text omits values that are not literals, and
+    # reorders the keys of dicts.
+    gin_values: bytes
     env_specs: dict[str, bytes]
     found_classes: list[tuple[str, str]]
-    notebooks_names: bytes  # what gin knows of a `__main__` that no other process can import
+    # gin's registry entries for what a notebook has defined. A new process cannot import the
+    # notebook's `__main__` to register them itself.
+    notebooks_names: bytes
     tf32: list[tuple[str, str, Any]]
 
     @classmethod
@@ -71,7 +75,8 @@ class GlobalState:
                     )
         specs = {}
         for name, spec in gymnasium.registry.items():
-            with contextlib.suppress(InputError):  # it may have nothing to do with this run
+            # An entry that cannot be pickled is skipped, because this run may never use it.
+            with contextlib.suppress(InputError):
                 specs[name] = serialize(spec)
         entries = [entry for _, entry in gin.config._REGISTRY.items()]
         own = [x for x in entries if getattr(x.wrapped, "__module__", "") == "__main__"]
@@ -85,7 +90,8 @@ class GlobalState:
             try:
                 importlib.import_module(module)
             except ModuleNotFoundError as error:
-                # An earlier run's may be out of reach by now. If this one needs it, gin says so.
+                # The module may belong to an earlier run in the parent process, and may no longer
+                # be importable. If this run needs the module, gin reports that itself.
                 if error.name not in (module, module.partition(".")[0]):
                     raise
         for entry in pickle.loads(self.notebooks_names):
@@ -99,9 +105,11 @@ class GlobalState:
             for key, value in pickle.loads(self.gin_values).items():
                 gin.bind_parameter(key, value)
         for name, spec in self.env_specs.items():
-            with contextlib.suppress(ImportError, AttributeError):  # as above
+            with contextlib.suppress(ImportError, AttributeError):  # this run may never use it
                 gymnasium.registry[name] = pickle.loads(spec)
-        # For a class that is named as "__main__:Name": its original has been replaced.
+        # An entry point such as "__main__:Name" looks its class up in `__main__`. In a new process,
+        # that module is only a copy of the script's globals, so the copy is refreshed here.
         vars(sys.modules["__main__"]).update(script_globals())
-        # The module that registered one of these does so again when it is imported here.
+        # When this process imports a module that registered one of these environments, the module
+        # registers it a second time, and Gymnasium would warn about that.
         warnings.filterwarnings("ignore", message=".*Overriding environment")

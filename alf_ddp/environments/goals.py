@@ -1,7 +1,8 @@
-"""Asks environments with Gymnasium-Robotics' goal interface about goals that they did not set.
+"""Computes rewards for relabelled goals, through Gymnasium-Robotics' goal interface.
 
-`Goals` is the worker's side. Each slot has a `_Judge` beside its environment, which may be in a
-child process, and which keeps what replay does not hold of the slot's steps.
+`Goals` runs in the worker, and sends questions to a `_Judge` for each slot. The judge lives beside
+the slot's environment, which may be in a child process. The judge also keeps the facts about the
+slot's steps that the replay buffer lacks, such as their `info`.
 """
 
 from collections.abc import Mapping, Sequence
@@ -29,20 +30,23 @@ ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
 
 _REWARD, _TERMINATED = "compute_reward", "compute_terminated"
 _NEED = "TrainerConfig.her_proportion needs"
-_CHECKED_ROWS = 2000  # of each slot, that are computed one by one before batches are trusted
-_FIRST_STEPS = 16  # of each slot, in which it is seen what the wrappers do to rewards
+# Each slot compares this many rows of batched calls with single calls, before it trusts a goal
+# method to handle batches.
+_CHECKED_ROWS = 2000
+# Each slot watches this many first steps to see how the wrappers change rewards.
+_FIRST_STEPS = 16
 
 Floats = NDArray[np.float64]
 
 
 class Verdict(NamedTuple):
-    """What the environments say of `N` stored steps, each with `K` goals.
+    """The environments' answers for `N` stored steps, each evaluated with `K` goals.
 
     Attributes:
         reward: `[K, N]`, the result of `compute_reward`, after any wrappers that scale rewards.
-        terminated: `[K, N]`, the result of `compute_terminated`; all False without that method.
-        unclipped: `[N]`, the step's own reward before `reward_clip`; NaN where none was clipped.
-        succeeded: `[N]`, the step ended its episode with a success in its `info`.
+        terminated: `[K, N]`, the result of `compute_terminated`, or all False without that method.
+        unclipped: `[N]`, the step's real reward before `reward_clip`, or NaN if it was not clipped.
+        succeeded: `[N]`, True if the step terminated its episode and its `info` reported a success.
     """
 
     reward: Floats
@@ -52,14 +56,14 @@ class Verdict(NamedTuple):
 
 
 class Goals:
-    """The goal methods of each slot's own environment, which has been reset.
+    """Calls the goal methods of each slot's own environment. Reset the environments first.
 
     Args:
         capacity: how many of its latest steps each slot may be asked about.
 
     Attributes:
-        achieved, desired: the paths of the two goals in an observation.
-        knows_ends: the environment has a `compute_terminated` that works.
+        achieved, desired: the paths of the achieved goal and the desired goal in an observation.
+        knows_ends: True if the environment has a working `compute_terminated`.
     """
 
     def __init__(self, environment: Environment, capacity: int) -> None:
@@ -70,12 +74,13 @@ class Goals:
         self.knows_ends: bool = environment.ask([appoint] * len(environment.slots))[0]
 
     def judge(self, rows: NDArray[np.int64], ages: Any, achieved: Any, goals: Any) -> Verdict:
-        """Asks each slot once, about all of its own steps.
+        """Evaluates `N` stored steps with `K` goals each, in a single question to each slot.
 
         Args:
             rows: `[N]`, the slot of each step.
-            ages: `[N]`, how many steps that slot has taken since.
-            achieved, goals: `[N, ...]` and `[K, N, ...]`.
+            ages: `[N]`, how many steps that slot has taken since the step.
+            achieved: `[N, ...]`, the goal that each step achieved.
+            goals: `[K, N, ...]`, the desired goals to evaluate.
         """
         achieved, goals = (x.astype(self._space.dtype, copy=False) for x in (achieved, goals))
         places = [np.flatnonzero(rows == row) for row in range(len(self._environment.slots))]
@@ -97,7 +102,7 @@ class Goals:
         return verdict
 
     def state_dict(self) -> list[Any]:
-        """An entry for each slot."""
+        """Returns the state of each slot's judge."""
         ask = partial(_ask_judge, "state_dict")
         return self._environment.ask([ask] * len(self._environment.slots))
 
@@ -124,7 +129,7 @@ def _appoint_judge(slot: Slot, capacity: int, clip: float | None) -> bool:
 
 
 def _ask_judge(method: str, *arguments: Any) -> Any:
-    """The last of the arguments is the slot."""
+    """Calls a method of a slot's judge. `Environment.ask` appends the slot to `arguments`."""
     return getattr(arguments[-1].listener, method)(*arguments[:-1])
 
 
@@ -160,10 +165,12 @@ class _WatchedInfo(dict[str, Any]):
 
 
 class _Judge:
-    """Calls one environment's goal methods as its own `step` would: for one step, with its info.
+    """Calls the goal methods of one environment.
 
-    That is slow, so a method gets whole batches once those have given the same values for long
-    enough. The right shape is no proof: HandManipulatePen's batches have wrong values in it.
+    At first the judge calls a method as the environment's own `step` would: for a single step, with
+    that step's `info`. That is slow, so the judge switches to whole batches once batched calls have
+    matched single calls for `_CHECKED_ROWS` rows. Checking only the shape of the result would not
+    do: HandManipulatePen returns the right shape for a batch, but wrong values.
     """
 
     def __init__(self, slot: Slot, capacity: int, clip: float | None) -> None:
@@ -178,9 +185,13 @@ class _Judge:
         self._first_rewards: set[tuple[float, float]] = set()  # before and after the wrappers
         self._slope, self._offset = _reward_scaling(slot.env, owner)
         self._steps = 0
-        self._notes: dict[int, list[Any]] = {}  # by step, for the few that need one
+        # Maps the number of a step to `[unclipped reward, succeeded, info]`. A step has an entry
+        # only if it was clipped or a success, or if the goal methods read `info`.
+        self._notes: dict[int, list[Any]] = {}
         self._keeps_infos = False
-        self._checked: dict[str, int | None] = {_REWARD: 0, _TERMINATED: 0}  # None: no batches
+        # For each method, the number of rows in which batched calls have matched single calls. None
+        # means that the method has failed on a batch, and gets only single steps.
+        self._checked: dict[str, int | None] = {_REWARD: 0, _TERMINATED: 0}
         first = split_mask(slot.observation)[0]
         self.knows_ends = self._try_methods(*(np.asarray(first[k]) for k in (ACHIEVED, DESIRED)))
         if self.knows_ends:
@@ -202,7 +213,10 @@ class _Judge:
                 self._refuse_unknown_change(*self._first_rewards.pop())
 
     def _refuse_unknown_change(self, raw: float, wrapped: float) -> None:
-        """Raises if a wrapper changes a constant reward: it could be scaling or adding."""
+        """Raises if an unknown wrapper has changed the reward, and all rewards so far were equal.
+
+        One pair of values, such as -1 and -2, cannot show whether the wrapper scales or adds.
+        """
         if raw and not np.isclose(self._slope * raw + self._offset, wrapped):
             raise InputError(
                 f"A wrapper turns the reward {raw:g} into {wrapped:g}, and hindsight cannot tell "
@@ -256,7 +270,7 @@ class _Judge:
         return works.get(_TERMINATED, False)
 
     def _compute(self, name: str, achieved: Any, desired: Any, infos: Sequence[Any]) -> Floats:
-        """`[N]`. `infos` are the copies that `note` has made."""
+        """Calls the goal method `name`, and returns `[N]`. `infos` are the copies from `note`."""
         method, watched = without_effects(find_method(self._env, name)), _WatchedInfo()
 
         def one_by_one(rows: Sequence[int]) -> Floats:
@@ -280,7 +294,7 @@ class _Judge:
         with suppress(Exception):
             all_infos = np.full(count, watched, object)
             at_once = np.asarray(method(achieved.copy(), desired.copy(), all_infos), np.float64)
-        # Later on, one row of each batch is still checked.
+        # Even after `_CHECKED_ROWS` rows have matched, one row of each batch is still checked.
         rows = range(count) if checked < _CHECKED_ROWS else [checked % count]
         values = one_by_one(rows)
         if at_once.shape != (count,) or not np.allclose(at_once[rows], values, atol=1e-6):
@@ -326,7 +340,7 @@ def _require_same_goals(slot: Slot, method: str) -> None:
 
 
 def _reward_scaling(env: Any, owner: Any) -> tuple[float, float]:
-    """The slope and the offset by which the reward wrappers around `owner` change a reward."""
+    """Returns the slope and offset that the reward wrappers around `owner` apply to a reward."""
     outside = list(layers(env))[: -len(list(layers(owner)))]
     probes = np.array([0.0, 1.0, -1.0, 0.25, 100.0, -100.0])
     values = probes

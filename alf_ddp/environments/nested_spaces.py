@@ -12,19 +12,21 @@ from alf_ddp.errors import InputError, suggest
 
 Path = tuple[Any, ...]  # the keys that lead to a leaf
 
-ONLY_GROUP = ""  # the name of the group in a run with one policy, also in one with one agent
-OWN_KEY, STATE_KEY = "observation", "state"  # of a `SpaceWithState`
+# The name of the only group in a run that has a single policy, including a single-agent run.
+ONLY_GROUP = ""
+OWN_KEY, STATE_KEY = "observation", "state"  # the keys in a `SpaceWithState`
 
 
 class MaskedObservation(NamedTuple):
-    """What an algorithm observes with `create_environment.action_mask`.
+    """The observation that an algorithm receives when `create_environment.action_mask` is True.
 
     Attributes:
-        observation: the environment's own.
-        action_mask: which actions are legal, `[B, A]`. For `MultiDiscrete` it is `[B, ..., A]`,
-            with a row for each entry, filled up with False to the longest. `MultiBinary` is the
-            case of two actions in each entry. For a `Dict` or `Tuple` it is a dict with such a
-            mask for each discrete part, under a name such as `'arm.grip'`, or `'0'` in a `Tuple`.
+        observation: the environment's own observation.
+        action_mask: `[B, A]`, True for the legal actions. For a `MultiDiscrete` space, the mask is
+            `[B, ..., A]` with a row for each entry, and shorter rows are padded with False.
+            `MultiBinary` counts as two actions in each entry. For a `Dict` or `Tuple` space, the
+            mask is a dict with one such tensor for each discrete part. Its keys are names such as
+            `'arm.grip'`, or `'0'` in a `Tuple`.
     """
 
     observation: Any
@@ -36,9 +38,10 @@ class MaskedSpace(spaces.Tuple):
 
 
 class SpaceWithState(spaces.Dict):
-    """An agent's observations, and the environment's global state under `STATE_KEY`.
+    """The space of an agent's observation, plus the environment's global state under `STATE_KEY`.
 
-    Observations that are no `Dict` themselves go under `OWN_KEY`.
+    If the agent's own space is a `Dict`, its keys stay at the top level. Any other space goes under
+    `OWN_KEY`.
     """
 
 
@@ -55,7 +58,7 @@ class GroupSpaces(spaces.Dict):
 
 
 def spaces_by_group(both: Sequence[Space[Any]]) -> dict[str, tuple[Space[Any], Space[Any]]]:
-    """A run's observation space and action space, for each of its groups."""
+    """Splits a run's observation space and action space into such a pair for each group."""
     observations, actions = both
     if isinstance(observations, GroupSpaces) and isinstance(actions, GroupSpaces):
         return {name: (observations[name], actions[name]) for name in observations}
@@ -63,7 +66,7 @@ def spaces_by_group(both: Sequence[Space[Any]]) -> dict[str, tuple[Space[Any], S
 
 
 def group_of_agent(space: Space[Any], agent: object) -> str:
-    """By one of a run's two spaces, the name of the group whose policy the agent has."""
+    """Returns the name of the agent's group. `space` is the run's observation or action space."""
     if not isinstance(space, GroupSpaces):
         return ONLY_GROUP
     groups = {name: group for group, names in space.agents.items() for name in names}
@@ -76,7 +79,7 @@ def group_of_agent(space: Space[Any], agent: object) -> str:
 
 
 class _Side(IntEnum):
-    """The keys of a `MaskedSpace`, which messages leave out."""
+    """The two keys of a `MaskedSpace`. They have their own type so that messages can omit them."""
 
     OBSERVATION, MASK = range(2)
 
@@ -87,7 +90,7 @@ def own_space(space: Space[Any]) -> Any:
 
 
 def in_place_of_own(space: Space[Any], own: Space[Any]) -> Space[Any]:
-    """`own`, with any mask that `space` has."""
+    """Returns `space` with the environment's own space replaced by `own`. Any mask space stays."""
     return MaskedSpace((own, space[1])) if isinstance(space, MaskedSpace) else own
 
 
@@ -122,7 +125,7 @@ def leaves(space: Space[Any], path: Path = ()) -> Iterator[tuple[Path, Space[Any
 
 
 def part_name(path: Path, whole: str = "observation") -> str:
-    """For messages: `observation['camera']`."""
+    """Returns the name of a part for use in messages, such as `observation['camera']`."""
     return whole + "".join(f"[{key!r}]" for key in path if type(key) is not _Side)
 
 
@@ -135,7 +138,10 @@ def leaf_at(nest: Any, path: Path) -> Any:
 def build_nest(
     space: Space[Any], make_leaf: Callable[[Path, Space[Any]], Any], path: Path = ()
 ) -> Any:
-    """Dicts and tuples in the shape of `space`, filled in the order of `leaves`."""
+    """Builds dicts and tuples with the structure of `space`, and `make_leaf(path, leaf)` as leaves.
+
+    `make_leaf` is called in the order in which `leaves` yields the parts.
+    """
     if isinstance(space, spaces.Dict):
         return {key: build_nest(member, make_leaf, (*path, key)) for key, member in space.items()}
     if isinstance(space, MaskedSpace):

@@ -1,7 +1,8 @@
 """Calls an environment's method without letting the method change the environment.
 
-Hindsight replay asks a live environment about goals of its own making. Some environments take the
-question for a real step: AntMaze's `compute_terminated` draws a new goal when one is reached.
+Hindsight replay calls the goal methods of a live environment with relabelled goals. Some
+environments treat such a call as a real step. For example, AntMaze's `compute_terminated` draws a
+new goal when the given goal is reached.
 """
 
 import copy
@@ -18,19 +19,25 @@ import torch
 
 from alf_ddp.common.plain_values import is_ordinary_object
 
-_MOST_ITEMS = 1024  # of a container that is copied. A larger one is taken to be a table.
-_MOST_BYTES = 2**16  # of an array, likewise
+# A container with more items than this, or an array with more bytes, is assumed to be a constant
+# table, and is not copied.
+_MOST_ITEMS = 1024
+_MOST_BYTES = 2**16
 _OPERATORS = "__getitem__", "__iter__", "__len__", "__eq__", "__add__", "__mul__"
 
 
 def without_effects(method: Callable[..., Any]) -> Callable[..., Any]:
-    """The method, bound to a stand-in for its object. Call it soon: the stand-in keeps copies."""
+    """Returns `method`, bound to a stand-in for its object, so that calls cannot change the object.
+
+    Use the result right away. The stand-in keeps its copies of the object's attributes, and those
+    go stale when the environment steps.
+    """
     shielded: Callable[..., Any] = _shielded(method, made={})
     return shielded
 
 
 class _StandIn:
-    """Reads through to the original, copying each value when it is first used, and keeps writes."""
+    """A proxy that copies each attribute of the original on first use. Writes stay on the proxy."""
 
     def __init__(self, original: Any, made: dict[int, Any]) -> None:
         self._stands_in_for, self._stand_ins = original, made
@@ -50,7 +57,10 @@ class _StandIn:
 
 
 def _shielded(value: Any, made: dict[int, Any]) -> Any:
-    """`made` has the stand-ins so far, by the id of their originals."""
+    """Returns a stand-in, a copy or a read-only view of `value`, or else `value` itself.
+
+    `made` maps the id of each original to its stand-in, so that an object gets only one.
+    """
     if isinstance(value, int | float | str | None):
         return value
     if inspect.ismethod(value) and not isinstance(value.__self__, type):

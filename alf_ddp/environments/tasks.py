@@ -1,4 +1,7 @@
-"""Small tasks for the features that Gymnasium has none for. Importing this registers them."""
+"""Small tasks that exercise features for which Gymnasium has no suitable task.
+
+Importing this module registers the tasks, under ids such as `alf_ddp/Chain-v0`.
+"""
 
 from typing import Any
 
@@ -10,9 +13,9 @@ from alf_ddp.errors import check_integer
 
 
 class BitFlipping(gymnasium.Env[Any, Any]):
-    """Flip one bit a step until they equal the goal (Andrychowicz et al., 2017).
+    """The agent flips one bit per step until the bits equal the goal (Andrychowicz et al., 2017).
 
-    Each step that does not reach the goal costs 1, and an episode has as many steps as bits.
+    Each step that does not reach the goal has a reward of -1. The time limit is `bits` steps.
     """
 
     def __init__(self, bits: int = 15) -> None:
@@ -52,9 +55,10 @@ class BitFlipping(gymnasium.Env[Any, Any]):
 
 
 class Chain(gymnasium.Env[Any, Any]):
-    """The Blind Cliffwalk (Schaul et al., 2016): only `length` right actions in a row pay 1.
+    """The Blind Cliffwalk (Schaul et al., 2016), which pays 1 for `length` correct steps in a row.
 
-    A wrong one ends the episode. Which of the two is right alternates.
+    There are two actions, and the correct one alternates from step to step. A wrong action ends the
+    episode without a reward.
     """
 
     def __init__(self, length: int = 10) -> None:
@@ -74,11 +78,12 @@ class Chain(gymnasium.Env[Any, Any]):
 
 
 class Tools(gymnasium.Env[Any, Any]):
-    """An action with two parts: pick the tool that a job needs, and set its strength.
+    """A task whose action has two parts: pick the tool that a job needs, and set its strength.
 
-    The observation shows the job's kind and size. The right tool is the kind, and the right
-    strength is the size, with its sign turned for the second tool. A job pays up to 1, less the
-    error in the strength, or nothing with the wrong tool. An episode has ten jobs.
+    The observation shows the job's kind and size. The correct tool has the same number as the kind.
+    The correct strength equals the size, except for tool 1, where it is the negated size. With the
+    correct tool, a job pays 1 minus the error in the strength, but at least 0. With a wrong tool it
+    pays 0. An episode has ten jobs.
     """
 
     def __init__(self) -> None:

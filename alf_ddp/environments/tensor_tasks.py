@@ -21,8 +21,8 @@ class _Task(VectorEnv[Tensor, Tensor, Any]):
     """Counts each episode's steps, and starts the next episode within the step that ends one.
 
     Attributes:
-        state: `[B, state_size]`.
-        episode_length_buf: `[B]`, the steps of each open episode.
+        state: `[B, state_size]`, the physical state.
+        episode_length_buf: `[B]`, the number of steps that each current episode has taken.
     """
 
     state_size: int
@@ -60,7 +60,7 @@ class _Task(VectorEnv[Tensor, Tensor, Any]):
         return self._start(2 * slot_noise("uniform", like=self.state) - 1)
 
     def _start(self, uniform: Tensor) -> Tensor:
-        """A first state, from values between -1 and 1."""
+        """Maps uniform noise between -1 and 1 to an initial state. Both are `[B, state_size]`."""
         raise NotImplementedError
 
     def _move(self, action: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -33,7 +33,11 @@ class TimeStep(NamedTuple):
 
 
 def map_fields(function: Callable[..., Any], *steps: TimeStep) -> TimeStep:
-    """`function` of each field. Where no episode ended, the two observations stay one."""
+    """Applies `function` to each field of `steps`, and returns the results as a `TimeStep`.
+
+    If no episode has ended, `next_observation` is the same object as `observation`. The result
+    preserves that, and `function` then runs only once for the two fields.
+    """
     fields = list(zip(*steps, strict=True))
     mapped = [function(*field) for field in fields[:-1]]
     is_one = all(step.next_observation is step.observation for step in steps)

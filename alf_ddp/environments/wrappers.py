@@ -1,4 +1,4 @@
-"""Wrappers that Gymnasium lacks, and the way through the layers of a wrapped environment."""
+"""Wrappers that Gymnasium lacks, and functions that walk the layers of a wrapped environment."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,12 +10,15 @@ from alf_ddp.errors import InputError
 
 
 class Adapter(gymnasium.Env[Any, Any]):
-    """Stands in for an environment that has another interface.
+    """The base of classes that present another kind of environment as a Gymnasium environment.
 
     Attributes:
-        inner_layers: that environment's wrappers from the outermost in, and then itself.
-        companions: other objects whose attributes belong to the slot, such as an opponent.
-        reported_keys: keys of an episode's last `info` that are reported without being asked for.
+        inner_layers: the adapted environment's wrappers, outermost first, and then that environment
+            itself.
+        companions: other objects whose attributes are part of the slot's state, such as an
+            opponent.
+        reported_keys: the keys of an episode's last `info` that are reported even if
+            `create_environment.info_keys` does not list them.
     """
 
     inner_layers: Sequence[Any] = ()
@@ -46,9 +49,10 @@ def find_method(env: Any, name: str) -> Any:
 
 
 def is_library_code(env: Any) -> bool:
-    """Whether all layers are Gymnasium's or ours, and none was given a function to call.
+    """Returns whether every layer comes from Gymnasium or alf_ddp, and holds no function to call.
 
-    Such an environment draws only from its `np_random`, and has no memory of earlier episodes.
+    Such an environment draws random numbers only from its `np_random`, and has no memory of earlier
+    episodes.
     """
     return all(
         type(layer).__module__.startswith(("gymnasium.", "alf_ddp."))
@@ -58,9 +62,10 @@ def is_library_code(env: Any) -> bool:
 
 
 class TransparentWrapper(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """The base of the wrappers that we put beneath the user's, which those must not notice.
+    """The base of the wrappers that the library inserts beneath the user's wrappers.
 
-    A user's wrapper that reads or sets `self.env.level` reaches the environment beneath.
+    The user's wrappers must not notice the extra layer, so attribute access passes through it. A
+    user's wrapper that reads or sets `self.env.level` still reaches the environment beneath.
 
     Args:
         own: the wrapper's own attributes, under names that no environment is likely to have.
@@ -70,7 +75,7 @@ class TransparentWrapper(gymnasium.Wrapper[Any, Any, Any, Any]):
         vars(self).update(vars(gymnasium.Wrapper(env)), **own)
 
     def __getattr__(self, name: str) -> Any:
-        if name == "env" or name.startswith("__"):  # as while it is being copied
+        if name == "env" or name.startswith("__"):  # `copy` asks for these before `env` is set
             raise AttributeError(name)
         return getattr(self.env, name)
 

@@ -1,8 +1,8 @@
 """Presents a whole PettingZoo game as one Gymnasium environment.
 
-Everything that works on slots then works on games: the seeding, child processes, the replay of an
-open episode after a restart, and the reported episodes. A step of this environment moves the agents
-whose turn it is. Its observation has a table for each group, with a row for each agent.
+Everything that works on slots then works on games too: seeding, child processes, replaying an
+unfinished episode after a restart, and reporting episodes. A step of this environment moves the
+agents whose turn it is. Its observation has a table for each group, with a row for each agent.
 """
 
 from collections.abc import Callable, Mapping
@@ -35,8 +35,9 @@ from alf_ddp.environments.nested_spaces import (
 from alf_ddp.environments.wrappers import Adapter
 from alf_ddp.errors import InputError
 
-# The rows of a group's flags, `[5, agents]`. A move is *closed* once its outcome is known: when
-# the agent must move again, or has left the game. The next two flags say how it has left.
+# The rows of a group's flags, `[5, agents]`. A move is *closed* once its outcome is known, which is
+# when the agent must move again or has left the game. `TERMINATED` and `TRUNCATED` say how the
+# agent has left.
 IS_ACTING, IS_FIRST, HAS_CLOSED, TERMINATED, TRUNCATED = range(5)
 
 OUTCOMES = "win", "draw", "loss"
@@ -44,7 +45,7 @@ _MOST_OPPONENTS_MOVES = 100_000  # in a row
 
 
 class GameSpace(spaces.Dict):
-    """The adapter's observations. It carries the roster, also out of a child process."""
+    """The adapter's observation space. It also carries the roster from a child to the worker."""
 
     roster: Roster
 
@@ -55,10 +56,11 @@ def key(group: Group, part: int | str) -> str:
 
 
 class _Table:
-    """A group's part of the adapter's observation.
+    """One group's part of the adapter's observation, with a row for each agent.
 
-    The row of an agent that is absent holds some real observation of this game, so that the
-    networks stay finite on it. Zeros stand in only until one of the group has been observed.
+    The row of an absent agent holds some real observation from the current game, so that the
+    networks give finite outputs for that row. The rows hold placeholders, usually zeros, only until
+    the first agent of the group has been observed.
     """
 
     def __init__(self, group: Group) -> None:
@@ -69,7 +71,7 @@ class _Table:
         self._blanks = [_blank(leaf, size) for _, leaf in leaves(group.observation_space)]
         self._parts = [blank.copy() for blank in self._blanks]
         self._masks: list[np.ndarray] = []
-        if group.masks:  # which are the last leaves
+        if group.masks:  # the masks are the last leaves of the observation
             allowed = tree_leaves(group.masks.everything)
             self._masks = self._parts[-len(allowed) :]
             for blank, everything in zip(self._blanks[-len(allowed) :], allowed, strict=True):
@@ -97,7 +99,7 @@ class _Table:
                 continue
             if events.observations.get(agent) is None:
                 if agent in events.ended:
-                    continue  # the observation before it stands in for the last one
+                    continue  # the agent's previous observation serves as its final one
                 raise Misfit(f"the agent {agent!r} must move, and has no observation")
             try:
                 arrays = self._check.parts(self._assembled(agent, events))
@@ -109,7 +111,7 @@ class _Table:
             self._is_blank = False
 
     def _assembled(self, agent: Agent, events: Events) -> Any:
-        """The agent's observation, with any state and any mask."""
+        """Returns the agent's observation, with any global state and any action mask added."""
         own = observation = events.observations[agent]
         if self._has_state:
             is_dict = self._has_own_keys and isinstance(own, Mapping)
@@ -124,7 +126,9 @@ class _Table:
             if agent not in events.ended:
                 lack = "legal action" if mask is not None else repr(action_masks.KEY)
                 raise Misfit(f"there is no {lack}, though it must move")
-            mask = masks.everything  # no action follows, but the value must be finite
+            # The agent has left, and chooses no action. But an empty mask would make the value of
+            # its final observation infinite or NaN.
+            mask = masks.everything
         return MaskedObservation(observation, mask)
 
     def row(self, agent: Agent) -> Any:
@@ -133,7 +137,7 @@ class _Table:
         return build_nest(self.group.observation_space, lambda *_: next(parts)[row : row + 1])
 
     def action(self, agent: Agent, parts: tuple[Any, ...]) -> Any:
-        """The agent's row of the group's action, which has an array for each leaf."""
+        """Picks the agent's action from `parts`, an array `[agents, ...]` for each leaf."""
         row = self.rows[agent]
         if self._has_nested_actions:
             remaining = iter(parts)
@@ -149,15 +153,17 @@ class _Table:
 class GameAdapter(Adapter):
     """Presents a PettingZoo game as one Gymnasium environment.
 
-    An episode's rewards add up to the mean return of the policy's agents that have taken part.
+    The rewards of an episode add up to the mean return of the agents that the policy controls.
+    Agents that never took part in the game are left out of that mean.
 
     Args:
         player: if given, the policy plays one team, and `player` plays all other teams.
-        side: an agent of the policy's team. If None, each game draws the team.
+        side: the name of an agent in the policy's team. If None, each game draws the team.
 
     Attributes:
-        reported_keys: those of a game's last `info` that every run reports.
-        watcher: if set, it is called at the start of a game and after each move, for a film.
+        reported_keys: the keys of a game's last `info` that every run reports.
+        watcher: if set, a function that is called at the start of a game and after each move. The
+            video recorder uses it to take a frame.
     """
 
     def __init__(
@@ -175,7 +181,8 @@ class GameAdapter(Adapter):
         self._arrays = {name: x for table in self._tables for name, x in table.arrays.items()}
         observations = GameSpace([(name, _box_like(x)) for name, x in self._arrays.items()])
         observations.roster = roster
-        # In a tuple, since a slot would take the time to seed any space that is an attribute.
+        # A slot seeds every space that is a direct attribute, which takes time. Keeping the two
+        # spaces in a tuple avoids that.
         self._spaces = observations, spaces.Tuple(map(_stacked_actions, roster.groups.values()))
         self._team = None if side is None else roster.team_of(side)
         self.reported_keys = [f"return/{name}" for name in roster.groups if name]
@@ -204,7 +211,7 @@ class GameAdapter(Adapter):
             self._ours = set(teams[drawn if self._team is None else self._team])
             self._player.start_game(derive_seed(seed, "opponent"))
         self._returns: dict[Agent, float] = {}  # of the agents that have taken part
-        self._open_moves: dict[Agent, float] = {}  # the reward of each so far
+        self._open_moves: dict[Agent, float] = {}  # by agent, the reward since its latest move
         self._last_infos: dict[Agent, Any] = {}
         self._mean_return = 0.0
         for table in self._tables:
@@ -225,7 +232,8 @@ class GameAdapter(Adapter):
                 moves[agent] = self._opponents_moves[agent]
         for table in self._tables:
             table.flags[HAS_CLOSED:], table.reward[:] = False, 0
-        if moves:  # or else the opponent has ended the game before the policy's first move
+        # There are no moves if the opponent has ended the game before the policy's first move.
+        if moves:
             self._go_on(self._play(moves))
         before, self._mean_return = self._mean_return, self._mean_of(self._ours)
         is_over = not self._acting
@@ -247,7 +255,7 @@ class GameAdapter(Adapter):
         return self._game.step(moves)
 
     def _go_on(self, events: Events) -> None:
-        """Takes in `events`, and has any opponent move until it is the policy's turn."""
+        """Processes `events`, and lets any opponent move until it is the policy's turn."""
         for _ in range(_MOST_OPPONENTS_MOVES):
             self._take_in(events)
             theirs = [agent for agent in events.acting if agent not in self._ours]
@@ -271,9 +279,10 @@ class GameAdapter(Adapter):
             reward = events.rewards.pop(agent, 0.0)
             self._returns[agent] = self._returns.get(agent, 0.0) + reward
             self._last_infos[agent] = events.infos.get(agent)
-            if agent in self._open_moves:  # a reward before an agent's first move belongs to none
+            # A reward that arrives before the agent's first move is not credited to any move.
+            if agent in self._open_moves:
                 self._open_moves[agent] += reward
-        # An agent that has vanished without its last turn is terminated when the game ends.
+        # If an agent has vanished without a final turn, it counts as terminated when the game ends.
         ended = events.ended if events.acting else dict.fromkeys(self._returns, True) | events.ended
         for agent in (*events.acting, *ended):
             table = self._table_of[agent]
@@ -299,11 +308,18 @@ class GameAdapter(Adapter):
         return self._player.act(turn)
 
     def _mean_of(self, agents: Any) -> float:
-        """The mean return of those that have taken part. `fmean` does not depend on the order."""
+        """Returns the mean return of those `agents` that have taken part in the game.
+
+        `agents` may be a set, so this uses `fmean`, whose rounding does not depend on the order.
+        """
         return fmean([self._returns[agent] for agent in agents if agent in self._returns] or [0])
 
     def _last_info(self) -> dict[str, Any]:
-        """Each number of the agents' last infos, as its mean over them; and `reported_keys`."""
+        """Builds the `info` of a game's last step.
+
+        Each number in the last infos of the policy's agents is averaged over those agents. The
+        result also has the entries for `reported_keys`.
+        """
         numbers: dict[str, list[float]] = {}
         for agent in self._ours & self._last_infos.keys():
             own = self._last_infos[agent]
@@ -321,7 +337,10 @@ class GameAdapter(Adapter):
         return info
 
     def _unused_mask(self, events: Events) -> dict[str, Any]:
-        """An `info` by which the run can tell the user that the game offers masks."""
+        """Returns an `info` with the mask's key, if the game offers masks that the run ignores.
+
+        `mention_unused_mask` sees the key, and tells the user how to turn masks on.
+        """
         agent = events.acting[0]
         info, is_used = events.infos.get(agent), self._table_of[agent].group.masks is not None
         is_offered = isinstance(info, Mapping) and action_masks.KEY in info
@@ -334,7 +353,7 @@ class GameAdapter(Adapter):
 
 
 def _blank(leaf: Space[Any], rows: int) -> np.ndarray:
-    """Values that any network can read: zeros, or a category's first one."""
+    """Returns placeholder rows that any network can read: zeros, or the first category."""
     value = getattr(leaf, "start", 0)
     return np.broadcast_to(value, (rows, *(leaf.shape or ()))).astype(leaf.dtype, order="C")
 

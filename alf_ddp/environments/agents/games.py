@@ -1,4 +1,4 @@
-"""PettingZoo's two interfaces, the parallel one and the turn-based one, behind a common one."""
+"""Puts PettingZoo's parallel interface and its turn-based interface behind one common interface."""
 
 import copy
 import sys
@@ -15,14 +15,15 @@ Agent = Hashable  # an entry of the environment's `possible_agents`
 
 
 class Events(NamedTuple):
-    """What a reset or a move has led to.
+    """The result of a reset or a move.
 
     Attributes:
         acting: the agents that must move next. If there are none, the game is over.
         ended: the agents that have left the game, with True for terminated and False for truncated.
-        rewards: what each agent has received since `Events` last named it here.
-        observations, infos: of the agents that act. One that has ended may lack them.
-        state: the environment's `state()`, if the run reads that.
+        rewards: by agent, the reward received since the agent last appeared in `rewards`.
+        observations, infos: by agent. Every acting agent has an observation. An agent that has
+            ended may have no entries.
+        state: the environment's `state()` if the run uses the global state, and otherwise None.
     """
 
     acting: list[Agent]
@@ -73,7 +74,8 @@ class ParallelGame:
                 ended[agent] = is_terminated
             elif agent in moved and agent not in living:  # it was removed without a flag
                 ended[agent] = True
-        # Some environments go on naming the dead, and some pay them the rewards of their team.
+        # Some environments keep listing agents that have left, and some keep paying them their
+        # team's reward. Such rewards are dropped.
         present = [x for x in self._agents if x in moved or (x in living and x not in ended)]
         rewards = {agent: clean_reward(rewards.get(agent, 0)) for agent in present}
         return self._events(observations, ended, rewards, infos)
@@ -89,7 +91,8 @@ class ParallelGame:
         if self._reads_state:
             try:
                 self._state = copy.deepcopy(self._env.state())
-            except Exception:  # it may need living agents, and then the state before stands in
+            # `state()` may fail once no agent is left. The previous state is then used instead.
+            except Exception:
                 if acting or not ended:
                     raise
         return Events(acting, ended, rewards, observations, infos, self._state)
@@ -112,7 +115,11 @@ class TurnBasedGame:
         return self._up_to_next_turn()
 
     def _up_to_next_turn(self) -> Events:
-        """An agent that has left gets one more turn, to see its last reward and observation."""
+        """Advances the game until an agent must choose an action, or until no agent is left.
+
+        PettingZoo gives an agent that has left one more turn, to show its last reward and
+        observation. This method takes those turns with `step(None)`.
+        """
         env, acting = self._env, list[Agent]()
         state = env.state() if self._reads_state else None
         ended, rewards, observations, infos = {}, {}, {}, {}

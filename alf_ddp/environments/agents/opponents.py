@@ -18,12 +18,12 @@ RANDOM = "random"
 
 
 class Turn(NamedTuple):
-    """An opponent's agent is asked for its action.
+    """The information that an opponent gets when one of its agents must choose an action.
 
     Attributes:
-        observation, info: as the environment has given them.
-        row: the observation as an algorithm gets it, a nest of arrays `[1, ...]`.
-        is_first: the agent has not moved yet since it joined the game.
+        observation, info: the agent's observation and info, as the environment returned them.
+        row: the observation in the form that an algorithm gets, a nest of arrays `[1, ...]`.
+        is_first: True if the agent has not moved yet since it joined the game.
     """
 
     agent: Agent
@@ -34,12 +34,12 @@ class Turn(NamedTuple):
 
 
 class Player(Protocol):
-    """The opponent of one slot. Its actions depend only on the game's seed and its course."""
+    """The opponent of one slot. Its actions depend only on the game's seed and the moves so far."""
 
     def start_game(self, seed: int) -> None: ...
 
     def act(self, turn: Turn) -> Any:
-        """An action as the environment takes it."""
+        """Returns an action in the form that the environment takes."""
 
 
 MakePlayer = Callable[[Roster], Player]
@@ -95,10 +95,14 @@ class _RandomPlayer:
 
 
 class ScriptedPlayer:
-    """The user's function. The global generators that it may draw from are the slot's own.
+    """An opponent that calls the user's function.
+
+    The function may draw from the global random generators, because each slot has its own state of
+    those generators.
 
     Attributes:
-        script: the function; or for an object that can be called, this slot's own copy of it.
+        script: the user's function. If the user gave a callable object, it is this slot's own copy
+            of that object.
     """
 
     def __init__(self, function: Callable[[Agent, Any, Any], Any]) -> None:

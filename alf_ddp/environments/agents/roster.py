@@ -26,17 +26,18 @@ from alf_ddp.environments.nested_spaces import (
 )
 from alf_ddp.errors import InputError, suggest
 
-Names = str | Sequence[str]  # of agents. Each may be a pattern, such as "archer_*".
+Names = str | Sequence[str]  # agent names, each of which may be a pattern such as "archer_*"
 
 GROUPS, TEAMS = "create_environment.agent_groups", "create_environment.teams"
 
 
 class Group:
-    """Agents that share a policy, and so have the same spaces.
+    """A set of agents that share a policy, and so have the same spaces.
 
     Attributes:
-        observation_space: as an algorithm sees it, with any state and any action mask.
-        masks: None without action masks.
+        observation_space: the space that an algorithm sees, which includes the global state and the
+            action mask if they are used.
+        masks: the layout of the action masks, or None if the group has no masks.
     """
 
     def __init__(
@@ -67,10 +68,11 @@ class Roster:
     """Lists a game's agents, groups and teams. The arguments are those of `create_environment`.
 
     Attributes:
-        agents: all that the game can have.
-        groups: by name, in the order of their first agents. Without `agent_groups` there is one,
-            named `ONLY_GROUP`.
-        teams: without the setting, each group is one; or each agent, if there is one group.
+        agents: all agents that the game can have.
+        groups: the groups by name, in the order of their first agents. Without `agent_groups`,
+            there is a single group named `ONLY_GROUP`.
+        teams: the agents of each team. Without the setting `teams`, each group is a team. If there
+            is only one group, each agent is then a team of its own.
     """
 
     def __init__(
@@ -104,7 +106,10 @@ class Roster:
             self.teams = _divided(TEAMS, teams, self.agents)
 
     def spaces(self) -> tuple[Space[Any], Space[Any]]:
-        """Those of the run: the one group's, or each group's by its name."""
+        """Returns the run's observation space and action space.
+
+        With `agent_groups`, each of the two is a `GroupSpaces` that has an entry for each group.
+        """
         if ONLY_GROUP in self.groups:
             return self.groups[ONLY_GROUP].observation_space, self.groups[ONLY_GROUP].action_space
         groups = self.groups.values()
@@ -163,7 +168,7 @@ def check_settings(agent_groups: object, teams: object) -> None:
 
 
 def _divided(setting: str, parts: Sequence[Names], agents: list[Agent]) -> list[list[Agent]]:
-    """For each of `parts`, the agents that it names. Each agent must be in exactly one."""
+    """Returns the agents that each of `parts` names. Each agent must be in exactly one part."""
 
     def is_named(agent: Agent, name: str) -> bool:
         return str(agent) == name or fnmatchcase(str(agent), name)

@@ -1,6 +1,7 @@
-"""Checks what an environment returns against what it has declared.
+"""Checks what an environment returns against the spaces that it has declared.
 
-A value that can mean only one thing becomes the clean one. Any other is refused.
+A value in the wrong form is converted if its meaning is unambiguous. For example, the reward
+`[1.0]` becomes `1.0`. Any other wrong value raises an error.
 """
 
 import math
@@ -25,11 +26,11 @@ _KINDS = spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary
 
 
 class Misfit(ValueError):
-    """Says what is wrong with a value, but not where it came from."""
+    """Says what is wrong with a value. The code that catches it adds where the value came from."""
 
 
 def refusal(misfit: Misfit, slot: int, step: int) -> InputError:
-    """`step` counts within the slot's episode, and is 0 for its reset."""
+    """Builds the error for `misfit`. `step` counts within the episode, and is 0 for a reset."""
     when = f"step {step:,} of an episode" if step else "step 0 (reset)"
     return InputError(
         f"In slot {slot}, at {when}, {misfit}. Correct the environment, or what it declares."
@@ -44,7 +45,7 @@ def checked_reset(result: Any) -> tuple[Any, Any]:
 
 
 def check_spaces(env: object, *names: str) -> None:
-    """`names` are those of its observation space and its action space."""
+    """Checks the observation space and the action space, given the `names` of those attributes."""
     for name in names:
         if not isinstance(space := getattr(env, name, None), Space):
             raise InputError(
@@ -86,7 +87,7 @@ def check_observation_space(observation_space: Space[Any]) -> None:
 
 
 def category_range(space: Space[Any]) -> tuple[Any, Any] | None:
-    """The first and the last value of each entry; None unless the space is one of categories."""
+    """Returns the lowest and highest value of each entry of a discrete space, or else None."""
     if isinstance(space, spaces.MultiBinary):
         return 0, 1
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
@@ -96,7 +97,11 @@ def category_range(space: Space[Any]) -> tuple[Any, Any] | None:
 
 
 class ObservationCheck:
-    """Makes one batch of the slots' observations. It looks at single ones only to find a fault."""
+    """Checks the slots' observations, and stacks them into one batch.
+
+    For speed, the whole batch is checked at once. Only if that check fails are the observations
+    examined one by one, to convert them or to find the faulty one.
+    """
 
     def __init__(self, space: Space[Any]) -> None:
         self._space = space
@@ -105,7 +110,7 @@ class ObservationCheck:
         self._tests = {path: _value_test(leaf) for path, leaf in self._leaves}
 
     def batch(self, observations: Sequence[Any], refuse: Callable[[Misfit, int], Exception]) -> Any:
-        """A nest of `[B, ...]`. `refuse` makes the error for what is wrong with a row."""
+        """Returns a nest of `[B, ...]`, or raises `refuse(misfit, row)` for a faulty row."""
         try:
             if not self._is_nested:
                 return self._stacked((), self._space, observations)
@@ -124,7 +129,10 @@ class ObservationCheck:
         return build_nest(self._space, lambda path, _: np.array([leaf_at(x, path) for x in rows]))
 
     def parts(self, observation: Any) -> list[NDArray[Any]]:
-        """One observation as an array for each leaf, which may be its own. Raises Misfit."""
+        """Checks one observation, and returns an array for each leaf. Raises `Misfit` for a fault.
+
+        The arrays may share memory with `observation`.
+        """
         try:
             found = []
             for path, leaf in self._leaves:
@@ -149,7 +157,7 @@ class ObservationCheck:
 
 
 def clean_observation(observation: Any, space: Space[Any]) -> Any:
-    """One observation, as arrays of the declared shapes and types."""
+    """Converts one observation to arrays of the declared shapes and dtypes, or raises `Misfit`."""
 
     def clean(path: Path, leaf: Space[Any]) -> NDArray[Any]:
         value = part_at(observation, path, leaf)
@@ -193,7 +201,7 @@ def wrong_shape(shape: Sequence[int], path: Path, space: Space[Any]) -> Misfit:
 
 
 def clean_values(value: Any, space: Space[Any], path: Path) -> NDArray[Any]:
-    """`value`, of any shape, in the declared type."""
+    """Converts `value` to the dtype of `space`, and checks its values. It may have any shape."""
     try:
         given = np.asarray(value)
         array = _converted(given, space)
@@ -202,7 +210,9 @@ def clean_values(value: Any, space: Space[Any], path: Path) -> NDArray[Any]:
     else:
         fits = array.shape[array.ndim - len(space.shape or ()) :] == space.shape
         if not (fits or array.size == 1) or _value_test(space)(array):
-            return array  # whoever checks the shape says so first
+            # An array of the wrong shape skips the test of its values, so that the caller reports
+            # the shape first.
+            return array
         problem = "is not finite" if array.dtype.kind == "f" else "is out of range"
     raise Misfit(
         f"{part_name(path)} {problem}: it is declared as {_declared(space)}, and came as "
@@ -225,7 +235,10 @@ def clean_flag(name: str, flag: Any) -> bool:
 
 
 def as_number(value: Any) -> float | None:
-    """None unless it is one number, alone or in an array, a tensor or a list."""
+    """Returns `value` as a float, or None if it is not exactly one number.
+
+    The number may be inside an array, a tensor or a list.
+    """
     try:
         return float(value.item() if hasattr(value, "item") else np.asarray(value).item())
     except (ValueError, TypeError, RuntimeError, OverflowError):
@@ -233,7 +246,10 @@ def as_number(value: Any) -> float | None:
 
 
 def _converted(array: NDArray[Any], space: Space[Any]) -> NDArray[Any]:
-    """Raises ValueError if an integer would change. Floats may round."""
+    """Casts `array` to the dtype of `space`.
+
+    Floats may be rounded. A cast to integers that would change a value raises `ValueError`.
+    """
     if array.dtype.kind not in "biuf":
         raise ValueError
     with np.errstate(all="ignore"):
@@ -244,7 +260,11 @@ def _converted(array: NDArray[Any], space: Space[Any]) -> NDArray[Any]:
 
 
 def _value_test(space: Space[Any]) -> Callable[[NDArray[Any]], Any]:
-    """A box's bounds are not tested: many environments overstep them, and nothing relies on it."""
+    """Returns a function that tests whether categories are in range and floats are finite.
+
+    The bounds of a `Box` are not tested, because many environments overstep them, and nothing in
+    the library relies on them.
+    """
     if limits := category_range(space):
         return lambda array: ((array >= limits[0]) & (array <= limits[1])).all()
     if np.dtype(space.dtype).kind == "f":

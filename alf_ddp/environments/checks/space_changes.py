@@ -11,10 +11,11 @@ from alf_ddp.errors import InputError
 
 
 def require_spaces_of_training(trained: Sequence[Space[Any]], given: Sequence[Space[Any]]) -> None:
-    """Refuses to play a policy where its inputs or its actions would mean something else.
+    """Raises if a policy's observations or actions would mean something else in a new environment.
 
     Args:
-        trained, given: each an observation space and an action space.
+        trained: the observation space and the action space that the policy was trained on.
+        given: the same two spaces of the new environment.
     """
     (observations, actions), (new_observations, new_actions) = trained, given
     pairs = zip(leaves(observations), leaves(new_observations), strict=False)
@@ -37,18 +38,23 @@ def require_spaces_of_training(trained: Sequence[Space[Any]], given: Sequence[Sp
 
 
 def describe_space(space: Space[Any]) -> str:
-    """One line with its keys in order, its shapes and its bounds, which no version changes."""
+    """Describes a space in one line, with its keys in order, its shapes and its bounds.
+
+    Unlike `repr(space)`, the text does not depend on the versions of Gymnasium and NumPy.
+    """
     parts = [(_key(path), _leaf(leaf, with_bounds=True)) for path, leaf in leaves(space)]
     return ", ".join(f"{key}: {text}" if key else text for key, text in parts)
 
 
 def other_layout(old: Space[Any], new: Space[Any], by_key: bool = False) -> str | None:
-    """Names a difference that changes what a network's inputs or outputs stand for, if any.
+    """Describes a difference that changes the meaning of a network's inputs or outputs.
 
-    A box's bounds and the width of its floats may differ.
+    Returns None if there is no such difference. The bounds of a `Box` and the precision of its
+    floats do not count.
 
     Args:
-        by_key: the parts are looked up by their keys, so their order does not matter.
+        by_key: if True, the order of the parts does not matter, because the caller looks them up by
+            their keys.
     """
     before, after = ({path: _leaf(x) for path, x in leaves(side)} for side in (old, new))
     if before.keys() != after.keys() or not (by_key or list(before) == list(after)):
@@ -62,7 +68,7 @@ def other_layout(old: Space[Any], new: Space[Any], by_key: bool = False) -> str 
 
 
 def other_bounds(old: Space[Any], new: Space[Any]) -> bool:
-    """Whether two spaces of one layout take other values."""
+    """Returns whether two spaces with the same layout differ in their bounds or their `start`."""
     if is_nested(old):
         pairs = zip(leaves(old), leaves(new), strict=False)
         return any(other_bounds(before, after) for (_, before), (_, after) in pairs)
