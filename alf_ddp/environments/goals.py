@@ -5,7 +5,7 @@ the slot's environment, which may be in a child process. The judge also keeps th
 slot's steps that the replay buffer lacks, such as their `info`.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -134,34 +134,29 @@ def _ask_judge(method: str, *arguments: Any) -> Any:
 
 
 class _WatchedInfo(dict[str, Any]):
-    """An empty `info` that notes whether a method has looked into it."""
+    """An empty `info` that notes whether a method has looked into it.
+
+    It is a real `dict`, because goal methods often use `isinstance` to tell a step from a batch.
+    """
 
     was_read = False
 
-    def _read(self, name: str, *arguments: Any) -> Any:
-        self.was_read = True
+
+def _noting_read(name: str) -> Callable[..., Any]:
+    def method(info: _WatchedInfo, *arguments: Any) -> Any:
+        info.was_read = True
         return getattr({}, name)(*arguments)
 
-    def __getitem__(self, key: str) -> Any:
-        return self._read("__getitem__", key)
+    return method
 
-    def __contains__(self, key: object) -> bool:
-        return bool(self._read("__contains__", key))
 
-    def __iter__(self) -> Any:
-        return self._read("__iter__")
-
-    def __len__(self) -> int:
-        return int(self._read("__len__"))
-
-    def get(self, key: str, default: Any = None) -> Any:
-        return self._read("get", key, default)
-
-    def items(self) -> Any:
-        return self._read("items")
-
-    def values(self) -> Any:
-        return self._read("values")
+# Every way to learn something about a dict's content. `dict(info)` and `{**info}` call `keys`.
+for _name in (
+    *("get", "keys", "values", "items", "copy", "pop", "popitem", "setdefault"),
+    *("__getitem__", "__contains__", "__iter__", "__reversed__", "__len__"),
+    *("__or__", "__ror__", "__eq__", "__ne__", "__reduce_ex__", "__repr__"),
+):
+    setattr(_WatchedInfo, _name, _noting_read(_name))
 
 
 class _Judge:

@@ -1,5 +1,6 @@
 """Relabelling changes only what depends on the goal, and touches no episode in progress."""
 
+import copy
 from functools import partial
 
 import gymnasium
@@ -75,6 +76,38 @@ def test_a_crash_keeps_its_penalty_and_a_success_ends_the_episode(kind, slots_pe
     assert reward.tolist() == (reached - 1.0 - 10 * fell).tolist()
     assert not discount[reached].any()
     assert discount[~reached & ~fell].all()
+
+
+@pytest.mark.parametrize(
+    "copy_of",
+    [
+        dict,
+        copy.deepcopy,
+        lambda info: info.copy(),
+        lambda info: info | {},
+        lambda info: {**info},
+        lambda info: {"fell": info.pop("fell", 0)},
+        lambda info: {"fell": info.setdefault("fell", 0)},
+        lambda info: {} if info == {} else info,
+    ],
+    ids=["dict", "deepcopy", "copy", "union", "unpacking", "pop", "setdefault", "comparison"],
+)
+def test_compute_reward_gets_the_steps_info_however_it_reads_it(copy_of):
+    class BonusFromInfo(PenaltyFromInfo):
+        """Reaching the goal is worth 5 more in a step that falls."""
+
+        def step(self, action):
+            observation, _, terminated, truncated, info = super().step(action)
+            goals = observation["achieved_goal"], observation["desired_goal"]
+            return observation, self.compute_reward(*goals, dict(info)), terminated, truncated, info
+
+        def compute_reward(self, achieved_goal, desired_goal, info):
+            reward = Ring.compute_reward(self, achieved_goal, desired_goal, {})
+            return reward + 5 * (reward == 0) * copy_of(info).get("fell", 0)
+
+    reached, fell, reward, _ = outcomes(learned(BonusFromInfo))
+    assert (reached & fell).any()
+    assert reward.tolist() == (reached - 1.0 + 5 * (reached & fell)).tolist()
 
 
 def test_a_success_that_does_not_end_real_episodes_does_not_end_relabelled_ones():
