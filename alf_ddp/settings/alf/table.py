@@ -236,8 +236,8 @@ _OPTIMIZERS: dict[str, Settings] = {
             None,
             v.sequence,
             "LinearSchedule.start",
-            "It also sets the end. The points must form one straight line from 0 on, after which "
-            "the value stays constant.",
+            "It also sets the schedule's end. The schedule must be a single linear segment that "
+            "starts at the beginning of the run. After that segment, the value stays constant.",
         ),
     },
 }
@@ -348,7 +348,7 @@ _ALGORITHMS: dict[str, Settings] = {
             0.1,
             v.probability,
             "SacAlgorithm.target_entropy",
-            "What calc_default_target_entropy gives for this environment's actions.",
+            "The value is the one that ALF would compute for this environment's actions.",
         )
     },
     "DdpgAlgorithm": {
@@ -522,15 +522,16 @@ _TRAINER: dict[str, Settings] = {
             None,
             v.optional(v.whole),
             "random_seed",
-            "ALF would draw a seed. With a fixed one, two runs can be compared.",
+            "If the file gives no seed, ALF draws one, but the translation uses a fixed one, so "
+            "that two runs can be compared.",
         ),
         "num_iterations": _read(1000, v.whole, "num_iterations"),
         "num_env_steps": _read(
             0,
             v.whole,
             "num_env_steps",
-            "If num_iterations is also set, it ends the run. PPO, SAC, DDPG and DQN are refused if "
-            "they would reach num_env_steps first.",
+            "If both limits are set, the run ends at num_iterations. PPO, SAC, DDPG and DQN are "
+            "refused if they would reach num_env_steps first.",
         ),
         "unroll_length": _read(
             8,
@@ -540,7 +541,10 @@ _TRAINER: dict[str, Settings] = {
             "alf_ddp also computes a loss for that step.",
         ),
         "mini_batch_size": _read(
-            None, v.optional(v.count), "mini_batch_size", "None is one for each environment."
+            None,
+            v.optional(v.count),
+            "mini_batch_size",
+            "None means the number of parallel environments.",
         ),
         "mini_batch_length": _read(
             None,
