@@ -5,7 +5,8 @@
     python benchmarks timings FOLDER     runs all that measure speed or memory, one after another
 
 `timings` takes a few hours, during which nothing else should run. It keeps each one's output in
-FOLDER, and when it is given again, it goes on with those that have not ended.
+FOLDER, and when it is given again, it goes on with those that have not ended. One of them reads
+runs/fortunes.txt; docs/benchmarks.md says how to make that file.
 """
 
 import ast
@@ -14,11 +15,12 @@ import sys
 from pathlib import Path
 
 SCRIPTS = {path.stem: path for path in sorted(Path(__file__).parent.glob("[a-z]*.py"))}
+PEERS = "SB3", "SBX", "RLtools", "rejax"
 SMALL = "ppo_cartpole", "dqn_cartpole", "sac_pendulum"
 
 # With the arguments that the manual's figures were measured with. FOLDER is replaced.
 TIMINGS = (
-    ("speed", "--libraries", "SB3", "SBX", "RLtools", "rejax", "--rounds", "3"),
+    ("speed", "--libraries", *PEERS, "--rounds", "3", "--results", "FOLDER/speed.json"),
     ("recording_gain", *SMALL),
     ("kernel_rates",),
     ("busy_machine", "ppo_cartpole", "sac_pendulum", "ppo_halfcheetah", "ac_breakout"),
@@ -36,6 +38,7 @@ TIMINGS = (
     ("partitioned_optimizer",),
     ("adaptive_batch_size", "--optimizer", "adam"),
     ("adaptive_batch_size", "--optimizer", "sgd"),
+    ("adaptive_batch_size", "--text", "runs/fortunes.txt", "--limit", "15"),
     ("adaptive_unrolls", "FOLDER/adaptive_unrolls"),
 )
 

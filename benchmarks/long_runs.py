@@ -1,4 +1,4 @@
-"""The runs that take an hour each, and the README's picture.
+"""The README's two Breakout runs, which take hours, and their picture.
 
     python benchmarks long_runs train runs/long [NAME...] [--steps N]
     python benchmarks long_runs draw
@@ -22,10 +22,9 @@ from alf_ddp.comparison import load_run
 CURVES = Path(__file__).parent / "curves"
 PICTURE = Path(__file__).parents[1] / "docs" / "breakout.png"
 
-BREAKOUT = ("--gin_file=ac_breakout.gin", "--gin_param=TrainerConfig.exact_blocks=2")
 RUNS = {
-    "breakout_single": BREAKOUT,
-    "breakout_ddp": (*BREAKOUT, "--num_workers=2"),
+    "breakout_single": ("--gin_file=ac_breakout.gin",),
+    "breakout_ddp": ("--gin_file=ac_breakout.gin", "--num_workers=2"),
 }
 # Steps and returns, read by eye from the curve that ALF publishes for its ac_breakout.gin.
 ALF = ((1e6, 5), (2e6, 40), (5e6, 230))
@@ -48,7 +47,7 @@ def train(name: str, folder: Path, steps: float | None) -> None:
 
 
 def kill_on_its_way(command: list[str], folder: Path) -> None:
-    """A while after the first checkpoint, so that there is work to do again."""
+    """Kills the run a while after its first checkpoint, so that the resume must redo some work."""
     with subprocess.Popen(command) as process:
         while process.poll() is None and not any(folder.glob("checkpoints/0*")):
             time.sleep(1)
