@@ -54,7 +54,7 @@ def test_ratios_are_taken_within_whole_rounds():
 def test_a_workload_that_a_peer_lacks_gets_a_dash():
     text = report.markdown(MACHINE, report.whole_rounds(with_sbx()))
     others = "2.00 (2.00 to 2.00) | 1.25 (1.25 to 1.25)"
-    assert "| Workload | Times SB3 | Times skrl | Times SBX |" in text
+    assert "| Workload | Our speed ÷ SB3's | Our speed ÷ skrl's | Our speed ÷ SBX's |" in text
     assert f"| `ac_breakout` | {others} | {report.DASH} |" in text
     assert f"| `ppo_breakout` | {others} | 4.00 (4.00 to 4.00) |" in text
     assert text.count("|  | SBX |" + f" {report.DASH} |" * 5) == 1
@@ -76,7 +76,7 @@ def test_a_workload_on_one_core_is_compared_with_its_own_peer_alone():
     both = with_sbx() | {"ppo_cartpole_tensors": {"chosen": chosen, "rounds": [one]}}
     text = report.markdown(MACHINE, report.whole_rounds(both))
     assert "| `ppo_cartpole_tensors` | rejax | 0.75 (0.75 to 0.75) |" in text
-    assert "Times rejax" not in text
+    assert "÷ rejax" not in text
 
 
 def test_a_workload_that_was_cut_off_in_its_trial_is_left_out():

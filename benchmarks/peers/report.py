@@ -95,15 +95,16 @@ def markdown(machine: dict[str, Any], all_records: dict[str, Record]) -> str:
     )
     versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
     parts = [f"{_hardware(machine)}; {versions}. Medians and ranges of {rounds} rounds."]
-    scaling = [] if machine["gpu"] else ["Two workers over one, a thread each"]
-    parts.append(table(["Workload", *(f"Times {peer}" for peer in peers), *scaling], ratios))
+    scaling = [] if machine["gpu"] else ["Speed of 2 workers ÷ 1 worker, with a thread each"]
+    columns = ["Workload", *(f"Our speed ÷ {peer}'s" for peer in peers), *scaling]
+    parts.append(table(columns, ratios))
     on_one_core = []
     for name, record in all_records.items():
         if (peer := WORKLOADS[name].one_core_peer) in record["chosen"]:
             on_one_core.append([f"`{name}`", peer, _times(record, peer)])
             details += [_details(name, record, library) for library in (OURS, peer)]
     if on_one_core:
-        parts.append(table(["Workload on one core", "Peer", "Times the peer"], on_one_core))
+        parts.append(table(["Workload on one core", "Peer", "Our speed ÷ the peer's"], on_one_core))
     parts.append(table(header, details))
     parts += [
         f"On `{name}`, SBX runs and trains the encoder twice: its networks cannot share one pass."

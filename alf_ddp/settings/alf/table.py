@@ -358,7 +358,8 @@ _ALGORITHMS: dict[str, Settings] = {
             1,
             v.count,
             "num_critics",
-            "Of several, ALF's actor follows the smallest value, and ours the first.",
+            "With several critics, ALF trains the actor on their minimum, and alf_ddp on the first "
+            "critic.",
         ),
         "ou_stddev": _copied(0.2, v.number, "exploration_noise"),
         "ou_damping": _copied(
