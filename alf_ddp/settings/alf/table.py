@@ -125,7 +125,7 @@ _POLICY: Settings = {
         "NormalProjectionNetwork", "StableNormalProjectionNetwork"
     ),
 }
-_SMALL_OUTPUT = "The last layer starts with a gain of 0.01 here."
+_SMALL_OUTPUT = "No effect. TrainerConfig.weight_init decides the last layer's initial weights."
 _NORMAL: Settings = {
     "state_dependent_std": _copied(False, v.flag, "ActorDistributionNetwork.state_dependent_std"),
     "scale_distribution": _read(
@@ -336,7 +336,9 @@ _ALGORITHMS: dict[str, Settings] = {
         "initial_log_alpha": _copied(0.0, v.exponential, "initial_alpha"),
         "use_entropy_reward": _copied(True, v.flag, "use_entropy_reward"),
         **{f"{x}_optimizer": _optimizer(f"{x}_optimizer") for x in ("actor", "critic", "alpha")},
-        "reproduce_locomotion": _close(False, "The first actions are always random here."),
+        "reproduce_locomotion": _close(
+            False, "No effect. During initial_collect_steps, alf_ddp always acts at random."
+        ),
         **_fixed(2, "num_critic_replicas"),
         **_fixed(None, "prior_actor_ctor max_log_alpha"),
         **_fixed(None, "dqda_clipping", 0),
@@ -407,7 +409,8 @@ _STACK: Settings = {
     **_ignored("the networks take stacked frames as channels", "stack_axis channel_order"),
 }
 _PIXELS = "Pixels always go from 0 to 1 here."
-_STATISTICS = "Here all steps so far count alike, each once."
+_PLAIN_STATISTICS = "alf_ddp uses the plain mean and variance of all steps so far."
+_STATISTICS = f"No effect. {_PLAIN_STATISTICS}"
 _HINDSIGHT: Settings = {
     "her_proportion": _copied(
         0.8,
@@ -462,8 +465,9 @@ _ENVIRONMENTS: dict[str, Settings] = {
             4,
             v.count,
             "create_environment.env_kwargs",
-            "ALF also presses FIRE after each lost life, and starts a stack with copies of the "
-            "first frame where ours are black. If the file sets no max_episode_steps, "
+            "The rest of the preprocessing differs a little. ALF presses FIRE after each lost "
+            "life. At an episode's start, ALF fills the frame stack with copies of the first "
+            "frame, and alf_ddp with black frames. If the file sets no max_episode_steps, "
             "alf_ddp cuts a game at 108,000 frames.",
         ),
         "noop_max": _read(30, v.whole, "create_environment.env_kwargs"),
@@ -482,7 +486,7 @@ _ENVIRONMENTS: dict[str, Settings] = {
             "adaptive",
             v.text,
             "TrainerConfig.normalize_observations",
-            f"ALF's statistics favour recent minibatches. {_STATISTICS}",
+            f"ALF's statistics favour recent minibatches. {_PLAIN_STATISTICS}",
         ),
         "speed": _close(8.0, _STATISTICS),
         "window_size": _close(10000, _STATISTICS),
