@@ -311,7 +311,7 @@ def test_hindsight_on_a_retired_fetch_task():
 def test_retired_environments(capsys, old, new):
     text = converted(capsys, "sac.gin", f"--gin_param=create_environment.env_name='{old}'")
     assert read_settings(text)["create_environment.env_name"] == repr(new)
-    assert ("is retired" in text) == (old != new)
+    assert ("has retired" in text) == (old != new)
 
 
 def uninstall_simulators(monkeypatch):

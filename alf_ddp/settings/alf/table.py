@@ -157,9 +157,7 @@ _NETWORKS: dict[str, Settings] = {
     **_for_each(_recurrent(_NETWORK, "value_fc_layer_params"), "ValueRNNNetwork", "QRNNNetwork"),
     "CriticNetwork": _CRITIC,
     "CriticRNNNetwork": _recurrent(_CRITIC, "critic_fc_layer_params"),
-    "CategoricalProjectionNetwork": {
-        "logits_init_output_factor": _close(0.1, f"{_SMALL_OUTPUT} That is nearly uniform.")
-    },
+    "CategoricalProjectionNetwork": {"logits_init_output_factor": _close(0.1, _SMALL_OUTPUT)},
     "NormalProjectionNetwork": {
         **_NORMAL,
         "std_bias_initializer_value": _read(
@@ -381,8 +379,8 @@ _ALGORITHMS: dict[str, Settings] = {
             2,
             lambda value: v.count(value) > 1,
             "double_q",
-            "Against overestimation, ALF takes the smallest of several Q networks. Ours has one, "
-            "and double Q-learning.",
+            "Against overestimation, ALF takes the smallest of several Q networks. alf_ddp has "
+            "one, and uses double Q-learning instead.",
         ),
         **_OFF_POLICY,
     },
@@ -433,7 +431,7 @@ _ENVIRONMENTS: dict[str, Settings] = {
             "CartPole-v0",
             v.text,
             "env_name",
-            "ALF's version of this environment is retired. Scores on this one may differ.",
+            "If Gymnasium has retired ALF's version, the nearest is used, and scores may differ.",
         ),
         "num_parallel_environments": _read(30, v.count, "num_parallel_environments"),
         "nonparallel": _read(False, v.flag, "num_parallel_environments"),
@@ -565,7 +563,7 @@ _TRAINER: dict[str, Settings] = {
             1024,
             v.count,
             "replay_buffer_length",
-            "ALF's is for each environment, and ours for all.",
+            "In ALF this is the length for each environment, and in alf_ddp it is the total.",
         ),
         "initial_collect_steps": _read(
             0,
