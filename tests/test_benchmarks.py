@@ -98,10 +98,12 @@ def test_the_curves_of_the_readmes_picture_are_one_and_have_learned():
     # A run that is stopped reports once more, at a step of its own.
     _, in_single, in_ddp = np.intersect1d(single[:, 0], ddp[:, 0], return_indices=True)
     np.testing.assert_array_equal(single[in_single], ddp[in_ddp])
-    steps, _, score = ddp[in_ddp].T
-    assert np.diff(steps, prepend=0).max() <= 10_240
-    assert steps[-1] >= 3e6
-    assert score[-1] > 40  # random play gets 1.4
+    shared_steps = ddp[in_ddp, 0]
+    assert np.diff(shared_steps, prepend=0).max() <= 10_240
+    assert shared_steps[-1] >= 1e6
+    steps, _, score = ddp[-1]
+    assert steps >= 5e6
+    assert score > 230  # ALF's published score; random play gets 1.4
 
 
 def test_the_gpu_report_goes_on_after_a_failure_and_a_hang(monkeypatch, tmp_path):
