@@ -276,7 +276,7 @@ def test_a_killed_run_resumes_from_its_translation_with_the_same_bits(capsys):
 def test_the_run_needs_its_files_no_more(runs, name, size):
     text = (runs / f"{name} alone/config.gin").read_text()
     assert text.startswith(f"# Translated from ALF's {name}.gin.")
-    assert "# TrainerConfig.replay_buffer_length: ALF's is for each environment" in text
+    assert "# TrainerConfig.replay_buffer_length: In ALF this is the length for each" in text
     assert read_settings(text)["TrainerConfig.replay_buffer_length"] == "4096"
     policy = load_policy(runs / f"{name} alone")
     policy.export("policy.onnx")

@@ -187,7 +187,7 @@ def test_the_noise_scale_is_found_from_the_blocks():
         ({"exact_blocks": 8}, "8 blocks for 7 environments"),
         ({"exact_blocks": -1}, "at least 0"),
         ({"workers": 5}, "5 workers for 4 blocks"),
-        ({"max_unrolls_per_update": 2}, "by the clock"),
+        ({"max_unrolls_per_update": 2}, "from measured times"),
         ({"partition_optimizer": True, "reduce_scatter_gradients": True}, "cannot be exact"),
     ],
 )
