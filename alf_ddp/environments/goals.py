@@ -277,7 +277,8 @@ class _Judge:
             except Exception as error:
                 raise _failure(name, error) from error
             finally:
-                self._keeps_infos |= watched.was_read
+                if watched.was_read and not self._keeps_infos:
+                    raise _unexpected_read(name)
 
         def info_of(row: int) -> dict[str, Any]:
             return {k: rebuilt(x) for k, x in infos[row].items()} if infos[row] else watched
@@ -304,6 +305,15 @@ def _failure(name: str, error: Exception) -> InputError:
         f"The environment's {name} failed for a relabelled goal: {describe(error)}. The method "
         "must compute one number from the two goals and the step's info. Replay keeps only the "
         "numbers, strings and small arrays of that info."
+    )
+
+
+def _unexpected_read(name: str) -> InputError:
+    return InputError(
+        f"The environment's {name} reads its info only in some calls. It did not in the trial "
+        "calls at the run's start, so replay has not stored the steps' infos, and relabelling "
+        "would be wrong. Make the method read info in every call, for example with "
+        "`info = info.copy()` as its first line, and start a new run."
     )
 
 

@@ -110,6 +110,22 @@ def test_compute_reward_gets_the_steps_info_however_it_reads_it(copy_of):
     assert reward.tolist() == (reached - 1.0 + 5 * (reached & fell)).tolist()
 
 
+def test_a_method_that_reads_info_only_after_its_trial_calls_is_refused():
+    class Late(PenaltyFromInfo):
+        has_stepped = False
+
+        def step(self, action):
+            self.has_stepped = True
+            return super().step(action)
+
+        def compute_reward(self, achieved_goal, desired_goal, info):
+            seen = info if self.has_stepped else {}
+            return super().compute_reward(achieved_goal, desired_goal, seen)
+
+    with pytest.raises(InputError, match="compute_reward reads its info only in some calls"):
+        learned(Late)
+
+
 def test_a_success_that_does_not_end_real_episodes_does_not_end_relabelled_ones():
     class Endless(Silent):
         def step(self, action):
