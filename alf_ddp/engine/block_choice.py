@@ -61,8 +61,8 @@ class BlockChoice(NamedTuple):
         if self.why_not == _SIMULATOR:
             return (
                 "Other numbers of workers give other episodes, as another seed would, unless the "
-                "simulator has separate random numbers for each environment. If it has, they give "
-                "this run up to rounding."
+                "simulator has separate random numbers for each environment. In that case, other "
+                "numbers of workers give this run up to rounding."
             )
         if self.why_not:
             return f"Other numbers of workers give this run up to rounding, since {self.why_not}."
