@@ -13,7 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from alf_ddp.distributed import collectives
 from alf_ddp.distributed.processes.leaving import leave_at_exit
-from alf_ddp.distributed.proxy import Proxy
+from alf_ddp.distributed.proxy import Proxy, release_groups
 from alf_ddp.errors import InputError
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -173,7 +173,9 @@ def _proxy(module: nn.Module) -> Proxy:
 
 
 def _release_proxies() -> list[object]:
-    return [proxy.release() for proxy in list(_proxies.values())]
+    for proxy in list(_proxies.values()):
+        proxy.release()
+    return release_groups()
 
 
 def _inside_outer_call(module: nn.Module) -> bool:

@@ -66,6 +66,17 @@ class _Roster:
 
 _roster = _Roster()
 
+# The process groups that have had a reducer. A reducer that held the last reference to its group
+# would join the group's threads while it holds Python's lock, and wait forever if one needs that.
+_groups_with_reducers: set[object] = set()
+
+
+def release_groups() -> list[object]:
+    """Gives those groups, and forgets them. The caller keeps them until the reducers are gone."""
+    groups = list(_groups_with_reducers)
+    _groups_with_reducers.clear()
+    return groups
+
 
 class _Anchor(torch.autograd.Function):
     """A scalar that depends on the parameters, and calls `on_backward` when a pass reaches it."""
@@ -181,10 +192,9 @@ class Proxy:
         with stopwatch.begin_exchange(self._device):
             trigger.backward()
 
-    def release(self) -> object:
-        """Lets go of the reducer, and gives its process group."""
-        ddp, self._ddp, self._signature = self._ddp, None, []
-        return ddp and ddp.process_group
+    def release(self) -> None:
+        """Lets go of the reducer."""
+        self._ddp, self._signature = None, []
 
     def expect_nothing(self) -> None:
         self._untied = False
@@ -258,6 +268,7 @@ class Proxy:
             find_unused_parameters=True,
             **self._options,
         )
+        _groups_with_reducers.add(self._ddp.process_group)
         if self._comm_hook:
             self._ddp.register_comm_hook(*self._comm_hook)
         for index, parameter in enumerate(self._parameters):

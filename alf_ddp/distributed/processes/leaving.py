@@ -61,10 +61,10 @@ def _leave() -> None:
 
 def _let_go() -> None:
     _asked.wait()
+    # The groups go last: a reducer would join the threads while it holds Python's lock.
+    groups = [dist.group.WORLD, *(release() for release in _releases)]
     if dist.is_initialized():
         dist.destroy_process_group()
-    # The groups go last: a reducer would join the threads while it holds Python's lock.
-    groups = [release() for release in _releases]
     _forget_default_arguments()
     gc.collect()
     groups.clear()

@@ -18,11 +18,11 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-import torch.distributed as dist
 import torch.multiprocessing
 
 from alf_ddp.distributed.collectives import WorkerLost, WorkerTimeout
 from alf_ddp.distributed.processes.group import join_local
+from alf_ddp.distributed.processes.leaving import leave_at_exit
 from alf_ddp.distributed.processes.pickling import serialize
 from alf_ddp.distributed.processes.signals import (
     StopRequest,
@@ -138,9 +138,8 @@ def _work(rank: int, folder: Path, num_workers: int, backend: str, timeout: floa
     def in_group() -> Any:
         function = pickle.loads((folder / "function").read_bytes())
         join_local(str(folder / "store"), rank, num_workers, backend, timeout)
-        value = function()
-        dist.destroy_process_group()
-        return value
+        leave_at_exit()
+        return function()
 
     die_with_parent()
     _leave_outcome(in_group, folder, rank)
