@@ -42,7 +42,7 @@ SHRUNK = {
 WARM_UP, COUNTED = 3, 3  # iterations
 UPDATE, ITERATION, REPORT = "update", "iteration", "report"
 # Whatever is made outside these calls belongs to the iteration.
-CALLS = [(Update, "__call__", UPDATE), (Reporter, "report", REPORT)]
+CALLS = [(Update, "_update", UPDATE), (Reporter, "report", REPORT)]
 
 Collective = tuple[str, int]  # its name, and bytes
 Span = tuple[int, int]  # nanoseconds, by the recorder's clock

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch.nn import functional as F
 
+from alf_ddp.recording.backends.native.program import Program
 from alf_ddp.recording.backends.native.translation import translate
 
 aten = torch.ops.aten
@@ -72,7 +73,12 @@ def rates(flops: int, calls: list[Any]) -> str:
         return [list(each) if isinstance(each, tuple) else [each] for each in results]
 
     results = in_torch()
-    program = translate((*call, {}, each) for call, each in zip(calls, results, strict=True))
+    writer, left_to_torch = translate(
+        [(*call, {}, each) for call, each in zip(calls, results, strict=True)]
+    )
+    if left_to_torch:
+        raise RuntimeError(f"There is no native code to time for {', '.join(left_to_torch)}.")
+    program = Program(writer.instructions, temporary=writer.scratch)
     products = sum(x is not None for each in results for x in each)
     return " | ".join(
         f"{x:.0f}" for x in map(partial(rate, flops * products), (program.run, in_torch))

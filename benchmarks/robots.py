@@ -15,7 +15,7 @@ import numpy as np
 from peers import report, runs
 from speed import peer_python
 
-PEER_PACKAGES = ["torch==2.13.0", "rsl-rl-lib==6.1.0"]
+PEER_PACKAGES = ["torch==2.13.0", "rsl-rl-lib==6.1.0", "gin-config==0.5.0"]  # drones.py imports gin
 UNROLL, MINIBATCHES = 24, 4
 WINDOW = 10  # iterations, over whose episodes a point of a curve is the mean
 

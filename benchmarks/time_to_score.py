@@ -20,6 +20,8 @@ import recipes
 from peers import report, runs
 from speed import PEER_PACKAGES, peer_python
 
+SEEDS = 0, 1, 2
+
 
 class Race(NamedTuple):
     """It ends once the mean return of the last `episodes` training episodes is `score`."""
@@ -28,12 +30,14 @@ class Race(NamedTuple):
     score: float
     episodes: int
     zoo_steps: int
+    seeds: tuple[int, ...] = SEEDS
 
 
 RACES = {
     "CartPole-v1": Race("ppo", score=475, episodes=100, zoo_steps=100_000),
     "Pendulum-v1": Race("sac", score=-200, episodes=20, zoo_steps=20_000),
-    "LunarLander-v3": Race("ppo", score=200, episodes=100, zoo_steps=1_000_000),
+    # The peer takes a quarter of an hour for each seed.
+    "LunarLander-v3": Race("ppo", score=200, episodes=100, zoo_steps=1_000_000, seeds=(0, 1)),
 }
 CROSSQ_STEPS = {"crossq_pendulum": 6000, "crossq_hopper": 50_000}
 
@@ -77,7 +81,7 @@ def zoo(python: Path, env: str, race: Race, seed: int, threads: int) -> Result:
     return result_of(race, np.array(printed["episodes"]), printed["seconds"], run.seconds)
 
 
-def race_rows(python: Path, env: str, seeds: list[int]) -> list[list[str]]:
+def race_rows(python: Path, env: str, seeds: list[int] | None) -> list[list[str]]:
     race = RACES[env]
 
     def trial_seconds(threads: int) -> float:
@@ -87,7 +91,7 @@ def race_rows(python: Path, env: str, seeds: list[int]) -> list[list[str]]:
     threads = min({1, len(os.sched_getaffinity(0))}, key=trial_seconds)
     ours(env, race._replace(score=-1e9), seed=0)
     results: dict[str, list[Result]] = {"alf_ddp": [], "Stable-Baselines3": []}
-    for seed in seeds:
+    for seed in seeds or race.seeds:
         results["alf_ddp"].append(ours(env, race, seed))
         results["Stable-Baselines3"].append(zoo(python, env, race, seed, threads))
         print(env, seed, threads, [own[-1] for own in results.values()], file=sys.stderr)
@@ -113,14 +117,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=", ".join([*RACES, *CROSSQ_STEPS]))
     parser.add_argument("--crossq", action="store_true")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--seeds", type=int, nargs="+", help="default: those of the manual")
     parser.add_argument("--peer_venv", type=Path, default=runs.ROOT / ".venv-peers")
     parser.add_argument("--no_install", action="store_true", help="take that venv as it is")
     flags = parser.parse_args()
     packages = [*PEER_PACKAGES, "gymnasium[box2d]"]
     python = peer_python(flags.peer_venv, packages, install=not flags.no_install)
     if flags.crossq:
-        return keep_sbx_curves(python, flags.names or list(CROSSQ_STEPS), flags.seeds)
+        return keep_sbx_curves(
+            python, flags.names or list(CROSSQ_STEPS), flags.seeds or list(SEEDS)
+        )
     rows = [row for env in flags.names or RACES for row in race_rows(python, env, flags.seeds)]
     header = ["Task", "Library", "Steps", "Training, s", "Whole command, s", "Each seed's command"]
     print(report.table(header, rows))

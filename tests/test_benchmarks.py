@@ -1,4 +1,4 @@
-"""The arithmetic of the speed report, and the tables behind the README's picture."""
+"""The benchmarks' arithmetic and commands, and the tables behind the README's picture."""
 
 import re
 import runpy
@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benchmarks import gpu
+from benchmarks import gpu, kernel_rates
 from benchmarks.long_runs import CURVES
 from benchmarks.peers import report
-from tests.commands import ROOT
+from tests.commands import ROOT, run
 
 MACHINE = {"cpu": "A CPU", "gpu": None, "cores": 2, "versions": {"torch": "2"}}
 
@@ -145,3 +145,21 @@ def test_one_command_lists_and_runs_the_benchmarks_that_the_manual_names(capfd):
     assert "failed: scale" in capfd.readouterr().err
     assert Path("out/01-recording_gain.txt").read_text().startswith("ppo_cartpole dqn")
     assert len(list(Path("out").iterdir())) == len(command["TIMINGS"]) - 1
+
+
+def test_the_count_of_collectives_finds_the_gradients_bytes():
+    """This benchmark and the next reach into the engine, so a change there can break them."""
+    output = run(ROOT / "benchmarks/collectives.py", "--workers", "2", "--workloads=ppo_cartpole")
+    actor, critic = (4 * 64 + 64 + 64 * 64 + 64 + 64 * outputs + outputs for outputs in (2, 1))
+    used_flags = 12  # one for each of the networks' tensors
+    assert f"| 2 all_reduce, {4 * (actor + critic + used_flags):,} B |" in output
+
+
+def test_each_layer_of_the_kernel_rates_has_native_code(monkeypatch):
+    def run_once(flops, call):
+        call()
+        return flops
+
+    monkeypatch.setattr(kernel_rates, "rate", run_once)
+    for _, flops, forward, _ in kernel_rates.layers():
+        assert kernel_rates.rates(flops, forward) == f"{flops} | {flops}"
