@@ -67,12 +67,16 @@ class _Roster:
 _roster = _Roster()
 
 # The process groups that have had a reducer. A reducer that held the last reference to its group
-# would join the group's threads while it holds Python's lock, and wait forever if one needs that.
+# would join the group's threads while holding Python's lock. If one of those threads needed the
+# lock, both would wait forever.
 _groups_with_reducers: set[object] = set()
 
 
 def release_groups() -> list[object]:
-    """Gives those groups, and forgets them. The caller keeps them until the reducers are gone."""
+    """Returns the process groups that have had a reducer, and drops this module's references.
+
+    The caller must keep the groups until the reducers are gone.
+    """
     groups = list(_groups_with_reducers)
     _groups_with_reducers.clear()
     return groups
