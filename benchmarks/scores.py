@@ -11,7 +11,9 @@ import json
 import statistics
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from alf_ddp import load_policy
 
@@ -23,34 +25,42 @@ def _without_lstm(*networks: str) -> list[str]:
     return [*params, "TrainerConfig.burn_in_length=0"]
 
 
-# By name: the gin file, more settings, and the least and the most that the median may be.
+class Task(NamedTuple):
+    """`least` and `most` are the bounds within which the median of the seeds must lie."""
+
+    gin_file: str
+    settings: Sequence[str] = ()
+    least: float | None = None
+    most: float | None = None
+    seeds: int = 3
+
+
 TASKS = {
-    "ppo_cartpole": ("ppo_cartpole.gin", [], 475, None),
-    "dqn_cartpole": ("dqn_cartpole.gin", [], 475, None),
-    "ppo_pendulum": ("ppo_pendulum.gin", [], -180, None),
-    "sac_pendulum": ("sac_pendulum.gin", [], -180, None),
-    "td3_pendulum": ("td3_pendulum.gin", [], -180, None),
-    "ppo_lstm_cartpole": ("ppo_lstm_cartpole.gin", [], 400, None),
-    "without_lstm": ("ppo_lstm_cartpole.gin", ["EncodingNetwork.lstm_hidden_size=None"], None, 100),
-    "dqn_lstm_cartpole": ("dqn_lstm_cartpole.gin", [], 400, None),
-    "dqn_without_lstm": ("dqn_lstm_cartpole.gin", _without_lstm("QNetwork"), None, 100),
-    "sac_lstm_pendulum": ("sac_lstm_pendulum.gin", [], -200, None),
-    "sac_without_lstm": (
+    "ppo_cartpole": Task("ppo_cartpole.gin", least=475),
+    # Some seeds of DQN lose a good policy late in the run, so three seeds would say little.
+    "dqn_cartpole": Task("dqn_cartpole.gin", least=475, seeds=5),
+    "dqn_lstm_cartpole": Task("dqn_lstm_cartpole.gin", least=400, seeds=8),
+    "dqn_without_lstm": Task("dqn_lstm_cartpole.gin", _without_lstm("QNetwork"), most=100),
+    "ppo_pendulum": Task("ppo_pendulum.gin", least=-180),
+    "sac_pendulum": Task("sac_pendulum.gin", least=-180),
+    "td3_pendulum": Task("td3_pendulum.gin", least=-180),
+    "ppo_lstm_cartpole": Task("ppo_lstm_cartpole.gin", least=400),
+    "without_lstm": Task(
+        "ppo_lstm_cartpole.gin", ["EncodingNetwork.lstm_hidden_size=None"], most=100
+    ),
+    "sac_lstm_pendulum": Task("sac_lstm_pendulum.gin", least=-200),
+    "sac_without_lstm": Task(
         "sac_lstm_pendulum.gin",
         _without_lstm("ActorDistributionNetwork", "CriticNetwork"),
-        None,
-        -500,
+        most=-500,
     ),
-    "sac_point_maze": ("sac_point_maze.gin", [], 0.9, None),
-    "dqn_mountain_car": ("dqn_mountain_car.gin", [], -130, None),
-    "without_demonstrations": (
-        "dqn_mountain_car.gin",
-        ["TrainerConfig.demonstrations=None"],
-        None,
-        None,
+    "sac_point_maze": Task("sac_point_maze.gin", least=0.9),
+    "dqn_mountain_car": Task("dqn_mountain_car.gin", least=-130),
+    "without_demonstrations": Task("dqn_mountain_car.gin", ["TrainerConfig.demonstrations=None"]),
+    "ppo_halfcheetah": Task("ppo_halfcheetah.gin"),
+    "sac_halfcheetah": Task(
+        "sac_halfcheetah.gin", ["TrainerConfig.num_env_steps=100000"], least=5000
     ),
-    "ppo_halfcheetah": ("ppo_halfcheetah.gin", [], None, None),
-    "sac_halfcheetah": ("sac_halfcheetah.gin", ["TrainerConfig.num_env_steps=100000"], 5000, None),
 }
 
 
@@ -69,14 +79,14 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("names", nargs="*", default=TASKS)
-    parser.add_argument("--seeds", type=int, default=3, help="how many, counted from 0")
+    parser.add_argument("--seeds", type=int, help="how many, counted from 0; usually 3")
     flags, missed = parser.parse_args(), False
 
     print("| Configuration | Steps | Each seed | Median | Target |\n|---|---|---|---|---|")
     for name in flags.names:
-        file, params, least, most = TASKS[name]
+        file, params, least, most, seeds = TASKS[name]
         means = []
-        for seed in range(flags.seeds):
+        for seed in range(flags.seeds or seeds):
             folder = flags.folder / name / f"seed-{seed}"
             last = train(folder, file, [*params, f"TrainerConfig.random_seed={seed}"])
             means.append(load_policy(folder).evaluate(100).mean)
