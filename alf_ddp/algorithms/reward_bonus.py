@@ -29,7 +29,9 @@ class RewardBonus(nn.Module):
     """The base class of exploration bonuses, which are added to the environment's rewards.
 
     `TrainerConfig.reward_bonus` creates the bonus from the observation space. Each method receives
-    observations `[B, ...]` as the algorithm sees them, but without any action mask.
+    observations `[B, ...]` as the algorithm sees them, but without any action mask. The space
+    describes those observations. So with `TrainerConfig.normalize_observations`, a floating-point
+    part has the bounds of standardized values, and not the environment's bounds.
 
     Args:
         weight: the factor by which the bonus is multiplied, as a number or a schedule.

@@ -1,5 +1,6 @@
 """Spaces whose members are nested in `Dict` and `Tuple`, and the values that belong to them."""
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -122,6 +123,18 @@ def leaves(space: Space[Any], path: Path = ()) -> Iterator[tuple[Path, Space[Any
             yield from leaves(member, (*path, key))
     else:
         yield path, space
+
+
+def map_leaves(space: Any, change: Callable[[Path, Any], Space[Any]], path: Path = ()) -> Any:
+    """Returns a copy of `space` in which each leaf is replaced by `change(path, leaf)`."""
+    if not is_nested(space):
+        return change(path, space)
+    space = copy.copy(space)
+    if isinstance(space, spaces.Dict):
+        space.spaces = {key: map_leaves(x, change, (*path, key)) for key, x in space.items()}
+    else:
+        space.spaces = tuple(map_leaves(x, change, (*path, i)) for i, x in enumerate(space.spaces))
+    return space
 
 
 def part_name(path: Path, whole: str = "observation") -> str:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import Space, spaces
 
-from alf_ddp.environments.nested_spaces import Path, leaves, part_name
+from alf_ddp.environments.nested_spaces import Path, leaves, map_leaves, part_name
 from alf_ddp.errors import InputError, suggest
 
 SETTING = "TrainerConfig.observation_format"
@@ -107,7 +107,7 @@ _reading: ContextVar[Reading | None] = ContextVar("reading", default=None)
 
 def plan_reading(space: Space[Any], setting: Setting, version: int) -> Reading:
     """Checks `setting` against `space`."""
-    reading = Reading(_unshared(space), version)
+    reading = Reading(map_leaves(space, lambda _, part: copy.copy(part)), version)
     parts = {path: x for path, x in leaves(reading.space) if not _has_categories(x)}
     keys = {_key(path): path for path, _ in leaves(space)}
     if isinstance(setting, str):
@@ -261,12 +261,3 @@ def _has_categories(space: Space[Any]) -> bool:
 
 def _key(path: Path) -> str:
     return ".".join(map(str, path))
-
-
-def _unshared(space: Any) -> Any:
-    space = copy.copy(space)
-    if isinstance(space, spaces.Dict):
-        space.spaces = {key: _unshared(member) for key, member in space.items()}
-    elif isinstance(space, spaces.Tuple):
-        space.spaces = tuple(map(_unshared, space.spaces))
-    return space

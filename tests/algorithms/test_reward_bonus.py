@@ -145,6 +145,33 @@ def test_rnd_reads_any_observation_and_ignores_a_mask():
     assert load_policy("masked").evaluate(1).mean < 0
 
 
+@pytest.mark.parametrize(
+    ("settings", "bound"),
+    [
+        ({"normalize_observations": False}, 1),
+        ({"normalize_observations": True}, 10),
+        ({"normalize_observations": True, "normalized_observation_clip": None}, np.inf),
+    ],
+)
+def test_the_space_of_a_bonus_describes_the_observations_that_it_gets(settings, bound):
+    given, speeds = [], []
+
+    class Noting(RewardBonus):
+        def __init__(self, observation_space):
+            super().__init__()
+            given.append(observation_space)
+
+        def forward(self, observation):
+            speeds.extend(observation["speed"].numpy().copy())
+            return observation["speed"][:, 0]
+
+    space = spaces.Dict(camera=pixels(5, 5, 3), cell=spaces.Discrete(4), speed=VECTOR)
+    train_briefly(toys(space), reward_bonus=Noting, **settings)
+    assert given[-1] == spaces.Dict({**space, "speed": interval(-bound, bound, size=4)})
+    assert speeds
+    assert all(speed in given[-1]["speed"] for speed in speeds)
+
+
 def test_what_is_no_bonus_is_refused():
     with pytest.raises(InputError, match="it must make a RewardBonus"):
         train_briefly(toys(), reward_bonus=lambda space: torch.nn.Linear(4, 1))
