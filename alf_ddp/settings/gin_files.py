@@ -275,6 +275,8 @@ class GinReader:
 
         try:
             value = replaced(statement.value, for_gin)
+        except InputError:
+            raise
         except ValueError as error:  # a constant's name is ambiguous
             raise InputError(f"{place}: {describe(error)}") from error
         scope, name, argument = statement.scope, statement.selector, statement.arg_name

@@ -65,8 +65,8 @@ class StoredRun:
         if _ENVIRONMENT in self._left_open:
             raise InputError(
                 f"{self.name} was trained from Python, on an environment that its config.gin "
-                "cannot name. Define the macros that are left open there, or pass environment= "
-                "to alf_ddp.load_policy."
+                "cannot name. In Python, pass environment= to alf_ddp.load_policy. "
+                + _how_to_define("env_load_fn = @my_module.MyEnv")
             )
         with self.bindings(), self._blaming_config():
             given = copy.deepcopy(self._eval_environment)  # which is how gin calls a reference
@@ -100,8 +100,8 @@ class StoredRun:
         if ctor is None and self._left_open - {_ENVIRONMENT}:
             raise InputError(
                 f"{self.name} was trained from Python, with a class that its config.gin cannot "
-                "name. Define the macros that are left open there, or pass algorithm_ctor= to "
-                "alf_ddp.load_policy."
+                "name. In Python, pass algorithm_ctor= to alf_ddp.load_policy. "
+                + _how_to_define("algorithm_ctor = @my_module.MyAlgorithm")
             )
         with self.bindings(), self._blaming_config():
             if ctor is not None:
@@ -138,6 +138,13 @@ class StoredRun:
                 yield
         except InputError as error:
             raise InputError(f"{self._config_name} is damaged, or was changed: {error}") from error
+
+
+def _how_to_define(example: str) -> str:
+    return (
+        "Or mark your class @gin.configurable, and define each macro that a comment in config.gin "
+        f"asks for, by adding lines such as 'import my_module' and '{example}' at that file's top."
+    )
 
 
 def _without_bonus(algorithm: Algorithm, by_name: Mapping[str, Any]) -> Mapping[str, Any]:

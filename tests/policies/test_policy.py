@@ -1,3 +1,4 @@
+import re
 import shutil
 from functools import partial
 from pathlib import Path
@@ -19,7 +20,7 @@ from alf_ddp.environments import KeepObservations, create_environment
 from alf_ddp.policies import Scores
 from alf_ddp.storage.model_file import StoredModel, load_model, save_model
 from alf_ddp.training import TrainerConfig, train
-from tests.commands import assert_same_run, metrics, train_gin, weights
+from tests.commands import assert_same_run, metrics, run, train_gin, weights
 from tests.envs import Counter, Dials, Mixed, OwnQNetwork
 from tests.policies.conftest import RUNS
 
@@ -149,6 +150,21 @@ def test_own_classes_from_python_are_asked_for_when_they_are_needed():
     with pytest.raises(InputError, match="pass environment="):
         policy.evaluate()
     assert load_policy("run", algorithm_ctor=ctor, environment=recipe).evaluate(2).mean == 15
+
+
+def test_the_lines_that_the_error_suggests_let_the_commands_use_a_run_from_python():
+    Path("my_module.py").write_text(
+        "import gin\nfrom tests.envs import Counter\n\n"
+        "@gin.configurable\nclass MyEnv(Counter): ...\n"
+    )
+    recipe = create_environment(None, 2, Counter)
+    train(TrainerConfig(algorithm_ctor=DqnAlgorithm, num_iterations=1), recipe, "run", device="cpu")
+    with pytest.raises(InputError) as refusal:
+        load_policy("run").evaluate()
+    lines = re.findall(r"'(import \w+|\w+ = @[\w.]+)'", str(refusal.value))
+    config = Path("run/config.gin")
+    config.write_text("\n".join([*lines, config.read_text()]))
+    assert "15.00" in run("-m", "alf_ddp.evaluate", "--root_dir=run", "--num_episodes=2")
 
 
 def test_a_model_without_spaces_takes_them_from_the_environment(runs):

@@ -95,7 +95,9 @@ def test_no_gin_file(refusal):
     ],
 )
 def test_bad_settings(refusal, param, words):
-    assert words in refusal(*BASE, "--gin_param", param, "--num_workers", "2")
+    line = refusal(*BASE, "--gin_param", param, "--num_workers", "2")
+    assert words in line
+    assert line.count("--gin_param") <= 1  # the place of the mistake is not repeated
 
 
 @pytest.mark.parametrize(
