@@ -228,7 +228,8 @@ _OPTIMIZERS: dict[str, Settings] = {
             "percent",
             v.text,
             "LinearSchedule.fraction",
-            "That is the share of the run after which the value stays constant.",
+            "ALF's schedule counts in this unit. The translator converts the schedule's last point "
+            "into the share of the run after which the value stays constant.",
         ),
         "schedule": _read(
             None,
