@@ -410,6 +410,7 @@ _STACK: Settings = {
 _PIXELS = "Pixels always go from 0 to 1 here."
 _PLAIN_STATISTICS = "alf_ddp uses the plain mean and variance of all steps so far."
 _STATISTICS = f"No effect. {_PLAIN_STATISTICS}"
+_ANY_MODE = "Using this normalizer switches that setting on, whatever the mode."
 _HINDSIGHT: Settings = {
     "her_proportion": _copied(
         0.8,
@@ -485,7 +486,7 @@ _ENVIRONMENTS: dict[str, Settings] = {
             "adaptive",
             v.text,
             "TrainerConfig.normalize_observations",
-            f"ALF's statistics favour recent minibatches. {_PLAIN_STATISTICS}",
+            f"{_ANY_MODE} ALF's statistics favour recent minibatches. {_PLAIN_STATISTICS}",
         ),
         "speed": _close(8.0, _STATISTICS),
         "window_size": _close(10000, _STATISTICS),
@@ -499,8 +500,8 @@ _ENVIRONMENTS: dict[str, Settings] = {
             "replay",
             v.text,
             "TrainerConfig.normalize_rewards",
-            "ALF gives rewards a mean of 0 and a deviation of 1. Ours keeps their sign, and gives "
-            "the discounted return a deviation of 1.",
+            f"{_ANY_MODE} ALF gives rewards a mean of 0 and a deviation of 1. alf_ddp keeps their "
+            "sign, and gives the discounted return a deviation of 1.",
         ),
         "clip_value": _close(-1.0, "Normalized rewards are clipped at 10 here."),
         **_fixed(None, "normalizer"),
