@@ -162,7 +162,7 @@ def _usual_weight_init(kind: object, action_space: Space[Any]) -> str:
     """Returns the default for `weight_init`.
 
     The published results of SAC and TD3 use torch's own, smaller initial weights. With the larger
-    ones that suit the other algorithms, SAC learns HalfCheetah much more slowly.
+    ones that suit the other algorithms, SAC learns HalfCheetah more slowly.
     """
     is_off_policy = isinstance(kind, type) and issubclass(kind, OffPolicyAlgorithm)
     return "torch" if is_off_policy and isinstance(action_space, Box) else "he"
