@@ -9,12 +9,22 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from gymnasium import Space
+from gymnasium.spaces import Box
 from torch import Tensor, nn
 
 from alf_ddp.distributed.presence import counting_only
 from alf_ddp.environments import TimeStep
 from alf_ddp.environments.action_masks import KEY as MASK_KEY
-from alf_ddp.environments.nested_spaces import MaskedSpace, build_nest, leaf_at, leaves, own_path
+from alf_ddp.environments.nested_spaces import (
+    MaskedSpace,
+    Path,
+    build_nest,
+    leaf_at,
+    leaves,
+    map_leaves,
+    own_path,
+    own_space,
+)
 from alf_ddp.errors import InputError, NotFinite
 from alf_ddp.recording import branch, recordable
 from alf_ddp.recording.own_kernels import linear_recurrence
@@ -131,6 +141,24 @@ def update_moments(
     return torch.cat([each.variance.flatten() for each in moments]).isfinite().all()
 
 
+def _is_standardized(observation_space: Space[Any], path: Path, part: Space[Any]) -> bool:
+    is_masked = isinstance(observation_space, MaskedSpace)
+    mask = own_path(observation_space, MASK_KEY) if is_masked else None
+    return np.dtype(part.dtype).kind == "f" and path[:2] != mask
+
+
+def standardized_space(observation_space: Space[Any], clip: float | None) -> Space[Any]:
+    """Returns the space of the observations after `Normalizers`, without any action mask."""
+    bound = np.inf if clip is None else clip
+
+    def standardized(path: Path, part: Any) -> Space[Any]:
+        if not _is_standardized(observation_space, own_path(observation_space, *path), part):
+            return part
+        return Box(low=-bound, high=bound, shape=part.shape, dtype=part.dtype)
+
+    return map_leaves(own_space(observation_space), standardized)
+
+
 @recordable(parts=False)
 class Normalizers(nn.Module):
     """Standardizes floating-point observations, and divides rewards by the returns' deviation.
@@ -156,12 +184,10 @@ class Normalizers(nn.Module):
         self._gamma, self._pooled = gamma, []
         floats = {}
         if observation_space is not None:
-            is_masked = isinstance(observation_space, MaskedSpace)
-            mask = own_path(observation_space, MASK_KEY) if is_masked else None
             floats = {
                 path: Moments(leaf.shape or (), observation_clip)
                 for path, leaf in leaves(observation_space)
-                if np.dtype(leaf.dtype).kind == "f" and path[:2] != mask
+                if _is_standardized(observation_space, path, leaf)
             }
             pooled = [own_path(observation_space, key) for key in pooled_keys]
             self._pooled = pooled if floats.keys() >= set(pooled) else []

@@ -16,8 +16,9 @@ from alf_ddp.errors import InputError, suggest
 
 SETTING = "TrainerConfig.observation_format"
 # A run keeps the rules that it began with. In version 1 an image has three dimensions, or two of
-# pixels, and its channels are the shorter end.
-RULES_VERSION = 2
+# pixels, and its channels are the shorter end. Before version 3, an algorithm's space has the
+# environment's bounds even if the observations are standardized.
+RULES_VERSION = 3
 
 Setting = str | Mapping[str, str] | None
 

@@ -1,6 +1,5 @@
 """Builds a run's algorithm from its settings, and checks that the parts fit."""
 
-import math
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -22,16 +21,13 @@ from alf_ddp.engine.settings import EngineSettings
 from alf_ddp.environments.goals import ACHIEVED, DESIRED
 from alf_ddp.environments.nested_spaces import (
     ONLY_GROUP,
-    Path,
     in_place_of_own,
-    map_leaves,
-    own_path,
     own_space,
     spaces_by_group,
 )
 from alf_ddp.errors import InputError, describe
 from alf_ddp.networks.layers import using_weight_init
-from alf_ddp.networks.normalizers import Normalizers
+from alf_ddp.networks.normalizers import Normalizers, standardized_space
 from alf_ddp.networks.observation_format import RULES_VERSION, Reading, plan_reading
 from alf_ddp.optim.schedules import follows_schedule
 from alf_ddp.storage.model_file import Spaces
@@ -79,6 +75,15 @@ def build_for_group(
     reading = plan_reading(
         own_space(observation_space), config.observation_format, observation_rules
     )
+    seen = reading.space
+    if config.normalize_observations:
+        seen = standardized_space(
+            observation_space=in_place_of_own(observation_space, reading.space),
+            clip=config.normalized_observation_clip,
+        )
+    # A user's network that was trained under earlier rules may depend on the environment's bounds.
+    if observation_rules >= 3:
+        reading.space = seen
 
     def build(weight_init: str) -> Algorithm:
         seed_global_generators(seed, "weights", gpus=False)
@@ -99,20 +104,7 @@ def build_for_group(
             "it must make an alf_ddp.Algorithm."
         )
     _check_action_space(type(algorithm), action_space)
-    normalizers = Normalizers(
-        observation_space=observation_space if config.normalize_observations else None,
-        gamma=algorithm.gamma if config.normalize_rewards else None,
-        observation_clip=config.normalized_observation_clip,
-        reward_clip=config.normalized_reward_clip,
-        # Hindsight turns achieved goals into desired ones, which by themselves may never vary.
-        pooled_keys=(ACHIEVED, DESIRED) if config.her_proportion else (),
-    )
     if config.reward_bonus is not None:
-        seen = _as_normalized(
-            observation_space=in_place_of_own(observation_space, reading.space),
-            normalizers=normalizers,
-            clip=config.normalized_observation_clip,
-        )
         with replace(reading, space=seen).in_force():
             _add_bonus(algorithm, config.reward_bonus(seen))
     reading.require_used()
@@ -120,22 +112,15 @@ def build_for_group(
         if isinstance(module, nn.Embedding | nn.EmbeddingBag):
             module.sparse = False  # the same gradient, in the form that DDP and Adam take
     algorithm.to(getattr(torch, config.dtype))
-    algorithm.normalizers = normalizers  # after the cast: their statistics stay float64
+    algorithm.normalizers = Normalizers(  # after the cast: their statistics stay float64
+        observation_space=observation_space if config.normalize_observations else None,
+        gamma=algorithm.gamma if config.normalize_rewards else None,
+        observation_clip=config.normalized_observation_clip,
+        reward_clip=config.normalized_reward_clip,
+        # Hindsight turns achieved goals into desired ones, which by themselves may never vary.
+        pooled_keys=(ACHIEVED, DESIRED) if config.her_proportion else (),
+    )
     return algorithm, reading
-
-
-def _as_normalized(
-    observation_space: Space[Any], normalizers: Normalizers, clip: float | None
-) -> Space[Any]:
-    """Returns the space of the observations after `normalizers`, without any action mask."""
-    bound = math.inf if clip is None else clip
-
-    def normalized(path: Path, part: Any) -> Space[Any]:
-        if normalizers.statistics_of(own_path(observation_space, *path)) is None:
-            return part
-        return Box(low=-bound, high=bound, shape=part.shape, dtype=part.dtype)
-
-    return map_leaves(own_space(observation_space), normalized)
 
 
 def _add_bonus(algorithm: Algorithm, bonus: object) -> None:

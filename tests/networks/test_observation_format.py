@@ -1,5 +1,6 @@
 """How the bundled networks read each part of an observation, and what the run says of it."""
 
+import json
 import shutil
 from functools import partial
 from pathlib import Path
@@ -10,7 +11,7 @@ import torch
 from gymnasium import spaces
 
 from alf_ddp import InputError, load_policy
-from alf_ddp.algorithms import SacAlgorithm
+from alf_ddp.algorithms import PPOAlgorithm, SacAlgorithm
 from alf_ddp.environments.nested_spaces import build_nest, leaf_at
 from alf_ddp.networks import CriticNetwork, EncodingNetwork
 from alf_ddp.networks.observation_format import RULES_VERSION, plan_reading
@@ -170,3 +171,35 @@ def test_a_board_that_the_first_release_read_with_8_channels_is_still_read_so():
     assert [channels(x) for x in ("run", "from_it", "anew")] == [{8}, {8}, {12}]
     assert load_policy("run").evaluate(1).lengths == load_policy("from_it").evaluate(1).lengths
     assert "8x12 with 8 channels" in Path("run/logs/worker-0.log").read_text()
+
+
+class KeepsItsSpace(PPOAlgorithm):
+    def __init__(self, observation_space, action_space):
+        super().__init__(observation_space, action_space)
+        self.given = observation_space
+
+
+@pytest.mark.parametrize(
+    ("settings", "low", "high"),
+    [
+        ({"normalize_observations": False}, 0, 1),
+        ({"normalize_observations": True}, -10, 10),
+        ({"normalize_observations": True, "normalized_observation_clip": None}, -np.inf, np.inf),
+    ],
+)
+def test_an_algorithms_space_has_the_bounds_of_the_values_that_it_gets(settings, low, high):
+    space = spaces.Dict(camera=pixels(5, 5, 3), speed=floats(4))
+    train_briefly(toys(space), ctor=KeepsItsSpace, **settings)
+    policy = policy_of(toys(space), ctor=KeepsItsSpace)
+    speed = spaces.Box(low, high, (4,), np.float32)
+    assert policy.algorithm.given == spaces.Dict(camera=pixels(5, 5, 3), speed=speed)
+    assert policy.observation_space == space
+
+
+def test_a_run_of_the_second_rules_keeps_the_environments_bounds():
+    recipe = toys(floats(4))
+    train_briefly(recipe, ctor=KeepsItsSpace, normalize_observations=True)
+    file = Path("run/run.json")
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"observation_rules": 2}))
+    train_briefly(recipe, ctor=KeepsItsSpace, normalize_observations=True, num_iterations=3)
+    assert policy_of(recipe, ctor=KeepsItsSpace).algorithm.given == floats(4)
