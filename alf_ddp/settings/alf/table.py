@@ -410,7 +410,7 @@ _STACK: Settings = {
 _PIXELS = "Pixels always go from 0 to 1 here."
 _PLAIN_STATISTICS = "alf_ddp uses the plain mean and variance of all steps so far."
 _STATISTICS = f"No effect. {_PLAIN_STATISTICS}"
-_ANY_MODE = "Using this normalizer switches that setting on, whatever the mode."
+_ANY_MODE = "ALF's normalizer turns normalization on here, whatever its mode."
 _HINDSIGHT: Settings = {
     "her_proportion": _copied(
         0.8,
